@@ -1,0 +1,8 @@
+//! The internals of the `etcdform` command.
+//!
+//! The supported interface is the command line and its files. Nothing in this library is stable.
+
+pub mod diagnostic;
+pub mod secret;
+pub mod spec;
+pub mod version;

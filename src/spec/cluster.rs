@@ -1,0 +1,177 @@
+//! A cluster and its members.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use crate::secret::Secret;
+use crate::version::Version;
+
+/// All that tells one cluster from the other. Code reads these values and never asks which it has.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Kind {
+    /// Also the name of its unit and its env file.
+    pub name: &'static str,
+    /// What its inventory variables start with.
+    pub variable_prefix: &'static str,
+    pub member_suffix: &'static str,
+    pub client_port: u16,
+    pub peer_port: u16,
+    pub data_dir: &'static str,
+    /// The Kubernetes resource that it stores in place of the main cluster.
+    pub api_resource: Option<&'static str>,
+}
+
+pub static KINDS: [Kind; 2] = [
+    Kind {
+        name: "etcd",
+        variable_prefix: "etcd_",
+        member_suffix: "",
+        client_port: 2379,
+        peer_port: 2380,
+        data_dir: "/var/lib/etcd",
+        api_resource: None,
+    },
+    Kind {
+        name: "etcd-events",
+        variable_prefix: "etcd_events_",
+        member_suffix: "-events",
+        client_port: 2383,
+        peer_port: 2382,
+        data_dir: "/var/lib/etcd-events",
+        api_resource: Some("/events"),
+    },
+];
+
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    pub kind: &'static Kind,
+    /// False for `etcd_cluster_setup: false`: certificates only.
+    pub managed: bool,
+    pub version: Option<Version>,
+    pub restart_throttle: usize,
+    pub backup_policy: Option<BackupPolicy>,
+    /// In the order of the `etcd` group.
+    pub members: Vec<Member>,
+}
+
+impl Cluster {
+    pub fn name(&self) -> &'static str {
+        self.kind.name
+    }
+
+    pub fn member(&self, host: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.host == host)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub host: String,
+    /// `etcd_member_name`, with the cluster's suffix.
+    pub name: Option<String>,
+    /// `etcd_address`, else `ip`.
+    pub listen: Option<IpAddr>,
+    /// `etcd_access_address`, else `access_ip`: an address without brackets, or a DNS name.
+    pub advertise: Option<String>,
+    pub client_port: Option<u16>,
+    pub peer_port: Option<u16>,
+    /// `etcd_client_url`, as `https://HOST:PORT`.
+    pub client_url: Option<String>,
+    pub peer_url: Option<String>,
+    pub data_dir: String,
+    pub service_user: Option<String>,
+    pub settings: Settings,
+    pub resources: Resources,
+}
+
+/// `https://HOST:PORT`, with an IPv6 address in brackets.
+pub fn https_url(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Settings {
+    pub heartbeat_interval_ms: u64,
+    pub election_timeout_ms: u64,
+    pub snapshot_count: u64,
+    pub quota_backend_bytes: u64,
+    pub max_request_bytes: u64,
+    /// Hours, or a duration such as `30m`.
+    pub compaction_retention: String,
+    pub max_snapshots: u64,
+    pub max_wals: u64,
+    pub log_level: String,
+    pub metrics: String,
+    pub metrics_port: Option<u16>,
+    pub listen_metrics_urls: Vec<String>,
+    pub tls_cipher_suites: Vec<String>,
+    pub secure_client: bool,
+    pub peer_client_auth: bool,
+    pub initial_corrupt_check: bool,
+    pub watch_progress_notify_interval: String,
+    pub tracing: Option<Tracing>,
+    /// `etcd_extra_vars`. Names are shell identifiers; values have no line break or NUL.
+    pub extra: BTreeMap<String, String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            heartbeat_interval_ms: 250,
+            election_timeout_ms: 5000,
+            snapshot_count: 100_000,
+            quota_backend_bytes: 2_147_483_648,
+            max_request_bytes: 1_572_864,
+            compaction_retention: "8".into(),
+            max_snapshots: 5,
+            max_wals: 5,
+            log_level: "info".into(),
+            metrics: "basic".into(),
+            metrics_port: None,
+            listen_metrics_urls: Vec::new(),
+            tls_cipher_suites: Vec::new(),
+            secure_client: true,
+            peer_client_auth: true,
+            initial_corrupt_check: true,
+            watch_progress_notify_interval: "5s".into(),
+            tracing: None,
+            extra: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Tracing {
+    pub address: String,
+    pub service_name: String,
+    /// Samples per million spans.
+    pub sampling_rate: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Resources {
+    /// As systemd reads it: a number of bytes, a percentage or `infinity`.
+    pub memory_max: Option<String>,
+    pub cpu_weight: Option<u32>,
+    pub io_weight: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackupPolicy {
+    /// A systemd calendar expression, on one line.
+    pub schedule: String,
+    /// `None` keeps all.
+    pub max_backups: Option<usize>,
+    pub s3: Option<S3>,
+}
+
+#[derive(Clone, Debug)]
+pub struct S3 {
+    pub bucket: String,
+    /// Without a slash at either end.
+    pub prefix: Option<String>,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub access_key_id: Secret,
+    pub secret_access_key: Secret,
+}

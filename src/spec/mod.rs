@@ -1,0 +1,109 @@
+//! What the inventory wants, typed and validated.
+//!
+//! An `Option` is a value that the inventory left open; the planner fills it from what runs.
+
+mod cluster;
+mod host;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use cluster::*;
+pub use host::*;
+
+use crate::secret::Secret;
+use crate::version::{Arch, Version};
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// `cluster_name`: the Kubernetes cluster that these etcd clusters serve.
+    pub site: String,
+    /// Members and client hosts, in inventory order.
+    pub hosts: Vec<Host>,
+    /// `etcd`, then `etcd-events` when it is enabled.
+    pub clusters: Vec<Cluster>,
+    pub certificates: CertificatePolicy,
+    pub retries: Retries,
+    pub proxy: Proxy,
+}
+
+impl Spec {
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.hosts.iter().find(|host| host.name == name)
+    }
+
+    pub fn cluster(&self, name: &str) -> Option<&Cluster> {
+        self.clusters.iter().find(|cluster| cluster.name() == name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CertificatePolicy {
+    /// False for `cert_management: none`: the files on the hosts are used and never written.
+    pub managed: bool,
+    pub alt_names: Vec<String>,
+    pub alt_ips: Vec<IpAddr>,
+    pub lifetime_days: u32,
+    pub key: KeyKind,
+    pub renew_before_days: u32,
+    /// A workstation folder with `ca.pem` and `ca-key.pem`.
+    pub ca_dir: Option<PathBuf>,
+    /// Who etcdform is to a cluster that has etcd's own authentication on.
+    pub identity: Identity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyKind {
+    EcdsaP256,
+    Rsa2048,
+    Rsa3072,
+    Rsa4096,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Identity {
+    /// Each member's `admin-HOST.pem`.
+    #[default]
+    AdminCertificate,
+    /// `etcd_auth_user` alone: a short-lived certificate with that common name.
+    CommonName(String),
+    /// `etcd_auth_user` with `etcd_auth_password`.
+    Password { user: String, password: Secret },
+}
+
+/// `etcd_retries` and `retry_stagger`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retries {
+    pub count: u32,
+    pub delay: Duration,
+}
+
+/// The inventory's `http_proxy`, `https_proxy` and `no_proxy`. The environment fills the gaps.
+#[derive(Clone, Debug, Default)]
+pub struct Proxy {
+    pub http: Option<Secret>,
+    pub https: Option<Secret>,
+    pub bypass: Option<String>,
+}
+
+/// Where one release archive comes from.
+#[derive(Clone, Debug)]
+pub struct ReleaseSource {
+    pub version: Version,
+    pub arch: Arch,
+    /// `https`, `http` or `file`. May hold a password.
+    pub url: url::Url,
+    /// The inventory's SHA-256 for this archive, in lower-case hex.
+    pub sha256: Option<String>,
+}
+
+/// A host's addresses as observed, for inventory values that name Ansible's address facts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    pub hostname: String,
+    /// Each address with its interface, an interface's primary address first.
+    pub addresses: Vec<(String, IpAddr)>,
+    pub default_ipv4: Option<IpAddr>,
+    pub default_ipv6: Option<IpAddr>,
+}
