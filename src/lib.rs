@@ -2,7 +2,9 @@
 //!
 //! The supported interface is the command line and its files. Nothing in this library is stable.
 
+pub mod cli;
 pub mod diagnostic;
+pub mod inventory;
 pub mod secret;
 pub mod spec;
 pub mod version;

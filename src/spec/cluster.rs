@@ -156,7 +156,7 @@ pub struct Resources {
     pub io_weight: Option<u32>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackupPolicy {
     /// A systemd calendar expression, on one line.
     pub schedule: String,
@@ -165,7 +165,7 @@ pub struct BackupPolicy {
     pub s3: Option<S3>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct S3 {
     pub bucket: String,
     /// Without a slash at either end.

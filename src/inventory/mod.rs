@@ -1,0 +1,132 @@
+//! Reads an Ansible inventory and resolves it to a [`Spec`]. Nothing here connects anywhere.
+//!
+//! `read` parses files, `catalog` puts variables in Ansible's order of precedence, `jinja` evaluates those that
+//! are used, and `resolve` checks and types them.
+
+mod catalog;
+mod groups;
+mod jinja;
+mod limits;
+mod node;
+mod pattern;
+mod read;
+mod resolve;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use self::catalog::Catalog;
+use self::jinja::{Evaluator, Language};
+use self::read::listing::HostId;
+pub use self::read::text::decode_text;
+use crate::diagnostic::{Diagnostic, Place};
+use crate::spec::{Host, Network, ReleaseSource, Spec};
+use crate::version::{Arch, Version};
+
+/// The command-line options that say what the inventory is.
+#[derive(Clone, Default)]
+pub struct Sources {
+    pub paths: Vec<PathBuf>,
+    pub extra_vars: Vec<String>,
+    pub vault_password_files: Vec<PathBuf>,
+    /// `-u`. As in Ansible, a variable beats this and the next two.
+    pub user: Option<String>,
+    pub private_key: Option<PathBuf>,
+    pub force_become: bool,
+}
+
+/// Observed addresses, by host name.
+pub type Gathered = BTreeMap<String, Network>;
+
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    pub spec: Spec,
+    pub warnings: Vec<Diagnostic>,
+    /// A used value names facts that were not given. It was left open; resolve again with facts.
+    pub needs_facts: bool,
+    /// The values that the inventory gave and that were used.
+    pub readings: Vec<Reading>,
+}
+
+/// One value, and the hosts that it applies to.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Reading {
+    pub variable: String,
+    /// Safe to print: secrets are hidden.
+    pub value: serde_json::Value,
+    pub place: Place,
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Inventory {
+    sources: Sources,
+    catalog: Arc<Catalog>,
+    language: Arc<Language>,
+}
+
+impl Inventory {
+    pub fn load(sources: &Sources) -> Result<Self, Vec<Diagnostic>> {
+        let catalog = Arc::new(Catalog::load(sources).map_err(abridge)?);
+        Ok(Self { sources: sources.clone(), language: Arc::new(Language::new(&catalog)), catalog })
+    }
+
+    pub fn resolve(&self, facts: &Gathered) -> Result<Resolved, Vec<Diagnostic>> {
+        resolve::spec(self, facts).map_err(abridge)
+    }
+
+    /// Any host that the inventory lists, even one that is neither a member nor a client.
+    pub fn host(&self, name: &str) -> Option<Result<Host, Vec<Diagnostic>>> {
+        Some(resolve::one_host(self, self.catalog.hosts.get_index_of(name)?))
+    }
+
+    pub fn release_source(&self, version: Version, arch: Arch) -> Result<ReleaseSource, Diagnostic> {
+        resolve::release_source(self, version, arch)
+    }
+
+    /// Renders Jinja text with a host's variables and etcdform's defaults.
+    pub fn render(&self, host: &str, template: &str, facts: &Gathered) -> Result<String, Diagnostic> {
+        self.evaluator(facts).render(self.listed(host)?, template)
+    }
+
+    /// Evaluates a task's `when`.
+    pub fn holds(&self, host: &str, condition: &str, facts: &Gathered) -> Result<bool, Diagnostic> {
+        self.evaluator(facts).holds(self.listed(host)?, condition)
+    }
+
+    /// The hosts that an Ansible host pattern names, which may be none.
+    pub fn select(&self, pattern: &str) -> Result<Vec<String>, Diagnostic> {
+        let hosts = pattern::select(&self.catalog, pattern)?;
+        Ok(hosts.into_iter().map(|host| self.catalog.hosts[host].name.to_string()).collect())
+    }
+
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.sources.paths
+    }
+
+    /// Every group that has hosts, with their names.
+    pub fn groups(&self) -> impl Iterator<Item = (&str, Vec<&str>)> {
+        let name = |host: &HostId| self.catalog.hosts[*host].name.as_ref();
+        let groups = self.catalog.groups.iter().filter(|(_, hosts)| !hosts.is_empty());
+        groups.map(move |(group, hosts)| (group.as_ref(), hosts.iter().map(name).collect()))
+    }
+
+    fn listed(&self, host: &str) -> Result<HostId, Diagnostic> {
+        let id = self.catalog.hosts.get_index_of(host);
+        id.ok_or_else(|| Diagnostic::new(format!("the inventory has no host `{host}`")))
+    }
+
+    fn evaluator(&self, facts: &Gathered) -> Arc<Evaluator> {
+        Evaluator::new(self.catalog.clone(), self.language.clone(), facts.clone(), None)
+    }
+}
+
+fn abridge(mut errors: Vec<Diagnostic>) -> Vec<Diagnostic> {
+    let more = errors.len().saturating_sub(limits::REPORTED_ERRORS);
+    if more > 0 {
+        errors.truncate(limits::REPORTED_ERRORS);
+        errors.push(Diagnostic::new(format!("{more} more errors are not shown")));
+    }
+    errors
+}

@@ -1,0 +1,137 @@
+//! From files and folders to a listing of hosts, groups and unevaluated variables.
+
+mod ini;
+pub mod listing;
+pub mod python;
+mod ranges;
+pub mod text;
+mod tree;
+pub mod vars;
+pub mod vault;
+pub mod yaml;
+
+use std::path::{Path, PathBuf};
+
+use self::listing::Listing;
+use self::text::{place_of, unreadable};
+use self::vault::Vault;
+use super::limits;
+use crate::diagnostic::Diagnostic;
+
+/// In an inventory folder. The last three are Kubespray's.
+const SKIPPED_NAMES: [&str; 6] = ["group_vars", "host_vars", "vars_plugins", "artifacts", "credentials", "patches"];
+const SKIPPED_EXTENSIONS: [&str; 13] =
+    ["bak", "cfg", "creds", "gpg", "md", "orig", "pyc", "pyo", "retry", "rpm", "rst", "swp", "txt"];
+
+/// Adds one `-i` to the listing.
+pub fn source(path: &Path, vault: &Vault, listing: &mut Listing) {
+    if path.is_dir() {
+        folder(path, 0, vault, listing);
+    } else if path.try_exists().is_ok_and(|exists| !exists) {
+        let error = Diagnostic::new("there is no such inventory").at(place_of(path));
+        listing.errors.push(error.hint("name a file or folder with -i, or write one with `etcdform init`"));
+    } else {
+        file(path, vault, listing);
+    }
+}
+
+fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
+    let entries = match entries(path, depth) {
+        Ok(entries) => entries,
+        Err(error) => return listing.errors.push(error),
+    };
+    for entry in entries {
+        let extension = extension(&entry);
+        if SKIPPED_NAMES.iter().any(|name| entry.ends_with(name)) || SKIPPED_EXTENSIONS.contains(&extension) {
+            continue;
+        }
+        if entry.is_dir() {
+            folder(&entry, depth + 1, vault, listing);
+        } else if ["", "ini", "yml", "yaml", "json"].contains(&extension) || is_ini_inventory(&entry, vault) {
+            file(&entry, vault, listing);
+        } else {
+            let warning = Diagnostic::new("this file is not read as part of the inventory").at(place_of(&entry));
+            listing.warnings.push(warning.hint("move it out of the folder, or name it with its own -i"));
+        }
+    }
+}
+
+/// Under an unusual extension Ansible reads only INI, and passes over what it cannot read.
+fn is_ini_inventory(path: &Path, vault: &Vault) -> bool {
+    vault.read(path).is_ok_and(|(text, origin)| {
+        let mut trial = Listing::new();
+        matches!(Format::of(&text, path), Format::Ini) && {
+            ini::read(&text, &origin, &mut trial);
+            trial.errors.is_empty() || text.lines().any(|line| line.starts_with("[etcd"))
+        }
+    })
+}
+
+fn file(path: &Path, vault: &Vault, listing: &mut Listing) {
+    let (text, origin) = match vault.read(path) {
+        Ok(read) => read,
+        Err(error) => return listing.errors.push(error),
+    };
+    match Format::of(&text, path) {
+        Format::Script => listing.errors.push(tree::dynamic_inventory(&origin)),
+        Format::Ini => ini::read(&text, &origin, listing),
+        format @ (Format::Yaml | Format::Json) => match yaml::parse(&text, &origin, &mut listing.warnings) {
+            Ok(document) => tree::read(&document, matches!(format, Format::Json), listing),
+            Err(error) => listing.errors.push(error),
+        },
+    }
+}
+
+enum Format {
+    Yaml,
+    Json,
+    Ini,
+    Script,
+}
+
+impl Format {
+    /// The content decides. The name only settles what a file with neither keys nor sections was meant to be.
+    fn of(text: &str, path: &Path) -> Self {
+        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let first = lines.clone().next().unwrap_or_default();
+        let word = first.split_whitespace().next().unwrap_or_default();
+        let has_key = word.ends_with(':') && !word.ends_with("::") && !word.contains('=');
+        if text.starts_with("#!") {
+            Self::Script
+        } else if first.starts_with('{') {
+            Self::Json
+        } else if first.starts_with(';') {
+            Self::Ini
+        } else if has_key || ["---", "%YAML", "-"].contains(&word) {
+            Self::Yaml
+        } else if lines.any(ini::is_header) || !["yml", "yaml", "json"].contains(&extension(path)) {
+            Self::Ini
+        } else {
+            Self::Yaml
+        }
+    }
+}
+
+fn extension(path: &Path) -> &str {
+    path.extension().and_then(|extension| extension.to_str()).unwrap_or_default()
+}
+
+/// A folder's entries in name order, without hidden files and editors' backups.
+fn entries(folder: &Path, depth: usize) -> Result<Vec<PathBuf>, Diagnostic> {
+    let real = folder.canonicalize().ok();
+    let repeats = folder.ancestors().skip(1).take(depth).any(|outer| outer.canonicalize().ok() == real);
+    if repeats || depth > limits::NESTING {
+        let message = format!("this folder contains itself, or is deeper than the limit of {}", limits::NESTING);
+        return Err(Diagnostic::new(message).at(place_of(folder)).hint("remove the link that leads back"));
+    }
+    let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = listed.map_err(|error| unreadable(folder, &error))?;
+    paths.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        // A pipe or socket would block for ever. A broken link stays, to be reported.
+        let special = path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+        !name.starts_with(['.', '#']) && !name.ends_with('~') && !special
+    });
+    paths.sort();
+    Ok(paths)
+}

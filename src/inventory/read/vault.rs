@@ -1,0 +1,129 @@
+//! Ansible Vault, formats 1.1 and 1.2.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aws_lc_rs::cipher::{AES_256, DecryptingKey, DecryptionContext, UnboundCipherKey};
+use aws_lc_rs::{hmac, pbkdf2};
+
+use super::text::{decode_text, expand_home, place_of, read_bytes, unreadable};
+use crate::diagnostic::Diagnostic;
+use crate::inventory::node::Origin;
+
+const HEADER: &str = "$ANSIBLE_VAULT;";
+const ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
+
+#[derive(Default)]
+pub struct Vault {
+    passwords: Vec<Vec<u8>>,
+    /// Deriving a key is slow by design, and every host may ask for the same value.
+    opened: Mutex<HashMap<Arc<str>, Arc<str>>>,
+}
+
+impl Vault {
+    pub fn new(password_files: &[PathBuf]) -> Result<Self, Diagnostic> {
+        let from_environment = std::env::var("ANSIBLE_VAULT_PASSWORD_FILE").ok().filter(|path| !path.is_empty());
+        let paths = password_files.iter().cloned().chain(from_environment.as_deref().map(expand_home));
+        Ok(Self { passwords: paths.map(|path| read_password(&path)).collect::<Result<_, _>>()?, ..Self::default() })
+    }
+
+    /// A file's text, decrypted if need be, and the origin for what it holds.
+    pub fn read(&self, path: &Path) -> Result<(String, Origin), Diagnostic> {
+        let origin = Origin::new(&path.display().to_string());
+        let locate = |error: Diagnostic| error.at(origin.place());
+        let text = decode_text(&read_bytes(path)?).map_err(locate)?;
+        if !text.trim_start().starts_with(HEADER) {
+            return Ok((text, origin));
+        }
+        let text = self.decrypt(&text, "the file").and_then(|bytes| decode_text(&bytes)).map_err(locate)?;
+        Ok((text, Origin { secret: true, ..origin }))
+    }
+
+    /// Decrypts the value of the variable `name`.
+    pub fn open(&self, envelope: &Arc<str>, name: &str) -> Result<Arc<str>, Diagnostic> {
+        let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(text) = opened.get(envelope) {
+            return Ok(text.clone());
+        }
+        let text: Arc<str> = String::from_utf8(self.decrypt(envelope, &format!("`{name}`"))?)
+            .map_err(|_| Diagnostic::new(format!("`{name}` decrypts to something other than text")))?
+            .into();
+        opened.insert(envelope.clone(), text.clone());
+        Ok(text)
+    }
+
+    fn decrypt(&self, text: &str, what: &str) -> Result<Vec<u8>, Diagnostic> {
+        let envelope = Envelope::parse(text).ok_or_else(|| {
+            Diagnostic::new(format!("{what} is not intact Ansible Vault data"))
+                .hint("encrypt it again with `ansible-vault`")
+        })?;
+        if self.passwords.is_empty() {
+            return Err(Diagnostic::new(format!("{what} is encrypted with Ansible Vault"))
+                .hint("give the password with --vault-password-file"));
+        }
+        self.passwords.iter().find_map(|password| envelope.open(password)).ok_or_else(|| {
+            Diagnostic::new(format!("the vault password does not open {what}"))
+                .hint("check --vault-password-file; repeat it if there are several passwords")
+        })
+    }
+}
+
+/// As in Ansible, an executable file is a program that prints the password.
+fn read_password(path: &Path) -> Result<Vec<u8>, Diagnostic> {
+    let fault = |message: &str| Diagnostic::new(message).at(place_of(path)).hint("check --vault-password-file");
+    let mut bytes = read_bytes(path)?;
+    let executable = path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o111 != 0);
+    if executable && (bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF")) {
+        let output = Command::new(Path::new(".").join(path))
+            .stdin(Stdio::inherit())
+            .stderr(Stdio::inherit())
+            .output()
+            .map_err(|error| unreadable(path, &error))?;
+        if !output.status.success() {
+            return Err(fault(&format!("the vault password program failed ({})", output.status)));
+        }
+        bytes = output.stdout;
+    }
+    let bytes = decode_text(&bytes).map_or(bytes, String::into_bytes);
+    match bytes.trim_ascii() {
+        [] => Err(fault("the vault password is empty")),
+        password => Ok(password.to_vec()),
+    }
+}
+
+struct Envelope {
+    salt: Vec<u8>,
+    signature: Vec<u8>,
+    ciphertext: Vec<u8>,
+}
+
+impl Envelope {
+    fn parse(text: &str) -> Option<Self> {
+        let (header, body) = text.trim_start().strip_prefix(HEADER)?.split_once(char::is_whitespace)?;
+        if !matches!(header.split(';').collect::<Vec<_>>()[..], ["1.1" | "1.2", "AES256", ..]) {
+            return None;
+        }
+        let body = hex::decode(body.split_whitespace().collect::<String>()).ok()?;
+        let mut parts = body.split(|byte| *byte == b'\n').map(|part| hex::decode(part).ok());
+        Some(Self { salt: parts.next()??, signature: parts.next()??, ciphertext: parts.next()?? })
+    }
+
+    fn open(&self, password: &[u8]) -> Option<Vec<u8>> {
+        let mut derived = [0; 80];
+        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ROUNDS, &self.salt, password, &mut derived);
+        let (cipher_key, rest) = derived.split_at(32);
+        let (signing_key, counter) = rest.split_at(32);
+        hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, signing_key), &self.ciphertext, &self.signature).ok()?;
+
+        let key = DecryptingKey::ctr(UnboundCipherKey::new(&AES_256, cipher_key).ok()?).ok()?;
+        let mut plain = self.ciphertext.clone();
+        key.decrypt(&mut plain, DecryptionContext::Iv128(counter.try_into().ok()?)).ok()?;
+        let padding = usize::from(*plain.last()?);
+        plain.truncate(plain.len().checked_sub(padding)?);
+        Some(plain)
+    }
+}

@@ -1,0 +1,85 @@
+//! From variables to a checked and typed [`Spec`].
+
+mod backup;
+mod clashes;
+mod cluster;
+mod host;
+mod names;
+mod reader;
+mod release;
+mod settings;
+mod site;
+pub mod values;
+
+use self::reader::{Run, Scope};
+use super::read::listing::HostId;
+use super::read::text::place_of;
+use super::{Gathered, Inventory, Resolved, groups};
+use crate::diagnostic::{Diagnostic, nearest};
+use crate::spec::{Host, ReleaseSource, Spec};
+use crate::version::{Arch, Version};
+
+pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Diagnostic>> {
+    let catalog = &inventory.catalog;
+    let faults = catalog.faults();
+    if !faults.is_empty() {
+        return Err(faults);
+    }
+    let run = Run::new(inventory, inventory.evaluator(facts));
+    let first = run.scope(first_member(inventory).map_err(|error| vec![error])?);
+    let members: Vec<Scope> = catalog.group(groups::MEMBERS).map(|host| run.scope(host)).collect();
+    let is_used = |host: &HostId| catalog.is_in(*host, groups::MEMBERS) || host::is_client(run.scope(*host));
+    let used: Vec<HostId> = (0..catalog.hosts.len()).filter(is_used).collect();
+
+    members.iter().copied().for_each(site::check_deployment);
+    let bastion = host::bastion(&run);
+    let spec = Spec {
+        site: site::name(&members),
+        hosts: used.iter().map(|host| host::read(run.scope(*host), bastion.as_ref())).collect(),
+        clusters: cluster::read_all(&members),
+        certificates: site::certificates(&members),
+        retries: site::retries(&members),
+        proxy: site::proxy(first),
+    };
+    clashes::check(&members, &spec.clusters, &spec.hosts);
+    // The hosts' architecture is not known yet, but a mistake here is the same for any.
+    for version in spec.clusters.iter().map(|cluster| cluster.version.unwrap_or(Version::DEFAULT)) {
+        let errors = release::read(inventory, first.host, version, Arch::Amd64).err();
+        errors.into_iter().flatten().for_each(|error| run.error(error));
+    }
+    names::warn_unknown(&run, used.into_iter());
+
+    let spec = run.finish(spec)?;
+    let warnings = catalog.warnings.iter().cloned().chain(run.warnings.take()).collect();
+    Ok(Resolved { spec, warnings, needs_facts: run.needs_facts.get(), readings: run.readings() })
+}
+
+pub fn one_host(inventory: &Inventory, host: HostId) -> Result<Host, Vec<Diagnostic>> {
+    let run = Run::new(inventory, inventory.evaluator(&Gathered::new()));
+    inventory.catalog.hosts[host].faults().for_each(|fault| run.error(fault.clone()));
+    run.finish(host::read(run.scope(host), host::bastion(&run).as_ref()))
+}
+
+pub fn release_source(inventory: &Inventory, version: Version, arch: Arch) -> Result<ReleaseSource, Diagnostic> {
+    release::read(inventory, first_member(inventory)?, version, arch).map_err(|errors| {
+        let merged = errors.into_iter().reduce(|first, other| first.detail(other.to_string()));
+        merged.unwrap_or_else(|| Diagnostic::new("the release cannot be located"))
+    })
+}
+
+fn first_member(inventory: &Inventory) -> Result<HostId, Diagnostic> {
+    let catalog = &inventory.catalog;
+    catalog.group(groups::MEMBERS).next().ok_or_else(|| {
+        let populated = catalog.groups.iter().filter(|(_, hosts)| !hosts.is_empty()).map(|(name, _)| name.as_ref());
+        let alike = populated
+            .clone()
+            .find(|name| name.to_ascii_lowercase().contains(groups::MEMBERS) && *name != groups::CLIENTS);
+        let hint = match alike.or_else(|| nearest(groups::MEMBERS, populated)) {
+            Some(name) => format!("rename `{name}` to `etcd`, or make it a child of `etcd`"),
+            None => "list the members in a group named `etcd`; `etcdform init` writes an example".to_owned(),
+        };
+        let mut error = Diagnostic::new("the group `etcd` has no hosts").hint(hint);
+        error.place = inventory.paths().first().map(|path| place_of(path));
+        error
+    })
+}

@@ -1,0 +1,126 @@
+//! Settings that hold for the whole installation. They are read from the members.
+
+use std::time::Duration;
+
+use indexmap::IndexSet;
+
+use super::reader::{Scope, agreed};
+use super::values::{self, Parsed};
+use crate::diagnostic::Diagnostic;
+use crate::inventory::groups;
+use crate::inventory::read::text::expand_home;
+use crate::secret::Secret;
+use crate::spec::{CertificatePolicy, Identity, KeyKind, Proxy, Retries};
+
+/// What the members agree on, or else the default.
+fn shared<T: PartialEq>(members: &[Scope], name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
+    agreed(members, &[name], |field| field.parse(&parse))
+}
+
+fn shared_or_default<T: PartialEq + Default>(members: &[Scope], name: &str, parse: impl Fn(&str) -> Parsed<T>) -> T {
+    let default = || members.first().map(|first| first.or_default(name, &parse));
+    shared(members, name, &parse).or_else(default).unwrap_or_default()
+}
+
+/// Kubespray's sample sets `cluster_name` for `k8s_cluster`, which members need not be in.
+pub fn name(members: &[Scope]) -> String {
+    let parse = values::word("._-");
+    let of_control_plane = || {
+        let run = members.first()?.run;
+        run.scope(run.catalog().group(groups::CONTROL_PLANE).next()?).get("cluster_name", &parse)
+    };
+    let name = shared(members, "cluster_name", &parse).or_else(of_control_plane);
+    name.unwrap_or_else(|| shared_or_default(members, "cluster_name", &parse))
+}
+
+pub fn check_deployment(member: Scope) {
+    let hint = "etcdform runs etcd as a systemd service, which Kubespray calls `etcd_deployment_type: host`";
+    member.get("etcd_deployment_type", |kind| if kind == "host" { Ok(()) } else { Err(hint.to_owned()) });
+    member.get("etcd_kubeadm_enabled", |text| if values::boolean(text)? { Err(hint.to_owned()) } else { Ok(()) });
+}
+
+pub fn certificates(members: &[Scope]) -> CertificatePolicy {
+    let (mut alt_names, mut alt_ips) = (IndexSet::new(), IndexSet::new());
+    for member in members {
+        alt_ips.extend(member.field("etcd_cert_alt_ips").iter().flat_map(|field| field.list(values::ip)));
+        for name in
+            member.field_or_default("etcd_cert_alt_names").iter().flat_map(|field| field.list(values::certificate_name))
+        {
+            match values::ip(&name) {
+                Ok(address) => alt_ips.insert(address),
+                Err(_) => alt_names.insert(name),
+            };
+        }
+    }
+    let lifetime_days = shared_or_default(members, "certificates_duration", values::days(1));
+    CertificatePolicy {
+        managed: shared(members, "cert_management", values::one_of(&["script", "none"]))
+            .is_none_or(|how| how != "none"),
+        alt_names: alt_names.into_iter().collect(),
+        alt_ips: alt_ips.into_iter().collect(),
+        lifetime_days,
+        key: shared(members, "certificates_key_size", key_kind).unwrap_or(KeyKind::EcdsaP256),
+        renew_before_days: renewal(members, lifetime_days),
+        ca_dir: shared(members, "etcd_ca_dir", values::line).as_deref().map(expand_home),
+        identity: identity(members),
+    }
+}
+
+fn key_kind(size: &str) -> Parsed<KeyKind> {
+    match size {
+        "2048" => Ok(KeyKind::Rsa2048),
+        "3072" => Ok(KeyKind::Rsa3072),
+        "4096" => Ok(KeyKind::Rsa4096),
+        _ => Err("write 2048, 3072 or 4096 for RSA, or leave it out for ECDSA P-256".to_owned()),
+    }
+}
+
+/// A window as long as the lifetime would renew on every run.
+fn renewal(members: &[Scope], lifetime_days: u32) -> u32 {
+    const NAME: &str = "etcd_cert_renew_before";
+    let Some(days) = shared(members, NAME, values::days(0)) else {
+        return if lifetime_days > 30 { 30 } else { lifetime_days / 3 };
+    };
+    if let Some(member) = members.first().filter(|_| days >= lifetime_days) {
+        let warning = Diagnostic::new(format!("`{NAME}` makes every `apply` renew the certificates"))
+            .at(member.place(&[NAME]))
+            .hint(format!("make it shorter than `certificates_duration`, which is {lifetime_days} days"));
+        member.run.warnings.borrow_mut().insert(warning);
+    }
+    days
+}
+
+fn identity(members: &[Scope]) -> Identity {
+    const PASSWORD: &str = "etcd_auth_password";
+    let password =
+        agreed(members, &[PASSWORD], |field| field.parse_verbatim(|text| values::line(text.trim_end_matches('\n'))));
+    match (shared(members, "etcd_auth_user", values::line), password) {
+        (Some(user), Some(password)) => Identity::Password { user, password: Secret::new(password) },
+        (Some(user), None) => Identity::CommonName(user),
+        (None, password) => {
+            if let Some(member) = password.and(members.first()) {
+                let error =
+                    Diagnostic::new(format!("`{PASSWORD}` is set without a user")).at(member.place(&[PASSWORD]));
+                member.run.error(error.hint("set `etcd_auth_user` too"));
+            }
+            Identity::AdminCertificate
+        }
+    }
+}
+
+pub fn retries(members: &[Scope]) -> Retries {
+    Retries {
+        count: shared_or_default(members, "etcd_retries", values::number(0..=1000)),
+        delay: Duration::from_secs(shared_or_default(members, "retry_stagger", values::number(0..=3600))),
+    }
+}
+
+/// Downloads happen once, on the workstation, so the first member's settings serve.
+pub fn proxy(first: Scope) -> Proxy {
+    let url = |name| first.get(name, values::line).map(Secret::new);
+    Proxy {
+        http: url("http_proxy"),
+        https: url("https_proxy"),
+        bypass: first.field("no_proxy").map(|field| field.list(|host| values::line(host.trim())).join(",")),
+    }
+}
