@@ -7,4 +7,5 @@ pub mod diagnostic;
 pub mod inventory;
 pub mod secret;
 pub mod spec;
+pub mod ssh;
 pub mod version;

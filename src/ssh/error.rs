@@ -1,0 +1,53 @@
+//! Why a host could not be reached or used.
+
+use crate::diagnostic::Diagnostic;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{diagnostic}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub diagnostic: Diagnostic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Unreachable,
+    HostKey,
+    Login,
+    Sudo,
+    /// The SSH settings are wrong, or ask for something that etcdform cannot do.
+    Unsupported,
+    /// The link broke. A command that was running may or may not have finished.
+    Dropped,
+    TimedOut,
+    /// The host is there, but could not connect to a tunnel's target.
+    Refused,
+}
+
+impl Error {
+    pub(super) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, diagnostic: Diagnostic::new(message) }
+    }
+
+    pub(super) fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
+    pub(super) fn dropped() -> Self {
+        Self::new(ErrorKind::Dropped, "the SSH connection was lost")
+    }
+
+    /// Adds the last lines of what a program or a host said, without control characters.
+    pub(super) fn detail(mut self, said: impl AsRef<str>) -> Self {
+        const MOST_LINES: usize = 12;
+        let lines: Vec<_> = said.as_ref().lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+        let last = lines.iter().skip(lines.len().saturating_sub(MOST_LINES));
+        self.diagnostic = self.diagnostic.details(last.map(|line| line.replace(char::is_control, " ")));
+        self
+    }
+
+    pub(super) fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.diagnostic = self.diagnostic.hint(hint);
+        self
+    }
+}
