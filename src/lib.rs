@@ -5,6 +5,7 @@
 pub mod cli;
 pub mod diagnostic;
 pub mod inventory;
+pub mod release;
 pub mod secret;
 pub mod spec;
 pub mod ssh;

@@ -1,5 +1,6 @@
 //! The command line: the only place that prints.
 
+pub mod fetch;
 pub mod init;
 pub mod inventory;
 

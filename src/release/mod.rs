@@ -1,0 +1,147 @@
+//! Gets etcd's release archives onto the workstation, verified, and keeps them for next time.
+
+mod cache;
+mod checksums;
+mod contents;
+mod download;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use url::Url;
+
+use self::cache::Cache;
+pub use self::checksums::{SUMS_FILE, parse_sums};
+use self::download::{Downloader, shown};
+use crate::diagnostic::Diagnostic;
+use crate::spec::{Proxy, ReleaseSource, Retries};
+
+#[derive(Clone, Debug)]
+pub struct Archive {
+    /// A `.tar.gz` file in the cache.
+    pub path: PathBuf,
+    pub sha256: String,
+    pub size: u64,
+    pub binaries: Vec<Binary>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binary {
+    /// `etcd`, `etcdctl` or `etcdutl`.
+    pub name: String,
+    /// Its exact name in the tar.
+    pub entry: String,
+    pub size: u64,
+    pub sha256: String,
+}
+
+pub struct Store {
+    cache: Option<Cache>,
+    downloader: Downloader,
+    /// Callers that want one URL take turns, so it is downloaded once.
+    turns: Mutex<HashMap<Url, Arc<Mutex<()>>>>,
+}
+
+impl Store {
+    pub fn new(proxy: &Proxy, retries: Retries) -> Self {
+        Self { cache: Cache::locate(), downloader: Downloader::new(proxy, retries), turns: Mutex::default() }
+    }
+
+    /// Keeps its cache in `folder`, whatever the environment says.
+    pub fn in_folder(self, folder: PathBuf) -> Self {
+        Self { cache: Some(Cache::under(folder)), ..self }
+    }
+
+    /// The archive has the expected checksum, and holds etcd's programs for the right processor.
+    pub async fn get(&self, source: &ReleaseSource) -> Result<Archive, Diagnostic> {
+        let cache = self.cache.clone().ok_or_else(|| {
+            Diagnostic::new("there is no home folder to keep downloads in").hint("set ETCDFORM_CACHE_DIR")
+        })?;
+        let turn = self.turns.lock().await.entry(source.url.clone()).or_default().clone();
+        let _turn = turn.lock().await;
+
+        let expected = match checksums::fixed(source)? {
+            Some(expected) => expected,
+            None => {
+                // A local list is free to read again, and its folder may have been rebuilt.
+                if source.url.scheme() != "file"
+                    && let Some(sha256) = cache.recall(&source.url)
+                    && let Some(archive) = cached(&cache, &sha256, source).await?
+                {
+                    return Ok(archive);
+                }
+                let listed = checksums::listed(&self.downloader, source).await?;
+                cache.remember(&source.url, &listed.sha256)?;
+                listed
+            }
+        };
+        if let Some(archive) = cached(&cache, &expected.sha256, source).await? {
+            return Ok(archive);
+        }
+
+        let partial = cache.partial()?;
+        self.downloader.save(&source.url, partial.path()).await?;
+        let source = source.clone();
+        blocking(move || {
+            let (sha256, size) = cache.digest(partial.path())?;
+            expected.check(&sha256, &source.url)?;
+            // Listed first, so that an unfit archive is not kept.
+            let archive = describe(&cache, partial.path(), sha256, size, &source)?;
+            cache.keep(partial, &archive.path)?;
+            Ok(archive)
+        })
+        .await
+    }
+}
+
+/// `None` unless the cache holds that archive undamaged.
+async fn cached(cache: &Cache, sha256: &str, source: &ReleaseSource) -> Result<Option<Archive>, Diagnostic> {
+    let (cache, sha256, source) = (cache.clone(), sha256.to_owned(), source.clone());
+    blocking(move || {
+        let path = cache.archive(&sha256);
+        match cache.digest(&path) {
+            Ok((found, size)) if found == sha256 => describe(&cache, &path, sha256, size, &source).map(Some),
+            _ => Ok(None),
+        }
+    })
+    .await
+}
+
+fn describe(
+    cache: &Cache,
+    file: &Path,
+    sha256: String,
+    size: u64,
+    source: &ReleaseSource,
+) -> Result<Archive, Diagnostic> {
+    let unfit = |why: String| {
+        Diagnostic::new(format!("{} is not etcd {} for {}", shown(&source.url), source.version, source.arch))
+            .detail(why)
+            .hint("check etcd_download_url; it may use {{ etcd_version }} and {{ image_arch }}")
+    };
+    let contents = match cache.contents(&sha256) {
+        Some(contents) => contents,
+        None => {
+            let contents = contents::read(file).map_err(|error| unfit(format!("it cannot be unpacked: {error}")))?;
+            cache.keep_contents(&sha256, &contents)?;
+            contents
+        }
+    };
+    Ok(Archive {
+        binaries: contents.binaries(source.version, source.arch).map_err(unfit)?,
+        path: cache.archive(&sha256),
+        sha256,
+        size,
+    })
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Diagnostic> + Send + 'static,
+) -> Result<T, Diagnostic> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Diagnostic::new(format!("cannot check an archive: {error}")))?
+}
