@@ -10,6 +10,8 @@ pub const HOSTS: usize = 100_000;
 pub const HOST_MENTIONS: usize = 1_000_000;
 /// Variables defined in terms of one another.
 pub const TEMPLATE_DEPTH: usize = 32;
+/// In one `{{ }}` or `{% %}`, which minijinja compiles recursively.
+pub const TAG_OPERATORS: usize = 200;
 pub const TEMPLATE_STEPS: u64 = 2_000_000;
 /// For all templates together.
 pub const TOTAL_STEPS: u64 = 100_000_000;

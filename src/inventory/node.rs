@@ -86,6 +86,11 @@ impl Node {
         self.data == Data::Null
     }
 
+    /// Such a value counts as not set.
+    pub fn is_blank(&self) -> bool {
+        self.is_null() || matches!(&self.data, Data::Text(text) if text.trim().is_empty())
+    }
+
     /// A single value as text.
     pub fn scalar(&self) -> Option<String> {
         match &self.data {

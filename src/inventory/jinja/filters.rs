@@ -221,6 +221,12 @@ fn add_collections(environment: &mut Environment<'static>) {
         .add_filter("intersect", |a: Value, b: Value| -> Answer { Ok(set(&a)?.intersection(&set(&b)?).collect()) });
     environment
         .add_filter("difference", |a: Value, b: Value| -> Answer { Ok(set(&a)?.difference(&set(&b)?).collect()) });
+    // minijinja's own would print an undefined item as nothing.
+    environment.add_filter("join", |state: &mut State, list: Value, rest: Rest<ValueOrKwargs>| -> Answer {
+        let items = defined(&list)?.try_iter()?.map(|item| defined(&item).cloned()).collect::<Answer>()?;
+        let arguments: Vec<Value> = [items].into_iter().chain(rest.into_values()).collect();
+        Value::from_function(minijinja::filters::join).call(state, &arguments)
+    });
     environment.add_test("subset", |a: Value, b: Value| -> Answer<bool> { Ok(set(&a)?.is_subset(&set(&b)?)) });
     environment.add_test("superset", |a: Value, b: Value| -> Answer<bool> { Ok(set(&a)?.is_superset(&set(&b)?)) });
     environment.add_test("contains", |state: &mut State, all: Value, one: Value| state.perform_test("in", &[one, all]));

@@ -6,9 +6,9 @@ use std::sync::Weak;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 
-use super::objects::Mapping;
+use super::objects::{self, Mapping};
 use super::{Evaluator, Failure, defaults, filters, network, rewrite};
 use crate::inventory::catalog::Catalog;
 use crate::inventory::limits;
@@ -70,10 +70,15 @@ fn environment() -> Environment<'static> {
     environment.set_auto_reload(false);
     environment.set_loader(|name| {
         let assignment = |expression: &str| {
-            let code = rewrite::code(expression, true);
-            format!("{{% set {RESULT} = ({code}) %}}{{% if {RESULT} is undefined %}}{{{{ {RESULT} }}}}{{% endif %}}")
+            let code = rewrite::code(expression, true)?;
+            Ok(format!(
+                "{{% set {RESULT} = ({code}) %}}{{% if {RESULT} is undefined %}}{{{{ {RESULT} }}}}{{% endif %}}"
+            ))
         };
-        Ok(name.strip_prefix(TEXT).map(rewrite::template).or_else(|| name.strip_prefix(EXPRESSION).map(assignment)))
+        name.strip_prefix(TEXT)
+            .map(rewrite::template)
+            .or_else(|| name.strip_prefix(EXPRESSION).map(assignment))
+            .transpose()
     });
     environment.set_formatter(
         |output, state, value| {
@@ -90,6 +95,10 @@ fn environment() -> Environment<'static> {
     });
     environment
         .add_filter(rewrite::OR_EMPTY, |value: Value| if value.is_undefined() { Mapping::of([]) } else { value });
+    environment.add_filter(rewrite::BOUNDED, |state: &State, value: Value| match objects::size(&value) {
+        size @ ..=limits::TEMPLATE_OUTPUT => state.consume_fuel(size as u64 / 256).map(|()| value),
+        _ => Err(ErrorKind::OutOfFuel.into()),
+    });
     filters::add_to(&mut environment);
     network::add_to(&mut environment);
     environment

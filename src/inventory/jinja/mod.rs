@@ -201,7 +201,8 @@ impl Evaluator {
         if let Some(value) = self.of_release(name).or_else(|| objects::magic(self, host, name)) {
             return Some(value);
         }
-        match self.catalog.variable(host, name).or_else(|| self.language.default(name)) {
+        let stated = self.catalog.variable(host, name);
+        match stated.filter(|node| !node.is_blank()).or_else(|| self.language.default(name)).or(stated) {
             Some(node) => self.deliver(&self.remembered(host, name, node)),
             None if !facts::is_fact(name) => None,
             None => match self.facts.get(self.catalog.hosts[host].name.as_ref()) {

@@ -3,13 +3,22 @@
 //! - A backslash in a string inside `{{ }}` stands for itself.
 //! - `a.b | default(1)` and `a.b is defined` allow `a` to be undefined too.
 //! - Filters, tests and lookups may carry their collection's name.
+//!
+//! It also adds the limits that minijinja's fuel does not cover.
 
 use std::sync::LazyLock;
 
+use minijinja::Error;
 use regex::Regex;
+
+use super::language::invalid;
+use crate::inventory::limits;
 
 /// A filter that turns an undefined value into an empty mapping.
 pub const OR_EMPTY: &str = "__or_empty";
+
+/// A filter that refuses a value that has grown too large or too deep.
+pub const BOUNDED: &str = "__bounded";
 
 const COLLECTIONS: [&str; 3] = ["ansible.builtin.", "ansible.utils.", "ansible.netcommon."];
 
@@ -21,7 +30,7 @@ pub fn sole_expression(source: &str) -> Option<&str> {
     (rest == "}}").then(|| code.strip_suffix('-').unwrap_or(code))
 }
 
-pub fn template(source: &str) -> String {
+pub fn template(source: &str) -> Result<String, Error> {
     static RAW_END: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\{%[-+]?\s*endraw").ok());
     let mut output = String::new();
     let mut rest = source;
@@ -37,27 +46,45 @@ pub fn template(source: &str) -> String {
         let Some(length) = length else { break };
         let (tag, after) = inside.split_at(length);
         output.push_str(before);
-        output.push_str(&code(tag, before.ends_with('{')));
+        output.push_str(&match before.chars().next_back() {
+            Some('{') => code(tag, true)?,
+            Some('%') => bound_assignment(code(tag, false)?),
+            _ => tag.to_owned(),
+        });
         let raw = before.ends_with('%') && tag.trim_matches(['-', '+', ' ']) == "raw";
         let raw_end = RAW_END.as_ref().filter(|_| raw).and_then(|end| end.find(after));
         let (verbatim, next) = after.split_at(raw_end.map_or(0, |end| end.start()));
         output.push_str(verbatim);
         rest = next;
     }
-    output + rest
+    Ok(output + rest)
+}
+
+/// Repeated assignment can double a value at almost no cost in fuel.
+fn bound_assignment(statement: String) -> String {
+    static SET: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r"(?s)^([-+]?\s*set\s[^=|]+=)(.*?)([-+]?)$").ok());
+    match SET.as_ref().and_then(|set| set.captures(&statement)).map(|parts| parts.extract()) {
+        Some((_, [target, value, trim])) => format!("{target} ({value})|{BOUNDED} {trim}"),
+        None => statement,
+    }
 }
 
 /// Rewrites what is inside one tag.
-pub fn code(source: &str, literal_backslashes: bool) -> String {
+pub fn code(source: &str, literal_backslashes: bool) -> Result<String, Error> {
     static GUARD: LazyLock<Option<Regex>> =
         LazyLock::new(|| Regex::new(r"^\s*(\|\s*(default|d)\b|is\s+(not\s+)?(un)?defined\b)").ok());
     let source = COLLECTIONS.iter().fold(source.to_owned(), |source, prefix| source.replace(prefix, ""));
     let mut output = String::new();
     // The positions of the `.` and `[` that get the filter put before them.
     let mut guarded = std::collections::HashSet::new();
-    let mut at = 0;
+    let (mut at, mut operators) = (0, 0);
     while let Some(rest) = source.get(at..).filter(|rest| !rest.is_empty()) {
         let token = &rest[..token_length(rest)];
+        operators += usize::from(is_operator(token));
+        if operators > limits::TAG_OPERATORS {
+            return Err(invalid(format!("an expression passes the limit of {} operators", limits::TAG_OPERATORS)));
+        }
         if guarded.remove(&at) {
             output.extend(["|", OR_EMPTY, ")"]);
         } else if token.starts_with(is_name) && !output.trim_end().ends_with(['.', '|']) {
@@ -77,7 +104,11 @@ pub fn code(source: &str, literal_backslashes: bool) -> String {
         }
         at += token.len();
     }
-    output
+    Ok(output)
+}
+
+fn is_operator(token: &str) -> bool {
+    token.starts_with(|c| "+-*/%~|.([{<>=".contains(c)) || ["and", "or", "not", "if", "in", "is"].contains(&token)
 }
 
 fn is_name(c: char) -> bool {
@@ -116,7 +147,7 @@ fn code_length(text: &str, closing: &str) -> Option<usize> {
             depth = depth.saturating_sub(1);
         }
         at += token_length(rest);
-        if depth > crate::inventory::limits::NESTING {
+        if depth > limits::NESTING {
             return None;
         }
     }
@@ -155,7 +186,7 @@ mod tests {
     #[test]
     fn only_code_is_rewritten() {
         assert_eq!(
-            template(r"ü\ a.b|d {{ a.b[c.d|d(1.5)] is defined }}{% raw %}{{ '\d' }}{% endraw %}{{ '\d' }}"),
+            template(r"ü\ a.b|d {{ a.b[c.d|d(1.5)] is defined }}{% raw %}{{ '\d' }}{% endraw %}{{ '\d' }}").unwrap(),
             r"ü\ a.b|d {{ ((a|__or_empty).b|__or_empty)[(c|__or_empty).d|d(1.5)] is defined }}{% raw %}{{ '\d' }}{% endraw %}{{ '\\d' }}"
         );
     }

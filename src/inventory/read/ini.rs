@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
 use super::listing::{GroupId, Listing, UNGROUPED};
 use super::python;
 use crate::diagnostic::{Diagnostic, nearest};
-use crate::inventory::groups;
 use crate::inventory::node::{Data, Map, Node, Origin};
+use crate::inventory::{groups, limits};
 
 #[derive(Clone, Copy)]
 enum Section {
@@ -18,9 +20,15 @@ enum Section {
     Unreadable,
 }
 
+/// Children that are named before their own section, each with its parents and the lines that name it.
+///
+/// Ansible attaches them when that section comes, which decides the order of hosts and so the members' names.
+type Pending<'a> = IndexMap<&'a str, Vec<(GroupId, Origin)>>;
+
 pub fn read(text: &str, file: &Origin, listing: &mut Listing) {
     let known_before = listing.groups.len();
     let mut declared = HashSet::new();
+    let mut pending = Pending::new();
     let mut section = Section::Hosts(UNGROUPED);
     for (index, line) in text.lines().map(str::trim).enumerate() {
         if line.is_empty() || line.starts_with(['#', ';']) {
@@ -32,17 +40,25 @@ pub fn read(text: &str, file: &Origin, listing: &mut Listing) {
             section = *header.as_ref().unwrap_or(&Section::Unreadable);
             if let Section::Hosts(group) | Section::Children(group) = section {
                 declared.insert(group);
+                let parents = listing.groups.get_index(group).and_then(|(name, _)| pending.swap_remove(name.as_ref()));
+                parents.into_iter().flatten().for_each(|(parent, _)| listing.add_child(parent, group));
             }
             header.map(drop)
         } else {
             match section {
                 Section::Hosts(group) => host(line, group, &origin, listing),
-                Section::Children(group) => child(line, group, &origin, listing),
+                Section::Children(group) => child(line, group, &origin, listing, &mut pending),
                 Section::Vars(group) => variable(line, group, &origin, listing),
                 Section::Unreadable => Ok(()),
             }
         };
         listing.errors.extend(outcome.err());
+    }
+    for (name, parents) in pending {
+        for (parent, origin) in parents {
+            let child = listing.group(name, &origin);
+            listing.add_child(parent, child);
+        }
     }
     report_undeclared(listing, |group| group < known_before || declared.contains(&group));
 }
@@ -100,14 +116,22 @@ fn host(line: &str, group: GroupId, origin: &Origin, listing: &mut Listing) -> R
     Ok(())
 }
 
-fn child(line: &str, parent: GroupId, origin: &Origin, listing: &mut Listing) -> Result<(), Diagnostic> {
+fn child<'a>(
+    line: &'a str,
+    parent: GroupId,
+    origin: &Origin,
+    listing: &mut Listing,
+    pending: &mut Pending<'a>,
+) -> Result<(), Diagnostic> {
     let name = line.split('#').next().unwrap_or(line).trim_end();
     if name.contains(|c: char| c.is_whitespace() || ":]".contains(c)) {
         let error = origin.error("a group's name is expected here");
         return Err(error.hint("list one group a line under [group:children], and hosts under [group]"));
     }
-    let child = listing.group(name, origin);
-    listing.add_child(parent, child);
+    match listing.groups.get_index_of(name) {
+        Some(child) => listing.add_child(parent, child),
+        None => pending.entry(name).or_default().push((parent, origin.clone())),
+    }
     Ok(())
 }
 
@@ -129,7 +153,7 @@ fn typed(value: &str, origin: &Origin) -> Node {
 fn report_undeclared(listing: &mut Listing, is_declared: impl Fn(GroupId) -> bool) {
     let (declared, undeclared): (Vec<_>, Vec<_>) =
         listing.groups.iter().enumerate().partition(|(id, (name, _))| is_declared(*id) || groups::is_well_known(name));
-    for (_, (name, group)) in undeclared.into_iter().take(crate::inventory::limits::REPORTED_ERRORS) {
+    for (_, (name, group)) in undeclared.into_iter().take(limits::REPORTED_ERRORS) {
         let hint = match nearest(name, declared.iter().map(|(_, (name, _))| name.as_ref())) {
             Some(meant) => format!("did you mean `{meant}`?"),
             None => format!("add a section [{name}]"),

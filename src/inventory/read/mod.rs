@@ -92,7 +92,9 @@ enum Format {
 impl Format {
     /// The content decides. The name only settles what a file with neither keys nor sections was meant to be.
     fn of(text: &str, path: &Path) -> Self {
-        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let is_content =
+            |line: &&str| !line.is_empty() && !["#", "//", "```"].iter().any(|start| line.starts_with(start));
+        let mut lines = text.lines().map(str::trim).filter(is_content);
         let first = lines.clone().next().unwrap_or_default();
         let word = first.split_whitespace().next().unwrap_or_default();
         let has_key = word.ends_with(':') && !word.ends_with("::") && !word.contains('=');

@@ -77,8 +77,12 @@ impl<'a> Builder<'a> {
     fn syntax_error(&self, error: &ScanError) -> Diagnostic {
         let number = error.marker().line();
         let line = self.text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
-        let hint = if line.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ') {
-            "indent with ordinary spaces, not tabs"
+        let stray =
+            self.text.lines().take(number).enumerate().find_map(|(index, line)| Some((index + 1, pasted(line)?)));
+        let hint = if let Some((number, hint)) = stray {
+            return self.origin.line(number).error("this is not valid YAML").hint(hint);
+        } else if line.trim_start_matches(' ').starts_with('\t') {
+            "indent with spaces, not tabs"
         } else if line.contains(": {{") || line.contains("- {{") {
             QUOTE_TEMPLATES
         } else {
@@ -188,6 +192,19 @@ impl<'a> Builder<'a> {
 }
 
 const QUOTE_TEMPLATES: &str = "put quotes around a value that starts with `{{`";
+
+/// What to do about something that came along when the line was copied. The parser stumbles only later.
+fn pasted(line: &str) -> Option<&'static str> {
+    let code = line.split(['#', '"', '\'']).next().unwrap_or(line);
+    if code.starts_with("```") {
+        Some("remove the Markdown fence")
+    } else if code.trim_start().starts_with("//") {
+        Some("start a comment with `#`, not `//`")
+    } else {
+        code.contains(|c: char| c.is_whitespace() && !c.is_ascii())
+            .then_some("replace the no-break space with an ordinary one")
+    }
+}
 
 fn tag_name(tag: &Tag, origin: &Origin) -> Result<&'static str, Diagnostic> {
     ["vault", "vault-encrypted", "unsafe", "str", "int", "float", "bool", "null", "map", "seq", "binary", "timestamp"]

@@ -11,6 +11,8 @@ mod settings;
 mod site;
 pub mod values;
 
+use indexmap::IndexSet;
+
 use self::reader::{Run, Scope};
 use super::read::listing::HostId;
 use super::read::text::place_of;
@@ -43,15 +45,20 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
     };
     clashes::check(&members, &spec.clusters, &spec.hosts);
     // The hosts' architecture is not known yet, but a mistake here is the same for any.
-    for version in spec.clusters.iter().map(|cluster| cluster.version.unwrap_or(Version::DEFAULT)) {
-        let errors = release::read(inventory, first.host, version, Arch::Amd64).err();
-        errors.into_iter().flatten().for_each(|error| run.error(error));
+    let versions: IndexSet<_> =
+        spec.clusters.iter().map(|cluster| cluster.version.unwrap_or(Version::DEFAULT)).collect();
+    let mut readings = run.readings();
+    for version in versions {
+        match release::read(inventory, first.host, version, Arch::Amd64) {
+            Ok((_, read)) => readings.extend(read),
+            Err(errors) => errors.into_iter().for_each(|error| run.error(error)),
+        }
     }
-    names::warn_unknown(&run, used.into_iter());
+    names::check(&run, used.into_iter());
 
     let spec = run.finish(spec)?;
     let warnings = catalog.warnings.iter().cloned().chain(run.warnings.take()).collect();
-    Ok(Resolved { spec, warnings, needs_facts: run.needs_facts.get(), readings: run.readings() })
+    Ok(Resolved { spec, warnings, needs_facts: run.needs_facts.get(), readings })
 }
 
 pub fn one_host(inventory: &Inventory, host: HostId) -> Result<Host, Vec<Diagnostic>> {
@@ -61,7 +68,7 @@ pub fn one_host(inventory: &Inventory, host: HostId) -> Result<Host, Vec<Diagnos
 }
 
 pub fn release_source(inventory: &Inventory, version: Version, arch: Arch) -> Result<ReleaseSource, Diagnostic> {
-    release::read(inventory, first_member(inventory)?, version, arch).map_err(|errors| {
+    release::read(inventory, first_member(inventory)?, version, arch).map(|(source, _)| source).map_err(|errors| {
         let merged = errors.into_iter().reduce(|first, other| first.detail(other.to_string()));
         merged.unwrap_or_else(|| Diagnostic::new("the release cannot be located"))
     })

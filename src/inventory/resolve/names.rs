@@ -1,10 +1,11 @@
-//! Warns about `etcd_*` variables that nothing reads.
+//! Variables that nothing reads, but that were meant to be read.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::reader::Run;
 use crate::diagnostic::nearest;
+use crate::inventory::limits;
 use crate::inventory::read::listing::HostId;
 use crate::spec::KINDS;
 
@@ -29,7 +30,10 @@ const IGNORED: &str = "access_addresses backup_directory blkio_weight ca_cert_fi
     metrics_addresses metrics_service_labels node_cert_hosts peer_addresses script_dir servers snapshot \
     supported_versions";
 
-pub fn warn_unknown(run: &Run, hosts: impl Iterator<Item = HostId>) {
+/// Other variables whose loss would go unnoticed, since they have a default.
+const OTHERS: [&str; 6] = ["access_ip", "access_ip6", "ansible_host", "ansible_port", "ansible_user", "bin_dir"];
+
+pub fn check(run: &Run, hosts: impl Iterator<Item = HostId>) {
     let prefixed =
         |prefix: &'static str, names: &'static str| names.split(' ').map(move |name| format!("{prefix}{name}"));
     let per_cluster = KINDS.iter().flat_map(|kind| prefixed(kind.variable_prefix, PER_CLUSTER));
@@ -37,19 +41,41 @@ pub fn warn_unknown(run: &Run, hosts: impl Iterator<Item = HostId>) {
     let mut settled: HashSet<String> = known.iter().cloned().chain(prefixed("etcd_", IGNORED)).collect();
     let mut seen = HashSet::new();
     let layers = hosts.flat_map(|host| run.catalog().layers(host)).filter(|layer| seen.insert(Arc::as_ptr(layer)));
-    let unknown = layers.flat_map(|layer| layer.iter()).filter(|(name, _)| {
-        name.get(..5).is_some_and(|start| ["etcd_", "etcd-", "ETCD_"].contains(&start))
-            && !settled.contains(name.as_ref())
-            && settled.insert(name.to_string())
-    });
-    for (name, node) in unknown.take(crate::inventory::limits::REPORTED_ERRORS) {
-        let general = name.replacen("etcd_events_", "etcd_", 1);
-        let hint = match nearest(&name.to_ascii_lowercase(), known.iter().map(String::as_str)) {
-            _ if known.contains(&general) => format!("`{general}` holds for both clusters"),
-            Some(meant) => format!("did you mean `{meant}`?"),
-            None => "etcd's own settings go in `etcd_extra_vars`".to_owned(),
-        };
-        let warning = node.origin.error(format!("`{}` is not a setting that etcdform knows", name.escape_debug()));
-        run.warnings.borrow_mut().insert(warning.hint(hint));
+    let mut reported = 0;
+    for (name, node) in layers.flat_map(|layer| layer.iter()) {
+        if settled.contains(name.as_ref()) || reported >= limits::REPORTED_ERRORS {
+            continue;
+        }
+        settled.insert(name.to_string());
+        // YAML reads `{ip:192.0.2.1}` as one name with no value.
+        if let Some((start, _)) = name.split_once([':', '=']).filter(|_| node.is_null()) {
+            let start = start.escape_debug();
+            let error = node.origin.error(format!("`{start}` has run together with its value"));
+            run.error(error.hint(format!("write `{start}: value`, with an ordinary space after the colon")));
+        } else if let Some(hint) = suggestion(name, &known) {
+            let warning = node.origin.error(format!("`{}` is not a setting that etcdform knows", name.escape_debug()));
+            run.warnings.borrow_mut().insert(warning.hint(hint));
+            reported += 1;
+        }
     }
+}
+
+/// `None` for a name that is someone else's.
+fn suggestion(name: &str, known: &[String]) -> Option<String> {
+    let lower = name.to_ascii_lowercase();
+    let meant = if ["etcd_", "etcd-"].iter().any(|start| lower.starts_with(start)) {
+        let general = name.replacen("etcd_events_", "etcd_", 1);
+        if known.contains(&general) {
+            return Some(format!("`{general}` holds for both clusters"));
+        }
+        nearest(&lower, known.iter().map(String::as_str))
+    } else {
+        let is_close = |other: &&str| other.len().abs_diff(name.len()) <= 1 && strsim::osa_distance(&lower, other) <= 1;
+        Some(OTHERS.into_iter().find(is_close).filter(|_| !OTHERS.contains(&name) && name != "access_ips")?)
+    };
+    Some(
+        meant.map_or("etcd's own settings go in `etcd_extra_vars`".to_owned(), |meant| {
+            format!("did you mean `{meant}`?")
+        }),
+    )
 }

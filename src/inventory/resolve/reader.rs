@@ -141,7 +141,7 @@ impl<'a> Scope<'a> {
     fn find(self, name: &str, node: Option<&Node>, may_wait: bool) -> Found<'a> {
         let Some(node) = node else { return Found::Unset };
         match self.run.evaluator.resolve(self.host, name, node) {
-            Ok(node) if is_blank(&node) => Found::Unset,
+            Ok(node) if node.is_blank() => Found::Unset,
             Ok(node) => {
                 let field = Field { scope: self, name: name.to_owned(), node };
                 field.record();
@@ -168,10 +168,6 @@ impl<'a> Found<'a> {
             Self::Unset | Self::Open => None,
         }
     }
-}
-
-fn is_blank(node: &Node) -> bool {
-    node.is_null() || matches!(&node.data, Data::Text(text) if text.trim().is_empty())
 }
 
 /// The one value that the hosts which set `names` agree on.
@@ -215,7 +211,11 @@ impl<'a> Field<'a> {
     pub fn reject(&self, hint: impl Into<String>) {
         // A default is wrong only because of a value that it is made from, which has its own error.
         if !(self.is_default() && self.scope.run.has_errors()) {
-            self.scope.error(self.node.origin.error(format!("`{}` cannot be {}", self.name, self.quoted())).hint(hint));
+            let value = self.quoted();
+            let comment = value.contains(" #").then_some("the `#` and what follows are part of the value here");
+            self.scope.error(
+                self.node.origin.error(format!("`{}` cannot be {value}", self.name)).details(comment).hint(hint),
+            );
         }
     }
 
@@ -231,7 +231,7 @@ impl<'a> Field<'a> {
                 Vec::new()
             }
         };
-        let fields = items.into_iter().filter(|item| !is_blank(item)).map(|node| Field { node, ..self.clone() });
+        let fields = items.into_iter().filter(|item| !item.is_blank()).map(|node| Field { node, ..self.clone() });
         fields.filter_map(|field| field.parse(&parse)).collect()
     }
 
@@ -248,7 +248,7 @@ impl<'a> Field<'a> {
     /// The entries named `keys`, where they are set. Any other is an error.
     pub fn record_of<const N: usize>(&self, keys: [&str; N]) -> [Option<Field<'a>>; N] {
         let mut entries = self.entries();
-        let known = keys.map(|key| entries.shift_remove(key).filter(|field| !is_blank(&field.node)));
+        let known = keys.map(|key| entries.shift_remove(key).filter(|field| !field.node.is_blank()));
         for (key, field) in entries {
             let hint = match nearest(&key, keys) {
                 Some(meant) => format!("did you mean `{meant}`?"),

@@ -5,19 +5,20 @@ use super::values;
 use crate::diagnostic::Diagnostic;
 use crate::inventory::jinja::{Evaluator, Failure, Release};
 use crate::inventory::read::listing::HostId;
-use crate::inventory::{Gathered, Inventory};
+use crate::inventory::{Gathered, Inventory, Reading};
 use crate::spec::ReleaseSource;
 use crate::version::{Arch, Version};
 
 const URL: &str = "etcd_download_url";
 const CHECKSUM: &str = "etcd_binary_checksum";
 
+/// With the values that were read for it.
 pub fn read(
     inventory: &Inventory,
     host: HostId,
     version: Version,
     arch: Arch,
-) -> Result<ReleaseSource, Vec<Diagnostic>> {
+) -> Result<(ReleaseSource, Vec<Reading>), Vec<Diagnostic>> {
     let plain = Run::new(inventory, inventory.evaluator(&Gathered::new()));
     let stated = plain.scope(host).field("etcd_version").and_then(|field| field.node.scalar());
     let attempt = |spelling: String| {
@@ -29,13 +30,13 @@ pub fn read(
         let sha256 = single_checksum(scope, is_stated).or_else(|| listed_checksum(scope, version, arch));
         let url = scope.field_or_default(URL).and_then(|field| field.parse(values::url(&["https", "http", "file"])));
         run.finish(url)?
-            .map(|url| ReleaseSource { version, arch, url, sha256 })
+            .map(|url| (ReleaseSource { version, arch, url, sha256 }, run.readings()))
             .ok_or_else(|| vec![Failure::NeedsFacts.into_error(&format!("`{URL}`")).at(scope.place(&[URL]))])
     };
     // Older inventories have the `v` in the version, newer ones in the URL.
     let prefixed = stated.as_deref().filter(|stated| stated.starts_with('v')).map(|_| attempt(format!("v{version}")));
     match prefixed {
-        Some(Ok(source)) if !source.url.as_str().contains(&format!("vv{version}")) => Ok(source),
+        Some(Ok(found)) if !found.0.url.as_str().contains(&format!("vv{version}")) => Ok(found),
         _ => attempt(version.to_string()),
     }
 }

@@ -213,6 +213,9 @@ pub fn sha256(text: &str) -> Parsed<String> {
 
 /// A folder on a host.
 pub fn path(text: &str) -> Parsed<String> {
+    if text.contains(" #") {
+        return Err("put the comment on a line of its own".to_owned());
+    }
     let parts: Vec<&str> = text.split('/').filter(|part| !["", "."].contains(part)).collect();
     let valid =
         text.starts_with('/') && !parts.is_empty() && !parts.contains(&"..") && !text.contains(char::is_control);

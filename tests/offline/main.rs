@@ -1,0 +1,11 @@
+//! Tests that need no root, hosts or network: reading inventories, and the commands that stop there.
+
+mod ansible;
+mod formats;
+mod init;
+mod limits;
+mod mistakes;
+mod settings;
+mod site;
+mod templates;
+mod vault;
