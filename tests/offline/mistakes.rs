@@ -77,6 +77,7 @@ fn a_malformed_file_is_refused_at_its_line() {
         ("etcd:\n  hosts:\n    a:\n      ip:\u{a0}192.0.2.1\n      x: 1\n", 4, "no-break space"),
         ("```yaml\netcd:\n  hosts:\n    a:\n```\n", 1, "Markdown"),
         ("// hosts\n{\"etcd\": {\"hosts\": [\"a\"]}}\n", 1, "not `//`"),
+        ("{\n\"etcd\": {\"hosts\": [\"a\"],\n\"vars\": {\"ip\": \"x\"}}}", 3, "`ip` cannot be `x`"),
         ("etcd:\n  host:\n    a:\n", 2, "did you mean `hosts`?"),
         ("etcd:\n  hosts:\n    a: 192.0.2.1\n", 3, "ansible_host"),
         ("etcd:\n  hosts:\n    a/b:\n", 3, "host's name"),

@@ -1,6 +1,7 @@
 //! From files and folders to a listing of hosts, groups and unevaluated variables.
 
 mod ini;
+mod json;
 pub mod listing;
 pub mod python;
 mod ranges;

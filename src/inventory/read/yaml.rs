@@ -8,11 +8,15 @@ use std::sync::{Arc, LazyLock};
 use regex::Regex;
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
+use super::json;
 use crate::diagnostic::Diagnostic;
 use crate::inventory::limits;
 use crate::inventory::node::{Data, Map, Node, Origin};
 
 pub fn parse(text: &str, origin: &Origin, warnings: &mut Vec<Diagnostic>) -> Result<Node, Diagnostic> {
+    if let Some(document) = json::parse(text, origin) {
+        return Ok(document);
+    }
     let mut options = Options::default();
     options.set_emit_comments(false);
     options.block_scalar_eof_without_line_feed = true;
@@ -176,8 +180,7 @@ impl<'a> Builder<'a> {
             merged.extend(own);
             own = merged;
         }
-        own.shrink_to_fit();
-        Ok(unwrap_marker(&own).unwrap_or_else(|| Data::Map(Arc::new(own))))
+        Ok(json::mapping(own))
     }
 
     fn key(&mut self, event: Event<'a>, origin: &Origin, context: Context) -> Result<Arc<str>, Diagnostic> {
@@ -223,16 +226,6 @@ fn merge(into: &mut Map, value: &Node) -> Result<(), Diagnostic> {
         _ => return Err(value.origin.error("`<<` takes a mapping").hint("write `<<: *name`")),
     }
     Ok(())
-}
-
-/// JSON has no tags, so `ansible-inventory` wraps such values in a mapping.
-fn unwrap_marker(map: &Map) -> Option<Data> {
-    let (key, value) = map.first().filter(|_| map.len() == 1)?;
-    match key.as_ref() {
-        "__ansible_vault" => Some(Data::Vault(value.scalar()?.into())),
-        "__ansible_unsafe" => Some(Data::Text(value.scalar()?.into())),
-        _ => None,
-    }
 }
 
 /// What an unquoted scalar means in YAML 1.1, unless it is text.
@@ -294,7 +287,7 @@ mod tests {
     }
 
     #[test]
-    fn json_may_use_tabs_and_surrogate_pairs() {
-        assert_eq!(read("{\n\t\"a\":\t\"\\ud83d\\ude00\\/\"\n}"), json!({"a": "😀/"}));
+    fn json_may_use_tabs_surrogate_pairs_and_trailing_commas() {
+        assert_eq!(read("{\n\t\"a\":\t\"\\ud83d\\ude00\\/\",\n}"), json!({"a": "😀/"}));
     }
 }
