@@ -323,6 +323,12 @@ async fn explain(error: HandshakeError, settings: &Settings, greeted: bool, prox
                 _ => error.into(),
             }
         }
+        // russh turns these down before it asks us.
+        (HandshakeError::Protocol(russh::Error::UnknownKey), _) => {
+            Error::new(ErrorKind::HostKey, format!("{} shows a user's certificate as its own", settings.address()))
+                .hint("sign the host's key again, with `ssh-keygen -h`")
+                .into()
+        }
         (HandshakeError::Protocol(russh::Error::NoCommonAlgo { theirs, .. }), _) => {
             Error::unsupported(format!("{} offers only SSH algorithms that are not supported", settings.address()))
                 .detail(theirs.join(", "))
