@@ -2,4 +2,8 @@
 
 pub mod lab;
 
+mod downloads;
 mod harness;
+mod ssh_links;
+mod ssh_login;
+mod ssh_support;
