@@ -4,9 +4,19 @@
 
 pub mod cli;
 pub mod diagnostic;
+pub mod digest;
+pub mod engine;
+pub mod etcd;
+pub mod facts;
+pub mod host;
 pub mod inventory;
+pub mod pki;
+pub mod plan;
+pub mod playbook;
 pub mod release;
+pub mod run;
 pub mod secret;
 pub mod spec;
 pub mod ssh;
+pub mod units;
 pub mod version;

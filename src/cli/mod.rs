@@ -1,70 +1,75 @@
 //! The command line: the only place that prints.
 
-pub mod fetch;
-pub mod init;
-pub mod inventory;
+mod args;
+mod change;
+mod context;
+mod fetch;
+mod init;
+mod inventory;
+mod output;
+mod playbook;
+mod preview;
+mod progress;
+mod status;
+mod terminal;
 
-use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser};
 
+use self::args::{ApplyArgs, CertsCommand, Cli, Command, Common, MemberCommand, PlaybookCommand};
+use self::change::Order;
 use crate::diagnostic::Diagnostic;
-use crate::inventory::{Gathered, Inventory, Sources};
-
-#[derive(Parser)]
-#[command(version, about)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[arg(short, long, global = true, env = "ETCDFORM_INVENTORY", default_value = "inventory.yml")]
-    inventory: Vec<PathBuf>,
-    #[arg(short, long, global = true)]
-    extra_vars: Vec<String>,
-    #[arg(long, global = true)]
-    vault_password_file: Vec<PathBuf>,
-    #[arg(short, long, global = true)]
-    user: Option<String>,
-    #[arg(long, global = true)]
-    private_key: Option<PathBuf>,
-    #[arg(short = 'b', long = "become", global = true)]
-    force_become: bool,
-    #[arg(long, global = true)]
-    json: bool,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Write a commented inventory
-    Init(init::InitArgs),
-    /// Check the inventory, and show how it was read
-    Inventory,
-}
+use crate::plan::Request;
+use crate::run::{Error, Exit};
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(text) => std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
-        Err(errors) => {
-            errors.iter().for_each(|error| eprintln!("error: {error}"));
-            ExitCode::from(2)
+    let Cli { command, common } = Cli::parse();
+    output::start_logging(common.verbose);
+    let outcome = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => {
+            let outcome = runtime.block_on(run(command, &common));
+            runtime.shutdown_background();
+            outcome
         }
-    }
+        Err(error) => Err(Exit::Failed.because(Diagnostic::new(format!("cannot start: {error}")))),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| output::fail(&error, common.json)) as u8)
 }
 
-fn run(cli: Cli) -> Result<String, Vec<Diagnostic>> {
-    if let (Command::Init(args), Some(path)) = (&cli.command, cli.inventory.first()) {
-        return init::write(args, path).map_err(|error| vec![error]);
-    }
-    let inventory = Inventory::load(&Sources {
-        paths: cli.inventory,
-        extra_vars: cli.extra_vars,
-        vault_password_files: cli.vault_password_file,
-        user: cli.user,
-        private_key: cli.private_key,
-        force_become: cli.force_become,
-    })?;
-    let resolved = inventory.resolve(&Gathered::new())?;
-    resolved.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    Ok(inventory::report(&inventory, &resolved, cli.json))
+async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
+    let order = |playbook, request| Order::built_in(common, playbook, request);
+    let about = |host| Request { subject: Some(host), ..Request::default() };
+    let order = match command {
+        Command::Init(args) => return context::init(&args, common),
+        Command::Inventory => return context::show_inventory(common),
+        Command::Status(args) => return status::show(&args, common).await,
+        Command::Fetch(args) => return context::fetch(&args, common).await,
+        Command::Playbook(PlaybookCommand::List) => return playbook::list(common),
+        Command::Playbook(PlaybookCommand::Export { dir }) => return playbook::export(&dir),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "etcdform", &mut script);
+            return Ok(output::result(&String::from_utf8_lossy(&script)));
+        }
+        Command::Plan(args) => return change::plan(order("apply", applying(&args.apply))?, &args, common).await,
+
+        Command::Apply(args) => order("apply", applying(&args))?.needing_consent(args.prune),
+        Command::Restart => order("restart", Request::default())?,
+        Command::Member(MemberCommand::Remove { host }) => order("member-remove", about(host))?,
+        Command::Member(MemberCommand::Replace { host }) => order("member-replace", about(host))?,
+        Command::Member(MemberCommand::Stop { host }) => order("member-stop", about(host))?,
+        Command::Member(MemberCommand::Start { host }) => order("member-start", about(host))?,
+        Command::Certs(CertsCommand::Rotate { ca: false, .. }) => order("certs-rotate", Request::default())?,
+        Command::Certs(CertsCommand::Rotate { ca: true, clients_reloaded }) => {
+            order("certs-rotate-ca", Request { clients_reloaded, ..Request::default() })?
+        }
+        Command::Reset { purge } => order("reset", Request { purge, ..Request::default() })?,
+        Command::Playbook(PlaybookCommand::Run { file }) => Order::from_file(&file)?,
+    };
+    change::run(order, common).await
+}
+
+fn applying(args: &ApplyArgs) -> Request {
+    Request { prune: args.prune, prune_keys: args.prune_keys, new_cluster: args.new_cluster, ..Request::default() }
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 pub use cluster::*;
 pub use host::*;
 
+use crate::diagnostic::Diagnostic;
 use crate::secret::Secret;
 use crate::version::{Arch, Version};
 
@@ -31,6 +32,10 @@ pub struct Spec {
 impl Spec {
     pub fn host(&self, name: &str) -> Option<&Host> {
         self.hosts.iter().find(|host| host.name == name)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.iter().filter(|host| host.is_member)
     }
 
     pub fn cluster(&self, name: &str) -> Option<&Cluster> {
@@ -79,6 +84,12 @@ pub struct Retries {
     pub delay: Duration,
 }
 
+impl Default for Retries {
+    fn default() -> Self {
+        Self { count: 4, delay: Duration::from_secs(5) }
+    }
+}
+
 /// The inventory's `http_proxy`, `https_proxy` and `no_proxy`. The environment fills the gaps.
 #[derive(Clone, Debug, Default)]
 pub struct Proxy {
@@ -96,6 +107,16 @@ pub struct ReleaseSource {
     pub url: url::Url,
     /// The inventory's SHA-256 for this archive, in lower-case hex.
     pub sha256: Option<String>,
+}
+
+impl ReleaseSource {
+    /// Where etcd's makers publish it.
+    pub fn upstream(version: Version, arch: Arch) -> Result<Self, Diagnostic> {
+        let url =
+            format!("https://github.com/etcd-io/etcd/releases/download/v{version}/etcd-v{version}-linux-{arch}.tar.gz");
+        let url = url.parse().map_err(|error| Diagnostic::new(format!("{url}: {error}")))?;
+        Ok(Self { version, arch, url, sha256: None })
+    }
 }
 
 /// A host's addresses as observed, for inventory values that name Ansible's address facts.

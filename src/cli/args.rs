@@ -1,0 +1,213 @@
+//! The commands and their options.
+
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+use clap::{ArgAction, Args, Parser, Subcommand};
+
+use super::init::InitArgs;
+use super::status::StatusArgs;
+use crate::spec::KINDS;
+use crate::version::{Arch, Version};
+
+#[derive(Parser)]
+#[command(name = "etcdform", version, about, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a commented inventory
+    Init(InitArgs),
+    /// Check the inventory and show how it was read, without connecting
+    Inventory,
+    /// Show what `apply` would change
+    Plan(PlanArgs),
+    /// Create, adopt, grow, reconfigure and repair the clusters
+    Apply(ApplyArgs),
+    /// Show the health of the clusters and their members
+    Status(StatusArgs),
+    /// Restart the members one at a time, keeping quorum
+    Restart,
+    /// Remove, replace, stop or start a host's members
+    #[command(subcommand)]
+    Member(MemberCommand),
+    /// Inspect, rotate and issue certificates
+    #[command(subcommand)]
+    Certs(CertsCommand),
+    /// Download and verify release archives, to carry to an air-gapped site
+    Fetch(FetchArgs),
+    /// Take etcd off the hosts, keeping its data
+    Reset {
+        /// Delete the data too
+        #[arg(long)]
+        purge: bool,
+    },
+    /// List, export or run task plans
+    #[command(subcommand)]
+    Playbook(PlaybookCommand),
+    /// Print shell completions
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct PlanArgs {
+    /// Connect nowhere, and assume that every host is blank
+    #[arg(long)]
+    pub offline: bool,
+    /// Exit with 4 if changes or an upgrade are pending
+    #[arg(long)]
+    pub exit_code: bool,
+    #[command(flatten)]
+    pub apply: ApplyArgs,
+}
+
+#[derive(Args)]
+pub struct ApplyArgs {
+    /// Also remove members that the inventory no longer lists
+    #[arg(long)]
+    pub prune: bool,
+    /// Also delete other hosts' private keys from each host
+    #[arg(long)]
+    pub prune_keys: bool,
+    /// Found an empty cluster on blank members, although a host remembers an earlier one
+    #[arg(long)]
+    pub new_cluster: bool,
+}
+
+#[derive(Subcommand)]
+pub enum MemberCommand {
+    /// Take a host's members out of the clusters, set their data aside and delete their keys
+    Remove { host: String },
+    /// Remove a host's members, and join them again with fresh data
+    Replace { host: String },
+    /// Stop a host's members for maintenance, and keep them down through reboots and `apply`
+    Stop { host: String },
+    /// Start a host's members, and wait until they have caught up
+    Start { host: String },
+}
+
+#[derive(Subcommand)]
+pub enum CertsCommand {
+    /// Replace every key and leaf certificate, without a restart
+    Rotate {
+        /// Replace the CA too, with one rolling restart
+        #[arg(long)]
+        ca: bool,
+        /// The clients use their new files, so the old CA may be dropped
+        #[arg(long, requires = "ca")]
+        clients_reloaded: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct FetchArgs {
+    /// A release to download; repeat it for more
+    #[arg(long, value_name = "VERSION", required = true, value_delimiter = ',')]
+    pub version: Vec<Version>,
+    /// A processor to download it for; repeat it for more
+    #[arg(long, default_value = "amd64", value_delimiter = ',', value_parser = arch)]
+    pub arch: Vec<Arch>,
+    /// The folder to fill
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+}
+
+fn arch(name: &str) -> Result<Arch, &'static str> {
+    Arch::named(name).ok_or("etcd is released for amd64, arm64, ppc64le and s390x")
+}
+
+#[derive(Subcommand)]
+pub enum PlaybookCommand {
+    /// Show each playbook's tasks and tags
+    List,
+    /// Write the built-in playbooks and templates into a folder, for use with --playbook-dir
+    Export { dir: PathBuf },
+    /// Run a playbook of your own
+    Run { file: PathBuf },
+}
+
+#[derive(Args, Clone)]
+pub struct Common {
+    /// An inventory file or folder; repeat it for more
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "PATH",
+        env = "ETCDFORM_INVENTORY",
+        default_value = "inventory.yml",
+        help_heading = "Inventory"
+    )]
+    pub inventory: Vec<PathBuf>,
+    /// Variables as KEY=VALUE, YAML, JSON or @FILE, above all others
+    #[arg(short, long, global = true, value_name = "VARS", help_heading = "Inventory")]
+    pub extra_vars: Vec<String>,
+    /// A file with an Ansible Vault password
+    #[arg(long, global = true, value_name = "FILE", env = "ANSIBLE_VAULT_PASSWORD_FILE", help_heading = "Inventory")]
+    pub vault_password_file: Vec<PathBuf>,
+    /// Only this cluster
+    #[arg(long, global = true, value_parser = PossibleValuesParser::new(KINDS.iter().map(|kind| kind.name)), help_heading = "Inventory")]
+    pub cluster: Option<String>,
+    /// Change only the hosts that match this Ansible pattern
+    #[arg(short, long, global = true, value_name = "PATTERN", help_heading = "Inventory")]
+    pub limit: Option<String>,
+
+    /// Show the plan and change nothing
+    #[arg(long, global = true, help_heading = "Changes")]
+    pub dry_run: bool,
+    /// Show how each file changes
+    #[arg(long, global = true, help_heading = "Changes")]
+    pub diff: bool,
+    /// Refuse unless the plan has this digest
+    #[arg(long, global = true, value_name = "DIGEST", help_heading = "Changes")]
+    pub expect_plan: Option<String>,
+    /// Go ahead without asking
+    #[arg(short, long, global = true, help_heading = "Changes")]
+    pub yes: bool,
+    /// Go ahead where a quorum cannot be kept, or is already gone
+    #[arg(long, global = true, help_heading = "Changes")]
+    pub allow_downtime: bool,
+    /// Take no snapshot first
+    #[arg(long, global = true, help_heading = "Changes")]
+    pub no_snapshot: bool,
+    /// Only the tasks with these tags
+    #[arg(short, long, global = true, value_delimiter = ',', help_heading = "Changes")]
+    pub tags: Vec<String>,
+    /// Not the tasks with these tags
+    #[arg(long, global = true, value_name = "TAGS", value_delimiter = ',', help_heading = "Changes")]
+    pub skip_tags: Vec<String>,
+    /// A folder of edited playbooks and templates
+    #[arg(long, global = true, value_name = "DIR", env = "ETCDFORM_PLAYBOOK_DIR", help_heading = "Changes")]
+    pub playbook_dir: Option<PathBuf>,
+
+    /// Log in as this user, where the inventory names none
+    #[arg(short, long, global = true, help_heading = "SSH")]
+    pub user: Option<String>,
+    /// Log in with this key, where the inventory names none
+    #[arg(long, global = true, value_name = "FILE", alias = "key-file", help_heading = "SSH")]
+    pub private_key: Option<PathBuf>,
+    /// Use sudo, as is the default for every user but root
+    #[arg(short = 'b', long = "become", global = true, help_heading = "SSH")]
+    pub force_become: bool,
+    /// Ask for the sudo password
+    #[arg(short = 'K', long, global = true, help_heading = "SSH")]
+    pub ask_become_pass: bool,
+    /// Check host keys against this file
+    #[arg(long, global = true, value_name = "FILE", help_heading = "SSH")]
+    pub known_hosts: Option<PathBuf>,
+    /// Trust and record the key of a host that is not known yet
+    #[arg(long, global = true, help_heading = "SSH")]
+    pub accept_new_host_keys: bool,
+
+    /// Print the result as JSON
+    #[arg(long, global = true, help_heading = "Output")]
+    pub json: bool,
+    /// Log more; repeat it for even more
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Output")]
+    pub verbose: u8,
+}

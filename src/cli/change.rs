@@ -1,0 +1,185 @@
+//! Every command that changes anything: show the plan, ask once, carry it out, report.
+
+use std::path::Path;
+use std::time::Instant;
+
+use console::{Style, style};
+
+use super::args::{Common, PlanArgs};
+use super::context::{self, usage};
+use super::progress::Progress;
+use super::{output, preview, terminal};
+use crate::diagnostic::Diagnostic;
+use crate::plan::{Ending, Plan, Request};
+use crate::playbook::{Action, Filter, Library, Playbook, Step};
+use crate::run::{Error, Exit, Job, Outcome, Session};
+use crate::units::count;
+
+/// A playbook, and what to ask of it.
+pub struct Order {
+    playbook: Playbook,
+    request: Request,
+    /// Without a terminal it goes ahead only with `--yes`.
+    needs_consent: bool,
+}
+
+impl Order {
+    pub fn built_in(common: &Common, name: &str, request: Request) -> Result<Self, Error> {
+        let playbook =
+            Library::new(common.playbook_dir.clone()).and_then(|library| library.playbook(name)).map_err(usage)?;
+        Ok(Self::new(playbook, request))
+    }
+
+    pub fn from_file(file: &Path) -> Result<Self, Error> {
+        Ok(Self::new(Library::playbook_at(file).map_err(usage)?, Request::default()))
+    }
+
+    fn new(playbook: Playbook, request: Request) -> Self {
+        let needs_consent = playbook
+            .tasks
+            .iter()
+            .any(|task| matches!(task.step, Step::Action(action) if Action::needs_consent(action)));
+        Self { playbook, request, needs_consent }
+    }
+
+    pub fn needing_consent(self, needed: bool) -> Self {
+        Self { needs_consent: self.needs_consent || needed, ..self }
+    }
+
+    fn into_job(self, common: &Common) -> Result<Job, Error> {
+        let templates =
+            Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
+        let filter =
+            Filter { limit: common.limit.clone(), tags: common.tags.clone(), skip_tags: common.skip_tags.clone() };
+        let request = Request {
+            cluster: common.cluster.clone(),
+            allow_downtime: common.allow_downtime,
+            no_snapshot: common.no_snapshot,
+            ..self.request
+        };
+        let holder = holder(&self.playbook);
+        Job::new(self.playbook, templates, filter, request, holder)
+    }
+}
+
+/// `apply by ops@laptop, process 4711`. The arguments are left out, since `-e` may hold secrets.
+fn holder(playbook: &Playbook) -> String {
+    let user = ["SUDO_USER", "USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok())
+        .unwrap_or("someone".into());
+    let machine =
+        std::process::Command::new("uname").arg("-n").output().map(|output| output.stdout).unwrap_or_default();
+    let command = playbook.file.file_stem().unwrap_or_default().to_string_lossy();
+    format!("etcdform {command} by {user}@{}, process {}", String::from_utf8_lossy(&machine).trim(), std::process::id())
+}
+
+pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit, Error> {
+    let (mut job, mut session) = (order.into_job(common)?, context::open(common)?);
+    let plan = if args.offline { job.preview_offline(&mut session) } else { job.preview(&mut session, false).await };
+    session.fleet.close().await;
+    let plan = plan?;
+    let pending = !plan.is_empty() || plan.upgrade_due;
+    match dry_run(&plan, common)? {
+        Exit::Done if args.exit_code && pending => Ok(Exit::Attention),
+        exit => Ok(exit),
+    }
+}
+
+fn dry_run(plan: &Plan, common: &Common) -> Result<Exit, Error> {
+    check_digest(plan, common)?;
+    let printed = if common.json {
+        output::json(&preview::json(plan, common.diff))
+    } else {
+        output::result(&preview::text(plan, common.diff))
+    };
+    plan.warnings.iter().for_each(output::warning);
+    output::errors(&Exit::Failed.because_of(plan.left_undone.clone()));
+    Ok(if plan.left_undone.is_empty() { printed } else { Exit::Failed })
+}
+
+fn check_digest(plan: &Plan, common: &Common) -> Result<(), Error> {
+    match common.expect_plan.as_ref().filter(|expected| expected.trim() != plan.digest()) {
+        Some(expected) => Err(Exit::Refused.because(
+            Diagnostic::new(format!("the plan's digest is {}, not {expected}", plan.digest()))
+                .hint("the inventory or the hosts have changed; look at the plan again with --dry-run"),
+        )),
+        None => Ok(()),
+    }
+}
+
+pub async fn run(order: Order, common: &Common) -> Result<Exit, Error> {
+    if order.needs_consent && !common.yes && !common.dry_run && !terminal::is_attended() {
+        return Err(usage(
+            Diagnostic::new("this command needs consent, and there is no terminal to ask at")
+                .hint("look at its plan with --dry-run, then pass --yes"),
+        ));
+    }
+    let (mut job, mut session) = (order.into_job(common)?, context::open(common)?);
+    let exit = carry_out(&mut job, &mut session, common).await;
+    session.fleet.close().await;
+    exit
+}
+
+async fn carry_out(job: &mut Job, session: &mut Session, common: &Common) -> Result<Exit, Error> {
+    let plan = job.preview(session, !common.dry_run).await?;
+    if common.dry_run {
+        return dry_run(&plan, common);
+    }
+    check_digest(&plan, common)?;
+    let asks = terminal::is_attended() && !common.yes && !plan.is_empty();
+    if !common.json {
+        output::result(&preview::text(&plan, common.diff));
+    }
+    // The person who is asked must see the plan, wherever stdout goes.
+    if asks && (common.json || !console::Term::stdout().is_term()) {
+        output::say(preview::text(&plan, common.diff).trim_end());
+    }
+    plan.warnings.iter().for_each(output::warning);
+    if asks {
+        plan.left_undone.iter().for_each(output::warning);
+        if !terminal::confirm("Go ahead?") {
+            return Err(Exit::Refused.because(Diagnostic::new("the plan was not accepted")));
+        }
+    }
+    let began = Instant::now();
+    let outcome = if plan.is_empty() {
+        Outcome { plan: Some(plan.clone()), ..Outcome::default() }
+    } else {
+        let progress = Progress::new(common.verbose > 0);
+        job.carry_out(session, &plan, common.expect_plan.is_some(), &|event| progress.show(event)).await
+    };
+    Ok(report(&plan, outcome, began, common))
+}
+
+fn report(shown: &Plan, outcome: Outcome, began: Instant, common: &Common) -> Exit {
+    let last = outcome.plan.unwrap_or_default();
+    last.warnings.iter().filter(|warning| !shown.warnings.contains(warning)).for_each(output::warning);
+    let mut undone = last.left_undone;
+    if let Ending::Replan(why) = &last.ending {
+        undone.push(Diagnostic::new(format!("not everything could be done: {why}")).hint("see `etcdform status`"));
+    }
+    let error = outcome.error.or_else(|| (!undone.is_empty()).then(|| Exit::Failed.because_of(undone)));
+    let exit = match (&error, &last.ending) {
+        (Some(error), _) => error.exit,
+        (None, Ending::Paused(_)) => Exit::Paused,
+        (None, _) => Exit::Done,
+    };
+    let changes = count(outcome.done.len(), "change");
+    if common.json {
+        let mut value = preview::json(shown, common.diff);
+        value["done"] = outcome.done.iter().map(|(task, change)| preview::change_json(task, change, false)).collect();
+        value["exit"] = (exit as u8).into();
+        value["reason"] = serde_json::json!(error.as_ref().and_then(|error| error.reason));
+        value["errors"] = serde_json::json!(error.iter().flat_map(|error| &error.diagnostics).collect::<Vec<_>>());
+        output::json(&value);
+    } else if outcome.began {
+        let verdict = if exit == Exit::Done { style("Done:").green() } else { style("Stopped after").yellow() };
+        output::result(&format!("{} {changes} in {:.1} s\n", verdict.bold(), began.elapsed().as_secs_f32()));
+    }
+    error.iter().for_each(output::errors);
+    if let (Exit::Paused, Ending::Paused(pause)) = (exit, &last.ending) {
+        output::say(&output::labelled("paused", &Style::new().for_stderr().yellow().bold(), pause));
+    }
+    exit
+}

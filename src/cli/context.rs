@@ -1,0 +1,88 @@
+//! From the common options to an inventory and a session, and the commands that need no host.
+
+use std::sync::Arc;
+
+use super::args::{Common, FetchArgs};
+use super::terminal::{self, Terminal};
+use super::{fetch, init, inventory, output};
+use crate::diagnostic::Diagnostic;
+use crate::inventory::{Gathered, Inventory, Resolved, Sources};
+use crate::release::Store;
+use crate::run::{Error, Exit, Session};
+use crate::spec::{KINDS, Proxy, ReleaseSource, Retries};
+use crate::ssh::{self, Prompter};
+
+pub fn usage(problem: Diagnostic) -> Error {
+    Exit::Usage.because(problem)
+}
+
+fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
+    let sources = Sources {
+        paths: common.inventory.clone(),
+        extra_vars: common.extra_vars.clone(),
+        vault_password_files: common.vault_password_file.clone(),
+        user: common.user.clone(),
+        private_key: common.private_key.clone(),
+        force_become: common.force_become,
+    };
+    let inventory = Inventory::load(&sources).map_err(|problems| Exit::Usage.because_of(problems))?;
+    let resolved = inventory.resolve(&Gathered::new()).map_err(|problems| Exit::Usage.because_of(problems))?;
+    resolved.warnings.iter().for_each(output::warning);
+    let disabled = KINDS
+        .iter()
+        .find(|kind| common.cluster.as_deref() == Some(kind.name) && resolved.spec.cluster(kind.name).is_none());
+    match disabled {
+        Some(kind) => Err(usage(
+            Diagnostic::new(format!("the inventory does not enable {}", kind.name))
+                .hint(format!("set {}cluster_enabled: true", kind.variable_prefix)),
+        )),
+        None => Ok((inventory, resolved)),
+    }
+}
+
+/// Reads the inventory. Nothing is dialled until the session first observes.
+pub fn open(common: &Common) -> Result<Session, Error> {
+    let (inventory, resolved) = read_inventory(common)?;
+    let options = ssh::Options {
+        known_hosts: common.known_hosts.clone(),
+        accept_new_host_keys: common.accept_new_host_keys,
+        sudo_password: common.ask_become_pass.then(terminal::sudo_password).transpose().map_err(usage)?,
+        retries: resolved.spec.retries,
+    };
+    let prompter = terminal::is_attended().then(|| Arc::new(Terminal) as Arc<dyn Prompter>);
+    Ok(Session::new(inventory, resolved, options, prompter))
+}
+
+pub fn init(args: &init::InitArgs, common: &Common) -> Result<Exit, Error> {
+    let [path] = &common.inventory[..] else {
+        return Err(usage(Diagnostic::new("init writes one file").hint("give -i once")));
+    };
+    let text = init::write(args, path).map_err(usage)?;
+    Ok(if common.json { output::json(&serde_json::json!({"written": path})) } else { output::result(&text) })
+}
+
+pub fn show_inventory(common: &Common) -> Result<Exit, Error> {
+    let (inventory, resolved) = read_inventory(common)?;
+    Ok(output::result(&inventory::report(&inventory, &resolved, common.json)))
+}
+
+/// Needs no inventory, but follows one's mirror, proxy and checksums if there is one.
+pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
+    let has_inventory = common.inventory.iter().any(|path| path.exists() || path.as_os_str() != "inventory.yml");
+    let read = has_inventory.then(|| read_inventory(common)).transpose()?;
+    let wanted = args.version.iter().flat_map(|version| args.arch.iter().map(move |arch| (*version, *arch)));
+    let source = |(version, arch)| match &read {
+        Some((inventory, _)) => inventory.release_source(version, arch),
+        None => ReleaseSource::upstream(version, arch),
+    };
+    let sources: Vec<ReleaseSource> = wanted.map(source).collect::<Result<_, _>>().map_err(usage)?;
+    let store = match &read {
+        Some((_, resolved)) => Store::new(&resolved.spec.proxy, resolved.spec.retries),
+        None => Store::new(&Proxy::default(), Retries::default()),
+    };
+    Ok(output::result(
+        &fetch::save(&store, &sources, &args.out, common.json)
+            .await
+            .map_err(|problem| Exit::Failed.because(problem))?,
+    ))
+}

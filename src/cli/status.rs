@@ -1,0 +1,228 @@
+//! `status`: each cluster and member, and what needs attention.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use console::{Style, style};
+use serde::Serialize;
+
+use super::args::Common;
+use super::context::{self, usage};
+use super::output;
+use crate::diagnostic::Diagnostic;
+use crate::etcd::Id;
+use crate::facts::Facts;
+use crate::host::paths::Role;
+use crate::plan::health;
+use crate::plan::survey::{Disk, Life, Pulse, Seat, Survey, View};
+use crate::playbook;
+use crate::run::{Error, Exit, Session};
+use crate::ssh::ErrorKind;
+use crate::units::{bytes, count};
+use crate::version::Version;
+
+#[derive(clap::Args)]
+pub struct StatusArgs {
+    /// Wait until every member is ready, for up to this many seconds
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "300")]
+    wait: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    healthy: bool,
+    clusters: Vec<ClusterReport>,
+    findings: Vec<Diagnostic>,
+}
+
+#[derive(Serialize)]
+struct ClusterReport {
+    name: &'static str,
+    id: Option<Id>,
+    has_quorum: bool,
+    leader: Option<String>,
+    failures_tolerated: usize,
+    alarms: Vec<String>,
+    members: Vec<MemberReport>,
+    /// Members that the inventory does not list.
+    unlisted: Vec<crate::etcd::Peer>,
+}
+
+#[derive(Serialize)]
+struct MemberReport {
+    host: String,
+    name: String,
+    id: Option<Id>,
+    ready: bool,
+    state: &'static str,
+    is_leader: bool,
+    version: Option<Version>,
+    client_url: String,
+    peer_url: String,
+    /// Entries that it has yet to apply, of those that the furthest member has.
+    lag: Option<u64>,
+    revision: Option<i64>,
+    db_size: Option<u64>,
+    db_size_in_use: Option<u64>,
+    quota: u64,
+    certificate_days_left: Option<i64>,
+    labels: BTreeMap<String, String>,
+}
+
+pub async fn show(args: &StatusArgs, common: &Common) -> Result<Exit, Error> {
+    let mut session = context::open(common)?;
+    let report = watch(&mut session, args.wait.map(Duration::from_secs), common).await;
+    session.fleet.close().await;
+    let report = report?;
+    let printed = if common.json { output::json(&serde_json::json!(report)) } else { output::result(&report.text()) };
+    Ok(output::ending_with(if report.healthy { Exit::Done } else { Exit::Attention }, printed))
+}
+
+async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -> Result<Report, Error> {
+    let limit = common
+        .limit
+        .as_ref()
+        .map(|pattern| playbook::select(pattern, &session.inventory, &session.spec))
+        .transpose()
+        .map_err(usage)?;
+    let began = Instant::now();
+    loop {
+        let facts = session.observe_what_answers().await?;
+        let mut report = Report::new(session, &facts, common, limit.as_ref());
+        let waiting: Vec<String> = report
+            .clusters
+            .iter()
+            .flat_map(|cluster| {
+                let unready = cluster.members.iter().filter(|member| !member.ready);
+                unready.map(|member| format!("{} on {}: {}", cluster.name, member.host, member.state))
+            })
+            .collect();
+        let Some(wait) = wait.filter(|_| !waiting.is_empty()) else { return Ok(report) };
+        if began.elapsed() >= wait {
+            report.findings.push(
+                Diagnostic::new(format!("not every member was ready after {} s", wait.as_secs())).details(waiting),
+            );
+            return Ok(report);
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        // A refused login is not tried again, which could lock the account.
+        session.fleet.forget_failures(|_, error| !matches!(error.kind, ErrorKind::Login | ErrorKind::Sudo));
+    }
+}
+
+impl Report {
+    fn new(session: &Session, facts: &Facts, common: &Common, limit: Option<&BTreeSet<String>>) -> Self {
+        let survey = Survey::new(&session.spec, facts, "", false);
+        let wanted = |view: &&View| {
+            common.cluster.as_ref().is_none_or(|name| name == view.kind.name)
+                && (view.spec.managed || view.life == Life::Live)
+        };
+        let views: Vec<&View> = survey.clusters.iter().filter(wanted).collect();
+        let findings = health::findings(&session.spec, facts, &survey, &views);
+        let cluster = |view: &&View| {
+            let (quorum, is_live) = (view.quorum(), view.life == Life::Live);
+            let seats = view.seats.iter().filter(|seat| limit.is_none_or(|limit| limit.contains(&seat.host.name)));
+            ClusterReport {
+                name: view.kind.name,
+                id: is_live.then_some(view.lineage.id),
+                has_quorum: quorum.holds(),
+                leader: view.leader(),
+                failures_tolerated: quorum.slack(),
+                alarms: health::alarms(view),
+                members: seats.map(|seat| MemberReport::new(facts, view, seat)).collect(),
+                unlisted: view.strays.iter().map(|stray| stray.peer.clone()).collect(),
+            }
+        };
+        Self { healthy: findings.is_empty(), clusters: views.iter().map(cluster).collect(), findings }
+    }
+
+    fn text(&self) -> String {
+        let findings = self
+            .findings
+            .iter()
+            .map(|finding| output::labelled("attention", &Style::new().yellow().bold(), finding) + "\n");
+        let findings = Some(findings.collect::<String>()).filter(|text| !text.is_empty());
+        self.clusters.iter().map(ClusterReport::text).chain(findings).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl ClusterReport {
+    fn text(&self) -> String {
+        let ready = self.members.iter().filter(|member| member.ready).count();
+        let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
+            (true, true) => style("healthy").green(),
+            (true, false) => style("degraded").yellow(),
+            (false, _) if self.id.is_none() => style("not found").red(),
+            (false, _) => style("no quorum").red(),
+        };
+        let mut line =
+            format!("{}: {}, {ready} of {} ready", style(self.name).bold(), verdict.bold(), self.members.len());
+        if let Some(id) = self.id.filter(|_| self.has_quorum) {
+            line += &format!(", tolerates {} (cluster {id})", count(self.failures_tolerated, "failure"));
+        }
+        let mut heading = vec!["HOST", "NAME", "STATE", "VERSION", "LAG", "SIZE", "OF QUOTA", "CERTIFICATE"];
+        heading.extend(self.members.iter().any(|member| !member.labels.is_empty()).then_some("LABELS"));
+        format!("{line}\n{}", output::table(&heading, &self.members.iter().map(MemberReport::row).collect::<Vec<_>>()))
+    }
+}
+
+impl MemberReport {
+    fn new(facts: &Facts, view: &View, seat: &Seat) -> Self {
+        let status = seat.id.and_then(|id| view.health.report(id)).map(|report| &report.status);
+        let furthest = view.health.reports().map(|report| report.status.applied_index).max().unwrap_or(0);
+        let served = facts.clusters.get(view.kind.name).and_then(|cluster| cluster.on(&seat.host.name)?.served.clone());
+        let on_disk = || {
+            facts
+                .hosts
+                .get(&seat.host.name)?
+                .certificates(&seat.host.layout.leaf(Role::Member, &seat.host.name).certificate)
+                .into_iter()
+                .next()
+        };
+        Self {
+            host: seat.host.name.clone(),
+            name: seat.name.clone(),
+            id: seat.id,
+            ready: seat.pulse == Pulse::Serving,
+            state: health::condition(facts, view, seat),
+            is_leader: seat.id.is_some() && seat.id == view.health.leader(),
+            version: status.and_then(|status| status.version).or((seat.disk == Disk::Current).then_some(seat.version)),
+            client_url: seat.addresses.client_url.clone(),
+            peer_url: seat.addresses.peer_url.clone(),
+            lag: status.map(|status| furthest.saturating_sub(status.applied_index)),
+            revision: status.map(|status| status.revision),
+            db_size: status.map(|status| status.db_size),
+            db_size_in_use: status.map(|status| status.db_size_in_use),
+            quota: seat.member.settings.quota_backend_bytes,
+            certificate_days_left: served.or_else(on_disk).map(|certificate| certificate.days_left(facts.now)),
+            labels: seat.host.labels.clone(),
+        }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let cell = |value: Option<String>| value.unwrap_or_else(|| "-".to_owned());
+        let state = if self.ready {
+            style(if self.is_leader { "leader" } else { self.state }).green()
+        } else {
+            style(self.state).red()
+        };
+        vec![
+            self.host.clone(),
+            output::printable(&self.name),
+            state.to_string(),
+            cell(self.version.map(|version| version.to_string())),
+            cell(self.lag.map(|lag| lag.to_string())),
+            cell(self.db_size.map(bytes)),
+            cell(
+                self.db_size
+                    .and_then(|size| size.saturating_mul(100).checked_div(self.quota))
+                    .map(|percent| format!("{percent}%")),
+            ),
+            cell(
+                self.certificate_days_left
+                    .map(|days| if days < 0 { "expired".to_owned() } else { format!("{days} days") }),
+            ),
+            self.labels.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" "),
+        ]
+    }
+}

@@ -1,0 +1,148 @@
+//! One writer at a time.
+//!
+//! The lock is a `flock` held by a shell that ends when its heartbeat does, so a killed run leaves none behind.
+//! Each command under it also holds a second, shared lock, and the next holder waits for those to finish.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::{Cause, Failure};
+use crate::diagnostic::Diagnostic;
+use crate::facts::{Fleet, FleetError};
+use crate::host::paths::RUN_DIR;
+use crate::host::quote::shell;
+use crate::ssh::Process;
+
+pub(super) const BUSY_DESCRIPTOR: u8 = 8;
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const EXPIRY_SECONDS: u64 = 15;
+const BUSY_SECONDS: u64 = 180;
+
+pub struct Lock {
+    token: String,
+    hosts: BTreeSet<String>,
+    /// The first host on which the lock ended unasked.
+    lost: watch::Sender<Option<String>>,
+    release: watch::Sender<bool>,
+    keepers: JoinSet<()>,
+}
+
+impl Lock {
+    /// Locks the hosts in name order. `token` is the run's, and `holder` says who runs what.
+    pub async fn acquire(fleet: &Fleet, hosts: BTreeSet<String>, token: &str, holder: &str) -> Result<Self, Failure> {
+        let mut lock = Self {
+            token: token.to_owned(),
+            hosts,
+            lost: watch::Sender::new(None),
+            release: watch::Sender::new(false),
+            keepers: JoinSet::new(),
+        };
+        for host in lock.hosts.clone() {
+            match take(fleet, &host, token, holder).await {
+                Ok(process) => {
+                    drop(lock.keepers.spawn(keep(process, host, lock.lost.clone(), lock.release.subscribe())))
+                }
+                Err(failure) => {
+                    lock.release().await;
+                    return Err(failure);
+                }
+            }
+        }
+        Ok(lock)
+    }
+
+    pub fn covers(&self, host: &str) -> bool {
+        self.hosts.contains(host)
+    }
+
+    /// Wraps a script so that it runs only while this run holds the host's lock.
+    pub(super) fn fence(&self, host: &str, script: &str) -> String {
+        if !self.covers(host) {
+            return script.to_owned();
+        }
+        format!(
+            r#"exec {BUSY_DESCRIPTOR}>>{RUN_DIR}/busy; flock -s {BUSY_DESCRIPTOR}; read -r holder <{RUN_DIR}/holder
+[ "$holder" = {} ] || {{ echo 'another run has taken the lock' >&2; exit 1; }}
+{script}"#,
+            self.token
+        )
+    }
+
+    pub(super) async fn lost(&self) -> Failure {
+        let host = self.lost.subscribe().wait_for(Option::is_some).await.ok().and_then(|host| host.clone());
+        Cause::LinkLost
+            .because(Diagnostic::new(format!("{}: the link that held the lock was lost", host.unwrap_or_default())))
+    }
+
+    /// Returns once the hosts have let go, so that the next run finds them free.
+    pub async fn release(self) {
+        self.release.send_replace(true);
+        let _ = tokio::time::timeout(HEARTBEAT, self.keepers.join_all()).await;
+    }
+}
+
+async fn take(fleet: &Fleet, host: &str, token: &str, holder: &str) -> Result<Process, Failure> {
+    // A run that was just killed lets go within a second. This run's own lock, on a dead link, takes until it expires.
+    let script = format!(
+        r#"set -e
+mkdir -p {RUN_DIR}; cd {RUN_DIR}; umask 077; : >>busy; : >>holder; exec 9>>lock
+read -r last <holder || :; patience=2; [ "$last" != {token} ] || patience={expired}
+if ! flock -w $patience 9; then printf 'taken '; tail -n 1 holder; exit 0; fi
+if ! flock -w {BUSY_SECONDS} busy true; then printf 'taken by a command that still runs for '; tail -n 1 holder; exit 0; fi
+printf '%s\n%s\n' {token} {holder} >holder
+echo held
+while timeout {EXPIRY_SECONDS} sh -c 'read -r beat' 9>&-; do :; done
+"#,
+        expired = EXPIRY_SECONDS + 5,
+        holder = shell(&holder.replace(char::is_control, " ")),
+    );
+    let link = fleet.link(host).map_err(|error| Failure::on(host, error))?;
+    let mut process = link.spawn(&script).await.map_err(|error| Failure::on(host, error))?;
+    let mut line = String::new();
+    let mut reader = BufReader::new((&mut process.stdout).take(1024));
+    let deadline = Duration::from_secs(BUSY_SECONDS + 2 * EXPIRY_SECONDS);
+    if tokio::time::timeout(deadline, reader.read_line(&mut line)).await.is_err() {
+        return Err(Failure::new(format!("{host}: the lock gave no answer")).after(deadline));
+    }
+    match line.trim_end().strip_prefix("taken") {
+        Some(holder) => Err(Cause::Refused.because(
+            Diagnostic::new(format!("another run holds the lock on {host}"))
+                .detail(holder.trim())
+                .hint(format!("wait for it to end; the lock of a run that died lasts at most {EXPIRY_SECONDS} s")),
+        )),
+        None if line == "held\n" => Ok(process),
+        None => Err(match process.exit.await {
+            Ok(exit) => {
+                Failure::on(host, FleetError::exited(exit.status, &exit.stderr)).within("the lock could not be taken")
+            }
+            Err(error) => Failure::on(host, error),
+        }),
+    }
+}
+
+async fn keep(process: Process, host: String, lost: watch::Sender<Option<String>>, mut release: watch::Receiver<bool>) {
+    let Process { mut stdin, stdout: _open, mut exit } = process;
+    let beat = async {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            if stdin.write_all(b"\n").await.is_err() || stdin.flush().await.is_err() {
+                break;
+            }
+        }
+    };
+    let asked = tokio::select! {
+        _ = release.changed() => true,
+        _ = &mut exit => false,
+        () = beat => false,
+    };
+    if asked {
+        let _ = stdin.shutdown().await;
+        let _ = exit.await;
+    } else {
+        lost.send_modify(|first| *first = first.take().or(Some(host)));
+    }
+}

@@ -1,0 +1,211 @@
+//! Adds, promotes, stops and removes members. Each step first looks whether it has already happened.
+
+use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
+use crate::etcd::{self, Id, Peer};
+use crate::host::edit::Edit;
+use crate::host::script;
+use crate::host::service::{self, Bootstrap};
+use crate::plan::{Change, ClusterRef, Launch};
+
+impl Worker<'_> {
+    pub(super) async fn join(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        launch: &Launch,
+        blank: bool,
+    ) -> Result<(), Failure> {
+        let (host, name) = (&change.host, cluster.kind.name);
+        if blank {
+            // A member of a superseded cluster must not go on serving while this one waits its turn.
+            self.run(host, &self.stop_script(host, cluster), SCRIPT_DEADLINE).await?;
+        }
+        let (own, roster, db_size) = self.admit(change, cluster, launch).await?;
+        if blank && own.has_started() {
+            return Err(Failure::new(format!("a member of {name} has already run at {}", launch.peer_url))
+                .hint("run the command again"));
+        }
+        let initial_cluster = initial_cluster(&roster, &own, &launch.name);
+        let caught_up = async {
+            self.launch(
+                change,
+                cluster,
+                launch,
+                blank.then_some(Bootstrap { initial_cluster: &initial_cluster, token: None }),
+            )
+            .await?;
+            self.await_member(host, cluster, self.patience(db_size), |report| report.status.leader.is_some()).await?;
+            self.promote(change, cluster, own.id, db_size).await
+        };
+        match caught_up.await {
+            Err(failure) if failure.cause == Cause::Failed => {
+                return Err(self.withdraw(host, cluster, own.id, failure).await);
+            }
+            outcome => outcome?,
+        }
+        self.await_serving(host, cluster, self.patience(db_size)).await?;
+        self.run(host, &service::forget_bootstrap(cluster.kind), SCRIPT_DEADLINE).await.map(drop)
+    }
+
+    /// Returns the joiner's entry, the whole member list, and the size of the database.
+    async fn admit(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        launch: &Launch,
+    ) -> Result<(Peer, Vec<Peer>, u64), Failure> {
+        let mut told = false;
+        let admitted = poll(self.grace(), async || {
+            let live = self.look(cluster).await;
+            let roster = live.health.roster().unwrap_or_default();
+            if let Some(own) = roster.iter().find(|peer| peer.has_url(&launch.peer_url)) {
+                // A joiner compares its list with any one member's, so all must have heard of it.
+                let agreed = live
+                    .health
+                    .reports()
+                    .filter(|report| report.serving)
+                    .all(|report| report.members.iter().flatten().any(|peer| peer.id == own.id));
+                let db_size = live.health.reports().map(|report| report.status.db_size).max().unwrap_or(0);
+                return Ok(match agreed {
+                    true => Try::Done((own.clone(), roster.to_vec(), db_size)),
+                    false => Try::Again(Failure::new("not every member has heard of it")),
+                });
+            }
+            Ok(Try::Again(
+                match async { self.spokesman(&live, None).await?.add_learner(&launch.peer_url).await }.await {
+                    Ok(()) => {
+                        self.progress(change, "added as learner");
+                        Failure::new("it was added, but is not in the member list")
+                    }
+                    Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
+                    Err(error) => {
+                        if error.is_rejection("unhealthy cluster") && !std::mem::replace(&mut told, true) {
+                            self.progress(change, "waiting for etcd to accept another member");
+                        }
+                        Failure::new(error.to_string())
+                    }
+                },
+            ))
+        });
+        admitted
+            .await
+            .map_err(|failure| failure.within(&format!("{} could not be added to {}", change.host, cluster.kind.name)))
+    }
+
+    async fn promote(&self, change: &Change, cluster: &ClusterRef, member: Id, db_size: u64) -> Result<(), Failure> {
+        poll(self.patience(db_size), async || {
+            let live = self.look(cluster).await;
+            let is_voter = live
+                .health
+                .roster()
+                .is_some_and(|roster| roster.iter().any(|peer| peer.id == member && !peer.is_learner));
+            let promoted = if is_voter {
+                Ok(())
+            } else {
+                async { self.spokesman(&live, None).await?.promote(member).await }.await
+            };
+            Ok(match promoted {
+                Ok(()) => Try::Done(()),
+                Err(error) => Try::Again(
+                    Failure::new(format!("{} was not promoted in {}", change.host, cluster.kind.name)).detail(error),
+                ),
+            })
+        })
+        .await?;
+        self.progress(change, "promoted");
+        Ok(())
+    }
+
+    /// A learner that cannot start would block every later join. One that already votes is left for the next run.
+    async fn withdraw(&self, host: &str, cluster: &ClusterRef, member: Id, failure: Failure) -> Failure {
+        let failure = self.with_journal(host, cluster, failure).await.hint("mend the cause, and run the command again");
+        let live = self.look(cluster).await;
+        let is_learner =
+            live.health.roster().is_some_and(|roster| roster.iter().any(|peer| peer.id == member && peer.is_learner));
+        if !is_learner || self.drop_member(cluster, member).await.is_err() {
+            return failure;
+        }
+        let stopped = self
+            .run(host, &(self.stop_script(host, cluster) + &service::forget_bootstrap(cluster.kind)), SCRIPT_DEADLINE)
+            .await;
+        let failure = failure.detail(format!("it was withdrawn, and {} is as it was", cluster.kind.name));
+        stopped.err().into_iter().fold(failure, |failure, also| failure.detail(also.diagnostic.message))
+    }
+
+    pub(super) async fn remove(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        member: Id,
+        stop: bool,
+    ) -> Result<(), Failure> {
+        self.drop_member(cluster, member).await?;
+        self.progress(change, "removed");
+        if stop {
+            self.run(&change.host, &self.stop_script(&change.host, cluster), SCRIPT_DEADLINE).await?;
+        }
+        Ok(())
+    }
+
+    async fn drop_member(&self, cluster: &ClusterRef, member: Id) -> Result<(), Failure> {
+        poll(self.grace(), async || {
+            let live = self.look(cluster).await;
+            let (label, listed) =
+                (live.label(member), live.health.roster().map(|roster| roster.iter().find(|peer| peer.id == member)));
+            // etcd may make a removal wait for seconds, and the cluster can change meanwhile.
+            if let (Some(Some(Peer { is_learner: false, .. })), Err(cost)) = (listed, live.quorum().may_remove(&label))
+            {
+                return Ok(Try::Again(Cause::Refused.because(cost)));
+            }
+            Ok(match async { self.spokesman(&live, Some(member)).await?.remove(member).await }.await {
+                Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
+                Err(error) if !error.is_rejection("member not found") => Try::Again(
+                    Failure::new(format!("{label} could not be removed from {}", cluster.kind.name)).detail(error),
+                ),
+                _ => Try::Done(()),
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn stop(&self, change: &Change, cluster: &ClusterRef, edits: &[Edit]) -> Result<(), Failure> {
+        self.run(&change.host, &(script::batch(edits) + &self.stop_script(&change.host, cluster)), SCRIPT_DEADLINE)
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn readdress(&self, cluster: &ClusterRef, member: Id, peer_url: &str) -> Result<(), Failure> {
+        poll(self.grace(), async || {
+            let live = self.look(cluster).await;
+            Ok(match async { self.spokesman(&live, None).await?.set_peer_url(member, peer_url).await }.await {
+                Ok(()) => Try::Done(()),
+                Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
+                Err(error) => Try::Again(
+                    Failure::new(format!("{} did not accept the peer URL {peer_url}", cluster.kind.name)).detail(error),
+                ),
+            })
+        })
+        .await
+    }
+}
+
+fn denial(error: &etcd::Error) -> Failure {
+    Failure::new(format!("etcd's authentication does not let etcdform change members: {error}"))
+        .hint("set etcd_auth_user to an etcd user with the root role")
+}
+
+/// Exactly the current members' peer URLs. Only the joiner's own name matters, but each must be distinct.
+fn initial_cluster(roster: &[Peer], own: &Peer, own_name: &str) -> String {
+    let name = |peer: &Peer| {
+        let is_usable = !peer.name.is_empty()
+            && peer.name != own_name
+            && roster.iter().filter(|other| other.name == peer.name).count() == 1;
+        match (peer.id == own.id, is_usable) {
+            (true, _) => own_name.to_owned(),
+            (false, true) => peer.name.clone(),
+            (false, false) => peer.id.to_string(),
+        }
+    };
+    let entries = roster.iter().flat_map(|peer| peer.peer_urls.iter().map(|url| format!("{}={url}", name(peer))));
+    entries.collect::<Vec<_>>().join(",")
+}

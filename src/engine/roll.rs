@@ -1,0 +1,194 @@
+//! A gated rolling restart: each member has caught up before the next is stopped.
+
+use futures::future::join_all;
+
+use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, all_of, poll};
+use crate::etcd::Id;
+use crate::facts::Address;
+use crate::host::edit::Edit;
+use crate::host::script;
+use crate::host::service::{self, State};
+use crate::plan::{Change, ClusterOp, ClusterRef, Fallback, Op, Restart};
+use crate::version::Version;
+
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    change: &'a Change,
+    cluster: &'a ClusterRef,
+    restart: &'a Restart,
+}
+
+/// The members that may go now, and what was seen of the cluster as they were cleared.
+struct Batch<'a> {
+    turns: Vec<Turn<'a>>,
+    has_quorum: bool,
+    db_size: u64,
+}
+
+impl Worker<'_> {
+    pub(super) async fn roll(
+        &self,
+        changes: &[Change],
+        throttle: usize,
+        allow_downtime: bool,
+    ) -> Result<(), Vec<Failure>> {
+        let turns = changes.iter().filter_map(|change| match &change.op {
+            Op::Cluster(cluster, op) if let ClusterOp::Restart(restart) = op.as_ref() => {
+                Some(Turn { change, cluster, restart })
+            }
+            _ => None,
+        });
+        let mut waiting: Vec<Turn<'_>> = turns.collect();
+        // The first goes alone, so that a bad setting takes down one member and no more.
+        let mut width = 1;
+        while let Some(Turn { cluster, .. }) = waiting.first().copied() {
+            let batch = poll(self.grace(), async || self.next_batch(cluster, &waiting, width, allow_downtime).await)
+                .await
+                .map_err(|failure| vec![failure])?;
+            waiting.retain(|turn| batch.turns.iter().all(|gone| gone.restart.member != turn.restart.member));
+            all_of(
+                join_all(
+                    batch
+                        .turns
+                        .iter()
+                        .map(|turn| self.announce(std::slice::from_ref(turn.change), self.restart(*turn, &batch))),
+                )
+                .await,
+            )?;
+            width = throttle;
+        }
+        Ok(())
+    }
+
+    async fn next_batch<'t>(
+        &self,
+        cluster: &ClusterRef,
+        waiting: &[Turn<'t>],
+        width: usize,
+        allow_downtime: bool,
+    ) -> Result<Try<Batch<'t>>, Failure> {
+        let live = self.look(cluster).await;
+        let quorum = live.quorum();
+        let db_size = live.health.reports().map(|report| report.status.db_size).max();
+        // With no member to ask, allow for the largest database that etcd recommends.
+        let batch = |turns| Try::Done(Batch { turns, has_quorum: quorum.holds(), db_size: db_size.unwrap_or(8 << 30) });
+        let mut down = Vec::new();
+        for turn in waiting.iter().filter(|turn| !live.health.is_serving(turn.restart.member)) {
+            down.extend((self.unit_state(&turn.change.host, cluster).await? == State::Down).then_some(*turn));
+        }
+        if !down.is_empty() {
+            return Ok(batch(down));
+        }
+        let labels: Vec<String> = waiting.iter().map(|turn| live.label(turn.restart.member)).collect();
+        let leader = live.health.leader().map(|leader| live.label(leader));
+        let next =
+            quorum.next_to_restart(&labels.iter().map(String::as_str).collect::<Vec<_>>(), leader.as_deref(), width);
+        match next.iter().try_for_each(|label| quorum.may_stop(label, "restarting")) {
+            Err(cost) if !allow_downtime => return Ok(Try::Again(Cause::Refused.because(cost))),
+            Err(_) if !quorum.holds() => return Ok(batch(waiting.to_vec())),
+            _ => {}
+        }
+        let turns: Vec<Turn<'t>> = waiting
+            .iter()
+            .zip(&labels)
+            .filter(|(_, label)| next.contains(&label.as_str()))
+            .map(|(turn, _)| *turn)
+            .collect();
+        let to_come: Vec<Id> = waiting.iter().map(|turn| turn.restart.member).collect();
+        for turn in &turns {
+            if let Try::Again(failure) = self.hand_over(&live, turn.restart.member, &to_come).await {
+                return Ok(Try::Again(failure));
+            }
+        }
+        Ok(batch(turns))
+    }
+
+    async fn restart(&self, turn: Turn<'_>, batch: &Batch<'_>) -> Result<(), Failure> {
+        let Turn { change, cluster, restart } = turn;
+        let (host, launch) = (&change.host, &restart.launch);
+        let moves = restart.old_peer_url.is_some();
+        if moves && batch.has_quorum {
+            self.readdress(cluster, restart.member, &launch.peer_url).await?;
+        }
+        self.cycle(turn, &restart.edits, &launch.client_listeners).await?;
+        if !restart.edits.is_empty() {
+            self.progress(change, "files written");
+        }
+        self.progress(change, "started");
+        let back =
+            self.await_serving(host, cluster, self.patience(batch.db_size)).await.and_then(|status| {
+                match status.version {
+                    Some(version) if version != launch.version => Err(Failure::new(format!(
+                        "{} on {host} runs {version}, not {}",
+                        cluster.kind.name, launch.version
+                    ))),
+                    _ => Ok(()),
+                }
+            });
+        match back {
+            Err(failure) if failure.cause == Cause::Failed => {
+                return Err(self.fall_back(turn, batch, self.with_journal(host, cluster, failure).await).await);
+            }
+            outcome => outcome?,
+        }
+        if moves && !batch.has_quorum {
+            self.readdress(cluster, restart.member, &launch.peer_url).await?;
+        }
+        self.tidy(turn).await
+    }
+
+    /// One script, which runs to its end on the host even if this process is killed.
+    async fn cycle(&self, turn: Turn<'_>, edits: &[Edit], listeners: &[Address]) -> Result<(), Failure> {
+        let (host, kind) = (&turn.change.host, turn.cluster.kind);
+        // The running process still needs its data folder as it is.
+        let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
+        let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
+        let parts =
+            [script::batch(first), self.stop_script(host, turn.cluster), script::batch(later), service::start(kind)];
+        self.run(host, &parts.concat(), SCRIPT_DEADLINE).await?;
+        self.fleet().set_listeners(kind, host, listeners.to_vec());
+        Ok(())
+    }
+
+    async fn tidy(&self, turn: Turn<'_>) -> Result<(), Failure> {
+        if !turn.restart.tidy.is_empty() {
+            self.run(&turn.change.host, &script::batch(&turn.restart.tidy), SCRIPT_DEADLINE).await?;
+        }
+        Ok(())
+    }
+
+    /// Puts the previous files back and starts the member on them. Returns `failure` with what came of that.
+    async fn fall_back(&self, turn: Turn<'_>, batch: &Batch<'_>, failure: Failure) -> Failure {
+        let host = &turn.change.host;
+        let failure =
+            failure.hint("mend the cause and run the command again; the members after this one were not touched");
+        let Some(fallback) = &turn.restart.fallback else { return failure };
+        if let Some(agreed) = self.outgrown(turn, fallback).await {
+            return failure.detail(format!(
+                "{host} cannot go back to {}, since the cluster has moved on to {agreed}",
+                fallback.version
+            ));
+        }
+        self.progress(turn.change, "going back to its previous files");
+        let restored = async {
+            if let Some(old) = turn.restart.old_peer_url.as_ref().filter(|_| batch.has_quorum) {
+                self.readdress(turn.cluster, turn.restart.member, old).await?;
+            }
+            self.cycle(turn, &fallback.edits, &fallback.client_listeners).await?;
+            self.await_serving(host, turn.cluster, self.patience(batch.db_size)).await?;
+            self.tidy(turn).await
+        };
+        match restored.await {
+            Ok(()) => failure.detail(format!("{host} has its previous files back, and is serving again")),
+            Err(also) => failure.detail(format!("its previous files did not help either: {}", also.diagnostic.message)),
+        }
+    }
+
+    /// The cluster's version, if the previous program would refuse to run in it.
+    async fn outgrown(&self, turn: Turn<'_>, fallback: &Fallback) -> Option<Version> {
+        let others =
+            turn.cluster.hosts.values().filter(|_| fallback.version.series() < turn.restart.launch.version.series());
+        let versions = join_all(others.map(|host| self.fleet().cluster_version(turn.cluster.kind, host))).await;
+        versions.into_iter().flatten().max().filter(|agreed| agreed.series() > fallback.version.series())
+    }
+}

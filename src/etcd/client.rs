@@ -1,0 +1,179 @@
+//! The calls that etcdform makes, each with a deadline.
+
+use std::io;
+use std::time::Duration;
+
+use etcd_client::{Channel, ConnectOptions, GetOptions, MemberAddOptions};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tonic::transport::Endpoint;
+
+use super::{Id, Peer, Status, Tls};
+use crate::secret::Secret;
+use crate::version::Version;
+
+const DEADLINE: Duration = Duration::from_secs(5);
+/// A change of membership or leader can take an election.
+const CHANGE_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// etcd's own authentication turned the caller away.
+    #[error("{0}")]
+    Denied(String),
+    /// etcd understood and said no. The text is its own, without the `etcdserver: ` prefix.
+    #[error("{0}")]
+    Rejected(String),
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Error {
+    pub fn is_rejection(&self, message: &str) -> bool {
+        matches!(self, Self::Rejected(text) if text == message)
+    }
+
+    fn transport(error: &dyn std::error::Error) -> Self {
+        let cause = std::iter::successors(Some(error), |error| error.source()).last();
+        Self::Unavailable(cause.unwrap_or(error).to_string())
+    }
+
+    pub fn silence(deadline: Duration) -> Self {
+        Self::Unavailable(format!("no answer within {} s", deadline.as_secs()))
+    }
+}
+
+impl From<etcd_client::Error> for Error {
+    fn from(error: etcd_client::Error) -> Self {
+        const DENIALS: [&str; 4] =
+            ["permission denied", "user name is empty", "authentication failed", "user name not found"];
+        let etcd_client::Error::GRpcStatus(status) = &error else { return Self::transport(&error) };
+        let message = status.message().trim_start_matches("etcdserver: ").trim_start_matches("auth: ");
+        if DENIALS.iter().any(|denial| message.starts_with(denial)) || message == "user not found" {
+            Self::Denied(message.to_owned())
+        } else if std::error::Error::source(status).is_some() {
+            Self::transport(status)
+        } else {
+            Self::Rejected(message.to_owned())
+        }
+    }
+}
+
+async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Error> {
+    Ok(tokio::time::timeout(deadline, call).await.map_err(|_| Error::silence(deadline))??)
+}
+
+/// One connection to one member. It never reconnects, so an answer always comes from the member that was dialled.
+#[derive(Clone)]
+pub struct Client(etcd_client::Client);
+
+impl Client {
+    pub async fn connect<S>(stream: S, tls: &Tls, login: Option<&(String, Secret)>) -> Result<Self, Error>
+    where
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        let handshake = tokio::time::timeout(DEADLINE, tls.connect(stream, "h2")).await;
+        let mut stream = Some(handshake.map_err(|_| Error::silence(DEADLINE))?.map_err(|e| Error::transport(&e))?);
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(stream.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection closed")))
+        });
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
+        let channel = Channel::Tonic(channel.map_err(|error| Error::transport(&error))?);
+        if let Some((user, password)) = login {
+            let options = ConnectOptions::new().with_user(user, password.expose());
+            match within(DEADLINE, etcd_client::Client::from_channel(channel.clone(), Some(options))).await {
+                Ok(client) => return Ok(Self(client)),
+                Err(denied @ Error::Denied(_)) => return Err(denied),
+                // Authentication is off, or this member cannot log anyone in; it may still say why.
+                Err(_) => {}
+            }
+        }
+        Ok(Self(etcd_client::Client::from_channel(channel, None).await?))
+    }
+
+    pub async fn status(&mut self) -> Result<Status, Error> {
+        let reply = within(DEADLINE, self.0.status()).await?;
+        let header = reply.header().ok_or(Error::Unavailable("a reply without a header".into()))?;
+        let downgrade = reply.downgrade_info().filter(|downgrade| downgrade.enabled());
+        Ok(Status {
+            member: Id(header.member_id()),
+            cluster: Id(header.cluster_id()),
+            version: reply.version().parse().ok(),
+            leader: Some(Id(reply.leader())).filter(|leader| leader.0 != 0),
+            is_learner: reply.is_learner(),
+            raft_term: reply.raft_term(),
+            raft_index: reply.raft_index(),
+            applied_index: reply.raft_applied_index(),
+            revision: header.revision(),
+            db_size: reply.db_size().unsigned_abs(),
+            db_size_in_use: reply.raft_used_db_size().unsigned_abs(),
+            errors: reply.errors().to_vec(),
+            storage_version: reply.storage_version().parse().ok(),
+            downgrading_to: downgrade.and_then(|downgrade| downgrade.target_version().parse().ok()),
+        })
+    }
+
+    /// Succeeds once this member has applied all that a quorum has committed.
+    pub async fn read_through_quorum(&mut self) -> Result<(), Error> {
+        match within(DEADLINE, self.0.get("health", Some(GetOptions::new().with_count_only()))).await {
+            // etcd checks permissions only after it has reached the quorum.
+            Ok(_) | Err(Error::Denied(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn members(&mut self) -> Result<Vec<Peer>, Error> {
+        Ok(within(DEADLINE, self.0.member_list()).await?.members().iter().map(peer).collect())
+    }
+
+    pub async fn add_learner(&mut self, peer_url: &str) -> Result<(), Error> {
+        let options = MemberAddOptions::new().with_is_learner();
+        within(CHANGE_DEADLINE, self.0.member_add([peer_url], Some(options))).await.map(drop)
+    }
+
+    pub async fn promote(&mut self, member: Id) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.member_promote(member.0)).await.map(drop)
+    }
+
+    pub async fn remove(&mut self, member: Id) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.member_remove(member.0)).await.map(drop)
+    }
+
+    /// Not for a learner: older releases silently make it a voter.
+    pub async fn set_peer_url(&mut self, member: Id, peer_url: &str) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.member_update(member.0, [peer_url.to_owned()])).await.map(drop)
+    }
+
+    /// Only the leader accepts this.
+    pub async fn move_leader(&mut self, to: Id) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.move_leader(to.0)).await.map(drop)
+    }
+}
+
+fn peer(member: &etcd_client::Member) -> Peer {
+    Peer {
+        id: Id(member.id()),
+        name: member.name().to_owned(),
+        peer_urls: member.peer_urls().to_vec(),
+        client_urls: member.client_urls().to_vec(),
+        is_learner: member.is_learner(),
+    }
+}
+
+/// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
+pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<Version, Error> {
+    let exchange = async {
+        let mut stream = tls.connect(stream, "http/1.1").await?;
+        stream.write_all(b"GET /version HTTP/1.0\r\nHost: localhost\r\n\r\n").await?;
+        stream.flush().await?;
+        let mut reply = Vec::new();
+        // A close without TLS's own farewell is an error here, yet the reply is whole.
+        let ended = stream.take(4096).read_to_end(&mut reply).await;
+        if reply.is_empty() { ended.map(|_| reply) } else { Ok(reply) }
+    };
+    let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
+    let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
+    let body = reply.split_once("\r\n\r\n").and_then(|(_, body)| serde_json::from_str::<serde_json::Value>(body).ok());
+    body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
+        .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
+}

@@ -1,0 +1,60 @@
+//! etcd's API, over any byte stream.
+
+mod client;
+mod id;
+mod tls;
+
+use serde::Serialize;
+
+pub use client::{Client, Error, cluster_version};
+pub use id::Id;
+pub use tls::Tls;
+
+use crate::version::Version;
+
+/// An entry of a cluster's member list.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Peer {
+    pub id: Id,
+    pub name: String,
+    pub peer_urls: Vec<String>,
+    pub client_urls: Vec<String>,
+    pub is_learner: bool,
+}
+
+impl Peer {
+    /// A member publishes its client URLs when it first runs.
+    pub fn has_started(&self) -> bool {
+        !self.client_urls.is_empty()
+    }
+
+    pub fn has_url(&self, peer_url: &str) -> bool {
+        self.peer_urls.iter().any(|url| url == peer_url)
+    }
+
+    /// Its name, or its peer URL while it has none.
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { self.peer_urls.join(",") } else { self.name.clone() }
+    }
+}
+
+/// What one member says about itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub member: Id,
+    pub cluster: Id,
+    pub version: Option<Version>,
+    pub leader: Option<Id>,
+    pub is_learner: bool,
+    pub raft_term: u64,
+    pub raft_index: u64,
+    pub applied_index: u64,
+    pub revision: i64,
+    pub db_size: u64,
+    pub db_size_in_use: u64,
+    /// Alarms, and the lack of a leader.
+    pub errors: Vec<String>,
+    /// Reported from 3.6.
+    pub storage_version: Option<Version>,
+    pub downgrading_to: Option<Version>,
+}

@@ -1,0 +1,166 @@
+//! What the members of one cluster say when asked.
+
+use std::collections::BTreeSet;
+
+use futures::future::join_all;
+
+use super::Fleet;
+use super::fleet::Address;
+use crate::etcd::{self, Client, Id, Peer, Status};
+use crate::host::env_file;
+use crate::pki::Certificate;
+use crate::spec::Kind;
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterFacts {
+    pub sightings: Vec<Sighting>,
+}
+
+/// One attempt to ask one member.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    /// The host whose link carried the question.
+    pub from: String,
+    /// Set when the member runs on another host, one that SSH does not reach.
+    pub remote: Option<Id>,
+    pub address: Address,
+    pub served: Option<Certificate>,
+    pub answer: Result<Report, etcd::Error>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub status: Status,
+    /// It completed a read through a quorum, so it has caught up and its member list is current.
+    pub serving: bool,
+    pub members: Option<Vec<Peer>>,
+}
+
+/// Which cluster is meant, where a superseded one may still answer at the same addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lineage {
+    pub id: Id,
+    pub evicted: BTreeSet<Id>,
+}
+
+impl Lineage {
+    pub fn includes(&self, cluster: Id, member: Id) -> bool {
+        cluster == self.id && !self.evicted.contains(&member)
+    }
+}
+
+impl ClusterFacts {
+    pub async fn observe(fleet: &Fleet, kind: &'static Kind) -> Self {
+        let hosts = fleet.hosts_of(kind);
+        let mut sightings: Vec<Sighting> = join_all(hosts.iter().map(|host| Sighting::local(fleet, kind, host))).await;
+
+        // An unreachable SSH port does not prove that etcd is down, so ask the rest through a member that answered.
+        let reports = || sightings.iter().filter_map(|sighting| Some((sighting, sighting.answer.as_ref().ok()?)));
+        let mut asked: BTreeSet<Id> = reports().map(|(_, report)| report.status.member).collect();
+        let listed =
+            reports().flat_map(|(sighting, report)| report.members.iter().flatten().map(move |peer| (sighting, peer)));
+        let remote = listed.filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(sighting, peer)| {
+            let address = env_file::address(peer.client_urls.first()?)?;
+            Some(Sighting::ask(fleet, &sighting.from, Some(peer.id), address))
+        });
+        let remote = join_all(remote.collect::<Vec<_>>()).await;
+        sightings.extend(remote);
+        Self { sightings }
+    }
+
+    pub fn on(&self, host: &str) -> Option<&Sighting> {
+        self.sightings.iter().find(|sighting| sighting.from == host && sighting.remote.is_none())
+    }
+
+    pub fn health(&self, lineage: &Lineage) -> Health {
+        let included = |sighting: &&Sighting| {
+            sighting.report().is_some_and(|r| lineage.includes(r.status.cluster, r.status.member))
+        };
+        Health { sightings: self.sightings.iter().filter(included).cloned().collect() }
+    }
+}
+
+impl Sighting {
+    pub async fn local(fleet: &Fleet, kind: &'static Kind, host: &str) -> Self {
+        match fleet.local_address(kind, host) {
+            Ok(address) => Self::ask(fleet, host, None, address).await,
+            Err(error) => {
+                Self { from: host.into(), remote: None, address: Address::default(), served: None, answer: Err(error) }
+            }
+        }
+    }
+
+    async fn ask(fleet: &Fleet, from: &str, remote: Option<Id>, address: Address) -> Self {
+        let tls = fleet.tls(from);
+        let answer =
+            async { report(fleet.dial(from, &address, tls.as_ref().map_err(Clone::clone)?).await?).await }.await;
+        if let Err(error) = &answer {
+            tracing::debug!("{from}: no answer from {}:{}: {error}", address.0, address.1);
+        }
+        Self { from: from.to_owned(), remote, address, served: tls.ok().and_then(|tls| tls.served()), answer }
+    }
+
+    pub fn report(&self) -> Option<&Report> {
+        self.answer.as_ref().ok()
+    }
+
+    /// A new connection to the same member.
+    pub async fn client(&self, fleet: &Fleet) -> Result<Client, etcd::Error> {
+        fleet.dial(&self.from, &self.address, &fleet.tls(&self.from)?).await
+    }
+}
+
+async fn report(mut client: Client) -> Result<Report, etcd::Error> {
+    let status = client.status().await?;
+    let serving = status.leader.is_some() && !status.is_learner && client.read_through_quorum().await.is_ok();
+    let members = match client.members().await {
+        Err(denied @ etcd::Error::Denied(_)) => return Err(denied),
+        listed => listed.ok(),
+    };
+    Ok(Report { status, serving: serving && members.is_some(), members })
+}
+
+/// The answers that came from one cluster.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    sightings: Vec<Sighting>,
+}
+
+impl Health {
+    pub fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.sightings.iter().filter_map(Sighting::report)
+    }
+
+    pub fn sighting(&self, member: Id) -> Option<&Sighting> {
+        self.sightings.iter().find(|sighting| sighting.report().is_some_and(|report| report.status.member == member))
+    }
+
+    pub fn report(&self, member: Id) -> Option<&Report> {
+        self.sighting(member)?.report()
+    }
+
+    pub fn is_serving(&self, member: Id) -> bool {
+        self.report(member).is_some_and(|report| report.serving)
+    }
+
+    fn freshest(&self) -> Option<&Report> {
+        self.reports()
+            .filter(|report| report.serving)
+            .max_by_key(|report| (report.status.raft_term, report.status.raft_index))
+    }
+
+    /// The member list, if a quorum stands behind it.
+    pub fn roster(&self) -> Option<&[Peer]> {
+        self.freshest()?.members.as_deref()
+    }
+
+    /// The member list as anyone last knew it. Without a quorum it may be out of date.
+    pub fn last_known_roster(&self) -> Option<&[Peer]> {
+        let listing = self.reports().filter(|report| report.members.is_some());
+        self.roster().or_else(|| listing.max_by_key(|report| report.status.applied_index)?.members.as_deref())
+    }
+
+    pub fn leader(&self) -> Option<Id> {
+        self.freshest()?.status.leader
+    }
+}

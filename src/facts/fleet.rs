@@ -1,0 +1,214 @@
+//! The open SSH links, and the way through them to each member's API.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::Facts;
+use crate::diagnostic::Diagnostic;
+use crate::etcd::{self, Client, Tls};
+use crate::host::env_file;
+use crate::host::paths::Role;
+use crate::pki::{Certificate, Credential, Key, Request};
+use crate::secret::Secret;
+use crate::spec::{Identity, KINDS, KeyKind, Kind, Spec};
+use crate::ssh::{self, Link, Tunnel};
+use crate::version::Version;
+
+const TUNNEL_DEADLINE: Duration = Duration::from_secs(3);
+
+/// A host name or address, and a port.
+pub type Address = (String, u16);
+
+#[derive(Clone, Debug)]
+pub struct FleetError {
+    /// The link failed, so what the script did is unknown.
+    pub link_lost: bool,
+    pub diagnostic: Diagnostic,
+}
+
+impl From<ssh::Error> for FleetError {
+    fn from(error: ssh::Error) -> Self {
+        Self { link_lost: error.kind == ssh::ErrorKind::Dropped, diagnostic: error.diagnostic }
+    }
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    links: BTreeMap<String, Result<Link, ssh::Error>>,
+    access: Mutex<Access>,
+}
+
+#[derive(Default)]
+struct Access {
+    trusted: Vec<Certificate>,
+    credentials: BTreeMap<String, Credential>,
+    login: Option<(String, Secret)>,
+    /// Where each member listens for clients, by cluster and host.
+    listeners: BTreeMap<(&'static str, String), Vec<Address>>,
+}
+
+impl Fleet {
+    pub fn add(&mut self, host: &str, link: Result<Link, ssh::Error>) {
+        self.links.insert(host.to_owned(), link);
+    }
+
+    /// Whether a host was never dialled, or had a link that has since dropped.
+    pub fn needs_dialling(&self, host: &str) -> bool {
+        self.links.get(host).is_none_or(|link| link.as_ref().is_ok_and(Link::is_closed))
+    }
+
+    /// Has these hosts dialled afresh, although they failed before.
+    pub fn forget_failures(&mut self, wanted: impl Fn(&str, &ssh::Error) -> bool) {
+        self.links.retain(|host, link| !link.as_ref().is_err_and(|error| wanted(host, error)));
+    }
+
+    pub fn link(&self, host: &str) -> Result<&Link, FleetError> {
+        let absent = || FleetError { link_lost: false, diagnostic: Diagnostic::new(format!("no link to {host}")) };
+        self.links.get(host).ok_or_else(absent)?.as_ref().map_err(|error| error.clone().into())
+    }
+
+    pub async fn close(&self) {
+        futures::future::join_all(self.links.values().flatten().map(Link::close)).await;
+    }
+
+    /// Runs a script that stops at its first failing command, and returns its output.
+    pub async fn run(&self, host: &str, script: &str, deadline: Duration) -> Result<Vec<u8>, FleetError> {
+        let output = self.link(host)?.run(&format!("set -e\n{script}"), &[], deadline).await?;
+        if output.status == 0 { Ok(output.stdout) } else { Err(FleetError::exited(output.status, &output.stderr)) }
+    }
+
+    fn access(&self) -> MutexGuard<'_, Access> {
+        self.access.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes the CAs, a client certificate for each host, and the members' addresses from the hosts' own files.
+    pub(super) fn learn_access(&self, spec: &Spec, facts: &Facts) {
+        let mut access = Access::default();
+        let user = match &spec.certificates.identity {
+            Identity::AdminCertificate => None,
+            Identity::CommonName(name) => Some(name),
+            Identity::Password { user, password } => {
+                access.login = Some((user.clone(), password.clone()));
+                None
+            }
+        };
+        let mut lacking = Vec::new();
+        for host in &spec.hosts {
+            let Some(observed) = facts.hosts.get(&host.name) else { continue };
+            if !host.is_member && !KINDS.iter().any(|kind| observed.hosts(kind)) {
+                continue;
+            }
+            for certificate in observed.certificates(&host.layout.ca().certificate) {
+                access.trust(certificate);
+            }
+            for kind in &KINDS {
+                if let Some(urls) = observed.environment(kind).get("ETCD_LISTEN_CLIENT_URLS") {
+                    access.listeners.insert((kind.name, host.name.clone()), env_file::addresses(urls));
+                }
+            }
+            let mut own = [Role::Admin, Role::Member]
+                .into_iter()
+                .filter_map(|role| observed.credential(&host.layout.leaf(role, &host.name)));
+            let own = own.find(|own| !own.leaf.has_expired(facts.now));
+            if own.as_ref().is_none_or(|own| user.is_some_and(|user| *user != own.leaf.common_name)) {
+                lacking.push(host.name.clone());
+            }
+            access.credentials.extend(own.map(|own| (host.name.clone(), own)));
+        }
+        if !lacking.is_empty()
+            && let Some(passing) =
+                passing_credential(spec, facts, &access.trusted, user.map_or("etcdform", String::as_str))
+        {
+            access.credentials.extend(lacking.into_iter().map(|host| (host, passing.clone())));
+        }
+        *self.access() = access;
+    }
+
+    /// Called when a host's admin certificate has been replaced.
+    pub fn adopt_credential(&self, host: &str, credential: Credential, ca: Certificate) {
+        let mut access = self.access();
+        access.trust(ca);
+        access.credentials.insert(host.to_owned(), credential);
+    }
+
+    pub fn set_listeners(&self, kind: &'static Kind, host: &str, addresses: Vec<Address>) {
+        self.access().listeners.insert((kind.name, host.to_owned()), addresses);
+    }
+
+    pub fn listeners(&self, kind: &'static Kind, host: &str) -> Vec<Address> {
+        self.access().listeners.get(&(kind.name, host.to_owned())).cloned().unwrap_or_default()
+    }
+
+    /// The hosts that have settings for a member of this cluster.
+    pub(super) fn hosts_of(&self, kind: &Kind) -> Vec<String> {
+        self.access().listeners.keys().filter(|(name, _)| *name == kind.name).map(|(_, host)| host.clone()).collect()
+    }
+
+    /// Where a host reaches its own member.
+    pub fn local_address(&self, kind: &'static Kind, host: &str) -> Result<Address, etcd::Error> {
+        let listeners = self.listeners(kind, host);
+        let loopback = listeners.iter().find(|(address, _)| ["127.0.0.1", "0.0.0.0", "::"].contains(&address.as_str()));
+        let address = loopback.map(|(_, port)| ("127.0.0.1".to_owned(), *port)).or_else(|| listeners.first().cloned());
+        address.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no settings for {}", kind.name)))
+    }
+
+    /// The certificate and password with which etcdform speaks to etcd from this host.
+    pub fn identity(&self, host: &str) -> Result<(Credential, Option<(String, Secret)>), etcd::Error> {
+        let access = self.access();
+        let credential = access.credentials.get(host).cloned();
+        let credential =
+            credential.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no valid client certificate")))?;
+        Ok((credential, access.login.clone()))
+    }
+
+    pub fn tls(&self, host: &str) -> Result<Tls, etcd::Error> {
+        let (credential, _) = self.identity(host)?;
+        Ok(Tls::new(&self.access().trusted, credential))
+    }
+
+    pub async fn tunnel(&self, from: &str, (address, port): &Address) -> Result<Tunnel, etcd::Error> {
+        let link = self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))?;
+        let opened = tokio::time::timeout(TUNNEL_DEADLINE, link.tunnel(address, *port)).await;
+        opened
+            .map_err(|_| etcd::Error::silence(TUNNEL_DEADLINE))?
+            .map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
+    }
+
+    /// Connects to any member from the host `from`.
+    pub async fn dial(&self, from: &str, address: &Address, tls: &Tls) -> Result<Client, etcd::Error> {
+        let login = self.access().login.clone();
+        Client::connect(self.tunnel(from, address).await?, tls, login.as_ref()).await
+    }
+
+    /// Connects to a host's own member.
+    pub async fn client(&self, kind: &'static Kind, host: &str) -> Result<Client, etcd::Error> {
+        self.dial(host, &self.local_address(kind, host)?, &self.tls(host)?).await
+    }
+
+    pub async fn cluster_version(&self, kind: &'static Kind, host: &str) -> Result<Version, etcd::Error> {
+        etcd::cluster_version(self.tunnel(host, &self.local_address(kind, host)?).await?, &self.tls(host)?).await
+    }
+}
+
+impl FleetError {
+    pub fn exited(status: u32, stderr: &str) -> Self {
+        let mut lines = stderr.lines().filter(|line| !line.trim().is_empty()).take(30);
+        let first = lines.next().map_or_else(|| format!("a command exited with status {status}"), str::to_owned);
+        Self { link_lost: false, diagnostic: Diagnostic::new(first).details(lines) }
+    }
+}
+
+impl Access {
+    fn trust(&mut self, ca: Certificate) {
+        if !self.trusted.contains(&ca) {
+            self.trusted.push(ca);
+        }
+    }
+}
+
+/// A certificate that lasts a day and is not stored, for hosts whose own will not do.
+fn passing_credential(spec: &Spec, facts: &Facts, trusted: &[Certificate], name: &str) -> Option<Credential> {
+    let request = Request { common_name: name.to_owned(), names: Default::default(), serves: false, lifetime_days: 1 };
+    facts.authority(spec, trusted)?.issue(&request, Key::generate(KeyKind::EcdsaP256).ok()?, facts.now).ok()
+}

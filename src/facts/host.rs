@@ -1,0 +1,240 @@
+//! The facts of one host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use crate::host::edit::Permissions;
+use crate::host::env_file::{self, Environment};
+use crate::host::paths::{self, Pair};
+use crate::host::record::Record;
+use crate::host::wal;
+use crate::pki::{Certificate, Credential, Key};
+use crate::secret::Secret;
+use crate::spec::{Kind, Network};
+use crate::version::Version;
+
+#[derive(Clone, Debug, Default)]
+pub struct HostFacts {
+    /// As `uname -m` prints it.
+    pub machine: String,
+    pub is_root: bool,
+    pub has_systemd: bool,
+    /// Read on members only.
+    pub systemd_version: Option<u32>,
+    /// Seconds by which its clock is ahead of the workstation's.
+    pub clock_skew: i64,
+    pub network: Network,
+    /// The address that the SSH connection arrived on.
+    pub arrival: Option<IpAddr>,
+    /// TCP listeners, with `None` for every address.
+    pub listening: Vec<(Option<IpAddr>, u16)>,
+    /// Those of the optional programs that are installed.
+    pub tools: BTreeSet<String>,
+    pub users: BTreeSet<String>,
+    pub groups: BTreeSet<String>,
+    /// The paths that were asked about and exist.
+    pub files: BTreeMap<String, Entry>,
+    /// Bytes available at each folder that will hold data, backups or releases.
+    pub free: BTreeMap<String, u64>,
+    pub record: Option<Record>,
+    /// Who holds the lock, or held it for a command that is still running.
+    pub locked_by: Option<String>,
+    /// By cluster name.
+    pub services: BTreeMap<&'static str, Service>,
+    /// The version of `bin_dir/etcd` where that is a file, as Kubespray installs it.
+    pub loose_version: Option<Version>,
+    /// The `unless` commands of a site's tasks that succeeded.
+    pub passed_checks: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EntryKind {
+    File,
+    Dir,
+    /// A device, a pipe, or a link that leads nowhere.
+    Other,
+}
+
+/// What a path leads to.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub kind: EntryKind,
+    /// Where it points, if the path itself is a symbolic link.
+    pub link: Option<String>,
+    pub owner: String,
+    pub group: String,
+    pub mode: u32,
+    pub size: u64,
+    pub hard_links: u64,
+    /// Device and inode, or empty for a file that is only planned.
+    pub inode: String,
+    pub text: Option<Secret>,
+}
+
+impl Entry {
+    pub fn planned(kind: EntryKind, permissions: &Permissions) -> Self {
+        Self {
+            kind,
+            link: None,
+            owner: permissions.owner.clone(),
+            group: permissions.group.clone().unwrap_or_else(|| permissions.owner.clone()),
+            mode: permissions.mode,
+            size: 0,
+            hard_links: 1,
+            inode: String::new(),
+            text: None,
+        }
+    }
+
+    pub fn permissions(&self) -> Permissions {
+        Permissions::new(&self.owner, &self.group, self.mode)
+    }
+
+    pub fn has(&self, wanted: &Permissions) -> bool {
+        self.owner == wanted.owner && self.mode == wanted.mode && wanted.group.as_ref().is_none_or(|g| *g == self.group)
+    }
+
+    pub fn is_plain_file(&self) -> bool {
+        self.kind == EntryKind::File && self.link.is_none()
+    }
+}
+
+/// One cluster's unit and data on a host.
+#[derive(Clone, Debug, Default)]
+pub struct Service {
+    pub enabled: bool,
+    /// The unit's `User=`, where there is a unit.
+    pub user: Option<String>,
+    pub process: Option<Process>,
+    /// Keeps exiting and being started again.
+    pub crashing: bool,
+    pub data: Data,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Data {
+    /// No write-ahead log. A failed join may have left other files.
+    #[default]
+    None,
+    Of(wal::Owner),
+    /// A log whose head cannot be read.
+    Unreadable,
+}
+
+impl Data {
+    pub fn owner(self) -> Option<wal::Owner> {
+        if let Self::Of(owner) = self { Some(owner) } else { None }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Process {
+    /// systemd's ID for this one start.
+    pub invocation: String,
+    pub environment: Environment,
+    /// Absent when a unit that etcdform did not write started it.
+    pub started_with: Option<Digests>,
+}
+
+impl fmt::Debug for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Process").field("invocation", &self.invocation).finish_non_exhaustive()
+    }
+}
+
+/// SHA-256 of the files that etcd reads only when it starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Digests {
+    pub unit: String,
+    pub env: String,
+    pub ca: String,
+}
+
+impl HostFacts {
+    pub fn blank() -> Self {
+        let root = BTreeSet::from(["root".to_owned()]);
+        Self {
+            machine: "x86_64".into(),
+            is_root: true,
+            has_systemd: true,
+            users: root.clone(),
+            groups: root,
+            ..Self::default()
+        }
+    }
+
+    /// A host whose addresses could not be listed gets the benefit of the doubt.
+    pub fn can_bind(&self, address: IpAddr) -> bool {
+        let own = &self.network.addresses;
+        address.is_loopback()
+            || address.is_unspecified()
+            || own.is_empty()
+            || own.iter().any(|(_, own)| *own == address)
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.files.get(path).is_some_and(|entry| entry.kind != EntryKind::Other)
+    }
+
+    /// Whether a plan has put a file here whose contents are not known yet.
+    pub fn is_planned(&self, path: &str) -> bool {
+        self.files
+            .get(path)
+            .is_some_and(|entry| entry.is_plain_file() && entry.inode.is_empty() && entry.text.is_none())
+    }
+
+    pub fn text(&self, path: &str) -> Option<&str> {
+        Some(self.files.get(path)?.text.as_ref()?.expose())
+    }
+
+    /// The observed entries directly inside `folder`.
+    pub fn entries_in<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = (&'a String, &'a Entry)> {
+        self.files.iter().filter(move |(path, _)| paths::parent(path) == folder)
+    }
+
+    pub fn certificates(&self, path: &str) -> Vec<Certificate> {
+        self.text(path).map(Certificate::parse_all).unwrap_or_default()
+    }
+
+    pub fn key(&self, path: &str) -> Option<Key> {
+        Key::parse(self.text(path)?)
+    }
+
+    pub fn credential(&self, pair: &Pair) -> Option<Credential> {
+        Credential::parse(self.text(&pair.certificate)?, self.text(&pair.key)?)
+    }
+
+    pub fn service(&self, kind: &Kind) -> Service {
+        self.services.get(kind.name).cloned().unwrap_or_default()
+    }
+
+    /// The settings that the member runs with, or else would start with.
+    pub fn environment(&self, kind: &Kind) -> Environment {
+        let running = self.service(kind).process.map(|process| process.environment);
+        running.or_else(|| self.text(&kind.env_file()).map(env_file::parse)).unwrap_or_default()
+    }
+
+    /// Whether the cluster has a unit, settings or data here.
+    pub fn hosts(&self, kind: &Kind) -> bool {
+        self.has(&kind.unit_file()) || self.has(&kind.env_file()) || self.service(kind).data != Data::None
+    }
+
+    /// The release that the unit starts, if etcdform wrote the unit.
+    pub fn unit_release(&self, kind: &Kind) -> Option<Version> {
+        let start = self.text(&kind.unit_file())?.lines().find(|line| line.starts_with("ExecStart="))?;
+        start.rsplit_once("/etcd-releases/")?.1.split_once('/')?.0.parse().ok()
+    }
+
+    /// The endpoints that `kube-apiserver.yaml` lists for a cluster, where there is one.
+    pub fn api_server_endpoints(&self, kind: &Kind) -> Option<Vec<String>> {
+        let lines = self.text(paths::API_SERVER_MANIFEST)?.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let flag = if kind.api_resource.is_some() { "--etcd-servers-overrides=" } else { "--etcd-servers=" };
+        let values = lines.filter_map(|line| line.split_once(flag)?.1.split(['"', '\'', ' ']).next());
+        let urls = values.flat_map(|value| value.split(',')).filter_map(|entry| match kind.api_resource {
+            Some(resource) => entry.strip_prefix(resource)?.strip_prefix('#'),
+            None => Some(entry),
+        });
+        Some(urls.flat_map(|urls| urls.split(';')).filter(|url| !url.is_empty()).map(str::to_owned).collect())
+    }
+}

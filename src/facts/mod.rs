@@ -1,0 +1,120 @@
+//! What the hosts and clusters are now. Observing writes nothing.
+
+mod cluster;
+mod fleet;
+mod host;
+mod reply;
+mod script;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::future::join_all;
+use indexmap::IndexMap;
+
+pub use cluster::{ClusterFacts, Health, Lineage, Report, Sighting};
+pub use fleet::{Address, Fleet, FleetError};
+pub use host::*;
+pub use script::Wishes;
+
+use crate::diagnostic::Diagnostic;
+use crate::pki::{Authority, Certificate, Key};
+use crate::spec::{Host, KINDS, Spec};
+use crate::units::{self, Timestamp};
+
+const HOST_DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub now: Timestamp,
+    pub hosts: IndexMap<String, HostFacts>,
+    /// The hosts that could not be observed, and why.
+    pub unknown: IndexMap<String, Diagnostic>,
+    /// By cluster name.
+    pub clusters: BTreeMap<&'static str, ClusterFacts>,
+    pub local_ca: Option<LocalCa>,
+    /// Nothing was observed: every host is taken to be blank.
+    pub assumed: bool,
+}
+
+impl Facts {
+    pub fn assuming_blank_hosts(spec: &Spec) -> Result<Self, Diagnostic> {
+        let hosts = spec.hosts.iter().map(|host| (host.name.clone(), HostFacts::blank())).collect();
+        Ok(Self { now: units::now(), hosts, local_ca: LocalCa::of(spec)?, assumed: true, ..Self::default() })
+    }
+
+    /// `cp2: connection refused`, if that host could not be observed.
+    pub fn why_unknown(&self, host: &str) -> Option<String> {
+        self.unknown.get(host).map(|problem| format!("{host}: {}", problem.message))
+    }
+
+    /// The CA among `trusted` whose key is on the workstation or on a host.
+    pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
+        let local = self.local_ca.iter().flat_map(|ca| [Some(ca.authority.key.clone()), ca.previous_key.clone()]);
+        let held = spec.hosts.iter().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
+        local.chain(held).flatten().find_map(|key| Authority::find(trusted, &key))
+    }
+}
+
+/// The contents of `etcd_ca_dir`.
+#[derive(Clone, Debug)]
+pub struct LocalCa {
+    /// `ca.pem`: the CA, and its chain if it is an intermediate.
+    pub certificates: Vec<Certificate>,
+    pub authority: Authority,
+    /// `ca-previous-key.pem`, with which a rotation can cross-sign.
+    pub previous_key: Option<Key>,
+}
+
+impl LocalCa {
+    pub fn of(spec: &Spec) -> Result<Option<Self>, Diagnostic> {
+        spec.certificates.ca_dir.as_deref().filter(|_| spec.certificates.managed).map(Self::read).transpose()
+    }
+
+    fn read(folder: &Path) -> Result<Self, Diagnostic> {
+        let problem = |name: &str, what: String| {
+            Diagnostic::new(format!("{}: {what}", folder.join(name).display()))
+                .hint("etcd_ca_dir must hold ca.pem and its unencrypted key, ca-key.pem")
+        };
+        let text = |name: &str| {
+            let bytes = std::fs::read(folder.join(name)).map_err(|error| problem(name, error.to_string()))?;
+            crate::inventory::decode_text(&bytes).map_err(|error| problem(name, error.message))
+        };
+        let key = |name: &str| Key::parse(&text(name)?).ok_or_else(|| problem(name, "no usable private key".into()));
+        let certificates = Certificate::parse_all(&text("ca.pem")?);
+        let authority = Authority::find(&certificates, &key("ca-key.pem")?)
+            .ok_or_else(|| problem("ca.pem", "no CA certificate here belongs to ca-key.pem".into()))?;
+        let previous = "ca-previous-key.pem";
+        let previous_key = folder.join(previous).exists().then(|| key(previous)).transpose()?;
+        Ok(Self { certificates, authority, previous_key })
+    }
+}
+
+/// Reads every host in one round trip each, then asks every member.
+pub async fn observe(fleet: &Fleet, spec: &Spec, wishes: &BTreeMap<String, Wishes>) -> Result<Facts, Diagnostic> {
+    let mut facts = Facts { now: units::now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
+    let replies = join_all(spec.hosts.iter().map(|host| observe_host(fleet, spec, host, wishes.get(&host.name)))).await;
+    for (host, reply) in spec.hosts.iter().zip(replies) {
+        match reply {
+            Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
+            Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
+        }
+    }
+    fleet.learn_access(spec, &facts);
+    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe(fleet, kind))).await;
+    facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
+    Ok(facts)
+}
+
+async fn observe_host(
+    fleet: &Fleet,
+    spec: &Spec,
+    host: &Host,
+    wishes: Option<&Wishes>,
+) -> Result<HostFacts, Diagnostic> {
+    let script = script::write(spec, host, wishes.unwrap_or(&Wishes::default()));
+    let asked = units::now();
+    let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
+    reply::read(&reply, asked..=units::now())
+}

@@ -1,0 +1,13 @@
+//! A Linux host: its paths, its file formats, and the shell scripts that change it.
+//!
+//! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
+
+pub mod backup;
+pub mod edit;
+pub mod env_file;
+pub mod paths;
+pub mod quote;
+pub mod record;
+pub mod script;
+pub mod service;
+pub mod wal;

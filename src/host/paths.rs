@@ -1,0 +1,152 @@
+//! Where things are on a host. Most follow Kubespray, so that what users built around it keeps working.
+
+use crate::spec::{Host, Kind, Layout, Member};
+use crate::version::Version;
+
+pub const STATE_DIR: &str = "/var/lib/etcdform";
+pub const RECORD: &str = "/var/lib/etcdform/record.json";
+/// Gone after a reboot: the lock, bootstrap settings, and what each process started with.
+pub const RUN_DIR: &str = "/run/etcdform";
+pub const UNIT_DIR: &str = "/etc/systemd/system";
+pub const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+pub const TOOLS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
+
+/// Where Kubespray may have added the CA to the system's trust store.
+pub const SYSTEM_TRUST: [&str; 5] = [
+    "/usr/local/share/ca-certificates/etcd-ca.crt",
+    "/etc/pki/ca-trust/source/anchors/etcd-ca.crt",
+    "/etc/pki/trust/anchors/etcd-ca.pem",
+    "/etc/ssl/certs/etcd-ca.pem",
+    "/usr/share/ca-certs/etcd-ca.pem",
+];
+
+/// Where Kubespray hard-links the CA, the node certificate and its key for a network plugin.
+pub const PLUGIN_DIRS: [&str; 2] = ["/etc/calico/certs", "/etc/cilium/certs"];
+pub const PLUGIN_FILES: [&str; 3] = ["ca_cert.crt", "cert.crt", "key.pem"];
+
+/// What a leaf certificate is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Member,
+    Admin,
+    Node,
+}
+
+impl Role {
+    pub const ALL: [Self; 3] = [Self::Member, Self::Admin, Self::Node];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Member => "member",
+            Self::Admin => "admin",
+            Self::Node => "node",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Host {
+    /// The leaf certificates that this host gets.
+    pub fn roles(&self) -> impl Iterator<Item = Role> {
+        Role::ALL.into_iter().filter(|role| if *role == Role::Node { self.is_client } else { self.is_member })
+    }
+}
+
+impl Layout {
+    fn pair(&self, stem: &str) -> Pair {
+        Pair { certificate: format!("{}/{stem}.pem", self.cert_dir), key: format!("{}/{stem}-key.pem", self.cert_dir) }
+    }
+
+    pub fn ca(&self) -> Pair {
+        self.pair("ca")
+    }
+
+    /// The CA that an unfinished rotation is moving to.
+    pub fn next_ca(&self) -> Pair {
+        self.pair("ca-next")
+    }
+
+    pub fn leaf(&self, role: Role, host: &str) -> Pair {
+        self.pair(&format!("{}-{host}", role.name()))
+    }
+
+    pub fn releases_dir(&self) -> String {
+        format!("{}/etcd-releases", self.bin_dir)
+    }
+
+    pub fn release_dir(&self, version: Version) -> String {
+        format!("{}/{version}", self.releases_dir())
+    }
+
+    pub fn tool(&self, version: Version, tool: &str) -> String {
+        format!("{}/{tool}", self.release_dir(version))
+    }
+
+    pub fn backup_dir(&self) -> String {
+        format!("{}/etcdform", self.backup_prefix)
+    }
+}
+
+impl Kind {
+    pub fn unit(&self) -> String {
+        format!("{}.service", self.name)
+    }
+
+    pub fn unit_file(&self) -> String {
+        format!("{UNIT_DIR}/{}", self.unit())
+    }
+
+    pub fn env_file(&self) -> String {
+        format!("/etc/{}.env", self.name)
+    }
+
+    /// The membership that a blank member starts from. It is not kept, so a wiped member cannot rejoin by itself.
+    pub fn bootstrap_file(&self) -> String {
+        format!("{RUN_DIR}/{}.bootstrap", self.name)
+    }
+
+    pub fn started_file(&self) -> String {
+        format!("{RUN_DIR}/{}.started", self.name)
+    }
+}
+
+/// The copy of a unit or env file that is kept while a restart is under way.
+pub fn previous(path: &str) -> String {
+    format!("{STATE_DIR}/{}.previous", file_name(path))
+}
+
+/// Where a member keeps its data.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub data_dir: String,
+    /// `ETCD_WAL_DIR`, for a log on a disk of its own.
+    pub separate_wal: Option<String>,
+}
+
+impl Storage {
+    pub fn of(member: &Member) -> Self {
+        let wal = member.settings.extra.get("ETCD_WAL_DIR").filter(|dir| dir.starts_with('/'));
+        Self { data_dir: member.data_dir.clone(), separate_wal: wal.map(|dir| dir.trim_end_matches('/').to_owned()) }
+    }
+
+    pub fn member_dir(&self) -> String {
+        format!("{}/member", self.data_dir)
+    }
+
+    pub fn wal_dir(&self) -> String {
+        self.separate_wal.clone().unwrap_or_else(|| format!("{}/wal", self.member_dir()))
+    }
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map(|(parent, _)| parent).filter(|parent| !parent.is_empty()).unwrap_or("/")
+}

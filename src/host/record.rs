@@ -1,0 +1,209 @@
+//! What a host remembers because it cannot be observed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::diagnostic::Diagnostic;
+use crate::etcd::Id;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    /// Tells this site's backups from another's.
+    pub installation: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub clusters: BTreeMap<String, ClusterRecord>,
+    /// SHA-256 fingerprints, so that a host which missed a rotation is brought along.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retired_cas: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub operation: Option<Operation>,
+    /// The endpoints that the reload command last ran for. Cleared when a TLS file changes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reloaded_for: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterRecord {
+    #[serde(skip_serializing_if = "is_default")]
+    pub id: Option<Id>,
+    /// Clusters that a restore or a new founding replaced.
+    #[serde(skip_serializing_if = "is_default")]
+    pub superseded: BTreeSet<Id>,
+    /// Members that a recovery removed without their knowing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub evicted: BTreeSet<Id>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub founding: Option<Founding>,
+    /// By host, to find a member whose host is down or has left the inventory.
+    #[serde(skip_serializing_if = "is_default")]
+    pub members: BTreeMap<String, Whereabouts>,
+    /// Hosts whose members were removed, which tells a repeated removal from a mistyped name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub removed: BTreeSet<String>,
+    /// This host's member was stopped on purpose.
+    #[serde(skip_serializing_if = "is_default")]
+    pub held: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Founding {
+    pub token: String,
+    pub founders: Vec<Founder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Founder {
+    pub host: String,
+    pub name: String,
+    pub peer_url: String,
+}
+
+impl Founding {
+    pub fn cluster_id(&self) -> Id {
+        Id::of_cluster(self.founders.iter().map(|founder| founder.peer_url.as_str()), &self.token)
+    }
+
+    /// The value of `--initial-cluster`.
+    pub fn initial_cluster(&self) -> String {
+        self.founders
+            .iter()
+            .map(|founder| format!("{}={}", founder.name, founder.peer_url))
+            .collect::<Vec<_>>()
+            .join(",")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub name: String,
+    pub peer_url: String,
+    pub ssh_host: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ssh_port: Option<u16>,
+}
+
+/// Work that was begun and that only its own command can finish.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Operation {
+    RotateCa(Rotation),
+}
+
+impl Operation {
+    /// The command line that finishes it.
+    pub fn command(&self) -> String {
+        match self {
+            Self::RotateCa(_) => "etcdform certs rotate --ca".into(),
+        }
+    }
+
+    /// Where hosts disagree after an interruption, the one that got furthest is right.
+    pub fn progress(&self) -> u8 {
+        match self {
+            Self::RotateCa(rotation) => rotation.stage as u8,
+        }
+    }
+
+    /// Whether a host that was away has kept an operation that the others have long moved past.
+    pub fn is_outdated(&self, retired_cas: &BTreeSet<String>) -> bool {
+        match self {
+            Self::RotateCa(rotation) => retired_cas.contains(&rotation.to),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rotation {
+    /// The new CA's SHA-256 fingerprint.
+    pub to: String,
+    /// In PEM, what follows each new leaf: the cross-certificate, where the old key was at hand.
+    pub chain: String,
+    pub stage: RotationStage,
+}
+
+/// Each stage is recorded once everything before it is complete on every host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RotationStage {
+    Trusting,
+    AwaitingTrust,
+    Reissuing,
+    Dropping,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Record {
+    pub fn new(installation: &str) -> Self {
+        Self {
+            format: FORMAT,
+            installation: installation.to_owned(),
+            clusters: BTreeMap::new(),
+            retired_cas: BTreeSet::new(),
+            operation: None,
+            reloaded_for: None,
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, Diagnostic> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let path = super::paths::RECORD;
+        let damaged = |problem: String| {
+            Diagnostic::new(format!("{path} is damaged: {problem}")).hint("move it away; `apply` writes it again")
+        };
+        let header: Header = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
+        if header.format > FORMAT {
+            return Err(Diagnostic::new(format!("{path} is in format {}, from a newer etcdform", header.format))
+                .hint("upgrade etcdform on this workstation"));
+        }
+        let record: Self = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
+        // The ID becomes part of file names.
+        if record.installation.is_empty() || !record.installation.chars().all(|c| c.is_ascii_hexdigit()) {
+            return Err(damaged("the installation's ID is not hex".into()));
+        }
+        Ok(record)
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
+    }
+
+    pub fn cluster(&mut self, name: &str) -> &mut ClusterRecord {
+        self.clusters.entry(name.to_owned()).or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_one_reads_and_writes_back_whole() {
+        let stored = serde_json::json!({
+            "format": 1, "installation": "0badc0de", "retired_cas": ["aa"], "reloaded_for": "https://a:2379",
+            "clusters": {"etcd": {
+                "id": "ff", "superseded": ["1"], "evicted": ["2"], "removed": ["b"], "held": true,
+                "founding": {"token": "t", "founders": [{"host": "a", "name": "etcd1", "peer_url": "https://a:2380"}]},
+                "members": {"a": {"name": "etcd1", "peer_url": "https://a:2380", "ssh_host": "a", "ssh_port": 22}}}},
+            "operation": {"command": "rotate-ca", "to": "bb", "chain": "", "stage": "awaiting-trust"}});
+        let written = Record::parse(&stored.to_string()).unwrap().to_json();
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&written).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_newer_or_damaged_record_is_not_taken_for_none() {
+        assert!(Record::parse(r#"{"format": 2}"#).unwrap_err().message.contains("newer etcdform"));
+        assert!(Record::parse(r#"{"format": 1, "instal"#).unwrap_err().message.contains("damaged"));
+        assert!(Record::parse(r#"{"format": 1, "installation": "../x"}"#).is_err());
+    }
+}

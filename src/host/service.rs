@@ -1,0 +1,124 @@
+//! Scripts that start, stop and ask about a member's unit.
+
+use super::paths::RUN_DIR;
+use super::quote::{env_value, shell};
+use crate::spec::Kind;
+
+/// Stops a member and returns when its process is gone.
+///
+/// After SIGTERM etcd waits many seconds for watches, which never end. Closing its client sockets
+/// lets it finish at once and sends the watchers to another member. Without `ss` it just takes longer.
+pub fn stop(kind: &Kind, client_addresses: &[(String, u16)]) -> String {
+    let unit = kind.unit();
+    let sockets = client_addresses.iter().map(|(address, port)| match address.as_str() {
+        "0.0.0.0" | "::" => format!("sport = :{port}"),
+        _ if address.contains(':') => format!("src [{address}]:{port}"),
+        _ => format!("src {address}:{port}"),
+    });
+    let filter = sockets.collect::<Vec<_>>().join(" or ");
+    if filter.is_empty() {
+        return format!("systemctl stop {unit}\n");
+    }
+    format!(
+        r#"pid=$(systemctl show -p MainPID --value {unit})
+systemctl stop --no-block {unit}
+tries=100
+while [ "$pid" != 0 ] && [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
+  ss -tK state established {} >/dev/null 2>&1 || break
+  tries=$((tries - 1))
+done
+systemctl stop {unit}
+"#,
+        shell(&format!("( {filter} )"))
+    )
+}
+
+/// Does not wait: a unit of `Type=notify` is not started until it has a quorum.
+pub fn start(kind: &Kind) -> String {
+    format!("systemctl reset-failed {0} 2>/dev/null || :\nsystemctl start --no-block {0}\n", kind.unit())
+}
+
+/// The settings that only a member without data reads.
+pub struct Bootstrap<'a> {
+    pub initial_cluster: &'a str,
+    /// Set for a founder. A joiner learns the cluster's ID from its members.
+    pub token: Option<&'a str>,
+}
+
+impl Bootstrap<'_> {
+    pub fn write(&self, kind: &Kind) -> String {
+        let mut text = format!("ETCD_INITIAL_CLUSTER={}\n", env_value(self.initial_cluster));
+        if let Some(token) = self.token {
+            text += &format!("ETCD_INITIAL_CLUSTER_STATE=new\nETCD_INITIAL_CLUSTER_TOKEN={}\n", env_value(token));
+        }
+        format!("mkdir -p {RUN_DIR}; printf %s {} >{}\n", shell(&text), kind.bootstrap_file())
+    }
+}
+
+pub fn forget_bootstrap(kind: &Kind) -> String {
+    format!("rm -f {}\n", kind.bootstrap_file())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Has a process, or is about to.
+    Running,
+    /// Stopped, failed, or waiting to be started again after a crash.
+    Down,
+}
+
+impl State {
+    pub fn query(kind: &Kind) -> String {
+        format!("systemctl show -p SubState -p Job {}\n", kind.unit())
+    }
+
+    pub fn parse(reply: &str) -> Self {
+        let property = |name| reply.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let queued = !matches!(property("Job="), "" | "0");
+        match property("SubState=") {
+            "auto-restart" | "auto-restart-queued" => Self::Down,
+            "dead" | "failed" | "dead-before-auto-restart" | "failed-before-auto-restart" if !queued => Self::Down,
+            _ => Self::Running,
+        }
+    }
+}
+
+/// The end of the log of the unit's latest start.
+pub fn journal(kind: &Kind) -> String {
+    format!(
+        r#"id=$(systemctl show -p InvocationID --value {0})
+journalctl --sync 2>/dev/null || :
+if [ -n "$id" ]; then set -- "_SYSTEMD_INVOCATION_ID=$id" + "INVOCATION_ID=$id"; else set -- -u {0}; fi
+journalctl -q --no-pager -o cat -n 200 "$@"
+"#,
+        kind.unit()
+    )
+}
+
+/// The lines of a journal that are most likely to say what went wrong.
+pub fn telling_lines(journal: &str) -> Vec<String> {
+    const LINES: usize = 12;
+    let routine = |line: &&str| line.starts_with(r#"{"level":"info""#) || line.starts_with(['\t', ' ']);
+    let mut lines: Vec<&str> = journal.lines().filter(|line| !routine(line)).collect();
+    if lines.is_empty() {
+        lines = journal.lines().collect();
+    }
+    // A panic's reason stands above its long stack trace.
+    let panic = lines.iter().position(|line| line.starts_with("panic:"));
+    let first = panic.unwrap_or(lines.len().saturating_sub(LINES));
+    let shorten = |line: &str| line.split(r#","stacktrace""#).next().unwrap_or(line).chars().take(400).collect();
+    lines.into_iter().skip(first).take(LINES).map(shorten).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queued_start_is_not_a_crash_and_an_odd_reply_is_not_down() {
+        assert_eq!(State::parse("SubState=dead\nJob=41\n"), State::Running);
+        assert_eq!(State::parse("SubState=dead\nJob=\n"), State::Down);
+        assert_eq!(State::parse("SubState=auto-restart\nJob=\n"), State::Down);
+        assert_eq!(State::parse(""), State::Running);
+    }
+}

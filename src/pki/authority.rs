@@ -1,0 +1,224 @@
+//! A CA with its key, and what it signs.
+
+use std::collections::BTreeSet;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
+    KeyUsagePurpose, SanType, SigningKey,
+};
+use x509_parser::extensions::ParsedExtension;
+
+use super::{Certificate, Credential, Key, Name};
+use crate::diagnostic::Diagnostic;
+use crate::digest;
+use crate::spec::KeyKind;
+use crate::units::{DAY, Timestamp, moment};
+
+/// A host whose clock runs behind must still accept a new certificate.
+const BACKDATE: i64 = DAY;
+/// The end of 9999, the last date that a certificate can hold.
+const END_OF_TIME: Timestamp = 253_402_300_799;
+
+#[derive(Clone, Debug)]
+pub struct Authority {
+    pub certificate: Certificate,
+    pub key: Key,
+    /// What follows each leaf in its file: intermediates, and cross-certificates from earlier CAs.
+    pub chain: Vec<Certificate>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub common_name: String,
+    pub names: BTreeSet<Name>,
+    pub serves: bool,
+    pub lifetime_days: u32,
+}
+
+impl Authority {
+    pub fn generate(kind: KeyKind, lifetime_days: u32, now: Timestamp) -> Result<Self, Diagnostic> {
+        let key = Key::generate(kind)?;
+        let mut params = ca_params(now, after(now, lifetime_days))?;
+        // Distinct subjects let every TLS library tell an old CA from its successor.
+        params.distinguished_name.push(DnType::OrganizationalUnitName, hex::encode(digest::random::<4>()?));
+        params.distinguished_name.push(DnType::CommonName, "etcd-ca");
+        let signed = params.self_signed(key.pair()).ok().and_then(|signed| Certificate::from_der(signed.der()));
+        Ok(Self { certificate: signed.ok_or(Diagnostic::new("cannot make a CA"))?, key, chain: Vec::new() })
+    }
+
+    /// The certificate in `trusted` that `key` belongs to. An intermediate CA brings its chain.
+    pub fn find(trusted: &[Certificate], key: &Key) -> Option<Self> {
+        let certificate = trusted.iter().find(|certificate| certificate.signs && certificate.matches(key))?;
+        let mut chain: Vec<Certificate> = Vec::new();
+        let mut link = Some(certificate);
+        while let Some(current) = link.filter(|link| !link.is_signed_by(link) && !chain.contains(link)) {
+            chain.push(current.clone());
+            link = trusted.iter().find(|issuer| current.is_signed_by(issuer));
+        }
+        Some(Self { certificate: certificate.clone(), key: key.clone(), chain })
+    }
+
+    /// Signs a leaf for `key`, and checks the result against both the CA and the key.
+    pub fn issue(&self, request: &Request, key: Key, now: Timestamp) -> Result<Credential, Diagnostic> {
+        let mut params = params(now, after(now, request.lifetime_days))?;
+        params.distinguished_name.push(DnType::CommonName, request.common_name.as_str());
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.extended_key_usages.extend(request.serves.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        for name in &request.names {
+            params.subject_alt_names.push(match name {
+                Name::Ip(address) => SanType::IpAddress(*address),
+                Name::Dns(name) => SanType::DnsName(
+                    name.as_str().try_into().map_err(|_| Diagnostic::new(format!("`{name}` is not a DNS name")))?,
+                ),
+            });
+        }
+        let leaf = self.sign(params, &key, None)?;
+        let chain = self.chain.iter().filter(|link| !link.has_expired(now)).cloned().collect();
+        Ok(Credential { leaf, chain, key })
+    }
+
+    /// Whether a cross-certificate from this CA would be accepted.
+    pub fn can_vouch(&self, now: Timestamp) -> bool {
+        !self.certificate.has_expired(now)
+            && std::iter::once(&self.certificate).chain(&self.chain).all(|certificate| !certificate.limits_depth)
+    }
+
+    /// The chain that makes `successor`'s leaves valid for anyone who trusts this CA or one before it.
+    pub fn vouch_for(&self, successor: &Self, now: Timestamp) -> Result<Vec<Certificate>, Diagnostic> {
+        let mut params = ca_params(now, self.certificate.not_after.min(successor.certificate.not_after))?;
+        params.key_identifier_method = key_identifier(&successor.certificate);
+        params.use_authority_key_identifier_extension = true;
+        let cross = self.sign(params, &successor.key, Some(&successor.certificate))?;
+        Ok(std::iter::once(cross).chain(self.chain.iter().cloned()).collect())
+    }
+
+    fn sign(
+        &self,
+        params: CertificateParams,
+        key: &Key,
+        like: Option<&Certificate>,
+    ) -> Result<Certificate, Diagnostic> {
+        let mut own = CertificateParams::default();
+        own.key_identifier_method = key_identifier(&self.certificate);
+        params
+            .signed_by(key.pair(), &Issuer::new(own, self.key.pair()))
+            .ok()
+            .and_then(|draft| self.with_exact_names(draft.der(), like))
+            .filter(|signed| signed.is_signed_by(&self.certificate) && signed.matches(key))
+            .ok_or_else(|| Diagnostic::new(format!("cannot sign a certificate with {}", self.certificate.label())))
+    }
+
+    /// Puts the CA's subject into `draft` byte for byte and signs again. rcgen cannot spell a name
+    /// that repeats an attribute, such as `DC=com, DC=example`.
+    fn with_exact_names(&self, draft: &[u8], like: Option<&Certificate>) -> Option<Certificate> {
+        const ISSUER: usize = 3;
+        const SUBJECT: usize = 5;
+        let outer = fields(draft)?;
+        let mut body = fields(outer.first()?)?;
+        let (issuer, subject) = (self.certificate.x509()?, like.and_then(Certificate::x509));
+        *body.get_mut(ISSUER)? = issuer.subject().as_raw();
+        if let Some(subject) = &subject {
+            *body.get_mut(SUBJECT)? = subject.subject().as_raw();
+        }
+        let body = element(0x30, &body.concat());
+        let signature = element(0x03, &[&[0], self.key.pair().sign(&body).ok()?.as_slice()].concat());
+        Certificate::from_der(&element(0x30, &[body.as_slice(), outer.get(1)?, &signature].concat()))
+    }
+}
+
+fn after(now: Timestamp, days: u32) -> Timestamp {
+    now.saturating_add(i64::from(days) * DAY).min(END_OF_TIME)
+}
+
+fn params(now: Timestamp, not_after: Timestamp) -> Result<CertificateParams, Diagnostic> {
+    let mut serial = digest::random::<16>()?;
+    serial[0] = serial[0] & 0x7f | 0x40;
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.serial_number = Some(serial.to_vec().into());
+    params.not_before = moment(now - BACKDATE);
+    params.not_after = moment(not_after);
+    Ok(params)
+}
+
+fn ca_params(now: Timestamp, not_after: Timestamp) -> Result<CertificateParams, Diagnostic> {
+    let mut params = params(now, not_after)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign, KeyUsagePurpose::DigitalSignature];
+    Ok(params)
+}
+
+fn key_identifier(certificate: &Certificate) -> KeyIdMethod {
+    let stated = certificate.x509().and_then(|x509| {
+        x509.iter_extensions().find_map(|extension| match extension.parsed_extension() {
+            ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0.to_vec()),
+            _ => None,
+        })
+    });
+    stated.map_or(KeyIdMethod::Sha256, KeyIdMethod::PreSpecified)
+}
+
+/// The encoded elements of a DER sequence.
+fn fields(sequence: &[u8]) -> Option<Vec<&[u8]>> {
+    use x509_parser::asn1_rs::{Any, FromDer};
+    let mut rest = Any::from_der(sequence).ok()?.1.data;
+    let mut fields = Vec::new();
+    while !rest.is_empty() {
+        let (after, _) = Any::from_der(rest).ok()?;
+        fields.push(rest.get(..rest.len() - after.len())?);
+        rest = after;
+    }
+    Some(fields)
+}
+
+fn element(tag: u8, content: &[u8]) -> Vec<u8> {
+    let length: Vec<u8> = content.len().to_be_bytes().into_iter().skip_while(|byte| *byte == 0).collect();
+    let long_form = (content.len() > 127).then_some(0x80 | length.len() as u8);
+    [tag].into_iter().chain(long_form).chain(length).chain(content.iter().copied()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::slice::from_ref;
+
+    use super::*;
+
+    const NOW: Timestamp = 1_800_000_000;
+
+    fn authority(kind: KeyKind) -> Authority {
+        Authority::generate(kind, 100, NOW).unwrap()
+    }
+
+    fn leaf(authority: &Authority) -> Credential {
+        let names = ["cp1.example", "2001:db8::1"].map(Name::of).into();
+        let request = Request { common_name: "etcd-member-cp1".into(), names, serves: true, lifetime_days: 10 };
+        authority.issue(&request, Key::generate(KeyKind::EcdsaP256).unwrap(), NOW).unwrap()
+    }
+
+    #[test]
+    fn a_leaf_is_backdated_covers_its_names_and_survives_pem() {
+        let ca = authority(KeyKind::Rsa2048);
+        let issued = leaf(&ca);
+        let read = Credential::parse(&issued.certificates_pem(), issued.key.pem().expose()).unwrap();
+        assert!(read.leaf.is_signed_by(&ca.certificate));
+        assert_eq!((read.leaf.not_before, read.leaf.days_left(NOW)), (NOW - DAY, 10));
+        assert!(read.leaf.covers(&Name::of("CP1.example")) && read.leaf.covers(&Name::of("2001:db8:0::1")));
+        assert!(!read.leaf.covers(&Name::of("cp2.example")));
+        assert!(Credential::parse(&issued.certificates_pem(), ca.key.pem().expose()).is_none());
+    }
+
+    #[test]
+    fn cross_certificates_keep_leaves_valid_under_every_earlier_ca() {
+        let [first, mut second, mut third] = [(); 3].map(|()| authority(KeyKind::EcdsaP256));
+        second.chain = first.vouch_for(&second, NOW).unwrap();
+        third.chain = second.vouch_for(&third, NOW).unwrap();
+        let issued = leaf(&third);
+        for ca in [&first, &second, &third] {
+            assert!(issued.leaf.leads_to(&issued.chain, from_ref(&ca.certificate)));
+        }
+        assert!(!leaf(&first).leaf.leads_to(&[], from_ref(&third.certificate)));
+    }
+}

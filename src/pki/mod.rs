@@ -1,0 +1,34 @@
+//! Certificates and keys, in memory.
+
+mod authority;
+mod certificate;
+mod key;
+
+pub use authority::{Authority, Request};
+pub use certificate::{Certificate, Name, bundle};
+pub use key::Key;
+
+/// A leaf, the certificates that lead from it towards a CA, and its key.
+#[derive(Clone, Debug)]
+pub struct Credential {
+    pub leaf: Certificate,
+    pub chain: Vec<Certificate>,
+    pub key: Key,
+}
+
+impl Credential {
+    /// `None` unless both texts can be read and belong together.
+    pub fn parse(certificates: &str, key: &str) -> Option<Self> {
+        let mut certificates = Certificate::parse_all(certificates).into_iter();
+        let (leaf, key) = (certificates.next()?, Key::parse(key)?);
+        leaf.matches(&key).then(|| Self { leaf, chain: certificates.collect(), key })
+    }
+
+    pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        std::iter::once(&self.leaf).chain(&self.chain)
+    }
+
+    pub fn certificates_pem(&self) -> String {
+        bundle(self.certificates())
+    }
+}

@@ -1,0 +1,256 @@
+//! Which leaf certificates a host should have, and whether those it has will do.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::trust::Trust;
+use crate::digest::sha256;
+use crate::facts::HostFacts;
+use crate::host::edit::Permissions;
+use crate::host::env_file;
+use crate::host::paths::{Pair, Role};
+use crate::pki::{Credential, Name, Request};
+use crate::plan::draft::Draft;
+use crate::plan::files::Files;
+use crate::plan::survey::Survey;
+use crate::plan::{Issue, KeySource, Reason, Refusal};
+use crate::spec::{Host, Identity, KINDS, Spec};
+use crate::units::{count, list};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Renewal {
+    AsNeeded,
+    /// As needed, but never with the old key.
+    NewKeys,
+    /// Every leaf that is still the one that this run first saw.
+    Everything,
+}
+
+#[derive(Clone)]
+pub enum Leaf {
+    Kept { pair: Pair, key_permissions: Permissions },
+    Issued { issue: Issue, why: String, was_usable: bool },
+}
+
+impl Leaf {
+    pub fn replaced_files(&self) -> Vec<String> {
+        match self {
+            Self::Kept { .. } => Vec::new(),
+            Self::Issued { issue: Issue { pair, key: KeySource::Kept(_), .. }, .. } => vec![pair.certificate.clone()],
+            Self::Issued { issue: Issue { pair, .. }, .. } => vec![pair.certificate.clone(), pair.key.clone()],
+        }
+    }
+
+    pub fn heals_member(&self) -> bool {
+        matches!(self, Self::Issued { issue: Issue { role: Role::Member, .. }, was_usable: false, .. })
+    }
+
+    pub fn install(self, files: &mut Files<'_>, public: &Permissions) {
+        match self {
+            Self::Issued { issue, why, .. } => files.issue(issue, why),
+            Self::Kept { pair, key_permissions } => {
+                files.permissions(&pair.certificate, public.clone());
+                files.permissions(&pair.key, key_permissions);
+            }
+        }
+    }
+}
+
+pub fn decide(draft: &Draft<'_>, host: &Host, trust: &Trust, renewal: Renewal) -> Result<Vec<Leaf>, Refusal> {
+    host.roles().map(|role| decide_one(draft, host, role, trust, renewal)).collect()
+}
+
+fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal: Renewal) -> Result<Leaf, Refusal> {
+    let (spec, now, facts) = (draft.given.spec, draft.given.facts.now, draft.host(&host.name)?);
+    let (pair, policy) = (host.layout.leaf(role, &host.name), &spec.certificates);
+    let key_permissions = key_permissions(host, role, facts);
+    let held = facts.credential(&pair);
+    let required = required_names(spec, &draft.survey, host, role);
+    let common_name = match &policy.identity {
+        Identity::CommonName(user) if role == Role::Admin => Some(user),
+        _ => None,
+    };
+    let first_seen = draft.given.baseline.hosts.get(&host.name).and_then(|facts| facts.text(&pair.certificate));
+    let why = match &held {
+        _ if facts.is_planned(&pair.certificate) => None,
+        None if facts.has(&pair.certificate) => Some("it cannot be read, or its key is missing or another".to_owned()),
+        None => Some("missing".to_owned()),
+        Some(_) if renewal == Renewal::Everything && first_seen == facts.text(&pair.certificate) => {
+            Some("rotation".to_owned())
+        }
+        Some(held) if common_name.is_some_and(|name| *name != held.leaf.common_name) => {
+            Some("etcd_auth_user changed".to_owned())
+        }
+        Some(held) => fault(held, role, &required, trust, now, policy.renew_before_days),
+    };
+    let Some(why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
+
+    let cannot = |what: &str, hint: &str| {
+        Reason::Certificates
+            .refuse(format!("{} on {} must be issued, but {what}", pair.certificate, host.name))
+            .detail(&why)
+            .hint(hint)
+    };
+    let authority = trust.signer.clone().ok_or_else(|| {
+        cannot(
+            "the CA's key is not at hand",
+            "set etcd_ca_dir to a folder that has it, or run `etcdform certs rotate --ca`",
+        )
+    })?;
+    if authority.certificate.has_expired(now) {
+        return Err(cannot("the CA has expired", "run `etcdform certs rotate --ca --allow-downtime`"));
+    }
+    // Where etcd's own authentication is on, the common name is a user name, so a leaf keeps the one it has.
+    let in_use = facts
+        .certificates(&pair.certificate)
+        .into_iter()
+        .next()
+        .filter(|leaf| trust.recognises(leaf))
+        .map(|leaf| leaf.common_name);
+    let usual = || format!("etcd-{}-{}", role.name(), host.name).chars().take(64).collect();
+    let request = Request {
+        common_name: common_name.cloned().or(in_use.filter(|name| !name.is_empty())).unwrap_or_else(usual),
+        names: required
+            .into_iter()
+            .chain(incidental_names(&draft.survey, host, facts).into_iter().filter(|_| role == Role::Member))
+            .collect(),
+        serves: role == Role::Member,
+        lifetime_days: policy.lifetime_days,
+    };
+    let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
+    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file());
+    let kept = held.filter(|held| {
+        renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
+    });
+    let issue = Issue {
+        role,
+        authority,
+        request,
+        key: kept.map_or(KeySource::New(policy.key), |held| KeySource::Kept(held.key)),
+        certificate_permissions: Permissions::new("root", &host.layout.cert_group, 0o644),
+        key_permissions,
+        pair,
+    };
+    Ok(Leaf::Issued { issue, why, was_usable })
+}
+
+pub fn fault(
+    held: &Credential,
+    role: Role,
+    required: &BTreeSet<Name>,
+    trust: &Trust,
+    now: i64,
+    renew_before_days: u32,
+) -> Option<String> {
+    let leaf = &held.leaf;
+    let missing: Vec<String> = required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string).collect();
+    if !trust.issuers.iter().any(|ca| leaf.is_signed_by(ca)) {
+        Some("it is from another CA".to_owned())
+    } else if leaf.has_expired(now) {
+        Some("it has expired".to_owned())
+    } else if leaf.days_left(now) < i64::from(renew_before_days) {
+        Some(format!("it expires in {}", count(usize::try_from(leaf.days_left(now)).unwrap_or(0), "day")))
+    } else if !missing.is_empty() {
+        Some(format!("it lacks {}", list(missing)))
+    } else {
+        (!leaf.authenticates || role == Role::Member && !leaf.serves).then(|| "it is not valid for its use".to_owned())
+    }
+}
+
+/// A member's key is read again at every handshake, so it keeps its owner while a running member depends on that.
+pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permissions {
+    let layout = &host.layout;
+    let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
+    let locked_out = KINDS.iter().any(|kind| {
+        let (service, unit) = (facts.service(kind), facts.text(&kind.unit_file()).unwrap_or_default());
+        let Some(process) = service.process else { return false };
+        let in_group = unit.lines().any(|line| line.strip_prefix("SupplementaryGroups=") == Some(&layout.cert_group))
+            && process.started_with.is_some_and(|started| started.unit == sha256(unit));
+        !in_group && service.user.is_some_and(|user| user != "root" && user != layout.owner)
+    });
+    let in_place = facts.files.get(&layout.leaf(role, &host.name).key).filter(|_| role == Role::Member && locked_out);
+    in_place.map_or(wanted, |key| key.permissions())
+}
+
+/// The names without which a leaf is reissued. Only a member's own count, so growth reissues nothing.
+pub fn required_names(spec: &Spec, survey: &Survey, host: &Host, role: Role) -> BTreeSet<Name> {
+    if role != Role::Member {
+        return BTreeSet::new();
+    }
+    let mut names: Vec<String> = vec!["localhost".into(), "127.0.0.1".into()];
+    names.extend(spec.certificates.alt_names.iter().cloned());
+    names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
+    for addresses in survey.clusters.iter().filter_map(|view| view.seat(&host.name)).map(|seat| &seat.addresses) {
+        names.push(addresses.listen.clone());
+        names.extend(
+            [&addresses.peer_url, &addresses.client_url]
+                .into_iter()
+                .filter_map(|url| env_file::address(url))
+                .map(|(name, _)| name),
+        );
+    }
+    names
+        .iter()
+        .map(|name| Name::of(name))
+        .filter(|name| !matches!(name, Name::Ip(address) if address.is_unspecified()))
+        .collect()
+}
+
+/// Names that a new member certificate also gets. Peers check it against the address that a connection
+/// comes from, which routing chooses, and until its restart the member is still known by its old addresses.
+fn incidental_names(survey: &Survey, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
+    const PER_INTERFACE: usize = 16;
+    let network = &facts.network;
+    let mut addresses: Vec<IpAddr> = host.addresses.clone();
+    addresses.extend(
+        [network.default_ipv4, network.default_ipv6, Some(std::net::Ipv6Addr::LOCALHOST.into())].into_iter().flatten(),
+    );
+    let mut names: Vec<String> =
+        [&host.name, &network.hostname].into_iter().filter(|name| is_dns_name(name)).cloned().collect();
+    for view in &survey.clusters {
+        for seat in &view.seats {
+            let peer = env_file::address(&seat.addresses.peer_url).and_then(|(address, _)| address.parse().ok());
+            let own = network.addresses.iter().map(|(_, address)| *address);
+            addresses.extend(
+                peer.and_then(|peer| {
+                    own.rev().filter_map(|own| Some((shared_bits(own, peer)?, own))).max_by_key(|(bits, _)| *bits)
+                })
+                .map(|(_, own)| own),
+            );
+        }
+        let listen = view.seat(&host.name).map(|seat| &seat.addresses.listen);
+        let interface = network
+            .addresses
+            .iter()
+            .find(|(_, address)| Some(&address.to_string()) == listen)
+            .map(|(interface, _)| interface);
+        addresses.extend(
+            network
+                .addresses
+                .iter()
+                .filter(|(other, _)| Some(other) == interface)
+                .take(PER_INTERFACE)
+                .map(|(_, address)| *address),
+        );
+        let settings = facts.environment(view.kind);
+        let urls = ["ETCD_LISTEN_PEER_URLS", "ETCD_INITIAL_ADVERTISE_PEER_URLS", "ETCD_ADVERTISE_CLIENT_URLS"]
+            .into_iter()
+            .filter_map(|name| settings.get(name));
+        names.extend(
+            urls.flat_map(|urls| env_file::addresses(urls)).map(|(name, _)| name).filter(|name| name.is_ascii()),
+        );
+    }
+    names.iter().map(|name| Name::of(name)).chain(addresses.into_iter().map(Name::Ip)).collect()
+}
+
+fn is_dns_name(name: &str) -> bool {
+    name.split('.').all(|label| !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'))
+}
+
+fn shared_bits(a: IpAddr, b: IpAddr) -> Option<u32> {
+    match (a, b) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => Some((a.to_bits() ^ b.to_bits()).leading_zeros()),
+        (IpAddr::V6(a), IpAddr::V6(b)) => Some((a.to_bits() ^ b.to_bits()).leading_zeros()),
+        _ => None,
+    }
+}

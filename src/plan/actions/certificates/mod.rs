@@ -1,0 +1,150 @@
+//! The CA and the leaf certificates on every host.
+
+mod copies;
+mod leaves;
+mod rotation;
+mod trust;
+
+pub use rotation::rotate_ca;
+
+use self::leaves::Renewal;
+use self::trust::Trust;
+use crate::host::edit::{Content, Permissions};
+use crate::host::paths::Role;
+use crate::plan::draft::Draft;
+use crate::plan::survey::Pulse;
+use crate::plan::{ClusterOp, Reason, Refusal, health};
+use crate::secret::Secret;
+use crate::spec::Host;
+
+/// Issues what is missing, about to expire, from the wrong issuer or short of an address.
+pub fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    draft.clusters()?;
+    if draft.given.spec.certificates.managed {
+        let trust = Trust::establish(draft, trust::NewCa::IfFounding)?;
+        install(draft, &trust, Renewal::AsNeeded)?;
+    }
+    Ok(())
+}
+
+/// `certs rotate`. It needs no etcd API, so it also works when everything has expired.
+pub fn rotate(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    require_managed(draft)?;
+    draft.require_no_operation(|_| false)?;
+    let trust = Trust::establish(draft, trust::NewCa::Never)?;
+    install(draft, &trust, Renewal::Everything)?;
+    check_served(draft, &trust)
+}
+
+fn require_managed(draft: &Draft<'_>) -> Result<(), Refusal> {
+    if draft.given.spec.certificates.managed {
+        return Ok(());
+    }
+    Err(Reason::Usage
+        .refuse("with cert_management: none, etcdform never writes certificates")
+        .hint("replace the files yourself; `etcdform apply` then restarts the members if the CA changed"))
+}
+
+/// Members first, so that no client holds a CA whose key exists nowhere.
+fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(), Refusal> {
+    let (members, clients): (Vec<&Host>, Vec<&Host>) =
+        draft.reachable_hosts().into_iter().partition(|host| host.is_member);
+    for hosts in [members, clients] {
+        for host in hosts {
+            install_on(draft, host, trust, renewal)?;
+        }
+        draft.flush();
+    }
+    copies::report_foreign_keys(draft);
+    let policy = &draft.given.spec.certificates;
+    if let Some(warning) =
+        trust.signer.as_ref().and_then(|signer| health::ca_expiry(&signer.certificate, policy, draft.given.facts.now))
+    {
+        draft.warn(warning);
+    }
+    Ok(())
+}
+
+fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewal) -> Result<(), Refusal> {
+    let (layout, given) = (&host.layout, draft.given);
+    let before = draft.host(&host.name)?.clone();
+    let leaves = leaves::decide(draft, host, trust, renewal)?;
+    let public = Permissions::new("root", &layout.cert_group, 0o644);
+    let mut unknown_links = Vec::new();
+    draft.edit(&host.name, |files| {
+        if host.is_member {
+            files.user(&layout.owner);
+        }
+        files.group(&layout.cert_group);
+        files.dir(&layout.config_dir, Permissions::root(0o755));
+        files.dir(&layout.cert_dir, Permissions::root(0o755));
+        if files.facts.record.is_none() {
+            files.amend_record("the installation's ID", |_| {});
+        }
+        let bundle = trust.bundle_for(&before, host);
+        let mut replaced: Vec<String> = Vec::new();
+        replaced.extend((before.text(&layout.ca().certificate) != Some(&bundle)).then(|| layout.ca().certificate));
+        replaced.extend(leaves.iter().flat_map(leaves::Leaf::replaced_files));
+        unknown_links = copies::pin_unknown_links(files, host, &replaced);
+
+        let client_files = [layout.ca().certificate, layout.leaf(Role::Node, &host.name).certificate];
+        if host.client_reload_command.is_some() && client_files.iter().any(|path| replaced.contains(path)) {
+            files.amend_record("a reload is due", |record| record.reloaded_for = None);
+        }
+        match trust.key_for_members().filter(|_| host.is_member) {
+            Some(key) => files.file(&layout.ca().key, Content::Generated(key), Permissions::root(0o600)),
+            None => files.permissions(&layout.ca().key, Permissions::root(0o600)),
+        }
+        files.file(&layout.ca().certificate, Content::Generated(Secret::new(&bundle)), public.clone());
+        leaves.iter().cloned().for_each(|leaf| leaf.install(files, &public));
+        copies::refresh(files, given, host, &before, trust, &replaced);
+    });
+    for warning in unknown_links {
+        draft.warn(warning);
+    }
+    // A member that could not be asked for want of a valid certificate should answer once it has one.
+    if leaves.iter().any(leaves::Leaf::heals_member) && trust.is_already_trusted {
+        for view in &mut draft.survey.clusters {
+            let silent = view
+                .seats
+                .iter_mut()
+                .filter(|seat| seat.host.name == host.name && seat.pulse == Pulse::Silent && seat.is_established());
+            silent.for_each(|seat| seat.pulse = Pulse::Serving);
+        }
+    }
+    Ok(())
+}
+
+/// Gives keys the owner that had to wait for a restart. See `leaves::key_permissions`.
+pub fn settle_key_permissions(draft: &mut Draft<'_>) {
+    let spec = draft.given.spec;
+    for host in
+        spec.members().filter(|host| spec.certificates.managed && draft.concerns(&host.name)).collect::<Vec<_>>()
+    {
+        draft.edit(&host.name, |files| {
+            let permissions = leaves::key_permissions(host, Role::Member, files.facts);
+            if files.facts.users.contains(&permissions.owner) {
+                files.permissions(&host.layout.leaf(Role::Member, &host.name).key, permissions);
+            }
+        });
+    }
+}
+
+/// A fresh handshake with each running member whose certificate this plan replaces.
+fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
+    let Some(signer) = &trust.signer else { return Ok(()) };
+    for view in draft.survey.clusters.clone() {
+        // Without a quorum a member that was restarted completes no handshake at all.
+        for seat in view.seats.iter().filter(|seat| seat.is_established() && seat.pulse == Pulse::Serving) {
+            let (host, path) = (&seat.host.name, seat.host.layout.leaf(Role::Member, &seat.host.name).certificate);
+            if draft.host(host)?.text(&path).is_none() {
+                let replaced =
+                    draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
+                let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
+                draft.queue(host, view.change(host, "a fresh handshake must show the new certificate", op));
+            }
+        }
+    }
+    draft.flush();
+    Ok(())
+}

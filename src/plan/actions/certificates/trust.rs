@@ -1,0 +1,179 @@
+//! Which CA the hosts trust, and which signs.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::rotation::Course;
+use crate::facts::HostFacts;
+use crate::host::paths::Role;
+use crate::host::record::Operation;
+use crate::pki::{self, Authority, Certificate};
+use crate::plan::draft::Draft;
+use crate::plan::survey::{Disk, Life};
+use crate::plan::{Reason, Refusal};
+use crate::secret::Secret;
+use crate::spec::Host;
+use crate::units::list;
+
+pub struct Trust {
+    /// What `ca.pem` should hold.
+    pub bundle: Vec<Certificate>,
+    /// False while a rotation decides what each host's `ca.pem` holds. Only a missing one is then written.
+    pub enforces_bundle: bool,
+    pub signer: Option<Arc<Authority>>,
+    /// Whether members keep the signer's key as `ca-key.pem`.
+    pub shares_key: bool,
+    /// The CAs whose leaves may stay.
+    pub issuers: Vec<Certificate>,
+    /// Fingerprints of every CA that these hosts have had, to recognise copies of one.
+    pub known: Vec<String>,
+    /// Whether running members accept what the signer issues, without a restart.
+    pub is_already_trusted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NewCa {
+    Never,
+    IfFounding,
+}
+
+impl Trust {
+    pub fn establish(draft: &Draft<'_>, new_ca: NewCa) -> Result<Self, Refusal> {
+        let (spec, facts) = (draft.given.spec, draft.given.facts);
+        if let Some(Operation::RotateCa(rotation)) = &draft.survey.operation {
+            return Ok(Course::resume(draft, rotation)?.meanwhile());
+        }
+        let members_have_ca = spec
+            .members()
+            .any(|host| draft.hosts.get(&host.name).is_some_and(|facts| facts.has(&host.layout.ca().certificate)));
+        let starts_afresh = new_ca == NewCa::IfFounding && !members_have_ca && nothing_has_run(draft);
+        let trusted = if starts_afresh { None } else { agreed(draft)? };
+        let local = facts.local_ca.as_ref();
+        let (bundle, signer) = match (trusted, local) {
+            (Some(trusted), Some(local)) if !trusted.contains(&local.authority.certificate) => {
+                return Err(Reason::Certificates
+                    .refuse("the CA in etcd_ca_dir is not the one that the hosts trust")
+                    .detail(format!("etcd_ca_dir has {}", local.authority.certificate.label()))
+                    .details(trusted.iter().map(|ca| format!("the hosts have {}", ca.label())))
+                    .hint("to move the hosts to it, run `etcdform certs rotate --ca`"));
+            }
+            (Some(trusted), _) => {
+                let signer = facts.authority(spec, &trusted).or_else(|| planned_ca(draft, &trusted));
+                (trusted, signer)
+            }
+            (None, Some(local)) if starts_afresh => (local.certificates.clone(), Some(local.authority.clone())),
+            (None, None) if starts_afresh => {
+                draft.require_hosts(spec.members(), "making a CA")?;
+                let ca =
+                    draft.given.seed.spare_ca(spec, facts).map_err(|problem| Reason::Certificates.because(problem))?;
+                (vec![ca.certificate.clone()], Some(ca))
+            }
+            (None, _) => {
+                return Err(Reason::Certificates
+                    .refuse("no host has the CA")
+                    .hint("a new cluster gets one from `etcdform apply`, an existing one from `etcdform certs rotate --ca --allow-downtime`"));
+            }
+        };
+        Ok(Self {
+            known: bundle
+                .iter()
+                .map(Certificate::fingerprint)
+                .chain(draft.survey.retired_cas.iter().cloned())
+                .collect(),
+            issuers: bundle.clone(),
+            bundle,
+            enforces_bundle: true,
+            signer: signer.map(|signer| Arc::new(with_chain_in_use(draft, signer))),
+            shares_key: local.is_none(),
+            is_already_trusted: true,
+        })
+    }
+
+    /// A file that already holds the right certificates keeps its text, or members would restart for nothing.
+    pub fn bundle_for(&self, facts: &HostFacts, host: &Host) -> String {
+        let path = host.layout.ca().certificate;
+        let held = facts.certificates(&path);
+        let fits = !held.is_empty()
+            && (!self.enforces_bundle
+                || held.len() == self.bundle.len() && held.iter().all(|ca| self.bundle.contains(ca)));
+        facts.text(&path).filter(|_| fits).map_or_else(|| pki::bundle(&self.bundle), str::to_owned)
+    }
+
+    /// Whether a leaf comes from a CA that these hosts trust now.
+    pub fn recognises(&self, leaf: &Certificate) -> bool {
+        self.bundle.iter().any(|ca| leaf.is_signed_by(ca))
+    }
+
+    pub fn key_for_members(&self) -> Option<Secret> {
+        self.signer.as_ref().filter(|_| self.shares_key).map(|signer| signer.key.pem())
+    }
+}
+
+/// Whether every cluster is still to be founded, so that no one depends on a CA yet.
+fn nothing_has_run(draft: &Draft<'_>) -> bool {
+    draft
+        .survey
+        .clusters
+        .iter()
+        .all(|view| matches!(view.life, Life::Founding(_)) && view.seats.iter().all(|seat| seat.disk != Disk::Current))
+}
+
+/// A CA that an earlier task of this same plan has made.
+fn planned_ca(draft: &Draft<'_>, trusted: &[Certificate]) -> Option<Authority> {
+    draft
+        .given
+        .spec
+        .members()
+        .find_map(|host| Authority::find(trusted, &draft.hosts.get(&host.name)?.key(&host.layout.ca().key)?))
+}
+
+/// The CAs that every host with a `ca.pem` has, apart from retired ones.
+pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
+    let mut holders: IndexMap<Vec<String>, (Vec<Certificate>, Vec<&str>)> = IndexMap::new();
+    for host in &draft.given.spec.hosts {
+        let Some(facts) = draft.hosts.get(&host.name) else { continue };
+        let mut held = facts.certificates(&host.layout.ca().certificate);
+        let missed_a_rotation = held.iter().any(|ca| draft.survey.retired_cas.contains(&ca.fingerprint()));
+        let is_former = !host.is_member && !host.is_client && !crate::spec::KINDS.iter().any(|kind| facts.hosts(kind));
+        if held.is_empty() || missed_a_rotation || is_former {
+            continue;
+        }
+        held.dedup();
+        let mut fingerprints: Vec<String> = held.iter().map(Certificate::fingerprint).collect();
+        fingerprints.sort();
+        holders.entry(fingerprints).or_insert((held, Vec::new())).1.push(&host.name);
+    }
+    if holders.len() > 1 {
+        let lines = holders
+            .values()
+            .map(|(held, hosts)| format!("{}: {}", list(hosts), list(held.iter().map(Certificate::label))));
+        return Err(Reason::Certificates.refuse("the hosts disagree about the CA").details(lines).hint(
+            "check the inventory; then move ca.pem and ca-key.pem away on the hosts that have the wrong one, and apply",
+        ));
+    }
+    Ok(holders.into_values().next().map(|(held, _)| held))
+}
+
+/// Clients that were never restarted rely on the cross-certificates of earlier rotations, so new leaves keep them.
+pub fn with_chain_in_use(draft: &Draft<'_>, mut signer: Authority) -> Authority {
+    let files = draft.given.spec.members().filter_map(|host| {
+        Some(
+            draft
+                .given
+                .facts
+                .hosts
+                .get(&host.name)?
+                .certificates(&host.layout.leaf(Role::Member, &host.name).certificate),
+        )
+    });
+    for file in files {
+        if let Some((leaf, chain)) = file.split_first()
+            && chain.len() > signer.chain.len()
+            && leaf.is_signed_by(&signer.certificate)
+        {
+            signer.chain = chain.to_vec();
+        }
+    }
+    signer
+}

@@ -1,0 +1,51 @@
+//! What each playbook action needs changed. One file for each concern.
+
+mod certificates;
+mod check;
+mod clients;
+mod configure;
+mod found;
+mod hold;
+mod install;
+mod join;
+mod ports;
+mod record;
+mod remove;
+mod reset;
+mod roll;
+mod site;
+mod snapshot;
+
+use super::Refusal;
+use super::draft::Draft;
+use crate::playbook::{Action, Bound, Work};
+
+pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
+    let action = match &task.work {
+        Work::Site(jobs) => return site::plan(draft, &task.name, jobs),
+        Work::Action(action) => action,
+    };
+    match action {
+        Action::CheckHosts => check::hosts(draft),
+        Action::CreateUsers => install::users(draft),
+        Action::InstallRelease => install::releases(draft),
+        Action::IssueCertificates => certificates::issue(draft),
+        Action::Configure => configure::plan(draft),
+        Action::Found => found::plan(draft),
+        Action::StartStopped => roll::start_stopped(draft),
+        Action::PruneDead => remove::prune_dead(draft),
+        Action::Join => join::plan(draft),
+        Action::Roll => roll::changed(draft),
+        Action::ReloadClients => clients::reload(draft),
+        Action::Prune => remove::prune(draft),
+        Action::Record => record::outcome(draft),
+        Action::Restart => roll::everyone(draft),
+        Action::RotateCertificates => certificates::rotate(draft),
+        Action::RotateCa => certificates::rotate_ca(draft),
+        Action::RemoveMember => remove::subject(draft),
+        Action::DiscardMember => remove::discard(draft),
+        Action::StopMember => hold::stop(draft),
+        Action::StartMember => hold::start(draft),
+        Action::Reset => reset::plan(draft),
+    }
+}

@@ -1,0 +1,48 @@
+//! The check for firewalls that comes before any founding or join.
+
+use indexmap::IndexMap;
+
+use crate::host::env_file;
+use crate::plan::draft::Draft;
+use crate::plan::survey::{Disk, Pulse, Seat, View};
+use crate::plan::{Change, CheckPorts, Op, PeerPath};
+
+pub fn check(draft: &mut Draft<'_>, views: &[View]) {
+    let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();
+    for view in views {
+        let is_new = |seat: &&Seat| matches!(seat.disk, Disk::Blank | Disk::Superseded);
+        for newcomer in view.seats.iter().filter(is_new) {
+            let host = &newcomer.host.name;
+            let others = || view.seats.iter().filter(|other| other.host.name != *host && other.disk != Disk::Unknown);
+            if !draft.concerns(host)
+                || others().next().is_none()
+                || !draft.first_time(format!("ports {} {host}", view.kind.name))
+            {
+                continue;
+            }
+            let check = checks.entry(host.clone()).or_default();
+            let running =
+                draft.given.facts.hosts.get(host).is_some_and(|facts| facts.service(view.kind).process.is_some());
+            if !running {
+                check.listen.push((newcomer.addresses.listen.clone(), newcomer.addresses.peer_port));
+                check.paths.extend(others().filter_map(|other| path(other, newcomer, &newcomer.addresses.peer_url)));
+            }
+            let serving = others().filter(|other| other.pulse == Pulse::Serving);
+            check
+                .paths
+                .extend(serving.filter_map(|other| path(newcomer, other, other.peer.as_ref()?.peer_urls.first()?)));
+        }
+    }
+    draft.flush();
+    for (host, check) in checks.into_iter().filter(|(_, check)| !check.paths.is_empty()) {
+        let ports: std::collections::BTreeSet<String> =
+            check.paths.iter().map(|path| path.address.1.to_string()).collect();
+        let why = format!("{} must be open between members", crate::units::list(ports));
+        draft.queue(&host, Change { host: host.clone(), why, op: Op::CheckPorts(check) });
+    }
+    draft.flush();
+}
+
+fn path(from: &Seat, to: &Seat, peer_url: &str) -> Option<PeerPath> {
+    Some(PeerPath { from: from.host.name.clone(), to: to.host.name.clone(), address: env_file::address(peer_url)? })
+}

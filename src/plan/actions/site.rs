@@ -1,0 +1,87 @@
+//! A site's own `template`, `file` and `command` tasks.
+
+use crate::facts::{Entry, EntryKind};
+use crate::host::edit::{Content, Permissions};
+use crate::host::paths;
+use crate::host::quote::shell;
+use crate::plan::draft::Draft;
+use crate::plan::{Change, Command, Op, Reason, Refusal};
+use crate::playbook::Job;
+use crate::secret::Secret;
+
+pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, Job)]) -> Result<(), Refusal> {
+    for host in draft.given.spec.members() {
+        draft.reaches(&host.name);
+    }
+    for (host, job) in jobs {
+        if !draft.hosts.contains_key(host) {
+            continue;
+        }
+        if let Job::File { path, .. } | Job::Dir { path, .. } | Job::Link { path, .. } | Job::Absent(path) = job {
+            require_not_managed(draft, task, host, path, matches!(job, Job::Absent(_) | Job::Link { .. }))?;
+        }
+        match job {
+            Job::File { path, text, permissions } => draft.edit(host, |files| {
+                // A file that not everyone on the host may read is not shown in a diff either.
+                let content = if permissions.mode & 0o004 == 0 {
+                    Content::Private(Secret::new(text))
+                } else {
+                    Content::Text(text.clone())
+                };
+                files.dir_if_missing(paths::parent(path));
+                files.file(path, content, permissions.clone());
+            }),
+            Job::Dir { path, permissions } => draft.edit(host, |files| files.dir(path, permissions.clone())),
+            Job::Link { path, target } => draft.edit(host, |files| files.link(path, target)),
+            Job::Absent(path) => draft.edit(host, |files| files.delete(path, "not wanted")),
+            Job::Command { script, creates, unless } => {
+                command(draft, task, host, script, creates.as_ref(), unless.as_ref())?
+            }
+        }
+    }
+    draft.flush_with_width(draft.throttle().unwrap_or(usize::MAX));
+    Ok(())
+}
+
+fn command(
+    draft: &mut Draft<'_>,
+    task: &str,
+    host: &str,
+    script: &str,
+    creates: Option<&String>,
+    unless: Option<&String>,
+) -> Result<(), Refusal> {
+    let facts = draft.host(host)?;
+    if creates.is_some_and(|path| facts.has(path)) || unless.is_some_and(|check| facts.passed_checks.contains(check)) {
+        return Ok(());
+    }
+    let why = creates.map_or("its `unless` check fails".to_owned(), |path| format!("{path} is missing"));
+    let op =
+        Op::Command(Command { action: "run", target: task.to_owned(), script: format!("sh -c {}", shell(script)) });
+    draft.queue(host, Change { host: host.to_owned(), why, op });
+    draft.edit(host, |files| {
+        files
+            .facts
+            .files
+            .extend(creates.map(|path| (path.clone(), Entry::planned(EntryKind::File, &Permissions::root(0o644)))))
+    });
+    Ok(())
+}
+
+/// Data, units and settings change only through the guarded actions. `swallows` is set when all below `path` goes.
+fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, swallows: bool) -> Result<(), Refusal> {
+    let within = |inner: &str, outer: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
+    for seat in draft.survey.clusters.iter().filter_map(|view| view.seat(host)) {
+        let (storage, layout) = (seat.storage(), &seat.host.layout);
+        let mut managed = vec![storage.member_dir(), storage.wal_dir(), layout.releases_dir(), paths::STATE_DIR.into()];
+        managed.extend([seat.kind.env_file(), seat.kind.unit_file()]);
+        managed.extend(swallows.then(|| layout.ca().certificate));
+        if let Some(managed) = managed.iter().find(|managed| within(path, managed) || swallows && within(managed, path))
+        {
+            return Err(Reason::Usage
+                .refuse(format!("the task \"{task}\" would touch {managed} on {host}, which etcdform manages"))
+                .hint("change the inventory, or a template under --playbook-dir"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,273 @@
+//! The things that the engine can do.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::digest;
+use crate::etcd::Id;
+use crate::facts::{Address, Lineage};
+use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::paths::{Pair, Role, Storage};
+use crate::host::record::Founding;
+use crate::pki::{Authority, Certificate, Key, Request};
+use crate::spec::{KeyKind, Kind};
+use crate::version::{Arch, Version};
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// For a member whose host is not known, the member's name.
+    pub host: String,
+    pub why: String,
+    pub op: Op,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Edit(Edit),
+    Issue(Box<Issue>),
+    Release(Release),
+    CheckPorts(CheckPorts),
+    Command(Command),
+    Cluster(ClusterRef, Box<ClusterOp>),
+}
+
+/// The cluster that a change is meant for, and no other that may answer at its addresses.
+#[derive(Clone, Debug)]
+pub struct ClusterRef {
+    pub kind: &'static Kind,
+    pub lineage: Lineage,
+    /// The inventory's host for each member that has one.
+    pub hosts: BTreeMap<Id, String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ClusterOp {
+    Snapshot(Snapshot),
+    /// `blank` is false for a founder that an earlier run already gave its data.
+    Found {
+        launch: Launch,
+        founding: Founding,
+        blank: bool,
+    },
+    /// `blank` is false for a learner that an earlier run already started.
+    Join {
+        launch: Launch,
+        blank: bool,
+    },
+    Restart(Restart),
+    /// `edits` are made as the member stops, and keep it down.
+    Stop {
+        member: Id,
+        edits: Vec<Edit>,
+        allow_downtime: bool,
+    },
+    /// `stop` is false when the member's host cannot be reached.
+    Remove {
+        member: Id,
+        stop: bool,
+    },
+    /// A fresh handshake must show a certificate from `issuer` that is not `replaced`.
+    CheckServed {
+        issuer: Certificate,
+        replaced: Option<Certificate>,
+    },
+}
+
+/// A leaf certificate. It is signed, and its key drawn, only when the plan is carried out.
+#[derive(Clone, Debug)]
+pub struct Issue {
+    pub role: Role,
+    pub authority: Arc<Authority>,
+    pub request: Request,
+    pub key: KeySource,
+    pub pair: Pair,
+    pub certificate_permissions: Permissions,
+    pub key_permissions: Permissions,
+}
+
+#[derive(Clone, Debug)]
+pub enum KeySource {
+    /// Only the certificate's file changes, so no handshake can meet a mismatched pair.
+    Kept(Key),
+    New(KeyKind),
+}
+
+#[derive(Clone, Debug)]
+pub struct Release {
+    pub version: Version,
+    pub dir: String,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Archive {
+        arch: Arch,
+        host_has_gzip: bool,
+    },
+    /// The programs that an adopted member already runs.
+    Copies(Vec<String>),
+}
+
+/// Proves that a newcomer's peer ports can be reached, and that it reaches the others'.
+#[derive(Clone, Debug, Default)]
+pub struct CheckPorts {
+    /// Opened for the length of the check, since etcd is not running yet.
+    pub listen: Vec<Address>,
+    pub paths: Vec<PeerPath>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PeerPath {
+    pub from: String,
+    pub to: String,
+    pub address: Address,
+}
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    /// The verb that the plan shows.
+    pub action: &'static str,
+    /// The object that the plan shows. The script itself may hold secrets.
+    pub target: String,
+    pub script: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub dir: String,
+    pub installation: String,
+    pub etcdctl: String,
+    pub ca_file: String,
+    /// How many snapshots from before a change to keep. `None` keeps all.
+    pub keep: Option<usize>,
+}
+
+/// How a member is started, and known once it runs.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub name: String,
+    pub peer_url: String,
+    pub version: Version,
+    pub client_listeners: Vec<Address>,
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub struct Restart {
+    pub member: Id,
+    pub launch: Launch,
+    pub was_running: bool,
+    /// Made only when its turn comes, so that a bad setting never waits on a member's disk for a reboot.
+    pub edits: Vec<Edit>,
+    /// Made once it has caught up.
+    pub tidy: Vec<Edit>,
+    /// The peer URL that the cluster still knows it by.
+    pub old_peer_url: Option<String>,
+    pub fallback: Option<Fallback>,
+}
+
+/// What to go back to if the member does not return.
+#[derive(Clone, Debug)]
+pub struct Fallback {
+    pub edits: Vec<Edit>,
+    pub version: Version,
+    pub client_listeners: Vec<Address>,
+}
+
+impl Change {
+    pub fn cluster(&self) -> Option<&'static Kind> {
+        if let Op::Cluster(cluster, _) = &self.op { Some(cluster.kind) } else { None }
+    }
+
+    /// The verb and the object that a plan shows.
+    pub fn describe(&self) -> (&'static str, String) {
+        match &self.op {
+            Op::Edit(edit) => (edit.describe().0, edit.describe().1.to_owned()),
+            Op::Issue(issue) => ("issue", issue.pair.certificate.clone()),
+            Op::Release(release) => ("release", release.dir.clone()),
+            Op::CheckPorts(_) => ("check-ports", "peer ports".to_owned()),
+            Op::Command(command) => (command.action, command.target.clone()),
+            Op::Cluster(cluster, op) => (op.action(), cluster.kind.name.to_owned()),
+        }
+    }
+
+    /// The edits that it makes, whether as itself or as part of a restart or stop.
+    pub fn edits(&self) -> &[Edit] {
+        match &self.op {
+            Op::Edit(edit) => std::slice::from_ref(edit),
+            Op::Cluster(_, op) => match op.as_ref() {
+                ClusterOp::Restart(Restart { edits, .. }) | ClusterOp::Stop { edits, .. } => edits,
+                _ => &[],
+            },
+            _ => &[],
+        }
+    }
+
+    /// Whether it stops something or takes something away, and so must have been in the preview.
+    pub fn is_disruptive(&self) -> bool {
+        match &self.op {
+            Op::Cluster(_, op) => match op.as_ref() {
+                ClusterOp::Restart(restart) => restart.was_running,
+                ClusterOp::Found { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
+                ClusterOp::Snapshot(_) | ClusterOp::Join { .. } | ClusterOp::CheckServed { .. } => false,
+            },
+            Op::Edit(edit) => matches!(edit, Edit::SetAside(_) | Edit::Purge(_) | Edit::Halt(_)),
+            _ => false,
+        }
+    }
+
+    /// Whether it only looks, so that a failure in it leaves the hosts as they were.
+    pub fn is_check(&self) -> bool {
+        match &self.op {
+            Op::Cluster(_, op) => matches!(op.as_ref(), ClusterOp::CheckServed { .. }),
+            op => matches!(op, Op::CheckPorts(_)),
+        }
+    }
+
+    pub(super) fn fingerprint(&self) -> String {
+        let (action, target) = self.describe();
+        let substance = match &self.op {
+            Op::Issue(issue) => format!("{:?} {}", issue.request, issue.key_permissions),
+            Op::Command(command) => command.script.clone(),
+            Op::Cluster(_, op) => op.substance(),
+            _ => String::new(),
+        };
+        let edits: Vec<String> = self.edits().iter().map(edit_substance).collect();
+        digest::sha256(format!("{:?}", (&self.host, action, target, substance, edits)))
+    }
+}
+
+impl ClusterOp {
+    fn action(&self) -> &'static str {
+        match self {
+            Self::Snapshot(_) => "snapshot",
+            Self::Found { .. } => "found",
+            Self::Join { .. } => "join",
+            Self::Restart(restart) if restart.was_running => "restart",
+            Self::Restart(_) => "start",
+            Self::Stop { .. } => "stop",
+            Self::Remove { .. } => "remove",
+            Self::CheckServed { .. } => "check-served",
+        }
+    }
+
+    fn substance(&self) -> String {
+        match self {
+            Self::Found { launch, .. } | Self::Join { launch, .. } | Self::Restart(Restart { launch, .. }) => {
+                format!("{launch:?}")
+            }
+            Self::Remove { member, .. } => member.to_string(),
+            _ => String::new(),
+        }
+    }
+}
+
+fn edit_substance(edit: &Edit) -> String {
+    match edit {
+        Edit::Record(_) => String::new(),
+        Edit::Write { path, content: Content::Generated(_), permissions, .. } => format!("{path} {permissions}"),
+        Edit::Write { path, content, permissions, .. } => format!("{path} {permissions} {}", content.expose()),
+        other => format!("{other:?}"),
+    }
+}

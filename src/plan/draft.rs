@@ -1,0 +1,233 @@
+//! A plan in the making, with the hosts and clusters as its changes so far will leave them.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexMap;
+
+use super::files::Files;
+use super::survey::{Life, Seat, Survey, View};
+use super::{Change, Ending, Given, Op, Plan, Reason, Refusal, Step, Work};
+use crate::diagnostic::Diagnostic;
+use crate::facts::HostFacts;
+use crate::host::edit::Edit;
+use crate::host::record::Operation;
+use crate::playbook::Bound;
+use crate::spec::Host;
+
+pub struct Draft<'a> {
+    pub given: Given<'a>,
+    pub hosts: IndexMap<String, HostFacts>,
+    pub survey: Survey,
+    pub plan: Plan,
+    task: Option<&'a Bound>,
+    /// The step being gathered, by lane.
+    lanes: IndexMap<String, Vec<Change>>,
+    /// Precautions that a plan takes only once.
+    taken: BTreeSet<String>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(given: Given<'a>) -> Self {
+        Self {
+            given,
+            hosts: given.facts.hosts.clone(),
+            survey: Survey::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster),
+            plan: Plan::default(),
+            task: None,
+            lanes: IndexMap::new(),
+            taken: BTreeSet::new(),
+        }
+    }
+
+    pub fn begin(&mut self, task: &'a Bound) {
+        self.task = Some(task);
+    }
+
+    /// Whether `--limit` and the task's own `hosts` and `when` let it change this host.
+    pub fn allows(&self, host: &str) -> bool {
+        self.task.and_then(|task| task.hosts.as_ref()).is_none_or(|hosts| hosts.contains(host))
+    }
+
+    /// As `allows`, and a `member` command concerns only the host that it names.
+    pub fn concerns(&self, host: &str) -> bool {
+        self.allows(host) && self.given.request.subject.as_ref().is_none_or(|subject| subject == host)
+    }
+
+    /// Whether the task can work on this host. One that did not answer is reported.
+    pub fn reaches(&mut self, host: &str) -> bool {
+        if !self.concerns(host) {
+            return false;
+        }
+        if let Some(problem) = self.given.facts.unknown.get(host) {
+            self.leave_undone(Diagnostic {
+                message: format!("{host} was left out: {}", problem.message),
+                ..problem.clone()
+            });
+        }
+        self.hosts.contains_key(host)
+    }
+
+    /// The members and client hosts that the task can work on, members first.
+    pub fn reachable_hosts(&mut self) -> Vec<&'a Host> {
+        let spec = self.given.spec;
+        let clients = spec.hosts.iter().filter(|host| host.is_client && !host.is_member);
+        spec.members().chain(clients).filter(|host| self.reaches(&host.name)).collect()
+    }
+
+    /// The seats of a cluster that the task can work on.
+    pub fn reachable_seats(&mut self, view: &View) -> Vec<Seat> {
+        view.seats.iter().filter(|seat| self.reaches(&seat.host.name)).cloned().collect()
+    }
+
+    /// Refuses unless the task may change, and can reach, every one of these hosts.
+    pub fn require_hosts<'h>(&self, hosts: impl IntoIterator<Item = &'h Host>, doing: &str) -> Result<(), Refusal> {
+        let hosts: Vec<&Host> = hosts.into_iter().collect();
+        if let Some(host) = hosts.iter().find(|host| !self.allows(&host.name)) {
+            return Err(Reason::MissingStep
+                .refuse(format!("{doing} cannot leave out {}", host.name))
+                .hint("run it without --limit"));
+        }
+        let silent: Vec<String> = hosts.iter().filter_map(|host| self.given.facts.why_unknown(&host.name)).collect();
+        if silent.is_empty() {
+            return Ok(());
+        }
+        Err(Reason::Unreachable
+            .refuse(format!("{doing} needs every host"))
+            .details(silent)
+            .hint("bring them back, or take them out of the inventory"))
+    }
+
+    /// The clusters that `--cluster` selects and that etcdform runs, in whatever state.
+    pub fn selected(&self) -> Vec<View> {
+        let wanted = |view: &&View| self.given.request.cluster.as_ref().is_none_or(|name| name == view.kind.name);
+        self.survey.clusters.iter().filter(|view| view.spec.managed).filter(wanted).cloned().collect()
+    }
+
+    /// The selected clusters, provided that each is understood well enough to be changed.
+    pub fn clusters(&self) -> Result<Vec<View>, Refusal> {
+        let views = self.selected();
+        let expendable = self.given.request.subject.as_deref();
+        views.iter().try_for_each(|view| view.check(expendable))?;
+        Ok(views)
+    }
+
+    /// As `clusters`, for commands that cannot found one.
+    pub fn live_clusters(&self) -> Result<Vec<View>, Refusal> {
+        let views = self.clusters()?;
+        match views.iter().find(|view| view.life != Life::Live) {
+            Some(view) => Err(Reason::NoQuorum
+                .refuse(format!("{} has not been founded yet", view.kind.name))
+                .hint("run `etcdform apply` first")),
+            None => Ok(views),
+        }
+    }
+
+    /// Refuses while any operation other than the one that `resumes` picks out is unfinished.
+    pub fn require_no_operation(&self, resumes: impl Fn(&Operation) -> bool) -> Result<(), Refusal> {
+        match self.survey.operation.as_ref().filter(|operation| !resumes(operation)) {
+            Some(operation) => Err(Reason::Unfinished
+                .refuse("another operation was begun and is not finished")
+                .hint(format!("finish it with `{}`", operation.command()))),
+            None => Ok(()),
+        }
+    }
+
+    /// A cluster as the plan so far leaves it.
+    pub fn current(&self, view: &View) -> View {
+        self.survey.clusters.iter().find(|current| current.kind == view.kind).unwrap_or(view).clone()
+    }
+
+    pub fn update_cluster(&mut self, view: &View, update: impl FnOnce(&mut View)) {
+        self.survey.clusters.iter_mut().find(|current| current.kind == view.kind).map(update);
+    }
+
+    pub fn update_seat(&mut self, seat: &Seat, update: impl FnOnce(&mut Seat)) {
+        let mut seats = self.survey.clusters.iter_mut().flat_map(|view| &mut view.seats);
+        seats.find(|current| current.kind == seat.kind && current.host.name == seat.host.name).map(update);
+    }
+
+    /// The facts of a host that the task reaches.
+    pub fn host(&self, name: &str) -> Result<&HostFacts, Refusal> {
+        self.hosts.get(name).ok_or_else(|| {
+            Reason::Unreachable.refuse(format!("{name} cannot be reached")).details(self.given.facts.why_unknown(name))
+        })
+    }
+
+    fn compare(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) -> Vec<(Op, String)> {
+        let Some(facts) = self.hosts.get_mut(host) else { return Vec::new() };
+        let mut files = Files::new(facts, &self.survey.installation);
+        compare(&mut files);
+        files.ops
+    }
+
+    /// Adds the edits that `compare` finds necessary to the host's lane.
+    pub fn edit(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) {
+        for (op, why) in self.compare(host, compare) {
+            self.queue(host, Change { host: host.to_owned(), why, op });
+        }
+    }
+
+    /// As `edit`, for edits that become part of a restart or stop.
+    pub fn capture(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) -> Vec<Edit> {
+        let ops = self.compare(host, compare).into_iter();
+        ops.filter_map(|(op, _)| if let Op::Edit(edit) = op { Some(edit) } else { None }).collect()
+    }
+
+    pub fn queue(&mut self, lane: &str, change: Change) {
+        self.lanes.entry(lane.to_owned()).or_default().push(change);
+    }
+
+    pub fn throttle(&self) -> Option<usize> {
+        self.task.and_then(|task| task.throttle)
+    }
+
+    /// Ends the step being gathered.
+    pub fn flush(&mut self) {
+        self.flush_with_width(usize::MAX);
+    }
+
+    pub fn flush_with_width(&mut self, width: usize) {
+        if !self.lanes.is_empty() {
+            let lanes = std::mem::take(&mut self.lanes).into_values().collect();
+            self.push_step(Work::Lanes { lanes, width });
+        }
+    }
+
+    pub fn push_step(&mut self, work: Work) {
+        self.flush();
+        self.plan.steps.push(Step {
+            task: self.task.map(|task| task.name.clone()).unwrap_or_default(),
+            retries: self.task.and_then(|task| task.retries).unwrap_or(self.given.spec.retries),
+            command_retries: self.task.and_then(|task| task.retries).map_or(0, |retries| retries.count),
+            timeout: self.task.and_then(|task| task.timeout),
+            work,
+        });
+    }
+
+    /// True the first time that it is asked about `precaution`.
+    pub fn first_time(&mut self, precaution: String) -> bool {
+        self.taken.insert(precaution)
+    }
+
+    pub fn note(&mut self, note: Diagnostic) {
+        add_once(&mut self.plan.notes, note);
+    }
+
+    pub fn warn(&mut self, warning: Diagnostic) {
+        add_once(&mut self.plan.warnings, warning);
+    }
+
+    pub fn leave_undone(&mut self, problem: Diagnostic) {
+        add_once(&mut self.plan.left_undone, problem);
+    }
+
+    pub fn replan(&mut self, why: String) {
+        self.plan.ending = Ending::Replan(why);
+    }
+}
+
+fn add_once(list: &mut Vec<Diagnostic>, diagnostic: Diagnostic) {
+    if !list.contains(&diagnostic) {
+        list.push(diagnostic);
+    }
+}

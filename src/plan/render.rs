@@ -1,0 +1,162 @@
+//! The values that the templates are given, and the files that they make for one member.
+
+use serde::Serialize;
+
+use super::spelling::spell;
+use super::survey::Seat;
+use super::{Given, Reason, Refusal};
+use crate::facts::{Address, HostFacts};
+use crate::host::env_file::Environment;
+use crate::host::paths::{self, Role};
+use crate::spec::{Resources, Settings, https_url};
+use crate::version::{Arch, Version};
+
+/// A member's env file and unit.
+#[derive(Clone, Debug)]
+pub struct Rendered {
+    pub env: String,
+    pub unit: String,
+}
+
+#[derive(Serialize)]
+struct Values<'a> {
+    cluster: &'a str,
+    host: &'a str,
+    name: &'a str,
+    version: Version,
+    series: String,
+    systemd: u32,
+    settings: &'a Settings,
+    resources: &'a Resources,
+    spelled: Environment,
+    data_dir: &'a str,
+    listen_client_urls: Vec<String>,
+    listen_peer_url: String,
+    client_url: &'a str,
+    peer_url: &'a str,
+    local_url: String,
+    metrics_urls: Vec<String>,
+    ca_file: String,
+    cert_file: String,
+    key_file: String,
+    admin_cert_file: String,
+    admin_key_file: String,
+    program: String,
+    etcdctl: String,
+    user: &'a str,
+    key_group: Option<String>,
+    writable: Vec<String>,
+    uses_home: bool,
+    uses_tmp: bool,
+    low_port: bool,
+    stop_seconds: u64,
+    run_dir: &'a str,
+    env_file: String,
+    unit_file: String,
+    bootstrap_file: String,
+    started_file: String,
+}
+
+pub fn member_files(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Result<Rendered, Refusal> {
+    let values = values(given, seat, facts);
+    Ok(Rendered { env: render(given, "etcd.env.j2", &values)?, unit: render(given, "etcd.service.j2", &values)? })
+}
+
+pub fn etcdctl_wrapper(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Result<String, Refusal> {
+    render(given, "etcdctl.sh.j2", &values(given, seat, facts))
+}
+
+fn render(given: Given<'_>, template: &str, values: &Values<'_>) -> Result<String, Refusal> {
+    given.templates.render(template, values).map_err(|problem| Reason::Usage.because(problem))
+}
+
+pub fn metrics_urls(seat: &Seat) -> Vec<String> {
+    let settings = &seat.member.settings;
+    let plain = |(host, port): Address| https_url(&host, port).replacen("https", "http", 1);
+    match settings.metrics_port.filter(|_| settings.listen_metrics_urls.is_empty()) {
+        Some(port) => seat.addresses.listeners(port).into_iter().map(plain).collect(),
+        None => settings.listen_metrics_urls.clone(),
+    }
+}
+
+/// The group through which a service user who does not own the member's key reads it.
+fn key_group(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Option<String> {
+    let layout = &seat.host.layout;
+    let existing =
+        facts.files.get(&layout.leaf(Role::Member, &seat.host.name).key).filter(|_| !given.spec.certificates.managed);
+    let (owner, group) = existing.map_or((&layout.owner, &layout.cert_group), |key| (&key.owner, &key.group));
+    (seat.user != *owner && seat.user != "root").then(|| group.clone())
+}
+
+fn writable(seat: &Seat) -> Vec<String> {
+    let storage = seat.storage();
+    let logs = seat.member.settings.extra.get("ETCD_LOG_OUTPUTS").into_iter().flat_map(|outputs| outputs.split(','));
+    // etcd makes a new log folder beside its final place, and renames it.
+    let beside = storage.separate_wal.as_deref().into_iter().chain(logs.filter(|output| output.starts_with('/')));
+    [storage.data_dir.clone()].into_iter().chain(beside.map(|path| paths::parent(path).to_owned())).collect()
+}
+
+fn values<'a>(given: Given<'_>, seat: &'a Seat, facts: &HostFacts) -> Values<'a> {
+    const RECENT_SYSTEMD: u32 = 252;
+    let (kind, layout, addresses, settings) = (seat.kind, &seat.host.layout, &seat.addresses, &seat.member.settings);
+    let own = layout.leaf(Role::Member, &seat.host.name);
+    let admin = Some(layout.leaf(Role::Admin, &seat.host.name));
+    let admin =
+        admin.filter(|admin| given.spec.certificates.managed || facts.has(&admin.key)).unwrap_or_else(|| own.clone());
+    let mut spelled = spell(seat.version, &seat.name, settings, &seat.carried);
+    if let Some(arch @ (Arch::Arm64 | Arch::S390x)) =
+        Arch::named(&facts.machine).filter(|_| seat.version < Version::v3(5, 0))
+    {
+        spelled.insert("ETCD_UNSUPPORTED_ARCH".into(), arch.to_string());
+    }
+    let writable = writable(seat);
+    let uses = |roots: &[&str]| {
+        let mut paths = writable.iter().chain([&layout.bin_dir, &layout.cert_dir]);
+        paths.any(|path| roots.iter().any(|root| format!("{path}/").starts_with(root)))
+    };
+    Values {
+        cluster: kind.name,
+        host: &seat.host.name,
+        name: &seat.name,
+        version: seat.version,
+        series: format!("{}.{}", seat.version.major, seat.version.minor),
+        systemd: facts.systemd_version.unwrap_or(RECENT_SYSTEMD),
+        settings,
+        resources: &seat.member.resources,
+        spelled,
+        data_dir: &seat.member.data_dir,
+        listen_client_urls: addresses
+            .listeners(addresses.client_port)
+            .iter()
+            .map(|(host, port)| https_url(host, *port))
+            .collect(),
+        listen_peer_url: https_url(&addresses.listen, addresses.peer_port),
+        client_url: &addresses.client_url,
+        peer_url: &addresses.peer_url,
+        local_url: https_url("127.0.0.1", addresses.client_port),
+        metrics_urls: metrics_urls(seat),
+        ca_file: layout.ca().certificate,
+        cert_file: own.certificate,
+        key_file: own.key,
+        admin_cert_file: admin.certificate,
+        admin_key_file: admin.key,
+        program: layout.tool(seat.version, "etcd"),
+        etcdctl: format!("{}/etcdctl", layout.bin_dir),
+        user: &seat.user,
+        key_group: key_group(given, seat, facts),
+        uses_home: uses(&["/home/", "/root/"]),
+        uses_tmp: uses(&["/tmp/", "/var/tmp/"]),
+        writable,
+        low_port: [addresses.client_port, addresses.peer_port]
+            .into_iter()
+            .chain(settings.metrics_port)
+            .any(|port| port < 1024),
+        // Well above the time for which etcd drains its clients.
+        stop_seconds: (settings.election_timeout_ms / 250).max(60),
+        run_dir: paths::RUN_DIR,
+        env_file: kind.env_file(),
+        unit_file: kind.unit_file(),
+        bootstrap_file: kind.bootstrap_file(),
+        started_file: kind.started_file(),
+    }
+}

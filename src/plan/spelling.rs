@@ -1,0 +1,134 @@
+//! Settings whose names depend on etcd's version.
+//!
+//! etcd only warns about a variable that it does not know, so a wrong spelling would be lost in silence.
+
+use std::collections::BTreeMap;
+
+use crate::host::env_file::Environment;
+use crate::spec::Settings;
+use crate::version::Version;
+
+const EXPERIMENTAL: &str = "ETCD_EXPERIMENTAL_";
+const GATES_VARIABLE: &str = "ETCD_FEATURE_GATES";
+
+/// Experimental switches that became feature gates in 3.6.
+const GATES: [(&str, &str); 6] = [
+    ("INITIAL_CORRUPT_CHECK", "InitialCorruptCheck"),
+    ("COMPACT_HASH_CHECK_ENABLED", "CompactHashCheck"),
+    ("ENABLE_LEASE_CHECKPOINT", "LeaseCheckpoint"),
+    ("ENABLE_LEASE_CHECKPOINT_PERSIST", "LeaseCheckpointPersist"),
+    ("STOP_GRPC_SERVICE_ON_DEFRAG", "StopGRPCServiceOnDefrag"),
+    ("TXN_MODE_WRITE_WITH_SHARED_BUFFER", "TxnModeWriteWithSharedBuffer"),
+];
+
+/// Experimental settings that lost their prefix in 3.6, each with the first release that has it.
+const PROMOTED: [(&str, Version); 15] = [
+    ("WATCH_PROGRESS_NOTIFY_INTERVAL", Version::v3(4, 11)),
+    ("ENABLE_DISTRIBUTED_TRACING", Version::v3(5, 0)),
+    ("DISTRIBUTED_TRACING_ADDRESS", Version::v3(5, 0)),
+    ("DISTRIBUTED_TRACING_SERVICE_NAME", Version::v3(5, 0)),
+    ("DISTRIBUTED_TRACING_INSTANCE_ID", Version::v3(5, 0)),
+    ("DISTRIBUTED_TRACING_SAMPLING_RATE", Version::v3(5, 11)),
+    ("BOOTSTRAP_DEFRAG_THRESHOLD_MEGABYTES", Version::v3(5, 0)),
+    ("COMPACTION_BATCH_LIMIT", Version::v3(4, 0)),
+    ("COMPACTION_SLEEP_INTERVAL", Version::v3(5, 0)),
+    ("COMPACT_HASH_CHECK_TIME", Version::v3(5, 0)),
+    ("CORRUPT_CHECK_TIME", Version::v3(4, 0)),
+    ("DOWNGRADE_CHECK_TIME", Version::v3(5, 0)),
+    ("MEMORY_MLOCK", Version::v3(5, 0)),
+    ("PEER_SKIP_CLIENT_SAN_VERIFICATION", Version::v3(4, 0)),
+    ("WARNING_APPLY_DURATION", Version::v3(4, 0)),
+];
+
+/// The inventory's version-dependent settings and its extra ones, as `version` reads them.
+pub fn spell(version: Version, name: &str, settings: &Settings, carried: &Environment) -> Environment {
+    let modern = version >= Version::v3(6, 0);
+    let mut spelled = Environment::new();
+    let mut gates: BTreeMap<String, String> = BTreeMap::new();
+    let given = carried.iter().chain(&settings.extra).map(|(variable, value)| (variable.clone(), value.clone()));
+    for (variable, value) in own(version, name, settings).into_iter().chain(given) {
+        let bare = variable.strip_prefix(EXPERIMENTAL).or(variable.strip_prefix("ETCD_")).unwrap_or_default();
+        if variable == GATES_VARIABLE {
+            let listed = value.split(',').filter_map(|gate| gate.split_once('='));
+            gates.extend(listed.map(|(gate, value)| (gate.trim().to_owned(), value.trim().to_owned())));
+        } else if let Some((_, gate)) = GATES.iter().find(|(switch, _)| *switch == bare) {
+            gates.insert((*gate).to_owned(), value);
+        } else if let Some((_, since)) = PROMOTED.iter().find(|(setting, _)| *setting == bare) {
+            let prefix = if modern { "ETCD_" } else { EXPERIMENTAL };
+            spelled.extend((version >= *since).then(|| (format!("{prefix}{bare}"), value)));
+        } else if !(modern && ["ETCD_ENABLE_V2", "ETCD_PROXY"].contains(&variable.as_str())) {
+            spelled.insert(variable, value);
+        }
+    }
+    if !modern {
+        spelled.extend(
+            GATES.iter().filter_map(|(switch, gate)| Some((format!("{EXPERIMENTAL}{switch}"), gates.remove(*gate)?))),
+        );
+    } else if !gates.is_empty() {
+        let listed: Vec<String> = gates.iter().map(|(gate, value)| format!("{gate}={value}")).collect();
+        spelled.insert(GATES_VARIABLE.to_owned(), listed.join(","));
+    }
+    spelled
+}
+
+fn own(version: Version, name: &str, settings: &Settings) -> Vec<(String, String)> {
+    let mut own = vec![
+        ("INITIAL_CORRUPT_CHECK", settings.initial_corrupt_check.to_string()),
+        ("WATCH_PROGRESS_NOTIFY_INTERVAL", settings.watch_progress_notify_interval.clone()),
+    ];
+    if let Some(tracing) = &settings.tracing {
+        own.extend([
+            ("ENABLE_DISTRIBUTED_TRACING", "true".to_owned()),
+            ("DISTRIBUTED_TRACING_ADDRESS", tracing.address.clone()),
+            ("DISTRIBUTED_TRACING_SERVICE_NAME", tracing.service_name.clone()),
+            ("DISTRIBUTED_TRACING_INSTANCE_ID", name.to_owned()),
+            ("DISTRIBUTED_TRACING_SAMPLING_RATE", tracing.sampling_rate.to_string()),
+        ]);
+    }
+    if version < Version::v3(5, 0) {
+        own.push(("LOGGER", "zap".to_owned()));
+    }
+    own.into_iter().map(|(bare, value)| (format!("ETCD_{bare}"), value)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(version: Version, extra: &[(&str, &str)]) -> Vec<String> {
+        let extra = extra.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
+        let spelled = spell(version, "etcd1", &Settings { extra, ..Settings::default() }, &Environment::new());
+        spelled.iter().map(|(name, value)| format!("{name}={value}")).collect()
+    }
+
+    #[test]
+    fn each_version_gets_its_own_spelling() {
+        assert_eq!(lines(Version::v3(4, 3), &[]), ["ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK=true", "ETCD_LOGGER=zap"]);
+        assert_eq!(
+            lines(Version::v3(5, 16), &[]),
+            ["ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK=true", "ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL=5s"]
+        );
+        assert_eq!(
+            lines(Version::v3(7, 0), &[]),
+            ["ETCD_FEATURE_GATES=InitialCorruptCheck=true", "ETCD_WATCH_PROGRESS_NOTIFY_INTERVAL=5s"]
+        );
+    }
+
+    #[test]
+    fn extra_settings_follow_an_upgrade_and_never_appear_in_both_spellings() {
+        let extra = [
+            ("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "9s"),
+            ("ETCD_FEATURE_GATES", "LeaseCheckpoint=true"),
+            ("ETCD_ENABLE_V2", "true"),
+            ("GOGC", "50"),
+        ];
+        assert_eq!(
+            lines(Version::v3(6, 0), &extra),
+            [
+                "ETCD_FEATURE_GATES=InitialCorruptCheck=true,LeaseCheckpoint=true",
+                "ETCD_WATCH_PROGRESS_NOTIFY_INTERVAL=9s",
+                "GOGC=50"
+            ]
+        );
+    }
+}

@@ -1,0 +1,122 @@
+//! One member of one cluster: what it should be, and what it is.
+
+use std::collections::BTreeMap;
+
+use super::Addresses;
+use crate::etcd::{Id, Peer};
+use crate::host::paths::Storage;
+use crate::plan::{Launch, Refusal};
+use crate::spec::{Host, Kind, Member};
+use crate::version::Version;
+
+#[derive(Clone, Debug)]
+pub struct Seat {
+    pub kind: &'static Kind,
+    pub host: Host,
+    pub member: Member,
+    pub name: String,
+    pub addresses: Addresses,
+    pub user: String,
+    /// What it runs, or will be given.
+    pub version: Version,
+    /// Settings beyond the inventory's that it must keep.
+    pub carried: BTreeMap<String, String>,
+    pub id: Option<Id>,
+    /// Its entry in the member list.
+    pub peer: Option<Peer>,
+    /// While the member list is unknown, every seat is taken to vote.
+    pub votes: bool,
+    pub disk: Disk,
+    pub pulse: Pulse,
+    /// Stopped with `member stop`.
+    pub held: bool,
+    /// Runs under a unit that something else wrote.
+    pub foreign_unit: bool,
+    /// Why nothing can be planned for it.
+    pub problem: Option<Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disk {
+    /// The host did not answer.
+    Unknown,
+    Blank,
+    /// The data of a member of this cluster.
+    Current,
+    /// The data of a cluster that was replaced, or of a member that was removed.
+    Superseded,
+    /// Any other data.
+    Foreign,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pulse {
+    Serving,
+    /// Not seen to serve, and not known to be down either.
+    Silent,
+    /// Its unit has no process.
+    Down,
+}
+
+impl Seat {
+    pub fn is_learner(&self) -> bool {
+        self.peer.as_ref().is_some_and(|peer| peer.is_learner)
+    }
+
+    /// A voter with its data, which only a guarded restart may touch.
+    pub fn is_established(&self) -> bool {
+        self.disk == Disk::Current && !self.is_learner()
+    }
+
+    pub fn needs_joining(&self) -> bool {
+        matches!(self.disk, Disk::Blank | Disk::Superseded) || self.disk == Disk::Current && self.is_learner()
+    }
+
+    /// The URL that the cluster knows it by, if the inventory has moved it.
+    pub fn old_peer_url(&self) -> Option<String> {
+        self.peer.as_ref().filter(|peer| !peer.has_url(&self.addresses.peer_url))?.peer_urls.first().cloned()
+    }
+
+    pub fn storage(&self) -> Storage {
+        Storage::of(&self.member)
+    }
+
+    pub fn launch(&self) -> Launch {
+        Launch {
+            name: self.name.clone(),
+            peer_url: self.addresses.peer_url.clone(),
+            version: self.version,
+            client_listeners: self.addresses.listeners(self.addresses.client_port),
+            storage: self.storage(),
+        }
+    }
+
+    /// As a founding or a join leaves it.
+    pub fn become_voter(&mut self) {
+        (self.disk, self.pulse, self.votes, self.peer) = (Disk::Current, Pulse::Serving, true, None);
+    }
+
+    /// As its removal leaves it.
+    pub fn become_outsider(&mut self) {
+        (self.pulse, self.votes, self.peer, self.id, self.problem) = (Pulse::Down, false, None, None, None);
+        if matches!(self.disk, Disk::Current | Disk::Foreign) {
+            self.disk = Disk::Superseded;
+        }
+    }
+}
+
+/// A member of the cluster that the inventory does not list.
+#[derive(Clone, Debug)]
+pub struct Stray {
+    pub peer: Peer,
+    /// Where it runs, if that is known.
+    pub host: Option<String>,
+    pub answers: bool,
+    pub serving: bool,
+}
+
+impl Stray {
+    pub fn label(&self) -> String {
+        self.host.clone().unwrap_or_else(|| self.peer.label())
+    }
+}

@@ -1,0 +1,273 @@
+//! Matches the inventory's members with the cluster's, by member ID or exact peer URL.
+
+use std::collections::BTreeSet;
+
+use super::address::outward;
+use super::{Addresses, Disk, Memory, Pulse, Seat, Stray, View};
+use crate::etcd::Peer;
+use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
+use crate::host::paths::{Role, Storage};
+use crate::host::wal::Owner;
+use crate::plan::{Reason, Refusal};
+use crate::spec::{Cluster, Host, Kind, Member, Spec};
+use crate::version::Version;
+
+pub(super) struct Seated {
+    pub seats: Vec<Seat>,
+    pub strays: Vec<Stray>,
+    pub version: Version,
+}
+
+struct Seating<'a> {
+    spec: &'a Spec,
+    kind: &'static Kind,
+    facts: &'a Facts,
+    lineage: &'a Lineage,
+    memory: &'a Memory,
+    health: &'a Health,
+    roster: &'a [Peer],
+}
+
+pub(super) fn seat(
+    spec: &Spec,
+    cluster: &Cluster,
+    facts: &Facts,
+    lineage: &Lineage,
+    memory: &Memory,
+    health: &Health,
+    sibling: Option<&View>,
+) -> Seated {
+    let roster = health.last_known_roster().unwrap_or_default();
+    let seating = Seating { spec, kind: cluster.kind, facts, lineage, memory, health, roster };
+    let members = || cluster.members.iter().filter_map(|member| Some((spec.host(&member.host)?, member)));
+    let running =
+        members().filter(|(host, _)| seating.disk(host) == Disk::Current).filter_map(|(host, _)| seating.version(host));
+    // In the middle of an upgrade only the lower version is sure to be accepted.
+    let running = running.chain(health.reports().filter_map(|report| report.status.version)).min();
+    let version = running.or(cluster.version).or(sibling.map(|sibling| sibling.version)).unwrap_or(Version::DEFAULT);
+
+    let mut seats: Vec<Seat> = members().map(|(host, member)| seating.observe(host, member, version)).collect();
+    seating.match_peers(&mut seats);
+    seating.name(&mut seats, sibling);
+    let problems: Vec<_> = seats.iter().map(|seat| seating.problem(seat, &seats)).collect();
+    seats.iter_mut().zip(problems).for_each(|(seat, problem)| seat.problem = problem);
+    let strays = roster.iter().filter(|peer| seats.iter().all(|seat| seat.peer.as_ref() != Some(peer)));
+    Seated { strays: strays.map(|peer| seating.stray(peer)).collect(), seats, version }
+}
+
+impl Seating<'_> {
+    /// Whose data the host has. A process whose folder was deleted under it still is that member.
+    fn owner(&self, host: &Host) -> Option<Owner> {
+        let stored = self.facts.hosts.get(&host.name)?.service(self.kind).data.owner();
+        stored.or_else(|| {
+            let status = &self.facts.clusters.get(self.kind.name)?.on(&host.name)?.report()?.status;
+            Some(Owner { member: status.member, cluster: status.cluster })
+        })
+    }
+
+    fn disk(&self, host: &Host) -> Disk {
+        let Some(facts) = self.facts.hosts.get(&host.name) else { return Disk::Unknown };
+        let removed =
+            |owner: Owner| self.health.roster().is_some_and(|roster| roster.iter().all(|peer| peer.id != owner.member));
+        match self.owner(host) {
+            Some(owner) if self.lineage.includes(owner.cluster, owner.member) && !removed(owner) => Disk::Current,
+            Some(owner) if owner.cluster == self.lineage.id || self.memory.superseded.contains(&owner.cluster) => {
+                Disk::Superseded
+            }
+            None if facts.service(self.kind).data == Data::None => Disk::Blank,
+            _ => Disk::Foreign,
+        }
+    }
+
+    fn version(&self, host: &Host) -> Option<Version> {
+        let facts = self.facts.hosts.get(&host.name)?;
+        let reported = self.owner(host).and_then(|owner| self.health.report(owner.member)?.status.version);
+        reported.or_else(|| facts.unit_release(self.kind)).or(facts.loose_version)
+    }
+
+    fn observe(&self, host: &Host, member: &Member, version: Version) -> Seat {
+        let (kind, facts, disk) = (self.kind, self.facts.hosts.get(&host.name), self.disk(host));
+        let service = facts.map(|facts| facts.service(kind)).unwrap_or_default();
+        let current = facts.filter(|_| disk == Disk::Current);
+        let settings = current.map(|facts| facts.environment(kind)).unwrap_or_default();
+        let mut ports = self.spec.members().filter_map(|host| {
+            outward(&self.facts.hosts.get(&host.name)?.environment(kind), "ETCD_LISTEN_CLIENT_URLS")
+        });
+        let recorded = facts.and_then(|facts| facts.record.as_ref()?.clusters.get(kind.name));
+        let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
+        Seat {
+            kind,
+            host: host.clone(),
+            member: member.clone(),
+            name: settings.get("ETCD_NAME").cloned().unwrap_or_default(),
+            addresses: Addresses::resolve(kind, host, member, facts, ports.next().map(|(_, port)| port)),
+            user: user.unwrap_or_else(|| self.usual_user(host, facts)),
+            version: current.and_then(|_| self.version(host)).unwrap_or(version),
+            // Dropping the v2 API is the business of an upgrade, which checks that nothing uses it.
+            carried: settings
+                .into_iter()
+                .filter(|(name, value)| name == "ETCD_ENABLE_V2" && value.eq_ignore_ascii_case("true"))
+                .collect(),
+            id: current.and_then(|_| self.owner(host)).map(|owner| owner.member),
+            peer: None,
+            votes: true,
+            disk,
+            pulse: if facts.is_some() && service.process.is_none() { Pulse::Down } else { Pulse::Silent },
+            // Observation beats the record: a member that someone has started is no longer held.
+            held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
+            foreign_unit: current
+                .is_some_and(|facts| facts.has(&kind.unit_file()) && facts.unit_release(kind).is_none()),
+            problem: None,
+        }
+    }
+
+    /// `etcd_owner`, unless the site's own key files are closed to it and may not be changed.
+    fn usual_user(&self, host: &Host, facts: Option<&HostFacts>) -> String {
+        let layout = &host.layout;
+        let blocker = facts.filter(|_| !self.spec.certificates.managed).and_then(|facts| {
+            let pair = layout.leaf(Role::Member, &host.name);
+            let key_group = &facts.files.get(&pair.key)?.group;
+            let folders = [&layout.config_dir, &layout.cert_dir].map(|path| (path.clone(), 1));
+            let files = [pair.key, pair.certificate, layout.ca().certificate].map(|path| (path, 4));
+            folders.into_iter().chain(files).find(|(path, access)| {
+                facts.files.get(path).is_some_and(|entry| {
+                    let class = if entry.owner == layout.owner {
+                        6
+                    } else if entry.group == *key_group {
+                        3
+                    } else {
+                        0
+                    };
+                    entry.mode >> class & access == 0
+                })
+            })
+        });
+        if blocker.is_some() { "root".to_owned() } else { layout.owner.clone() }
+    }
+
+    fn match_peers(&self, seats: &mut [Seat]) {
+        let mut taken: BTreeSet<_> = seats.iter().filter_map(|seat| seat.id).collect();
+        for seat in seats.iter_mut() {
+            let recorded = self.memory.members.get(&seat.host.name);
+            let placed =
+                seat.member.listen.is_some() || seat.member.advertise.is_some() || seat.member.peer_url.is_some();
+            let free = |url: &str| self.roster.iter().find(|peer| peer.has_url(url) && !taken.contains(&peer.id));
+            // A member that still serves at the host's old address is another machine, not this one rebuilt.
+            let as_recorded = || {
+                free(&recorded?.peer_url).filter(|peer| seat.disk == Disk::Unknown || !self.health.is_serving(peer.id))
+            };
+            let peer = match seat.id {
+                Some(id) => self.roster.iter().find(|peer| peer.id == id),
+                None => free(&seat.addresses.peer_url).or_else(as_recorded),
+            };
+            taken.extend(peer.map(|peer| peer.id));
+            seat.peer = peer.cloned();
+            seat.votes = if self.roster.is_empty() { true } else { peer.is_some_and(|peer| !peer.is_learner) };
+            if seat.disk == Disk::Unknown {
+                seat.id = peer.map(|peer| peer.id);
+                if let Some(peer) = peer.filter(|_| !placed) {
+                    peer.peer_urls.first().inspect(|url| seat.addresses.peer_url.clone_from(url));
+                    peer.client_urls.first().inspect(|url| seat.addresses.client_url.clone_from(url));
+                }
+            }
+            if seat.id.is_some_and(|id| self.health.is_serving(id)) {
+                seat.pulse = Pulse::Serving;
+            }
+        }
+    }
+
+    /// Live members keep their names. A new one takes its position's, or the next that is free.
+    fn name(&self, seats: &mut [Seat], sibling: Option<&View>) {
+        for seat in seats.iter_mut().filter(|seat| seat.name.is_empty()) {
+            let listed = seat.peer.as_ref().map(|peer| peer.name.clone()).filter(|name| !name.is_empty());
+            let given = seat.member.name.clone();
+            seat.name = if seat.id.is_some() { listed.or(given) } else { given.or(listed) }.unwrap_or_default();
+        }
+        let mut used: BTreeSet<String> = self.roster.iter().map(|peer| peer.name.clone()).collect();
+        used.extend(seats.iter().map(|seat| seat.name.clone()));
+        for (index, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.name.is_empty()) {
+            let beside = sibling.and_then(|sibling| sibling.seat(&seat.host.name)).map(|seat| seat.name.clone());
+            let stems = beside.into_iter().chain((index + 1..).map(|number| format!("etcd{number}")));
+            let mut names = stems.map(|stem| stem + self.kind.member_suffix);
+            seat.name = names.find(|name| used.insert(name.clone())).unwrap_or_default();
+        }
+    }
+
+    fn stray(&self, peer: &Peer) -> Stray {
+        let outsiders = self.spec.hosts.iter().filter(|host| !host.is_member);
+        let holder = outsiders
+            .filter(|host| self.owner(host).is_some_and(|owner| owner.member == peer.id))
+            .map(|host| &host.name)
+            .next();
+        let recorded =
+            self.memory.members.iter().find(|(_, member)| peer.has_url(&member.peer_url)).map(|(host, _)| host);
+        let recorded = recorded.filter(|host| self.spec.host(host).is_none_or(|host| !host.is_member));
+        Stray {
+            peer: peer.clone(),
+            host: holder.or(recorded).cloned(),
+            answers: self.health.report(peer.id).is_some(),
+            serving: self.health.is_serving(peer.id),
+        }
+    }
+
+    fn problem(&self, seat: &Seat, all: &[Seat]) -> Option<Refusal> {
+        let (host, cluster, prefix) = (&seat.host.name, self.kind.name, self.kind.variable_prefix);
+        let facts = self.facts.hosts.get(host)?;
+        let refuse = |message: String, hint: String| Some(Reason::Mismatch.refuse(message).hint(hint));
+        let replace =
+            format!("if it is not needed, `etcdform member replace {host}` sets it aside and joins the host afresh");
+        let others = || all.iter().filter(|other| other.host.name != *host);
+
+        let settings = facts.environment(self.kind);
+        let folder = |name: &str| settings.get(name).map(|folder| folder.trim_end_matches('/').to_owned());
+        let used = folder("ETCD_DATA_DIR").map(|data_dir| Storage { data_dir, separate_wal: folder("ETCD_WAL_DIR") });
+        // Data that was moved by hand, with the member stopped, is found in its new place.
+        let in_use = seat.pulse != Pulse::Down
+            || seat.disk == Disk::Blank
+                && (seat.peer.is_some() || self.roster.is_empty() && self.memory.foundings.is_empty());
+        if let Some(used) = used.filter(|used| *used != seat.storage() && in_use) {
+            let (was, wanted) = (used.wal_dir(), seat.storage().wal_dir());
+            return refuse(
+                format!("{cluster} on {host} keeps its log in {was}, but the inventory puts it in {wanted}"),
+                format!(
+                    "set {prefix}data_dir to {}; to move it, run `etcdform member stop {host}`, move the folder, and apply",
+                    used.data_dir
+                ),
+            );
+        }
+        if seat.disk == Disk::Foreign {
+            let whose = self
+                .owner(&seat.host)
+                .map_or("cannot be read".into(), |owner| format!("belongs to cluster {}", owner.cluster));
+            return refuse(
+                format!("the data in {} on {host} {whose}, and {cluster} is {}", seat.member.data_dir, self.lineage.id),
+                replace,
+            );
+        }
+        if let Some(twin) = others().find(|other| other.id.is_some() && other.id == seat.id) {
+            return refuse(
+                format!("{host} and {} hold the data of one and the same member of {cluster}", twin.host.name),
+                replace,
+            );
+        }
+        if let Some(twin) =
+            others().find(|other| other.addresses.peer_url == seat.addresses.peer_url && other.disk != Disk::Unknown)
+        {
+            let message =
+                format!("{host} and {} would both have the peer URL {}", twin.host.name, seat.addresses.peer_url);
+            return refuse(message, "give each host its own `ip`".into());
+        }
+        if seat.id.is_none() && seat.peer.as_ref().is_some_and(|peer| self.health.is_serving(peer.id)) {
+            let message = format!(
+                "{host} has no data for {cluster}, yet a healthy member has its peer URL {}",
+                seat.addresses.peer_url
+            );
+            return refuse(message, "check the host's `ip` and `access_ip`".into());
+        }
+        let live = seat.old_peer_url().filter(|_| seat.foreign_unit)?;
+        refuse(
+            format!("adopting {host} would move its member of {cluster} from {live} to {}", seat.addresses.peer_url),
+            "make the inventory match the live address; it can be changed once the cluster is adopted".into(),
+        )
+    }
+}

@@ -1,0 +1,274 @@
+//! A playbook on its way through the pipe.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, PoisonError};
+
+use futures::future::try_join_all;
+
+use super::{Error, Exit, Session};
+use crate::diagnostic::Diagnostic;
+use crate::engine::{Cause, Engine, Event, Events, Failure, Lock};
+use crate::facts::Facts;
+use crate::plan::survey::Survey;
+use crate::plan::{self, Change, Ending, Given, Op, Origin, Plan, Request, Seed};
+use crate::playbook::{self, Bound, Filter, Playbook, Templates};
+use crate::release::{Archive, Store};
+use crate::version::{Arch, Version};
+use crate::{digest, units};
+
+/// A bound on observing and planning again, far above what any operation needs.
+const MOST_STAGES: usize = 20;
+
+pub struct Job {
+    playbook: Playbook,
+    templates: Templates,
+    filter: Filter,
+    request: Request,
+    seed: Seed,
+    /// Who runs what, for anyone who finds the hosts locked.
+    holder: String,
+    baseline: Option<Facts>,
+}
+
+/// How far a job got.
+#[derive(Default)]
+pub struct Outcome {
+    /// Each change that was carried out, with its task.
+    pub done: Vec<(String, Change)>,
+    /// Whether any host may have been changed.
+    pub began: bool,
+    /// The last plan that was made.
+    pub plan: Option<Plan>,
+    pub error: Option<Error>,
+}
+
+impl Job {
+    pub fn new(
+        playbook: Playbook,
+        templates: Templates,
+        filter: Filter,
+        request: Request,
+        holder: String,
+    ) -> Result<Self, Error> {
+        let seed = Seed::new(hex::encode(digest::random::<6>().map_err(|problem| Exit::Failed.because(problem))?));
+        Ok(Self { playbook, templates, filter, request, seed, holder, baseline: None })
+    }
+
+    pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
+        let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
+        session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
+        self.plan_for(session, &self.bind(session)?, &facts)
+    }
+
+    /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
+    pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
+        self.filter
+            .check(&self.playbook, &session.inventory, &session.spec)
+            .map_err(|problem| Exit::Usage.because(problem))?;
+        session.expendable.extend(self.request.subject.clone());
+        let (mut facts, mut tasks) = self.observe(session).await?;
+        let holder = facts.hosts.iter().find_map(|(host, facts)| Some((host.clone(), facts.locked_by.clone()?)));
+        // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
+        if holder.is_some() && wait_for_lock {
+            self.lock(session).await.map_err(|failure| ending(vec![failure], false))?.release().await;
+            (facts, tasks) = self.observe(session).await?;
+        }
+        let mut plan = self.plan_for(session, &tasks, &facts)?;
+        if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
+            plan.warnings.push(
+                Diagnostic::new(format!("another run holds the lock on {host}, so this plan may be out of date"))
+                    .detail(holder),
+            );
+        }
+        self.baseline = Some(facts);
+        Ok(plan)
+    }
+
+    /// Observes again if the first look shows that more hosts, or more files, matter.
+    async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
+        let facts = session.observe().await?;
+        let former = Survey::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
+        let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.request.prune).collect();
+        leaving.extend(&self.request.subject);
+        let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();
+
+        let tasks = self.bind(session)?;
+        let mut wishes = BTreeMap::new();
+        tasks.iter().for_each(|task| task.wish(&mut wishes));
+        if added == 0 && wishes == session.wishes {
+            return Ok((facts, tasks));
+        }
+        session.wishes = wishes;
+        Ok((session.observe().await?, tasks))
+    }
+
+    fn bind(&self, session: &Session) -> Result<Vec<Bound>, Error> {
+        playbook::bind(&self.playbook, &self.filter, &session.inventory, &session.spec, &session.gathered)
+            .map_err(|problem| Exit::Usage.because(problem))
+    }
+
+    fn plan_for(&self, session: &Session, tasks: &[Bound], facts: &Facts) -> Result<Plan, Error> {
+        let baseline = self.baseline.as_ref().unwrap_or(facts);
+        let given = Given {
+            spec: &session.spec,
+            facts,
+            baseline,
+            request: &self.request,
+            templates: &self.templates,
+            seed: &self.seed,
+        };
+        Ok(plan::plan(given, tasks)?)
+    }
+
+    async fn lock(&self, session: &Session) -> Result<Lock, Failure> {
+        let hosts =
+            session.spec.members().map(|host| host.name.clone()).filter(|host| session.fleet.link(host).is_ok());
+        let holder = format!("{}, since {}", self.holder, units::rfc3339(units::now()));
+        Lock::acquire(&session.fleet, hosts.collect(), &self.seed.nonce, &holder).await
+    }
+
+    /// Locks, plans again, and carries that plan out, provided that it holds no disruption which `preview` lacked.
+    /// With `exactly`, the first plan must be the previewed one in every detail.
+    pub async fn carry_out(&self, session: &mut Session, preview: &Plan, exactly: bool, events: Events<'_>) -> Outcome {
+        let progress = Mutex::new((String::new(), Outcome::default()));
+        let state = || progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let track = |event: Event<'_>| {
+            let (task, outcome) = &mut *state();
+            match event {
+                Event::Task(name) => name.clone_into(task),
+                Event::Began(change) => outcome.began |= !change.is_check(),
+                Event::Done(change) => outcome.done.push((task.clone(), change.clone())),
+                _ => {}
+            }
+            events(event);
+        };
+        let mut archives = BTreeMap::new();
+        let mut reconnections = session.spec.retries.count;
+        let stages = async {
+            fetch(session, preview, &mut archives).await.map_err(Stop::Error)?;
+            for _ in 0..MOST_STAGES {
+                let (done, began) = {
+                    let (_, outcome) = &*state();
+                    (outcome.done.clone(), outcome.began)
+                };
+                let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
+                match self.stage(session, approve, &mut archives, &track).await {
+                    Ok(plan) if matches!(plan.ending, Ending::Replan(_)) && !plan.is_empty() => {}
+                    Err(Stop::Failures(failures))
+                        if reconnections > 0 && failures.iter().any(|failure| failure.cause == Cause::LinkLost) =>
+                    {
+                        reconnections -= 1;
+                        let lost = failures
+                            .iter()
+                            .filter(|failure| failure.cause == Cause::LinkLost)
+                            .map(|failure| &failure.diagnostic.message);
+                        track(Event::Warning(
+                            &Diagnostic::new("a link was lost; connecting and observing again").details(lost),
+                        ));
+                        session.reconnect().await.map_err(Stop::Error)?;
+                    }
+                    outcome => return outcome,
+                }
+            }
+            Err(Stop::Error(
+                Exit::Failed
+                    .because(Diagnostic::new("the hosts keep needing more changes").hint("see `etcdform plan`")),
+            ))
+        };
+        let result = stages.await;
+        let mut outcome = std::mem::take(&mut state().1);
+        match result {
+            Ok(plan) => outcome.plan = Some(plan),
+            Err(Stop::Failures(failures)) => outcome.error = Some(ending(failures, outcome.began)),
+            Err(Stop::Error(error)) => {
+                outcome.error = Some(if outcome.began { Error { exit: Exit::Failed, ..error } } else { error })
+            }
+        }
+        outcome
+    }
+
+    async fn stage(
+        &self,
+        session: &mut Session,
+        approve: impl Fn(&Plan) -> Result<(), Diagnostic>,
+        archives: &mut BTreeMap<(Version, Arch), Archive>,
+        events: Events<'_>,
+    ) -> Result<Plan, Stop> {
+        let lock = self.lock(session).await.map_err(|failure| Stop::Failures(vec![failure]))?;
+        let locked = async {
+            let (facts, tasks) = self.observe(session).await.map_err(Stop::Error)?;
+            if let Some(host) = session.spec.members().find(|host| {
+                facts.hosts.contains_key(&host.name) != lock.covers(&host.name)
+                    && session.fleet.needs_dialling(&host.name)
+            }) {
+                return Err(Stop::Failures(vec![
+                    Cause::LinkLost.because(Diagnostic::new(format!("{}: the link dropped", host.name))),
+                ]));
+            }
+            let plan = self.plan_for(session, &tasks, &facts).map_err(Stop::Error)?;
+            approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
+            fetch(session, &plan, archives).await.map_err(Stop::Error)?;
+            Engine { fleet: &session.fleet, lock: &lock, archives, events }
+                .execute(&plan)
+                .await
+                .map_err(Stop::Failures)?;
+            Ok(plan)
+        };
+        let outcome = locked.await;
+        lock.release().await;
+        outcome
+    }
+}
+
+enum Stop {
+    Error(Error),
+    Failures(Vec<Failure>),
+}
+
+fn ending(failures: Vec<Failure>, began: bool) -> Error {
+    let refused = !began && failures.iter().all(|failure| failure.cause == Cause::Refused);
+    let told =
+        failures.into_iter().filter(|failure| failure.cause != Cause::Abandoned).map(|failure| *failure.diagnostic);
+    if refused { Exit::Refused } else { Exit::Failed }.because_of(told.collect())
+}
+
+fn approve(plan: &Plan, preview: &Plan, done: &[(String, Change)], exactly: bool) -> Result<(), Diagnostic> {
+    if exactly && plan.digest() != preview.digest() {
+        return Err(Diagnostic::new("the hosts changed after the plan was made").hint("make the plan again"));
+    }
+    let line = |change: &Change| {
+        let (action, target) = change.describe();
+        // A member that was shown as starting may be running by now.
+        format!("{}: {} {target}", change.host, if action == "start" { "restart" } else { action })
+    };
+    let mut shown: Vec<String> = preview.changes().map(line).collect();
+    let mut spend = |line: &String| shown.iter().position(|shown| shown == line).map(|index| shown.swap_remove(index));
+    done.iter().for_each(|(_, change)| drop(spend(&line(change))));
+    let unshown: Vec<String> =
+        plan.changes().filter(|change| change.is_disruptive()).map(line).filter(|line| spend(line).is_none()).collect();
+    if unshown.is_empty() {
+        return Ok(());
+    }
+    Err(Diagnostic::new("what is needed now includes changes that the preview did not show")
+        .details(unshown)
+        .hint("run the command again to see them"))
+}
+
+/// Downloads and verifies every archive that a plan installs, before it changes anything.
+async fn fetch(session: &Session, plan: &Plan, archives: &mut BTreeMap<(Version, Arch), Archive>) -> Result<(), Error> {
+    let needed = plan.changes().filter_map(|change| match &change.op {
+        Op::Release(release) if let Origin::Archive { arch, .. } = release.origin => Some((release.version, arch)),
+        _ => None,
+    });
+    let needed: BTreeSet<(Version, Arch)> = needed.filter(|release| !archives.contains_key(release)).collect();
+    if needed.is_empty() {
+        return Ok(());
+    }
+    let store = Store::new(&session.spec.proxy, session.spec.retries);
+    let get = async |(version, arch)| {
+        let source = session.inventory.release_source(version, arch).map_err(|problem| Exit::Usage.because(problem))?;
+        Ok::<_, Error>(((version, arch), store.get(&source).await.map_err(|problem| Exit::Failed.because(problem))?))
+    };
+    archives.extend(try_join_all(needed.into_iter().map(get)).await?);
+    Ok(())
+}

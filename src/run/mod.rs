@@ -1,0 +1,9 @@
+//! One command from end to end: connect, observe, plan, lock, plan again, carry out.
+
+mod error;
+mod job;
+mod session;
+
+pub use error::{Error, Exit};
+pub use job::{Job, Outcome};
+pub use session::Session;

@@ -1,0 +1,46 @@
+//! Times, sizes and lists in the form that a person reads.
+
+use time::OffsetDateTime;
+use time::macros::format_description;
+
+/// Seconds since 1970.
+pub type Timestamp = i64;
+
+pub const DAY: i64 = 86_400;
+
+pub fn now() -> Timestamp {
+    OffsetDateTime::now_utc().unix_timestamp()
+}
+
+pub fn moment(time: Timestamp) -> OffsetDateTime {
+    OffsetDateTime::from_unix_timestamp(time).unwrap_or(OffsetDateTime::UNIX_EPOCH)
+}
+
+/// `2026-01-31T08:00:00Z`
+pub fn rfc3339(time: Timestamp) -> String {
+    moment(time).format(format_description!("[year]-[month]-[day]T[hour]:[minute]:[second]Z")).unwrap_or_default()
+}
+
+/// `20260131T080000Z`, for file names.
+pub fn stamp(time: Timestamp) -> String {
+    rfc3339(time).replace(['-', ':'], "")
+}
+
+pub fn bytes(size: u64) -> String {
+    indicatif::HumanBytes(size).to_string()
+}
+
+/// `1 member`, `2 members`
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Names joined by commas, cut short where a fleet's worth would fill the screen.
+pub fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const SHOWN: usize = 8;
+    let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if rest.len() > 1 => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
