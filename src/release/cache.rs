@@ -84,8 +84,7 @@ impl Cache {
     fn url_file(&self, url: &Url) -> PathBuf {
         let mut url = url.clone();
         let _ = url.set_password(None);
-        let name = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, url.as_str().as_bytes());
-        self.folder.join(format!("{}.url", hex::encode(name)))
+        self.folder.join(format!("{}.url", crate::digest::sha256(url.as_str())))
     }
 
     fn write(&self, path: &Path, bytes: &[u8]) -> Result<(), Diagnostic> {

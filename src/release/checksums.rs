@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use aws_lc_rs::digest::{Context, SHA256};
 use url::Url;
 
-use super::download::{Downloader, shown};
+use super::download::{Downloader, Failure, shown};
 use crate::diagnostic::Diagnostic;
 use crate::spec::ReleaseSource;
 use crate::version::{Arch, Version};
@@ -70,7 +70,10 @@ pub async fn listed(downloader: &Downloader, source: &ReleaseSource) -> Result<E
         ))
     };
     let list = source.url.join(SUMS_FILE).map_err(|error| unverified(error.to_string()))?;
-    let text = downloader.text(&list).await.map_err(|failure| unverified(failure.message).details(failure.details))?;
+    let text = downloader.text(&list).await.map_err(|failure| match failure {
+        Failure::Missing(why) => unverified(why.message),
+        failure => failure.into(),
+    })?;
     let name = file_name(&source.url);
     match parse_sums(&text).find(|(file, _)| file.rsplit('/').next() == Some(&name)) {
         Some((_, sha256)) => Ok(Expected { sha256, origin: Origin::List }),

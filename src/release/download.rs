@@ -26,9 +26,18 @@ pub struct Downloader {
     client: OnceLock<Result<Client, Diagnostic>>,
 }
 
-enum Failure {
+pub enum Failure {
     Passing(Diagnostic),
     Lasting(Diagnostic),
+    /// The place was reached, and has no such file for us.
+    Missing(Diagnostic),
+}
+
+impl From<Failure> for Diagnostic {
+    fn from(failure: Failure) -> Self {
+        let (Failure::Passing(why) | Failure::Lasting(why) | Failure::Missing(why)) = failure;
+        why
+    }
 }
 
 /// Without the parts that may be credentials.
@@ -58,7 +67,7 @@ impl Downloader {
         Self { proxy, retries, client: OnceLock::new() }
     }
 
-    pub async fn save(&self, url: &Url, path: &Path) -> Result<(), Diagnostic> {
+    pub async fn save(&self, url: &Url, path: &Path) -> Result<(), Failure> {
         self.retrying(|| async {
             let mut file = tokio::fs::File::create(path).await.map_err(unwritable)?;
             self.copy(url, &mut file, LARGEST_ARCHIVE).await?;
@@ -67,7 +76,7 @@ impl Downloader {
         .await
     }
 
-    pub async fn text(&self, url: &Url) -> Result<String, Diagnostic> {
+    pub async fn text(&self, url: &Url) -> Result<String, Failure> {
         self.retrying(|| async {
             let mut bytes = Vec::new();
             self.copy(url, &mut bytes, LARGEST_TEXT).await?;
@@ -76,16 +85,12 @@ impl Downloader {
         .await
     }
 
-    async fn retrying<T, F: Future<Output = Result<T, Failure>>>(
-        &self,
-        attempt: impl Fn() -> F,
-    ) -> Result<T, Diagnostic> {
+    async fn retrying<T, F: Future<Output = Result<T, Failure>>>(&self, attempt: impl Fn() -> F) -> Result<T, Failure> {
         let (mut left, mut delay) = (self.retries.count, FIRST_RETRY_DELAY);
         loop {
             match attempt().await {
-                Ok(value) => return Ok(value),
                 Err(Failure::Passing(why)) if left > 0 => tracing::info!("{}; trying again", why.message),
-                Err(Failure::Passing(why) | Failure::Lasting(why)) => return Err(why),
+                result => return result,
             }
             tokio::time::sleep(delay.min(self.retries.delay)).await;
             (left, delay) = (left - 1, delay.saturating_mul(2));
@@ -97,8 +102,8 @@ impl Downloader {
             "file" => {
                 let path = local_path(url)?;
                 let unreadable = |error| {
-                    let why = Diagnostic::new(format!("cannot copy {}: {error}", path.display()));
-                    Failure::Lasting(why.hint("a file:// URL names a file on this machine; `etcdform fetch` makes one"))
+                    let why = Diagnostic::new(format!("cannot read {}: {error}", path.display()));
+                    Failure::Missing(why.hint("a file:// URL names a file on this machine; `etcdform fetch` makes one"))
                 };
                 let file = tokio::fs::File::open(&path).await.map_err(unreadable)?;
                 let mut file = tokio::io::BufReader::with_capacity(1 << 20, file.take(most + 1));
@@ -177,7 +182,10 @@ fn explain(url: &Url, error: reqwest::Error) -> Failure {
     match error.status() {
         Some(StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS) => Failure::Passing(failed),
         Some(status) if status.is_server_error() => Failure::Passing(failed),
-        Some(StatusCode::NOT_FOUND) => Failure::Lasting(failed.hint("check etcd_version and etcd_download_url")),
+        // S3 and its like say 403 for a file that is not there.
+        Some(StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) => {
+            Failure::Missing(failed.hint("check etcd_version and etcd_download_url, and that you may read it"))
+        }
         Some(_) => Failure::Lasting(failed.hint("check the user and password in etcd_download_url and the proxy's URL")),
         None if why.contains("certificate") => {
             Failure::Lasting(failed.hint("add the server's CA to this machine's trust store, or name it in SSL_CERT_FILE"))

@@ -156,8 +156,7 @@ fn hash(salt: &[u8], name: &str) -> hmac::Tag {
 fn append(file: &Path, label: &str, hashed: bool, key: &str) -> io::Result<()> {
     let mut names = label.to_owned();
     if hashed {
-        let mut salt = [0; 20];
-        aws_lc_rs::rand::fill(&mut salt).map_err(|_| io::Error::other("no random numbers"))?;
+        let salt = crate::digest::random::<20>().map_err(|why| io::Error::other(why.message))?;
         names = format!("|1|{}|{}", BASE64_STANDARD.encode(salt), BASE64_STANDARD.encode(hash(&salt, label)));
     }
     if let Some(folder) = file.parent() {

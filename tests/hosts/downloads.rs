@@ -2,19 +2,22 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use etcdform::cli::fetch;
+use etcdform::digest::sha256;
 use etcdform::release::Store;
 use etcdform::secret::Secret;
 use etcdform::spec::{Proxy, ReleaseSource, Retries};
 use etcdform::version::{Arch, Version};
 use flate2::Compression;
 use flate2::write::GzEncoder;
+
+use crate::lab::Outcome;
 
 const VERSION: Version = Version::v3(6, 99);
 const ALL: [&str; 3] = ["top/etcd", "top/etcdctl", "top/etcdutl"];
@@ -33,10 +36,6 @@ fn archive(entries: &[&str], content: &[u8]) -> Vec<u8> {
         tar.append_data(&mut header, entry, content).unwrap();
     }
     tar.into_inner().unwrap().finish().unwrap()
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
 }
 
 fn source(url: &str, sha256: Option<String>) -> ReleaseSource {
@@ -76,18 +75,37 @@ fn reply(status: &str, body: &[u8]) -> Vec<u8> {
 
 impl Server {
     fn start() -> Self {
+        Self::speaking(|stream| stream)
+    }
+
+    /// Writes its self-signed certificate to `trust`.
+    fn with_tls(trust: &Path) -> Self {
+        let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        fs::write(trust, own.cert.pem()).unwrap();
+        let config = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![own.cert.der().clone()], own.signing_key.serialize_der().try_into().unwrap());
+        let config = Arc::new(config.unwrap());
+        Self::speaking(move |stream| {
+            rustls::StreamOwned::new(rustls::ServerConnection::new(config.clone()).unwrap(), stream)
+        })
+    }
+
+    fn speaking<S: Read + Write>(wrap: impl Fn(TcpStream) -> S + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (replies, requests) = Default::default();
         let server = Self { address: listener.local_addr().unwrap().to_string(), replies, requests };
         let (replies, requests) = (server.replies.clone(), server.requests.clone());
         std::thread::spawn(move || {
-            for mut stream in listener.incoming().map_while(Result::ok) {
-                let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            for mut stream in listener.incoming().map_while(Result::ok).map(wrap) {
+                let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
                 let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
                 let next = |queue: &mut VecDeque<Vec<u8>>| {
                     if queue.len() > 1 { queue.pop_front() } else { queue.front().cloned() }
                 };
-                let answer = replies.lock().unwrap().get_mut(head.split(' ').nth(1).unwrap()).and_then(next);
+                let answer = replies.lock().unwrap().get_mut(head.split(' ').nth(1).unwrap_or_default()).and_then(next);
                 requests.lock().unwrap().push(head);
                 stream.write_all(&answer.unwrap_or_else(|| reply("404 Not Found", b""))).ok();
             }
@@ -116,7 +134,7 @@ async fn a_mirror_is_asked_once_and_a_damaged_cache_heals() {
     let (got, _) = tokio::try_join!(first.get(&source), first.get(&source)).unwrap();
     assert_eq!((fs::read(&got.path).unwrap(), got.size), (bytes.clone(), bytes.len() as u64));
     assert_eq!(got.binaries.iter().map(|binary| binary.entry.as_str()).collect::<Vec<_>>(), ALL);
-    assert_eq!((&got.binaries[0].sha256, got.binaries[0].size), (&sha256(&program(AMD64)), 24));
+    assert_eq!((&got.binaries[0].sha256, got.binaries[0].size), (&sha256(program(AMD64)), 24));
     store(cache.path()).get(&source).await.unwrap();
     let requests = server.take_requests();
     assert!(requests.len() == 3 && requests.iter().all(|head| head.contains("Basic bWU6aHVudGVyMg==")), "{requests:?}");
@@ -196,20 +214,36 @@ async fn an_archive_that_would_not_run_is_refused() {
     assert!(failure(&store, &ReleaseSource { arch: Arch::Arm64, ..own_build }).await.contains("built for amd64"));
 }
 
-#[tokio::test]
-async fn a_fetched_folder_serves_as_a_mirror_and_grows() {
-    let folder = tempfile::tempdir().unwrap();
-    let (online, out) = (store(&folder.path().join("online")), folder.path().join("usb stick"));
-    let mut printed = String::new();
-    for (arch, machine) in [(Arch::Amd64, AMD64), (Arch::Arm64, ARM64)] {
-        let source = ReleaseSource { arch, ..on_disk(folder.path(), &archive(&ALL, &program(machine))) };
-        printed = fetch::save(&online, &[source], &out, true).await.unwrap();
+#[test]
+#[cfg(target_os = "linux")]
+fn a_folder_fetched_over_https_grows_and_serves_as_a_mirror() {
+    let home = tempfile::tempdir().unwrap();
+    let server = Server::with_tls(&home.path().join("ca.pem"));
+    let mut sums = String::new();
+    for (arch, machine) in [("amd64", AMD64), ("arm64", ARM64)] {
+        let bytes = archive(&ALL, &program(machine));
+        server.on(&format!("/{arch}.tgz"), [reply("200 OK", &bytes)]);
+        sums += &format!("{}  {arch}.tgz\n", sha256(&bytes));
     }
-    let report: serde_json::Value = serde_json::from_str(&printed).unwrap();
-    let template = report["etcd_download_url"].as_str().unwrap().replace("{{ etcd_version }}", "3.6.99");
-    for (arch, machine) in [(Arch::Amd64, AMD64), (Arch::Arm64, ARM64)] {
-        let source = ReleaseSource { arch, ..source(&template.replace("{{ image_arch }}", &arch.to_string()), None) };
-        let got = store(&folder.path().join("offline")).get(&source).await.unwrap();
-        assert_eq!(got.binaries[0].sha256, sha256(&program(machine)));
-    }
+    server.on("/SHA256SUMS", [reply("200 OK", sums.as_bytes())]);
+    let fetch = |url: &str, arch: &str, out: &str, trust: Option<&str>| {
+        let inventory = format!("etcd:\n  hosts:\n    cp1.example:\n  vars:\n    etcd_download_url: {url:?}\n");
+        fs::write(home.path().join("inventory.yml"), inventory).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_etcdform"));
+        command.args(["fetch", "-i", "inventory.yml", "--json", "--version", "3.6.99", "--arch", arch, "--out", out]);
+        command.env_clear().env("ETCDFORM_CACHE_DIR", format!("cache of {out}"));
+        // Should the mirror be ignored, the request still stays on this machine.
+        command.env("https_proxy", format!("http://{}", server.address)).env("no_proxy", "127.0.0.1");
+        Outcome::of(command.envs(trust.map(|file| ("SSL_CERT_FILE", file))).current_dir(&home))
+    };
+
+    let mirror = format!("https://{}/{{{{ image_arch }}}}.tgz", server.address);
+    fetch(&mirror, "amd64", "usb stick", None).exits(1).says("trust store");
+    fetch(&mirror, "amd64", "usb stick", Some("ca.pem")).succeeds();
+    let report = fetch(&mirror, "arm64", "usb stick", Some("ca.pem")).succeeds().json();
+
+    fetch(report["etcd_download_url"].as_str().unwrap(), "amd64,arm64", "copy", None).succeeds();
+    let checked =
+        Outcome::of(Command::new("sha256sum").args(["-c", "SHA256SUMS"]).current_dir(home.path().join("copy")));
+    checked.succeeds().says("etcd-v3.6.99-linux-amd64.tar.gz: OK").says("etcd-v3.6.99-linux-arm64.tar.gz: OK");
 }
