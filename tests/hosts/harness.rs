@@ -29,7 +29,7 @@ fn hosts_are_bare_and_can_be_cut_off_rebooted_and_reimaged() {
     assert!(reaches(&second, &first));
 
     lab.unchanged_by(|| first.sh("sudo -u ops sudo true"));
-    for change in ["touch /etc/hostname", "chmod 600 /etc/hostname", "rm /etc/issue", "touch /run/etcdform.lock"] {
+    for change in ["touch /etc/hostname", "chmod 600 /etc/hostname", "rm /etc/issue", "mkdir /run/etcdform"] {
         assert!(catch_unwind(AssertUnwindSafe(|| lab.unchanged_by(|| first.sh(change)))).is_err(), "{change}");
     }
 }

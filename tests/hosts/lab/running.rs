@@ -103,7 +103,7 @@ impl Running {
         let outcome = self.outcome();
         assert!(outcome.code.is_none(), "too late to kill {outcome}");
         for host in self.hosts.iter().filter(|host| host.is_on()) {
-            let unlocked = "test ! -e /run/etcdform.lock || flock --nonblock /run/etcdform.lock true";
+            let unlocked = "cd /run/etcdform || exit 0; flock --nonblock lock flock --nonblock busy true";
             wait_until(&format!("{} is unlocked", host.name), || host.try_sh(unlocked).ok());
         }
         outcome
