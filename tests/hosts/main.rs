@@ -2,8 +2,15 @@
 
 pub mod lab;
 
+mod addresses;
 mod downloads;
+mod founding;
+mod growing;
 mod harness;
+mod partial_management;
+mod preflight;
+mod rolling;
+mod spelling;
 mod ssh_links;
 mod ssh_login;
 mod ssh_support;
