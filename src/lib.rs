@@ -16,6 +16,7 @@ pub mod playbook;
 pub mod release;
 pub mod run;
 pub mod secret;
+pub mod snapshot;
 pub mod spec;
 pub mod ssh;
 pub mod units;

@@ -1,19 +1,66 @@
 //! Snapshot files on a host: their names, and the shell that saves, verifies and prunes them.
 
+use serde::Serialize;
+use time::PrimitiveDateTime;
+use time::macros::format_description;
+
 use super::quote::shell;
+use crate::units::Timestamp;
 
 /// Why a snapshot was taken. Each kind is pruned apart from the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Occasion {
     /// Before a restart, upgrade, removal or restore.
     Change,
+    /// By `backup create`.
+    Manual,
+    /// By the backup policy's timer.
+    Scheduled,
 }
 
 impl Occasion {
     pub fn name(self) -> &'static str {
         match self {
             Self::Change => "change",
+            Self::Manual => "manual",
+            Self::Scheduled => "scheduled",
         }
+    }
+}
+
+/// What the name of a snapshot that etcdform took says about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub cluster: String,
+    pub installation: String,
+    pub created: Timestamp,
+    /// As the member reported it just before the snapshot, which may hold a few more.
+    pub revision: i64,
+    pub occasion: Occasion,
+}
+
+impl Label {
+    pub fn parse(file_name: &str) -> Option<Self> {
+        let parts: Vec<&str> = file_name.strip_suffix(".db")?.split('_').collect();
+        let [cluster, installation, stamp, revision, occasion] = parts[..] else { return None };
+        let is_all = |text: &str, allowed: fn(char) -> bool| !text.is_empty() && text.chars().all(allowed);
+        let revision = revision.strip_prefix('r').filter(|digits| is_all(digits, |c| c.is_ascii_digit()))?;
+        if !is_all(cluster, |c| c.is_ascii_lowercase() || c == '-') || !is_all(installation, |c| c.is_ascii_hexdigit())
+        {
+            return None;
+        }
+        let created =
+            PrimitiveDateTime::parse(stamp, format_description!("[year][month][day]T[hour][minute][second]Z"));
+        Some(Self {
+            cluster: cluster.to_owned(),
+            installation: installation.to_owned(),
+            created: created.ok()?.assume_utc().unix_timestamp(),
+            revision: revision.parse().ok()?,
+            occasion: [Occasion::Change, Occasion::Manual, Occasion::Scheduled]
+                .into_iter()
+                .find(|known| known.name() == occasion)?,
+        })
     }
 }
 

@@ -1,0 +1,132 @@
+//! Lists the backups, and finds the snapshot that a person named.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::s3::Bucket;
+use super::{Label, Located, Source, s3};
+use crate::diagnostic::Diagnostic;
+use crate::facts::{Facts, Fleet};
+use crate::host::paths;
+use crate::host::quote::shell;
+use crate::spec::{Cluster, Host, Spec};
+
+const LISTING_DEADLINE: Duration = Duration::from_secs(60);
+const FORMS: &str = "give a local file, a name from `etcdform backup list`, HOST:/PATH or s3://BUCKET/KEY";
+
+/// Every copy of every backup that etcdform named.
+#[derive(Debug, Default)]
+pub struct Catalog {
+    /// Oldest first, and a host's copy before the one in S3.
+    pub backups: Vec<Located>,
+    /// The hosts and buckets that could not be read.
+    pub unread: Vec<Diagnostic>,
+    /// How many could.
+    pub places_read: usize,
+}
+
+pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
+    let (on_hosts, in_s3) = tokio::join!(
+        join_all(spec.members().map(|host| on_host(host, fleet, facts))),
+        join_all(spec.clusters.iter().map(|cluster| in_s3(spec, cluster))),
+    );
+    let mut catalog = Catalog::default();
+    for listing in on_hosts.into_iter().chain(in_s3.into_iter().flatten()) {
+        match listing {
+            Ok(found) => {
+                catalog.places_read += 1;
+                catalog.backups.extend(found.into_iter().filter(|located| located.label.is_some()));
+            }
+            Err(problem) => catalog.unread.push(problem),
+        }
+    }
+    catalog.backups.sort_by_key(|located| located.label.as_ref().map(|label| (label.created, label.revision)));
+    catalog
+}
+
+async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Located>, Diagnostic> {
+    let (name, dir) = (&host.name, host.layout.backup_dir());
+    let unread =
+        |problem: &Diagnostic| Diagnostic::new(format!("cannot list the backups on {name}: {}", problem.message));
+    if let Some(problem) = facts.unknown.get(name) {
+        return Err(unread(problem));
+    }
+    // A file may be pruned between the two looks at it.
+    let script = format!(
+        r#"[ -d {dir} ] || exit 0
+cd {dir}; set --
+for file in ./*.db; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
+[ $# = 0 ] || stat -L -c '%s %n' "$@" || true"#,
+        dir = shell(&dir)
+    );
+    let reply = fleet.run(name, &script, LISTING_DEADLINE).await.map_err(|error| unread(&error.diagnostic))?;
+    let entry = |line: &str| {
+        let (size, file) = line.split_once(" ./")?;
+        Some(Located::new(Source::Host { host: name.clone(), path: format!("{dir}/{file}") }, size.parse().ok()?))
+    };
+    Ok(String::from_utf8_lossy(&reply).lines().filter_map(entry).collect())
+}
+
+async fn in_s3(spec: &Spec, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
+    let settings = cluster.backup_policy.as_ref()?.s3.as_ref()?;
+    let folder = s3::folder(settings, &spec.site, cluster.name());
+    Some(async { Bucket::new(settings, &spec.proxy)?.list(&folder).await }.await)
+}
+
+/// `text` is a local file, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
+pub async fn locate(text: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Located, Diagnostic> {
+    if let Some(rest) = text.strip_prefix("s3://") {
+        let parts =
+            rest.split_once('/').filter(|(bucket, key)| !bucket.is_empty() && !paths::file_name(key).is_empty());
+        let (bucket, key) = parts.ok_or_else(|| Diagnostic::new(format!("{text} names no object")).hint(FORMS))?;
+        return Bucket::holding(spec, bucket, key)?.find(key).await;
+    }
+    let missing = match Located::local(Path::new(text)) {
+        Err(problem) if !Path::new(text).exists() => problem,
+        found => return found,
+    };
+    if let Some((host, path)) = host_and_path(text, spec) {
+        return at_path(host, path, fleet).await;
+    }
+    if Label::parse(text).is_none() {
+        return Err(missing.hint(FORMS));
+    }
+    let Catalog { backups, unread, .. } = list(spec, fleet, facts).await;
+    backups.into_iter().find(|located| located.file_name() == text).ok_or_else(|| {
+        Diagnostic::new(format!("no host or bucket has a backup named {text}"))
+            .details(unread.iter().map(|problem| &problem.message))
+            .hint("see `etcdform backup list`")
+    })
+}
+
+/// A host's name may itself hold colons.
+fn host_and_path<'a>(text: &'a str, spec: &'a Spec) -> Option<(&'a Host, String)> {
+    spec.hosts.iter().find_map(|host| {
+        let path = text.strip_prefix(&host.name)?.strip_prefix(':')?;
+        let in_backup_dir = Label::parse(path).map(|_| format!("{}/{path}", host.layout.backup_dir()));
+        Some((host, if path.starts_with('/') { path.to_owned() } else { in_backup_dir? }))
+    })
+}
+
+async fn at_path(host: &Host, path: String, fleet: &Fleet) -> Result<Located, Diagnostic> {
+    let script =
+        format!("[ -f {0} ] || {{ echo 'there is no such file' >&2; exit 1; }}; stat -L -c %s {0}", shell(&path));
+    let source = Source::Host { host: host.name.clone(), path };
+    let unread = |why: &str| Diagnostic::new(format!("cannot read {source}: {why}")).hint("see `etcdform backup list`");
+    let reply = fleet.run(&host.name, &script, LISTING_DEADLINE).await.map_err(|e| unread(&e.diagnostic.message))?;
+    let size = String::from_utf8_lossy(&reply).trim().parse().map_err(|_| unread("the host gave no size"))?;
+    Ok(Located::new(source, size))
+}
+
+impl Located {
+    pub fn local(path: &Path) -> Result<Self, Diagnostic> {
+        let unread = |why: String| Diagnostic::new(format!("cannot read {}: {why}", path.display()));
+        let metadata = path.metadata().map_err(|error| unread(error.to_string()))?;
+        if !metadata.is_file() {
+            return Err(unread("it is not a regular file".to_owned()).hint(FORMS));
+        }
+        Ok(Self::new(Source::Local(path.to_owned()), metadata.len()))
+    }
+}

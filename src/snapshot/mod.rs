@@ -1,0 +1,61 @@
+//! Snapshot files wherever they are: on the workstation, on a host or in S3. Nothing here writes to a host or a bucket.
+
+mod bolt;
+mod catalog;
+mod read;
+mod s3;
+mod verify;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use catalog::{Catalog, list, locate};
+pub use s3::folder as s3_folder;
+pub use verify::Verified;
+
+pub use crate::host::backup::{Label, Occasion};
+use crate::host::paths;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Local(PathBuf),
+    Host { host: String, path: String },
+    S3 { bucket: String, key: String },
+}
+
+/// As `locate` reads it back.
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => write!(f, "{}", path.display()),
+            Self::Host { host, path } => write!(f, "{host}:{path}"),
+            Self::S3 { bucket, key } => write!(f, "s3://{bucket}/{key}"),
+        }
+    }
+}
+
+/// A snapshot that has been found.
+#[derive(Clone, Debug)]
+pub struct Located {
+    pub source: Source,
+    /// Where it is, for people.
+    pub name: String,
+    pub size: u64,
+    /// Absent when etcdform did not name the file.
+    pub label: Option<Label>,
+}
+
+impl Located {
+    pub fn new(source: Source, size: u64) -> Self {
+        let mut located = Self { name: source.to_string(), source, size, label: None };
+        located.label = Label::parse(located.file_name());
+        located
+    }
+
+    pub fn file_name(&self) -> &str {
+        match &self.source {
+            Source::Local(_) => paths::file_name(&self.name),
+            Source::Host { path, .. } | Source::S3 { key: path, .. } => paths::file_name(path),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Reads a snapshot in constant memory.
+
+use std::io::{self, Cursor, SeekFrom};
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::stream::{self, Stream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio_util::io::StreamReader;
+
+use super::s3::Bucket;
+use super::{Located, Source};
+use crate::diagnostic::Diagnostic;
+use crate::facts::Fleet;
+use crate::host::quote::shell;
+use crate::spec::Spec;
+use crate::ssh::Process;
+
+const CHUNK: u64 = 1 << 20;
+/// A host sends a chunk only when asked. Less is asked ahead than a link buffers, so a slow reader never holds up
+/// the link's other channels, such as the lock's or an upload of this same snapshot.
+const CHUNKS_AHEAD: usize = 6;
+const CHUNK_DEADLINE: Duration = Duration::from_secs(300);
+
+pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
+enum Feed {
+    Plain(Reader),
+    OnRequest(Process),
+}
+
+impl Located {
+    /// Gives exactly `size` bytes or a read error: a dropped link or a cut download is never a clean end.
+    pub async fn open(&self, spec: &Spec, fleet: &Fleet) -> Result<Reader, Diagnostic> {
+        let feed = match &self.source {
+            Source::Local(path) => {
+                Feed::Plain(Box::new(tokio::fs::File::open(path).await.map_err(|error| self.unreadable(error))?))
+            }
+            Source::S3 { bucket, key } => Feed::Plain(Box::new(Bucket::holding(spec, bucket, key)?.open(key).await?)),
+            Source::Host { host, path } => {
+                let script = format!(
+                    r#"set -e; exec 3<{}; left={}
+while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullblock status=none <&3; left=$((left - 1)); done"#,
+                    shell(path),
+                    self.size.div_ceil(CHUNK)
+                );
+                let link = fleet.link(host).map_err(|error| self.unreadable(error.diagnostic.message))?;
+                let mut process =
+                    link.spawn(&script).await.map_err(|error| self.unreadable(error.diagnostic.message))?;
+                // If the link has gone, the first read says so.
+                let _ = process.stdin.write_all(&[b'\n'; CHUNKS_AHEAD]).await;
+                Feed::OnRequest(process)
+            }
+        };
+        Ok(Box::new(StreamReader::new(Box::pin(chunks(feed, self.size)))))
+    }
+
+    pub(super) async fn part(&self, range: Range<u64>, spec: &Spec, fleet: &Fleet) -> Result<Vec<u8>, Diagnostic> {
+        let (start, length) = (range.start, range.end.saturating_sub(range.start));
+        match &self.source {
+            Source::Local(path) => {
+                let read = async {
+                    let (mut file, mut part) = (tokio::fs::File::open(path).await?, Vec::new());
+                    file.seek(SeekFrom::Start(start)).await?;
+                    file.take(length).read_to_end(&mut part).await.map(|_| part)
+                };
+                read.await.map_err(|error| self.unreadable(error))
+            }
+            Source::S3 { bucket, key } => Bucket::holding(spec, bucket, key)?.part(key, range).await,
+            Source::Host { host, path } => {
+                let script = format!(
+                    "dd bs=64K iflag=skip_bytes,count_bytes skip={start} count={length} status=none <{}",
+                    shell(path)
+                );
+                fleet
+                    .run(host, &script, CHUNK_DEADLINE)
+                    .await
+                    .map_err(|error| self.unreadable(error.diagnostic.message))
+            }
+        }
+    }
+
+    pub(super) fn unreadable(&self, why: impl std::fmt::Display) -> Diagnostic {
+        Diagnostic::new(format!("cannot read {}: {why}", self.name))
+    }
+}
+
+fn chunks(feed: Feed, size: u64) -> impl Stream<Item = io::Result<Cursor<Vec<u8>>>> + Send {
+    stream::try_unfold((feed, size), move |(mut feed, left)| async move {
+        if left == 0 {
+            return Ok(None);
+        }
+        let late = |_| io::Error::other(format!("less than 1 MiB arrived in {CHUNK_DEADLINE:?}"));
+        let length = left.min(CHUNK);
+        let chunk = tokio::time::timeout(CHUNK_DEADLINE, feed.next(length)).await.map_err(late)??;
+        Ok(Some((Cursor::new(chunk), (feed, left - length))))
+    })
+}
+
+impl Feed {
+    async fn next(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        let mut chunk = vec![0; usize::try_from(length).map_err(io::Error::other)?];
+        let ended_early = || io::Error::new(io::ErrorKind::UnexpectedEof, "it ended before its stated size");
+        match self {
+            Self::Plain(reader) => match reader.read_exact(&mut chunk).await {
+                Ok(_) => Ok(chunk),
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(ended_early()),
+                Err(error) => Err(error),
+            },
+            Self::OnRequest(process) => {
+                if process.stdout.read_exact(&mut chunk).await.is_ok() {
+                    // After the last chunks nobody is listening.
+                    let _ = process.stdin.write_all(b"\n").await;
+                    return Ok(chunk);
+                }
+                Err(match (&mut process.exit).await {
+                    Ok(exit) if exit.status == 0 || exit.stderr.trim().is_empty() => ended_early(),
+                    Ok(exit) => io::Error::other(exit.stderr.trim().to_owned()),
+                    Err(error) => io::Error::other(error.diagnostic.message),
+                })
+            }
+        }
+    }
+}

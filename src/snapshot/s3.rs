@@ -1,0 +1,158 @@
+//! Reads a bucket from the workstation.
+
+use std::error::Error as _;
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::path::Path;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncRead;
+use tokio_util::io::StreamReader;
+
+use super::{Located, Source};
+use crate::diagnostic::Diagnostic;
+use crate::secret::Secret;
+use crate::spec::{Proxy, S3, Spec};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const SILENCE_DEADLINE: Duration = Duration::from_secs(30);
+
+/// The keys of a cluster's backups start with this and a slash.
+pub fn folder(settings: &S3, site: &str, cluster: &str) -> String {
+    settings.prefix.as_deref().into_iter().chain(["v1", site, cluster]).collect::<Vec<_>>().join("/")
+}
+
+pub struct Bucket {
+    name: String,
+    store: AmazonS3,
+}
+
+impl Bucket {
+    /// The keys are always given, so the client never asks a cloud's metadata service for any.
+    pub fn new(settings: &S3, proxy: &Proxy) -> Result<Self, Diagnostic> {
+        let is_plain = settings.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
+        // A deadline for the whole request would cut a large download short.
+        let mut options = ClientOptions::new()
+            .with_allow_http(is_plain)
+            .with_no_system_certificates(is_plain)
+            .with_timeout_disabled()
+            .with_connect_timeout(CONNECT_DEADLINE)
+            .with_read_timeout(SILENCE_DEADLINE);
+        if let Some(url) = if is_plain { &proxy.http } else { &proxy.https }.as_ref().filter(|u| !u.expose().is_empty())
+        {
+            options = options
+                .with_proxy_url(url.expose())
+                .with_proxy_excludes(proxy.bypass.as_deref().unwrap_or_default().replace("*.", "."));
+        }
+        let mut builder = AmazonS3Builder::new()
+            .with_client_options(options)
+            .with_retry(RetryConfig { max_retries: 3, ..RetryConfig::default() })
+            .with_bucket_name(&settings.bucket)
+            .with_access_key_id(settings.access_key_id.expose())
+            .with_secret_access_key(settings.secret_access_key.expose());
+        if let Some(endpoint) = &settings.endpoint {
+            builder = builder.with_endpoint(endpoint);
+        }
+        if let Some(region) = &settings.region {
+            builder = builder.with_region(region);
+        }
+        // These go into a header, where the client would panic on anything else.
+        let mut in_header =
+            settings.access_key_id.expose().chars().chain(settings.region.iter().flat_map(|r| r.chars()));
+        if !in_header.all(|c| c.is_ascii_graphic()) {
+            return Err(Diagnostic::new("the S3 access key ID or region holds a space or a character outside ASCII"));
+        }
+        let unusable = |error| Diagnostic::new(format!("cannot use the bucket {}: {error}", settings.bucket));
+        Ok(Self { name: settings.bucket.clone(), store: builder.build().map_err(unusable)? })
+    }
+
+    /// With the settings of the policy that writes there, or else of the environment.
+    pub fn holding(spec: &Spec, bucket: &str, key: &str) -> Result<Self, Diagnostic> {
+        let policies = spec.clusters.iter().filter_map(|c| Some((c.name(), c.backup_policy.as_ref()?.s3.as_ref()?)));
+        let closest = policies
+            .filter(|(_, settings)| settings.bucket == bucket)
+            .min_by_key(|(cluster, settings)| !key.starts_with(&format!("{}/", folder(settings, &spec.site, cluster))));
+        match closest {
+            Some((_, settings)) => Self::new(settings, &spec.proxy),
+            None => Self::new(&from_environment(bucket)?, &spec.proxy),
+        }
+    }
+
+    pub async fn list(&self, folder: &str) -> Result<Vec<Located>, Diagnostic> {
+        let listing = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
+        let objects = listing.map_err(|error| self.failed(folder, &error))?.objects;
+        Ok(objects.iter().map(|object| self.located(object.location.as_ref(), object.size)).collect())
+    }
+
+    pub async fn find(&self, key: &str) -> Result<Located, Diagnostic> {
+        let object = self.store.head(&self.path(key)?).await.map_err(|error| self.failed(key, &error))?;
+        Ok(self.located(key, object.size))
+    }
+
+    pub async fn open(&self, key: &str) -> Result<impl AsyncRead + Send + Unpin + use<>, Diagnostic> {
+        let object = self.store.get(&self.path(key)?).await.map_err(|error| self.failed(key, &error))?;
+        Ok(StreamReader::new(object.into_stream().map_err(|error| io::Error::other(cause(&error)))))
+    }
+
+    pub async fn part(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
+        let part = self.store.get_range(&self.path(key)?, range).await;
+        Ok(part.map_err(|error| self.failed(key, &error))?.to_vec())
+    }
+
+    fn path(&self, key: &str) -> Result<Path, Diagnostic> {
+        Path::parse(key)
+            .map_err(|error| Diagnostic::new(format!("s3://{}/{key} is not a usable key: {error}", self.name)))
+    }
+
+    fn located(&self, key: &str, size: u64) -> Located {
+        Located::new(Source::S3 { bucket: self.name.clone(), key: key.to_owned() }, size)
+    }
+
+    fn failed(&self, key: &str, error: &object_store::Error) -> Diagnostic {
+        let (why, hint) = match error {
+            object_store::Error::NotFound { .. } => {
+                ("there is no such object".to_owned(), "see `etcdform backup list`")
+            }
+            _ => (cause(error), "check the bucket, endpoint, region and keys under `s3` in the backup policy"),
+        };
+        Diagnostic::new(format!("cannot read s3://{}/{key}: {why}", self.name)).hint(hint)
+    }
+}
+
+/// The innermost cause. Of a server's error document only the code is kept, since the rest may repeat the key's ID.
+fn cause(error: &object_store::Error) -> String {
+    let innermost = std::iter::successors(error.source(), |error| (*error).source()).last();
+    let said = innermost.map_or_else(|| error.to_string(), ToString::to_string);
+    let Some((status, document)) = said.split_once('<') else { return said };
+    let code = document.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next());
+    format!("{status}{}", code.unwrap_or_default()).trim_end_matches([':', ' ']).to_owned()
+}
+
+fn from_environment(bucket: &str) -> Result<S3, Diagnostic> {
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (Some(id), Some(key)) = (variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY")) else {
+        return Err(Diagnostic::new(format!("there are no keys for the bucket {bucket}")).hint(
+            "name it in etcd_backup_policy, or set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, outside AWS, AWS_ENDPOINT_URL",
+        ));
+    };
+    let endpoint = variable("AWS_ENDPOINT_URL").map(|text| match url::Url::parse(&text) {
+        Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(url.as_str().trim_end_matches('/').to_owned()),
+        _ => Err(Diagnostic::new("AWS_ENDPOINT_URL is not a URL such as https://s3.example")),
+    });
+    let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
+    let is_word = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if let Some(odd) = region.as_deref().into_iter().chain([bucket]).find(|text| !is_word(text)) {
+        return Err(Diagnostic::new(format!("`{odd}` cannot be the name of a bucket or region")));
+    }
+    Ok(S3 {
+        bucket: bucket.to_owned(),
+        prefix: None,
+        endpoint: endpoint.transpose()?,
+        region,
+        access_key_id: Secret::new(id),
+        secret_access_key: Secret::new(key),
+    })
+}
