@@ -59,9 +59,8 @@ impl Bound {
                     wishes.contents.insert(path.clone());
                     wishes.presence.insert(paths::parent(path).to_owned());
                 }
-                Job::Dir { path, .. } | Job::Link { path, .. } | Job::Absent(path) => {
-                    wishes.presence.extend([path.clone()])
-                }
+                Job::Link { path, .. } => wishes.presence.extend([path.clone(), paths::parent(path).to_owned()]),
+                Job::Dir { path, .. } | Job::Absent(path) => wishes.presence.extend([path.clone()]),
                 Job::Command { creates, unless, .. } => {
                     wishes.presence.extend(creates.clone());
                     wishes.checks.extend(unless.clone());
@@ -97,7 +96,9 @@ impl Filter {
         let tagged = |tags: &[String]| tags.iter().any(|tag| task.tags.contains(tag));
         let has = |tags: &[String], wanted: &str| tags.iter().any(|tag| tag == wanted);
         let by_default = (self.tags.is_empty() || has(&self.tags, "all")) && !has(&task.tags, "never");
-        (by_default || has(&task.tags, "always") || tagged(&self.tags)) && !tagged(&self.skip_tags)
+        let always = has(&task.tags, "always");
+        let skipped = tagged(&self.skip_tags) || has(&self.skip_tags, "all") && !always;
+        (by_default || always || tagged(&self.tags)) && !skipped
     }
 }
 
@@ -140,21 +141,21 @@ struct Binder<'a> {
 impl Binder<'_> {
     fn bind(&self, task: &Task) -> Result<Bound, Diagnostic> {
         let is_action = matches!(task.step, Step::Action(_));
-        let named = task.hosts.as_ref().map(|pattern| self.inventory.select(pattern)).transpose()?;
+        let named = task.hosts.as_ref().map(|pattern| self.named(pattern)).transpose()?;
         let mut hosts = Vec::new();
         for host in &self.spec.hosts {
             let wanted = named.as_ref().map_or(is_action || host.is_member, |named| named.contains(&host.name));
             let within = wanted && self.limit.as_ref().is_none_or(|limit| limit.contains(&host.name));
-            // Conditions and templates may name a host's facts, and a host that did not answer has none.
-            let answered = self.gathered.contains_key(&host.name);
-            if within && if answered { self.holds(task, &host.name)? } else { is_action } {
+            // A host that did not answer has no facts for conditions or templates. It stays, so that it is reported.
+            if within && (!self.gathered.contains_key(&host.name) || self.holds(task, &host.name)?) {
                 hosts.push(host.name.clone());
             }
         }
         let work = match &task.step {
             Step::Action(action) => Work::Action(*action),
             _ => {
-                Work::Site(hosts.iter().filter_map(|host| self.job(task, host).transpose()).collect::<Result<_, _>>()?)
+                let answered = hosts.iter().filter(|host| self.gathered.contains_key(*host));
+                Work::Site(answered.filter_map(|host| self.job(task, host).transpose()).collect::<Result<_, _>>()?)
             }
         };
         let seconds = |seconds: u32| Duration::from_secs(seconds.into());
@@ -169,6 +170,18 @@ impl Binder<'_> {
             throttle: task.throttle,
             work,
         })
+    }
+
+    /// A playbook may name a group that this inventory lacks, but a near miss is a slip.
+    fn named(&self, pattern: &str) -> Result<Vec<String>, Diagnostic> {
+        let named = self.inventory.select(pattern)?;
+        let groups = self.inventory.groups().map(|(group, _)| group);
+        let known = groups.chain(self.spec.hosts.iter().map(|host| host.name.as_str()));
+        match diagnostic::nearest(pattern, known).filter(|near| named.is_empty() && *near != pattern) {
+            Some(near) => Err(Diagnostic::new(format!("there is no host or group named {pattern}"))
+                .hint(format!("did you mean {near}?"))),
+            None => Ok(named),
+        }
     }
 
     fn holds(&self, task: &Task, host: &str) -> Result<bool, Diagnostic> {

@@ -216,7 +216,7 @@ impl RawTask {
             step,
             hosts: self.hosts,
             when: several(self.when),
-            tags: several(self.tags),
+            tags: several(self.tags).iter().flat_map(|tags| tags.split(',')).map(|tag| tag.trim().to_owned()).collect(),
             retries: self.retries,
             delay: self.delay,
             timeout: self.timeout,

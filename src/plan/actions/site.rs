@@ -10,15 +10,12 @@ use crate::playbook::Job;
 use crate::secret::Secret;
 
 pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, Job)]) -> Result<(), Refusal> {
-    for host in draft.given.spec.members() {
+    for host in &draft.given.spec.hosts {
         draft.reaches(&host.name);
     }
     for (host, job) in jobs {
-        if !draft.hosts.contains_key(host) {
-            continue;
-        }
         if let Job::File { path, .. } | Job::Dir { path, .. } | Job::Link { path, .. } | Job::Absent(path) = job {
-            require_not_managed(draft, task, host, path, matches!(job, Job::Absent(_) | Job::Link { .. }))?;
+            require_not_managed(draft, task, host, path, job)?;
         }
         match job {
             Job::File { path, text, permissions } => draft.edit(host, |files| {
@@ -32,7 +29,10 @@ pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, Job)]) -> Result
                 files.file(path, content, permissions.clone());
             }),
             Job::Dir { path, permissions } => draft.edit(host, |files| files.dir(path, permissions.clone())),
-            Job::Link { path, target } => draft.edit(host, |files| files.link(path, target)),
+            Job::Link { path, target } => draft.edit(host, |files| {
+                files.dir_if_missing(paths::parent(path));
+                files.link(path, target);
+            }),
             Job::Absent(path) => draft.edit(host, |files| files.delete(path, "not wanted")),
             Job::Command { script, creates, unless } => {
                 command(draft, task, host, script, creates.as_ref(), unless.as_ref())?
@@ -68,20 +68,30 @@ fn command(
     Ok(())
 }
 
-/// Data, units and settings change only through the guarded actions. `swallows` is set when all below `path` goes.
-fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, swallows: bool) -> Result<(), Refusal> {
-    let within = |inner: &str, outer: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
+/// Data, units, settings, keys and snapshots change only through the guarded actions.
+fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, job: &Job) -> Result<(), Refusal> {
+    let spec = draft.given.spec;
+    let mut managed = vec![paths::STATE_DIR.to_owned()];
+    let mut data_dirs = Vec::new();
     for seat in draft.survey.clusters.iter().filter_map(|view| view.seat(host)) {
         let (storage, layout) = (seat.storage(), &seat.host.layout);
-        let mut managed = vec![storage.member_dir(), storage.wal_dir(), layout.releases_dir(), paths::STATE_DIR.into()];
+        managed.extend([storage.member_dir(), storage.wal_dir(), layout.releases_dir(), layout.backup_dir()]);
         managed.extend([seat.kind.env_file(), seat.kind.unit_file()]);
-        managed.extend(swallows.then(|| layout.ca().certificate));
-        if let Some(managed) = managed.iter().find(|managed| within(path, managed) || swallows && within(managed, path))
-        {
-            return Err(Reason::Usage
-                .refuse(format!("the task \"{task}\" would touch {managed} on {host}, which etcdform manages"))
-                .hint("change the inventory, or a template under --playbook-dir"));
-        }
+        data_dirs.push(storage.data_dir);
     }
-    Ok(())
+    // These take away all that is below the path.
+    let swallows = matches!(job, Job::Absent(_) | Job::Link { .. });
+    // A site that brings its own certificates may write them, but not take them from under a member.
+    if let Some(host) = spec.host(host).filter(|_| spec.certificates.managed || matches!(job, Job::Absent(_))) {
+        let pairs = host.roles().map(|role| host.layout.leaf(role, &host.name)).chain([host.layout.ca()]);
+        managed.extend(pairs.flat_map(|pair| [pair.certificate, pair.key]));
+    }
+    let within = |inner: &str, outer: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
+    let touched = managed.iter().find(|managed| within(path, managed) || swallows && within(managed, path));
+    match touched.or(data_dirs.iter().find(|folder| *folder == path)) {
+        Some(touched) => Err(Reason::Usage
+            .refuse(format!("the task \"{task}\" would touch {touched} on {host}, which etcdform manages"))
+            .hint("change the inventory, or a template under --playbook-dir")),
+        None => Ok(()),
+    }
 }
