@@ -5,6 +5,7 @@
 pub mod cli;
 pub mod diagnostic;
 pub mod digest;
+pub mod doctor;
 pub mod engine;
 pub mod etcd;
 pub mod facts;

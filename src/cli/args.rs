@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::PossibleValuesParser;
 use clap::{ArgAction, Args, Parser, Subcommand};
 
+use super::endpoints::EndpointsArgs;
 use super::init::InitArgs;
 use super::status::StatusArgs;
 use crate::spec::KINDS;
@@ -25,12 +26,16 @@ pub enum Command {
     Init(InitArgs),
     /// Check the inventory and show how it was read, without connecting
     Inventory,
+    /// Check the hosts and clusters, changing nothing
+    Doctor,
     /// Show what `apply` would change
     Plan(PlanArgs),
     /// Create, adopt, grow, reconfigure and repair the clusters
     Apply(ApplyArgs),
     /// Show the health of the clusters and their members
     Status(StatusArgs),
+    /// Show the settings that clients need
+    Endpoints(EndpointsArgs),
     /// Restart the members one at a time, keeping quorum
     Restart,
     /// Remove, replace, stop or start a host's members

@@ -3,6 +3,8 @@
 mod args;
 mod change;
 mod context;
+mod doctor;
+mod endpoints;
 mod fetch;
 mod init;
 mod inventory;
@@ -44,9 +46,11 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Init(args) => return context::init(&args, common),
         Command::Inventory => return context::show_inventory(common),
         Command::Status(args) => return status::show(&args, common).await,
+        Command::Doctor => return doctor::run(common).await,
+        Command::Endpoints(args) => return endpoints::show(&args, common).await,
         Command::Fetch(args) => return context::fetch(&args, common).await,
         Command::Playbook(PlaybookCommand::List) => return playbook::list(common),
-        Command::Playbook(PlaybookCommand::Export { dir }) => return playbook::export(&dir),
+        Command::Playbook(PlaybookCommand::Export { dir }) => return playbook::export(&dir, common),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "etcdform", &mut script);

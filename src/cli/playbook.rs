@@ -40,7 +40,7 @@ pub fn list(common: &Common) -> Result<Exit, Error> {
 }
 
 /// Never overwrites an edited file.
-pub fn export(folder: &Path) -> Result<Exit, Error> {
+pub fn export(folder: &Path, common: &Common) -> Result<Exit, Error> {
     let files: Vec<_> = Library::built_in().map(|(path, text)| (folder.join(path), text)).collect();
     let edited =
         files.iter().filter(|(path, text)| std::fs::read(path).is_ok_and(|existing| existing != text.as_bytes()));
@@ -57,6 +57,11 @@ pub fn export(folder: &Path) -> Result<Exit, Error> {
         written.map_err(|error| {
             Exit::Failed.because(Diagnostic::new(format!("cannot write {}: {error}", path.display())))
         })?;
+    }
+    if common.json {
+        return Ok(output::json(
+            &json!({"written": files.iter().map(|(path, _)| path.to_string_lossy()).collect::<Vec<_>>()}),
+        ));
     }
     let folder = folder.display();
     Ok(output::result(&format!(

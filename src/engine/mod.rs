@@ -22,6 +22,7 @@ use tokio::time::Instant;
 
 pub use failure::{Cause, Failure};
 pub use lock::Lock;
+pub use ports::Probe;
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;

@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::{Cause, Failure, Worker};
 use crate::diagnostic::Diagnostic;
-use crate::facts::Address;
+use crate::facts::{Address, Fleet};
 use crate::host::quote::shell;
 use crate::plan::{CheckPorts, PeerPath};
 use crate::spec::https_url;
@@ -20,31 +20,33 @@ const LISTEN_DEADLINE: Duration = Duration::from_secs(20);
 
 impl Worker<'_> {
     pub(super) async fn check_ports(&self, host: &str, check: &CheckPorts) -> Result<(), Failure> {
-        let listener = if check.listen.is_empty() { None } else { self.listen(host, &check.listen).await? };
+        let probe = Probe { fleet: self.fleet() };
+        let listener = if check.listen.is_empty() { None } else { probe.listen(host, &check.listen).await? };
         // Where nothing could be made to listen, a refusal would look like a firewall.
         let paths = check.paths.iter().filter(|path| listener.is_some() || path.to != host);
-        let blocked: Vec<(&PeerPath, String)> =
-            join_all(paths.map(|path| self.try_path(path))).await.into_iter().flatten().collect();
-        if let Some(mut listener) = listener {
-            let _ = listener.stdin.shutdown().await;
-            let _ = tokio::time::timeout(LISTEN_DEADLINE, listener.exit).await;
-        }
+        let verdicts = join_all(paths.map(|path| probe.try_path(path))).await;
+        let blocked: Vec<String> = verdicts.into_iter().flatten().filter_map(Result::err).collect();
+        Probe::stop_listening(listener).await;
         if blocked.is_empty() {
             return Ok(());
         }
         let ports: BTreeSet<String> = check.paths.iter().map(|path| path.address.1.to_string()).collect();
-        let line = |(path, why): &(&PeerPath, String)| {
-            format!("{} cannot reach {} at {}: {why}", path.from, path.to, socket(&path.address))
-        };
         Err(Cause::Refused.because(
             Diagnostic::new(format!("a firewall or route blocks etcd's peer traffic for {host}"))
-                .details(blocked.iter().map(line))
+                .details(blocked)
                 .hint(format!("open TCP {} between all members, in both directions", list(ports))),
         ))
     }
+}
 
+/// Tries the network between hosts. It writes nothing, and so needs no lock.
+pub struct Probe<'a> {
+    pub fleet: &'a Fleet,
+}
+
+impl Probe<'_> {
     /// Holds the ports open until its input ends. `None` if the host has no means to.
-    async fn listen(&self, host: &str, addresses: &[Address]) -> Result<Option<Process>, Failure> {
+    pub async fn listen(&self, host: &str, addresses: &[Address]) -> Result<Option<Process>, Failure> {
         let flags: String = addresses.iter().map(|address| format!(" -l {}", shell(&socket(address)))).collect();
         // Once a connection arrives it becomes `sleep`, which keeps the sockets. The kernel answers the rest.
         let script = format!(
@@ -52,7 +54,7 @@ impl Worker<'_> {
 SYSTEMD_LOG_TARGET=console SYSTEMD_LOG_LEVEL=info timeout 60 systemd-socket-activate{flags} sleep 60 2>&1 </dev/null &
 exec >/dev/null 2>&1; timeout 60 cat; kill $!; wait"#
         );
-        let link = self.fleet().link(host).map_err(|error| Failure::on(host, error))?;
+        let link = self.fleet.link(host).map_err(|error| Failure::on(host, error))?;
         let mut process = link.spawn(&script).await.map_err(|error| Failure::on(host, error))?;
         let mut lines = BufReader::new(&mut process.stdout).lines();
         for _ in addresses {
@@ -68,16 +70,25 @@ exec >/dev/null 2>&1; timeout 60 cat; kill $!; wait"#
         Ok(Some(process))
     }
 
-    /// Why the path is blocked, if it surely is.
-    async fn try_path<'p>(&self, path: &'p PeerPath) -> Option<(&'p PeerPath, String)> {
-        let (link, (address, port)) = (self.fleet().link(&path.from).ok()?, &path.address);
-        match tokio::time::timeout(CONNECT_DEADLINE, link.tunnel(address, *port)).await {
-            Err(_) => Some((path, format!("no answer within {} s", CONNECT_DEADLINE.as_secs()))),
-            Ok(Err(error)) if matches!(error.kind, ErrorKind::Refused | ErrorKind::TimedOut) => {
-                Some((path, error.diagnostic.message))
-            }
-            Ok(_) => None,
+    pub async fn stop_listening(listener: Option<Process>) {
+        if let Some(mut listener) = listener {
+            let _ = listener.stdin.shutdown().await;
+            let _ = tokio::time::timeout(LISTEN_DEADLINE, listener.exit).await;
         }
+    }
+
+    /// Whether the path is open, or how it is blocked. `None` if that cannot be told.
+    pub async fn try_path(&self, path: &PeerPath) -> Option<Result<(), String>> {
+        let (link, (address, port)) = (self.fleet.link(&path.from).ok()?, &path.address);
+        let why = match tokio::time::timeout(CONNECT_DEADLINE, link.tunnel(address, *port)).await {
+            Ok(Ok(_)) => return Some(Ok(())),
+            Ok(Err(error)) if matches!(error.kind, ErrorKind::Refused | ErrorKind::TimedOut) => {
+                error.diagnostic.message
+            }
+            Ok(Err(_)) => return None,
+            Err(_) => format!("no answer within {} s", CONNECT_DEADLINE.as_secs()),
+        };
+        Some(Err(format!("{} cannot reach {} at {}: {why}", path.from, path.to, socket(&path.address))))
     }
 }
 

@@ -8,7 +8,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::transport::Endpoint;
 
-use super::{Id, Peer, Status, Tls};
+use super::{Id, KeyHash, Peer, Status, Tls};
 use crate::secret::Secret;
 use crate::version::Version;
 
@@ -120,6 +120,14 @@ impl Client {
             Ok(_) | Err(Error::Denied(_)) => Ok(()),
             Err(error) => Err(error),
         }
+    }
+
+    /// Up to `revision`, or else the latest. It reads the whole database.
+    pub async fn hash(&mut self, revision: Option<i64>) -> Result<KeyHash, Error> {
+        const HASH_DEADLINE: Duration = Duration::from_secs(120);
+        let reply = within(HASH_DEADLINE, self.0.hash_kv(revision.unwrap_or(0))).await?;
+        let revision = revision.or(reply.header().map(|header| header.revision())).unwrap_or_default();
+        Ok(KeyHash { value: reply.hash(), span: reply.compact_version()..=revision })
     }
 
     pub async fn members(&mut self) -> Result<Vec<Peer>, Error> {

@@ -38,6 +38,14 @@ impl Peer {
     }
 }
 
+/// A checksum of a member's keys and values. Two can be compared only if their spans are equal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyHash {
+    pub value: u32,
+    /// From the last compaction to the revision that was hashed.
+    pub span: std::ops::RangeInclusive<i64>,
+}
+
 /// What one member says about itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {

@@ -14,10 +14,7 @@ use crate::units::{Timestamp, bytes, list};
 /// Everything that makes `status` exit with 4.
 pub fn findings(spec: &Spec, facts: &Facts, survey: &Survey, views: &[&View]) -> Vec<Diagnostic> {
     let mut findings: Vec<Diagnostic> = views.iter().flat_map(|view| cluster(facts, view)).collect();
-    for (host, problem) in &facts.unknown {
-        findings
-            .push(Diagnostic { message: format!("{host} cannot be reached: {}", problem.message), ..problem.clone() });
-    }
+    findings.extend(facts.unknown.iter().map(|(host, problem)| unreachable(host, problem)));
     findings.extend(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     findings.extend(survey.operation.iter().map(unfinished));
     findings.extend(certificates(spec, facts));
@@ -47,10 +44,7 @@ fn cluster(facts: &Facts, view: &View) -> Vec<Diagnostic> {
         );
     }
     findings.extend(view.seats.iter().filter_map(|seat| member(facts, view, seat)));
-    findings.extend(view.strays.iter().map(|stray| {
-        Diagnostic::new(format!("{} is a member of {name} but is not in the inventory", stray.label()))
-            .hint("add it, or run `etcdform apply --prune`")
-    }));
+    findings.extend(strays(view));
     findings.extend(alarms(view).into_iter().map(|alarm| {
         let hint =
             if alarm == "NOSPACE" { "run `etcdform defrag`" } else { "`etcdform doctor` shows which member differs" };
@@ -64,6 +58,17 @@ fn cluster(facts: &Facts, view: &View) -> Vec<Diagnostic> {
     findings.extend(mixed_versions(view));
     findings.extend(stale_endpoints(facts, view));
     findings
+}
+
+pub fn unreachable(host: &str, problem: &Diagnostic) -> Diagnostic {
+    Diagnostic { message: format!("{host} cannot be reached: {}", problem.message), ..problem.clone() }
+}
+
+pub fn strays(view: &View) -> impl Iterator<Item = Diagnostic> {
+    view.strays.iter().map(|stray| {
+        Diagnostic::new(format!("{} is a member of {} but is not in the inventory", stray.label(), view.kind.name))
+            .hint("add it, or run `etcdform apply --prune`")
+    })
 }
 
 /// Why a member is not ready, in a few words.

@@ -14,6 +14,7 @@ pub mod survey;
 
 use std::sync::OnceLock;
 
+pub use actions::check::{host_faults, seat_faults};
 pub use change::*;
 pub use outline::{Ending, Plan, Step, Work};
 pub use refusal::{Reason, Refusal};

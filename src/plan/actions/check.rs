@@ -68,7 +68,7 @@ fn unfit(mut faults: Vec<Diagnostic>) -> Refusal {
         .hint(hint)
 }
 
-fn host_faults(host: &Host, facts: &HostFacts, runs_etcd: bool) -> Vec<Diagnostic> {
+pub fn host_faults(host: &Host, facts: &HostFacts, runs_etcd: bool) -> Vec<Diagnostic> {
     let name = &host.name;
     let fault = |applies: bool, message: String, hint: &str| applies.then(|| Diagnostic::new(message).hint(hint));
     [
@@ -93,7 +93,7 @@ fn host_faults(host: &Host, facts: &HostFacts, runs_etcd: bool) -> Vec<Diagnosti
     .collect()
 }
 
-fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnostic> {
+pub fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnostic> {
     let (host, cluster, addresses) = (&seat.host.name, seat.kind.name, &seat.addresses);
     let mut faults = Vec::new();
     if addresses.listen.parse().is_ok_and(|address| !facts.can_bind(address)) {

@@ -1,7 +1,7 @@
 //! What each playbook action needs changed. One file for each concern.
 
 mod certificates;
-mod check;
+pub(super) mod check;
 mod clients;
 mod configure;
 mod found;

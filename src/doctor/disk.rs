@@ -1,0 +1,135 @@
+//! Whether the members' disks are large enough and fast enough.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::{Check, Exam, NO_MEMBER};
+use crate::diagnostic::Diagnostic;
+use crate::host::quote::shell;
+use crate::units::bytes;
+
+/// etcd's makers ask that the log be synced within this time.
+const SLOW: Duration = Duration::from_millis(10);
+const SAMPLES: usize = 21;
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub(super) fn space(exam: &Exam<'_>) -> Check {
+    let (mut findings, mut least) = (Vec::new(), None::<u64>);
+    for (view, seat, facts) in exam.seats() {
+        let (host, cluster) = (&seat.host.name, view.kind.name);
+        // The rest of the quota for growth, and the size of the database for the copy that defragmenting makes.
+        let room = seat.member.settings.quota_backend_bytes.max(view.db_size());
+        let needs = [
+            (
+                seat.member.data_dir.clone(),
+                room,
+                "to reach its quota and be defragmented",
+                "lower etcd_quota_backend_bytes",
+            ),
+            (seat.host.layout.backup_dir(), view.db_size(), "for a snapshot", "move etcd_backup_prefix"),
+        ];
+        for (folder, needed, purpose, remedy) in needs {
+            let Some(&free) = facts.free.get(&folder) else { continue };
+            least = Some(least.map_or(free, |least| least.min(free)));
+            if free < needed {
+                let message = format!(
+                    "{folder} on {host} has {} free, and {cluster} needs {} {purpose}",
+                    bytes(free),
+                    bytes(needed)
+                );
+                findings.push(Diagnostic::new(message).hint(format!("free some space, or {remedy}")));
+            }
+        }
+    }
+    Check::new("space", format!("at least {} free for data and snapshots", bytes(least.unwrap_or(0))), findings)
+        .skipped_if(least.is_none(), NO_MEMBER)
+}
+
+pub(super) async fn latency(exam: &Exam<'_>) -> Check {
+    let on_host = async |host: &String| {
+        let seats = exam.views.iter().filter_map(|view| view.seat(host));
+        let folders: BTreeSet<String> =
+            seats.map(|seat| seat.storage().separate_wal.unwrap_or_else(|| seat.member.data_dir.clone())).collect();
+        let mut medians = Vec::new();
+        // One after another, since they may share a disk.
+        for folder in folders {
+            medians.push(measure(exam, host, &folder).await);
+        }
+        medians
+    };
+    let hosts = exam.hosts();
+    let writable = hosts.iter().filter(|(_, facts)| facts.is_root);
+    let outcomes = join_all(writable.map(|(host, _)| on_host(&host.name))).await.concat();
+    let slowest = outcomes.iter().flatten().max().copied();
+    let passed = format!("a write is synced in {} on the slowest disk", milliseconds(slowest.unwrap_or_default()));
+    Check::new("fsync", passed, outcomes.into_iter().filter_map(Result::err)).skipped_if(slowest.is_none(), NO_MEMBER)
+}
+
+async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, Diagnostic> {
+    let unmeasured = |why: &str| {
+        Diagnostic::new(format!("the disk under {folder} on {host} could not be timed"))
+            .detail(why)
+            .hint("check that it is mounted, writable and not full")
+    };
+    let said = exam.fleet.run(host, &script(folder), DEADLINE).await;
+    let said = said.map_err(|error| unmeasured(&error.diagnostic.message))?;
+    let median = median(&String::from_utf8_lossy(&said)).ok_or_else(|| unmeasured("dd gave no times"))?;
+    if median <= SLOW {
+        return Ok(median);
+    }
+    let (took, wanted) = (milliseconds(median), milliseconds(SLOW));
+    Err(Diagnostic::new(format!(
+        "syncing a write under {folder} on {host} takes {took}, and etcd needs {wanted} or less"
+    ))
+    .detail("a slow disk causes timeouts and needless elections")
+    .hint("give etcd an SSD that nothing else writes to"))
+}
+
+/// Appends to a file that has no name any more, so that an interruption leaves nothing. It goes beside the folder
+/// where that is the same disk, since the folder itself is the service user's.
+fn script(folder: &str) -> String {
+    format!(
+        r#"folder={}
+while [ ! -d "$folder/" ]; do folder=${{folder%/*}}; done
+cd -P "$folder/"
+if [ "$(stat -c %u .)" != 0 ] || [ -d member ]; then [ "$(stat -c %d .)" != "$(stat -c %d ..)" ] || cd ..; fi
+probe=$(mktemp -u .etcdform-fsync.XXXXXXXXXX)
+umask 077; set -C; exec 3>"$probe"; rm -f "$probe"
+for _ in $(seq {SAMPLES}); do
+  said=$(LC_ALL=C dd if=/dev/zero bs=2300 count=1 conv=fdatasync 2>&1 >&3) || {{ echo "$said" >&2; exit 1; }}
+  echo "$said"
+done
+"#,
+        shell(folder)
+    )
+}
+
+/// Reads lines such as `2300 bytes (2.3 kB, 2.2 KiB) copied, 0.0012 s, 1.9 MB/s`.
+fn median(said: &str) -> Option<Duration> {
+    let time = |line: &str| {
+        let seconds = line.split_once("copied, ")?.1.split(' ').next()?;
+        Duration::try_from_secs_f64(seconds.parse().ok()?).ok()
+    };
+    let mut times: Vec<Duration> = said.lines().filter_map(time).collect();
+    times.sort();
+    times.get(times.len() / 2).copied()
+}
+
+fn milliseconds(time: Duration) -> String {
+    format!("{:.1} ms", time.as_secs_f64() * 1000.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_ignores_one_stall_and_lines_that_are_not_times() {
+        let line = |seconds| format!("1+0 records out\n2300 bytes (2.3 kB) copied, {seconds} s, 1 MB/s\n");
+        let said = ["9", "5e-05", "0.002", "-1", "inf"].map(line).concat();
+        assert_eq!(median(&said), Some(Duration::from_millis(2)));
+        assert_eq!(median("1+0 records out\n"), None);
+    }
+}
