@@ -1,5 +1,6 @@
 //! Tests on hosts with real systemd, sshd and etcd. `scripts/test` runs them; docs/testing.md explains the lab.
 
+pub mod kubespray_fixture;
 pub mod lab;
 
 mod addresses;
