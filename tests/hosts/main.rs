@@ -12,6 +12,7 @@ mod partial_management;
 mod preflight;
 mod rolling;
 mod spelling;
+mod ssh_apply;
 mod ssh_links;
 mod ssh_login;
 mod ssh_support;
