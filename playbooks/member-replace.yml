@@ -23,3 +23,6 @@ tasks:
   - name: Record the outcome
     action: record
     tags: [always]
+  - name: Schedule backups
+    action: schedule_backups
+    tags: [backup]

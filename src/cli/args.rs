@@ -44,6 +44,9 @@ pub enum Command {
     /// Inspect, rotate and issue certificates
     #[command(subcommand)]
     Certs(CertsCommand),
+    /// Create, list and verify snapshots
+    #[command(subcommand)]
+    Backup(super::backup::BackupCommand),
     /// Download and verify release archives, to carry to an air-gapped site
     Fetch(FetchArgs),
     /// Take etcd off the hosts, keeping its data

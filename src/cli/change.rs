@@ -169,11 +169,15 @@ fn report(shown: &Plan, outcome: Outcome, began: Instant, common: &Common) -> Ex
     if common.json {
         let mut value = preview::json(shown, common.diff);
         value["done"] = outcome.done.iter().map(|(task, change)| preview::change_json(task, change, false)).collect();
+        value["saved"] = outcome.saved.into();
         value["exit"] = (exit as u8).into();
         value["reason"] = serde_json::json!(error.as_ref().and_then(|error| error.reason));
         value["errors"] = serde_json::json!(error.iter().flat_map(|error| &error.diagnostics).collect::<Vec<_>>());
         output::json(&value);
     } else if outcome.began {
+        for place in &outcome.saved {
+            output::result(&format!("Saved {}\n", output::printable(place)));
+        }
         let verdict = if exit == Exit::Done { style("Done:").green() } else { style("Stopped after").yellow() };
         output::result(&format!("{} {changes} in {:.1} s\n", verdict.bold(), began.elapsed().as_secs_f32()));
     }

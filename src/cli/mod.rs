@@ -1,6 +1,7 @@
 //! The command line: the only place that prints.
 
 mod args;
+mod backup;
 mod change;
 mod context;
 mod doctor;
@@ -12,6 +13,7 @@ mod output;
 mod playbook;
 mod preview;
 mod progress;
+mod prometheus;
 mod status;
 mod terminal;
 
@@ -48,6 +50,7 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Status(args) => return status::show(&args, common).await,
         Command::Doctor => return doctor::run(common).await,
         Command::Endpoints(args) => return endpoints::show(&args, common).await,
+        Command::Backup(command) => return backup::run(command, common).await,
         Command::Fetch(args) => return context::fetch(&args, common).await,
         Command::Playbook(PlaybookCommand::List) => return playbook::list(common),
         Command::Playbook(PlaybookCommand::Export { dir }) => return playbook::export(&dir, common),

@@ -40,6 +40,7 @@ impl Progress {
             (None, Event::Began(change) | Event::Failed(change)) if is_instant(change) => {}
             (None, Event::Began(change)) => say(&format!("{} ...", title(change))),
             (None, Event::Progress(change, step)) => say(&format!("{}: {}", title(change), printable(step))),
+            (None, Event::Saved(change, place)) => say(&format!("{}: saved {}", title(change), printable(place))),
             (None, Event::Done(change)) => say(&format!("{} done", title(change))),
             (None, Event::Failed(change)) => say(&format!("{} did not finish", title(change))),
             (None, Event::Warning(warning)) => say(&warning_text(warning)),
@@ -56,6 +57,7 @@ impl Progress {
                 spinners.drain().for_each(|(_, spinner)| spinner.finish_and_clear());
                 print(warning_text(warning));
             }
+            Event::Saved(..) => {}
             Event::Began(change) => {
                 let spinner = spinners.entry(key(change)).or_insert_with(|| live.add(ProgressBar::new_spinner()));
                 spinner.enable_steady_tick(Duration::from_millis(100));

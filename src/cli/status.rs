@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::args::Common;
 use super::context::{self, usage};
-use super::output;
+use super::{output, prometheus};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::Facts;
@@ -17,8 +17,9 @@ use crate::plan::health;
 use crate::plan::survey::{Disk, Life, Pulse, Seat, Survey, View};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
+use crate::snapshot::Standing;
 use crate::ssh::ErrorKind;
-use crate::units::{bytes, count};
+use crate::units::{Timestamp, bytes, count};
 use crate::version::Version;
 
 #[derive(clap::Args)]
@@ -26,47 +27,63 @@ pub struct StatusArgs {
     /// Wait until every member is ready, for up to this many seconds
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "300")]
     wait: Option<u64>,
+    /// How to print it; `prometheus` suits node_exporter's textfile collector
+    #[arg(long, value_enum, conflicts_with = "json")]
+    format: Option<Format>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Prometheus,
 }
 
 #[derive(Serialize)]
-struct Report {
-    healthy: bool,
-    clusters: Vec<ClusterReport>,
-    findings: Vec<Diagnostic>,
+pub(super) struct Report {
+    pub healthy: bool,
+    /// `cluster_name`
+    pub site: String,
+    pub observed_at: Timestamp,
+    pub clusters: Vec<ClusterReport>,
+    pub findings: Vec<Diagnostic>,
 }
 
 #[derive(Serialize)]
-struct ClusterReport {
-    name: &'static str,
-    id: Option<Id>,
-    has_quorum: bool,
-    leader: Option<String>,
-    failures_tolerated: usize,
-    alarms: Vec<String>,
-    members: Vec<MemberReport>,
+pub(super) struct ClusterReport {
+    pub name: &'static str,
+    pub id: Option<Id>,
+    pub has_quorum: bool,
+    pub leader: Option<String>,
+    pub failures_tolerated: usize,
+    pub alarms: Vec<String>,
+    pub members: Vec<MemberReport>,
     /// Members that the inventory does not list.
-    unlisted: Vec<crate::etcd::Peer>,
+    pub unlisted: Vec<crate::etcd::Peer>,
+    /// Absent without a backup policy.
+    pub backups: Option<Standing>,
 }
 
 #[derive(Serialize)]
-struct MemberReport {
-    host: String,
-    name: String,
-    id: Option<Id>,
-    ready: bool,
-    state: &'static str,
-    is_leader: bool,
-    version: Option<Version>,
-    client_url: String,
-    peer_url: String,
+pub(super) struct MemberReport {
+    pub host: String,
+    pub name: String,
+    pub id: Option<Id>,
+    pub ready: bool,
+    pub state: &'static str,
+    pub is_leader: bool,
+    pub version: Option<Version>,
+    pub client_url: String,
+    pub peer_url: String,
     /// Entries that it has yet to apply, of those that the furthest member has.
-    lag: Option<u64>,
-    revision: Option<i64>,
-    db_size: Option<u64>,
-    db_size_in_use: Option<u64>,
-    quota: u64,
-    certificate_days_left: Option<i64>,
-    labels: BTreeMap<String, String>,
+    pub lag: Option<u64>,
+    pub revision: Option<i64>,
+    pub db_size: Option<u64>,
+    pub db_size_in_use: Option<u64>,
+    pub quota: u64,
+    pub certificate_days_left: Option<i64>,
+    pub certificate_expires_at: Option<Timestamp>,
+    pub labels: BTreeMap<String, String>,
 }
 
 pub async fn show(args: &StatusArgs, common: &Common) -> Result<Exit, Error> {
@@ -74,7 +91,11 @@ pub async fn show(args: &StatusArgs, common: &Common) -> Result<Exit, Error> {
     let report = watch(&mut session, args.wait.map(Duration::from_secs), common).await;
     session.fleet.close().await;
     let report = report?;
-    let printed = if common.json { output::json(&serde_json::json!(report)) } else { output::result(&report.text()) };
+    let printed = match args.format.unwrap_or(if common.json { Format::Json } else { Format::Text }) {
+        Format::Text => output::result(&report.text()),
+        Format::Json => output::json(&serde_json::json!(report)),
+        Format::Prometheus => output::result(&prometheus::text(&report)),
+    };
     Ok(output::ending_with(if report.healthy { Exit::Done } else { Exit::Attention }, printed))
 }
 
@@ -118,7 +139,10 @@ impl Report {
                 && (view.spec.managed || view.life == Life::Live)
         };
         let views: Vec<&View> = survey.clusters.iter().filter(wanted).collect();
-        let findings = health::findings(&session.spec, facts, &survey, &views);
+        let mut findings = health::findings(&session.spec, facts, &survey, &views);
+        for view in views.iter().filter(|view| view.life == Life::Live) {
+            findings.extend(Standing::of(&view.spec, facts).iter().flat_map(|backups| backups.findings(&view.spec)));
+        }
         let cluster = |view: &&View| {
             let (quorum, is_live) = (view.quorum(), view.life == Life::Live);
             let seats = view.seats.iter().filter(|seat| limit.is_none_or(|limit| limit.contains(&seat.host.name)));
@@ -131,9 +155,16 @@ impl Report {
                 alarms: health::alarms(view),
                 members: seats.map(|seat| MemberReport::new(facts, view, seat)).collect(),
                 unlisted: view.strays.iter().map(|stray| stray.peer.clone()).collect(),
+                backups: Standing::of(&view.spec, facts),
             }
         };
-        Self { healthy: findings.is_empty(), clusters: views.iter().map(cluster).collect(), findings }
+        Self {
+            healthy: findings.is_empty(),
+            site: session.spec.site.clone(),
+            observed_at: facts.now,
+            clusters: views.iter().map(cluster).collect(),
+            findings,
+        }
     }
 
     fn text(&self) -> String {
@@ -162,7 +193,12 @@ impl ClusterReport {
         }
         let mut heading = vec!["HOST", "NAME", "STATE", "VERSION", "LAG", "SIZE", "OF QUOTA", "CERTIFICATE"];
         heading.extend(self.members.iter().any(|member| !member.labels.is_empty()).then_some("LABELS"));
-        format!("{line}\n{}", output::table(&heading, &self.members.iter().map(MemberReport::row).collect::<Vec<_>>()))
+        let members = output::table(&heading, &self.members.iter().map(MemberReport::row).collect::<Vec<_>>());
+        let backups = match &self.backups {
+            Some(backups) => format!("backups ({}): {}", backups.schedule, backups.summary()),
+            None => "backups: none scheduled".to_owned(),
+        };
+        format!("{line}\n{members}  {backups}\n")
     }
 }
 
@@ -179,6 +215,7 @@ impl MemberReport {
                 .into_iter()
                 .next()
         };
+        let certificate = served.or_else(on_disk);
         Self {
             host: seat.host.name.clone(),
             name: seat.name.clone(),
@@ -194,7 +231,8 @@ impl MemberReport {
             db_size: status.map(|status| status.db_size),
             db_size_in_use: status.map(|status| status.db_size_in_use),
             quota: seat.member.settings.quota_backend_bytes,
-            certificate_days_left: served.or_else(on_disk).map(|certificate| certificate.days_left(facts.now)),
+            certificate_days_left: certificate.as_ref().map(|certificate| certificate.days_left(facts.now)),
+            certificate_expires_at: certificate.map(|certificate| certificate.not_after),
             labels: seat.host.labels.clone(),
         }
     }

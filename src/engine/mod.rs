@@ -38,6 +38,8 @@ pub enum Event<'a> {
     Task(&'a str),
     Began(&'a Change),
     Progress(&'a Change, &'a str),
+    /// Where a snapshot now is, in the form that `restore` takes.
+    Saved(&'a Change, &'a str),
     Done(&'a Change),
     Failed(&'a Change),
     Warning(&'a Diagnostic),

@@ -8,6 +8,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::transport::Endpoint;
 
+use super::snapshot::SnapshotParts;
 use super::{Id, KeyHash, Peer, Status, Tls};
 use crate::secret::Secret;
 use crate::version::Version;
@@ -89,6 +90,10 @@ impl Client {
             }
         }
         Ok(Self(etcd_client::Client::from_channel(channel, None).await?))
+    }
+
+    pub async fn snapshot(&mut self) -> Result<SnapshotParts, Error> {
+        Ok(SnapshotParts(within(CHANGE_DEADLINE, self.0.snapshot()).await?))
     }
 
     pub async fn status(&mut self) -> Result<Status, Error> {

@@ -2,6 +2,7 @@
 
 mod client;
 mod id;
+mod snapshot;
 mod tls;
 
 use serde::Serialize;

@@ -109,6 +109,8 @@ pub struct Service {
     pub process: Option<Process>,
     /// Keeps exiting and being started again.
     pub crashing: bool,
+    /// The timer of its scheduled backups runs, and starts at boot.
+    pub backup_timer_on: bool,
     pub data: Data,
 }
 

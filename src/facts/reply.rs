@@ -187,6 +187,11 @@ fn service(kind: &Kind, sections: &Sections<'_>) -> Service {
         enabled: property("UnitFileState") == "enabled",
         user: (property("LoadState") == "loaded").then(|| user.to_owned()),
         crashing: property("SubState").starts_with("auto-restart") || property("SubState") == "failed",
+        backup_timer_on: section("timer").is_some_and(|timer| {
+            ["ActiveState=active", "UnitFileState=enabled"]
+                .iter()
+                .all(|wanted| timer.lines().any(|line| line == *wanted))
+        }),
         process,
         data,
     }

@@ -79,7 +79,7 @@ impl Series<'_> {
         let (dir, stem, occasion) = (shell(self.dir), self.stem(), self.occasion.name());
         format!(
             r#"[ -d {dir} ] || mkdir -p -m 700 {dir}
-part={dir}/.{cluster}_{occasion}.partial
+part={partial}
 saved={stem}"{stamp}_r{revision}_{occasion}.db"
 rm -f "$part" "$part.part"
 if ! said=$(umask 077; ETCDCTL_API=3 {etcdctl} snapshot save "$part" 2>&1); then
@@ -89,24 +89,100 @@ computed=$(head -c -32 "$part" | sha256sum); stated=$(tail -c 32 "$part" | od -A
 if [ "${{computed%% *}}" != "$stated" ]; then rm -f "$part"; echo 'the snapshot does not match its own digest' >&2; exit 1; fi
 sync "$part"; mv -fT "$part" "$saved"; sync {dir}
 "#,
-            cluster = self.cluster,
+            partial = self.partial(),
             etcdctl = shell(etcdctl),
         )
     }
 
-    /// Deletes the oldest beyond `keep`, and never `$saved`. The names sort by time.
-    pub fn prune(&self, keep: usize) -> String {
+    /// Where a snapshot lies until it is verified, as a shell word. No listing shows it.
+    pub fn partial(&self) -> String {
+        shell(&format!("{}/.{}_{}.partial", self.dir, self.cluster, self.occasion.name()))
+    }
+
+    /// Defines `surplus KEEP`, which reads names and prints those of this series that are older than the newest
+    /// `KEEP`, oldest first, and never that of `$saved`. The names sort by time.
+    pub fn surplus(&self) -> String {
         format!(
-            r#"set -- {}[0-9]*Z_r[0-9]*_{}.db
-while [ $# -gt {} ]; do [ "$1" = "$saved" ] || rm -f "$1"; shift; done
+            r#"surplus() (
+  keep=$1; set --
+  sort | {{
+    while IFS= read -r name; do
+      case $name in {stem}{date}T{time}Z_r[0-9]*_{occasion}.db) digits=${{name#*Z_r}} ;; *) continue ;; esac
+      case ${{digits%_{occasion}.db}} in *[!0-9]*) ;; *) set -- "$@" "$name" ;; esac
+    done
+    while [ $# -gt "$keep" ]; do [ "$1" = "${{saved##*/}}" ] || echo "$1"; shift; done
+  }}
+)
 "#,
-            self.stem(),
-            self.occasion.name(),
-            keep.max(1)
+            stem = shell(&format!("{}_{}_", self.cluster, self.installation)),
+            date = "[0-9]".repeat(8),
+            time = "[0-9]".repeat(6),
+            occasion = self.occasion.name(),
         )
+    }
+
+    /// Deletes the oldest beyond `keep`, and never `$saved`.
+    pub fn prune(&self, keep: usize) -> String {
+        let (dir, keep) = (shell(self.dir), keep.max(1));
+        let delete = format!(r#"[ ! -f {dir}/"$name" ] || rm {dir}/"$name""#);
+        format!("{}ls {dir} | surplus {keep} | while read -r name; do {delete}; done\n", self.surplus())
     }
 
     fn stem(&self) -> String {
         shell(&format!("{}/{}_{}_", self.dir, self.cluster, self.installation))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_gives_its_label() {
+        let label = Label::parse("etcd-events_0badc0de_20260131T080000Z_r42_scheduled.db").unwrap();
+        let (cluster, installation) = ("etcd-events".to_owned(), "0badc0de".to_owned());
+        let expected =
+            Label { cluster, installation, created: 1_769_846_400, revision: 42, occasion: Occasion::Scheduled };
+        assert_eq!(label, expected);
+        for other in [
+            "snapshot.db",
+            ".etcd_manual.partial",
+            "etcd_ab_20260131T080000Z_r42_manual.db.part",
+            "etcd_ab_20261331T080000Z_r42_manual.db",
+            "etcd_ab_20260131T080000Z_r-1_manual.db",
+            "etcd_ab_20260131T080000Z_r99999999999999999999_manual.db",
+        ] {
+            assert_eq!(Label::parse(other), None, "{other}");
+        }
+    }
+
+    #[test]
+    fn pruning_takes_the_oldest_of_its_own_series_and_nothing_else() {
+        let folder = tempfile::Builder::new().prefix("it's $a *").tempdir().unwrap();
+        let own = |day: u8| format!("etcd_ab_202601{day:02}T080000Z_r{}_change.db", 100 - day);
+        let others = [
+            "etcd_ab_20250101T080000Z_r1_manual.db",
+            "etcd_cd_20250101T080000Z_r1_change.db",
+            "etcd-events_ab_20250101T080000Z_r1_change.db",
+            "etcd_ab_20250101T080000Z_r1 (keep)_change.db",
+            "etcd_ab_20250101T080000Z_r1_change.db.bak",
+        ]
+        .map(str::to_owned);
+        (1..=5).map(own).chain(others.clone()).for_each(|name| std::fs::write(folder.path().join(name), "").unwrap());
+        let series = Series {
+            dir: folder.path().to_str().unwrap(),
+            cluster: "etcd",
+            installation: "ab",
+            occasion: Occasion::Change,
+        };
+
+        // A clock that was set back makes the latest snapshot look old.
+        let script = format!("set -e; saved=/x/{}\n{}", own(2), series.prune(2));
+        assert!(std::process::Command::new("sh").args(["-c", &script]).status().unwrap().success());
+
+        let left =
+            std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let expected = [2, 4, 5].map(own).into_iter().chain(others);
+        assert_eq!(left.collect::<std::collections::BTreeSet<_>>(), expected.collect());
     }
 }

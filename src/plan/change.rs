@@ -1,11 +1,14 @@
 //! The things that the engine can do.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::digest;
 use crate::etcd::Id;
 use crate::facts::{Address, Lineage};
+use crate::host::backup::Occasion;
+use crate::host::backup_job::Job;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Founding;
@@ -135,12 +138,27 @@ pub struct Command {
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
+    pub occasion: Occasion,
+    pub destination: Destination,
+}
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    Host(Box<OnHost>),
+    /// A file on the workstation.
+    Local(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct OnHost {
     pub dir: String,
     pub installation: String,
     pub etcdctl: String,
     pub ca_file: String,
     /// How many snapshots from before a change to keep. `None` keeps all.
     pub keep: Option<usize>,
+    /// The scheduled job whose settings and keys also send it to S3.
+    pub uploader: Option<Job>,
 }
 
 /// How a member is started, and known once it runs.

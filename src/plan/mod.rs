@@ -39,6 +39,8 @@ pub struct Request {
     pub new_cluster: bool,
     pub clients_reloaded: bool,
     pub purge: bool,
+    /// `backup create --out`
+    pub out: Option<std::path::PathBuf>,
 }
 
 /// The chance in a plan, drawn once for a run so that planning again gives the same answer.

@@ -14,6 +14,7 @@ macro_rules! embedded {
 
 const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "apply.yml",
+    "backup-create.yml",
     "certs-rotate-ca.yml",
     "certs-rotate.yml",
     "member-remove.yml",
@@ -25,6 +26,9 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
 );
 
 const TEMPLATES: &[(&str, &str)] = embedded!("templates":
+    "backup.service.j2",
+    "backup.sh.j2",
+    "backup.timer.j2",
     "etcd.env.j2",
     "etcd.service.j2",
     "etcdctl.sh.j2",

@@ -24,6 +24,8 @@ pub enum Action {
     ReloadClients,
     Prune,
     Record,
+    ScheduleBackups,
+    CreateBackup,
     Restart,
     RotateCertificates,
     RotateCa,

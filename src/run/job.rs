@@ -35,6 +35,8 @@ pub struct Job {
 pub struct Outcome {
     /// Each change that was carried out, with its task.
     pub done: Vec<(String, Change)>,
+    /// Where each snapshot that was taken now is.
+    pub saved: Vec<String>,
     /// Whether any host may have been changed.
     pub began: bool,
     /// The last plan that was made.
@@ -137,6 +139,7 @@ impl Job {
             match event {
                 Event::Task(name) => name.clone_into(task),
                 Event::Began(change) => outcome.began |= !change.is_check(),
+                Event::Saved(_, place) => outcome.saved.push(place.to_owned()),
                 Event::Done(change) => outcome.done.push((task.clone(), change.clone())),
                 _ => {}
             }

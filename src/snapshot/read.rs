@@ -24,6 +24,9 @@ const CHUNK_DEADLINE: Duration = Duration::from_secs(300);
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
+/// The way to hosts and buckets, which a local file does without.
+pub(super) type Reach<'a> = Option<(&'a Spec, &'a Fleet)>;
+
 enum Feed {
     Plain(Reader),
     OnRequest(Process),
@@ -32,11 +35,18 @@ enum Feed {
 impl Located {
     /// Gives exactly `size` bytes or a read error: a dropped link or a cut download is never a clean end.
     pub async fn open(&self, spec: &Spec, fleet: &Fleet) -> Result<Reader, Diagnostic> {
+        self.open_through(Some((spec, fleet))).await
+    }
+
+    pub(super) async fn open_through(&self, reach: Reach<'_>) -> Result<Reader, Diagnostic> {
+        let remote = || reach.ok_or_else(|| self.unreadable("it is not on this machine"));
         let feed = match &self.source {
             Source::Local(path) => {
                 Feed::Plain(Box::new(tokio::fs::File::open(path).await.map_err(|error| self.unreadable(error))?))
             }
-            Source::S3 { bucket, key } => Feed::Plain(Box::new(Bucket::holding(spec, bucket, key)?.open(key).await?)),
+            Source::S3 { bucket, key } => {
+                Feed::Plain(Box::new(Bucket::holding(remote()?.0, bucket, key)?.open(key).await?))
+            }
             Source::Host { host, path } => {
                 let script = format!(
                     r#"set -e; exec 3<{}; left={}
@@ -44,7 +54,7 @@ while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullb
                     shell(path),
                     self.size.div_ceil(CHUNK)
                 );
-                let link = fleet.link(host).map_err(|error| self.unreadable(error.diagnostic.message))?;
+                let link = remote()?.1.link(host).map_err(|error| self.unreadable(error.diagnostic.message))?;
                 let mut process =
                     link.spawn(&script).await.map_err(|error| self.unreadable(error.diagnostic.message))?;
                 // If the link has gone, the first read says so.
@@ -55,7 +65,8 @@ while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullb
         Ok(Box::new(StreamReader::new(Box::pin(chunks(feed, self.size)))))
     }
 
-    pub(super) async fn part(&self, range: Range<u64>, spec: &Spec, fleet: &Fleet) -> Result<Vec<u8>, Diagnostic> {
+    pub(super) async fn part(&self, range: Range<u64>, reach: Reach<'_>) -> Result<Vec<u8>, Diagnostic> {
+        let remote = || reach.ok_or_else(|| self.unreadable("it is not on this machine"));
         let (start, length) = (range.start, range.end.saturating_sub(range.start));
         match &self.source {
             Source::Local(path) => {
@@ -66,13 +77,14 @@ while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullb
                 };
                 read.await.map_err(|error| self.unreadable(error))
             }
-            Source::S3 { bucket, key } => Bucket::holding(spec, bucket, key)?.part(key, range).await,
+            Source::S3 { bucket, key } => Bucket::holding(remote()?.0, bucket, key)?.part(key, range).await,
             Source::Host { host, path } => {
                 let script = format!(
                     "dd bs=64K iflag=skip_bytes,count_bytes skip={start} count={length} status=none <{}",
                     shell(path)
                 );
-                fleet
+                remote()?
+                    .1
                     .run(host, &script, CHUNK_DEADLINE)
                     .await
                     .map_err(|error| self.unreadable(error.diagnostic.message))

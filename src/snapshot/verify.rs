@@ -5,6 +5,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Located;
 use super::bolt::{self, Header};
+use super::read::Reach;
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
 use crate::spec::Spec;
@@ -41,7 +42,16 @@ enum Flaw {
 impl Located {
     /// Reads all of it, and refuses one that is empty, truncated, damaged or not a snapshot.
     pub async fn verify(&self, spec: &Spec, fleet: &Fleet) -> Result<Verified, Diagnostic> {
-        let (header, sha256) = check(self.open(spec, fleet).await?, self.size).await.map_err(|flaw| {
+        self.verify_through(Some((spec, fleet))).await
+    }
+
+    /// As `verify`, for a local file.
+    pub async fn verify_alone(&self) -> Result<Verified, Diagnostic> {
+        self.verify_through(None).await
+    }
+
+    async fn verify_through(&self, reach: Reach<'_>) -> Result<Verified, Diagnostic> {
+        let (header, sha256) = check(self.open_through(reach).await?, self.size).await.map_err(|flaw| {
             let hint = match flaw {
                 Flaw::Unreadable(error) => return self.unreadable(error),
                 Flaw::Compressed => "unpack it first",
@@ -50,7 +60,7 @@ impl Located {
             };
             Diagnostic::new(format!("{} {flaw}", self.name)).hint(hint)
         })?;
-        let stored = bolt::revision(&header, &|range| Box::pin(self.part(range, spec, fleet))).await?;
+        let stored = bolt::revision(&header, &|range| Box::pin(self.part(range, reach))).await?;
         Ok(Verified { size: self.size, sha256, revision: stored.or(self.label.as_ref().map(|label| label.revision)) })
     }
 }

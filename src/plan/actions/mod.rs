@@ -1,5 +1,7 @@
 //! What each playbook action needs changed. One file for each concern.
 
+mod backup;
+mod backup_policy;
 mod certificates;
 pub(super) mod check;
 mod clients;
@@ -38,6 +40,8 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::Roll => roll::changed(draft),
         Action::ReloadClients => clients::reload(draft),
         Action::Prune => remove::prune(draft),
+        Action::ScheduleBackups => backup_policy::plan(draft),
+        Action::CreateBackup => backup::create(draft),
         Action::Record => record::outcome(draft),
         Action::Restart => roll::everyone(draft),
         Action::RotateCertificates => certificates::rotate(draft),

@@ -1,6 +1,6 @@
 //! Takes members out of a cluster, and clears up the hosts that they leave.
 
-use super::{clients, snapshot};
+use super::{backup_policy, clients, snapshot};
 use crate::diagnostic::{self, Diagnostic};
 use crate::etcd::Peer;
 use crate::host::edit::Edit;
@@ -241,6 +241,7 @@ fn retire(draft: &mut Draft<'_>, view: &View, name: &str) {
 
 /// Stops a unit that is in no serving cluster, removes its files, and sets its data aside or, with `purge`, deletes it.
 pub fn take_down(files: &mut Files<'_>, kind: &'static Kind, storage: &Storage, purge: bool) {
+    backup_policy::remove(files, kind, "it is in no cluster");
     if files.facts.has(&kind.unit_file()) {
         files.push(Edit::Halt(kind.unit()), "it is in no cluster");
         files.set_enabled(kind, false);

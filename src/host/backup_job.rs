@@ -1,0 +1,133 @@
+//! The files of a cluster's scheduled backup job on a member, and the results that it leaves in them.
+
+use super::paths::{Pair, RUN_DIR, STATE_DIR, UNIT_DIR};
+use super::quote::shell;
+use crate::spec::Kind;
+use crate::units::Timestamp;
+
+/// How long one run may take, waiting for its turn included.
+pub const DEADLINE_SECONDS: i64 = 3600;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    /// Of its units. Many sites already have an `etcd-backup.service` of their own.
+    pub name: String,
+    pub state_dir: String,
+    pub run_dir: String,
+}
+
+impl Job {
+    pub fn of(kind: &Kind) -> Self {
+        Self {
+            name: format!("etcdform-backup-{}", kind.name),
+            state_dir: format!("{STATE_DIR}/backup-{}", kind.name),
+            run_dir: format!("{RUN_DIR}/backup-{}", kind.name),
+        }
+    }
+
+    pub fn service(&self) -> String {
+        format!("{}.service", self.name)
+    }
+
+    pub fn timer(&self) -> String {
+        format!("{}.timer", self.name)
+    }
+
+    pub fn service_file(&self) -> String {
+        format!("{UNIT_DIR}/{}", self.service())
+    }
+
+    pub fn timer_file(&self) -> String {
+        format!("{UNIT_DIR}/{}", self.timer())
+    }
+
+    /// Where systemd notes the last tick, to make up for those that a host slept through.
+    pub fn stamp_file(&self) -> String {
+        format!("/var/lib/systemd/timers/stamp-{}", self.timer())
+    }
+
+    pub fn script_file(&self) -> String {
+        format!("{}/job.sh", self.state_dir)
+    }
+
+    pub fn credentials_file(&self) -> String {
+        format!("{}/credentials.env", self.state_dir)
+    }
+
+    /// For a cluster that knows its administrator by a certificate's common name.
+    pub fn identity(&self) -> Pair {
+        Pair {
+            certificate: format!("{}/client.pem", self.state_dir),
+            key: format!("{}/client-key.pem", self.state_dir),
+        }
+    }
+
+    /// Holds a digest of the job's files once a run with them has succeeded.
+    pub fn proof_file(&self) -> String {
+        format!("{}/proven", self.state_dir)
+    }
+
+    /// Each result is kept in memory and on disk. The disk may be full, so memory comes first.
+    fn result_files(&self, name: &str) -> [String; 2] {
+        [&self.run_dir, &self.state_dir].map(|dir| format!("{dir}/{name}"))
+    }
+
+    /// The files whose contents are among a host's facts.
+    pub fn observed_files(&self) -> Vec<String> {
+        let Pair { certificate, key } = self.identity();
+        let own = [self.service_file(), self.timer_file(), self.script_file(), self.credentials_file()];
+        [&own[..], &[self.proof_file(), certificate, key], &self.result_files("good"), &self.result_files("last")]
+            .concat()
+    }
+
+    /// The latest backup that this member knows to have succeeded, whichever member made it.
+    pub fn last_good<'a>(&self, text: impl Fn(&str) -> Option<&'a str>) -> Option<Good> {
+        self.result_files("good").iter().find_map(|path| {
+            let [next, time, name] = text(path)?.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+            let next_tick = Some(next.parse().ok()?).filter(|next| *next > 0);
+            Some(Good { time: time.parse().ok()?, next_tick, name: name.to_owned() })
+        })
+    }
+
+    pub fn last_run<'a>(&self, text: impl Fn(&str) -> Option<&'a str>) -> Option<Run> {
+        self.result_files("last").iter().find_map(|path| {
+            let (time, outcome) = text(path)?.trim().split_once(' ')?;
+            let error = (outcome != "ok").then(|| outcome.trim_start_matches("failed").trim().to_owned());
+            Some(Run { time: time.parse().ok()?, error })
+        })
+    }
+
+    /// Shell that uploads one file with the job's credentials, and prints its `s3://` address.
+    pub fn upload(&self, path: &str) -> String {
+        format!("set -a; . {}; /bin/sh {} upload {}", self.credentials_file(), self.script_file(), shell(path))
+    }
+
+    /// Shell that runs the job under its unit, and says why if it fails. Without `insist` it makes a backup only if
+    /// this tick has none.
+    pub fn trial(&self, insist: bool, digest: &str) -> String {
+        let (service, run_dir, proof) = (self.service(), &self.run_dir, self.proof_file());
+        format!(
+            r#"systemctl stop {service}; mkdir -p -m 700 {run_dir}; umask 077; rm -f {run_dir}/error; echo {seen} >{run_dir}/seen
+if ! systemctl start {service} 2>/dev/null; then
+  [ ! -s {run_dir}/error ] || cat {run_dir}/error >&2
+  echo 'see `journalctl -u {service}` there; the timer stays on, and the next `etcdform apply` tries again' >&2; exit 1
+fi
+echo {digest} >{proof}"#,
+            seen = if insist { "now" } else { "none" },
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Good {
+    pub time: Timestamp,
+    /// Absent when the schedule has no further tick.
+    pub next_tick: Option<Timestamp>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub time: Timestamp,
+    pub error: Option<String>,
+}

@@ -1,0 +1,284 @@
+//! The timer that backs a cluster up from its own members. Nothing here touches etcd's process.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::diagnostic::Diagnostic;
+use crate::digest::sha256;
+use crate::facts::{Facts, HostFacts};
+use crate::host::backup::{Occasion, Series};
+use crate::host::backup_job::{DEADLINE_SECONDS, Job};
+use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::paths::{self, Pair, Role};
+use crate::host::quote::env_value;
+use crate::pki::Request;
+use crate::plan::draft::Draft;
+use crate::plan::files::Files;
+use crate::plan::survey::{Life, Pulse, Seat, View};
+use crate::plan::{Change, Command, Issue, KeySource, Op, Reason, Refusal};
+use crate::secret::Secret;
+use crate::snapshot::s3_folder;
+use crate::spec::{BackupPolicy, Identity, Kind, Spec, https_url};
+
+pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let mut trials = Vec::new();
+    for view in draft.selected().iter().filter(|view| view.life == Life::Live) {
+        match &view.spec.backup_policy {
+            Some(policy) => trials.extend(install(draft, view, policy)?),
+            None => {
+                for host in view.seats.iter().map(|seat| &seat.host.name) {
+                    if draft.concerns(host) {
+                        draft.edit(host, |files| remove(files, view.kind, "there is no backup policy"));
+                    }
+                }
+            }
+        }
+    }
+    draft.flush();
+    for (cluster, trial) in trials {
+        draft.queue(cluster, trial);
+    }
+    Ok(())
+}
+
+/// Returns the runs that will prove the job, with their cluster. Only one of them need make a backup.
+fn install(draft: &mut Draft<'_>, view: &View, policy: &BackupPolicy) -> Result<Vec<(&'static str, Change)>, Refusal> {
+    let job = Job::of(view.kind);
+    let (mut unproven, mut any_proven) = (Vec::new(), false);
+    for seat in draft.reachable_seats(view).iter().filter(|seat| seat.is_established()) {
+        let host = &seat.host.name;
+        if let Some(lack) = lack(draft, seat, policy)? {
+            draft.leave_undone(lack);
+            continue;
+        }
+        let (identity, issue) = identity(draft, seat, &job)?;
+        let rendered = Rendered::new(draft, seat, policy, &job, identity)?;
+        let digest = rendered.digest();
+        draft.edit(host, |files| rendered.write(files, view.kind, &job, issue));
+        if draft.host(host)?.text(&job.proof_file()).is_some_and(|proof| proof.trim() == digest) {
+            any_proven = true;
+        } else if seat.pulse == Pulse::Serving {
+            unproven.push((host.clone(), digest));
+        }
+    }
+    any_proven |= draft.given.request.subject.is_some();
+    let trial = |(index, (host, digest)): (usize, (String, String))| {
+        let insist = index == 0 && !any_proven;
+        let why = if insist { "makes a first backup" } else { "proves that it can stand in" };
+        let command = Command { action: "run", target: job.service(), script: job.trial(insist, &digest) };
+        (view.kind.name, Change { host, why: why.to_owned(), op: Op::Command(command) })
+    };
+    Ok(unproven.into_iter().enumerate().map(trial).collect())
+}
+
+/// Not a refusal, which would also hold up a repair or a restore.
+fn lack(draft: &Draft<'_>, seat: &Seat, policy: &BackupPolicy) -> Result<Option<Diagnostic>, Refusal> {
+    let (host, facts) = (&seat.host.name, draft.host(&seat.host.name)?);
+    let problem = |what: &str| Diagnostic::new(format!("{host} got no backup timer for {}: {what}", seat.kind.name));
+    if policy.s3.is_some() && !facts.tools.contains("rclone") && !draft.given.facts.assumed {
+        let hint = "install the rclone package there and run `etcdform apply`, or take `s3` out of the policy";
+        return Ok(Some(problem("rclone, which uploads to S3, is not installed").hint(hint)));
+    }
+    let etcdctl = etcdctl(seat);
+    Ok((!facts.has(&etcdctl))
+        .then(|| problem(&format!("{etcdctl} is missing")).hint("run `etcdform apply` without tags")))
+}
+
+/// The link, so that an upgrade leaves the job as it is.
+fn etcdctl(seat: &Seat) -> String {
+    format!("{}/etcdctl", seat.host.layout.bin_dir)
+}
+
+/// The certificate that the job shows to etcd, and its issue if it needs one of its own.
+fn identity(draft: &Draft<'_>, seat: &Seat, job: &Job) -> Result<(Pair, Option<Issue>), Refusal> {
+    let (spec, host, now) = (draft.given.spec, &seat.host.name, draft.given.facts.now);
+    let (facts, layout, policy) = (draft.host(host)?, &seat.host.layout, &spec.certificates);
+    let admin = Some(layout.leaf(Role::Admin, host)).filter(|admin| policy.managed || facts.has(&admin.key));
+    let admin = admin.unwrap_or_else(|| layout.leaf(Role::Member, host));
+    let Identity::CommonName(user) = &policy.identity else { return Ok((admin, None)) };
+    if facts.credential(&admin).is_some_and(|held| held.leaf.common_name == *user) {
+        return Ok((admin, None));
+    }
+    let (pair, trusted) = (job.identity(), facts.certificates(&layout.ca().certificate));
+    let is_sound = facts.credential(&pair).is_some_and(|held| {
+        held.leaf.common_name == *user
+            && held.leaf.days_left(now) >= i64::from(policy.renew_before_days)
+            && held.leaf.leads_to(&facts.certificates(&pair.certificate), &trusted)
+    });
+    if is_sound {
+        return Ok((pair, None));
+    }
+    let planned =
+        Facts { hosts: draft.hosts.clone(), local_ca: draft.given.facts.local_ca.clone(), ..Facts::default() };
+    let authority = planned.authority(spec, &trusted).ok_or_else(|| {
+        Reason::Certificates
+            .refuse(format!("the backups on {host} need a certificate for {user}, and the CA's key is not at hand"))
+            .hint("set etcd_auth_password, or give the host's admin certificate that common name")
+    })?;
+    let issue = Issue {
+        role: Role::Node,
+        authority: Arc::new(authority),
+        request: Request {
+            common_name: user.clone(),
+            names: Default::default(),
+            serves: false,
+            lifetime_days: policy.lifetime_days,
+        },
+        key: KeySource::New(policy.key),
+        pair: pair.clone(),
+        certificate_permissions: Permissions::root(0o600),
+        key_permissions: Permissions::root(0o600),
+    };
+    Ok((pair, Some(issue)))
+}
+
+/// What the templates are given. No secret is among it, since their output is shown in diffs.
+#[derive(Serialize)]
+struct Values<'a> {
+    cluster: &'a str,
+    name: &'a str,
+    member_unit: String,
+    schedule: &'a str,
+    keep: Option<usize>,
+    s3: Option<Remote<'a>>,
+    deadline_seconds: i64,
+    local_url: String,
+    ca_file: String,
+    cert_file: String,
+    key_file: String,
+    etcdctl: String,
+    backup_dir: &'a str,
+    state_dir: &'a str,
+    run_dir: &'a str,
+    script_file: String,
+    credentials_file: String,
+    /// Pieces of shell that every kind of snapshot shares.
+    save: String,
+    pruning: String,
+    partial: String,
+}
+
+#[derive(Serialize)]
+struct Remote<'a> {
+    bucket: &'a str,
+    folder: String,
+    endpoint: Option<&'a str>,
+    region: &'a str,
+}
+
+struct Rendered {
+    script: String,
+    service: String,
+    timer: String,
+    credentials: Secret,
+}
+
+impl Rendered {
+    fn new(draft: &Draft<'_>, seat: &Seat, policy: &BackupPolicy, job: &Job, identity: Pair) -> Result<Self, Refusal> {
+        let (spec, cluster, dir) = (draft.given.spec, seat.kind.name, seat.host.layout.backup_dir());
+        let installation = &draft.survey.installation;
+        let series = Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled };
+        let values = Values {
+            cluster,
+            name: &job.name,
+            member_unit: seat.kind.unit(),
+            schedule: &policy.schedule,
+            keep: policy.max_backups,
+            s3: policy.s3.as_ref().map(|s3| Remote {
+                bucket: &s3.bucket,
+                folder: s3_folder(s3, &spec.site, cluster),
+                endpoint: s3.endpoint.as_deref(),
+                region: s3.region.as_deref().unwrap_or("us-east-1"),
+            }),
+            deadline_seconds: DEADLINE_SECONDS,
+            local_url: https_url("127.0.0.1", seat.addresses.client_port),
+            ca_file: seat.host.layout.ca().certificate,
+            cert_file: identity.certificate,
+            key_file: identity.key,
+            etcdctl: etcdctl(seat),
+            backup_dir: &dir,
+            state_dir: &job.state_dir,
+            run_dir: &job.run_dir,
+            script_file: job.script_file(),
+            credentials_file: job.credentials_file(),
+            save: series.save(&etcdctl(seat), "${stamp}", "${revision}"),
+            pruning: series.surplus(),
+            partial: series.partial(),
+        };
+        let render = |name| draft.given.templates.render(name, &values).map_err(|error| Reason::Usage.because(error));
+        Ok(Self {
+            script: render("backup.sh.j2")?,
+            service: render("backup.service.j2")?,
+            timer: render("backup.timer.j2")?,
+            credentials: credentials(spec, policy),
+        })
+    }
+
+    fn digest(&self) -> String {
+        sha256([&self.script, &self.service, &self.timer, self.credentials.expose()].join("\0"))
+    }
+
+    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &Job, issue: Option<Issue>) {
+        files.dir(paths::STATE_DIR, Permissions::root(0o700));
+        files.amend_record("the installation's ID, which names its backups", |_| {});
+        files.dir(&job.state_dir, Permissions::root(0o700));
+        let identity = job.identity();
+        match issue {
+            Some(issue) => files.issue(issue, "who the backups are to etcd".to_owned()),
+            None if self.script.contains(&identity.key) => {}
+            None => [identity.key, identity.certificate].iter().for_each(|path| files.delete(path, "no longer used")),
+        }
+        // A new installation's ID is drawn anew for each plan, and must not change the plan's digest.
+        let script = match files.facts.files.get(paths::RECORD).is_some_and(|record| record.inode.is_empty()) {
+            true => Content::Generated(Secret::new(self.script)),
+            false => Content::Text(self.script),
+        };
+        files.file(&job.script_file(), script, Permissions::root(0o700));
+        files.file(&job.credentials_file(), Content::Private(self.credentials), Permissions::root(0o600));
+        files.file(&job.service_file(), Content::Text(self.service), Permissions::root(0o644));
+        let rescheduled = files.facts.text(&job.timer_file()) != Some(&self.timer);
+        files.file(&job.timer_file(), Content::Text(self.timer), Permissions::root(0o644));
+        if !set_ticking(files.facts, kind, true) || rescheduled {
+            files.push(Edit::Enable(job.timer()), "starts at boot");
+            files.push(Edit::Arm(job.timer()), "keeps the schedule");
+        }
+    }
+}
+
+/// Returns whether the timer was ticking before.
+fn set_ticking(facts: &mut HostFacts, kind: &'static Kind, ticking: bool) -> bool {
+    std::mem::replace(&mut facts.services.entry(kind.name).or_default().backup_timer_on, ticking)
+}
+
+fn credentials(spec: &Spec, policy: &BackupPolicy) -> Secret {
+    let mut variables: Vec<(&str, &str)> = Vec::new();
+    if let Identity::Password { user, password } = &spec.certificates.identity {
+        variables.extend([("ETCDCTL_USER", user.as_str()), ("ETCDCTL_PASSWORD", password.expose())]);
+    }
+    if let Some(s3) = &policy.s3 {
+        variables.push(("RCLONE_S3_ACCESS_KEY_ID", s3.access_key_id.expose()));
+        variables.push(("RCLONE_S3_SECRET_ACCESS_KEY", s3.secret_access_key.expose()));
+        variables.extend(spec.proxy.http.as_ref().map(|url| ("http_proxy", url.expose())));
+        variables.extend(spec.proxy.https.as_ref().map(|url| ("https_proxy", url.expose())));
+        variables.extend(spec.proxy.bypass.as_deref().map(|hosts| ("no_proxy", hosts)));
+    }
+    let lines: String = variables.iter().map(|(name, value)| format!("{name}={}\n", env_value(value))).collect();
+    Secret::new(format!("# Written by etcdform. Change the inventory, not this file.\n{lines}"))
+}
+
+/// Takes the job and its credentials off a host. The backups stay.
+pub fn remove(files: &mut Files<'_>, kind: &'static Kind, why: &str) {
+    let job = Job::of(kind);
+    if files.facts.has(&job.timer_file()) {
+        files.push(Edit::Halt(job.timer()), why);
+        files.push(Edit::Disable(job.timer()), why);
+        set_ticking(files.facts, kind, false);
+    }
+    if files.facts.has(&job.service_file()) {
+        files.push(Edit::Halt(job.service()), why);
+    }
+    for path in [job.timer_file(), job.service_file(), job.stamp_file(), job.run_dir, job.state_dir] {
+        files.delete(&path, why);
+    }
+}

@@ -1,0 +1,168 @@
+//! How a cluster's scheduled backups are doing, by the results that its members have recorded.
+
+use serde::Serialize;
+
+use crate::diagnostic::Diagnostic;
+use crate::facts::Facts;
+use crate::host::backup_job::{DEADLINE_SECONDS, Job};
+use crate::spec::Cluster;
+use crate::units::{Timestamp, list, rfc3339};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Standing {
+    pub schedule: String,
+    pub last_good: Option<LastGood>,
+    /// A tick has passed since the last good one, and so has the time that a run may take.
+    pub overdue: bool,
+    /// Of each member whose last run failed, latest first.
+    pub errors: Vec<LastError>,
+    /// The members that were observed to have no timer running.
+    pub unscheduled: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LastGood {
+    pub name: String,
+    pub time: Timestamp,
+    pub age_seconds: i64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LastError {
+    pub host: String,
+    pub time: Timestamp,
+    pub message: String,
+}
+
+impl Standing {
+    /// `None` without a policy.
+    pub fn of(cluster: &Cluster, facts: &Facts) -> Option<Self> {
+        let (policy, job) = (cluster.backup_policy.as_ref().filter(|_| cluster.managed)?, Job::of(cluster.kind));
+        let (mut goods, mut errors, mut unscheduled) = (Vec::new(), Vec::new(), Vec::new());
+        for host in cluster.members.iter().map(|member| &member.host) {
+            let Some(observed) = facts.hosts.get(host) else { continue };
+            goods.extend(job.last_good(|path| observed.text(path)));
+            let run = job.last_run(|path| observed.text(path));
+            errors.extend(
+                run.and_then(|run| Some(LastError { host: host.clone(), time: run.time, message: run.error? })),
+            );
+            unscheduled.extend((!observed.service(cluster.kind).backup_timer_on).then(|| host.clone()));
+        }
+        errors.sort_by_key(|error| std::cmp::Reverse(error.time));
+        let good = goods.into_iter().max_by_key(|good| good.time);
+        let due = good.as_ref().and_then(|good| good.next_tick);
+        Some(Self {
+            schedule: policy.schedule.clone(),
+            overdue: due.is_some_and(|due| facts.now > due.saturating_add(DEADLINE_SECONDS)),
+            last_good: good.map(|good| LastGood {
+                age_seconds: facts.now.saturating_sub(good.time).max(0),
+                name: good.name,
+                time: good.time,
+            }),
+            errors,
+            unscheduled,
+        })
+    }
+
+    /// `the last good one is 26 hours old`
+    pub fn summary(&self) -> String {
+        match &self.last_good {
+            Some(good) => format!("the last good one is {} old", age(good.age_seconds)),
+            None => "no good one is on record".to_owned(),
+        }
+    }
+
+    pub fn findings(&self, cluster: &Cluster) -> Vec<Diagnostic> {
+        let (name, service) = (cluster.name(), Job::of(cluster.kind).service());
+        let mut findings = Vec::new();
+        if !self.unscheduled.is_empty() {
+            let message = format!("no backup timer for {name} is running on {}", list(&self.unscheduled));
+            findings.push(Diagnostic::new(message).hint("run `etcdform apply`"));
+        }
+        let trouble = match (&self.errors[..], &self.last_good) {
+            ([_, ..], _) => format!("the scheduled backup of {name} failed"),
+            ([], Some(_)) if self.overdue => format!("the scheduled backup of {name} is overdue"),
+            ([], None) if findings.is_empty() => format!("{name} has had no scheduled backup"),
+            _ => return findings,
+        };
+        let errors =
+            self.errors.iter().map(|error| format!("{} at {}: {}", error.host, rfc3339(error.time), error.message));
+        let hint = format!("see `journalctl -u {service}` on a member; `systemctl start {service}` tries again");
+        findings.push(Diagnostic::new(format!("{trouble}; {}", self.summary())).details(errors).hint(hint));
+        findings
+    }
+}
+
+fn age(seconds: i64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s"),
+        120..7200 => format!("{} minutes", seconds / 60),
+        7200..172_800 => format!("{} hours", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::facts::{Entry, EntryKind, HostFacts};
+    use crate::host::edit::Permissions;
+    use crate::secret::Secret;
+    use crate::spec::{BackupPolicy, KINDS, Member};
+
+    /// One member, whose timer runs, with these result files.
+    fn findings(now: Timestamp, files: &[(&str, &str)]) -> Vec<String> {
+        let member = Member {
+            host: "a".into(),
+            name: None,
+            listen: None,
+            advertise: None,
+            client_port: None,
+            peer_port: None,
+            client_url: None,
+            peer_url: None,
+            data_dir: String::new(),
+            service_user: None,
+            settings: Default::default(),
+            resources: Default::default(),
+        };
+        let backup_policy = Some(BackupPolicy { schedule: "daily".into(), max_backups: None, s3: None });
+        let members = vec![member];
+        let cluster =
+            Cluster { kind: &KINDS[0], managed: true, version: None, restart_throttle: 1, backup_policy, members };
+        let mut host = HostFacts::blank();
+        host.services.entry("etcd").or_default().backup_timer_on = true;
+        for (path, text) in files {
+            let entry =
+                Entry { text: Some(Secret::new(*text)), ..Entry::planned(EntryKind::File, &Permissions::root(0)) };
+            host.files.insert((*path).to_owned(), entry);
+        }
+        let facts = Facts { now, hosts: [("a".to_owned(), host)].into(), ..Facts::default() };
+        Standing::of(&cluster, &facts).unwrap().findings(&cluster).iter().map(ToString::to_string).collect()
+    }
+
+    const GOOD: (&str, &str) = ("/var/lib/etcdform/backup-etcd/good", "86400 5 a.db\n");
+
+    #[test]
+    fn a_backup_is_overdue_an_hour_after_the_tick_that_it_missed() {
+        assert_eq!(findings(90_000, &[GOOD]), [""; 0]);
+        assert!(findings(90_005, &[GOOD])[0].contains("is overdue; the last good one is 25 hours old"));
+    }
+
+    #[test]
+    fn an_error_that_a_full_disk_could_not_hold_is_still_shown() {
+        let results = [
+            GOOD,
+            ("/var/lib/etcdform/backup-etcd/last", "5 ok\n"),
+            ("/run/etcdform/backup-etcd/last", "60 failed no room\n"),
+        ];
+        assert!(findings(65, &results)[0].contains("60 s old\n  a at 1970-01-01T00:01:00Z: no room"));
+    }
+
+    #[test]
+    fn a_damaged_result_is_not_taken_for_a_good_backup() {
+        for text in ["", "86400", "x y z", "1 99999999999999999999 a.db"] {
+            assert!(findings(0, &[(GOOD.0, text)])[0].contains("has had no scheduled backup"));
+        }
+    }
+}
