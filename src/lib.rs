@@ -2,6 +2,9 @@
 //!
 //! The supported interface is the command line and its files. Nothing in this library is stable.
 
+// Laying out the nested futures of a whole command goes deeper than the default allows.
+#![recursion_limit = "256"]
+
 pub mod cli;
 pub mod diagnostic;
 pub mod digest;
