@@ -62,7 +62,12 @@ impl Job {
         }
     }
 
-    /// Holds a digest of the job's files once a run with them has succeeded.
+    /// The files that make the job what it is.
+    pub fn proven_files(&self) -> [String; 4] {
+        [self.script_file(), self.credentials_file(), self.service_file(), self.timer_file()]
+    }
+
+    /// Holds the SHA-256 of `proven_files`, one after another, once a run with them has succeeded.
     pub fn proof_file(&self) -> String {
         format!("{}/proven", self.state_dir)
     }
@@ -75,9 +80,8 @@ impl Job {
     /// The files whose contents are among a host's facts.
     pub fn observed_files(&self) -> Vec<String> {
         let Pair { certificate, key } = self.identity();
-        let own = [self.service_file(), self.timer_file(), self.script_file(), self.credentials_file()];
-        [&own[..], &[self.proof_file(), certificate, key], &self.result_files("good"), &self.result_files("last")]
-            .concat()
+        let results = [self.result_files("good"), self.result_files("last")].concat();
+        [&self.proven_files()[..], &[self.proof_file(), certificate, key], &results].concat()
     }
 
     /// The latest backup that this member knows to have succeeded, whichever member made it.
@@ -104,7 +108,7 @@ impl Job {
 
     /// Shell that runs the job under its unit, and says why if it fails. Without `insist` it makes a backup only if
     /// this tick has none.
-    pub fn trial(&self, insist: bool, digest: &str) -> String {
+    pub fn trial(&self, insist: bool) -> String {
         let (service, run_dir, proof) = (self.service(), &self.run_dir, self.proof_file());
         format!(
             r#"systemctl stop {service}; mkdir -p -m 700 {run_dir}; umask 077; rm -f {run_dir}/error; echo {seen} >{run_dir}/seen
@@ -112,7 +116,8 @@ if ! systemctl start {service} 2>/dev/null; then
   [ ! -s {run_dir}/error ] || cat {run_dir}/error >&2
   echo 'see `journalctl -u {service}` there; the timer stays on, and the next `etcdform apply` tries again' >&2; exit 1
 fi
-echo {digest} >{proof}"#,
+cat {proven} | sha256sum >{proof}"#,
+            proven = self.proven_files().join(" "),
             seen = if insist { "now" } else { "none" },
         )
     }

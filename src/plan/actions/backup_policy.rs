@@ -54,22 +54,26 @@ fn install(draft: &mut Draft<'_>, view: &View, policy: &BackupPolicy) -> Result<
         }
         let (identity, issue) = identity(draft, seat, &job)?;
         let rendered = Rendered::new(draft, seat, policy, &job, identity)?;
-        let digest = rendered.digest();
         draft.edit(host, |files| rendered.write(files, view.kind, &job, issue));
-        if draft.host(host)?.text(&job.proof_file()).is_some_and(|proof| proof.trim() == digest) {
+        if is_proven(draft.host(host)?, &job) {
             any_proven = true;
         } else if seat.pulse == Pulse::Serving {
-            unproven.push((host.clone(), digest));
+            unproven.push(host.clone());
         }
     }
     any_proven |= draft.given.request.subject.is_some();
-    let trial = |(index, (host, digest)): (usize, (String, String))| {
+    let trial = |(index, host): (usize, String)| {
         let insist = index == 0 && !any_proven;
         let why = if insist { "makes a first backup" } else { "proves that it can stand in" };
-        let command = Command { action: "run", target: job.service(), script: job.trial(insist, &digest) };
+        let command = Command { action: "run", target: job.service(), script: job.trial(insist) };
         (view.kind.name, Change { host, why: why.to_owned(), op: Op::Command(command) })
     };
     Ok(unproven.into_iter().enumerate().map(trial).collect())
+}
+
+fn is_proven(facts: &HostFacts, job: &Job) -> bool {
+    let texts: String = job.proven_files().iter().filter_map(|path| facts.text(path)).collect();
+    facts.text(&job.proof_file()).is_some_and(|proof| proof.starts_with(&sha256(texts)))
 }
 
 /// Not a refusal, which would also hold up a repair or a restore.
@@ -215,10 +219,6 @@ impl Rendered {
         })
     }
 
-    fn digest(&self) -> String {
-        sha256([&self.script, &self.service, &self.timer, self.credentials.expose()].join("\0"))
-    }
-
     fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &Job, issue: Option<Issue>) {
         files.dir(paths::STATE_DIR, Permissions::root(0o700));
         files.amend_record("the installation's ID, which names its backups", |_| {});
@@ -239,6 +239,10 @@ impl Rendered {
         files.file(&job.service_file(), Content::Text(self.service), Permissions::root(0o644));
         let rescheduled = files.facts.text(&job.timer_file()) != Some(&self.timer);
         files.file(&job.timer_file(), Content::Text(self.timer), Permissions::root(0o644));
+        // Or going back to the earlier policy would leave this one's failure as the last result.
+        if !is_proven(files.facts, job) {
+            files.delete(&job.proof_file(), "the job has changed");
+        }
         if !set_ticking(files.facts, kind, true) || rescheduled {
             files.push(Edit::Enable(job.timer()), "starts at boot");
             files.push(Edit::Arm(job.timer()), "keeps the schedule");
@@ -277,6 +281,9 @@ pub fn remove(files: &mut Files<'_>, kind: &'static Kind, why: &str) {
     }
     if files.facts.has(&job.service_file()) {
         files.push(Edit::Halt(job.service()), why);
+        // systemd goes on listing a failed unit after its file is gone.
+        let script = format!("systemctl reset-failed {} 2>/dev/null || :", job.service());
+        files.ops.push((Op::Command(Command { action: "forget", target: job.service(), script }), why.to_owned()));
     }
     for path in [job.timer_file(), job.service_file(), job.stamp_file(), job.run_dir, job.state_dir] {
         files.delete(&path, why);
