@@ -7,5 +7,6 @@ mod limits;
 mod mistakes;
 mod settings;
 mod site;
+mod snapshots;
 mod templates;
 mod vault;
