@@ -4,10 +4,23 @@ use super::paths::RUN_DIR;
 use super::quote::{env_value, shell};
 use crate::spec::Kind;
 
+/// Sets `peers` to a filter for the sockets on which process `$pid` accepts its peers, or to nothing.
+const PEER_SOCKETS: &str = r#"peers=$(tr '\0' '\n' 2>/dev/null <"/proc/$pid/environ" | while IFS== read -r name url; do
+  [ "$name" = ETCD_LISTEN_PEER_URLS ] || continue
+  url=${url%%,*}
+  case $url in
+    *://0.0.0.0:[0-9]* | *://"[::]":[0-9]*) echo "( sport = :${url##*:} )" ;;
+    *://?*:[0-9]*) echo "( src ${url#*://} )" ;;
+  esac
+done)"#;
+
 /// Stops a member and returns when its process is gone.
 ///
 /// After SIGTERM etcd waits many seconds for watches, which never end. Closing its client sockets
 /// lets it finish at once and sends the watchers to another member. Without `ss` it just takes longer.
+///
+/// At the very end it waits another second for its peers' connections. Those are closed only once it has
+/// stopped listening for them, by when it has handed over any lead and left raft.
 pub fn stop(kind: &Kind, client_addresses: &[(String, u16)]) -> String {
     let unit = kind.unit();
     let sockets = client_addresses.iter().map(|(address, port)| match address.as_str() {
@@ -21,10 +34,14 @@ pub fn stop(kind: &Kind, client_addresses: &[(String, u16)]) -> String {
     }
     format!(
         r#"pid=$(systemctl show -p MainPID --value {unit})
+{PEER_SOCKETS}
 systemctl stop --no-block {unit}
-tries=100
+tries=500
 while [ "$pid" != 0 ] && [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
   ss -tK state established {} >/dev/null 2>&1 || break
+  if [ -n "$peers" ] && listening=$(ss -Hltn "$peers" 2>/dev/null) && [ -z "$listening" ]; then
+    ss -tK state established "$peers" >/dev/null 2>&1 || :
+  fi
   tries=$((tries - 1))
 done
 systemctl stop {unit}
