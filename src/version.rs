@@ -17,6 +17,8 @@ impl Version {
     /// What a new cluster runs when the inventory names no version.
     pub const DEFAULT: Self = Self::v3(6, 14);
     pub const OLDEST_SUPPORTED: Self = Self::v3(4, 0);
+    /// The releases whose checksums are built in, and through which an upgrade goes unless told otherwise.
+    pub const PINNED: [Self; 2] = [Self::v3(5, 33), Self::DEFAULT];
 
     pub const fn v3(minor: u32, patch: u32) -> Self {
         Self { major: 3, minor, patch }
@@ -25,6 +27,11 @@ impl Version {
     /// The first release of this minor version, which is how etcd states a cluster's version.
     pub fn series(self) -> Self {
         Self { patch: 0, ..self }
+    }
+
+    /// `3.6`
+    pub fn short(self) -> String {
+        format!("{}.{}", self.major, self.minor)
     }
 }
 

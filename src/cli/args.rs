@@ -38,6 +38,21 @@ pub enum Command {
     Endpoints(EndpointsArgs),
     /// Restart the members one at a time, keeping quorum
     Restart,
+    /// Roll the members to a newer etcd, one minor version at a time
+    Upgrade {
+        /// The release to end on [default: that of an unfinished upgrade, else etcd_version]
+        #[arg(long, value_name = "VERSION")]
+        to: Option<Version>,
+        /// A release to pass through; repeat it for more
+        #[arg(long, value_name = "VERSION", value_delimiter = ',')]
+        via: Vec<Version>,
+    },
+    /// Roll the members back to an earlier patch release, or from 3.6 on by one minor version
+    Downgrade {
+        /// The release to end on
+        #[arg(long, value_name = "VERSION")]
+        to: Version,
+    },
     /// Remove, replace, stop or start a host's members
     #[command(subcommand)]
     Member(MemberCommand),

@@ -63,6 +63,8 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
 
         Command::Apply(args) => order("apply", applying(&args))?.needing_consent(args.prune),
         Command::Restart => order("restart", Request::default())?,
+        Command::Upgrade { to, via } => order("upgrade", Request { to, via, ..Request::default() })?,
+        Command::Downgrade { to } => order("downgrade", Request { to: Some(to), ..Request::default() })?,
         Command::Member(MemberCommand::Remove { host }) => order("member-remove", about(host))?,
         Command::Member(MemberCommand::Replace { host }) => order("member-replace", about(host))?,
         Command::Member(MemberCommand::Stop { host }) => order("member-stop", about(host))?,

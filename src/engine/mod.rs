@@ -12,6 +12,7 @@ mod release;
 mod roll;
 mod snapshot;
 mod start;
+mod version;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -128,6 +129,7 @@ impl Worker<'_> {
                 self.announce(alone, self.found(change, cluster, launch, founding, *blank)).await
             }
             ClusterOp::Join { launch, blank } => self.announce(alone, self.join(change, cluster, launch, *blank)).await,
+            ClusterOp::Version(op) => self.announce(alone, self.on_version(&change.host, cluster, op)).await,
             ClusterOp::Restart(_) => self.roll(alone, 1, false).await.map_err(Failure::first),
             ClusterOp::Stop { member, edits, allow_downtime } => {
                 self.clear_to_stop(change, cluster, *member, *allow_downtime).await?;

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use etcd_client::{Channel, ConnectOptions, GetOptions, MemberAddOptions};
+use etcd_client::{AlarmAction, AlarmType, Channel, ConnectOptions, DowngradeOptions, GetOptions, MemberAddOptions};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::transport::Endpoint;
@@ -139,6 +139,30 @@ impl Client {
         Ok(within(DEADLINE, self.0.member_list()).await?.members().iter().map(peer).collect())
     }
 
+    /// Asks by failing to log in, since 3.4 has no call that says so.
+    pub async fn auth_enabled(&mut self) -> Result<bool, Error> {
+        match within(DEADLINE, self.0.auth_client().authenticate("etcdform-probe".into(), "none".into())).await {
+            Ok(_) | Err(Error::Denied(_)) => Ok(true),
+            Err(error) if error.is_rejection("authentication is not enabled") => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Listing the alarms goes through raft, and changes neither a key nor the revision.
+    pub async fn append_harmless_entry(&mut self) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.alarm(AlarmAction::Get, AlarmType::None, None)).await.map(drop)
+    }
+
+    /// Not for 3.5, which accepts it and then refuses to start.
+    pub async fn enable_downgrade(&mut self, series: Version) -> Result<(), Error> {
+        let enable = DowngradeOptions::Enable(series.to_string());
+        within(CHANGE_DEADLINE, self.0.maintenance_client().downgrade(enable)).await.map(drop)
+    }
+
+    pub async fn cancel_downgrade(&mut self) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.maintenance_client().downgrade(DowngradeOptions::Cancel)).await.map(drop)
+    }
+
     pub async fn add_learner(&mut self, peer_url: &str) -> Result<(), Error> {
         let options = MemberAddOptions::new().with_is_learner();
         within(CHANGE_DEADLINE, self.0.member_add([peer_url], Some(options))).await.map(drop)
@@ -175,9 +199,23 @@ fn peer(member: &etcd_client::Member) -> Peer {
 
 /// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
 pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<Version, Error> {
+    let body = serde_json::from_str::<serde_json::Value>(&get(stream, tls, "/version").await?).ok();
+    body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
+        .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
+}
+
+/// Fails while the v2 API is off.
+pub async fn has_v2_keys<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<bool, Error> {
+    let body = get(stream, tls, "/v2/keys/").await?;
+    let listing = body.strip_prefix(r#"{"action":"get""#).ok_or(Error::Unavailable("no v2 listing".into()))?;
+    Ok(listing.contains(r#""nodes":[{"#))
+}
+
+/// The beginning of the body of a plain HTTP reply.
+async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
     let exchange = async {
         let mut stream = tls.connect(stream, "http/1.1").await?;
-        stream.write_all(b"GET /version HTTP/1.0\r\nHost: localhost\r\n\r\n").await?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
         stream.flush().await?;
         let mut reply = Vec::new();
         // A close without TLS's own farewell is an error here, yet the reply is whole.
@@ -186,7 +224,5 @@ pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: 
     };
     let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
     let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
-    let body = reply.split_once("\r\n\r\n").and_then(|(_, body)| serde_json::from_str::<serde_json::Value>(body).ok());
-    body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
-        .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
+    Ok(reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned()).unwrap_or_default())
 }

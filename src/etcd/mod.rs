@@ -7,7 +7,7 @@ mod tls;
 
 use serde::Serialize;
 
-pub use client::{Client, Error, cluster_version};
+pub use client::{Client, Error, cluster_version, has_v2_keys};
 pub use id::Id;
 pub use tls::Tls;
 

@@ -3,6 +3,7 @@
 mod cluster;
 mod fleet;
 mod host;
+pub mod legacy;
 mod reply;
 mod script;
 
@@ -33,6 +34,8 @@ pub struct Facts {
     pub unknown: IndexMap<String, Diagnostic>,
     /// By cluster name.
     pub clusters: BTreeMap<&'static str, ClusterFacts>,
+    /// Observed only for an upgrade.
+    pub legacy: legacy::Legacies,
     pub local_ca: Option<LocalCa>,
     /// Nothing was observed: every host is taken to be blank.
     pub assumed: bool,

@@ -11,4 +11,5 @@ pub mod quote;
 pub mod record;
 pub mod script;
 pub mod service;
+pub mod v2;
 pub mod wal;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::version::Version;
 
 const FORMAT: u32 = 1;
 
@@ -92,6 +93,7 @@ pub struct Whereabouts {
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Operation {
     RotateCa(Rotation),
+    ChangeVersion(VersionChange),
 }
 
 impl Operation {
@@ -99,6 +101,7 @@ impl Operation {
     pub fn command(&self) -> String {
         match self {
             Self::RotateCa(_) => "etcdform certs rotate --ca".into(),
+            Self::ChangeVersion(change) => change.command(),
         }
     }
 
@@ -106,6 +109,7 @@ impl Operation {
     pub fn progress(&self) -> u8 {
         match self {
             Self::RotateCa(rotation) => rotation.stage as u8,
+            Self::ChangeVersion(_) => 0,
         }
     }
 
@@ -113,6 +117,7 @@ impl Operation {
     pub fn is_outdated(&self, retired_cas: &BTreeSet<String>) -> bool {
         match self {
             Self::RotateCa(rotation) => retired_cas.contains(&rotation.to),
+            Self::ChangeVersion(_) => false,
         }
     }
 }
@@ -134,6 +139,33 @@ pub enum RotationStage {
     AwaitingTrust,
     Reissuing,
     Dropping,
+}
+
+/// The options of an upgrade or downgrade. How far it got is read from the members.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VersionChange {
+    pub direction: Direction,
+    pub to: Option<Version>,
+    pub via: Vec<Version>,
+    pub cluster: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    Up,
+    Down,
+}
+
+impl VersionChange {
+    fn command(&self) -> String {
+        let verb = if self.direction == Direction::Up { "upgrade" } else { "downgrade" };
+        let mut words = vec![format!("etcdform {verb}")];
+        words.extend(self.to.map(|to| format!("--to {to}")));
+        words.extend(self.via.iter().map(|via| format!("--via {via}")));
+        words.extend(self.cluster.iter().map(|cluster| format!("--cluster {cluster}")));
+        words.join(" ")
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

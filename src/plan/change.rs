@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::VersionOp;
 use crate::digest;
 use crate::etcd::Id;
 use crate::facts::{Address, Lineage};
@@ -58,6 +59,7 @@ pub enum ClusterOp {
         blank: bool,
     },
     Restart(Restart),
+    Version(VersionOp),
     /// `edits` are made as the member stops, and keep it down.
     Stop {
         member: Id,
@@ -227,6 +229,7 @@ impl Change {
         match &self.op {
             Op::Cluster(_, op) => match op.as_ref() {
                 ClusterOp::Restart(restart) => restart.was_running,
+                ClusterOp::Version(op) => matches!(op, VersionOp::Lower(_)),
                 ClusterOp::Found { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
                 ClusterOp::Snapshot(_) | ClusterOp::Join { .. } | ClusterOp::CheckServed { .. } => false,
             },
@@ -264,6 +267,7 @@ impl ClusterOp {
             Self::Join { .. } => "join",
             Self::Restart(restart) if restart.was_running => "restart",
             Self::Restart(_) => "start",
+            Self::Version(op) => op.action(),
             Self::Stop { .. } => "stop",
             Self::Remove { .. } => "remove",
             Self::CheckServed { .. } => "check-served",
@@ -276,6 +280,7 @@ impl ClusterOp {
                 format!("{launch:?}")
             }
             Self::Remove { member, .. } => member.to_string(),
+            Self::Version(op) => format!("{op:?}"),
             _ => String::new(),
         }
     }

@@ -144,13 +144,14 @@ fn split_brain(facts: &Facts, view: &View) -> Option<Diagnostic> {
 fn mixed_versions(view: &View) -> Option<Diagnostic> {
     let versions: std::collections::BTreeSet<_> =
         view.seats.iter().filter(|seat| seat.disk == Disk::Current).map(|seat| seat.version).collect();
-    let newest = versions.last().filter(|_| versions.len() > 1)?;
+    let (oldest, newest) = versions.first().zip(versions.last()).filter(|_| versions.len() > 1)?;
     let message = format!(
-        "{} runs mixed versions, so an upgrade is unfinished: {}",
+        "{} runs mixed versions, so an upgrade or downgrade is unfinished: {}",
         view.kind.name,
         list(versions.iter().map(ToString::to_string))
     );
-    Some(Diagnostic::new(message).hint(format!("run `etcdform upgrade --to {newest}`")))
+    let hint = format!("run `etcdform upgrade --to {newest}`, or `etcdform downgrade --to {oldest}`");
+    Some(Diagnostic::new(message).hint(hint))
 }
 
 pub fn upgrade_due(view: &View) -> Option<Diagnostic> {

@@ -11,6 +11,7 @@ mod refusal;
 mod render;
 mod spelling;
 pub mod survey;
+mod versioning;
 
 use std::sync::OnceLock;
 
@@ -18,12 +19,14 @@ pub use actions::check::{host_faults, seat_faults};
 pub use change::*;
 pub use outline::{Ending, Plan, Step, Work};
 pub use refusal::{Reason, Refusal};
+pub use versioning::{V2Check, VersionOp, v2_data};
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::pki::Authority;
 use crate::playbook::{Bound, Templates};
 use crate::spec::Spec;
+use crate::version::Version;
 
 /// What the command line asked for, beyond the playbook.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +35,9 @@ pub struct Request {
     pub cluster: Option<String>,
     /// The host that a `member` command names.
     pub subject: Option<String>,
+    /// The target of an upgrade or downgrade, and the releases to pass through.
+    pub to: Option<Version>,
+    pub via: Vec<Version>,
     pub allow_downtime: bool,
     pub no_snapshot: bool,
     pub prune: bool,

@@ -27,6 +27,10 @@ pub enum Reason {
     Denied,
     /// Another command was begun and must be finished first.
     Unfinished,
+    /// etcd does not support this change of version, or not with what the cluster holds.
+    Version,
+    /// It needs every member to be healthy.
+    Unhealthy,
     /// An API server would be left with no endpoint.
     Stranded,
     /// A limit, tag or edited playbook left out a step that this one needs.

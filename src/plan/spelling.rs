@@ -22,7 +22,7 @@ const GATES: [(&str, &str); 6] = [
 ];
 
 /// Experimental settings that lost their prefix in 3.6, each with the first release that has it.
-const PROMOTED: [(&str, Version); 15] = [
+const PROMOTED: [(&str, Version); 17] = [
     ("WATCH_PROGRESS_NOTIFY_INTERVAL", Version::v3(4, 11)),
     ("ENABLE_DISTRIBUTED_TRACING", Version::v3(5, 0)),
     ("DISTRIBUTED_TRACING_ADDRESS", Version::v3(5, 0)),
@@ -37,8 +37,13 @@ const PROMOTED: [(&str, Version); 15] = [
     ("DOWNGRADE_CHECK_TIME", Version::v3(5, 0)),
     ("MEMORY_MLOCK", Version::v3(5, 0)),
     ("PEER_SKIP_CLIENT_SAN_VERIFICATION", Version::v3(4, 0)),
+    ("SNAPSHOT_CATCHUP_ENTRIES", Version::v3(5, 0)),
     ("WARNING_APPLY_DURATION", Version::v3(4, 0)),
+    ("WARNING_UNARY_REQUEST_DURATION", Version::v3(6, 0)),
 ];
+
+/// Settings that went with the v2 API in 3.6.
+const REMOVED: [&str; 3] = ["ETCD_ENABLE_V2", "ETCD_EXPERIMENTAL_ENABLE_V2V3", "ETCD_PROXY"];
 
 /// The inventory's version-dependent settings and its extra ones, as `version` reads them.
 pub fn spell(version: Version, name: &str, settings: &Settings, carried: &Environment) -> Environment {
@@ -56,7 +61,7 @@ pub fn spell(version: Version, name: &str, settings: &Settings, carried: &Enviro
         } else if let Some((_, since)) = PROMOTED.iter().find(|(setting, _)| *setting == bare) {
             let prefix = if modern { "ETCD_" } else { EXPERIMENTAL };
             spelled.extend((version >= *since).then(|| (format!("{prefix}{bare}"), value)));
-        } else if !(modern && ["ETCD_ENABLE_V2", "ETCD_PROXY"].contains(&variable.as_str())) {
+        } else if !(modern && REMOVED.contains(&variable.as_str())) {
             spelled.insert(variable, value);
         }
     }

@@ -17,12 +17,14 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "backup-create.yml",
     "certs-rotate-ca.yml",
     "certs-rotate.yml",
+    "downgrade.yml",
     "member-remove.yml",
     "member-replace.yml",
     "member-start.yml",
     "member-stop.yml",
     "reset.yml",
     "restart.yml",
+    "upgrade.yml",
 );
 
 const TEMPLATES: &[(&str, &str)] = embedded!("templates":

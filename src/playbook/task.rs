@@ -27,6 +27,8 @@ pub enum Action {
     ScheduleBackups,
     CreateBackup,
     Restart,
+    Upgrade,
+    Downgrade,
     RotateCertificates,
     RotateCa,
     RemoveMember,
@@ -39,7 +41,10 @@ pub enum Action {
 impl Action {
     /// Whether a playbook that holds it needs `--yes` where no one can be asked.
     pub fn needs_consent(self) -> bool {
-        matches!(self, Self::RotateCa | Self::RemoveMember | Self::DiscardMember | Self::Reset)
+        matches!(
+            self,
+            Self::Upgrade | Self::Downgrade | Self::RotateCa | Self::RemoveMember | Self::DiscardMember | Self::Reset
+        )
     }
 }
 

@@ -138,9 +138,10 @@ mod tests {
     }
 
     #[test]
-    fn the_default_version_is_pinned() {
-        for arch in [Arch::Amd64, Arch::Arm64] {
-            assert!(PINS.iter().any(|pin| (pin.0, pin.1) == (Version::DEFAULT, arch) && is_sha256(pin.2)));
+    fn the_default_version_and_the_steps_of_an_upgrade_are_pinned() {
+        for release in Version::PINNED.into_iter().flat_map(|version| [(version, Arch::Amd64), (version, Arch::Arm64)])
+        {
+            assert!(PINS.iter().any(|pin| (pin.0, pin.1) == release && is_sha256(pin.2)));
         }
     }
 }

@@ -15,7 +15,8 @@ use url::Url;
 
 use self::cache::Cache;
 pub use self::checksums::{SUMS_FILE, parse_sums};
-use self::download::{Downloader, shown};
+use self::download::Downloader;
+pub use self::download::shown;
 use crate::diagnostic::Diagnostic;
 use crate::spec::{Proxy, ReleaseSource, Retries};
 

@@ -5,12 +5,12 @@ use std::sync::{Mutex, PoisonError};
 
 use futures::future::try_join_all;
 
-use super::{Error, Exit, Session};
+use super::{Error, Exit, Session, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Lock};
 use crate::facts::Facts;
 use crate::plan::survey::Survey;
-use crate::plan::{self, Change, Ending, Given, Op, Origin, Plan, Request, Seed};
+use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Bound, Filter, Playbook, Templates};
 use crate::release::{Archive, Store};
 use crate::version::{Arch, Version};
@@ -98,10 +98,11 @@ impl Job {
         let mut wishes = BTreeMap::new();
         tasks.iter().for_each(|task| task.wish(&mut wishes));
         if added == 0 && wishes == session.wishes {
-            return Ok((facts, tasks));
+            return Ok((version::with_legacy(session, facts, &tasks).await, tasks));
         }
         session.wishes = wishes;
-        Ok((session.observe().await?, tasks))
+        let facts = session.observe().await?;
+        Ok((version::with_legacy(session, facts, &tasks).await, tasks))
     }
 
     fn bind(&self, session: &Session) -> Result<Vec<Bound>, Error> {
@@ -119,7 +120,7 @@ impl Job {
             templates: &self.templates,
             seed: &self.seed,
         };
-        Ok(plan::plan(given, tasks)?)
+        version::with_sources(session, plan::plan(given, tasks)?, tasks)
     }
 
     async fn lock(&self, session: &Session) -> Result<Lock, Failure> {
@@ -259,11 +260,8 @@ fn approve(plan: &Plan, preview: &Plan, done: &[(String, Change)], exactly: bool
 
 /// Downloads and verifies every archive that a plan installs, before it changes anything.
 async fn fetch(session: &Session, plan: &Plan, archives: &mut BTreeMap<(Version, Arch), Archive>) -> Result<(), Error> {
-    let needed = plan.changes().filter_map(|change| match &change.op {
-        Op::Release(release) if let Origin::Archive { arch, .. } = release.origin => Some((release.version, arch)),
-        _ => None,
-    });
-    let needed: BTreeSet<(Version, Arch)> = needed.filter(|release| !archives.contains_key(release)).collect();
+    let mut needed = version::archives(plan);
+    needed.retain(|release| !archives.contains_key(release));
     if needed.is_empty() {
         return Ok(());
     }

@@ -3,6 +3,7 @@
 mod error;
 mod job;
 mod session;
+mod version;
 
 pub use error::{Error, Exit};
 pub use job::{Job, Outcome};

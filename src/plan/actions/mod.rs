@@ -17,6 +17,7 @@ mod reset;
 mod roll;
 mod site;
 mod snapshot;
+mod upgrade;
 
 use super::Refusal;
 use super::draft::Draft;
@@ -44,6 +45,8 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::CreateBackup => backup::create(draft),
         Action::Record => record::outcome(draft),
         Action::Restart => roll::everyone(draft),
+        Action::Upgrade => upgrade::up(draft),
+        Action::Downgrade => upgrade::down(draft),
         Action::RotateCertificates => certificates::rotate(draft),
         Action::RotateCa => certificates::rotate_ca(draft),
         Action::RemoveMember => remove::subject(draft),

@@ -35,8 +35,8 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_ready(draft)?;
     let mut course = match draft.survey.operation.clone() {
         Some(Operation::RotateCa(rotation)) => Course::resume(draft, &rotation)?,
-        None if was_finished_by_this_run(draft) => return clients::reload(draft),
-        None => Course::begin(draft)?,
+        _ if was_finished_by_this_run(draft) => return clients::reload(draft),
+        _ => Course::begin(draft)?,
     };
     let resumed_at = course.rotation.stage;
     let vouched = draft.given.request.clients_reloaded;

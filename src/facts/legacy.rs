@@ -1,0 +1,58 @@
+//! What may stand in the way of upgrading a member older than 3.6. Only an upgrade asks, since it reads the whole log.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::{Facts, Fleet};
+use crate::etcd;
+use crate::host::paths::Storage;
+use crate::host::v2::{self, Traces};
+use crate::spec::{Kind, Member, Spec};
+use crate::version::Version;
+
+const CHECK_DEADLINE: Duration = Duration::from_secs(180);
+
+/// `None` is what could not be found out, or does not matter to this member's version.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Legacy {
+    pub auth_enabled: Option<bool>,
+    /// Known while the v2 API is on.
+    pub serves_v2_keys: Option<bool>,
+    /// Known where the member's own release can check.
+    pub v2_traces: Option<Traces>,
+}
+
+/// By cluster and host.
+pub type Legacies = BTreeMap<(&'static str, String), Legacy>;
+
+pub async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts) -> Legacies {
+    let members = spec.clusters.iter().flat_map(|cluster| cluster.members.iter().map(|member| (cluster.kind, member)));
+    let asked = members.map(async |(kind, member)| {
+        Some(((kind.name, member.host.clone()), ask(fleet, spec, facts, kind, member).await?))
+    });
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, member: &Member) -> Option<Legacy> {
+    let host = &member.host;
+    let version = facts.clusters.get(kind.name)?.on(host)?.report()?.status.version?;
+    if version >= v2::GONE_IN {
+        return None;
+    }
+    let mut legacy = Legacy { serves_v2_keys: serves_v2_keys(fleet, kind, host).await.ok(), ..Legacy::default() };
+    if version < Version::v3(5, 0) {
+        legacy.auth_enabled = async { fleet.client(kind, host).await?.auth_enabled().await }.await.ok();
+    }
+    if version >= v2::FIRST_CHECKER {
+        let script = v2::check(&spec.host(host)?.layout.tool(version, "etcdutl"), &Storage::of(member));
+        let output = fleet.run(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
+        legacy.v2_traces = v2::read(&String::from_utf8_lossy(&output)).ok();
+    }
+    Some(legacy)
+}
+
+async fn serves_v2_keys(fleet: &Fleet, kind: &'static Kind, host: &str) -> Result<bool, etcd::Error> {
+    etcd::has_v2_keys(fleet.tunnel(host, &fleet.local_address(kind, host)?).await?, &fleet.tls(host)?).await
+}

@@ -1,0 +1,140 @@
+//! Which release each cluster is meant to end on, and whether it is fit to set out.
+
+use super::path::{self, Span};
+use crate::diagnostic::Diagnostic;
+use crate::host::record::{Direction, Operation, VersionChange};
+use crate::plan::draft::Draft;
+use crate::plan::survey::{Pulse, Seat, View};
+use crate::plan::{Reason, Refusal};
+use crate::version::Version;
+
+/// One cluster's way to its target.
+pub struct Route {
+    /// As it was observed.
+    pub view: View,
+    pub running: Span,
+    pub to: Version,
+    pub steps: Vec<Version>,
+}
+
+impl Route {
+    pub fn is_downgrading(&self) -> bool {
+        self.view.health.reports().any(|report| report.status.downgrading_to.is_some())
+    }
+}
+
+pub struct Goal {
+    pub routes: Vec<Route>,
+    /// What the hosts remember while it is under way.
+    pub change: VersionChange,
+    pub was_begun: bool,
+}
+
+/// The command line wins over an unfinished change, and that over the inventory.
+pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal> {
+    let request = draft.given.request;
+    let recorded = match &draft.survey.operation {
+        Some(Operation::ChangeVersion(change)) => Some(change.clone()),
+        _ => None,
+    };
+    let takes_over = recorded.as_ref().is_some_and(|recorded| {
+        (request.cluster.is_none() || request.cluster == recorded.cluster)
+            && (request.to.is_some() || direction == recorded.direction)
+    });
+    draft.require_no_operation(|_| takes_over)?;
+    let asked = VersionChange { direction, to: request.to, via: request.via.clone(), cluster: request.cluster.clone() };
+    let change = match recorded.clone().filter(|_| request.to.is_none()) {
+        Some(recorded) if asked.via.is_empty() => recorded,
+        Some(recorded) => VersionChange { via: asked.via, ..recorded },
+        None => asked,
+    };
+    let mut routes = Vec::new();
+    for view in draft.live_clusters()? {
+        if change.cluster.as_ref().is_none_or(|name| name == view.kind.name) {
+            routes.extend(route(draft, view, &change)?);
+        }
+    }
+    Ok(Goal { routes, change, was_begun: recorded.is_some() })
+}
+
+fn route(draft: &mut Draft<'_>, view: View, change: &VersionChange) -> Result<Option<Route>, Refusal> {
+    let cluster = view.kind.name;
+    // What a silent host runs is unknown, so not even "nothing to do" can be said without it.
+    draft.require_hosts(view.seats.iter().map(|seat| &seat.host), "a change of version")?;
+    let Some(running) = Span::of(view.seats.iter().map(|seat| seat.version)) else { return Ok(None) };
+    let to = match (change.to, change.direction) {
+        (Some(to), _) => to,
+        (None, Direction::Up) => inventory_target(draft, &view, running)?,
+        (None, Direction::Down) => {
+            return Err(Reason::Usage
+                .refuse("a downgrade needs a target")
+                .hint("run `etcdform downgrade --to VERSION`"));
+        }
+    };
+    let steps = match change.direction {
+        Direction::Up => path::up(cluster, running, to, &change.via)?,
+        Direction::Down => path::down(cluster, running, to)?,
+    };
+    if let Some(stated) = view.spec.version.filter(|stated| *stated != to && change.to.is_some()) {
+        draft.note(Diagnostic::new(format!("the inventory says {stated}")).hint(format!("set etcd_version: {to}")));
+    }
+    Ok(Some(Route { view, running, to, steps }))
+}
+
+fn inventory_target(draft: &mut Draft<'_>, view: &View, running: Span) -> Result<Version, Refusal> {
+    let (cluster, newest) = (view.kind.name, running.newest);
+    match view.spec.version {
+        Some(stated) if stated < newest => {
+            let message =
+                format!("{cluster} runs {newest}, which is newer than the inventory's {stated}, and stays on it");
+            draft.note(Diagnostic::new(message).hint(format!("set etcd_version: {newest}")));
+            Ok(newest)
+        }
+        Some(stated) => Ok(stated),
+        None if running.oldest < newest => Ok(newest),
+        None => {
+            let example = path::suggestion(newest)
+                .map_or_else(|| format!("a release later than {newest}"), |release| format!("for example {release}"));
+            Err(Reason::Usage
+                .refuse(format!("{cluster} runs {newest}, and nothing says which version to upgrade to"))
+                .hint(format!("pass --to or set etcd_version: {example}")))
+        }
+    }
+}
+
+/// Every member must take each step, or the cluster's version would never follow.
+pub fn require_fit(view: &View) -> Result<(), Refusal> {
+    let mut faults: Vec<(String, String)> = view.seats.iter().filter_map(|seat| fault(view, seat)).collect();
+    faults.extend(view.strays.iter().map(|stray| {
+        let hint = "add it to the inventory, or remove it with `etcdform apply --prune`";
+        (format!("{} is a member, but is not in the inventory", stray.label()), hint.to_owned())
+    }));
+    let Some((_, hint)) = faults.first() else { return Ok(()) };
+    Err(Reason::Unhealthy
+        .refuse(format!("{} can change its version only while every member is healthy", view.kind.name))
+        .details(faults.iter().map(|(fault, _)| fault))
+        .hint(hint))
+}
+
+/// With the way to mend it.
+fn fault(view: &View, seat: &Seat) -> Option<(String, String)> {
+    let host = &seat.host.name;
+    let apply = || "run `etcdform apply` first".to_owned();
+    let alarms = seat.id.and_then(|id| view.health.report(id)).map(|report| report.status.errors.join(", "));
+    let (what, hint) = if seat.held {
+        ("is held down".to_owned(), format!("run `etcdform member start {host}`"))
+    } else if !seat.is_established() {
+        ("has not joined".to_owned(), apply())
+    } else if seat.foreign_unit {
+        ("runs under another tool's unit, and has not been adopted".to_owned(), apply())
+    } else if seat.pulse == Pulse::Down {
+        ("is not running".to_owned(), apply())
+    } else if seat.pulse == Pulse::Silent {
+        ("is not serving".to_owned(), "see `etcdform doctor`".to_owned())
+    } else if seat.old_peer_url().is_some() {
+        ("has another address in the inventory".to_owned(), apply())
+    } else {
+        (format!("reports {}", alarms.filter(|alarms| !alarms.is_empty())?), "see `etcdform status`".to_owned())
+    };
+    Some((format!("{host} {what}"), hint))
+}
