@@ -101,11 +101,14 @@ impl State {
 }
 
 /// The end of the log of the unit's latest start.
+///
+/// journald cannot tell the unit of a process that is already gone, so its last words are found by its ID.
 pub fn journal(kind: &Kind) -> String {
     format!(
-        r#"id=$(systemctl show -p InvocationID --value {0})
+        r#"id=$(systemctl show -p InvocationID --value {0}); pid=$(systemctl show -p ExecMainPID --value {0})
 journalctl --sync 2>/dev/null || :
-if [ -n "$id" ]; then set -- "_SYSTEMD_INVOCATION_ID=$id" + "INVOCATION_ID=$id"; else set -- -u {0}; fi
+set -- -b "_SYSTEMD_INVOCATION_ID=$id" + "INVOCATION_ID=$id" + "_PID=$pid" SYSLOG_IDENTIFIER=etcd
+[ -n "$id" ] || set -- -u {0}
 journalctl -q --no-pager -o cat -n 200 "$@"
 "#,
         kind.unit()
