@@ -16,3 +16,4 @@ mod ssh_apply;
 mod ssh_links;
 mod ssh_login;
 mod ssh_support;
+mod upgrade;
