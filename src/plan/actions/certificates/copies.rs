@@ -102,7 +102,9 @@ fn other_hosts_files(files: &mut Files<'_>, given: Given<'_>, host: &Host, trust
         } else if given.request.prune_keys && !named {
             [&pair.key, &pair.certificate].into_iter().for_each(|path| files.delete(path, &format!("it is {other}'s")));
         } else {
-            files.permissions(&pair.key, Permissions::new("root", &layout.cert_group, 0o640));
+            // Only a node key can have a reader here.
+            let mode = if role == Role::Node { 0o640 } else { 0o600 };
+            files.permissions(&pair.key, Permissions::new("root", &layout.cert_group, mode));
             files.permissions(&pair.certificate, Permissions::new("root", &layout.cert_group, 0o644));
         }
     }
