@@ -5,10 +5,12 @@ pub mod lab;
 
 mod addresses;
 mod downloads;
+mod endpoints;
 mod founding;
 mod growing;
 mod harness;
 mod partial_management;
+mod playbooks;
 mod preflight;
 mod rolling;
 mod spelling;

@@ -5,6 +5,7 @@ mod formats;
 mod init;
 mod limits;
 mod mistakes;
+mod playbooks;
 mod settings;
 mod site;
 mod snapshots;
