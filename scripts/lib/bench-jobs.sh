@@ -1,6 +1,7 @@
 # The jobs of scripts/bench. A job is a name in this list and three functions:
 # JOB_prepare (not timed, run before each of the others), JOB_floor and JOB_etcdform.
-all_jobs=(create no-change dry-run)
+# Where only a part of a side counts, the side writes that part's microseconds to $work/part.
+all_jobs=(create no-change dry-run upgrade grow)
 
 address_of() { echo "10.213.$lab.$((10 + $1))"; }
 
@@ -68,3 +69,79 @@ no_change_etcdform() { "$ETCDFORM" apply --yes; }
 dry_run_prepare() { running_cluster; }
 dry_run_floor() { on_all_hosts log_in; }
 dry_run_etcdform() { "$ETCDFORM" apply --dry-run; }
+
+as_root_on() { "$checkout/scripts/hosts" "$lab" run "$1" sh -ec "$2"; }
+
+# A new cluster of this version, which no other job may take for its own.
+loadable_cluster() {
+  local etcd_version=$1 tls=/etc/ssl/etcd/ssl
+  rm -f "$work/founded"
+  running_cluster
+  rm "$work/founded"
+  as_root_on 1 "cat $tls/ca.pem" >"$work/ca.pem"
+  as_root_on 1 "cat $tls/admin-node1.pem" >"$work/client.pem"
+  as_root_on 1 "cat $tls/admin-node1-key.pem" >"$work/client-key.pem"
+  # etcd distrusts a peer connection for its first five seconds, which a cluster in service has behind it.
+  sleep 5
+}
+
+# Runs a command beside a writer and a watch on each of the first three hosts.
+under_load() {
+  python3 "$checkout/scripts/lib/stall.py" "$work" "$work/stall" "$(address_of 1),$(address_of 2),$(address_of 3)" "$@"
+}
+
+# From the first member's stop until the last one serves again, by their journals.
+note_outage() {
+  local n
+  for n in 1 2 3; do as_root_on "$n" 'journalctl --sync; journalctl --unit etcd --output short-unix'; done | sort -n |
+    awk '/Stopping etcd/ && !first { first = $1 } /ready to serve client requests/ { last = $1 }
+      END { if (!first) exit 1; printf "%.0f\n", (last - first) * 1e6 }' >"$work/part"
+}
+
+upgrade_prepare() {
+  "$checkout/scripts/setup" etcd-3.5.36
+  loadable_cluster 3.5.36
+}
+
+# The floor only restarts, leader last. It closes each member's client sockets, or every stop would take 15 s.
+upgrade_floor() {
+  local n order=() restarts=
+  for n in 1 2 3; do
+    if as_root_on "$n" '/usr/local/bin/etcdctl.sh endpoint status' | awk -F', ' '{ exit $5 != "true" }'; then
+      order+=("$n")
+    else
+      order=("$n" "${order[@]}")
+    fi
+  done
+  cat >"$work/restart" <<'END'
+systemctl stop --no-block etcd
+while [ "$(systemctl show --property MainPID --value etcd)" != 0 ]; do
+  ss -tK state established sport = :2379
+  sleep 0.03
+done
+systemctl start etcd
+timeout 60 sh -c 'until ss -Hltn sport = :2379 | grep -q .; do sleep 0.02; done'
+/usr/local/bin/etcdctl.sh --dial-timeout 30s --command-timeout 30s get health
+END
+  for n in "${order[@]}"; do restarts+="on_host $n 'sudo sh -e' <$work/restart; "; done
+  export -f on_host address_of
+  lab=$lab work=$work under_load bash -ec "$restarts"
+  note_outage
+}
+
+upgrade_etcdform() {
+  under_load "$ETCDFORM" upgrade --to "$etcd_version" --yes
+  note_outage
+}
+
+grow_prepare() {
+  local n
+  loadable_cluster "$etcd_version"
+  "$checkout/scripts/hosts" "$lab" boot 4 5
+  as_root cat "$cache/labs/$lab/known_hosts" >"$work/known_hosts"
+  for n in 4 5; do echo "    node$n: {ansible_host: $(address_of "$n")}"; done >>"$ETCDFORM_INVENTORY"
+}
+
+# etcd lets the second member join only five seconds after the first.
+grow_floor() { sleep 5; }
+grow_etcdform() { under_load "$ETCDFORM" apply --yes; }
