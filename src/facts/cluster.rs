@@ -1,6 +1,7 @@
 //! What the members of one cluster say when asked.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 
@@ -66,6 +67,30 @@ impl ClusterFacts {
         let remote = join_all(remote.collect::<Vec<_>>()).await;
         sightings.extend(remote);
         Self { sightings }
+    }
+
+    /// As `observe`, but waits out an election, during which a sound cluster looks like one without a quorum.
+    pub async fn observe_settled(fleet: &Fleet, kind: &'static Kind) -> Self {
+        // Twice the default election timeout is the longest that a first round takes.
+        const ELECTION: Duration = Duration::from_secs(12);
+        let began = Instant::now();
+        loop {
+            let facts = Self::observe(fleet, kind).await;
+            if !facts.is_electing() || began.elapsed() >= ELECTION {
+                return facts;
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    /// Whether a majority of some cluster answers, yet no majority serves.
+    fn is_electing(&self) -> bool {
+        let reports = || self.sightings.iter().filter_map(Sighting::report).filter(|report| !report.status.is_learner);
+        reports().any(|report| {
+            let voters = report.members.iter().flatten().filter(|peer| !peer.is_learner).count();
+            let fellows = || reports().filter(|other| other.status.cluster == report.status.cluster);
+            voters > 0 && fellows().count() * 2 > voters && fellows().filter(|other| other.serving).count() * 2 <= voters
+        })
     }
 
     pub fn on(&self, host: &str) -> Option<&Sighting> {

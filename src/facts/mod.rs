@@ -47,9 +47,12 @@ impl Facts {
         Ok(Self { now: units::now(), hosts, local_ca: LocalCa::of(spec)?, assumed: true, ..Self::default() })
     }
 
-    /// `cp2: connection refused`, if that host could not be observed.
+    /// `cp2: connection refused (what to do about it)`, if that host could not be observed.
     pub fn why_unknown(&self, host: &str) -> Option<String> {
-        self.unknown.get(host).map(|problem| format!("{host}: {}", problem.message))
+        self.unknown.get(host).map(|problem| {
+            let hint = problem.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
+            format!("{host}: {}{hint}", problem.message)
+        })
     }
 
     /// The CA among `trusted` whose key is on the workstation or on a host.
@@ -105,7 +108,7 @@ pub async fn observe(fleet: &Fleet, spec: &Spec, wishes: &BTreeMap<String, Wishe
         }
     }
     fleet.learn_access(spec, &facts);
-    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe(fleet, kind))).await;
+    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind))).await;
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
     Ok(facts)
 }

@@ -48,8 +48,7 @@ fn a_blocked_peer_port_is_named_before_founding_or_joining() {
     let mut lab = Lab::new(3);
     lab.inventory.members(&[1, 2]);
     let assert_stopped_by = |lab: &Lab, host: u8, port: u16| {
-        let outcome = lab.run("apply").says(&format!("node{host}")).says(&port.to_string()).says("firewall");
-        assert!(matches!(outcome.code, Some(1 | 3)), "{outcome}");
+        lab.run("apply").exits(3).says(&format!("node{host}")).says(&port.to_string()).says("firewall");
     };
 
     lab.host(2).block_port(EVENTS.peer_port);

@@ -93,3 +93,15 @@ fn a_slow_clock_is_reported_and_a_dead_client_host_holds_up_no_other() {
     assert!(dead.exists(&format!("{CERT_DIR}/node-node3.pem")));
     assert_eq!(lab.pids(), pids);
 }
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_refused_login_or_sudo_is_reported_with_the_way_to_fix_it() {
+    let lab = Lab::new(2);
+    lab.host(1).write("/etc/sudoers.d/ops", "ops ALL=(ALL) ALL\n");
+    authorize(&lab.host(2), &[]);
+
+    let refused = lab.unchanged_by(|| lab.run("apply"));
+    assert!(!refused.ok(), "{refused}");
+    refused.says("node1").says("--ask-become-pass").says("node2").says("--private-key");
+}
