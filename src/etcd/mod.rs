@@ -48,7 +48,7 @@ pub struct KeyHash {
 }
 
 /// What one member says about itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub member: Id,
     pub cluster: Id,
