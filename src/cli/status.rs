@@ -110,7 +110,7 @@ async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -
     loop {
         let facts = session.observe_what_answers().await?;
         let mut report = Report::new(session, &facts, common, limit.as_ref());
-        let waiting: Vec<String> = report
+        let mut waiting: Vec<String> = report
             .clusters
             .iter()
             .flat_map(|cluster| {
@@ -118,6 +118,11 @@ async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -
                 unready.map(|member| format!("{} on {}: {}", cluster.name, member.host, member.state))
             })
             .collect();
+        // After a reboot a member may serve before its host takes logins.
+        let hosts = session.spec.members().map(|host| &host.name);
+        let silent = hosts.filter(|host| facts.unknown.contains_key(*host));
+        let silent = silent.filter(|host| limit.as_ref().is_none_or(|limit| limit.contains(*host)));
+        waiting.extend(silent.map(|host| format!("{host}: no answer over SSH")));
         let Some(wait) = wait.filter(|_| !waiting.is_empty()) else { return Ok(report) };
         if began.elapsed() >= wait {
             report.findings.push(
