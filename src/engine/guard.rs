@@ -21,7 +21,16 @@ impl Live<'_> {
                 .filter(|sighting| sighting.remote.is_none())
                 .map(|sighting| sighting.from.clone())
         };
-        let listed = || Some(self.health.last_known_roster()?.iter().find(|peer| peer.id == member)?.label());
+        // Quorum arithmetic goes by label, so a name that a host or another member shares will not do.
+        let listed = || {
+            let roster = self.health.last_known_roster()?;
+            let label = roster.iter().find(|peer| peer.id == member)?.label();
+            let is_shared = roster.iter().any(|peer| {
+                let host = self.health.sighting(peer.id).map(|sighting| &sighting.from);
+                peer.id != member && (peer.name == label || self.cluster.hosts.get(&peer.id).or(host) == Some(&label))
+            });
+            (!is_shared).then_some(label)
+        };
         self.cluster.hosts.get(&member).cloned().or_else(local).or_else(listed).unwrap_or_else(|| member.to_string())
     }
 

@@ -125,9 +125,10 @@ impl Worker<'_> {
         if !is_learner || self.drop_member(cluster, member).await.is_err() {
             return failure;
         }
-        let stopped = self
-            .run(host, &(self.stop_script(host, cluster) + &service::forget_bootstrap(cluster.kind)), SCRIPT_DEADLINE)
-            .await;
+        // Disabled too, or after a reboot it would fail every few seconds.
+        let disable = script::batch([&Edit::Disable(cluster.kind.unit())]);
+        let parts = [self.stop_script(host, cluster), service::forget_bootstrap(cluster.kind), disable];
+        let stopped = self.run(host, &parts.concat(), SCRIPT_DEADLINE).await;
         let failure = failure.detail(format!("it was withdrawn, and {} is as it was", cluster.kind.name));
         stopped.err().into_iter().fold(failure, |failure, also| failure.detail(also.diagnostic.message))
     }

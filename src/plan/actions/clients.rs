@@ -1,11 +1,25 @@
 //! What the clusters' clients need: a reload when their files or endpoints change, and an endpoint that exists.
 
+use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
+use crate::facts::HostFacts;
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
-use crate::plan::survey::View;
+use crate::plan::survey::{Pulse, View};
 use crate::plan::{Change, Command, Op, Reason, Refusal, health};
+use crate::spec::Host;
 use crate::units::list;
+
+/// The inventory's members that have joined. While none has, clients still depend on those outside it.
+fn endpoints(view: &View) -> Vec<String> {
+    let joined = view.seats.iter().filter(|seat| seat.votes).map(|seat| seat.addresses.client_url.clone());
+    let joined: Vec<String> = joined.collect();
+    if joined.is_empty() {
+        view.strays.iter().flat_map(|stray| stray.peer.client_urls.clone()).collect()
+    } else {
+        joined
+    }
+}
 
 /// Runs `etcd_client_reload_command`, one host at a time, wherever it has not run since the last change.
 pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -14,9 +28,9 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .survey
         .clusters
         .iter()
-        .map(|view| format!("export {}={}\n", variable(view), shell(&view.endpoints().join(","))));
+        .map(|view| format!("export {}={}\n", variable(view), shell(&endpoints(view).join(","))));
     let exports: String = exports.collect();
-    let mut endpoints: Vec<String> = draft.survey.clusters.iter().flat_map(View::endpoints).collect();
+    let mut endpoints: Vec<String> = draft.survey.clusters.iter().flat_map(endpoints).collect();
     endpoints.sort();
     let endpoints = endpoints.join(",");
 
@@ -41,30 +55,86 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Refuses to remove the last member that an API server knows of.
-pub fn require_not_stranded(draft: &Draft<'_>, view: &View, leaving: &Peer) -> Result<(), Refusal> {
+/// The endpoints that each API server lists. One on a host that has left the inventory goes with its host.
+fn api_servers<'a>(draft: &Draft<'a>, view: &View) -> Vec<(&'a Host, Vec<String>)> {
+    let hosts = draft.given.spec.hosts.iter().filter(|host| host.is_member || host.is_client);
+    hosts.filter_map(|host| Some((host, draft.hosts.get(&host.name)?.api_server_endpoints(view.kind)?))).collect()
+}
+
+fn reaches(client: &Host, listed: &[String], member_host: Option<&String>, urls: &[String]) -> bool {
+    listed.iter().any(|endpoint| health::leads_to(endpoint, urls, member_host == Some(&client.name)))
+}
+
+/// Refuses to remove the last member that an API server knows of, or the last of them that serves.
+pub fn require_not_stranded(draft: &mut Draft<'_>, view: &View, leaving: &Peer, label: &str) -> Result<(), Refusal> {
     let view = draft.current(view);
-    let seats = view
-        .seats
-        .iter()
-        .filter(|seat| seat.votes)
-        .map(|seat| (seat.id, Some(&seat.host.name), vec![seat.addresses.client_url.clone()]));
-    let strays =
-        view.strays.iter().map(|stray| (Some(stray.peer.id), stray.host.as_ref(), stray.peer.client_urls.clone()));
-    let members: Vec<_> = seats.chain(strays).collect();
-    for (client, facts) in &draft.hosts {
-        let listed = facts.api_server_endpoints(view.kind).unwrap_or_default();
-        let known = members.iter().filter(|(_, host, urls)| {
-            listed.iter().any(|endpoint| health::leads_to(endpoint, urls, *host == Some(client)))
+    for (client, listed) in api_servers(draft, &view) {
+        // For each other member that it lists, whether that one serves.
+        let (mut others, mut lists_leaver) = (Vec::new(), false);
+        let seats = view.seats.iter().filter(|seat| seat.votes).map(|seat| {
+            let published = seat.peer.iter().flat_map(|peer| peer.client_urls.clone());
+            let urls: Vec<String> = published.chain([seat.addresses.client_url.clone()]).collect();
+            (seat.peer.as_ref(), Some(&seat.host.name), urls, seat.pulse == Pulse::Serving)
         });
-        if let [(Some(only), ..)] = known.collect::<Vec<_>>()[..]
-            && *only == leaving.id
+        let strays = view
+            .strays
+            .iter()
+            .filter(|stray| !stray.peer.is_learner)
+            .map(|stray| (Some(&stray.peer), stray.host.as_ref(), stray.peer.client_urls.clone(), stray.serving));
+        for (peer, _, _, serves) in
+            seats.chain(strays).filter(|(_, host, urls, _)| reaches(client, &listed, *host, urls))
         {
-            return Err(Reason::Stranded
-                .refuse(format!("removing {} would leave the API server on {client} with no endpoint of {}", leaving.label(), view.kind.name))
-                .detail(format!("its kube-apiserver.yaml lists {}", list(&listed)))
-                .hint("apply without --prune, give the API servers the output of `etcdform endpoints --format apiserver`, then remove it"));
+            if peer.is_some_and(|peer| peer.id == leaving.id) {
+                lists_leaver = true;
+            } else {
+                others.push(serves);
+            }
+        }
+        let is_last = others.is_empty() || view.health.is_serving(leaving.id) && !others.contains(&true);
+        if lists_leaver && is_last {
+            return Err(stranding(&format!("removing {label}"), client, &view, &listed).hint(
+                "give it members that stay, from `etcdform endpoints --format apiserver`; new ones join by `etcdform apply` without --prune",
+            ));
+        }
+    }
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let unasked = |host: &&Host| host.is_control_plane && host.name != label && facts.unknown.contains_key(&host.name);
+    for host in spec.hosts.iter().filter(unasked) {
+        let message = format!("{} does not answer, so the endpoints of its API server were not checked", host.name);
+        draft.warn(Diagnostic::new(message).hint("run `etcdform status` once it is back"));
+    }
+    Ok(())
+}
+
+/// Refuses a plan that gives a new address to the last running member that an API server knows of.
+pub fn require_not_outrun(draft: &Draft<'_>, view: &View) -> Result<(), Refusal> {
+    let advertised = |facts: Option<&HostFacts>| -> Option<Vec<String>> {
+        let process = facts?.service(view.kind).process?;
+        Some(process.environment.get("ETCD_ADVERTISE_CLIENT_URLS")?.split(',').map(str::to_owned).collect())
+    };
+    for (client, listed) in api_servers(draft, view) {
+        let (mut loses_one, mut keeps_one) = (false, false);
+        for seat in view.seats.iter().filter(|seat| seat.votes) {
+            let host = &seat.host.name;
+            let after = advertised(draft.hosts.get(host)).unwrap_or_else(|| vec![seat.addresses.client_url.clone()]);
+            let before = advertised(draft.given.facts.hosts.get(host)).unwrap_or_default();
+            let was_serving = seat.id.is_some_and(|id| view.health.is_serving(id));
+            keeps_one |= reaches(client, &listed, Some(host), &after);
+            loses_one |= was_serving && reaches(client, &listed, Some(host), &before);
+        }
+        keeps_one |=
+            view.strays.iter().any(|stray| reaches(client, &listed, stray.host.as_ref(), &stray.peer.client_urls));
+        // A reload command is handed the new endpoints.
+        if loses_one && !keeps_one && client.client_reload_command.is_none() && !draft.given.request.allow_downtime {
+            return Err(stranding("changing the members' addresses", client, view, &listed)
+                .hint("add the new endpoints to it first, or pass --allow-downtime"));
         }
     }
     Ok(())
+}
+
+fn stranding(doing: &str, client: &Host, view: &View, listed: &[String]) -> Refusal {
+    Reason::Stranded
+        .refuse(format!("{doing} would leave the API server on {} with no endpoint of {}", client.name, view.kind.name))
+        .detail(format!("its kube-apiserver.yaml lists {}", list(listed)))
 }

@@ -1,6 +1,7 @@
 //! Adds members as learners, one at a time. A member that lost its data is removed first.
 
 use super::{configure, ports, remove};
+use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::survey::{Disk, Life, Seat, View};
 use crate::plan::{ClusterOp, Reason, Refusal};
@@ -51,10 +52,10 @@ fn without_quorum(draft: &mut Draft<'_>, view: &View, joiners: &[Seat]) -> Resul
         draft.replan(format!("{hosts} can join {cluster} once it is serving and its member list can be read"));
         return Ok(());
     }
-    Err(Reason::NoQuorum
-        .refuse(format!("{hosts} cannot join {cluster}, which has no quorum"))
+    let problem = Diagnostic::new(format!("{hosts} cannot join {cluster}, which has no quorum"))
         .detail(quorum.summary())
-        .hint("bring a majority back; if it is gone for good, run `etcdform recover`"))
+        .hint("bring a majority back; if it is gone for good, run `etcdform recover`");
+    Err(Reason::NoQuorum.because(view.minding_holds(problem)))
 }
 
 fn add(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {

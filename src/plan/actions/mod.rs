@@ -14,6 +14,7 @@ mod ports;
 mod record;
 mod remove;
 mod reset;
+mod retire;
 mod roll;
 mod site;
 mod snapshot;

@@ -1,5 +1,6 @@
 //! Keeps each host's record in step with what is known.
 
+use super::clients;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{ClusterRecord, Whereabouts};
 use crate::plan::Refusal;
@@ -35,14 +36,13 @@ fn identify(record: &mut ClusterRecord, view: &View) {
 
 pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for view in draft.clusters()?.iter().filter(|view| view.life == Life::Live) {
+        // Here, since only the end of a plan shows where every member listens, and no tag skips it.
+        clients::require_not_outrun(draft, view)?;
         let (cluster, quorum) = (view.kind.name, view.quorum());
         let silent = view.seats.iter().filter(|seat| seat.is_established() && seat.pulse == Pulse::Silent);
         if !quorum.holds() {
-            draft.leave_undone(
-                Diagnostic::new(format!("{cluster} has no quorum"))
-                    .detail(quorum.summary())
-                    .hint("see `etcdform status`"),
-            );
+            let problem = Diagnostic::new(format!("{cluster} has no quorum")).detail(quorum.summary());
+            draft.leave_undone(view.minding_holds(problem.hint("see `etcdform status`")));
         } else {
             for host in silent.map(|seat| &seat.host.name) {
                 draft.warn(
@@ -95,6 +95,14 @@ fn list_members(record: &mut ClusterRecord, view: &View) {
             members.remove(name);
         }
     }
+    // A host that the inventory renamed is not one that it dropped.
+    members.retain(|host, known| {
+        let is_same = |seat: &Seat| {
+            let ssh = &seat.host.ssh;
+            seat.is_established() && ssh.host == known.ssh_host && ssh.port == known.ssh_port
+        };
+        view.seat(host).is_some() || !view.seats.iter().any(is_same)
+    });
     // A host that was away may still list one that has since been removed.
     let is_listed = |host: &String| {
         view.seat(host).is_some_and(|seat| seat.votes)

@@ -1,12 +1,14 @@
 //! Takes etcd off the hosts.
 
-use super::{remove, snapshot};
+use super::{retire, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::{self, Storage};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Reason, Refusal};
+use crate::plan::survey::Stray;
+use crate::plan::{Change, Command, Op, Reason, Refusal};
 use crate::spec::{Host, KINDS, Kind};
+use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (spec, request) = (draft.given.spec, draft.given.request);
@@ -18,9 +20,19 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     let kinds: Vec<&'static Kind> =
         KINDS.iter().filter(|kind| request.cluster.as_ref().is_none_or(|name| name == kind.name)).collect();
-    for view in draft.selected().iter().filter(|view| !request.purge && view.has_roster) {
-        snapshot::before(draft, view, "the reset", None)?;
+    kinds.iter().try_for_each(|kind| require_managed(draft, kind))?;
+    for view in draft.selected().iter().filter(|view| view.has_roster) {
+        if !request.purge {
+            snapshot::before(draft, view, "the reset", None)?;
+        }
+        if !view.strays.is_empty() {
+            let (cluster, strays) = (view.kind.name, list(view.strays.iter().map(Stray::label)));
+            let message =
+                format!("{cluster} has members outside the inventory, which a reset leaves running: {strays}");
+            draft.warn(Diagnostic::new(message).hint("list their hosts, or run `etcdform apply --prune` first"));
+        }
     }
+    stop_together(draft, &kinds);
     let hosts = draft.reachable_hosts();
     for host in hosts.iter().filter(|host| host.is_member) {
         draft.edit(&host.name, |files| {
@@ -28,7 +40,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 let member = spec.cluster(kind.name).and_then(|cluster| cluster.member(&host.name));
                 let storage =
                     member.map_or_else(|| Storage { data_dir: kind.data_dir.into(), separate_wal: None }, Storage::of);
-                remove::take_down(files, kind, &storage, request.purge);
+                retire::take_down(files, kind, &storage, request.purge);
             }
         });
     }
@@ -46,6 +58,39 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         draft.note(Diagnostic::new("snapshots in the backup folder and the service user are kept"));
     }
     Ok(())
+}
+
+fn require_managed(draft: &Draft<'_>, kind: &Kind) -> Result<(), Refusal> {
+    let is_unmanaged = draft.given.spec.cluster(kind.name).is_some_and(|cluster| !cluster.managed);
+    if !is_unmanaged || !draft.hosts.values().any(|facts| facts.hosts(kind)) {
+        return Ok(());
+    }
+    let variable = format!("{}cluster_setup", kind.variable_prefix);
+    Err(Reason::Usage
+        .refuse(format!("{variable} is false, so etcdform does not take down {}", kind.name))
+        .hint(format!("pass `-e {variable}=true` to reset it all the same")))
+}
+
+/// A stopping member waits many seconds for its watchers, and a leader for a successor that is stopping too.
+/// Its log already holds every write that it acknowledged, so it is killed after a moment.
+fn stop_together(draft: &mut Draft<'_>, kinds: &[&'static Kind]) {
+    for host in draft.given.spec.members() {
+        for kind in kinds {
+            if draft.hosts.get(&host.name).is_none_or(|facts| facts.service(kind).process.is_none()) {
+                continue;
+            }
+            let script = format!(
+                "timeout 2 systemctl stop {0} || systemctl kill --signal=KILL {0} || :\n\
+                 systemctl stop {0}\n\
+                 systemctl reset-failed {0} 2>/dev/null || :",
+                kind.unit()
+            );
+            let op = Op::Command(Command { action: "stop", target: kind.name.into(), script });
+            let change = Change { host: host.name.clone(), why: "with every other member".into(), op };
+            draft.queue(&format!("{} {}", kind.name, host.name), change);
+        }
+    }
+    draft.flush();
 }
 
 fn uninstall(files: &mut Files<'_>, host: &Host, with_certificates: bool) {

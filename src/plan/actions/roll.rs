@@ -126,7 +126,7 @@ fn round(draft: &mut Draft<'_>, view: &View, turns: Vec<Turn>) -> Result<(), Ref
         let host = &turn.seat.host.name;
         let was_running = turn.seat.pulse != Pulse::Down;
         match draft.current(view).quorum().may_stop(host, "restarting").err().filter(|_| was_running) {
-            Some(cost) if !allow_downtime => return Err(Reason::Quorum.because(cost)),
+            Some(cost) if !allow_downtime => return Err(Reason::Quorum.because(view.minding_holds(cost))),
             Some(_) => draft.warn(Diagnostic::new(format!("{} will be unavailable while it restarts", view.kind.name))),
             None => {}
         }

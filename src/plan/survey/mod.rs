@@ -13,6 +13,7 @@ pub use seat::{Disk, Pulse, Seat, Stray};
 
 use super::quorum::{Quorum, Voter};
 use super::{Change, ClusterOp, ClusterRef, Op, Reason, Refusal};
+use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
 use crate::facts::{ClusterFacts, Facts, Health, Lineage};
 use crate::host::record::{Operation, Record, Whereabouts};
@@ -150,6 +151,16 @@ impl View {
         let strays = self.strays.iter().filter(|stray| !stray.peer.is_learner);
         let strays = strays.map(|stray| Voter { label: stray.label(), healthy: stray.serving });
         Quorum { cluster: self.kind.name, voters: seats.chain(strays).collect() }
+    }
+
+    /// For a problem that comes of members being down: one that is only held needs starting, not repair.
+    pub fn minding_holds(&self, problem: Diagnostic) -> Diagnostic {
+        match self.seats.iter().find(|seat| seat.held && seat.votes) {
+            Some(Seat { host, .. }) => {
+                problem.hint(format!("{0} is held down; run `etcdform member start {0}` first", host.name))
+            }
+            None => problem,
+        }
     }
 
     /// The leader's host, or its name if it is a stray.

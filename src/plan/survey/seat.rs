@@ -72,6 +72,11 @@ impl Seat {
         matches!(self.disk, Disk::Blank | Disk::Superseded) || self.disk == Disk::Current && self.is_learner()
     }
 
+    /// Whether the inventory gives its address, so that it is known even while the host does not answer.
+    pub fn is_placed(&self) -> bool {
+        self.member.listen.is_some() || self.member.advertise.is_some() || self.member.peer_url.is_some()
+    }
+
     /// The URL that the cluster knows it by, if the inventory has moved it.
     pub fn old_peer_url(&self) -> Option<String> {
         self.peer.as_ref().filter(|peer| !peer.has_url(&self.addresses.peer_url))?.peer_urls.first().cloned()
@@ -113,10 +118,17 @@ pub struct Stray {
     pub host: Option<String>,
     pub answers: bool,
     pub serving: bool,
+    /// A host or another member has the same name as this member.
+    pub(super) has_namesake: bool,
 }
 
 impl Stray {
+    /// Never the name of a host on which it does not run.
     pub fn label(&self) -> String {
-        self.host.clone().unwrap_or_else(|| self.peer.label())
+        match &self.host {
+            Some(host) => host.clone(),
+            None if self.has_namesake => self.peer.peer_urls.join(","),
+            None => self.peer.label(),
+        }
     }
 }

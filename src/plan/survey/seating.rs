@@ -149,8 +149,6 @@ impl Seating<'_> {
         let mut taken: BTreeSet<_> = seats.iter().filter_map(|seat| seat.id).collect();
         for seat in seats.iter_mut() {
             let recorded = self.memory.members.get(&seat.host.name);
-            let placed =
-                seat.member.listen.is_some() || seat.member.advertise.is_some() || seat.member.peer_url.is_some();
             let free = |url: &str| self.roster.iter().find(|peer| peer.has_url(url) && !taken.contains(&peer.id));
             // A member that still serves at the host's old address is another machine, not this one rebuilt.
             let as_recorded = || {
@@ -165,7 +163,7 @@ impl Seating<'_> {
             seat.votes = if self.roster.is_empty() { true } else { peer.is_some_and(|peer| !peer.is_learner) };
             if seat.disk == Disk::Unknown {
                 seat.id = peer.map(|peer| peer.id);
-                if let Some(peer) = peer.filter(|_| !placed) {
+                if let Some(peer) = peer.filter(|_| !seat.is_placed()) {
                     peer.peer_urls.first().inspect(|url| seat.addresses.peer_url.clone_from(url));
                     peer.client_urls.first().inspect(|url| seat.addresses.client_url.clone_from(url));
                 }
@@ -201,12 +199,19 @@ impl Seating<'_> {
             .next();
         let recorded =
             self.memory.members.iter().find(|(_, member)| peer.has_url(&member.peer_url)).map(|(host, _)| host);
-        let recorded = recorded.filter(|host| self.spec.host(host).is_none_or(|host| !host.is_member));
+        // A host that now holds some other member is not where this one runs, whatever the records say.
+        let has_moved_on = |host: &Host| {
+            host.is_member
+                || self.owner(host).is_some_and(|owner| self.roster.iter().any(|peer| peer.id == owner.member))
+        };
+        let recorded = recorded.filter(|host| !self.spec.host(host).is_some_and(has_moved_on));
         Stray {
             peer: peer.clone(),
             host: holder.or(recorded).cloned(),
             answers: self.health.report(peer.id).is_some(),
             serving: self.health.is_serving(peer.id),
+            has_namesake: self.spec.host(&peer.name).is_some()
+                || self.roster.iter().any(|other| other.id != peer.id && other.name == peer.name),
         }
     }
 
@@ -230,7 +235,7 @@ impl Seating<'_> {
             return refuse(
                 format!("{cluster} on {host} keeps its log in {was}, but the inventory puts it in {wanted}"),
                 format!(
-                    "set {prefix}data_dir to {}; to move it, run `etcdform member stop {host}`, move the folder, and apply",
+                    "set {prefix}data_dir to {}; to move it, run `etcdform member stop {host}`, move the folder, apply, and start it",
                     used.data_dir
                 ),
             );
@@ -256,6 +261,10 @@ impl Seating<'_> {
             let message =
                 format!("{host} and {} would both have the peer URL {}", twin.host.name, seat.addresses.peer_url);
             return refuse(message, "give each host its own `ip`".into());
+        }
+        if let Some(twin) = others().find(|other| seat.id.is_none() && other.id.is_some() && other.name == seat.name) {
+            let message = format!("{host} cannot be named {}, as the member on {} is", seat.name, twin.host.name);
+            return Some(Reason::Usage.refuse(message).hint("give it another etcd_member_name, or none"));
         }
         if seat.id.is_none() && seat.peer.as_ref().is_some_and(|peer| self.health.is_serving(peer.id)) {
             let message = format!(
