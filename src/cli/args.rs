@@ -75,6 +75,9 @@ pub enum Command {
     Playbook(PlaybookCommand),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder, for packagers
+    #[command(hide = true)]
+    ManPages { dir: PathBuf },
 }
 
 #[derive(Args)]

@@ -59,6 +59,12 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
             clap_complete::generate(shell, &mut Cli::command(), "etcdform", &mut script);
             return Ok(output::result(&String::from_utf8_lossy(&script)));
         }
+        Command::ManPages { dir } => {
+            let written = std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(Cli::command(), &dir));
+            let failed =
+                |error| Exit::Failed.because(Diagnostic::new(format!("cannot write {}: {error}", dir.display())));
+            return written.map(|()| Exit::Done).map_err(failed);
+        }
         Command::Plan(args) => return change::plan(order("apply", applying(&args.apply))?, &args, common).await,
 
         Command::Apply(args) => order("apply", applying(&args))?.needing_consent(args.prune),

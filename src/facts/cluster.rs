@@ -89,7 +89,9 @@ impl ClusterFacts {
         reports().any(|report| {
             let voters = report.members.iter().flatten().filter(|peer| !peer.is_learner).count();
             let fellows = || reports().filter(|other| other.status.cluster == report.status.cluster);
-            voters > 0 && fellows().count() * 2 > voters && fellows().filter(|other| other.serving).count() * 2 <= voters
+            voters > 0
+                && fellows().count() * 2 > voters
+                && fellows().filter(|other| other.serving).count() * 2 <= voters
         })
     }
 

@@ -70,7 +70,9 @@ impl Checker {
                 return Err(());
             }
             let client = world.machines[crate::CLIENT].disk.record.as_ref();
-            if client.is_some_and(|record| record.clusters.get(raft.kind.name).is_some_and(|known| known.id == Some(*id))) {
+            if client
+                .is_some_and(|record| record.clusters.get(raft.kind.name).is_some_and(|known| known.id == Some(*id)))
+            {
                 self.founded.insert((raft.kind.name, *id));
             }
         }

@@ -51,7 +51,17 @@ impl Story {
         (1..=HOSTS).map(host).chain([CLIENT.to_owned()]).for_each(|name| world.reimage(&name));
         let (members, events) = ((1..=[1, 2, 3, 3, 3, 5][rng.usize(..6)]).collect(), rng.bool());
         let templates = Library::default().templates().unwrap();
-        Self { rng, world, checker: Checker::default(), sabotage, templates, members, events, max_wals: 5, told: Vec::new() }
+        Self {
+            rng,
+            world,
+            checker: Checker::default(),
+            sabotage,
+            templates,
+            members,
+            events,
+            max_wals: 5,
+            told: Vec::new(),
+        }
     }
 
     fn inventory(&self) -> (Inventory, Spec) {
@@ -81,7 +91,17 @@ impl Story {
         let playbook = Library::default().playbook(playbook).unwrap();
         let tasks = playbook::bind(&playbook, &Filter::default(), &inventory, &spec, &gathered).unwrap();
         let seed = Seed::new(format!("{:012x}", self.rng.u32(..)));
-        plan::plan(Given { spec: &spec, facts: &facts, baseline: &facts, request: &request, templates: &self.templates, seed: &seed }, &tasks)
+        plan::plan(
+            Given {
+                spec: &spec,
+                facts: &facts,
+                baseline: &facts,
+                request: &request,
+                templates: &self.templates,
+                seed: &seed,
+            },
+            &tasks,
+        )
     }
 
     /// One of the orders in which the engine could carry a plan out.
@@ -101,7 +121,12 @@ impl Story {
         order
     }
 
-    fn run(&mut self, playbook: &str, request: &Request, may_be_killed: bool) -> Result<Result<Plan, Refusal>, Violation> {
+    fn run(
+        &mut self,
+        playbook: &str,
+        request: &Request,
+        may_be_killed: bool,
+    ) -> Result<Result<Plan, Refusal>, Violation> {
         let plan = match self.plan(playbook, request) {
             Ok(plan) => plan,
             Err(refusal) => {
@@ -112,13 +137,19 @@ impl Story {
         let changes = self.interleave(&plan);
         // Kills fall mostly near the end, where members are started and stopped.
         let from_end = if self.rng.bool() { changes.len().min(14) } else { changes.len() };
-        let killed_at = (may_be_killed && from_end > 0 && self.rng.u8(..3) == 0).then(|| changes.len() - 1 - self.rng.usize(..from_end));
+        let killed_at = (may_be_killed && from_end > 0 && self.rng.u8(..3) == 0)
+            .then(|| changes.len() - 1 - self.rng.usize(..from_end));
         self.told.push(format!("{playbook} {:?} prune={}: {} changes", request.subject, request.prune, changes.len()));
         for (index, change) in changes.iter().enumerate() {
-            let extent = if killed_at == Some(index) { [Extent::Begun, Extent::Most, Extent::Whole][self.rng.usize(..3)] } else { Extent::Whole };
+            let extent = if killed_at == Some(index) {
+                [Extent::Begun, Extent::Most, Extent::Whole][self.rng.usize(..3)]
+            } else {
+                Extent::Whole
+            };
             let before = self.world.clone();
             let applied = self.world.apply(change, extent);
-            self.told.extend(change.cluster().map(|_| format!("  {}: {:?} {applied:?}", change.host, change.describe())));
+            self.told
+                .extend(change.cluster().map(|_| format!("  {}: {:?} {applied:?}", change.host, change.describe())));
             self.checker.check(&before, change, &self.world)?;
             if killed_at == Some(index) || applied.is_err() {
                 self.told.push(format!("  ended at {}: {:?}", change.host, change.describe()));
@@ -170,8 +201,16 @@ impl Story {
     fn converge(&mut self) -> Result<(), Violation> {
         self.told.push(format!("converging on {:?}", self.members));
         (1..=HOSTS).for_each(|number| self.world.set_power(&host(number), true));
+        let mut emptied = Vec::new();
         for number in self.members.clone() {
-            let _ = self.run("member-start", &Request { subject: Some(host(number)), ..Request::default() }, false)?;
+            let about = Request { subject: Some(host(number)), ..Request::default() };
+            let refusal = self.run("member-start", &about, false)?.err();
+            let hint = refusal.and_then(|refusal| refusal.diagnostic.hint).unwrap_or_default();
+            emptied.extend(hint.contains("member replace").then_some(about));
+        }
+        // A member that lost its data while it was held waits for a person, who does as the hint says.
+        for about in emptied {
+            let _ = self.run("member-replace", &about, false)?;
         }
         let mut last = None;
         for _ in 0..4 {
@@ -179,15 +218,30 @@ impl Story {
         }
         let (_, spec) = self.inventory();
         let is_whole = |kind| {
-            let owners: Vec<_> = self.world.running(kind).filter(|(host, _)| spec.host(host).is_some()).map(|(_, owner)| owner).collect();
+            let owners: Vec<_> = self
+                .world
+                .running(kind)
+                .filter(|(host, _)| spec.host(host).is_some())
+                .map(|(_, owner)| owner)
+                .collect();
             let clusters: BTreeSet<_> = owners.iter().map(|owner| owner.cluster).collect();
             let voters = |id| self.world.rafts[id].members.iter().filter(|peer| !peer.is_learner).count();
-            owners.len() == self.members.len() && clusters.len() == 1 && clusters.iter().all(|id| voters(id) == owners.len())
+            owners.len() == self.members.len()
+                && clusters.len() == 1
+                && clusters.iter().all(|id| voters(id) == owners.len())
         };
         match last.unwrap() {
-            Ok(plan) if plan.is_empty() && plan.ending == Ending::Complete && spec.clusters.iter().all(|cluster| is_whole(cluster.kind)) => Ok(()),
+            Ok(plan)
+                if plan.is_empty()
+                    && plan.ending == Ending::Complete
+                    && spec.clusters.iter().all(|cluster| is_whole(cluster.kind)) =>
+            {
+                Ok(())
+            }
             _ if self.needs_a_person(&spec) => Ok(()),
-            Ok(plan) => Err(Violation::NoConvergence(format!("{:?}", plan.changes().map(Change::describe).collect::<Vec<_>>()))),
+            Ok(plan) => {
+                Err(Violation::NoConvergence(format!("{:?}", plan.changes().map(Change::describe).collect::<Vec<_>>())))
+            }
             Err(refusal) => Err(Violation::NoConvergence(refusal.diagnostic.to_string())),
         }
     }
@@ -195,12 +249,15 @@ impl Story {
     /// What `apply` must not mend by itself: a lost majority, a cluster with no member left in the inventory,
     /// a lost CA key, or a restart that a cluster of fewer than three cannot survive.
     fn needs_a_person(&self, spec: &Spec) -> bool {
-        let unreachable = |kind| !self.world.running(kind).any(|(host, owner)| spec.host(host).is_some() && self.world.serves(owner.cluster));
+        let unreachable = |kind| {
+            !self.world.running(kind).any(|(host, owner)| spec.host(host).is_some() && self.world.serves(owner.cluster))
+        };
         let was_founded = |kind| self.world.rafts.values().any(|raft| raft.kind == kind);
         let is_small = |raft: &world::Raft| raft.members.len() < 3;
         let has_key = |host: &etcdform::spec::Host| self.world.machines[&host.name].disk.has(&host.layout.ca().key);
         KINDS.iter().any(|kind| was_founded(kind) && unreachable(kind))
-            || self.world.rafts.values().any(is_small) && self.told.last().is_some_and(|line| line.contains("restarting"))
+            || self.world.rafts.values().any(is_small)
+                && self.told.last().is_some_and(|line| line.contains("restarting"))
             || !self.world.rafts.is_empty() && !spec.members().any(has_key)
     }
 }
@@ -217,7 +274,8 @@ fn tell(seed: u64, sabotage: Sabotage) -> Result<(), (Violation, String)> {
 
 fn assert_safe(seeds: std::ops::Range<u64>) {
     let failures: Vec<_> = seeds.filter_map(|seed| Some((seed, tell(seed, Sabotage::None).err()?))).collect();
-    let all: Vec<String> = failures.iter().map(|(seed, (violation, _))| format!("seed {seed}: {violation:?}")).collect();
+    let all: Vec<String> =
+        failures.iter().map(|(seed, (violation, _))| format!("seed {seed}: {violation:?}")).collect();
     if let Some((seed, (_, story))) = failures.iter().min_by_key(|(_, (_, story))| story.len()) {
         panic!("{}\n\nthe story of seed {seed}:\n{story}", all.join("\n"));
     }
@@ -241,6 +299,7 @@ fn the_checker_catches_a_broken_quorum_guard() {
 
 #[test]
 fn the_checker_catches_a_planner_that_forgets_a_cluster() {
-    let caught = |seed| matches!(tell(seed, Sabotage::NoMemory), Err((Violation::SecondCluster(_) | Violation::SecondCa(_), _)));
+    let caught =
+        |seed| matches!(tell(seed, Sabotage::NoMemory), Err((Violation::SecondCluster(_) | Violation::SecondCa(_), _)));
     assert!((0..200).any(caught));
 }

@@ -116,7 +116,8 @@ impl World {
     pub fn serves(&self, cluster: Id) -> bool {
         let raft = &self.rafts[&cluster];
         let voters: Vec<Id> = raft.members.iter().filter(|peer| !peer.is_learner).map(|peer| peer.id).collect();
-        let up = self.running(raft.kind).filter(|(_, owner)| owner.cluster == cluster && voters.contains(&owner.member));
+        let up =
+            self.running(raft.kind).filter(|(_, owner)| owner.cluster == cluster && voters.contains(&owner.member));
         up.count() * 2 > voters.len()
     }
 
@@ -163,7 +164,13 @@ impl World {
             Op::Issue(issue) => self.issue(host, issue),
             Op::Release(release) => {
                 for tool in ["etcd", "etcdctl", "etcdutl"] {
-                    self.put(host, &format!("{}/{tool}", release.dir), EntryKind::File, &Permissions::root(0o755), None);
+                    self.put(
+                        host,
+                        &format!("{}/{tool}", release.dir),
+                        EntryKind::File,
+                        &Permissions::root(0o755),
+                        None,
+                    );
                 }
             }
             Op::Cluster(cluster, op) => return self.on_cluster(host, cluster.kind, cluster.lineage.id, op, extent),
@@ -172,7 +179,14 @@ impl World {
         Ok(())
     }
 
-    fn on_cluster(&mut self, host: &str, kind: &'static Kind, id: Id, op: &ClusterOp, extent: Extent) -> Result<(), String> {
+    fn on_cluster(
+        &mut self,
+        host: &str,
+        kind: &'static Kind,
+        id: Id,
+        op: &ClusterOp,
+        extent: Extent,
+    ) -> Result<(), String> {
         let needs_quorum = matches!(op, ClusterOp::Join { .. } | ClusterOp::Remove { .. } | ClusterOp::Snapshot(_));
         if needs_quorum && !(self.rafts.contains_key(&id) && self.serves(id)) {
             return Err(format!("{} has no quorum", kind.name));
@@ -198,7 +212,8 @@ impl World {
             ClusterOp::Stop { .. } => self.stop(host, kind),
             ClusterOp::Remove { member, .. } => {
                 self.rafts.get_mut(&id).unwrap().members.retain(|peer| peer.id != *member);
-                let removed = self.running(kind).find(|(_, owner)| owner.member == *member).map(|(host, _)| host.clone());
+                let removed =
+                    self.running(kind).find(|(_, owner)| owner.member == *member).map(|(host, _)| host.clone());
                 removed.iter().for_each(|host| self.stop(host, kind));
             }
             _ => {}
@@ -206,7 +221,15 @@ impl World {
         Ok(())
     }
 
-    fn join(&mut self, host: &str, kind: &'static Kind, id: Id, launch: &Launch, blank: bool, extent: Extent) -> Result<(), String> {
+    fn join(
+        &mut self,
+        host: &str,
+        kind: &'static Kind,
+        id: Id,
+        launch: &Launch,
+        blank: bool,
+        extent: Extent,
+    ) -> Result<(), String> {
         let fresh = unstarted(Id(self.unique()), &launch.peer_url, true);
         let members = &mut self.rafts.get_mut(&id).unwrap().members;
         if !members.iter().any(|peer| peer.has_url(&launch.peer_url)) {
@@ -224,7 +247,10 @@ impl World {
         }
         self.start(host, kind);
         let members = &mut self.rafts.get_mut(&id).unwrap().members;
-        members.iter_mut().filter(|peer| peer.id == member && extent == Extent::Whole).for_each(|peer| peer.is_learner = false);
+        members
+            .iter_mut()
+            .filter(|peer| peer.id == member && extent == Extent::Whole)
+            .for_each(|peer| peer.is_learner = false);
         Ok(())
     }
 
@@ -234,7 +260,11 @@ impl World {
     }
 
     fn put(&mut self, host: &str, path: &str, kind: EntryKind, permissions: &Permissions, text: Option<&str>) {
-        let entry = Entry { inode: self.unique().to_string(), text: text.map(Secret::new), ..Entry::planned(kind, permissions) };
+        let entry = Entry {
+            inode: self.unique().to_string(),
+            text: text.map(Secret::new),
+            ..Entry::planned(kind, permissions)
+        };
         self.disk(host).files.insert(path.to_owned(), entry);
     }
 
@@ -245,7 +275,13 @@ impl World {
         };
         let signed = issue.authority.issue(&issue.request, key, NOW).unwrap();
         self.put(host, &issue.pair.key, EntryKind::File, &issue.key_permissions, Some(signed.key.pem().expose()));
-        self.put(host, &issue.pair.certificate, EntryKind::File, &issue.certificate_permissions, Some(&signed.certificates_pem()));
+        self.put(
+            host,
+            &issue.pair.certificate,
+            EntryKind::File,
+            &issue.certificate_permissions,
+            Some(&signed.certificates_pem()),
+        );
     }
 
     fn edit(&mut self, host: &str, edit: &Edit) {

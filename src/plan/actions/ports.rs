@@ -10,7 +10,7 @@ use crate::plan::{Change, CheckPorts, Op, PeerPath};
 pub fn check(draft: &mut Draft<'_>, views: &[View]) {
     let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();
     for view in views {
-        let is_new = |seat: &&Seat| matches!(seat.disk, Disk::Blank | Disk::Superseded);
+        let is_new = |seat: &&Seat| matches!(seat.disk, Disk::Blank | Disk::Superseded) && !seat.held;
         for newcomer in view.seats.iter().filter(is_new) {
             let host = &newcomer.host.name;
             let others = || view.seats.iter().filter(|other| other.host.name != *host && other.disk != Disk::Unknown);
