@@ -4,6 +4,8 @@ pub mod kubespray_fixture;
 pub mod lab;
 
 mod addresses;
+mod adoption;
+mod doctor;
 mod downloads;
 mod endpoints;
 mod founding;
