@@ -1,6 +1,6 @@
 //! The files of a cluster's scheduled backup job on a member, and the results that it leaves in them.
 
-use super::paths::{Pair, RUN_DIR, STATE_DIR, UNIT_DIR};
+use super::paths::{RUN_DIR, STATE_DIR, UNIT_DIR};
 use super::quote::shell;
 use crate::spec::Kind;
 use crate::units::Timestamp;
@@ -54,14 +54,6 @@ impl Job {
         format!("{}/credentials.env", self.state_dir)
     }
 
-    /// For a cluster that knows its administrator by a certificate's common name.
-    pub fn identity(&self) -> Pair {
-        Pair {
-            certificate: format!("{}/client.pem", self.state_dir),
-            key: format!("{}/client-key.pem", self.state_dir),
-        }
-    }
-
     /// The files that make the job what it is.
     pub fn proven_files(&self) -> [String; 4] {
         [self.script_file(), self.credentials_file(), self.service_file(), self.timer_file()]
@@ -79,9 +71,8 @@ impl Job {
 
     /// The files whose contents are among a host's facts.
     pub fn observed_files(&self) -> Vec<String> {
-        let Pair { certificate, key } = self.identity();
         let results = [self.result_files("good"), self.result_files("last")].concat();
-        [&self.proven_files()[..], &[self.proof_file(), certificate, key], &results].concat()
+        [&self.proven_files()[..], &[self.proof_file()], &results].concat()
     }
 
     /// The latest backup that this member knows to have succeeded, whichever member made it.

@@ -1,22 +1,19 @@
 //! The timer that backs a cluster up from its own members. Nothing here touches etcd's process.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
-use crate::facts::{Facts, HostFacts};
+use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
 use crate::host::backup_job::{DEADLINE_SECONDS, Job};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
 use crate::host::quote::env_value;
-use crate::pki::Request;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::survey::{Life, Pulse, Seat, View};
-use crate::plan::{Change, Command, Issue, KeySource, Op, Reason, Refusal};
+use crate::plan::{Change, Command, Op, Reason, Refusal};
 use crate::secret::Secret;
 use crate::snapshot::s3_folder;
 use crate::spec::{BackupPolicy, Identity, Kind, Spec, https_url};
@@ -52,9 +49,8 @@ fn install(draft: &mut Draft<'_>, view: &View, policy: &BackupPolicy) -> Result<
             draft.leave_undone(lack);
             continue;
         }
-        let (identity, issue) = identity(draft, seat, &job)?;
-        let rendered = Rendered::new(draft, seat, policy, &job, identity)?;
-        draft.edit(host, |files| rendered.write(files, view.kind, &job, issue));
+        let rendered = Rendered::new(draft, seat, policy, &job, identity(draft, seat)?)?;
+        draft.edit(host, |files| rendered.write(files, view.kind, &job));
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
         } else if seat.pulse == Pulse::Serving {
@@ -94,47 +90,12 @@ fn etcdctl(seat: &Seat) -> String {
     format!("{}/etcdctl", seat.host.layout.bin_dir)
 }
 
-/// The certificate that the job shows to etcd, and its issue if it needs one of its own.
-fn identity(draft: &Draft<'_>, seat: &Seat, job: &Job) -> Result<(Pair, Option<Issue>), Refusal> {
-    let (spec, host, now) = (draft.given.spec, &seat.host.name, draft.given.facts.now);
-    let (facts, layout, policy) = (draft.host(host)?, &seat.host.layout, &spec.certificates);
-    let admin = Some(layout.leaf(Role::Admin, host)).filter(|admin| policy.managed || facts.has(&admin.key));
-    let admin = admin.unwrap_or_else(|| layout.leaf(Role::Member, host));
-    let Identity::CommonName(user) = &policy.identity else { return Ok((admin, None)) };
-    if facts.credential(&admin).is_some_and(|held| held.leaf.common_name == *user) {
-        return Ok((admin, None));
-    }
-    let (pair, trusted) = (job.identity(), facts.certificates(&layout.ca().certificate));
-    let is_sound = facts.credential(&pair).is_some_and(|held| {
-        held.leaf.common_name == *user
-            && held.leaf.days_left(now) >= i64::from(policy.renew_before_days)
-            && held.leaf.leads_to(&facts.certificates(&pair.certificate), &trusted)
-    });
-    if is_sound {
-        return Ok((pair, None));
-    }
-    let planned =
-        Facts { hosts: draft.hosts.clone(), local_ca: draft.given.facts.local_ca.clone(), ..Facts::default() };
-    let authority = planned.authority(spec, &trusted).ok_or_else(|| {
-        Reason::Certificates
-            .refuse(format!("the backups on {host} need a certificate for {user}, and the CA's key is not at hand"))
-            .hint("set etcd_auth_password, or give the host's admin certificate that common name")
-    })?;
-    let issue = Issue {
-        role: Role::Node,
-        authority: Arc::new(authority),
-        request: Request {
-            common_name: user.clone(),
-            names: Default::default(),
-            serves: false,
-            lifetime_days: policy.lifetime_days,
-        },
-        key: KeySource::New(policy.key),
-        pair: pair.clone(),
-        certificate_permissions: Permissions::root(0o600),
-        key_permissions: Permissions::root(0o600),
-    };
-    Ok((pair, Some(issue)))
+/// The certificate that the job shows to etcd. An admin certificate is issued in the name of `etcd_auth_user`.
+fn identity(draft: &Draft<'_>, seat: &Seat) -> Result<Pair, Refusal> {
+    let (host, layout) = (&seat.host.name, &seat.host.layout);
+    let admin = layout.leaf(Role::Admin, host);
+    let exists = draft.given.spec.certificates.managed || draft.host(host)?.has(&admin.key);
+    Ok(if exists { admin } else { layout.leaf(Role::Member, host) })
 }
 
 /// What the templates are given. No secret is among it, since their output is shown in diffs.
@@ -219,16 +180,10 @@ impl Rendered {
         })
     }
 
-    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &Job, issue: Option<Issue>) {
+    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &Job) {
         files.dir(paths::STATE_DIR, Permissions::root(0o700));
         files.amend_record("the installation's ID, which names its backups", |_| {});
         files.dir(&job.state_dir, Permissions::root(0o700));
-        let identity = job.identity();
-        match issue {
-            Some(issue) => files.issue(issue, "who the backups are to etcd".to_owned()),
-            None if self.script.contains(&identity.key) => {}
-            None => [identity.key, identity.certificate].iter().for_each(|path| files.delete(path, "no longer used")),
-        }
         // A new installation's ID is drawn anew for each plan, and must not change the plan's digest.
         let script = match files.facts.files.get(paths::RECORD).is_some_and(|record| record.inode.is_empty()) {
             true => Content::Generated(Secret::new(self.script)),
