@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
-use tokio::io::AsyncRead;
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
 use super::{Located, Source};
@@ -98,8 +98,17 @@ impl Bucket {
     }
 
     pub async fn part(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
-        let part = self.store.get_range(&self.path(key)?, range).await;
-        Ok(part.map_err(|error| self.failed(key, &error))?.to_vec())
+        if let Ok(part) = self.store.get_range(&self.path(key)?, range.clone()).await {
+            return Ok(part.to_vec());
+        }
+        // Some servers, rclone's among them, answer a request for a range in a way that the client rejects.
+        let (mut start, mut part) = (self.open(key).await?.take(range.end), Vec::new());
+        let read = async {
+            tokio::io::copy(&mut (&mut start).take(range.start), &mut tokio::io::sink()).await?;
+            start.read_to_end(&mut part).await
+        };
+        read.await.map_err(|error| Diagnostic::new(format!("cannot read s3://{}/{key}: {error}", self.name)))?;
+        Ok(part)
     }
 
     fn path(&self, key: &str) -> Result<Path, Diagnostic> {
