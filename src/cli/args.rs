@@ -7,6 +7,7 @@ use clap::{ArgAction, Args, Parser, Subcommand};
 
 use super::endpoints::EndpointsArgs;
 use super::init::InitArgs;
+use super::restore::{DefragArgs, RecoverArgs, RestoreArgs};
 use super::status::StatusArgs;
 use crate::spec::KINDS;
 use crate::version::{Arch, Version};
@@ -64,6 +65,12 @@ pub enum Command {
     Backup(super::backup::BackupCommand),
     /// Download and verify release archives, to carry to an air-gapped site
     Fetch(FetchArgs),
+    /// Rebuild one cluster from a snapshot, keeping its old data aside
+    Restore(RestoreArgs),
+    /// Rebuild each cluster that has lost its quorum from its best survivor
+    Recover(RecoverArgs),
+    /// Give free space back, one member at a time, and end a NOSPACE alarm
+    Defrag(DefragArgs),
     /// Take etcd off the hosts, keeping its data
     Reset {
         /// Delete the data too

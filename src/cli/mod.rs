@@ -14,6 +14,7 @@ mod playbook;
 mod preview;
 mod progress;
 mod prometheus;
+mod restore;
 mod status;
 mod terminal;
 
@@ -79,6 +80,9 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Certs(CertsCommand::Rotate { ca: true, clients_reloaded }) => {
             order("certs-rotate-ca", Request { clients_reloaded, ..Request::default() })?
         }
+        Command::Restore(args) => order("restore", args.into())?,
+        Command::Recover(args) => order("recover", args.into())?,
+        Command::Defrag(args) => order("defrag", args.into())?,
         Command::Reset { purge } => order("reset", Request { purge, ..Request::default() })?,
         Command::Playbook(PlaybookCommand::Run { file }) => Order::from_file(&file)?,
     };

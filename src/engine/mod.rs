@@ -2,6 +2,7 @@
 //!
 //! Whatever a plan says, it looks at the cluster again before each step that could cost a quorum.
 
+mod defrag;
 mod edits;
 mod failure;
 mod guard;
@@ -9,6 +10,7 @@ mod lock;
 mod membership;
 mod ports;
 mod release;
+mod repair;
 mod roll;
 mod snapshot;
 mod start;
@@ -29,6 +31,8 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Work};
 use crate::release::Archive;
+use crate::snapshot::Located;
+use crate::spec::Spec;
 use crate::version::{Arch, Version};
 
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(180);
@@ -52,6 +56,8 @@ pub struct Engine<'a> {
     pub fleet: &'a Fleet,
     pub lock: &'a Lock,
     pub archives: &'a BTreeMap<(Version, Arch), Archive>,
+    /// The snapshot that a restore sends to the hosts, and the settings with which to reach it.
+    pub restoring: Option<(&'a Located, &'a Spec)>,
     pub events: Events<'a>,
 }
 
@@ -130,6 +136,7 @@ impl Worker<'_> {
             }
             ClusterOp::Join { launch, blank } => self.announce(alone, self.join(change, cluster, launch, *blank)).await,
             ClusterOp::Version(op) => self.announce(alone, self.on_version(&change.host, cluster, op)).await,
+            ClusterOp::Repair(repair) => self.repair(change, cluster, repair).await,
             ClusterOp::Restart(_) => self.roll(alone, 1, false).await.map_err(Failure::first),
             ClusterOp::Stop { member, edits, allow_downtime } => {
                 self.clear_to_stop(change, cluster, *member, *allow_downtime).await?;

@@ -3,7 +3,10 @@
 use std::io;
 use std::time::Duration;
 
-use etcd_client::{AlarmAction, AlarmType, Channel, ConnectOptions, DowngradeOptions, GetOptions, MemberAddOptions};
+use etcd_client::{
+    AlarmAction, AlarmOptions, AlarmType, Channel, CompactionOptions, ConnectOptions, DowngradeOptions, GetOptions,
+    MemberAddOptions,
+};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::transport::Endpoint;
@@ -179,6 +182,26 @@ impl Client {
     /// Not for a learner: older releases silently make it a voter.
     pub async fn set_peer_url(&mut self, member: Id, peer_url: &str) -> Result<(), Error> {
         within(CHANGE_DEADLINE, self.0.member_update(member.0, [peer_url.to_owned()])).await.map(drop)
+    }
+
+    /// Returns once this member has dropped the history before `revision`, even if another was asked first.
+    pub async fn compact(&mut self, revision: i64, deadline: Duration) -> Result<(), Error> {
+        within(deadline, self.0.compact(revision, Some(CompactionOptions::new().with_physical()))).await.map(drop)
+    }
+
+    pub async fn defragment(&mut self, deadline: Duration) -> Result<(), Error> {
+        within(deadline, self.0.defragment()).await.map(drop)
+    }
+
+    /// Also ends the alarms of former members, which a snapshot or a recovery carries along.
+    pub async fn disarm_no_space(&mut self) -> Result<(), Error> {
+        let raised = within(CHANGE_DEADLINE, self.0.alarm(AlarmAction::Get, AlarmType::Nospace, None)).await?;
+        for alarm in raised.alarms() {
+            let mut options = AlarmOptions::new();
+            options.with_member(alarm.member_id());
+            within(CHANGE_DEADLINE, self.0.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options))).await?;
+        }
+        Ok(())
     }
 
     /// Only the leader accepts this.

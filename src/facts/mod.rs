@@ -1,6 +1,7 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
 mod cluster;
+mod disaster;
 mod fleet;
 mod host;
 pub mod legacy;
@@ -15,6 +16,7 @@ use futures::future::join_all;
 use indexmap::IndexMap;
 
 pub use cluster::{ClusterFacts, Health, Lineage, Report, Sighting};
+pub use disaster::{Disaster, Offered, Provenance, Remains};
 pub use fleet::{Address, Fleet, FleetError};
 pub use host::*;
 pub use script::Wishes;
@@ -37,6 +39,7 @@ pub struct Facts {
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub local_ca: Option<LocalCa>,
+    pub disaster: Disaster,
     /// Nothing was observed: every host is taken to be blank.
     pub assumed: bool,
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::rebuild::Rebuild;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::version::Version;
@@ -49,6 +50,15 @@ pub struct ClusterRecord {
     /// This host's member was stopped on purpose.
     #[serde(skip_serializing_if = "is_default")]
     pub held: bool,
+    /// A restore or recovery that was begun. Only its own command may then touch the cluster.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rebuild: Option<Rebuild>,
+    /// The revision at which the latest restore started the cluster.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restored_to: Option<i64>,
+    /// A recovery has brought the quorum back, and members have yet to join.
+    #[serde(skip_serializing_if = "is_default")]
+    pub regrowing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -156,8 +156,9 @@ fn rename(edit: &Edit) -> Option<String> {
             // Only what etcd and etcdform put there: the folder may be a mount point, or be shared.
             let log =
                 storage.separate_wal.as_ref().map(|wal| format!("{0} {0}.set-aside-*", shell(wal))).unwrap_or_default();
+            let staged = shell_words([storage.staging_dir()].into_iter().chain(storage.staged_wal()));
             format!(
-                "rm -rf --one-file-system {log} {0}/member {0}/set-aside-*; rmdir {0} 2>/dev/null || :",
+                "rm -rf --one-file-system {log} {staged} {0}/member {0}/set-aside-*; rmdir {0} 2>/dev/null || :",
                 shell(&storage.data_dir)
             )
         }

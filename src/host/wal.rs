@@ -14,16 +14,38 @@ pub struct Owner {
 pub fn owner(mut log: &[u8]) -> Option<Owner> {
     const METADATA: u64 = 1;
     loop {
-        // A frame's length is in the low 56 bits; the top byte gives its padding.
         let (header, rest) = log.split_first_chunk::<8>()?;
-        let length = usize::try_from(u64::from_le_bytes(*header) & (u64::MAX >> 8)).ok()?;
-        let padding = if header[7] & 0x80 == 0 { 0 } else { usize::from(header[7] & 7) };
+        let (length, padding) = frame(*header)?;
         let record = rest.get(..length)?;
         if field(record, 1)?.0 == METADATA {
             let metadata = field(record, 3)?.1;
             return Some(Owner { member: Id(field(metadata, 1)?.0), cluster: Id(field(metadata, 2)?.0) });
         }
         log = rest.get(length + padding..)?;
+    }
+}
+
+/// A record's length is in the low 56 bits of its frame's header, and the top byte gives its padding.
+pub fn frame(header: [u8; 8]) -> Option<(usize, usize)> {
+    let length = usize::try_from(u64::from_le_bytes(header) & (u64::MAX >> 8)).ok()?;
+    Some((length, if header[7] & 0x80 == 0 { 0 } else { usize::from(header[7] & 7) }))
+}
+
+/// What a record says about how far the log reaches.
+pub enum Mark {
+    Entry(u64),
+    Committed(u64),
+    Other,
+}
+
+pub fn mark(record: &[u8]) -> Option<Mark> {
+    const ENTRY: u64 = 2;
+    const STATE: u64 = 3;
+    let index = || Some(field(field(record, 3)?.1, 3)?.0);
+    match field(record, 1)?.0 {
+        ENTRY => index().map(Mark::Entry),
+        STATE => Some(Mark::Committed(index().unwrap_or(0))),
+        _ => Some(Mark::Other),
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::Repair;
 use super::VersionOp;
 use crate::digest;
 use crate::etcd::Id;
@@ -59,6 +60,7 @@ pub enum ClusterOp {
         blank: bool,
     },
     Restart(Restart),
+    Repair(Repair),
     Version(VersionOp),
     /// `edits` are made as the member stops, and keep it down.
     Stop {
@@ -218,6 +220,7 @@ impl Change {
             Op::Edit(edit) => std::slice::from_ref(edit),
             Op::Cluster(_, op) => match op.as_ref() {
                 ClusterOp::Restart(Restart { edits, .. }) | ClusterOp::Stop { edits, .. } => edits,
+                ClusterOp::Repair(Repair::Halt { edits, .. }) => edits,
                 _ => &[],
             },
             _ => &[],
@@ -229,6 +232,7 @@ impl Change {
         match &self.op {
             Op::Cluster(_, op) => match op.as_ref() {
                 ClusterOp::Restart(restart) => restart.was_running,
+                ClusterOp::Repair(repair) => repair.is_disruptive(),
                 ClusterOp::Version(op) => matches!(op, VersionOp::Lower(_)),
                 ClusterOp::Found { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
                 ClusterOp::Snapshot(_) | ClusterOp::Join { .. } | ClusterOp::CheckServed { .. } => false,
@@ -268,6 +272,7 @@ impl ClusterOp {
             Self::Restart(restart) if restart.was_running => "restart",
             Self::Restart(_) => "start",
             Self::Version(op) => op.action(),
+            Self::Repair(repair) => repair.action(),
             Self::Stop { .. } => "stop",
             Self::Remove { .. } => "remove",
             Self::CheckServed { .. } => "check-served",
@@ -279,6 +284,7 @@ impl ClusterOp {
             Self::Found { launch, .. } | Self::Join { launch, .. } | Self::Restart(Restart { launch, .. }) => {
                 format!("{launch:?}")
             }
+            Self::Repair(repair) => repair.substance(),
             Self::Remove { member, .. } => member.to_string(),
             Self::Version(op) => format!("{op:?}"),
             _ => String::new(),

@@ -55,7 +55,8 @@ impl<'a> Draft<'a> {
 
     /// Whether the task can work on this host. One that did not answer is reported.
     pub fn reaches(&mut self, host: &str) -> bool {
-        if !self.concerns(host) {
+        let is_lost = self.given.request.lost.iter().any(|lost| lost == host) && !self.hosts.contains_key(host);
+        if is_lost || !self.concerns(host) {
             return false;
         }
         if let Some(problem) = self.given.facts.unknown.get(host) {

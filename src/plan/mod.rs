@@ -9,6 +9,7 @@ mod outline;
 pub mod quorum;
 mod refusal;
 mod render;
+mod repair;
 mod spelling;
 pub mod survey;
 mod versioning;
@@ -19,6 +20,7 @@ pub use actions::check::{host_faults, seat_faults};
 pub use change::*;
 pub use outline::{Ending, Plan, Step, Work};
 pub use refusal::{Reason, Refusal};
+pub use repair::Repair;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
 use crate::diagnostic::Diagnostic;
@@ -45,6 +47,14 @@ pub struct Request {
     pub new_cluster: bool,
     pub clients_reloaded: bool,
     pub purge: bool,
+    /// What `restore` was given.
+    pub snapshot: Option<String>,
+    /// The members that a restore or a recovery goes on without.
+    pub lost: Vec<String>,
+    pub from_other_cluster: bool,
+    pub new_ca: bool,
+    /// The share of a database, in percent, that must be free for `defrag` to bother.
+    pub defrag_threshold: u8,
     /// `backup create --out`
     pub out: Option<std::path::PathBuf>,
 }

@@ -17,13 +17,16 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "backup-create.yml",
     "certs-rotate-ca.yml",
     "certs-rotate.yml",
+    "defrag.yml",
     "downgrade.yml",
     "member-remove.yml",
     "member-replace.yml",
     "member-start.yml",
     "member-stop.yml",
+    "recover.yml",
     "reset.yml",
     "restart.yml",
+    "restore.yml",
     "upgrade.yml",
 );
 

@@ -36,6 +36,9 @@ pub enum Action {
     StopMember,
     StartMember,
     Reset,
+    Restore,
+    Recover,
+    Defrag,
 }
 
 impl Action {
@@ -43,7 +46,14 @@ impl Action {
     pub fn needs_consent(self) -> bool {
         matches!(
             self,
-            Self::Upgrade | Self::Downgrade | Self::RotateCa | Self::RemoveMember | Self::DiscardMember | Self::Reset
+            Self::Upgrade
+                | Self::Downgrade
+                | Self::RotateCa
+                | Self::RemoveMember
+                | Self::DiscardMember
+                | Self::Reset
+                | Self::Restore
+                | Self::Recover
         )
     }
 }

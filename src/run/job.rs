@@ -5,14 +5,16 @@ use std::sync::{Mutex, PoisonError};
 
 use futures::future::try_join_all;
 
-use super::{Error, Exit, Session, version};
+use super::{Error, Exit, Session, disaster, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Lock};
-use crate::facts::Facts;
+use crate::facts::{Facts, Offered};
 use crate::plan::survey::Survey;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
-use crate::playbook::{self, Bound, Filter, Playbook, Templates};
+use crate::playbook::{self, Action, Bound, Filter, Playbook, Step, Templates};
 use crate::release::{Archive, Store};
+use crate::snapshot::Located;
+use crate::spec::KINDS;
 use crate::version::{Arch, Version};
 use crate::{digest, units};
 
@@ -28,6 +30,8 @@ pub struct Job {
     /// Who runs what, for anyone who finds the hosts locked.
     holder: String,
     baseline: Option<Facts>,
+    /// The snapshot to restore. It is verified once, and each host checks that it got the same.
+    restoring: Option<(Located, Offered)>,
 }
 
 /// How far a job got.
@@ -49,11 +53,15 @@ impl Job {
         playbook: Playbook,
         templates: Templates,
         filter: Filter,
-        request: Request,
+        mut request: Request,
         holder: String,
     ) -> Result<Self, Error> {
+        // A snapshot holds one cluster.
+        if request.snapshot.is_some() && request.cluster.is_none() {
+            request.cluster = KINDS.first().map(|kind| kind.name.to_owned());
+        }
         let seed = Seed::new(hex::encode(digest::random::<6>().map_err(|problem| Exit::Failed.because(problem))?));
-        Ok(Self { playbook, templates, filter, request, seed, holder, baseline: None })
+        Ok(Self { playbook, templates, filter, request, seed, holder, baseline: None, restoring: None })
     }
 
     pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
@@ -67,13 +75,18 @@ impl Job {
         self.filter
             .check(&self.playbook, &session.inventory, &session.spec)
             .map_err(|problem| Exit::Usage.because(problem))?;
-        session.expendable.extend(self.request.subject.clone());
+        session.expendable.extend(self.request.subject.iter().chain(&self.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = facts.hosts.iter().find_map(|(host, facts)| Some((host.clone(), facts.locked_by.clone()?)));
         // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
         if holder.is_some() && wait_for_lock {
             self.lock(session).await.map_err(|failure| ending(vec![failure], false))?.release().await;
             (facts, tasks) = self.observe(session).await?;
+        }
+        if let Some(text) = &self.request.snapshot {
+            let (located, offered) = disaster::verified(text, session, &facts).await?;
+            facts.disaster.snapshot = Some(offered.clone());
+            self.restoring = Some((located, offered));
         }
         let mut plan = self.plan_for(session, &tasks, &facts)?;
         if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
@@ -86,8 +99,18 @@ impl Job {
         Ok(plan)
     }
 
-    /// Observes again if the first look shows that more hosts, or more files, matter.
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
+        let (mut facts, tasks) = self.observe_hosts(session).await?;
+        facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
+        if self.playbook.tasks.iter().any(|task| matches!(task.step, Step::Action(Action::Recover))) {
+            let survey = Survey::new(&session.spec, &facts, &self.seed.nonce, false);
+            disaster::read_remains(session, &survey, &mut facts).await;
+        }
+        Ok((facts, tasks))
+    }
+
+    /// Observes again if the first look shows that more hosts, or more files, matter.
+    async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let facts = session.observe().await?;
         let former = Survey::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.request.prune).collect();
@@ -212,7 +235,8 @@ impl Job {
             let plan = self.plan_for(session, &tasks, &facts).map_err(Stop::Error)?;
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
             fetch(session, &plan, archives).await.map_err(Stop::Error)?;
-            Engine { fleet: &session.fleet, lock: &lock, archives, events }
+            let restoring = self.restoring.as_ref().map(|(located, _)| (located, &session.spec));
+            Engine { restoring, fleet: &session.fleet, lock: &lock, archives, events }
                 .execute(&plan)
                 .await
                 .map_err(Stop::Failures)?;

@@ -39,7 +39,12 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             });
         }
     }
-    // The wrapper speaks to the first cluster unless told otherwise.
+    etcdctl_wrapper(draft)
+}
+
+/// The wrapper speaks to the first cluster unless told otherwise.
+pub fn etcdctl_wrapper(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let views = draft.selected();
     let first = draft.survey.clusters.first().cloned().filter(|first| views.iter().any(|view| view.kind == first.kind));
     for seat in first.map(|first| draft.reachable_seats(&first)).unwrap_or_default() {
         let (layout, wrapper) =

@@ -6,14 +6,18 @@ mod certificates;
 pub(super) mod check;
 mod clients;
 mod configure;
+mod defrag;
 mod found;
 mod hold;
 mod install;
 mod join;
+mod lost;
 mod ports;
 mod record;
+mod recover;
 mod remove;
 mod reset;
+mod restore;
 mod retire;
 mod roll;
 mod site;
@@ -55,5 +59,8 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::StopMember => hold::stop(draft),
         Action::StartMember => hold::start(draft),
         Action::Reset => reset::plan(draft),
+        Action::Restore => restore::plan(draft),
+        Action::Recover => recover::plan(draft),
+        Action::Defrag => defrag::plan(draft),
     }
 }

@@ -31,6 +31,8 @@ fn identify(record: &mut ClusterRecord, view: &View) {
     record.id = Some(view.lineage.id);
     record.superseded.clone_from(&view.memory.superseded);
     record.evicted.clone_from(&view.lineage.evicted);
+    (record.rebuild, record.restored_to) = (None, view.memory.restored_to);
+    record.regrowing = view.memory.regrowing && view.seats.iter().any(|seat| seat.needs_joining() && !seat.held);
     record.founding = if let Life::Founding(founding) = &view.life { Some(founding.clone()) } else { None };
 }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Seat;
 use crate::etcd::Id;
 use crate::facts::{Data, Facts, Health, HostFacts};
+use crate::host::rebuild::Rebuild;
 use crate::host::record::{ClusterRecord, Founder, Founding, Whereabouts};
 use crate::plan::{Reason, Refusal};
 use crate::spec::{Cluster, Host, Kind, Spec};
@@ -29,6 +30,9 @@ pub struct Memory {
     pub foundings: Vec<Founding>,
     pub members: BTreeMap<String, Whereabouts>,
     pub removed: BTreeSet<String>,
+    pub rebuild: Option<Rebuild>,
+    pub restored_to: Option<i64>,
+    pub regrowing: bool,
 }
 
 impl Memory {
@@ -40,17 +44,34 @@ impl Memory {
         for (_, record) in &records {
             memory.superseded.extend(&record.superseded);
             memory.evicted.extend(&record.evicted);
+            memory.restored_to = memory.restored_to.max(record.restored_to);
         }
+        let begun = records.iter().filter_map(|(_, record)| record.rebuild.as_ref());
+        memory.rebuild =
+            begun.filter(|begun| memory.is_unfinished(begun)).max_by_key(|begun| begun.precedence()).cloned();
         for (host, record) in records {
             let Some(id) = record.id.filter(|id| !memory.superseded.contains(id)) else { continue };
             match &record.founding {
                 Some(founding) => memory.foundings.push(founding.clone()),
                 None => memory.ids.entry(id).or_default().push(host.name.clone()),
             }
+            memory.regrowing |= record.regrowing;
             memory.members.extend(record.members.clone());
             memory.removed.extend(record.removed.iter().cloned());
         }
         memory
+    }
+
+    /// A host that was away may have kept a restore or recovery that the others finished, or gave up for another.
+    fn is_unfinished(&self, begun: &Rebuild) -> bool {
+        match begun {
+            Rebuild::Restore(restoration) => self.restored_to < Some(restoration.revision),
+            Rebuild::Recover(recovery) => {
+                !self.superseded.contains(&recovery.cluster)
+                    && !self.evicted.contains(&recovery.member)
+                    && !recovery.evicts.is_subset(&self.evicted)
+            }
+        }
     }
 
     fn supersede_all_but(&mut self, kept: Option<Id>) {
@@ -80,6 +101,10 @@ impl Found {
     }
 
     pub(super) fn into_life(self, memory: &Memory, health: &Health, seats: &[Seat], token: &str) -> Life {
+        if let Some(begun) = &memory.rebuild {
+            let message = format!("a {} was begun and is not finished", begun.noun());
+            return Life::Lost(Reason::Unfinished.refuse(message).hint(format!("finish it with `{}`", begun.again())));
+        }
         match self {
             Self::Doubt(_, refusal) => Life::Lost(refusal),
             Self::Data(id) if memory.ids.contains_key(&id) || health.roster().is_some() => Life::Live,

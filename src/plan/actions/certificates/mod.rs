@@ -27,6 +27,12 @@ pub fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// For a restore onto members that have no CA left.
+pub fn issue_under_new_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let trust = Trust::establish(draft, trust::NewCa::ForRestore)?;
+    install(draft, &trust, Renewal::AsNeeded)
+}
+
 /// `certs rotate`. It needs no etcd API, so it also works when everything has expired.
 pub fn rotate(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_managed(draft)?;

@@ -36,6 +36,8 @@ pub struct Trust {
 pub enum NewCa {
     Never,
     IfFounding,
+    /// A restore found no CA on any member, and goes on without the hosts that it cannot reach.
+    ForRestore,
 }
 
 impl Trust {
@@ -47,7 +49,8 @@ impl Trust {
         let members_have_ca = spec
             .members()
             .any(|host| draft.hosts.get(&host.name).is_some_and(|facts| facts.has(&host.layout.ca().certificate)));
-        let starts_afresh = new_ca == NewCa::IfFounding && !members_have_ca && nothing_has_run(draft);
+        let starts_afresh =
+            new_ca == NewCa::ForRestore || new_ca == NewCa::IfFounding && !members_have_ca && nothing_has_run(draft);
         let trusted = if starts_afresh { None } else { agreed(draft)? };
         let local = facts.local_ca.as_ref();
         let (bundle, signer) = match (trusted, local) {
@@ -64,7 +67,8 @@ impl Trust {
             }
             (None, Some(local)) if starts_afresh => (local.certificates.clone(), Some(local.authority.clone())),
             (None, None) if starts_afresh => {
-                draft.require_hosts(spec.members(), "making a CA")?;
+                let needed = spec.members().filter(|host| !draft.given.request.lost.contains(&host.name));
+                draft.require_hosts(needed, "making a CA")?;
                 let ca =
                     draft.given.seed.spare_ca(spec, facts).map_err(|problem| Reason::Certificates.because(problem))?;
                 (vec![ca.certificate.clone()], Some(ca))

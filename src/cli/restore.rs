@@ -1,0 +1,57 @@
+//! The options of `restore`, `recover` and `defrag`.
+
+use clap::Args;
+
+use crate::plan::Request;
+
+#[derive(Args)]
+pub struct RestoreArgs {
+    /// A local file, a name from `backup list`, or s3://BUCKET/KEY
+    snapshot: String,
+    /// Accept a backup that another cluster made
+    #[arg(long)]
+    from_other_cluster: bool,
+    /// Make a new CA if no member has one any more
+    #[arg(long)]
+    new_ca: bool,
+    #[command(flatten)]
+    recover: RecoverArgs,
+}
+
+#[derive(Args)]
+pub struct RecoverArgs {
+    /// The members to go on without; they must stay off or be wiped
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
+    lost: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct DefragArgs {
+    /// Skip members with less than this share of their database free
+    #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = percent)]
+    threshold: u8,
+}
+
+fn percent(text: &str) -> Result<u8, &'static str> {
+    text.trim_end_matches('%').parse().ok().filter(|share| *share <= 100).ok_or("give a whole number from 0 to 100")
+}
+
+impl From<RestoreArgs> for Request {
+    fn from(args: RestoreArgs) -> Self {
+        let RestoreArgs { snapshot, from_other_cluster, new_ca, recover } = args;
+        Self { snapshot: Some(snapshot), from_other_cluster, new_ca, ..recover.into() }
+    }
+}
+
+impl From<RecoverArgs> for Request {
+    fn from(args: RecoverArgs) -> Self {
+        let hosts = args.lost.iter().map(|host| host.trim().to_owned());
+        Self { lost: hosts.filter(|host| !host.is_empty()).collect(), ..Self::default() }
+    }
+}
+
+impl From<DefragArgs> for Request {
+    fn from(args: DefragArgs) -> Self {
+        Self { defrag_threshold: args.threshold, ..Self::default() }
+    }
+}

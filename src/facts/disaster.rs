@@ -1,0 +1,166 @@
+//! The facts that only a restore or a recovery needs, which cost too much to gather for every command.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
+
+use super::{Fleet, HOST_DEADLINE};
+use crate::etcd::{Id, Peer};
+use crate::host::paths::Storage;
+use crate::host::quote::shell;
+use crate::host::roster::{self, Meta, Page};
+use crate::host::wal::{self, Mark};
+use crate::units::Timestamp;
+
+#[derive(Clone, Debug, Default)]
+pub struct Disaster {
+    pub snapshot: Option<Offered>,
+    /// By cluster and host, for clusters without a quorum. An error says why the data cannot be read.
+    pub remains: BTreeMap<(&'static str, String), Result<Remains, String>>,
+}
+
+/// A snapshot that has been found and verified.
+#[derive(Clone, Debug)]
+pub struct Offered {
+    /// What finds it again.
+    pub name: String,
+    pub size: u64,
+    pub sha256: String,
+    pub revision: Option<i64>,
+    pub provenance: Option<Provenance>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Provenance {
+    pub cluster: String,
+    pub installation: String,
+    pub created: Timestamp,
+}
+
+/// What a member's files hold. Without a quorum, a member that was restarted answers no questions.
+#[derive(Clone, Debug, Default)]
+pub struct Remains {
+    /// The last entry that its log records as committed.
+    pub committed: u64,
+    /// The last entry in its log.
+    pub logged: u64,
+    /// As its database lists them. Before 3.6 that list misses some promotions, and in 3.4 a restore.
+    pub roster: Vec<Peer>,
+    /// The members in its last raft snapshot, which is where 3.4 keeps those of a restore.
+    pub earlier_members: Vec<Id>,
+    pub size: u64,
+}
+
+impl Remains {
+    pub async fn read(fleet: &Fleet, host: &str, storage: &Storage) -> Result<Self, String> {
+        const LOG_DEADLINE: Duration = Duration::from_secs(600);
+        let files = Files { fleet, host, database: shell(&format!("{}/snap/db", storage.member_dir())) };
+        let roster = files.roster().await?;
+        let log = tokio::time::timeout(LOG_DEADLINE, files.log(storage)).await;
+        let (committed, logged) = log.map_err(|_| "its log took too long to read")??;
+        let sizes = format!("du -sbc {} {} | tail -n 1", shell(&storage.member_dir()), shell(&storage.wal_dir()));
+        let size = String::from_utf8_lossy(&files.run(&sizes).await?).split('\t').next().and_then(|n| n.parse().ok());
+        let last = format!(
+            "for file in {}/snap/*.snap; do :; done; [ ! -f \"$file\" ] || dd if=\"$file\" iflag=nofollow bs=4M count=1 status=none",
+            shell(&storage.member_dir())
+        );
+        let earlier_members = roster::in_raft_snapshot(&files.run(&last).await?);
+        Ok(Self { committed, logged, roster, earlier_members, size: size.unwrap_or(0) })
+    }
+}
+
+struct Files<'a> {
+    fleet: &'a Fleet,
+    host: &'a str,
+    /// Quoted for the shell.
+    database: String,
+}
+
+const DAMAGED: &str = "its database is damaged";
+
+impl Files<'_> {
+    async fn run(&self, script: &str) -> Result<Vec<u8>, String> {
+        self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
+    }
+
+    async fn bytes_at(&self, offset: u64) -> Result<Vec<u8>, String> {
+        let (file, length) = (&self.database, roster::HEAD_BYTES);
+        self.run(&format!("dd if={file} iflag=nofollow,skip_bytes skip={offset} bs={length} count=1 status=none")).await
+    }
+
+    async fn roster(&self) -> Result<Vec<Peer>, String> {
+        let meta = roster::meta(&self.bytes_at(0).await?).ok_or(DAMAGED)?;
+        let buckets = self.entries(meta, Page::Branch(vec![meta.root])).await?;
+        let members = buckets.iter().find(|(name, _)| name == b"members").and_then(|(_, value)| roster::bucket(value));
+        let members = self.entries(meta, members.ok_or(DAMAGED)?).await?;
+        Ok(members.iter().map(|(_, value)| roster::peer(value)).collect::<Option<_>>().ok_or(DAMAGED)?)
+    }
+
+    /// Everything in a small bucket.
+    async fn entries(&self, meta: Meta, top: Page) -> Result<Vec<(Vec<u8>, Vec<u8>)>, String> {
+        const MOST_PAGES: usize = 32;
+        let (mut entries, mut waiting, mut page) = (Vec::new(), Vec::new(), top);
+        for _ in 0..MOST_PAGES {
+            match page {
+                Page::Branch(below) => waiting.extend(below),
+                Page::Leaf(found) => entries.extend(found),
+            }
+            let Some(next) = waiting.pop() else { return Ok(entries) };
+            page = roster::page(&self.bytes_at(next.saturating_mul(meta.page_size)).await?).ok_or(DAMAGED)?;
+        }
+        Err(DAMAGED.into())
+    }
+
+    /// Each log file opens with the state so far, so the last one is enough.
+    async fn log(&self, storage: &Storage) -> Result<(u64, u64), String> {
+        let script = format!(
+            "for log in {}/*.wal; do :; done; exec dd if=\"$log\" iflag=nofollow bs=64k status=none",
+            shell(&storage.wal_dir())
+        );
+        let link = self.fleet.link(self.host).map_err(|error| error.diagnostic.message)?;
+        let mut process = link.spawn(&script).await.map_err(|error| error.diagnostic.message)?;
+        if let Some(reach) = reach(BufReader::new(&mut process.stdout)).await {
+            return Ok(reach);
+        }
+        Err("its log cannot be read".into())
+    }
+}
+
+/// The last committed entry and the last entry. A torn record ends the log, as it does for etcd.
+async fn reach(mut log: impl AsyncRead + Unpin) -> Option<(u64, u64)> {
+    const LONGEST_RECORD: usize = 64 << 20;
+    let (mut committed, mut logged) = (None, 0);
+    let (mut header, mut frame) = ([0; 8], Vec::new());
+    while log.read_exact(&mut header).await.is_ok() {
+        let Some((length, padding)) = wal::frame(header).filter(|(length, _)| (1..LONGEST_RECORD).contains(length))
+        else {
+            break;
+        };
+        frame.resize(length + padding, 0);
+        if log.read_exact(&mut frame).await.is_err() {
+            break;
+        }
+        match frame.get(..length).and_then(wal::mark) {
+            Some(Mark::Committed(index)) => committed = Some(index),
+            Some(Mark::Entry(index)) => logged = index,
+            Some(Mark::Other) => {}
+            None => break,
+        }
+    }
+    committed.map(|committed| (committed, logged.max(committed)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_log_reaches_as_far_as_its_last_whole_records() {
+        let record = |kind: u8, index: u8| [6, 0, 0, 0, 0, 0, 0, 0x82, 0x08, kind, 0x1a, 2, 0x18, index, 0, 0];
+        let log = [record(2, 5), record(3, 5), record(2, 6), record(2, 7), record(3, 6), [0; 16]].concat();
+        assert_eq!(reach(&log[..]).await, Some((6, 7)));
+        assert_eq!(reach(&log[..75]).await, Some((5, 7)));
+        assert_eq!(reach(&log[..20]).await, None);
+    }
+}

@@ -1,0 +1,64 @@
+//! What the hosts remember of a restore or a recovery until it is finished.
+//!
+//! It is kept for each cluster, apart from `Operation`, since a disaster does not wait for a CA rotation to end.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::record::Founding;
+use crate::etcd::Id;
+use crate::version::Version;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Rebuild {
+    Restore(Restoration),
+    Recover(Recovery),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restoration {
+    /// The command line that finishes it.
+    pub again: String,
+    pub snapshot: String,
+    pub sha256: String,
+    pub founding: Founding,
+    pub version: Version,
+    /// Where the new cluster starts. Each restore's is higher than the last.
+    pub revision: i64,
+    pub replaces: BTreeSet<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    /// The command line that finishes it.
+    pub again: String,
+    pub cluster: Id,
+    pub survivor: String,
+    pub member: Id,
+    pub evicts: BTreeSet<Id>,
+}
+
+impl Rebuild {
+    pub fn noun(&self) -> &'static str {
+        match self {
+            Self::Restore(_) => "restore",
+            Self::Recover(_) => "recovery",
+        }
+    }
+
+    pub fn again(&self) -> &str {
+        match self {
+            Self::Restore(Restoration { again, .. }) | Self::Recover(Recovery { again, .. }) => again,
+        }
+    }
+
+    /// Where hosts disagree, the latest restore counts, and any restore overrides a recovery.
+    pub fn precedence(&self) -> i64 {
+        match self {
+            Self::Restore(restoration) => restoration.revision,
+            Self::Recover(_) => 0,
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! `defrag`: gives free pages back one member at a time, and ends a NOSPACE alarm.
+
+use super::snapshot;
+use crate::diagnostic::Diagnostic;
+use crate::etcd::Status;
+use crate::plan::draft::Draft;
+use crate::plan::survey::{Pulse, Seat, View};
+use crate::plan::{ClusterOp, Reason, Refusal, Repair, health};
+use crate::units::bytes;
+
+pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    draft.live_clusters()?.iter().try_for_each(|view| cluster(draft, view))
+}
+
+fn cluster(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {
+    let (name, request, quorum) = (view.kind.name, draft.given.request, view.quorum());
+    let Some(leader) = view.leader().filter(|_| quorum.holds()) else {
+        return Err(Reason::NoQuorum
+            .refuse(format!("{name} has no quorum"))
+            .detail(quorum.summary())
+            .hint("see `etcdform status`"));
+    };
+    let is_full = health::alarms(view).iter().any(|alarm| alarm == "NOSPACE");
+    let mut turns = Vec::new();
+    for seat in draft.reachable_seats(view) {
+        let report = seat.id.and_then(|id| view.health.report(id)).filter(|_| seat.pulse == Pulse::Serving);
+        match report {
+            Some(report) if is_full || free_percent(&report.status) >= u64::from(request.defrag_threshold) => {
+                turns.push((seat, &report.status));
+            }
+            Some(_) => {}
+            None => {
+                draft.warn(Diagnostic::new(format!("{name} on {} is not serving, so it is left out", seat.host.name)))
+            }
+        }
+    }
+    if turns.is_empty() {
+        let message = format!("no member of {name} has {}% of its database free", request.defrag_threshold);
+        draft.note(Diagnostic::new(message));
+        return Ok(());
+    }
+    turns.sort_by_key(|(seat, _)| seat.host.name == leader);
+    turns.iter().try_for_each(|(seat, _)| require_quorum_without(draft, view, seat))?;
+
+    let repair = |host: &str, why: String, repair| view.change(host, why, ClusterOp::Repair(repair));
+    if is_full {
+        draft.warn(
+            Diagnostic::new(format!("{name} is out of space, so its history is dropped"))
+                .detail("every key keeps its latest value; a watch from an earlier revision must list again"),
+        );
+        snapshot::before(draft, view, "its history is dropped", None)?;
+        draft.queue(name, repair(&leader, "up to the current revision".into(), Repair::Compact));
+        draft.flush();
+    }
+    for (seat, status) in turns {
+        let why = format!("{} of {} in use", bytes(status.db_size_in_use), bytes(status.db_size));
+        let (data_dir, allow_downtime) = (seat.member.data_dir, request.allow_downtime);
+        draft.queue(
+            name,
+            repair(&seat.host.name, why, Repair::Defragment { member: status.member, data_dir, allow_downtime }),
+        );
+    }
+    draft.flush();
+    if is_full {
+        let quota = view.seats.iter().map(|seat| quota_in_force(draft, seat)).min().unwrap_or(u64::MAX);
+        draft.queue(name, repair(&leader, "the NOSPACE alarm".into(), Repair::Disarm { quota }));
+        draft.flush();
+    }
+    Ok(())
+}
+
+fn free_percent(status: &Status) -> u64 {
+    let free = status.db_size.saturating_sub(status.db_size_in_use);
+    free.saturating_mul(100).checked_div(status.db_size).unwrap_or(0)
+}
+
+/// A member answers nothing while it is defragmented, so it counts as stopped.
+fn require_quorum_without(draft: &mut Draft<'_>, view: &View, seat: &Seat) -> Result<(), Refusal> {
+    match view.quorum().may_stop(&seat.host.name, "defragmenting") {
+        Err(cost) if !draft.given.request.allow_downtime => return Err(Reason::Quorum.because(cost)),
+        Err(_) => draft.warn(Diagnostic::new(format!("{} will pause while it is defragmented", view.kind.name))),
+        Ok(()) => {}
+    }
+    Ok(())
+}
+
+/// The quota that the member was started with, whatever the inventory now says.
+pub(super) fn quota_in_force(draft: &Draft<'_>, seat: &Seat) -> u64 {
+    const ETCD_DEFAULT: u64 = 2 << 30;
+    let Some(facts) = draft.hosts.get(&seat.host.name) else { return seat.member.settings.quota_backend_bytes };
+    match facts.environment(seat.kind).get("ETCD_QUOTA_BACKEND_BYTES").and_then(|quota| quota.parse::<i64>().ok()) {
+        None | Some(0) => ETCD_DEFAULT,
+        // A negative quota is none.
+        Some(quota) => u64::try_from(quota).unwrap_or(i64::MAX.unsigned_abs()),
+    }
+}

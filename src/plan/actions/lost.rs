@@ -1,0 +1,89 @@
+//! `--lost`: the members that a restore or a recovery goes on without.
+
+use std::collections::BTreeSet;
+
+use crate::diagnostic::{self, Diagnostic};
+use crate::host::quote::shell;
+use crate::plan::draft::Draft;
+use crate::plan::survey::View;
+use crate::plan::{ClusterOp, Reason, Refusal, Repair};
+use crate::spec::KINDS;
+use crate::units::list;
+
+/// A mistyped name must not pass for a member that is gone.
+pub fn check_names(draft: &Draft<'_>) -> Result<(), Refusal> {
+    let mut known: BTreeSet<String> = draft.given.spec.members().map(|host| host.name.clone()).collect();
+    for view in &draft.survey.clusters {
+        known.extend(outsiders(view).into_iter().chain(view.memory.removed.clone()));
+        known.extend(view.memory.members.keys().cloned());
+    }
+    let Some(name) = draft.given.request.lost.iter().find(|name| !known.contains(*name)) else { return Ok(()) };
+    let near = diagnostic::nearest(name, known.iter().map(String::as_str));
+    Err(Reason::Usage
+        .refuse(format!("--lost names {name}, which is not a member"))
+        .hint(near.map_or(format!("the members are {}", list(&known)), |near| format!("did you mean {near}?"))))
+}
+
+/// Members on hosts that the inventory no longer lists, and that therefore cannot be stopped.
+fn outsiders(view: &View) -> BTreeSet<String> {
+    let recorded = view.memory.members.keys().filter(|host| !view.memory.removed.contains(*host));
+    let recorded = recorded.filter(|host| view.seat(host).is_none() && !view.has_roster).cloned();
+    view.strays.iter().map(|stray| stray.label()).chain(recorded).collect()
+}
+
+/// Refuses unless every member can be stopped or is named as lost. Returns those that cannot be stopped.
+pub fn require_named(draft: &Draft<'_>, view: &View, doing: &str) -> Result<Vec<String>, Refusal> {
+    let (facts, named) = (draft.given.facts, &draft.given.request.lost);
+    let hosts = || view.seats.iter().map(|seat| &seat.host);
+    let silent = hosts().map(|host| host.name.clone()).filter(|host| !facts.hosts.contains_key(host));
+    let gone: Vec<String> = silent.chain(outsiders(view)).collect();
+    let why = |host: &String| facts.why_unknown(host).unwrap_or_else(|| format!("{host}: not in the inventory"));
+    let unnamed: Vec<String> = gone.iter().filter(|host| !named.contains(host)).map(why).collect();
+    if !unnamed.is_empty() {
+        return Err(Reason::Unreachable
+            .refuse(format!("{doing} {} must stop every member, and some cannot be reached", view.kind.name))
+            .details(unnamed)
+            .hint(format!("bring them back; if they are off for good, pass --lost {}", shell(&gone.join(",")))));
+    }
+    draft.require_hosts(hosts().filter(|host| !gone.contains(&host.name)), &format!("{doing} {}", view.kind.name))?;
+    Ok(gone)
+}
+
+pub fn must_stay_off(gone: &[String], otherwise: &str) -> Diagnostic {
+    Diagnostic::new(format!("{} must stay off, or be wiped", list(gone)))
+        .detail(otherwise)
+        .hint("if one does return, run `etcdform apply` at once: it sets the old data aside and rejoins the host")
+}
+
+/// Takes the members that the inventory no longer lists out of the cluster's memory.
+pub fn forget_outsiders(view: &mut View) {
+    let recorded = view.memory.members.keys().filter(|host| view.seat(host).is_none()).cloned();
+    for host in recorded.chain(outsiders(view)).collect::<Vec<_>>() {
+        view.memory.members.remove(&host);
+        view.memory.removed.insert(host);
+    }
+    view.strays.clear();
+}
+
+/// The options that a second run needs in order to finish this one.
+pub fn options(draft: &Draft<'_>) -> String {
+    let request = draft.given.request;
+    let is_implied =
+        |name: &&String| request.snapshot.is_some() && KINDS.first().is_some_and(|kind| kind.name == *name);
+    let options = [
+        request.cluster.as_ref().filter(|name| !is_implied(name)).map(|name| format!(" --cluster {name}")),
+        (!request.lost.is_empty()).then(|| format!(" --lost {}", shell(&request.lost.join(",")))),
+        request.from_other_cluster.then(|| " --from-other-cluster".into()),
+        request.new_ca.then(|| " --new-ca".into()),
+    ];
+    options.into_iter().flatten().collect()
+}
+
+/// Stops a host's member, if it has one, so that not even a reboot starts it.
+pub fn halt(draft: &mut Draft<'_>, view: &View, host: &str, why: &str) {
+    let Some(service) = draft.hosts.get(host).map(|facts| facts.service(view.kind)) else { return };
+    if service.process.is_some() || service.crashing || service.enabled {
+        let edits = draft.capture(host, |files| files.set_enabled(view.kind, false));
+        draft.queue(host, view.change(host, why, ClusterOp::Repair(Repair::Halt { edits, spare_quorum: false })));
+    }
+}

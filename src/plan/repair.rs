@@ -1,0 +1,68 @@
+//! The changes that a restore, a recovery and a defragmentation are made of.
+
+use super::Launch;
+use crate::etcd::Id;
+use crate::host::edit::Edit;
+use crate::host::staging::{Staging, Unpacking};
+
+#[derive(Clone, Debug)]
+pub enum Repair {
+    /// Uploads the run's snapshot and makes new data from it, while the member may still be serving.
+    Unpack {
+        staging: Staging,
+        unpacking: Unpacking,
+        sha256: String,
+    },
+    /// Makes `edits`, which keep the member down, and stops it. No quorum is spared, unless `spare_quorum`.
+    Halt {
+        edits: Vec<Edit>,
+        spare_quorum: bool,
+    },
+    /// Makes new data from a copy of the member's own, without the other members.
+    Fork(Staging),
+    Swap(Staging),
+    /// Starts a member on its new data, unless it runs, and waits until it serves.
+    Launch {
+        launch: Launch,
+        db_size: u64,
+    },
+    /// Drops the cluster's history on every member.
+    Compact,
+    Defragment {
+        member: Id,
+        data_dir: String,
+        allow_downtime: bool,
+    },
+    /// Ends the NOSPACE alarm, provided that every member is within this quota.
+    Disarm {
+        quota: u64,
+    },
+}
+
+impl Repair {
+    pub(super) fn action(&self) -> &'static str {
+        match self {
+            Self::Unpack { .. } => "stage",
+            Self::Halt { .. } => "stop",
+            Self::Fork(_) => "recover",
+            Self::Swap(_) => "replace-data",
+            Self::Launch { .. } => "launch",
+            Self::Compact => "compact",
+            Self::Defragment { .. } => "defragment",
+            Self::Disarm { .. } => "disarm",
+        }
+    }
+
+    pub(super) fn is_disruptive(&self) -> bool {
+        matches!(self, Self::Halt { .. } | Self::Swap(_))
+    }
+
+    pub(super) fn substance(&self) -> String {
+        match self {
+            Self::Unpack { staging, sha256, .. } => format!("{staging:?} {sha256}"),
+            Self::Fork(staging) | Self::Swap(staging) => format!("{staging:?}"),
+            Self::Launch { launch, .. } => format!("{launch:?}"),
+            _ => String::new(),
+        }
+    }
+}

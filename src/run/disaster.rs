@@ -1,0 +1,39 @@
+//! Gathers what a restore or a recovery must know beyond the usual facts.
+
+use futures::future::join_all;
+
+use super::{Error, Exit, Session};
+use crate::facts::{Facts, Offered, Provenance, Remains};
+use crate::plan::survey::{Disk, Survey};
+use crate::snapshot::{self, Located};
+
+/// Finds a snapshot and reads all of it.
+pub(super) async fn verified(text: &str, session: &Session, facts: &Facts) -> Result<(Located, Offered), Error> {
+    let (spec, fleet) = (&session.spec, &session.fleet);
+    let located = snapshot::locate(text, spec, fleet, facts).await.map_err(|problem| Exit::Usage.because(problem))?;
+    let verified = located.verify(spec, fleet).await.map_err(|problem| Exit::Refused.because(problem))?;
+    let provenance = located.label.clone().map(|label| Provenance {
+        cluster: label.cluster,
+        installation: label.installation,
+        created: label.created,
+    });
+    let offered = Offered {
+        name: located.name.clone(),
+        size: verified.size,
+        sha256: verified.sha256,
+        revision: verified.revision,
+        provenance,
+    };
+    Ok((located, offered))
+}
+
+/// Reads the files of every member whose cluster has no quorum, or is in the middle of a recovery.
+pub(super) async fn read_remains(session: &Session, survey: &Survey, facts: &mut Facts) {
+    let stricken = survey.clusters.iter().filter(|view| !view.has_roster || view.memory.rebuild.is_some());
+    let seats = stricken.flat_map(|view| &view.seats).filter(|seat| seat.disk == Disk::Current);
+    let read = seats.map(async |seat| {
+        let remains = Remains::read(&session.fleet, &seat.host.name, &seat.storage()).await;
+        ((seat.kind.name, seat.host.name.clone()), remains)
+    });
+    facts.disaster.remains = join_all(read).await.into_iter().collect();
+}
