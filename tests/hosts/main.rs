@@ -5,6 +5,7 @@ pub mod lab;
 
 mod addresses;
 mod adoption;
+mod defragmenting;
 mod doctor;
 mod downloads;
 mod endpoints;
@@ -17,6 +18,8 @@ mod member_support;
 mod partial_management;
 mod playbooks;
 mod preflight;
+mod recovering;
+mod restoring;
 mod rolling;
 mod spelling;
 mod ssh_apply;
