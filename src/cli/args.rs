@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::PossibleValuesParser;
 use clap::{ArgAction, Args, Parser, Subcommand};
 
+use super::certs::IssueArgs;
 use super::endpoints::EndpointsArgs;
 use super::init::InitArgs;
 use super::restore::{DefragArgs, RecoverArgs, RestoreArgs};
@@ -126,6 +127,10 @@ pub enum MemberCommand {
 
 #[derive(Subcommand)]
 pub enum CertsCommand {
+    /// Show each certificate on the hosts, the ones that members serve, and what is wrong with them
+    Status,
+    /// Issue a client certificate into a folder on this workstation
+    Issue(IssueArgs),
     /// Replace every key and leaf certificate, without a restart
     Rotate {
         /// Replace the CA too, with one rolling restart

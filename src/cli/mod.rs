@@ -2,6 +2,7 @@
 
 mod args;
 mod backup;
+mod certs;
 mod change;
 mod context;
 mod doctor;
@@ -52,6 +53,8 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Doctor => return doctor::run(common).await,
         Command::Endpoints(args) => return endpoints::show(&args, common).await,
         Command::Backup(command) => return backup::run(command, common).await,
+        Command::Certs(CertsCommand::Status) => return certs::status(common).await,
+        Command::Certs(CertsCommand::Issue(args)) => return certs::issue(&args, common).await,
         Command::Fetch(args) => return context::fetch(&args, common).await,
         Command::Playbook(PlaybookCommand::List) => return playbook::list(common),
         Command::Playbook(PlaybookCommand::Export { dir }) => return playbook::export(&dir, common),

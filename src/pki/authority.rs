@@ -80,6 +80,13 @@ impl Authority {
         Ok(Credential { leaf, chain, key })
     }
 
+    /// A client certificate with a new key.
+    pub fn issue_client(&self, name: &str, kind: KeyKind, days: u32, now: Timestamp) -> Result<Credential, Diagnostic> {
+        let request =
+            Request { common_name: name.to_owned(), names: BTreeSet::new(), serves: false, lifetime_days: days };
+        self.issue(&request, Key::generate(kind)?, now)
+    }
+
     /// Whether a cross-certificate from this CA would be accepted.
     pub fn can_vouch(&self, now: Timestamp) -> bool {
         !self.certificate.has_expired(now)
@@ -219,6 +226,8 @@ mod tests {
         for ca in [&first, &second, &third] {
             assert!(issued.leaf.leads_to(&issued.chain, from_ref(&ca.certificate)));
         }
-        assert!(!leaf(&first).leaf.leads_to(&[], from_ref(&third.certificate)));
+        assert!(!leaf(&first).leaf.leads_to(&issued.chain, from_ref(&third.certificate)));
+        let reversed: Vec<Certificate> = issued.chain.iter().rev().cloned().collect();
+        assert!(issued.leaf.leads_to(&reversed, from_ref(&first.certificate)));
     }
 }

@@ -126,10 +126,17 @@ impl Certificate {
         })
     }
 
-    /// Whether signatures lead from this certificate through `chain` to one of `anchors`.
+    /// Whether signatures lead from this certificate to one of `anchors`, through any of `chain` in any order.
     pub fn leads_to(&self, chain: &[Self], anchors: &[Self]) -> bool {
-        anchors.iter().any(|anchor| self.is_signed_by(anchor))
-            || chain.split_first().is_some_and(|(next, rest)| self.is_signed_by(next) && next.leads_to(rest, anchors))
+        let mut unused: Vec<&Self> = chain.iter().filter(|link| link.signs).collect();
+        let mut reached = vec![self];
+        while let Some(link) = reached.pop() {
+            if anchors.iter().any(|anchor| link.is_signed_by(anchor)) {
+                return true;
+            }
+            reached.extend(unused.extract_if(.., |issuer| link.is_signed_by(issuer)));
+        }
+        false
     }
 
     pub(super) fn x509(&self) -> Option<X509Certificate<'_>> {

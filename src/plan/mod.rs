@@ -16,6 +16,7 @@ mod versioning;
 
 use std::sync::OnceLock;
 
+pub use actions::certificates;
 pub use actions::check::{host_faults, seat_faults};
 pub use change::*;
 pub use outline::{Ending, Plan, Step, Work};

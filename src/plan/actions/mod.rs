@@ -2,7 +2,7 @@
 
 mod backup;
 mod backup_policy;
-mod certificates;
+pub mod certificates;
 pub(super) mod check;
 mod clients;
 mod configure;

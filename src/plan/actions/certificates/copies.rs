@@ -85,6 +85,9 @@ fn other_hosts_files(files: &mut Files<'_>, given: Given<'_>, host: &Host, trust
     let (spec, layout, now) = (given.spec, &host.layout, given.facts.now);
     let own = layout.leaf(Role::Node, &host.name);
     let link = |files: &mut Files<'_>, pair: &Pair| {
+        if !files.facts.has(&own.key) || !files.facts.has(&own.certificate) {
+            return;
+        }
         files.link(&pair.key, paths::file_name(&own.key));
         files.link(&pair.certificate, paths::file_name(&own.certificate));
     };
@@ -145,14 +148,18 @@ pub fn report_foreign_keys(draft: &mut Draft<'_>) {
     }
 }
 
-/// The CA file and node pair, and pins of their earlier selves, that have a hard link which etcdform does not know.
+fn pins(facts: &HostFacts, host: &Host) -> Vec<String> {
+    let all = facts.entries_in(&host.layout.cert_dir).map(|(path, _)| path.clone());
+    all.filter(|path| paths::file_name(path).starts_with(PIN)).collect()
+}
+
+/// The TLS files, and pins of their earlier selves, that have a hard link which etcdform does not know.
 fn unknown_links(facts: &HostFacts, host: &Host) -> Vec<String> {
-    let (layout, node) = (&host.layout, host.layout.leaf(Role::Node, &host.name));
-    let pins = facts
-        .entries_in(&layout.cert_dir)
-        .map(|(path, _)| path.clone())
-        .filter(|path| paths::file_name(path).starts_with(PIN));
-    let candidates = [layout.ca().certificate, node.certificate, node.key].into_iter().chain(pins);
+    let layout = &host.layout;
+    let own = host.roles().map(|role| layout.leaf(role, &host.name));
+    let shared = foreign_pairs(facts, host).into_iter().filter(|(role, ..)| *role == Role::Node).map(|(.., pair)| pair);
+    let leaves = own.chain(shared).flat_map(|pair| [pair.certificate, pair.key]);
+    let candidates = [layout.ca().certificate].into_iter().chain(leaves).chain(pins(facts, host));
     let known =
         |inode: &str| facts.files.values().filter(|entry| entry.link.is_none() && entry.inode == inode).count() as u64;
     candidates
@@ -163,18 +170,13 @@ fn unknown_links(facts: &HostFacts, host: &Host) -> Vec<String> {
 }
 
 fn find_them(path: &str) -> String {
-    format!("find them with `find / -xdev -samefile {path}`, and make each a symbolic link")
+    format!("find them with `find / -xdev -samefile {path}`, and replace each of the others with a symbolic link")
 }
 
 /// A rename leaves other hard links with the old contents. Pinning keeps track of those that it cannot refresh.
 pub fn pin_unknown_links(files: &mut Files<'_>, host: &Host, replaced: &[String]) -> Vec<Diagnostic> {
     let linked = unknown_links(files.facts, host);
-    let pins = files
-        .facts
-        .entries_in(&host.layout.cert_dir)
-        .map(|(path, _)| path.clone())
-        .filter(|path| paths::file_name(path).starts_with(PIN));
-    for pin in pins.filter(|pin| !linked.contains(pin)).collect::<Vec<_>>() {
+    for pin in pins(files.facts, host).into_iter().filter(|pin| !linked.contains(pin)) {
         files.delete(&pin, "nothing links to it any more");
     }
     let mut warnings = Vec::new();
@@ -193,6 +195,14 @@ pub fn pin_unknown_links(files: &mut Files<'_>, host: &Host, replaced: &[String]
         files.push(Edit::Pin { path, source }, "something else links to the old file");
     }
     warnings
+}
+
+/// Hard links that an earlier replacement left with the old contents.
+pub fn stale_links(facts: &HostFacts, host: &Host) -> Vec<Diagnostic> {
+    let linked = unknown_links(facts, host);
+    let stale = pins(facts, host).into_iter().filter(|pin| linked.contains(pin));
+    let message = format!("hard links on {} still hold a TLS file that has been replaced", host.name);
+    stale.map(|pin| Diagnostic::new(&message).hint(find_them(&pin))).collect()
 }
 
 /// Whatever reads an unknown link would be shut out when the old CA is dropped.

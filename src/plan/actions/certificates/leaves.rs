@@ -14,12 +14,14 @@ use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::survey::Survey;
 use crate::plan::{Issue, KeySource, Reason, Refusal};
-use crate::spec::{Host, Identity, KINDS, Spec};
+use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
 use crate::units::{count, list};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
     AsNeeded,
+    /// As needed if a CA can sign, and otherwise left for a later stage of the rotation.
+    Postponed,
     /// As needed, but never with the old key.
     NewKeys,
     /// Every leaf that is still the one that this run first saw.
@@ -66,7 +68,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let key_permissions = key_permissions(host, role, facts);
     let held = facts.credential(&pair);
     let required = required_names(spec, &draft.survey, host, role);
-    let common_name = match &policy.identity {
+    let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),
         _ => None,
     };
@@ -78,45 +80,35 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         Some(_) if renewal == Renewal::Everything && first_seen == facts.text(&pair.certificate) => {
             Some("rotation".to_owned())
         }
-        Some(held) if common_name.is_some_and(|name| *name != held.leaf.common_name) => {
+        Some(held) if user.is_some_and(|name| *name != held.leaf.common_name) => {
             Some("etcd_auth_user changed".to_owned())
         }
         Some(held) => fault(held, role, &required, trust, now, policy.renew_before_days),
     };
-    let Some(why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
+    let Some(mut why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
 
-    let cannot = |what: &str, hint: &str| {
-        Reason::Certificates
-            .refuse(format!("{} on {} must be issued, but {what}", pair.certificate, host.name))
-            .detail(&why)
-            .hint(hint)
+    let authority = match trust.usable_signer(draft) {
+        Ok(authority) => authority,
+        Err(_) if renewal == Renewal::Postponed => return Ok(Leaf::Kept { pair, key_permissions }),
+        Err((obstacle, hint)) => {
+            return Err(Reason::Certificates
+                .refuse(format!("{} on {} must be issued, but {obstacle}", pair.certificate, host.name))
+                .detail(&why)
+                .hint(hint));
+        }
     };
-    let authority = trust.signer.clone().ok_or_else(|| {
-        cannot(
-            "the CA's key is not at hand",
-            "set etcd_ca_dir to a folder that has it, or run `etcdform certs rotate --ca`",
-        )
-    })?;
-    if authority.certificate.has_expired(now) {
-        return Err(cannot("the CA has expired", "run `etcdform certs rotate --ca --allow-downtime`"));
-    }
+    let usual: String = format!("etcd-{}-{}", role.name(), host.name).chars().take(64).collect();
     // Where etcd's own authentication is on, the common name is a user name, so a leaf keeps the one it has.
-    let in_use = facts
-        .certificates(&pair.certificate)
-        .into_iter()
-        .next()
-        .filter(|leaf| trust.recognises(leaf))
-        .map(|leaf| leaf.common_name);
-    let usual = || format!("etcd-{}-{}", role.name(), host.name).chars().take(64).collect();
-    let request = Request {
-        common_name: common_name.cloned().or(in_use.filter(|name| !name.is_empty())).unwrap_or_else(usual),
-        names: required
-            .into_iter()
-            .chain(incidental_names(&draft.survey, host, facts).into_iter().filter(|_| role == Role::Member))
-            .collect(),
-        serves: role == Role::Member,
-        lifetime_days: policy.lifetime_days,
-    };
+    let previous = facts.certificates(&pair.certificate).into_iter().next().filter(|leaf| trust.recognises(leaf));
+    let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
+    let common_name = user.cloned().or(in_use).unwrap_or_else(|| usual.clone());
+    if common_name != usual {
+        why += &format!("; for the name {common_name}");
+    }
+    let mut names = required;
+    if role == Role::Member {
+        names.extend(incidental_names(&draft.survey, host, facts));
+    }
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
     let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file());
     let kept = held.filter(|held| {
@@ -125,13 +117,25 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let issue = Issue {
         role,
         authority,
-        request,
-        key: kept.map_or(KeySource::New(policy.key), |held| KeySource::Kept(held.key)),
+        request: Request { common_name, names, serves: role == Role::Member, lifetime_days: policy.lifetime_days },
+        key: kept.map_or(KeySource::New(key_kind(spec, host, role)), |held| KeySource::Kept(held.key)),
         certificate_permissions: Permissions::new("root", &host.layout.cert_group, 0o644),
         key_permissions,
         pair,
     };
     Ok(Leaf::Issued { issue, why, was_usable })
+}
+
+/// A member whose cipher suites all need RSA could complete no TLS 1.2 handshake with another kind of key.
+fn key_kind(spec: &Spec, host: &Host, role: Role) -> KeyKind {
+    let needs_rsa = spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name)).any(|member| {
+        let offers = |word: &str| member.settings.tls_cipher_suites.iter().any(|suite| suite.contains(word));
+        offers("_RSA_") && !offers("_ECDSA_")
+    });
+    match spec.certificates.key {
+        KeyKind::EcdsaP256 if role == Role::Member && needs_rsa => KeyKind::Rsa2048,
+        kind => kind,
+    }
 }
 
 pub fn fault(
@@ -180,20 +184,21 @@ pub fn required_names(spec: &Spec, survey: &Survey, host: &Host, role: Role) -> 
     let mut names: Vec<String> = vec!["localhost".into(), "127.0.0.1".into()];
     names.extend(spec.certificates.alt_names.iter().cloned());
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
-    for addresses in survey.clusters.iter().filter_map(|view| view.seat(&host.name)).map(|seat| &seat.addresses) {
-        names.push(addresses.listen.clone());
-        names.extend(
-            [&addresses.peer_url, &addresses.client_url]
-                .into_iter()
-                .filter_map(|url| env_file::address(url))
-                .map(|(name, _)| name),
-        );
-    }
+    let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
+    names.extend(seats.map(|seat| seat.addresses.listen.clone()));
     names
         .iter()
         .map(|name| Name::of(name))
+        .chain(advertised_names(survey, host))
         .filter(|name| !matches!(name, Name::Ip(address) if address.is_unspecified()))
         .collect()
+}
+
+/// The names by which peers and clients reach a host's members.
+pub fn advertised_names(survey: &Survey, host: &Host) -> BTreeSet<Name> {
+    let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
+    let urls = seats.flat_map(|seat| [&seat.addresses.peer_url, &seat.addresses.client_url]);
+    urls.filter_map(|url| env_file::address(url)).map(|(name, _)| Name::of(&name)).collect()
 }
 
 /// Names that a new member certificate also gets. Peers check it against the address that a connection

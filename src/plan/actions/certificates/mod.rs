@@ -1,14 +1,18 @@
 //! The CA and the leaf certificates on every host.
 
 mod copies;
+mod course;
+pub mod inspection;
 mod leaves;
 mod rotation;
 mod trust;
 
-pub use rotation::rotate_ca;
+pub(super) use rotation::rotate_ca;
+pub use trust::{Issuer, issuer};
 
 use self::leaves::Renewal;
 use self::trust::Trust;
+use crate::diagnostic::Diagnostic;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::plan::draft::Draft;
@@ -18,7 +22,7 @@ use crate::secret::Secret;
 use crate::spec::Host;
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
-pub fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.clusters()?;
     if draft.given.spec.certificates.managed {
         let trust = Trust::establish(draft, trust::NewCa::IfFounding)?;
@@ -34,7 +38,7 @@ pub fn issue_under_new_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 }
 
 /// `certs rotate`. It needs no etcd API, so it also works when everything has expired.
-pub fn rotate(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+pub(super) fn rotate(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_managed(draft)?;
     draft.require_no_operation(|_| false)?;
     let trust = Trust::establish(draft, trust::NewCa::Never)?;
@@ -122,7 +126,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
 }
 
 /// Gives keys the owner that had to wait for a restart. See `leaves::key_permissions`.
-pub fn settle_key_permissions(draft: &mut Draft<'_>) {
+pub(super) fn settle_key_permissions(draft: &mut Draft<'_>) {
     let spec = draft.given.spec;
     for host in
         spec.members().filter(|host| spec.certificates.managed && draft.concerns(&host.name)).collect::<Vec<_>>()
@@ -136,19 +140,27 @@ pub fn settle_key_permissions(draft: &mut Draft<'_>) {
     }
 }
 
-/// A fresh handshake with each running member whose certificate this plan replaces.
+/// A fresh handshake with each running member, even one whose certificate an interrupted run replaced.
 fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
     let Some(signer) = &trust.signer else { return Ok(()) };
     for view in draft.survey.clusters.clone() {
-        // Without a quorum a member that was restarted completes no handshake at all.
-        for seat in view.seats.iter().filter(|seat| seat.is_established() && seat.pulse == Pulse::Serving) {
+        for seat in view.seats.iter().filter(|seat| seat.is_established() && seat.pulse != Pulse::Down) {
             let (host, path) = (&seat.host.name, seat.host.layout.leaf(Role::Member, &seat.host.name).certificate);
-            if draft.host(host)?.text(&path).is_none() {
-                let replaced =
-                    draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
-                let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
-                draft.queue(host, view.change(host, "a fresh handshake must show the new certificate", op));
+            if !draft.concerns(host) {
+                continue;
             }
+            // Without a quorum a member that was restarted completes no handshake at all.
+            if seat.pulse == Pulse::Silent {
+                let message =
+                    format!("{} on {host} is not serving, so its certificate cannot be checked", view.kind.name);
+                draft.warn(Diagnostic::new(message).hint("see `etcdform certs status`"));
+                continue;
+            }
+            let before =
+                draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
+            let replaced = if draft.host(host)?.is_planned(&path) { before } else { None };
+            let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
+            draft.queue(host, view.change(host, "a fresh handshake must show the new certificate", op));
         }
     }
     draft.flush();

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::rotation::Course;
+use super::course::Course;
 use crate::facts::HostFacts;
 use crate::host::paths::Role;
 use crate::host::record::Operation;
 use crate::pki::{self, Authority, Certificate};
 use crate::plan::draft::Draft;
 use crate::plan::survey::{Disk, Life};
-use crate::plan::{Reason, Refusal};
+use crate::plan::{Given, Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
 use crate::units::list;
@@ -26,6 +26,8 @@ pub struct Trust {
     pub shares_key: bool,
     /// The CAs whose leaves may stay.
     pub issuers: Vec<Certificate>,
+    /// CAs that a rotation is dropping. Their word on a leaf's common name still counts.
+    pub outgoing: Vec<Certificate>,
     /// Fingerprints of every CA that these hosts have had, to recognise copies of one.
     pub known: Vec<String>,
     /// Whether running members accept what the signer issues, without a restart.
@@ -86,6 +88,7 @@ impl Trust {
                 .chain(draft.survey.retired_cas.iter().cloned())
                 .collect(),
             issuers: bundle.clone(),
+            outgoing: Vec::new(),
             bundle,
             enforces_bundle: true,
             signer: signer.map(|signer| Arc::new(with_chain_in_use(draft, signer))),
@@ -104,14 +107,49 @@ impl Trust {
         facts.text(&path).filter(|_| fits).map_or_else(|| pki::bundle(&self.bundle), str::to_owned)
     }
 
-    /// Whether a leaf comes from a CA that these hosts trust now.
+    /// Whether a leaf is genuine. A host could otherwise have any name signed by planting a certificate.
     pub fn recognises(&self, leaf: &Certificate) -> bool {
-        self.bundle.iter().any(|ca| leaf.is_signed_by(ca))
+        self.bundle.iter().chain(&self.outgoing).any(|ca| leaf.is_signed_by(ca))
+    }
+
+    /// The CA that can sign now, or what stands in the way and what to do about it.
+    pub fn usable_signer(&self, draft: &Draft<'_>) -> Result<Arc<Authority>, (&'static str, &'static str)> {
+        match &self.signer {
+            Some(signer) if signer.certificate.has_expired(draft.given.facts.now) => {
+                Err(("the CA has expired", "run `etcdform certs rotate --ca --allow-downtime`"))
+            }
+            Some(signer) => Ok(signer.clone()),
+            None if matches!(draft.survey.operation, Some(Operation::RotateCa(_))) => {
+                Err(("not everyone trusts the new CA yet", "first go on with `etcdform certs rotate --ca`"))
+            }
+            None => Err((
+                "the CA's key is not at hand",
+                "set etcd_ca_dir to a folder that has it, or run `etcdform certs rotate --ca`",
+            )),
+        }
     }
 
     pub fn key_for_members(&self) -> Option<Secret> {
         self.signer.as_ref().filter(|_| self.shares_key).map(|signer| signer.key.pem())
     }
+}
+
+/// What a client that is not in the inventory needs: a CA that signs for it, and the CAs to trust.
+pub struct Issuer {
+    pub authority: Arc<Authority>,
+    pub trusted: Vec<Certificate>,
+    /// A rotation under way will drop this CA.
+    pub is_outgoing: bool,
+}
+
+pub fn issuer(given: Given<'_>) -> Result<Issuer, Refusal> {
+    let draft = Draft::new(given);
+    let trust = Trust::establish(&draft, NewCa::Never)?;
+    let authority = trust.usable_signer(&draft).map_err(|(obstacle, hint)| {
+        let hint = if given.spec.certificates.managed { hint } else { "with cert_management: none, ask your own CA" };
+        Reason::Certificates.refuse(format!("nothing can be issued, since {obstacle}")).hint(hint)
+    })?;
+    Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted: trust.bundle })
 }
 
 /// Whether every cluster is still to be founded, so that no one depends on a CA yet.

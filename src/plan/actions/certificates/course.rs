@@ -1,0 +1,281 @@
+//! One CA rotation: where it comes from, where it goes, and how far it is.
+
+use std::sync::Arc;
+
+use super::trust::{self, Trust};
+use crate::diagnostic::Diagnostic;
+use crate::host::edit::{Content, Permissions};
+use crate::host::paths::Role;
+use crate::host::record::{Operation, Rotation, RotationStage};
+use crate::pki::{self, Authority, Certificate};
+use crate::plan::draft::Draft;
+use crate::plan::{Reason, Refusal};
+use crate::secret::Secret;
+use crate::spec::Host;
+use crate::units::rfc3339;
+
+pub struct Course {
+    /// The CAs that are trusted until the last stage.
+    old: Vec<Certificate>,
+    /// `old`, and those whose dropping has begun.
+    outgoing: Vec<Certificate>,
+    new: Vec<Certificate>,
+    previous: Option<Arc<Authority>>,
+    next: Arc<Authority>,
+    key_is_local: bool,
+    rotation: Rotation,
+    retired: Vec<String>,
+}
+
+impl Course {
+    pub fn begin(draft: &mut Draft<'_>) -> Result<Self, Refusal> {
+        let (spec, facts, now) = (draft.given.spec, draft.given.facts, draft.given.facts.now);
+        let old = trust::agreed(draft)?.unwrap_or_default();
+        let (next, new) = successor(draft, &old)?;
+        let signer = facts.authority(spec, &old).map(|signer| trust::with_chain_in_use(draft, signer));
+        let dead_end = dead_end(draft, &old, signer.as_ref());
+        if let Some(why) = dead_end.filter(|_| !draft.given.request.allow_downtime) {
+            return Err(Reason::Quorum
+                .refuse(format!("{why}, so nothing can bridge it to a new one"))
+                .detail("every member must restart at once, and then every client")
+                .hint("pass --allow-downtime to go ahead"));
+        }
+        let chain = match signer {
+            _ if dead_end.is_some() => Vec::new(),
+            // A root that both CAs share is already a bridge.
+            _ if next.certificate.leads_to(&next.chain, &old) && !next.chain.is_empty() => next.chain.clone(),
+            Some(signer) if signer.can_vouch(now) => {
+                signer.vouch_for(&next, now).map_err(|problem| Reason::Certificates.because(problem))?
+            }
+            _ => Vec::new(),
+        };
+        let stage = if dead_end.is_some() { RotationStage::Dropping } else { RotationStage::Trusting };
+        let rotation = Rotation { to: next.certificate.fingerprint(), chain: pki::bundle(&chain), stage };
+        if dead_end.is_some() {
+            draft.note(Diagnostic::new("clients must be restarted afterwards, to read the new ca.pem"));
+        }
+        Ok(Self::new(draft, rotation, old, next, new))
+    }
+
+    pub fn resume(draft: &Draft<'_>, rotation: &Rotation) -> Result<Self, Refusal> {
+        let spec = draft.given.spec;
+        let local =
+            draft.given.facts.local_ca.iter().map(|local| (local.authority.clone(), local.certificates.clone()));
+        let pairs = spec.members().flat_map(|host| [(host, host.layout.next_ca()), (host, host.layout.ca())]);
+        let staged = pairs.filter_map(|(host, pair)| {
+            let facts = draft.hosts.get(&host.name)?;
+            let next = Authority::find(&facts.certificates(&pair.certificate), &facts.key(&pair.key)?)?;
+            Some((next.clone(), vec![next.certificate]))
+        });
+        let (next, new) =
+            local.chain(staged).find(|(next, _)| next.certificate.fingerprint() == rotation.to).ok_or_else(|| {
+                Reason::Certificates
+                    .refuse("a CA rotation is under way, but the new CA's key is not at hand")
+                    .hint(format!("set etcd_ca_dir to the folder with the CA whose SHA-256 is {}", rotation.to))
+            })?;
+        // Only members count: a CA that turns up on a client host must not spread to them.
+        let mut old = held_by(draft, spec.members());
+        old.retain(|ca| !draft.survey.retired_cas.contains(&ca.fingerprint()));
+        Ok(Self::new(draft, rotation.clone(), old, next, new))
+    }
+
+    fn new(
+        draft: &Draft<'_>,
+        rotation: Rotation,
+        mut old: Vec<Certificate>,
+        mut next: Authority,
+        new: Vec<Certificate>,
+    ) -> Self {
+        let (spec, facts) = (draft.given.spec, draft.given.facts);
+        old.retain(|ca| !new.contains(ca));
+        let mut outgoing = old.clone();
+        if rotation.stage == RotationStage::Dropping {
+            let held = held_by(draft, &spec.hosts).into_iter();
+            outgoing.extend(held.filter(|ca| draft.survey.retired_cas.contains(&ca.fingerprint())));
+        }
+        let mut bridge = Certificate::parse_all(&rotation.chain);
+        bridge.retain(|link| !next.chain.contains(link));
+        next.chain.splice(0..0, bridge);
+        Self {
+            previous: facts.authority(spec, &old).map(|signer| Arc::new(trust::with_chain_in_use(draft, signer))),
+            key_is_local: facts.local_ca.as_ref().is_some_and(|local| local.authority.certificate == next.certificate),
+            retired: old.iter().map(Certificate::fingerprint).chain(draft.survey.retired_cas.iter().cloned()).collect(),
+            next: Arc::new(next),
+            old,
+            outgoing,
+            new,
+            rotation,
+        }
+    }
+
+    pub fn stage(&self) -> RotationStage {
+        self.rotation.stage
+    }
+
+    /// Whether those who trust only the old CA accept the new one's leaves.
+    pub fn is_bridged(&self) -> bool {
+        !self.rotation.chain.is_empty()
+    }
+
+    pub fn trusting_new(&self) -> Trust {
+        Trust {
+            bundle: self.new.clone(),
+            enforces_bundle: true,
+            signer: Some(self.next.clone()),
+            shares_key: !self.key_is_local,
+            issuers: vec![self.next.certificate.clone()],
+            outgoing: self.outgoing.clone(),
+            known: self.new.iter().map(Certificate::fingerprint).chain(self.retired.iter().cloned()).collect(),
+            is_already_trusted: false,
+        }
+    }
+
+    /// Both CAs are trusted, and every leaf moves to the new one.
+    pub fn reissuing(&self) -> Trust {
+        Trust {
+            bundle: self.old.iter().chain(&self.new).cloned().collect(),
+            shares_key: false,
+            is_already_trusted: self.stage() < RotationStage::Dropping,
+            ..self.trusting_new()
+        }
+    }
+
+    /// Both CAs are handed out, but the new one may not sign until everyone trusts it.
+    pub fn spreading_trust(&self) -> Trust {
+        let both = self.reissuing();
+        Trust { issuers: both.bundle.clone(), signer: self.previous.clone(), ..both }
+    }
+
+    /// What `apply` may do between two runs of the rotation: fill gaps, and move nothing along.
+    pub fn meanwhile(&self) -> Trust {
+        let mut trust = Trust { enforces_bundle: false, ..self.spreading_trust() };
+        if self.is_bridged() || self.stage() >= RotationStage::Reissuing {
+            trust.signer = Some(self.next.clone());
+        }
+        trust
+    }
+
+    /// Says what the finished rotation leaves for a person to do.
+    pub fn advise(&self, draft: &mut Draft<'_>) {
+        let bridge = Certificate::parse_all(&self.rotation.chain).into_iter().next();
+        let keeps_shared_root = bridge.as_ref() == Some(&self.next.certificate) && self.new.len() > 1;
+        if keeps_shared_root || self.outgoing.iter().any(|old| old.leads_to(&[], &self.new)) {
+            let message = "the old CA's certificates stay valid, since ca.pem still holds the root above both CAs";
+            let hint = "to shut them out, leave the root out of ca.pem in etcd_ca_dir";
+            return draft.warn(Diagnostic::new(message).hint(hint));
+        }
+        let message = "certificates from the old CA stop working, including those from `etcdform certs issue`";
+        draft.note(Diagnostic::new(message));
+        if let Some(bridge) = bridge {
+            let until = rfc3339(bridge.not_after);
+            let message = format!("a client that keeps running still trusts the old CA, and works until {until}");
+            draft.note(Diagnostic::new(message).hint("restart kube-apiserver and the like before then"));
+        }
+    }
+
+    /// The new key is on every member before any member's record names it.
+    pub fn record(&mut self, draft: &mut Draft<'_>, stage: RotationStage) {
+        self.rotation.stage = stage;
+        draft.flush();
+        for host in draft.given.spec.members().filter(|_| !self.key_is_local) {
+            let pair = host.layout.next_ca();
+            draft.edit(&host.name, |files| {
+                files.dir_if_missing(&host.layout.cert_dir);
+                files.file(&pair.key, Content::Generated(self.next.key.pem()), Permissions::root(0o600));
+                files.file(
+                    &pair.certificate,
+                    Content::Generated(Secret::new(pki::bundle(&self.new))),
+                    Permissions::root(0o644),
+                );
+            });
+        }
+        draft.flush();
+        for host in draft.given.spec.members() {
+            draft.edit(&host.name, |files| {
+                files.amend_record("how far the rotation is", |record| {
+                    record.operation = Some(Operation::RotateCa(self.rotation.clone()));
+                    record
+                        .retired_cas
+                        .extend(self.retired.iter().filter(|_| stage == RotationStage::Dropping).cloned());
+                });
+            });
+        }
+        draft.flush();
+    }
+
+    pub fn finish(&self, draft: &mut Draft<'_>) {
+        for host in draft.given.spec.hosts.iter() {
+            let layout = &host.layout;
+            draft.edit(&host.name, |files| {
+                if files.facts.key(&layout.ca().key).is_some_and(|key| !self.next.certificate.matches(&key)) {
+                    files.delete(&layout.ca().key, "it is the old CA's");
+                }
+                [layout.next_ca().key, layout.next_ca().certificate]
+                    .iter()
+                    .for_each(|path| files.delete(path, "the rotation is done"));
+                files.amend_record("the rotation is done", |record| {
+                    record.operation = None;
+                    record.retired_cas.extend(self.retired.iter().cloned());
+                });
+            });
+        }
+    }
+}
+
+/// The CA to move to, and what `ca.pem` holds in the end.
+fn successor(draft: &Draft<'_>, old: &[Certificate]) -> Result<(Authority, Vec<Certificate>), Refusal> {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let Some(local) = &facts.local_ca else {
+        let ca = draft.given.seed.spare_ca(spec, facts).map_err(|problem| Reason::Certificates.because(problem))?;
+        return Ok((ca.clone(), vec![ca.certificate]));
+    };
+    if old.contains(&local.authority.certificate) {
+        return Err(Reason::Usage.refuse("the hosts already trust the CA in etcd_ca_dir").hint(
+            "rename its ca-key.pem to ca-previous-key.pem, put the new ca.pem and ca-key.pem there, and run this again",
+        ));
+    }
+    let unfit = |ca: &Certificate, why: &str| {
+        Err(Reason::Usage.refuse(format!("{} in etcd_ca_dir {why}", ca.label())).hint("put a new CA there"))
+    };
+    if local.authority.certificate.has_expired(facts.now) {
+        return unfit(&local.authority.certificate, "has expired");
+    }
+    match local.certificates.iter().find(|ca| draft.survey.retired_cas.contains(&ca.fingerprint())) {
+        Some(ca) => unfit(ca, "was dropped by an earlier rotation"),
+        None => Ok((local.authority.clone(), local.certificates.clone())),
+    }
+}
+
+/// Why the members cannot keep talking to each other through a rotation, if they cannot.
+fn dead_end(draft: &Draft<'_>, old: &[Certificate], signer: Option<&Authority>) -> Option<&'static str> {
+    let now = draft.given.facts.now;
+    if let Some(signer) = signer {
+        return signer.certificate.has_expired(now).then_some("the old CA has expired");
+    }
+    if old.iter().all(|ca| ca.has_expired(now)) {
+        return Some("the old CA has expired or is gone");
+    }
+    let is_stuck = |host: &Host| {
+        let facts = draft.hosts.get(&host.name);
+        let held = facts.and_then(|facts| facts.credential(&host.layout.leaf(Role::Member, &host.name)));
+        held.is_none_or(|held| held.leaf.has_expired(now))
+    };
+    let mut seats = draft.survey.clusters.iter().flat_map(|view| &view.seats);
+    seats
+        .any(|seat| seat.is_established() && is_stuck(&seat.host))
+        .then_some("a member has no valid certificate and the old CA's key is not at hand")
+}
+
+/// Every CA in these hosts' `ca.pem`, once.
+fn held_by<'h>(draft: &Draft<'_>, hosts: impl IntoIterator<Item = &'h Host>) -> Vec<Certificate> {
+    let mut held = Vec::new();
+    for host in hosts {
+        let Some(facts) = draft.hosts.get(&host.name) else { continue };
+        for ca in facts.certificates(&host.layout.ca().certificate) {
+            if !held.contains(&ca) {
+                held.push(ca);
+            }
+        }
+    }
+    held
+}

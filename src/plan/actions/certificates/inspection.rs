@@ -1,0 +1,266 @@
+//! `certs status`: every certificate on disk, the ones that members serve, and what is wrong with them.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use super::{copies, leaves, trust};
+use crate::diagnostic::Diagnostic;
+use crate::facts::HostFacts;
+use crate::host::paths::{self, Role};
+use crate::host::record::{Operation, RotationStage};
+use crate::pki::{Certificate, Name};
+use crate::plan::actions::configure;
+use crate::plan::draft::Draft;
+use crate::plan::survey::Seat;
+use crate::plan::{Given, health};
+use crate::spec::Host;
+use crate::units::{Timestamp, count, list, rfc3339};
+
+#[derive(Serialize)]
+pub struct Inspection {
+    pub healthy: bool,
+    /// How far an unfinished CA rotation is.
+    pub rotation: Option<RotationStage>,
+    pub hosts: Vec<HostReport>,
+    pub findings: Vec<Diagnostic>,
+}
+
+#[derive(Serialize)]
+pub struct HostReport {
+    pub host: String,
+    pub files: Vec<FileReport>,
+    pub served: Vec<ServedReport>,
+}
+
+#[derive(Serialize)]
+pub struct FileReport {
+    pub path: String,
+    /// `ca`, `member`, `admin`, `node`, `copy` for a network plugin's, or `other`.
+    pub role: &'static str,
+    pub certificate: Option<Details>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct ServedReport {
+    pub cluster: &'static str,
+    pub certificate: Option<Details>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Details {
+    pub subject: String,
+    pub common_name: String,
+    pub issuer: String,
+    pub serial: String,
+    pub sha256: String,
+    pub names: Vec<String>,
+    pub not_before: String,
+    pub not_after: String,
+    pub days_left: i64,
+}
+
+impl Details {
+    pub fn of(certificate: &Certificate, now: Timestamp) -> Self {
+        Self {
+            subject: certificate.subject.clone(),
+            common_name: certificate.common_name.clone(),
+            issuer: certificate.issuer.clone(),
+            serial: certificate.serial.clone(),
+            sha256: certificate.fingerprint(),
+            names: certificate.names.iter().map(Name::to_string).collect(),
+            not_before: rfc3339(certificate.not_before),
+            not_after: rfc3339(certificate.not_after),
+            days_left: certificate.days_left(now),
+        }
+    }
+}
+
+/// Looks at the hosts that `wanted` picks. Whether the hosts agree about the CA is asked of all.
+pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
+    let draft = Draft::new(given);
+    let rotation =
+        if let Some(Operation::RotateCa(rotation)) = &draft.survey.operation { Some(rotation.stage) } else { None };
+    let mut findings: IndexSet<Diagnostic> = match rotation {
+        Some(_) => draft.survey.operation.iter().map(health::unfinished).collect(),
+        None => trust::agreed(&draft).err().map(|refusal| *refusal.diagnostic).into_iter().collect(),
+    };
+    let mut hosts = Vec::new();
+    for host in given.spec.hosts.iter().filter(|host| wanted(&host.name)) {
+        if let Some(facts) = given.facts.hosts.get(&host.name) {
+            hosts.push(Inspector::new(&draft, host, facts).report(&mut findings));
+        } else if let Some(problem) = given.facts.unknown.get(&host.name) {
+            let message = format!("{} cannot be reached: {}", host.name, problem.message);
+            findings.insert(Diagnostic { message, ..problem.clone() });
+        }
+    }
+    Inspection { healthy: findings.is_empty(), rotation, hosts, findings: findings.into_iter().collect() }
+}
+
+struct Inspector<'a> {
+    draft: &'a Draft<'a>,
+    host: &'a Host,
+    facts: &'a HostFacts,
+    /// The host's `ca.pem`.
+    trusted: Vec<Certificate>,
+    now: Timestamp,
+}
+
+impl<'a> Inspector<'a> {
+    fn new(draft: &'a Draft<'a>, host: &'a Host, facts: &'a HostFacts) -> Self {
+        let trusted = facts.certificates(&host.layout.ca().certificate);
+        Self { draft, host, facts, trusted, now: draft.given.facts.now }
+    }
+
+    fn report(&self, findings: &mut IndexSet<Diagnostic>) -> HostReport {
+        let (name, policy) = (&self.host.name, &self.draft.given.spec.certificates);
+        let mut files = self.authorities();
+        files.extend(self.host.roles().filter_map(|role| self.own_leaf(role)));
+        files.extend(self.other_files(&files));
+        files.extend(self.plugin_copies());
+
+        let expiring = self.trusted.iter().filter(|ca| self.relies_on(ca));
+        let expiring: Vec<Diagnostic> = expiring.filter_map(|ca| health::ca_expiry(ca, policy, self.now)).collect();
+        let hint = match policy.managed {
+            false => "with cert_management: none, replace the file yourself",
+            true if self.trusted.iter().any(|ca| self.relies_on(ca) && ca.has_expired(self.now)) => "replace the CA",
+            true => "run `etcdform apply`",
+        };
+        findings.extend(expiring);
+        for file in files.iter().filter(|file| !file.problems.is_empty()) {
+            findings.insert(Diagnostic::new(format!("{} on {name}: {}", file.path, list(&file.problems))).hint(hint));
+        }
+        findings.extend(copies::stale_links(self.facts, self.host));
+
+        let views = self.draft.selected();
+        let seats = views.iter().filter_map(|view| view.seat(name));
+        let running = seats.filter(|seat| self.facts.service(seat.kind).process.is_some());
+        let served: Vec<ServedReport> = running.map(|seat| self.served(seat)).collect();
+        for report in served.iter().filter(|report| !report.problems.is_empty()) {
+            let message = format!("{} on {name}: {}", report.cluster, list(&report.problems));
+            let hint = if report.certificate.is_some() { "run `etcdform apply`" } else { "see `etcdform status`" };
+            findings.insert(Diagnostic::new(message).hint(hint));
+        }
+        HostReport { host: name.clone(), files, served }
+    }
+
+    fn file(&self, path: &str, role: &'static str, problems: Vec<String>) -> FileReport {
+        let certificate = self.facts.certificates(path).first().map(|leaf| Details::of(leaf, self.now));
+        FileReport { path: path.to_owned(), role, certificate, problems }
+    }
+
+    fn absence(&self, path: &str) -> String {
+        if self.facts.has(path) { "holds no readable certificate" } else { "missing" }.to_owned()
+    }
+
+    /// Whether one of the host's own leaves hangs on this CA. Any other may lapse unnoticed.
+    fn relies_on(&self, ca: &Certificate) -> bool {
+        let files = self.host.roles().map(|role| self.host.layout.leaf(role, &self.host.name).certificate);
+        let mut leaves = files.filter_map(|path| self.facts.certificates(&path).into_iter().next());
+        self.trusted.len() == 1 || leaves.any(|leaf| leaf.leads_to(&self.trusted, std::slice::from_ref(ca)))
+    }
+
+    fn authorities(&self) -> Vec<FileReport> {
+        let path = self.host.layout.ca().certificate;
+        if self.trusted.is_empty() {
+            return vec![self.file(&path, "ca", vec![self.absence(&path)])];
+        }
+        let survey = &self.draft.survey;
+        let report = |ca: &Certificate| {
+            let missed = survey.operation.is_none() && survey.retired_cas.contains(&ca.fingerprint());
+            let problems = missed.then(|| "a rotation has dropped this CA".to_owned()).into_iter().collect();
+            FileReport { certificate: Some(Details::of(ca, self.now)), ..self.file(&path, "ca", problems) }
+        };
+        self.trusted.iter().map(report).collect()
+    }
+
+    fn own_leaf(&self, role: Role) -> Option<FileReport> {
+        let (spec, survey) = (self.draft.given.spec, &self.draft.survey);
+        let pair = self.host.layout.leaf(role, &self.host.name);
+        // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
+        let required = match (spec.certificates.managed, role) {
+            (true, _) => leaves::required_names(spec, survey, self.host, role),
+            (false, Role::Member) => leaves::advertised_names(survey, self.host),
+            (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
+            (false, _) => BTreeSet::new(),
+        };
+        let mut problems = self.leaf_problems(&pair.certificate, &pair.key);
+        if let Some(leaf) = self.facts.certificates(&pair.certificate).first() {
+            let lacking = list(required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string));
+            problems.extend((!lacking.is_empty()).then(|| format!("lacks {lacking}")));
+            problems.extend((role == Role::Member && !leaf.serves).then(|| "not valid for a server".to_owned()));
+        }
+        Some(self.file(&pair.certificate, role.name(), problems))
+    }
+
+    fn leaf_problems(&self, certificate: &str, key: &str) -> Vec<String> {
+        let certificates = self.facts.certificates(certificate);
+        let Some((leaf, chain)) = certificates.split_first() else { return vec![self.absence(certificate)] };
+        let window = i64::from(self.draft.given.spec.certificates.renew_before_days);
+        let days = leaf.days_left(self.now);
+        let expiry = match usize::try_from(days) {
+            _ if leaf.has_expired(self.now) => Some("expired".to_owned()),
+            Ok(left) if days < window => Some(format!("expires in {}", count(left, "day"))),
+            _ => None,
+        };
+        let key = match self.facts.key(key) {
+            Some(key) => (!leaf.matches(&key)).then_some("does not match its key"),
+            None => Some("its key is missing or unreadable"),
+        };
+        let rest = [
+            key,
+            (leaf.not_before > self.now).then_some("not valid yet"),
+            (!leaf.leads_to(chain, &self.trusted)).then_some("not from a CA in ca.pem"),
+            (!leaf.authenticates).then_some("not valid for a client"),
+        ];
+        expiry.into_iter().chain(rest.into_iter().flatten().map(str::to_owned)).collect()
+    }
+
+    /// The rest of the certificate folder. Only a pair that the API server names has to be good.
+    fn other_files(&self, listed: &[FileReport]) -> Vec<FileReport> {
+        let manifest = self.facts.text(paths::API_SERVER_MANIFEST).unwrap_or_default();
+        let mut reports = Vec::new();
+        for (path, entry) in self.facts.entries_in(&self.host.layout.cert_dir) {
+            let Some(stem) = path.strip_suffix(".pem").filter(|stem| !stem.ends_with("-key")) else { continue };
+            if listed.iter().any(|file| file.path == *path) {
+                continue;
+            }
+            if manifest.contains(path.as_str()) {
+                reports.push(self.file(path, "other", self.leaf_problems(path, &format!("{stem}-key.pem"))));
+            } else if entry.is_plain_file() && !self.facts.certificates(path).is_empty() {
+                reports.push(self.file(path, "other", Vec::new()));
+            }
+        }
+        reports
+    }
+
+    /// A network plugin's certificate, where the plugin is a client of these clusters.
+    fn plugin_copies(&self) -> Vec<FileReport> {
+        let is_ours =
+            |ca: &Certificate| self.trusted.contains(ca) || self.draft.survey.retired_cas.contains(&ca.fingerprint());
+        let folders = paths::PLUGIN_DIRS.map(|folder| paths::PLUGIN_FILES.map(|name| format!("{folder}/{name}")));
+        let ours = folders.iter().filter(|[ca, ..]| self.facts.certificates(ca).iter().any(is_ours));
+        ours.map(|[_, certificate, key]| self.file(certificate, "copy", self.leaf_problems(certificate, key))).collect()
+    }
+
+    fn served(&self, seat: &Seat) -> ServedReport {
+        let cluster = seat.kind.name;
+        let sighting = self.draft.given.facts.clusters.get(cluster).and_then(|facts| facts.on(&self.host.name));
+        let served = sighting.and_then(|sighting| sighting.served.as_ref());
+        let on_disk = self.facts.certificates(&self.host.layout.leaf(Role::Member, &self.host.name).certificate);
+        let mut problems = Vec::new();
+        match (served, sighting.and_then(|sighting| sighting.answer.as_ref().err())) {
+            (Some(served), _) if Some(served) == on_disk.first() => {}
+            (Some(_), _) => problems.push("serves another certificate than its file holds".to_owned()),
+            (None, Some(error)) => problems.push(format!("shows no certificate ({error})")),
+            (None, None) => problems.push("shows no certificate".to_owned()),
+        }
+        if self.draft.survey.operation.is_none() && configure::trusts_outdated_ca(seat, self.facts) {
+            problems.push("started with an earlier ca.pem".to_owned());
+        }
+        ServedReport { cluster, certificate: served.map(|served| Details::of(served, self.now)), problems }
+    }
+}
