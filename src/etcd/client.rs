@@ -122,10 +122,12 @@ impl Client {
     }
 
     /// Succeeds once this member has applied all that a quorum has committed.
-    pub async fn read_through_quorum(&mut self) -> Result<(), Error> {
+    /// Gives etcd's reason if the read itself was denied, which it never is to an administrator.
+    pub async fn read_through_quorum(&mut self) -> Result<Option<String>, Error> {
         match within(DEADLINE, self.0.get("health", Some(GetOptions::new().with_count_only()))).await {
+            Ok(_) => Ok(None),
             // etcd checks permissions only after it has reached the quorum.
-            Ok(_) | Err(Error::Denied(_)) => Ok(()),
+            Err(Error::Denied(why)) => Ok(Some(why)),
             Err(error) => Err(error),
         }
     }

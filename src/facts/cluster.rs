@@ -35,6 +35,8 @@ pub struct Report {
     /// It completed a read through a quorum, so it has caught up and its member list is current.
     pub serving: bool,
     pub members: Option<Vec<Peer>>,
+    /// Newer releases answer any user this far, and would refuse only the snapshot or the change itself.
+    pub denial: Option<String>,
 }
 
 /// Which cluster is meant, where a superseded one may still answer at the same addresses.
@@ -139,12 +141,13 @@ impl Sighting {
 
 async fn report(mut client: Client) -> Result<Report, etcd::Error> {
     let status = client.status().await?;
-    let serving = status.leader.is_some() && !status.is_learner && client.read_through_quorum().await.is_ok();
+    let can_read = status.leader.is_some() && !status.is_learner;
+    let read = if can_read { client.read_through_quorum().await.ok() } else { None };
     let members = match client.members().await {
         Err(denied @ etcd::Error::Denied(_)) => return Err(denied),
         listed => listed.ok(),
     };
-    Ok(Report { status, serving: serving && members.is_some(), members })
+    Ok(Report { status, serving: read.is_some() && members.is_some(), members, denial: read.flatten() })
 }
 
 /// The answers that came from one cluster.

@@ -9,7 +9,7 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Client, Tls};
 use crate::host::env_file;
 use crate::host::paths::Role;
-use crate::pki::{Certificate, Credential, Key, Request};
+use crate::pki::{Certificate, Credential};
 use crate::secret::Secret;
 use crate::spec::{Identity, KINDS, KeyKind, Kind, Spec};
 use crate::ssh::{self, Link, Tunnel};
@@ -107,11 +107,13 @@ impl Fleet {
                     access.listeners.insert((kind.name, host.name.clone()), env_file::addresses(urls));
                 }
             }
-            let mut own = [Role::Admin, Role::Member]
+            let own = [Role::Admin, Role::Member]
                 .into_iter()
                 .filter_map(|role| observed.credential(&host.layout.leaf(role, &host.name)));
-            let own = own.find(|own| !own.leaf.has_expired(facts.now));
-            if own.as_ref().is_none_or(|own| user.is_some_and(|user| *user != own.leaf.common_name)) {
+            // Even an expired one gets far enough to see the member's certificate.
+            let own = own.min_by_key(|own| own.leaf.has_expired(facts.now));
+            let is_other_user = |own: &Credential| user.is_some_and(|user| *user != own.leaf.common_name);
+            if own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
                 lacking.push(host.name.clone());
             }
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
@@ -209,6 +211,5 @@ impl Access {
 
 /// A certificate that lasts a day and is not stored, for hosts whose own will not do.
 fn passing_credential(spec: &Spec, facts: &Facts, trusted: &[Certificate], name: &str) -> Option<Credential> {
-    let request = Request { common_name: name.to_owned(), names: Default::default(), serves: false, lifetime_days: 1 };
-    facts.authority(spec, trusted)?.issue(&request, Key::generate(KeyKind::EcdsaP256).ok()?, facts.now).ok()
+    facts.authority(spec, trusted)?.issue_client(name, KeyKind::EcdsaP256, 1, facts.now).ok()
 }

@@ -15,7 +15,7 @@ use super::quorum::{Quorum, Voter};
 use super::{Change, ClusterOp, ClusterRef, Op, Reason, Refusal};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
-use crate::facts::{ClusterFacts, Facts, Health, Lineage};
+use crate::facts::{ClusterFacts, Facts, Health, Lineage, Report};
 use crate::host::record::{Operation, Record, Whereabouts};
 use crate::spec::{Cluster, Kind, Spec};
 use crate::version::Version;
@@ -107,7 +107,9 @@ impl View {
             lineage.id = founding.cluster_id();
         }
         let denial = observed.sightings.iter().find_map(|sighting| match &sighting.answer {
-            Err(etcd::Error::Denied(message)) => Some(format!("on {}: {message}", sighting.from)),
+            Err(etcd::Error::Denied(message)) | Ok(Report { denial: Some(message), .. }) => {
+                Some(format!("on {}: {message}", sighting.from))
+            }
             _ => None,
         });
         let seating::Seated { seats, strays, version } = seated;
