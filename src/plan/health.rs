@@ -244,8 +244,11 @@ fn certificates(spec: &Spec, facts: &Facts) -> Vec<Diagnostic> {
     let policy = &spec.certificates;
     let mut findings = Vec::new();
     for (host, observed) in spec.hosts.iter().filter_map(|host| Some((host, facts.hosts.get(&host.name)?))) {
-        // In a bundle, one CA that lasts is enough.
-        let ca = observed.certificates(&host.layout.ca().certificate).into_iter().max_by_key(|ca| ca.not_after);
+        // In a bundle the host's own issuer counts, such as an intermediate that its root outlasts.
+        let own = host.roles().flat_map(|role| observed.certificates(&host.layout.leaf(role, &host.name).certificate));
+        let own = own.take(1).collect::<Vec<_>>();
+        let rank = |ca: &Certificate| (own.iter().any(|leaf| leaf.is_signed_by(ca)), ca.not_after);
+        let ca = observed.certificates(&host.layout.ca().certificate).into_iter().max_by_key(rank);
         findings.extend(ca.and_then(|ca| ca_expiry(&ca, policy, facts.now)));
         for path in host.roles().map(|role| host.layout.leaf(role, &host.name).certificate) {
             let leaf = observed.certificates(&path).into_iter().next();
