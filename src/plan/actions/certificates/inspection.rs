@@ -183,7 +183,7 @@ impl<'a> Inspector<'a> {
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
         let required = match (spec.certificates.managed, role) {
             (true, _) => leaves::required_names(spec, survey, self.host, role),
-            (false, Role::Member) => leaves::advertised_names(survey, self.host),
+            (false, Role::Member) => leaves::dialled_names(survey, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
         };

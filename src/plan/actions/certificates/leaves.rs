@@ -181,7 +181,7 @@ pub fn required_names(spec: &Spec, survey: &Survey, host: &Host, role: Role) -> 
     if role != Role::Member {
         return BTreeSet::new();
     }
-    let mut names: Vec<String> = vec!["localhost".into(), "127.0.0.1".into()];
+    let mut names: Vec<String> = vec!["localhost".into()];
     names.extend(spec.certificates.alt_names.iter().cloned());
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
@@ -189,16 +189,19 @@ pub fn required_names(spec: &Spec, survey: &Survey, host: &Host, role: Role) -> 
     names
         .iter()
         .map(|name| Name::of(name))
-        .chain(advertised_names(survey, host))
+        .chain(dialled_names(survey, host))
         .filter(|name| !matches!(name, Name::Ip(address) if address.is_unspecified()))
         .collect()
 }
 
-/// The names by which peers and clients reach a host's members.
-pub fn advertised_names(survey: &Survey, host: &Host) -> BTreeSet<Name> {
+/// The names by which peers, clients and the host's own `etcdctl` reach its members.
+pub fn dialled_names(survey: &Survey, host: &Host) -> BTreeSet<Name> {
     let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
     let urls = seats.flat_map(|seat| [&seat.addresses.peer_url, &seat.addresses.client_url]);
-    urls.filter_map(|url| env_file::address(url)).map(|(name, _)| Name::of(&name)).collect()
+    urls.filter_map(|url| env_file::address(url))
+        .map(|(name, _)| Name::of(&name))
+        .chain([Name::of("127.0.0.1")])
+        .collect()
 }
 
 /// Names that a new member certificate also gets. Peers check it against the address that a connection
