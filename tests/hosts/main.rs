@@ -5,6 +5,9 @@ pub mod lab;
 
 mod addresses;
 mod adoption;
+mod certs_ca;
+mod certs_leaves;
+mod certs_support;
 mod defragmenting;
 mod doctor;
 mod downloads;
