@@ -5,6 +5,8 @@ pub mod lab;
 
 mod addresses;
 mod adoption;
+mod backup_policy;
+mod backups;
 mod certs_ca;
 mod certs_leaves;
 mod certs_support;
