@@ -14,7 +14,7 @@ use crate::spec::KINDS;
 use crate::version::{Arch, Version};
 
 #[derive(Parser)]
-#[command(name = "etcdform", version, about, max_term_width = 110)]
+#[command(name = "etcdform", version, about, term_width = 110)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -6,6 +6,7 @@ mod init;
 mod limits;
 mod mistakes;
 mod playbooks;
+mod reference;
 mod settings;
 mod site;
 mod snapshots;

@@ -43,6 +43,8 @@ impl Site {
             .current_dir(self.0.path())
             .env_remove("ETCDFORM_INVENTORY")
             .env_remove("ANSIBLE_VAULT_PASSWORD_FILE")
+            .env_remove("ETCDFORM_PLAYBOOK_DIR")
+            .env_remove("CLICOLOR_FORCE")
             .env("SITE_VERSION", "3.5.31")
             .stdin(Stdio::null())
             .output()

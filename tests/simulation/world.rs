@@ -151,6 +151,7 @@ impl World {
         Some(Report {
             serving: leader.is_some() && !is_learner,
             members: (!is_learner).then(|| raft.members.clone()),
+            denial: None,
             status,
         })
     }

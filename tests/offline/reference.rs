@@ -1,0 +1,52 @@
+//! Keeps docs/cli.md equal to what the program's help says.
+
+use crate::site::Site;
+
+const INTRODUCTION: &str = "\
+# Command line
+
+A test generates this page from the program's help. `ETCDFORM_UPDATE_DOCS=1 cargo test --test offline reference` rewrites it.
+
+Results go to stdout, progress and logs to stderr. At a terminal, a command that changes anything shows its plan and asks
+once. Without a terminal it goes ahead, but one that removes, replaces, restores or changes a version or the CA needs `--yes`.
+
+| Exit | Meaning |
+|---|---|
+| 0 | Done, or nothing to do |
+| 1 | Failed, or stopped after changes began |
+| 2 | Bad usage or inventory. Nothing was changed |
+| 3 | Refused as unsafe, or locked by another run. Nothing was changed |
+| 4 | Changes are pending (`plan --exit-code`), or something needs attention (`status`, `doctor`, `certs status`) |
+| 5 | Paused until clients have their new certificates |
+
+The options under `etcdform` are accepted by every command.
+";
+
+fn describe(site: &Site, command: &[&str], page: &mut String) {
+    let ran = site.run(&[command, &["--help"]].concat());
+    assert_eq!(ran.code, Some(0), "{}", ran.stderr);
+    let is_common =
+        |section: &&str| ["Inventory:", "Changes:", "SSH:", "Output:"].iter().any(|title| section.starts_with(title));
+    let sections: Vec<&str> =
+        ran.stdout.split("\n\n").filter(|section| command.is_empty() || !is_common(section)).collect();
+    let lines: Vec<String> = sections.join("\n\n").lines().map(|line| line.trim_end().to_owned()).collect();
+    *page += &format!("\n## {}\n\n```\n{}\n```\n", [&["etcdform"], command].concat().join(" "), lines.join("\n"));
+
+    let listed = sections.iter().filter_map(|section| section.strip_prefix("Commands:\n")).flat_map(str::lines);
+    let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    for name in names.filter(|name| !["", "help"].contains(name)) {
+        describe(site, &[command, &[name]].concat(), page);
+    }
+}
+
+#[test]
+fn the_command_line_reference_is_current() {
+    let mut page = INTRODUCTION.to_owned();
+    describe(&Site::new(&[]), &[], &mut page);
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/cli.md");
+    if std::env::var_os("ETCDFORM_UPDATE_DOCS").is_some() {
+        std::fs::write(path, &page).unwrap();
+    }
+    assert!(page.contains("## etcdform member remove"));
+    assert_eq!(std::fs::read_to_string(path).unwrap(), page, "set ETCDFORM_UPDATE_DOCS=1 to rewrite it");
+}
