@@ -231,3 +231,17 @@ fn an_api_servers_objects_come_back_from_s3_after_every_member_is_destroyed() {
     api.kubectl("create secret generic new");
     lab.converge("apply");
 }
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn members_that_still_serve_cannot_be_called_lost() {
+    let lab = Lab::founded(3);
+    lab.run("backup create --out saved.db").succeeds();
+    for number in [2, 3] {
+        lab.host(number).firewall("tcp dport 22 reject with tcp reset");
+    }
+
+    lab.unchanged_by(|| {
+        lab.run("restore saved.db --lost node2,node3 --yes").exits(3).says("still serves on node2, node3")
+    });
+}

@@ -71,7 +71,7 @@ fn a_loaded_cluster_goes_from_3_4_to_3_7_and_loses_no_write() {
     lab.unchanged_by(|| lab.run("upgrade --dry-run"))
         .succeeds()
         .says(&format!("the path of etcd-events is {V3_4} -> 3.5.33 -> 3.6.14 -> {V3_7}"))
-        .says("point of no return: once its last member starts on 3.5.33, only a restore")
+        .says("point of no return: once its last member starts on 3.5.33, only a reset and restore")
         .says("http://127.0.0.1:9/3.5.33")
         .says("http://127.0.0.1:9/3.6.14")
         .says(&format!("http://127.0.0.1:9/{V3_7}"))

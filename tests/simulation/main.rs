@@ -1,6 +1,7 @@
 //! A seeded property test of the planner: random inventories, faults, commands and interruptions on a simulated fleet.
 
 mod checker;
+mod regressions;
 mod world;
 
 use std::collections::BTreeSet;
@@ -213,8 +214,9 @@ impl Story {
             let _ = self.run("member-replace", &about, false)?;
         }
         let mut last = None;
-        for _ in 0..4 {
-            last = Some(self.run("apply", &Request { prune: true, ..Request::default() }, false)?);
+        // Not --prune at first, which refuses to found a cluster.
+        for prune in [false, true, true, true] {
+            last = Some(self.run("apply", &Request { prune, ..Request::default() }, false)?);
         }
         let (_, spec) = self.inventory();
         let is_whole = |kind| {

@@ -6,7 +6,7 @@ use crate::host::env_file;
 use crate::plan::draft::Draft;
 use crate::plan::survey::{Disk, Seat, View};
 use crate::plan::{Reason, Refusal, health, render};
-use crate::spec::{Host, KINDS};
+use crate::spec::{Host, KINDS, Kind};
 use crate::units::{bytes, list};
 use crate::version::Arch;
 
@@ -29,30 +29,34 @@ pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         advise(draft, view);
     }
-    for kind in KINDS.iter().filter(|kind| draft.given.spec.cluster(kind.name).is_none()) {
-        let running: Vec<&String> = draft
-            .hosts
-            .iter()
-            .filter(|(_, facts)| facts.service(kind).process.is_some())
-            .map(|(host, _)| host)
-            .collect();
-        if !running.is_empty() {
-            let message = format!(
-                "{} runs on {}, but the inventory does not enable it, so it is left alone",
-                kind.name,
-                list(running)
-            );
-            draft.warn(
-                Diagnostic::new(message)
-                    .hint(format!("set {}cluster_enabled: true to manage it", kind.variable_prefix)),
-            );
-        }
+    for problem in unlisted_clusters(draft) {
+        draft.warn(problem.detail("it is left alone"));
     }
     if !faults.is_empty() {
         return Err(unfit(faults));
     }
     super::ports::check(draft, &views);
     Ok(())
+}
+
+/// Clusters that run on the hosts which this command concerns, although the inventory does not enable them.
+fn unlisted_clusters(draft: &Draft<'_>) -> Vec<Diagnostic> {
+    let unlisted = KINDS.iter().filter(|kind| draft.given.spec.cluster(kind.name).is_none());
+    let problem = |kind: &Kind| {
+        let running =
+            draft.hosts.iter().filter(|(host, facts)| draft.concerns(host) && facts.service(kind).process.is_some());
+        let running: Vec<&String> = running.map(|(host, _)| host).collect();
+        let message = format!("{} runs on {}, but the inventory does not enable it", kind.name, list(&running));
+        let hint = format!("set {}cluster_enabled: true to manage it", kind.variable_prefix);
+        (!running.is_empty()).then(|| Diagnostic::new(message).hint(hint))
+    };
+    unlisted.filter_map(problem).collect()
+}
+
+/// Nothing guards such a cluster's quorum or data, so a host is not taken down under it unless `--cluster` is explicit.
+pub fn require_no_unlisted_cluster(draft: &Draft<'_>) -> Result<(), Refusal> {
+    let problem = unlisted_clusters(draft).into_iter().next().filter(|_| draft.given.request.cluster.is_none());
+    problem.map_or(Ok(()), |problem| Err(Reason::Mismatch.because(problem.detail("--cluster leaves it alone"))))
 }
 
 fn unfit(mut faults: Vec<Diagnostic>) -> Refusal {

@@ -141,7 +141,7 @@ pub fn restart_reasons(draft: &Draft<'_>, seat: &Seat, rendered: &Rendered) -> R
     }
     reasons.extend((started.unit != sha256(&rendered.unit)).then(|| "its unit changed".to_owned()));
     // A rotation under way decides for itself when members take up a new CA.
-    if draft.survey.operation.is_none() && trusts_outdated_ca(seat, facts) {
+    if !draft.survey.is_rotating_ca() && trusts_outdated_ca(seat, facts) {
         reasons.push("the CA file changed".into());
     }
     Ok(reasons)

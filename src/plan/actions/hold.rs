@@ -26,6 +26,7 @@ fn subject(draft: &Draft<'_>, view: &View) -> Result<Seat, Refusal> {
 }
 
 pub fn stop(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    super::check::require_no_unlisted_cluster(draft)?;
     let allow_downtime = draft.given.request.allow_downtime;
     for view in draft.live_clusters()? {
         let seat = subject(draft, &view)?;

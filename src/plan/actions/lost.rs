@@ -37,6 +37,15 @@ pub fn require_named(draft: &Draft<'_>, view: &View, doing: &str) -> Result<Vec<
     let hosts = || view.seats.iter().map(|seat| &seat.host);
     let silent = hosts().map(|host| host.name.clone()).filter(|host| !facts.hosts.contains_key(host));
     let gone: Vec<String> = silent.chain(outsiders(view)).collect();
+    // SSH may be all that is down. Going on without a member that serves would make two clusters.
+    let quorum = view.quorum();
+    let alive: Vec<&String> = gone.iter().filter(|host| quorum.is_healthy(host)).collect();
+    if !alive.is_empty() {
+        return Err(Reason::Unreachable
+            .refuse(format!("{} still serves on {}, where it cannot be stopped", view.kind.name, list(&alive)))
+            .details(alive.iter().filter_map(|host| facts.why_unknown(host)))
+            .hint("list those hosts in the inventory and restore SSH access to them, or power them off"));
+    }
     let why = |host: &String| facts.why_unknown(host).unwrap_or_else(|| format!("{host}: not in the inventory"));
     let unnamed: Vec<String> = gone.iter().filter(|host| !named.contains(host)).map(why).collect();
     if !unnamed.is_empty() {

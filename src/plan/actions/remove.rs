@@ -79,6 +79,7 @@ fn require_something_to_prune(draft: &Draft<'_>) -> Result<(), Refusal> {
 
 /// `member remove`
 pub fn subject(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    super::check::require_no_unlisted_cluster(draft)?;
     let name = subject_name(draft)?;
     let views = draft.live_clusters()?;
     let knows = |view: &View| {

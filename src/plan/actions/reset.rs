@@ -11,6 +11,7 @@ use crate::spec::{Host, KINDS, Kind};
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    super::check::require_no_unlisted_cluster(draft)?;
     let (spec, request) = (draft.given.spec, draft.given.request);
     // Taking down only some members is a removal, and must be guarded as one.
     if let Some(host) = spec.members().find(|host| !draft.allows(&host.name)) {

@@ -62,7 +62,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let restored: BTreeSet<String> =
         seats.iter().filter(|seat| holds(draft, seat, &restoration)).map(|seat| seat.host.name.clone()).collect();
     draft.update_cluster(&view, |view| await_restore(view, &restoration, &restored));
-    let issue = if new_ca { certificates::issue_under_new_ca } else { certificates::issue };
+    let issue = if new_ca { certificates::issue_under_new_ca } else { issue_under_old_ca };
     for action in [check::hosts, install::users, install::releases, issue] {
         action(draft)?;
         draft.flush();
@@ -194,6 +194,16 @@ fn warn(draft: &mut Draft<'_>, view: &View, offered: &Offered, restoration: &Res
             "a majority that returns revives the old cluster, and clients split their writes between the two";
         draft.warn(lost::must_stay_off(gone, otherwise));
     }
+}
+
+/// The usual way out of a CA that cannot sign is a rotation, and that needs a cluster to be there.
+fn issue_under_old_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    certificates::issue(draft).map_err(|refusal| match refusal.reason {
+        Reason::Certificates if draft.survey.clusters.iter().all(|view| !view.has_roster) => {
+            refusal.detail("to start over with a new CA, move ca.pem away on every member and pass --new-ca")
+        }
+        _ => refusal,
+    })
 }
 
 /// Whether no member has a CA, so that they start over with a new one or with that in `etcd_ca_dir`.

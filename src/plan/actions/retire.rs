@@ -32,11 +32,16 @@ pub fn host(draft: &mut Draft<'_>, view: &View, name: &str) {
     let storage = view.spec.member(name).or(view.spec.members.first()).map(Storage::of);
     draft.edit(name, |files| {
         storage.iter().for_each(|storage| take_down(files, view.kind, storage, false));
-        // The record of a host that the inventory still lists as a member is brought up to date with the others'.
-        if files.facts.record.is_some() && !host.is_member {
+        if files.facts.record.is_some() {
             files.amend_record(WHY, |record| {
-                let cluster = record.cluster(view.kind.name);
-                (cluster.members, cluster.held) = Default::default();
+                record.operation = None;
+                // A host that the inventory still lists as a member is brought up to date with the others.
+                if host.is_client && !host.is_member {
+                    let cluster = record.cluster(view.kind.name);
+                    (cluster.members, cluster.held) = Default::default();
+                } else if !host.is_member {
+                    record.clusters.remove(view.kind.name);
+                }
             });
         }
     });
@@ -122,6 +127,8 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
         );
     } else {
         doomed.push(ca_key);
+        // With no trace of this CA, the host can serve another site.
+        doomed.extend((!host.is_member && !host.is_client).then(|| layout.ca().certificate));
     }
     draft.edit(&host.name, |files| doomed.iter().for_each(|path| files.delete(path, WHY)));
 }

@@ -74,9 +74,13 @@ impl Memory {
         }
     }
 
-    fn supersede_all_but(&mut self, kept: Option<Id>) {
-        self.superseded.extend(self.ids.keys().filter(|id| Some(**id) != kept));
-        self.ids.retain(|id, _| Some(*id) == kept);
+    /// Forgets every ID but `kept`. One is superseded only if a host that now holds `kept` had served under it:
+    /// any other host may remember a cluster that lives on elsewhere.
+    fn settle_on(&mut self, kept: Id, holders: &[&Host]) {
+        let was_replaced = |hosts: &Vec<String>| holders.iter().any(|holder| hosts.contains(&holder.name));
+        self.superseded
+            .extend(self.ids.iter().filter(|(id, hosts)| **id != kept && was_replaced(hosts)).map(|(id, _)| id));
+        self.ids.retain(|id, _| *id == kept);
     }
 }
 
@@ -147,7 +151,9 @@ pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut M
     let remembered: Vec<Id> = memory.ids.keys().copied().collect();
     let expected: Vec<Id> = holders.keys().copied().filter(|id| remembered.contains(id)).collect();
     let majority = holders.iter().find(|(_, hosts)| members(hosts) * 2 > cluster.members.len()).map(|(id, _)| *id);
-    let only = holders.keys().next().copied().filter(|_| holders.len() == 1 && remembered.is_empty());
+    let is_being_founded = |id: &Id| memory.foundings.iter().any(|founding| founding.cluster_id() == *id);
+    let only = holders.keys().next().copied();
+    let only = only.filter(|id| holders.len() == 1 && (remembered.is_empty() || is_being_founded(id)));
     // Observation beats the record: a majority that agrees on another ID was restored by hand.
     let id = match expected[..] {
         [id] => Some(id),
@@ -155,7 +161,7 @@ pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut M
         _ => None,
     };
     if let Some(id) = id {
-        memory.supersede_all_but(Some(id));
+        memory.settle_on(id, holders.get(&id).map(Vec::as_slice).unwrap_or_default());
         return Found::Data(id);
     }
     if !holders.is_empty() {
@@ -175,7 +181,7 @@ pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut M
     match remembrance(spec, kind, facts, memory).filter(|_| !new_cluster) {
         Some(refusal) => Found::Doubt(remembered.first().copied(), refusal),
         None => {
-            memory.supersede_all_but(None);
+            memory.ids.clear();
             memory.members.clear();
             Found::Nothing
         }

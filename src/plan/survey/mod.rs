@@ -67,12 +67,21 @@ impl Survey {
             let view = View::new(spec, cluster, facts, Choice { nonce, new_cluster, sibling: clusters.first() });
             clusters.push(view);
         }
+        // Under the old ID, an empty cluster's backups would push out those of the cluster that was lost.
+        let is_unborn = |view: &View| {
+            matches!(view.life, Life::Founding(_)) && view.seats.iter().all(|seat| seat.disk != Disk::Current)
+        };
+        let starts_over = new_cluster && clusters.iter().all(is_unborn);
         Self {
-            installation: all.first().map_or(nonce, |record| &record.installation).to_owned(),
+            installation: all.first().filter(|_| !starts_over).map_or(nonce, |record| &record.installation).to_owned(),
             operation: operation.cloned(),
             retired_cas,
             clusters,
         }
+    }
+
+    pub fn is_rotating_ca(&self) -> bool {
+        matches!(self.operation, Some(Operation::RotateCa(_)))
     }
 
     /// Hosts outside the spec that hold, or lately held, a member, by name.

@@ -83,7 +83,10 @@ impl Member {
     /// The paths of the CA, and of the host's admin certificate and key.
     pub fn tls_files(&self) -> [String; 3] {
         let ca = self.configured("ETCD_TRUSTED_CA_FILE").unwrap_or_else(|| format!("{CERT_DIR}/ca.pem"));
-        let admin = format!("{}/admin-{}", ca.rsplit_once('/').unwrap().0, self.host.name);
+        // The files bear the inventory's name for the host, which a test may have changed.
+        let named =
+            self.configured("ETCD_CERT_FILE").and_then(|own| Some(own.rsplit_once("/member-")?.1.replace(".pem", "")));
+        let admin = format!("{}/admin-{}", ca.rsplit_once('/').unwrap().0, named.as_ref().unwrap_or(&self.host.name));
         [ca, format!("{admin}.pem"), format!("{admin}-key.pem")]
     }
 

@@ -258,7 +258,7 @@ impl<'a> Inspector<'a> {
             (None, Some(error)) => problems.push(format!("shows no certificate ({error})")),
             (None, None) => problems.push("shows no certificate".to_owned()),
         }
-        if self.draft.survey.operation.is_none() && configure::trusts_outdated_ca(seat, self.facts) {
+        if !self.draft.survey.is_rotating_ca() && configure::trusts_outdated_ca(seat, self.facts) {
             problems.push("started with an earlier ca.pem".to_owned());
         }
         ServedReport { cluster, certificate: served.map(|served| Details::of(served, self.now)), problems }

@@ -43,7 +43,7 @@ pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal
     });
     draft.require_no_operation(|_| takes_over)?;
     let asked = VersionChange { direction, to: request.to, via: request.via.clone(), cluster: request.cluster.clone() };
-    let change = match recorded.clone().filter(|_| request.to.is_none()) {
+    let mut change = match recorded.clone().filter(|_| request.to.is_none()) {
         Some(recorded) if asked.via.is_empty() => recorded,
         Some(recorded) => VersionChange { via: asked.via, ..recorded },
         None => asked,
@@ -54,6 +54,9 @@ pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal
             routes.extend(route(draft, view, &change)?);
         }
     }
+    // A target from `-e`, or from an inventory that is edited meanwhile, must survive an interruption.
+    let shared = routes.first().map(|first| first.to).filter(|to| routes.iter().all(|route| route.to == *to));
+    change.to = change.to.or(shared);
     Ok(Goal { routes, change, was_begun: recorded.is_some() })
 }
 

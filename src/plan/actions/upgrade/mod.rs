@@ -132,7 +132,7 @@ fn busy_routes<'g>(draft: &mut Draft<'_>, goal: &'g Goal) -> Result<Vec<&'g Rout
 }
 
 fn way_back(left: Version) -> String {
-    let means = if left < Version::v3(5, 0) { "a restore" } else { "a downgrade or a restore" };
+    let means = if left < Version::v3(5, 0) { "a reset and restore" } else { "a downgrade, or a reset and restore," };
     format!("only {means} goes back to {}", left.short())
 }
 

@@ -1,0 +1,62 @@
+//! Stories that once ended badly, told on the simulated fleet.
+
+use etcdform::host::record::{Operation, Record};
+use etcdform::plan::{Reason, Request};
+
+use crate::checker::Checker;
+use crate::{Sabotage, Story};
+
+impl Story {
+    fn founded(members: &[usize]) -> Self {
+        let mut story = Self { members: members.to_vec(), events: true, ..Self::new(0, Sabotage::None) };
+        story.succeed("apply", &Request::default());
+        story
+    }
+
+    fn succeed(&mut self, playbook: &str, request: &Request) {
+        self.checker = Checker::default();
+        self.run(playbook, request, false).unwrap().unwrap();
+    }
+
+    fn record(&mut self, host: &str) -> &mut Record {
+        self.world.machines.get_mut(host).unwrap().disk.record.as_mut().unwrap()
+    }
+}
+
+#[test]
+fn a_new_cluster_elsewhere_has_its_own_backups_and_never_takes_over_the_old_one() {
+    let mut story = Story::founded(&[1, 2, 3]);
+    story.members = vec![4];
+    story.succeed("apply", &Request { new_cluster: true, ..Request::default() });
+    assert_ne!(story.record("host1").installation.clone(), story.record("host4").installation);
+
+    story.members = vec![1, 2, 3, 4];
+    let refusal = story.plan("apply", &Request::default()).unwrap_err();
+    assert!(refusal.diagnostic.message.contains("disagree about which cluster"), "{refusal:?}");
+}
+
+#[test]
+fn a_host_is_not_taken_down_under_a_cluster_that_the_inventory_does_not_enable() {
+    let mut story = Story::founded(&[1, 2, 3]);
+    story.events = false;
+    for (playbook, subject) in [("reset", None), ("member-stop", Some("host1")), ("member-remove", Some("host1"))] {
+        let request = Request { subject: subject.map(str::to_owned), ..Request::default() };
+        assert_eq!(story.plan(playbook, &request).unwrap_err().reason, Reason::Mismatch, "{playbook}");
+        assert!(!story.plan(playbook, &Request { cluster: Some("etcd".into()), ..request }).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn an_unfinished_upgrade_does_not_hide_a_changed_ca_file() {
+    let mut story = Story::founded(&[1, 2, 3]);
+    let upgrade: Operation = serde_json::from_str(UNFINISHED_UPGRADE).unwrap();
+    story.record("host1").operation = Some(upgrade);
+    let services = &mut story.world.machines.get_mut("host2").unwrap().disk.services;
+    services.get_mut("etcd").unwrap().process.as_mut().unwrap().started_with.as_mut().unwrap().ca = "earlier".into();
+
+    let plan = story.plan("apply", &Request::default()).unwrap();
+    let restarts = plan.changes().filter(|change| change.describe().0 == "restart");
+    assert_eq!(restarts.map(|change| change.host.as_str()).collect::<Vec<_>>(), ["host2"]);
+}
+
+const UNFINISHED_UPGRADE: &str = r#"{"command": "change-version", "direction": "up", "to": "3.6.14", "via": []}"#;
