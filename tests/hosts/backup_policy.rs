@@ -106,6 +106,7 @@ fn a_policy_fills_and_prunes_a_bucket_that_outlives_the_hosts() {
         node1.write(&format!("{FOLDER}/{name}"), "theirs");
         server.host.write(&format!("{}/{folder}/{name}", S3Server::FOLDER), "theirs");
     }
+    server.reread();
     assert!(back_up(&node1) && back_up(&node1));
     let mut kept: Vec<String> = scheduled(&lab).into_iter().map(|(name, _)| name).collect();
     kept.retain(|name| name.contains(installation));
@@ -148,6 +149,7 @@ fn a_policy_fills_and_prunes_a_bucket_that_outlives_the_hosts() {
     assert!(listed(&lab, "").iter().any(|backup| backup["locations"] == json!([in_s3])));
     assert_eq!(lab.run(&format!("backup verify {name} --json")).succeeds().json()["sha256"], digest);
     server.host.sh(&format!("truncate -s -100 {}/{key}", S3Server::FOLDER));
+    server.reread();
     lab.run(&format!("backup verify {in_s3}")).exits(1).says("is truncated");
     lab.run("backup verify s3://backups/nothing.db").exits(1).says("no such object");
 }

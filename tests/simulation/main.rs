@@ -84,7 +84,7 @@ impl Story {
         let mut facts: Facts = self.world.facts(&spec);
         let request = Request {
             allow_downtime: self.sabotage == Sabotage::NoQuorumGuard,
-            new_cluster: self.sabotage == Sabotage::NoMemory,
+            new_cluster: request.new_cluster || self.sabotage == Sabotage::NoMemory,
             ..request.clone()
         };
         facts.hosts.values_mut().for_each(|host| host.network.hostname = "simulated".into());

@@ -86,7 +86,7 @@ impl S3Server {
         host.start_unit(
             Self::UNIT,
             &format!(
-                "{ON_HOST}/tools/rclone/bin/rclone serve s3 /srv/s3 --addr {address} --dir-cache-time 0s \
+                "{ON_HOST}/tools/rclone/bin/rclone serve s3 /srv/s3 --addr {address} --dir-cache-time 1h \
                  --auth-key {},{}",
                 Self::ACCESS_KEY_ID,
                 Self::SECRET_ACCESS_KEY
@@ -94,6 +94,11 @@ impl S3Server {
         );
         wait_until("the S3 server listens", || host.sh("ss -Hltn").contains(&address));
         Self { host: host.clone(), endpoint: format!("http://{address}") }
+    }
+
+    /// Has the server see files that were changed behind its back. Without its cache, it can deadlock.
+    pub fn reread(&self) {
+        self.host.sh(&format!("systemctl kill --signal HUP {}", Self::UNIT));
     }
 
     /// The keys of the bucket's objects, sorted.
