@@ -14,7 +14,9 @@ impl Story {
     }
 
     fn succeed(&mut self, playbook: &str, request: &Request) {
+        // These stories ask for second clusters, each with a CA of its own.
         self.checker = Checker::default();
+        self.checker.rotations = 1;
         self.run(playbook, request, false).unwrap().unwrap();
     }
 
