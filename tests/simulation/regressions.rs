@@ -3,7 +3,7 @@
 use etcdform::host::record::{Operation, Record};
 use etcdform::plan::{Reason, Request};
 
-use crate::checker::Checker;
+use crate::world::Extent;
 use crate::{Sabotage, Story};
 
 impl Story {
@@ -13,11 +13,11 @@ impl Story {
         story
     }
 
+    /// Without the checker, since a story here may ask for a second cluster.
     fn succeed(&mut self, playbook: &str, request: &Request) {
-        // These stories ask for second clusters, each with a CA of its own.
-        self.checker = Checker::default();
-        self.checker.rotations = 1;
-        self.run(playbook, request, false).unwrap().unwrap();
+        for change in self.plan(playbook, request).unwrap().changes() {
+            self.world.apply(change, Extent::Whole).unwrap();
+        }
     }
 
     fn record(&mut self, host: &str) -> &mut Record {
