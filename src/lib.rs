@@ -12,6 +12,8 @@ pub mod doctor;
 pub mod engine;
 pub mod etcd;
 pub mod facts;
+#[cfg(test)]
+mod fuzz;
 pub mod host;
 pub mod inventory;
 pub mod pki;

@@ -1,5 +1,6 @@
 //! etcd's API, over any byte stream.
 
+pub mod bolt;
 mod client;
 mod id;
 mod snapshot;

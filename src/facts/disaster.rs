@@ -1,15 +1,18 @@
 //! The facts that only a restore or a recovery needs, which cost too much to gather for every command.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
 
 use super::{Fleet, HOST_DEADLINE};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::bolt::{self, Header};
 use crate::etcd::{Id, Peer};
 use crate::host::paths::Storage;
 use crate::host::quote::shell;
-use crate::host::roster::{self, Meta, Page};
+use crate::host::roster;
 use crate::host::wal::{self, Mark};
 use crate::units::Timestamp;
 
@@ -84,32 +87,18 @@ impl Files<'_> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
     }
 
-    async fn bytes_at(&self, offset: u64) -> Result<Vec<u8>, String> {
-        let (file, length) = (&self.database, roster::HEAD_BYTES);
-        self.run(&format!("dd if={file} iflag=nofollow,skip_bytes skip={offset} bs={length} count=1 status=none")).await
+    async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
+        let (file, start, length) = (&self.database, range.start, range.end - range.start);
+        let script = format!("dd if={file} iflag=nofollow,skip_bytes skip={start} bs={length} count=1 status=none");
+        self.run(&script).await.map_err(Diagnostic::new)
     }
 
     async fn roster(&self) -> Result<Vec<Peer>, String> {
-        let meta = roster::meta(&self.bytes_at(0).await?).ok_or(DAMAGED)?;
-        let buckets = self.entries(meta, Page::Branch(vec![meta.root])).await?;
-        let members = buckets.iter().find(|(name, _)| name == b"members").and_then(|(_, value)| roster::bucket(value));
-        let members = self.entries(meta, members.ok_or(DAMAGED)?).await?;
-        Ok(members.iter().map(|(_, value)| roster::peer(value)).collect::<Option<_>>().ok_or(DAMAGED)?)
-    }
-
-    /// Everything in a small bucket.
-    async fn entries(&self, meta: Meta, top: Page) -> Result<Vec<(Vec<u8>, Vec<u8>)>, String> {
-        const MOST_PAGES: usize = 32;
-        let (mut entries, mut waiting, mut page) = (Vec::new(), Vec::new(), top);
-        for _ in 0..MOST_PAGES {
-            match page {
-                Page::Branch(below) => waiting.extend(below),
-                Page::Leaf(found) => entries.extend(found),
-            }
-            let Some(next) = waiting.pop() else { return Ok(entries) };
-            page = roster::page(&self.bytes_at(next.saturating_mul(meta.page_size)).await?).ok_or(DAMAGED)?;
-        }
-        Err(DAMAGED.into())
+        let head = self.part(0..Header::BYTES_OF_BOTH).await.map_err(|problem| problem.message)?;
+        let header = Header::newer(&head).ok_or(DAMAGED)?;
+        let stored = bolt::values(&header, &|range| Box::pin(self.part(range)), b"members").await;
+        let stored = stored.map_err(|problem| problem.message)?.ok_or(DAMAGED)?;
+        Ok(stored.iter().map(|value| roster::peer(value)).collect::<Option<_>>().ok_or(DAMAGED)?)
     }
 
     /// Each log file opens with the state so far, so the last one is enough.
@@ -162,5 +151,6 @@ mod tests {
         assert_eq!(reach(&log[..]).await, Some((6, 7)));
         assert_eq!(reach(&log[..75]).await, Some((5, 7)));
         assert_eq!(reach(&log[..20]).await, None);
+        crate::fuzz::bytes(&[&log], |log| futures::executor::block_on(reach(log)).is_some());
     }
 }

@@ -232,4 +232,9 @@ mod tests {
     fn a_reply_cut_anywhere_is_an_error() {
         assert!((0..REPLY.len()).all(|length| read(&REPLY.as_bytes()[..length], 0..=0).is_err()));
     }
+
+    #[test]
+    fn fuzzed_replies() {
+        crate::fuzz::bytes(&[REPLY.as_bytes()], |reply| read(reply, 0..=1).is_ok());
+    }
 }

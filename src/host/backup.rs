@@ -185,4 +185,9 @@ mod tests {
         let expected = [2, 4, 5].map(own).into_iter().chain(others);
         assert_eq!(left.collect::<std::collections::BTreeSet<_>>(), expected.collect());
     }
+
+    #[test]
+    fn fuzzed_names() {
+        crate::fuzz::text(&["etcd_0badc0de_20260131T080000Z_r42_manual.db"], |name| Label::parse(name).is_some());
+    }
 }

@@ -52,4 +52,13 @@ mod tests {
     fn urls_give_their_host_and_port() {
         assert_eq!(addresses("https://[::1]:2379,junk,http://a:1/"), [("::1".into(), 2379), ("a".into(), 1)]);
     }
+
+    #[test]
+    fn fuzzed_files_and_values() {
+        crate::fuzz::text(&["# A=1\nB='x y'\nA=\"https://[::1]:2379,http://a:1\"\n"], |text| {
+            let line = text.replace(char::is_control, "");
+            assert_eq!(parse(&format!("A={}\n", crate::host::quote::env_value(&line)))["A"], line);
+            parse(text).get("A").is_some_and(|urls| addresses(urls).len() == 2)
+        });
+    }
 }

@@ -240,6 +240,10 @@ mod tests {
             "operation": {"command": "rotate-ca", "to": "bb", "chain": "", "stage": "awaiting-trust"}});
         let written = Record::parse(&stored.to_string()).unwrap().to_json();
         assert_eq!(serde_json::from_str::<serde_json::Value>(&written).unwrap(), stored);
+        crate::fuzz::text(&[&written], |text| {
+            let read = Record::parse(text).map(|record| record.to_json());
+            read.inspect(|json| assert_eq!(Record::parse(json).unwrap().to_json(), *json)).is_ok()
+        });
     }
 
     #[test]

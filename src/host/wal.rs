@@ -91,5 +91,6 @@ mod tests {
         assert_eq!(owner(&head), Some(Owner { member: Id(300), cluster: Id(9) }));
         assert!((0..35).all(|length| owner(&head[..length]).is_none()));
         assert_eq!(owner(&[0; HEAD_BYTES]), None);
+        crate::fuzz::bytes(&[&head], |head| owner(head).is_some());
     }
 }

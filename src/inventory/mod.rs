@@ -4,6 +4,8 @@
 //! are used, and `resolve` checks and types them.
 
 mod catalog;
+#[cfg(test)]
+mod fuzz;
 mod groups;
 mod jinja;
 mod limits;

@@ -120,4 +120,10 @@ mod tests {
         }
         Library::default().templates().unwrap();
     }
+
+    #[test]
+    fn fuzzed_playbooks() {
+        let samples = [PLAYBOOKS[0].1, include_str!("../../docs/examples/site.yml")];
+        crate::fuzz::text(&samples, |text| Playbook::parse(text, Path::new("site.yml")).is_ok());
+    }
 }

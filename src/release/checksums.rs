@@ -130,6 +130,7 @@ mod tests {
         let text = format!("\u{feff}{sum}  a b\r\n# note\n{sum} *c\n\nSHA256 (d) = {sum}\nabc  short\n");
         let expected = ["a b", "c", "d"].map(|name| (name, "ab".repeat(32)));
         assert_eq!(parse_sums(&text).collect::<Vec<_>>(), expected);
+        crate::fuzz::text(&[&text], |text| parse_sums(text).count() == 3);
     }
 
     #[test]

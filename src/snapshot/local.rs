@@ -7,8 +7,8 @@ use tempfile::TempPath;
 use tokio::io::AsyncWriteExt;
 
 use super::Located;
-use super::bolt::Header;
 use crate::diagnostic::Diagnostic;
+use crate::etcd::bolt::Header;
 
 /// Refuses a place where saving would fail, or would replace anything but an earlier snapshot.
 pub fn check_destination(path: &Path) -> Result<(), Diagnostic> {

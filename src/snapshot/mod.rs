@@ -2,7 +2,6 @@
 //!
 //! Nothing here writes to a host or a bucket.
 
-mod bolt;
 mod catalog;
 mod local;
 mod read;

@@ -4,9 +4,9 @@ use aws_lc_rs::digest::{Context, SHA256};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Located;
-use super::bolt::{self, Header};
 use super::read::Reach;
 use crate::diagnostic::Diagnostic;
+use crate::etcd::bolt::{self, Header};
 use crate::facts::Fleet;
 use crate::spec::Spec;
 

@@ -101,4 +101,11 @@ mod tests {
             assert!(parse(line).unwrap_err().to_string().contains(named), "{line}");
         }
     }
+
+    #[test]
+    fn fuzzed_arguments() {
+        crate::fuzz::text(&[r#"-C -qp2222 -oUser=ops -o 'IdentityFile "a b"' -J me@[::1]:22 -i key -l ops"#], |line| {
+            shlex::split(line).is_some_and(|words| Arguments::parse(&words).is_ok())
+        });
+    }
 }

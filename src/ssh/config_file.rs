@@ -136,4 +136,11 @@ mod tests {
             assert!(read_config(folder.path(), text, "cp1").unwrap_err().to_string().contains(said), "{text}");
         }
     }
+
+    #[test]
+    fn fuzzed_configurations() {
+        let folder = tempfile::tempdir().unwrap();
+        let sample = "Host c?1 * !cp2\n Port = 2\nMatch all\n\tHostName \"x y\" # note\nProxyCommand nc %h 22";
+        crate::fuzz::text(&[sample], |text| read_config(folder.path(), text, "cp1").is_ok());
+    }
 }

@@ -338,4 +338,14 @@ mod tests {
         let host = HostKeys { revoked_file: Some(revoked.path().into()), ..host(known.path(), 22) };
         assert!(verdict(&host).contains("is revoked"));
     }
+
+    #[test]
+    fn fuzzed_files() {
+        let (file, key) = (tempfile::NamedTempFile::new().unwrap(), key(1).to_openssh().unwrap());
+        let sample = format!("@cert-authority *,!a {key}\n|1|c2FsdA==|aGFzaA== {key}\n[b]:22,cp?.example {key} note\n");
+        crate::fuzz::bytes(&[sample.as_bytes()], |text| {
+            std::fs::write(&file, text).unwrap();
+            verdict(&host(file.path(), 22)) == "trusted"
+        });
+    }
 }
