@@ -134,7 +134,9 @@ impl Worker<'_> {
             ClusterOp::Found { launch, founding, blank } => {
                 self.announce(alone, self.found(change, cluster, launch, founding, *blank)).await
             }
-            ClusterOp::Join { launch, blank } => self.announce(alone, self.join(change, cluster, launch, *blank)).await,
+            ClusterOp::Join { launch, blank, .. } => {
+                self.announce(alone, self.join(change, cluster, launch, *blank)).await
+            }
             ClusterOp::Version(op) => self.announce(alone, self.on_version(&change.host, cluster, op)).await,
             ClusterOp::Repair(repair) => self.repair(change, cluster, repair).await,
             ClusterOp::Restart(_) => self.roll(alone, 1, false).await.map_err(Failure::first),

@@ -130,8 +130,8 @@ pub struct Storage {
 
 impl Storage {
     pub fn of(member: &Member) -> Self {
-        let wal = member.settings.extra.get("ETCD_WAL_DIR").filter(|dir| dir.starts_with('/'));
-        Self { data_dir: member.data_dir.clone(), separate_wal: wal.map(|dir| dir.trim_end_matches('/').to_owned()) }
+        let wal = member.settings.extra.get("ETCD_WAL_DIR").cloned();
+        Self { data_dir: member.data_dir.clone(), separate_wal: wal }
     }
 
     pub fn member_dir(&self) -> String {

@@ -58,6 +58,8 @@ pub enum ClusterOp {
     Join {
         launch: Launch,
         blank: bool,
+        /// The host's member of a superseded cluster still runs, and is stopped for it.
+        displaces: bool,
     },
     Restart(Restart),
     Repair(Repair),
@@ -235,7 +237,8 @@ impl Change {
                 ClusterOp::Repair(repair) => repair.is_disruptive(),
                 ClusterOp::Version(op) => matches!(op, VersionOp::Lower(_)),
                 ClusterOp::Found { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
-                ClusterOp::Snapshot(_) | ClusterOp::Join { .. } | ClusterOp::CheckServed { .. } => false,
+                ClusterOp::Join { displaces, .. } => *displaces,
+                ClusterOp::Snapshot(_) | ClusterOp::CheckServed { .. } => false,
             },
             Op::Edit(edit) => matches!(edit, Edit::SetAside(_) | Edit::Purge(_) | Edit::Halt(_)),
             _ => false,

@@ -1,7 +1,7 @@
 //! `recover`.
 
 use crate::lab::{BOTH, ETCD, EVENTS, Lab, wait_until};
-use crate::restoring::sets_aside;
+use crate::member_support::copies_set_aside;
 
 #[test]
 #[ignore = "needs root and test hosts"]
@@ -28,7 +28,7 @@ fn one_survivor_keeps_its_writes_and_those_that_return_learn_of_their_removal() 
     lab.run("recover --yes --lost node2,node3").succeeds().says("node2, node3 must stay off");
     for (member, identity) in survivors.iter().zip(identities) {
         assert_eq!((member.get("/last").as_str(), member.list().len()), ("acknowledged", 1));
-        assert_eq!((member.status().cluster_id, sets_aside(member)), (identity, 1));
+        assert_eq!((member.status().cluster_id, copies_set_aside(member)), (identity, 1));
         member.put("/last", "recovered");
     }
 
@@ -39,7 +39,7 @@ fn one_survivor_keeps_its_writes_and_those_that_return_learn_of_their_removal() 
     }
     lab.converge("apply");
     for member in lab.all_members() {
-        assert_eq!((member.get("/last").as_str(), sets_aside(&member)), ("recovered", 1));
+        assert_eq!((member.get("/last").as_str(), copies_set_aside(&member)), ("recovered", 1));
     }
     lab.assert_healthy();
 }
@@ -67,8 +67,34 @@ fn the_newest_survivor_is_chosen_though_stopped_and_an_interrupted_recovery_grow
 
     lab.inventory.members(&[1, 2]);
     for member in lab.all_members() {
-        assert_eq!((member.get("/last").as_str(), sets_aside(&member)), ("newest", 1));
+        assert_eq!((member.get("/last").as_str(), copies_set_aside(&member)), ("newest", 1));
     }
     lab.assert_healthy();
     lab.run("plan --exit-code").succeeds();
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_log_on_a_disk_of_its_own_is_set_aside_restored_recovered_and_purged_with_its_data() {
+    let mut lab = Lab::new(3);
+    lab.inventory.set("etcd_extra_vars", serde_json::json!({"ETCD_WAL_DIR": "/srv/fast/wal"}));
+    lab.converge("apply");
+    let first = lab.host(1).member(ETCD);
+    let logs = |host: u8| lab.host(host).sh("ls -d /srv/fast/wal*").lines().count();
+    assert!(!first.host.exists("/var/lib/etcd/member/wal") && first.host.exists("/var/lib/etcd-events/member/wal"));
+    lab.run("plan -e '{\"etcd_extra_vars\": {}}'").exits(3).says("keeps its log in /srv/fast/wal");
+
+    first.put("/kept", "before");
+    lab.run("backup create --cluster etcd --out saved.db").succeeds();
+    first.put("/kept", "after");
+    lab.converge("restore saved.db");
+    lab.converge("member replace node3 --cluster etcd");
+    assert_eq!((lab.host(3).member(ETCD).get("/kept").as_str(), [1, 3].map(logs)), ("before", [2, 3]));
+
+    first.put("/kept", "last");
+    lab.power_off(&[2, 3]);
+    lab.perform("recover --lost node2,node3");
+    assert_eq!((first.get("/kept").as_str(), logs(1)), ("last", 3));
+    lab.run("reset --purge --yes").exits(1);
+    assert_eq!(first.host.sh("ls -A /srv/fast"), "");
 }

@@ -8,6 +8,7 @@ use crate::lab::assets::ON_HOST;
 use crate::lab::{
     ApiServer, BOTH, CERT_DIR, Cluster, ETCD, EVENTS, Lab, Member, S3Server, V3_4, V3_6, have, wait_until,
 };
+use crate::member_support::copies_set_aside;
 
 /// What `etcdctl snapshot save` writes, also put on the workstation under `name`.
 fn save(lab: &Lab, cluster: Cluster, name: &str) -> Vec<u8> {
@@ -16,11 +17,6 @@ fn save(lab: &Lab, cluster: Cluster, name: &str) -> Vec<u8> {
     let snapshot = fs::read(member.host.path("/root/plain.db")).unwrap();
     lab.write(name, &snapshot);
     snapshot
-}
-
-pub fn sets_aside(member: &Member) -> usize {
-    let folder = member.configured("ETCD_DATA_DIR").unwrap();
-    member.host.sh(&format!("find {folder} -path '*/set-aside-*/snap/db'")).lines().count()
 }
 
 #[test]
@@ -76,7 +72,7 @@ fn only_a_sound_snapshot_is_restored_and_revisions_pass_all_that_were_served() {
             assert_eq!(member.get("/kept"), "before");
             assert!(member.status().revision > before.revision);
             assert_ne!(member.status().cluster_id, before.cluster_id);
-            assert_eq!(sets_aside(&member), round + 1);
+            assert_eq!(copies_set_aside(&member), round + 1);
             assert_eq!(member.host.sh("find /var/lib/etcd ! -user etcd -o -name staging"), "");
         }
         first.try_etcdctl(&format!("get /kept --rev {}", before.revision)).exits(1).says("compacted");
@@ -116,7 +112,7 @@ fn an_interrupted_restore_keeps_apply_away_and_is_finished_by_running_it_again()
 
     lab.converge(RESTORE.trim_end_matches(" --yes"));
     for member in lab.members(EVENTS) {
-        assert_eq!((member.get("/kept").as_str(), sets_aside(&member)), ("before", 1));
+        assert_eq!((member.get("/kept").as_str(), copies_set_aside(&member)), ("before", 1));
     }
     lab.assert_healthy();
 }
@@ -138,9 +134,9 @@ fn an_old_majority_that_returns_is_an_emergency_and_blank_hosts_still_pass_its_r
     lab.boot(&[2, 3]);
     assert_eq!(lab.host(2).member(ETCD).get("/kept"), "after");
     lab.run("status").exits(4).says("EMERGENCY");
-    lab.converge("apply");
+    lab.converge("apply").says("its old member is stopped");
     for member in lab.members(ETCD) {
-        assert_eq!((member.get("/kept").as_str(), sets_aside(&member)), ("before", 1));
+        assert_eq!((member.get("/kept").as_str(), copies_set_aside(&member)), ("before", 1));
     }
     lab.assert_healthy();
 

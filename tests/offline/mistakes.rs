@@ -39,6 +39,15 @@ fn a_bad_value_is_refused_by_name() {
         ("etcd_extra_vars: {'A B': 1}", "environment variable"),
         ("etcd_extra_vars: {ETCD_NAME: x}", "etcd_member_name"),
         ("etcd_extra_vars: {ETCD_PEER_KEY_FILE: /k}", "TLS files"),
+        ("etcd_extra_vars: {ETCD_WAL_DIR: wal}", "absolute path"),
+        (
+            "etcd_extra_vars: {ETCD_WAL_DIR: /var/lib/etcd/wal}",
+            "`etcd_extra_vars.ETCD_WAL_DIR` is inside `etcd_data_dir`",
+        ),
+        (
+            "{etcd_events_cluster_enabled: on, etcd_extra_vars: {ETCD_WAL_DIR: /w/a}, etcd_events_extra_vars: {ETCD_WAL_DIR: /w/a}}",
+            "`etcd_events_extra_vars.ETCD_WAL_DIR` is inside",
+        ),
         ("etcd_resources: {memory_mx: 1G}", "did you mean `memory_max`?"),
         ("etcd_backup_policy: {schedule: hourly, max_backups: -1}", "max_backups` cannot be `-1`"),
         ("etcd_backup_policy: {schedule: '0 * * * *'}", "cron"),

@@ -202,7 +202,7 @@ impl World {
                 }
                 self.start(host, kind);
             }
-            ClusterOp::Join { launch, blank } => self.join(host, kind, id, launch, *blank, extent)?,
+            ClusterOp::Join { launch, blank, .. } => self.join(host, kind, id, launch, *blank, extent)?,
             ClusterOp::Restart(restart) => {
                 self.stop(host, kind);
                 if extent != Extent::Begun {

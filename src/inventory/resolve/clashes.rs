@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::cluster::{inherited_names, own_name};
 use super::reader::Scope;
+use super::settings::WAL_DIR;
 use super::values;
 use crate::diagnostic::Diagnostic;
 use crate::spec::{Cluster, Host, Kind, Member, https_url};
@@ -84,7 +85,11 @@ fn ports(scope: Scope, members: &[(&Kind, &Member)]) {
 /// A data folder belongs to the service user and may be moved aside, so nothing else may be in it.
 fn folders(scope: Scope, members: &[(&Kind, &Member)], host: &Host) {
     let layout = &host.layout;
-    let data: Vec<_> = members.iter().map(|(kind, member)| (own_name(kind, "data_dir"), &member.data_dir)).collect();
+    let logs = members.iter().filter_map(|(kind, member)| {
+        Some((format!("{}.{WAL_DIR}", own_name(kind, "extra_vars")), member.settings.extra.get(WAL_DIR)?))
+    });
+    let data = members.iter().map(|(kind, member)| (own_name(kind, "data_dir"), &member.data_dir));
+    let data: Vec<_> = data.chain(logs).collect();
     let others = [
         ("bin_dir", &layout.bin_dir),
         ("etcd_config_dir", &layout.config_dir),
@@ -95,8 +100,11 @@ fn folders(scope: Scope, members: &[(&Kind, &Member)], host: &Host) {
         let other_data = data.iter().enumerate().filter(|(other, (_, path))| *other > index || path != folder);
         let mut rest = other_data.map(|(_, (name, path))| (name.as_str(), *path)).chain(others);
         if let Some((inner, _)) = rest.find(|(_, path)| Path::new(path).starts_with(folder)) {
-            let error = Diagnostic::new(format!("`{inner}` is inside `{name}`")).at(scope.place(&[inner, name]));
-            scope.error(error.hint("give each cluster's data a folder that holds nothing else"));
+            let error = Diagnostic::new(format!("`{inner}` is inside `{name}`"));
+            let variables = [inner, name].map(|name| name.split('.').next().unwrap_or(name));
+            scope.error(
+                error.at(scope.place(&variables)).hint("give each cluster's data a folder that holds nothing else"),
+            );
         }
     }
 }

@@ -6,6 +6,7 @@ use super::values;
 use crate::diagnostic::Diagnostic;
 use crate::spec::{Settings, Tracing, https_url};
 
+pub const WAL_DIR: &str = "ETCD_WAL_DIR";
 const METRICS_LISTENERS: &str = "ETCD_LISTEN_METRICS_URLS";
 
 pub fn read(view: View) -> Settings {
@@ -39,12 +40,14 @@ pub fn read(view: View) -> Settings {
         extra: default.extra,
     };
     if let Some(extra) = view.inherited("extra_vars") {
+        let is_own = extra.name == own_name(view.kind, "extra_vars");
         for (name, field) in extra.entries() {
-            if name != METRICS_LISTENERS {
-                settings.extra.extend(extra_value(&name, &field).map(|value| (name, value)));
-            } else if extra.name == own_name(view.kind, "extra_vars") {
-                // As a setting of its own it is checked for clashes, and the other cluster does not inherit it.
-                settings.listen_metrics_urls = listeners(field);
+            match name.as_str() {
+                // Two clusters cannot share these.
+                METRICS_LISTENERS | WAL_DIR if !is_own => {}
+                METRICS_LISTENERS => settings.listen_metrics_urls = listeners(field),
+                WAL_DIR => settings.extra.extend(field.parse(values::own_folder).map(|folder| (name, folder))),
+                _ => settings.extra.extend(extra_value(&name, &field).map(|value| (name, value))),
             }
         }
     }
@@ -93,7 +96,7 @@ fn reserved(name: &str) -> Option<String> {
     let instead = |variable| Some(format!("set `{variable}` instead"));
     match name.strip_prefix("ETCD")? {
         "_NAME" => instead("etcd_member_name"),
-        "_DATA_DIR" | "_WAL_DIR" => instead("etcd_data_dir"),
+        "_DATA_DIR" => instead("etcd_data_dir"),
         "_ADVERTISE_CLIENT_URLS" => instead("etcd_client_url"),
         "_INITIAL_ADVERTISE_PEER_URLS" => instead("etcd_peer_url"),
         "_LISTEN_CLIENT_URLS" | "_LISTEN_PEER_URLS" => instead("etcd_address"),

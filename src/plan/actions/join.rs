@@ -3,7 +3,7 @@
 use super::{configure, ports, remove};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Life, Seat, View};
+use crate::plan::survey::{Disk, Life, Pulse, Seat, View};
 use crate::plan::{ClusterOp, Reason, Refusal};
 use crate::units::list;
 
@@ -66,12 +66,15 @@ fn add(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {
         if seat.peer.is_none() {
             require_room(&draft.current(view), host)?;
         }
-        let aside = if seat.disk == Disk::Superseded { "; its old data is set aside" } else { "" };
+        let displaces = seat.disk == Disk::Superseded && seat.pulse != Pulse::Down;
+        let aside = match seat.disk {
+            _ if displaces => "; its old member is stopped, and that data is set aside",
+            Disk::Superseded => "; its old data is set aside",
+            _ => "",
+        };
         let why = format!("as {}, with etcd {} at {}{aside}", seat.name, seat.version, seat.addresses.peer_url);
-        draft.queue(
-            cluster,
-            view.change(host, why, ClusterOp::Join { launch: seat.launch(), blank: seat.disk != Disk::Current }),
-        );
+        let join = ClusterOp::Join { launch: seat.launch(), blank: seat.disk != Disk::Current, displaces };
+        draft.queue(cluster, view.change(host, why, join));
         draft.update_seat(&seat, Seat::become_voter);
     }
     Ok(())

@@ -231,12 +231,15 @@ impl Seating<'_> {
             || seat.disk == Disk::Blank
                 && (seat.peer.is_some() || self.roster.is_empty() && self.memory.foundings.is_empty());
         if let Some(used) = used.filter(|used| *used != seat.storage() && in_use) {
-            let (was, wanted) = (used.wal_dir(), seat.storage().wal_dir());
+            let wanted = seat.storage();
+            let (what, variable, was, is) = match used.data_dir == wanted.data_dir {
+                false => ("data", format!("{prefix}data_dir"), used.data_dir, wanted.data_dir),
+                true => ("log", format!("ETCD_WAL_DIR in {prefix}extra_vars"), used.wal_dir(), wanted.wal_dir()),
+            };
             return refuse(
-                format!("{cluster} on {host} keeps its log in {was}, but the inventory puts it in {wanted}"),
+                format!("{cluster} on {host} keeps its {what} in {was}, but the inventory puts it in {is}"),
                 format!(
-                    "set {prefix}data_dir to {}; to move it, run `etcdform member stop {host}`, move the folder, apply, and start it",
-                    used.data_dir
+                    "put {variable} back as it was; to move the folder, run `etcdform member stop {host}`, move it, apply, and start the member"
                 ),
             );
         }
