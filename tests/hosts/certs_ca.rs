@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::certs_support::*;
 use crate::kubespray_fixture::{API_SERVER_MANIFEST, CALICO_DIR, SYSTEM_TRUST, kubespray_cluster};
-use crate::lab::{ApiServer, CERT_DIR, EVENTS, Lab, have, wait_until};
+use crate::lab::{ApiServer, CERT_DIR, EVENTS, Host, Lab, have, wait_until};
 
 const ROTATE: &str = "certs rotate --ca --yes";
 const GO_ON: &str = "certs rotate --ca --yes --clients-reloaded";
@@ -33,7 +33,7 @@ fn rotate_with_a_kill(lab: &Lab, changes: usize) {
     (0..changes).for_each(|_| drop(run.wait_for_line("^node.* done$")));
     run.signal("KILL");
     let killed = run.finish();
-    wait_for_locks(lab);
+    lab.hosts().iter().for_each(Host::wait_for_lock);
     lab.assert_healthy();
     assert_permissions(lab, "readers");
     secrets.extend(key_fragments(lab));

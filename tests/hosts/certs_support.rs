@@ -7,7 +7,7 @@ use std::process::Command;
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair};
 use time::{Duration, OffsetDateTime};
 
-use crate::lab::{CERT_DIR, Host, Lab, Member, Outcome, wait_until};
+use crate::lab::{CERT_DIR, Host, Lab, Member, Outcome};
 
 /// Three members, and a fourth host that is only a client.
 pub fn with_a_client_host() -> Lab {
@@ -135,14 +135,6 @@ pub fn key_fragments(lab: &Lab) -> Vec<String> {
 pub fn assert_tells_none(outcome: &Outcome, secrets: &[String]) {
     for secret in secrets {
         assert!(!outcome.mentions(secret), "a secret is in the output of {outcome}");
-    }
-}
-
-/// Waits until the commands of a killed run have ended on the members.
-pub fn wait_for_locks(lab: &Lab) {
-    for host in lab.inventory.hosts_in("etcd").iter().map(|&number| lab.host(number)) {
-        let free = "flock -n /run/etcdform/lock true && flock -n /run/etcdform/busy true";
-        wait_until("the lock is free", || host.try_sh(free).ok());
     }
 }
 

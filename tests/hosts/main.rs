@@ -14,6 +14,7 @@ mod defragmenting;
 mod doctor;
 mod downloads;
 mod endpoints;
+mod faults;
 mod founding;
 mod growing;
 mod harness;

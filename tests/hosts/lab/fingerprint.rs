@@ -20,7 +20,7 @@ impl Fingerprint {
         let mut print = Self::default();
         for host in hosts {
             // The overlay's upper layer holds exactly what differs from the image.
-            print.add_folder(host, &host.folder().join("upper"), "", "");
+            print.add_folder(host, &host.folder().join("store/upper"), "", "");
             let Some(init) = host.init() else { continue };
             print.add_folder(host, Path::new(&format!("/proc/{init}/root/run")), "/run", "etcd");
             for member in BOTH.map(|cluster| host.member(cluster)) {

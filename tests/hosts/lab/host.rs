@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::outcome::Outcome;
 use super::site::Site;
+use super::wait::wait_until;
 
 #[derive(Clone)]
 pub struct Host {
@@ -27,18 +28,18 @@ impl Host {
         self.site.dir.join(&self.name)
     }
 
-    fn power(&self, verb: &str) {
+    fn control(&self, verb: &str) {
         Outcome::of(&mut self.site.script(verb, &[self.number])).succeeds();
     }
 
     /// Pulls the plug. The disk, addresses and firewall rules stay.
     pub fn power_off(&self) {
-        self.power("cut");
+        self.control("cut");
     }
 
     /// Returns once SSH logins work.
     pub fn boot(&self) {
-        self.power("boot");
+        self.control("boot");
     }
 
     pub fn reboot(&self) {
@@ -48,8 +49,17 @@ impl Host {
 
     /// Boots it from a blank Debian 12 disk, with the same address and SSH host key.
     pub fn reimage(&self) {
-        self.power("wipe");
+        self.control("wipe");
         self.boot();
+    }
+
+    /// From now on every write that needs room fails. Needs `Lab::with_disks_in_memory`.
+    pub fn fill_disk(&self) {
+        self.control("fill");
+    }
+
+    pub fn free_disk(&self) {
+        self.control("free");
     }
 
     pub fn is_on(&self) -> bool {
@@ -108,6 +118,13 @@ impl Host {
     #[track_caller]
     pub fn start_unit(&self, unit: &str, command: &str) {
         self.sh(&format!("systemd-run --quiet --collect --unit {unit} {command}"));
+    }
+
+    /// Returns once no run holds etcdform's lock, and no command of a killed run is left.
+    #[track_caller]
+    pub fn wait_for_lock(&self) {
+        let unlocked = "cd /run/etcdform || exit 0; flock --nonblock lock flock --nonblock busy true";
+        wait_until(&format!("{} is unlocked", self.name), || self.try_sh(unlocked).ok());
     }
 
     /// Adds the address of the lab's network that ends in `last`. Hosts' own addresses end in 11 and up.

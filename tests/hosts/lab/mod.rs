@@ -45,7 +45,18 @@ impl Lab {
     }
 
     pub fn with_image(hosts: u8, image: &str) -> Self {
-        let site = Arc::new(Site::allocate());
+        Self::at(Site::allocate(), hosts, image)
+    }
+
+    /// Like `new`, with disks that `Host::fill_disk` can fill.
+    pub fn with_disks_in_memory(hosts: u8) -> Self {
+        let mut site = Site::allocate();
+        site.disks_in_memory = true;
+        Self::at(site, hosts, "debian12")
+    }
+
+    fn at(site: Site, hosts: u8, image: &str) -> Self {
+        let site = Arc::new(site);
         let mut lab = Self { inventory: Inventory::new(&site), site, hosts: Vec::new() };
         let numbers = lab.boot_more(hosts, image);
         lab.inventory.members(&numbers);

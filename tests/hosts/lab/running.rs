@@ -56,7 +56,7 @@ impl Running {
 
     /// `None` once stderr is closed.
     #[track_caller]
-    fn next_line(&mut self) -> Option<String> {
+    pub fn next_line(&mut self) -> Option<String> {
         match self.lines.recv_timeout(self.deadline.saturating_duration_since(Instant::now())) {
             Ok(line) => {
                 self.stderr += &format!("{line}\n");
@@ -84,6 +84,14 @@ impl Running {
         Outcome::of(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.pid())])).succeeds();
     }
 
+    /// Returns when the run ends, or the time is up.
+    pub fn allow(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        while Instant::now() < end && self.child.try_wait().unwrap().is_none() {
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+
     #[track_caller]
     pub fn kill_at_line(mut self, pattern: &str) -> Outcome {
         self.wait_for_line(pattern);
@@ -102,10 +110,7 @@ impl Running {
         self.child.kill().unwrap();
         let outcome = self.outcome();
         assert!(outcome.code.is_none(), "too late to kill {outcome}");
-        for host in self.hosts.iter().filter(|host| host.is_on()) {
-            let unlocked = "cd /run/etcdform || exit 0; flock --nonblock lock flock --nonblock busy true";
-            wait_until(&format!("{} is unlocked", host.name), || host.try_sh(unlocked).ok());
-        }
+        self.hosts.iter().filter(|host| host.is_on()).for_each(Host::wait_for_lock);
         outcome
     }
 

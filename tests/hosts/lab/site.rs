@@ -16,6 +16,7 @@ const NUMBERS: RangeInclusive<u8> = 10..=250;
 pub(super) struct Site {
     pub number: u8,
     pub dir: PathBuf,
+    pub disks_in_memory: bool,
     /// The kernel releases it when the process dies, which is how a stale lab is told from a live one.
     _claim: File,
 }
@@ -37,7 +38,7 @@ impl Site {
             .and_then(|()| File::create(dir.with_extension("lock")))
             .expect("host tests need root: run them with scripts/test");
         claim.try_lock().ok()?;
-        Some(Self { number, dir, _claim: claim })
+        Some(Self { number, dir, disks_in_memory: false, _claim: claim })
     }
 
     pub fn address(&self, last: u8) -> Ipv4Addr {
@@ -47,6 +48,7 @@ impl Site {
     pub fn script(&self, verb: &str, hosts: &[u8]) -> Command {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/hosts"));
         command.arg(self.number.to_string()).arg(verb).args(hosts.iter().map(u8::to_string));
+        command.env("DISK", if self.disks_in_memory { "memory" } else { "" });
         command
     }
 

@@ -1,0 +1,41 @@
+//! What can go wrong during a run, and how it is put right.
+
+use crate::lab::{Host, Lab, Running};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Kill,
+    LinkCut,
+    PowerCut,
+    Partition,
+    FullDisk,
+}
+
+impl Fault {
+    pub const ALL: [Self; 5] = [Self::Kill, Self::LinkCut, Self::PowerCut, Self::Partition, Self::FullDisk];
+
+    /// The run is frozen meanwhile, so that the fault meets it at the step that it has reached.
+    pub fn strike(self, lab: &Lab, victim: &Host, run: &Running) {
+        run.signal("STOP");
+        match self {
+            Self::Kill => return run.signal("KILL"),
+            Self::LinkCut => {
+                victim.sh("ss -tK state established sport = :22");
+                victim.firewall("tcp dport 22 reject with tcp reset");
+            }
+            Self::PowerCut => victim.power_off(),
+            Self::Partition => lab.partition(&[victim.number]),
+            Self::FullDisk => victim.fill_disk(),
+        }
+        run.signal("CONT");
+    }
+
+    pub fn mend(self, lab: &Lab, victim: &Host) {
+        match self {
+            Self::Kill => {}
+            Self::LinkCut | Self::Partition => lab.heal(),
+            Self::PowerCut => victim.boot(),
+            Self::FullDisk => victim.free_disk(),
+        }
+    }
+}
