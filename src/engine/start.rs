@@ -9,8 +9,8 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::Status;
 use crate::facts::{Report, Sighting};
 use crate::host::record::Founding;
-use crate::host::script;
 use crate::host::service::{self, Bootstrap, State};
+use crate::host::{journal, script};
 use crate::plan::{Change, ClusterRef, Launch};
 
 impl Worker<'_> {
@@ -127,9 +127,8 @@ impl Worker<'_> {
     }
 
     pub(super) async fn with_journal(&self, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
-        let journal =
-            self.fleet().run(host, &service::journal(cluster.kind), SCRIPT_DEADLINE).await.unwrap_or_default();
-        let lines = service::telling_lines(&String::from_utf8_lossy(&journal));
+        let journal = self.fleet().run(host, &journal::query(cluster.kind), SCRIPT_DEADLINE).await.unwrap_or_default();
+        let lines = journal::telling_lines(&String::from_utf8_lossy(&journal));
         let failure = if lines.is_empty() {
             failure
         } else {

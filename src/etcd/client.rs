@@ -8,7 +8,7 @@ use etcd_client::{
     MemberAddOptions,
 };
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
 use super::snapshot::SnapshotParts;
@@ -16,7 +16,7 @@ use super::{Id, KeyHash, Peer, Status, Tls};
 use crate::secret::Secret;
 use crate::version::Version;
 
-const DEADLINE: Duration = Duration::from_secs(5);
+pub(super) const DEADLINE: Duration = Duration::from_secs(5);
 /// A change of membership or leader can take an election.
 const CHANGE_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -37,7 +37,7 @@ impl Error {
         matches!(self, Self::Rejected(text) if text == message)
     }
 
-    fn transport(error: &dyn std::error::Error) -> Self {
+    pub(super) fn transport(error: &dyn std::error::Error) -> Self {
         let cause = std::iter::successors(Some(error), |error| error.source()).last();
         Self::Unavailable(cause.unwrap_or(error).to_string())
     }
@@ -220,34 +220,4 @@ fn peer(member: &etcd_client::Member) -> Peer {
         client_urls: member.client_urls().to_vec(),
         is_learner: member.is_learner(),
     }
-}
-
-/// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
-pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<Version, Error> {
-    let body = serde_json::from_str::<serde_json::Value>(&get(stream, tls, "/version").await?).ok();
-    body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
-        .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
-}
-
-/// Fails while the v2 API is off.
-pub async fn has_v2_keys<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<bool, Error> {
-    let body = get(stream, tls, "/v2/keys/").await?;
-    let listing = body.strip_prefix(r#"{"action":"get""#).ok_or(Error::Unavailable("no v2 listing".into()))?;
-    Ok(listing.contains(r#""nodes":[{"#))
-}
-
-/// The beginning of the body of a plain HTTP reply.
-async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
-    let exchange = async {
-        let mut stream = tls.connect(stream, "http/1.1").await?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
-        stream.flush().await?;
-        let mut reply = Vec::new();
-        // A close without TLS's own farewell is an error here, yet the reply is whole.
-        let ended = stream.take(4096).read_to_end(&mut reply).await;
-        if reply.is_empty() { ended.map(|_| reply) } else { Ok(reply) }
-    };
-    let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
-    let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
-    Ok(reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned()).unwrap_or_default())
 }

@@ -2,13 +2,15 @@
 
 pub mod bolt;
 mod client;
+mod http;
 mod id;
 mod snapshot;
 mod tls;
 
 use serde::Serialize;
 
-pub use client::{Client, Error, cluster_version, has_v2_keys};
+pub use client::{Client, Error};
+pub use http::{cluster_version, has_v2_keys};
 pub use id::Id;
 pub use tls::Tls;
 

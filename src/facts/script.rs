@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::host::backup_job::Job;
+use crate::host::backup_job::{self, Job};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::quote::{shell, shell_words};
 use crate::host::wal;
@@ -28,7 +28,8 @@ read -r name </proc/sys/kernel/hostname; echo "$name"
 echo "${SSH_CONNECTION:-}"
 if [ -d /run/systemd/system ]; then echo systemd; fi
 section tools
-for tool in gzip rclone systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
+for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
+(PATH=$job_path; command -v rclone >/dev/null && echo rclone)
 section addresses
 # Route look-ups: nothing is sent.
 if command -v ip >/dev/null; then
@@ -57,7 +58,7 @@ const SERVICE: &str = r#"service() {
 pub(super) fn write(spec: &Spec, host: &Host, wishes: &Wishes) -> String {
     let layout = &host.layout;
     let storage: Vec<(&Kind, Storage)> = KINDS.iter().map(|kind| (kind, storage(spec, host, kind))).collect();
-    let mut script = format!("{SYSTEM}{SERVICE}");
+    let mut script = format!("job_path={}\n{SYSTEM}{SERVICE}", backup_job::PATH);
     for (kind, storage) in &storage {
         let (log, started) = (shell(&storage.wal_dir()), kind.started_file());
         script += &format!("service {} {log} {started} {}\n", kind.name, wal::HEAD_BYTES);

@@ -7,6 +7,8 @@ use crate::units::Timestamp;
 
 /// How long one run may take, waiting for its turn included.
 pub const DEADLINE_SECONDS: i64 = 3600;
+/// Where the job looks for programs. Flatcar keeps the site's own in `/opt/bin`.
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {

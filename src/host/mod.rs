@@ -6,6 +6,7 @@ pub mod backup;
 pub mod backup_job;
 pub mod edit;
 pub mod env_file;
+pub mod journal;
 pub mod paths;
 pub mod quote;
 pub mod rebuild;

@@ -3,6 +3,7 @@
 //! The new data is made inside the data folder, which may be a mount point. The service user owns that folder,
 //! so the work is done as that user.
 
+use super::env_file::Environment;
 use super::paths::Storage;
 use super::quote::{shell, shell_words};
 use super::record::Founding;
@@ -18,8 +19,14 @@ pub struct Staging {
     /// The path of the etcd program.
     pub etcd: String,
     pub quota_backend_bytes: u64,
-    /// `ETCD_UNSUPPORTED_ARCH`, without which 3.4 does not start on some processors.
-    pub unsupported_arch: Option<String>,
+    /// From [`vital_settings`].
+    pub settings: Environment,
+}
+
+/// Those of a member's settings without which etcd may refuse to start on its data.
+pub fn vital_settings(mut all: Environment) -> Environment {
+    all.retain(|name, _| ["ETCD_UNSUPPORTED_ARCH", "ETCD_V2_DEPRECATION"].contains(&name.as_str()));
+    all
 }
 
 /// How a snapshot becomes one member's data.
@@ -51,9 +58,10 @@ impl Staging {
         shell(&format!("{}/{name}", self.storage.staging_dir()))
     }
 
+    /// `chroot` is in coreutils, whereas some systems lack `setpriv`.
     fn as_user(&self, script: &str) -> String {
         format!(
-            "cd /; setpriv --reuid \"$(id -u {0})\" --regid \"$(id -g {0})\" --clear-groups sh -ec {1}\n",
+            "gid=$(id -g {0}); chroot --userspec=\"$(id -u {0}):$gid\" --groups=\"$gid\" / sh -ec {1}\n",
             shell(&self.user),
             shell(&format!("umask 077\n{script}"))
         )
@@ -158,12 +166,12 @@ set -- --bump-revision "$bump" --mark-compacted
 
     /// Runs etcd on staged data, cut off from every network, until it has applied its whole log.
     fn run_alone(&self, flags: &str) -> String {
-        let arch = self.unsupported_arch.as_ref().map(|arch| shell(&format!("--setenv=ETCD_UNSUPPORTED_ARCH={arch}")));
+        let settings = shell_words(self.settings.iter().map(|(name, value)| format!("--setenv={name}={value}")));
         // The member's own quota, or replaying the log would turn away writes that were acknowledged.
         format!(
             r#"since=$(date +%s)
 if systemd-run --quiet --collect --unit {unit} -p Type=notify -p PrivateNetwork=yes -p UMask=0077 -p TimeoutStartSec=1200 \
-  --uid {user} {arch} {etcd} {flags} --quota-backend-bytes {quota} --heartbeat-interval 20 --election-timeout 200 2>/dev/null &&
+  --uid {user} {settings} {etcd} {flags} --quota-backend-bytes {quota} --heartbeat-interval 20 --election-timeout 200 2>/dev/null &&
   systemctl -q is-active {unit}
 then systemctl stop {unit}
 else
@@ -173,7 +181,6 @@ fi
 "#,
             unit = self.unit(),
             user = shell(&self.user),
-            arch = arch.unwrap_or_default(),
             etcd = shell(&self.etcd),
             flags = flags.replace('$', "$$"),
             quota = self.quota_backend_bytes,

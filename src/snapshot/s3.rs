@@ -33,6 +33,11 @@ pub struct Bucket {
 impl Bucket {
     /// The keys are always given, so the client never asks a cloud's metadata service for any.
     pub fn new(settings: &S3, proxy: &Proxy) -> Result<Self, Diagnostic> {
+        Self::with_token(settings, None, proxy)
+    }
+
+    /// `token` goes with temporary keys.
+    fn with_token(settings: &S3, token: Option<String>, proxy: &Proxy) -> Result<Self, Diagnostic> {
         let is_plain = settings.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
         // A deadline for the whole request would cut a large download short.
         let mut options = ClientOptions::new()
@@ -59,11 +64,13 @@ impl Bucket {
         if let Some(region) = &settings.region {
             builder = builder.with_region(region);
         }
+        if let Some(token) = &token {
+            builder = builder.with_token(token);
+        }
         // These go into a header, where the client would panic on anything else.
-        let mut in_header =
-            settings.access_key_id.expose().chars().chain(settings.region.iter().flat_map(|r| r.chars()));
-        if !in_header.all(|c| c.is_ascii_graphic()) {
-            return Err(Diagnostic::new("the S3 access key ID or region holds a space or a character outside ASCII"));
+        let in_header = [Some(settings.access_key_id.expose()), settings.region.as_deref(), token.as_deref()];
+        if !in_header.into_iter().flatten().flat_map(str::chars).all(|c| c.is_ascii_graphic()) {
+            return Err(Diagnostic::new("the S3 key ID, token or region holds a space or a character outside ASCII"));
         }
         let unusable = |error| Diagnostic::new(format!("cannot use the bucket {}: {error}", settings.bucket));
         Ok(Self { name: settings.bucket.clone(), store: builder.build().map_err(unusable)? })
@@ -77,7 +84,7 @@ impl Bucket {
             .min_by_key(|(cluster, settings)| !key.starts_with(&format!("{}/", folder(settings, &spec.site, cluster))));
         match closest {
             Some((_, settings)) => Self::new(settings, &spec.proxy),
-            None => Self::new(&from_environment(bucket)?, &spec.proxy),
+            None => Self::with_token(&from_environment(bucket)?, variable("AWS_SESSION_TOKEN"), &spec.proxy),
         }
     }
 
@@ -140,8 +147,11 @@ fn cause(error: &object_store::Error) -> String {
     format!("{status}{}", code.unwrap_or_default()).trim_end_matches([':', ' ']).to_owned()
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 fn from_environment(bucket: &str) -> Result<S3, Diagnostic> {
-    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
     let (Some(id), Some(key)) = (variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY")) else {
         return Err(Diagnostic::new(format!("there are no keys for the bucket {bucket}")).hint(
             "name it in etcd_backup_policy, or set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, outside AWS, AWS_ENDPOINT_URL",

@@ -1,6 +1,6 @@
 //! `apply` on blank hosts, and what it leaves there.
 
-use crate::lab::{BOTH, CERT_DIR, Cluster, ETCD, EVENTS, Host, Lab, have};
+use crate::lab::{BOTH, CERT_DIR, Cluster, ETCD, EVENTS, Host, Lab, have, wait_until};
 
 /// Three members, and `node4` as a control-plane host.
 fn lab_with_client() -> Lab {
@@ -230,4 +230,17 @@ fn events_are_turned_on_later_without_restarting_etcd() {
     lab.converge("apply");
     lab.assert_healthy();
     assert_eq!(lab.pids()[..3], pids);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_member_that_dies_of_a_stopped_journal_is_started_again() {
+    let lab = Lab::founded(1);
+    let member = lab.host(1).member(ETCD);
+    let before = member.pid();
+    member.host.sh("systemctl stop 'systemd-journald*'; systemctl start systemd-journald");
+    // It logs a defragmentation.
+    member.try_etcdctl("defrag");
+    wait_until("it runs again", || member.pid().is_some_and(|pid| Some(pid) != before));
+    lab.assert_healthy();
 }

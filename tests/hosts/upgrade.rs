@@ -175,9 +175,19 @@ fn v2_keys_behind_a_disabled_api_are_found_before_anything_stops() {
     lab.run(&format!("upgrade --to {V3_5} --allow-downtime --yes")).succeeds();
     lab.unchanged_by(|| lab.run(&format!("{upgrade} --dry-run"))).exits(3).says("write-only-skip-check");
     lab.inventory.set("etcd_events_extra_vars", serde_json::json!({"ETCD_V2_DEPRECATION": "write-only-skip-check"}));
+    lab.inventory.unset("etcd_snapshot_count");
     // Logs that are known to be clean take no restart of their own.
     assert_eq!(lab.converge(&upgrade).hosts_that_did("restart").len(), 2);
     assert_all_run(&lab.all_members(), V3_6);
+
+    // A recovery runs etcd outside its unit, on data that still holds the abandoned keys.
+    lab.add_hosts(1);
+    lab.inventory.members(&[1, 2]);
+    lab.run("apply").succeeds();
+    lab.power_off(&[2]);
+    events.host.sh("grep -q behind $(ls /var/lib/etcd-events/member/snap/*.snap | tail -n 1)");
+    lab.perform("recover --lost node2");
+    assert_eq!(events.get("/later"), "y");
 }
 
 #[test]

@@ -34,6 +34,11 @@ fn bucket(s3: &Field) -> Option<S3> {
         s3.record_of(["bucket", "prefix", "endpoint", "region", "access_key_id", "secret_access_key"]);
     let bucket = required(s3, "bucket", bucket).and_then(|field| field.parse(values::word("._-")));
     let prefix = prefix.and_then(|field| field.parse(key_prefix)).filter(|prefix| !prefix.is_empty());
+    // rclone finds the region by itself, so the backups would succeed and only a restore would fail.
+    if endpoint.is_none() && region.is_none() {
+        let warning = s3.node.origin.error(format!("`{}` has no `region`, so us-east-1 is assumed", s3.name));
+        s3.scope.run.warnings.borrow_mut().insert(warning.hint("add it, or a restore cannot read a bucket elsewhere"));
+    }
     let endpoint = endpoint.and_then(|field| field.parse(endpoint_url));
     let region = region.and_then(|field| field.parse(values::word("_-")));
     let credential = |name, field| required(s3, name, field)?.parse(values::line).map(Secret::new);

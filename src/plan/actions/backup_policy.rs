@@ -6,7 +6,7 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
-use crate::host::backup_job::{DEADLINE_SECONDS, Job};
+use crate::host::backup_job::{DEADLINE_SECONDS, Job, PATH};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
 use crate::host::quote::env_value;
@@ -108,6 +108,7 @@ struct Values<'a> {
     keep: Option<usize>,
     s3: Option<Remote<'a>>,
     deadline_seconds: i64,
+    path: &'a str,
     local_url: String,
     ca_file: String,
     cert_file: String,
@@ -157,6 +158,7 @@ impl Rendered {
                 region: s3.region.as_deref().unwrap_or("us-east-1"),
             }),
             deadline_seconds: DEADLINE_SECONDS,
+            path: PATH,
             local_url: https_url("127.0.0.1", seat.addresses.client_port),
             ca_file: seat.host.layout.ca().certificate,
             cert_file: identity.certificate,

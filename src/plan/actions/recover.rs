@@ -10,7 +10,7 @@ use crate::etcd::Id;
 use crate::facts::{Data, Remains};
 use crate::host::env_file;
 use crate::host::rebuild::{Rebuild, Recovery};
-use crate::host::staging::Staging;
+use crate::host::staging::{Staging, vital_settings};
 use crate::plan::draft::Draft;
 use crate::plan::survey::{Disk, Life, Seat, View};
 use crate::plan::{ClusterOp, Launch, Reason, Refusal, Repair};
@@ -273,7 +273,7 @@ fn staging(draft: &Draft<'_>, seat: &Seat) -> Result<Staging, Refusal> {
         user,
         etcd: released.unwrap_or_else(|| format!("{}/etcd", layout.bin_dir)),
         quota_backend_bytes: defrag::quota_in_force(draft, seat),
-        unsupported_arch: facts.environment(seat.kind).get("ETCD_UNSUPPORTED_ARCH").cloned(),
+        settings: vital_settings(facts.environment(seat.kind)),
     })
 }
 

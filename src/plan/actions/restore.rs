@@ -13,7 +13,7 @@ use crate::host::edit::Permissions;
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Founder, Founding};
-use crate::host::staging::{Staging, Unpacking};
+use crate::host::staging::{Staging, Unpacking, vital_settings};
 use crate::host::{env_file, paths};
 use crate::pki::Certificate;
 use crate::plan::draft::Draft;
@@ -332,7 +332,7 @@ fn staging(draft: &Draft<'_>, seat: &Seat, offered: &Offered) -> Result<Staging,
         user: seat.user.clone(),
         etcd: seat.host.layout.tool(seat.version, "etcd"),
         quota_backend_bytes: seat.member.settings.quota_backend_bytes,
-        unsupported_arch: settings.get("ETCD_UNSUPPORTED_ARCH").cloned(),
+        settings: vital_settings(settings),
     })
 }
 

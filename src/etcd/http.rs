@@ -1,0 +1,37 @@
+//! What etcd tells only over plain HTTP.
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::client::DEADLINE;
+use super::{Error, Tls};
+use crate::version::Version;
+
+/// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
+pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<Version, Error> {
+    let body = serde_json::from_str::<serde_json::Value>(&get(stream, tls, "/version").await?).ok();
+    body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
+        .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
+}
+
+/// Fails while the v2 API is off.
+pub async fn has_v2_keys<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<bool, Error> {
+    let body = get(stream, tls, "/v2/keys/").await?;
+    let listing = body.strip_prefix(r#"{"action":"get""#).ok_or(Error::Unavailable("no v2 listing".into()))?;
+    Ok(listing.contains(r#""nodes":[{"#))
+}
+
+/// The beginning of the body of a plain HTTP reply.
+async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
+    let exchange = async {
+        let mut stream = tls.connect(stream, "http/1.1").await?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
+        stream.flush().await?;
+        let mut reply = Vec::new();
+        // A close without TLS's own farewell is an error here, yet the reply is whole.
+        let ended = stream.take(4096).read_to_end(&mut reply).await;
+        if reply.is_empty() { ended.map(|_| reply) } else { Ok(reply) }
+    };
+    let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
+    let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
+    Ok(reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned()).unwrap_or_default())
+}
