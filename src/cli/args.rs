@@ -188,6 +188,9 @@ pub struct Common {
     /// A file with an Ansible Vault password
     #[arg(long, global = true, value_name = "FILE", env = "ANSIBLE_VAULT_PASSWORD_FILE", help_heading = "Inventory")]
     pub vault_password_file: Vec<PathBuf>,
+    /// Ask for an Ansible Vault password
+    #[arg(short = 'J', long, alias = "ask-vault-password", global = true, help_heading = "Inventory")]
+    pub ask_vault_pass: bool,
     /// Only this cluster
     #[arg(long, global = true, value_parser = PossibleValuesParser::new(KINDS.iter().map(|kind| kind.name)), help_heading = "Inventory")]
     pub cluster: Option<String>,

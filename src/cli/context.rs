@@ -17,10 +17,12 @@ pub fn usage(problem: Diagnostic) -> Error {
 }
 
 fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
+    let ask = || terminal::password("vault", "use --vault-password-file");
     let sources = Sources {
         paths: common.inventory.clone(),
         extra_vars: common.extra_vars.clone(),
         vault_password_files: common.vault_password_file.clone(),
+        vault_password: common.ask_vault_pass.then(ask).transpose().map_err(usage)?,
         user: common.user.clone(),
         private_key: common.private_key.clone(),
         force_become: common.force_become,
@@ -43,10 +45,11 @@ fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
 /// Reads the inventory. Nothing is dialled until the session first observes.
 pub fn open(common: &Common) -> Result<Session, Error> {
     let (inventory, resolved) = read_inventory(common)?;
+    let ask = || terminal::password("sudo", "set ansible_become_password");
     let options = ssh::Options {
         known_hosts: common.known_hosts.clone(),
         accept_new_host_keys: common.accept_new_host_keys,
-        sudo_password: common.ask_become_pass.then(terminal::sudo_password).transpose().map_err(usage)?,
+        sudo_password: common.ask_become_pass.then(ask).transpose().map_err(usage)?,
         retries: resolved.spec.retries,
     };
     let prompter = terminal::is_attended().then(|| Arc::new(Terminal) as Arc<dyn Prompter>);

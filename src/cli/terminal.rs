@@ -23,10 +23,12 @@ pub fn confirm(question: &str) -> bool {
 }
 
 /// Without a terminal it is the first line of standard input.
-pub fn sudo_password() -> Result<Secret, Diagnostic> {
-    let password = if is_attended() { Terminal.secret("sudo password:") } else { read_line().map(Secret::new) };
+pub fn password(what: &str, otherwise: &str) -> Result<Secret, Diagnostic> {
+    let password =
+        if is_attended() { Terminal.secret(&format!("{what} password:")) } else { read_line().map(Secret::new) };
     password.ok_or_else(|| {
-        Diagnostic::new("-K got no password").hint("run at a terminal, pipe it in, or set ansible_become_password")
+        Diagnostic::new(format!("no {what} password was given"))
+            .hint(format!("run at a terminal, pipe it in, or {otherwise}"))
     })
 }
 

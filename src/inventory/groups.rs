@@ -41,6 +41,13 @@ pub fn complete(listing: &mut Listing) -> Result<Vec<GroupId>, Diagnostic> {
             listing.groups[group].hosts.extend(hosts.into_iter().filter(|host| !present.contains(host)));
         }
     }
+    // Kubespray goes by the host's name.
+    if let Some(host) = listing.hosts.get_index_of(BASTION) {
+        let group = listing.group(BASTION, &Origin::new("inventory"));
+        if hosts_of(listing, group).is_empty() {
+            listing.groups[group].hosts.insert(host);
+        }
+    }
     let nested: HashSet<GroupId> = listing.groups.values().flat_map(|group| &group.children).copied().collect();
     let top_level = (UNGROUPED..listing.groups.len()).filter(|group| !nested.contains(group));
     listing.groups[ALL].children.extend(top_level);

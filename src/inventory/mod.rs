@@ -23,6 +23,7 @@ use self::jinja::{Evaluator, Language};
 use self::read::listing::HostId;
 pub use self::read::text::decode_text;
 use crate::diagnostic::{Diagnostic, Place};
+use crate::secret::Secret;
 use crate::spec::{Host, Network, ReleaseSource, Spec};
 use crate::version::{Arch, Version};
 
@@ -32,6 +33,7 @@ pub struct Sources {
     pub paths: Vec<PathBuf>,
     pub extra_vars: Vec<String>,
     pub vault_password_files: Vec<PathBuf>,
+    pub vault_password: Option<Secret>,
     /// `-u`. As in Ansible, a variable beats this and the next two.
     pub user: Option<String>,
     pub private_key: Option<PathBuf>,

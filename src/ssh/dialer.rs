@@ -259,6 +259,10 @@ impl Shared {
         };
         let mut handle = match shaken {
             Ok(Ok(handle)) => handle,
+            Ok(Err(HandshakeError::UnknownKey(key))) if proxy.is_some() && self.has_learned(settings, &key) => {
+                let error = unreachable(settings, "its key became known only during the handshake");
+                return Err(Failure { error, remedy: Remedy::Retry });
+            }
             Ok(Err(error)) => return Err(explain(error, settings, watch.greeted(), proxy).await),
             Err(_) => {
                 let error = unreachable(settings, "no SSH server answered in time");
@@ -268,6 +272,13 @@ impl Shared {
         login::log_in(&mut handle, settings, &self.keyring, &self.questions).await?;
         tracing::debug!("logged in to {} as {}", settings.address(), settings.user);
         Ok(Connection::new(handle, watch))
+    }
+
+    /// A `ProxyCommand`, such as SSSD's, may write the host's key to known_hosts as it connects.
+    fn has_learned(&self, settings: &Settings, key: &PublicKey) -> bool {
+        self.known_hosts.refresh();
+        let verdict = self.known_hosts.record(&settings.host_keys).map(|record| record.judge(&key.clone().into()));
+        matches!(verdict, Ok(known_hosts::Verdict::Trusted))
     }
 }
 

@@ -78,6 +78,11 @@ impl Keyring {
         let mut from_files = |paths: &[PathBuf]| {
             let mut identities = Vec::new();
             for path in paths {
+                // `-i` may name a certificate, whose key is then another `-i` or in the agent.
+                if let Ok(certificate) = russh::keys::load_openssh_certificate(path) {
+                    certificates.push(certificate);
+                    continue;
+                }
                 certificates.extend(russh::keys::load_openssh_certificate(beside(path, "-cert.pub")));
                 match self.identity(path, &held, can_ask) {
                     Ok(identity) => identities.push(identity),
@@ -164,7 +169,9 @@ fn beside(path: &Path, suffix: &str) -> PathBuf {
 
 impl KeyFile {
     fn read(path: &Path) -> Result<Arc<Self>, String> {
-        let bytes = std::fs::read(path).map_err(|error| format!("cannot read it: {error}"))?;
+        // With only the public half on disk, the agent may hold the other.
+        let bytes = std::fs::read(path).or_else(|error| std::fs::read(beside(path, ".pub")).map_err(|_| error));
+        let bytes = bytes.map_err(|error| format!("cannot read it: {error}"))?;
         let text = String::from_utf8_lossy(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim().lines().map(str::trim).collect::<Vec<_>>().join("\n");
         let file = |text, public, private| Ok(Arc::new(Self { path: path.to_owned(), text, public, private }));

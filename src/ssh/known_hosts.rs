@@ -117,6 +117,11 @@ impl KnownHosts {
         let lines = match fs::read(path) {
             Ok(bytes) => parse(path, &String::from_utf8_lossy(&bytes), ""),
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Vec::new(),
+            // `ssh` goes on without it too.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                tracing::warn!("{}", unreadable(path, &error));
+                Vec::new()
+            }
             Err(error) => return Err(unreadable(path, &error)),
         };
         Ok(files.entry(path.to_owned()).or_insert(Arc::new(lines)).clone())

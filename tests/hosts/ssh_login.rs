@@ -125,6 +125,11 @@ async fn unknown_host_keys_follow_the_settings_and_are_one_question() {
     for name in ["a", "b", "c"] {
         keygen(&lab, &format!("-F {} -f {name}", lab.host(1).ip));
     }
+
+    let (learned, all) = (lab.home().join("learned"), lab.known_hosts());
+    let relay = "exec 3<>/dev/tcp/%h/%p; cat <&3 & exec cat >&3";
+    let proxy = format!("ProxyCommand=bash -c 'cp {} {}; {relay}'", all.display(), learned.display());
+    assert_root(connect(&knowing(&lab, 1, &learned, &proxy)).await).await;
 }
 
 #[tokio::test]
@@ -151,6 +156,10 @@ async fn key_files_certificates_and_the_agent_log_in() {
         assert_root(connect(&with(key)).await).await;
     }
 
+    let apart = lab.write("apart", fs::read(&signed).unwrap());
+    let certificate = format!("IdentityFile={}-cert.pub", signed.display());
+    assert_root(connect(&SshTarget { private_key: Some(apart), ..target(&lab, 1, &[&certificate]) }).await).await;
+
     assert_fails(connect(&with(&locked)).await, ErrorKind::Login, "it is encrypted");
     assert_fails(connect(&with(Path::new("/no/such/key"))).await, ErrorKind::Login, "/no/such/key: cannot read");
     fs::remove_file(locked_pem.with_extension("pub")).unwrap();
@@ -171,9 +180,11 @@ async fn key_files_certificates_and_the_agent_log_in() {
     sshd();
     assert_root(connect(&agent.target(&lab, Some(&ecdsa))).await).await;
     assert_root(connect(&agent.target(&lab, Some(&rsa.with_extension("pub")))).await).await;
+    fs::remove_file(&rsa).unwrap();
+    assert_root(connect(&agent.target(&lab, Some(&rsa))).await).await;
     assert_eq!(logged(&host, "Failed publickey"), 0);
     assert_fails(connect(&agent.target(&lab, None)).await, ErrorKind::Login, "MaxAuthTries");
-    assert_eq!(logged(&host, "Connection from"), 3);
+    assert_eq!(logged(&host, "Connection from"), 4);
 }
 
 #[tokio::test]

@@ -184,3 +184,35 @@ fn patterns_select_as_in_ansible() {
     }
     assert!(inventory.select("~(").is_err());
 }
+
+#[test]
+fn logins_are_implied_as_in_ansible_and_kubespray() {
+    let hosts = "bastion ansible_host=gate.example\n[etcd]\n192.0.2.1\nb ansible_ssh_host=192.0.2.2\n[etcd:vars]\n\
+        ip={{ ansible_host }}\nq=bin\nbin_dir=/home/{{ ansible_user }}/{{ q }}\nansible_ssh_private_key_file=/k\nansible_ssh_timeout=60\n";
+    let sources = |site: &Site| etcdform::inventory::Sources { user: Some("ops".into()), ..site.sources() };
+    let site = Site::new(&[("inventory.yml", hosts)]);
+    let inventory = etcdform::inventory::Inventory::load(&sources(&site)).unwrap();
+    let spec = inventory.resolve(&Default::default()).unwrap().spec;
+    let listening: Vec<_> = spec.clusters[0].members.iter().map(|member| member.listen.unwrap().to_string()).collect();
+    assert_eq!(listening, ["192.0.2.1", "192.0.2.2"]);
+    let (host, bastion) = (&spec.hosts[0], spec.hosts[0].ssh.bastion.as_ref().unwrap());
+    assert_eq!(
+        (host.layout.bin_dir.as_str(), host.ssh.args.join(" ").as_str()),
+        ("/home/ops/bin", "-oConnectTimeout=60")
+    );
+    assert_eq!((bastion.host.as_str(), &bastion.private_key), ("gate.example", &Some("/k".into())));
+}
+
+#[test]
+fn what_would_quietly_differ_from_ansible_gets_a_warning() {
+    let vars = "ansible_become_exe: dzdo\n\
+        etcd_backup_policy: {schedule: daily, s3: {bucket: b, access_key_id: i, secret_access_key: k}}\n";
+    let site = Site::new(&[("site/old.ini", "[etcd]\nold\n"), ("site/vars.yml", "all: {vars: {x: 1}}\n")]);
+    assert_eq!(site.read(&["-i", "site"])["warnings"], json!([]));
+    site.write("site/hosts.yaml", "etcd: {hosts: {new: }}\n");
+    site.write("site/group_vars/all.yml", vars);
+    let said = site.run(&["inventory", "-i", "site"]).stderr;
+    for words in ["old.ini", "site/hosts.yaml, though Kubespray skips it", "`ansible_become_exe`", "has no `region`"] {
+        assert!(said.contains(words), "{words}: {said}");
+    }
+}

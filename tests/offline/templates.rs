@@ -45,6 +45,9 @@ fn expressions_mean_what_they_do_in_ansible() {
             "/etc/ssl/etcd/ssl etcd2 https://192.0.2.2:2382",
         ),
         ("etcd_access_addresses", "https://192.0.2.1:2379,https://192.0.2.2:2379"),
+        ("'' | default('v', boolean=true) ~ '' | d('w', true) ~ 0 | d('x') ~ missing | d", "vw0"),
+        ("ansible_host ~ (hostvars.a.ansible_host is defined) ~ (ansible_user is defined)", "bFalseFalse"),
+        ("'3.5.10' is version('3.5.9', '>', version_type='semver')", "True"),
         ("none", ""),
     ] {
         let rendered = inventory.render("b", &format!("{{{{ {expression} }}}}\n"), &Gathered::new());
@@ -55,9 +58,16 @@ fn expressions_mean_what_they_do_in_ansible() {
 #[test]
 fn what_cannot_be_known_is_an_error_and_never_empty_text() {
     let inventory = Site::with_vars(VARS).load();
-    for expression in
-        ["missing", "missing ~ 'x'", "hollow", "[missing] | join", "alias.bad | default(1)", "table | string"]
-    {
+    for expression in [
+        "missing",
+        "missing ~ 'x'",
+        "hollow",
+        "[missing] | join",
+        "alias.bad | default(1)",
+        "table | string",
+        "{'a': [1]} | combine({'a': [2]}, list_merge='append')",
+        "'3.6.0-rc.1' is version('3.6.0', '<', version_type='semver')",
+    ] {
         assert!(inventory.render("a", &format!("{{{{ {expression} }}}}"), &Gathered::new()).is_err(), "{expression}");
     }
     Site::with_vars("etcd_version: '{{ pin }}'\npin: '{{ pins.etcd }}'")

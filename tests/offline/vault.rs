@@ -31,16 +31,20 @@ fn values_and_files_open_with_any_of_the_passwords() {
     let site = Site::with_vars(&format!("ansible_become_password: '{{{{ hidden }}}}'\nhidden: {VALUE}"));
     site.write("group_vars/etcd/vault.yml", FILE.replace('\n', "\r\n"));
     site.write("first", "sesame\r\n");
-    site.write("second", "#!/bin/sh\necho other\n");
-    std::fs::set_permissions(site.path("second"), PermissionsExt::from_mode(0o700)).unwrap();
-    let report = site.read(&["--vault-password-file", "first", "--vault-password-file", "second"]);
-    assert_eq!(report["clusters"][0]["version"], "3.5.30");
+    for (program, arguments) in [("second", ""), ("keys-client.sh", "--vault-id default")] {
+        site.write(program, format!("#!/bin/sh\n[ \"$*\" = '{arguments}' ] && echo other\n"));
+        std::fs::set_permissions(site.path(program), PermissionsExt::from_mode(0o700)).unwrap();
+        let report = site.read(&["--vault-password-file", "first", "--vault-password-file", program]);
+        assert_eq!(report["clusters"][0]["version"], "3.5.30");
+    }
 
     site.write("third", "other");
-    let sources = Sources { vault_password_files: vec![site.path("first"), site.path("third")], ..site.sources() };
+    let vault_password = Some(etcdform::secret::Secret::new("other"));
+    let sources = Sources { vault_password_files: vec![site.path("first")], vault_password, ..site.sources() };
     let spec = Inventory::load(&sources).unwrap().resolve(&Gathered::new()).unwrap().spec;
     assert_eq!(spec.hosts[0].ssh.sudo_password.as_ref().unwrap().expose(), "hunter2-secret");
 
+    site.refuses(&["--ask-vault-pass"], &["no vault password"]);
     site.refuses(&[], &["vault.yml", "--vault-password-file"]);
     site.refuses(&["--vault-password-file", "first"], &["vault.yml", "does not open"]);
     site.refuses(&["--vault-password-file", "third"], &["all.yml:2", "does not open `hidden`"]);

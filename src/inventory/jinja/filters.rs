@@ -48,6 +48,17 @@ pub fn defined(value: &Value) -> Answer<&Value> {
 
 fn add_logic(environment: &mut Environment<'static>) {
     environment.add_filter("bool", |value: String| boolean(&value).unwrap_or(false));
+    // minijinja's own takes no keywords.
+    for name in ["default", "d"] {
+        environment.add_filter(name, |value: Value, rest: Rest<ValueOrKwargs>| -> Answer {
+            let rest = rest.into_values();
+            let (given, options): (&[Value], Kwargs) = from_args(&rest)?;
+            let other = given.first().cloned().or(options.get("default_value")?).unwrap_or_else(|| "".into());
+            let if_false = given.get(1).cloned().or(options.get("boolean")?).is_some_and(|flag| flag.is_true());
+            options.assert_all_used()?;
+            Ok(if value.is_undefined() || if_false && !value.is_true() { other } else { value })
+        });
+    }
     environment.add_filter("mandatory", |value: Value, _: Option<Value>, _: Kwargs| defined(&value).cloned());
     environment.add_filter("ternary", |value: Value, yes: Value, no: Value, none: Option<Value>| -> Answer {
         Ok(none.filter(|_| value.is_none()).unwrap_or(if defined(&value)?.is_true() { yes } else { no }))
@@ -74,6 +85,12 @@ fn compare_versions(value: String, other: String, operator: Option<&str>, option
         ">=" | "ge" => Ordering::is_ge,
         other => return Err(invalid(format!("`{other}` does not compare versions"))),
     };
+    // `version_type` and `strict` would order pre-releases otherwise.
+    if options.args().any(|name| name != "operator")
+        && [&value, &other].iter().any(|v| parts(v).iter().any(Result::is_err) || v.contains(['-', '+']))
+    {
+        return Err(invalid("only versions of numbers and dots can be compared with `version_type` or `strict`"));
+    }
     Ok(holds(order))
 }
 
@@ -255,10 +272,15 @@ fn add_collections(environment: &mut Environment<'static>) {
         items.into_iter().map(pair).collect::<Answer<Vec<_>>>().map(Mapping::of)
     });
     environment.add_filter("combine", |state: &State, maps: Rest<ValueOrKwargs>| -> Answer {
-        let (options, maps): (Vec<_>, Vec<_>) = maps.into_values().into_iter().partition(Value::is_kwargs);
-        let recursive = options.iter().any(|options| options.get_attr("recursive").is_ok_and(|flag| flag.is_true()));
+        let maps = maps.into_values();
+        let (maps, options): (&[Value], Kwargs) = from_args(&maps)?;
+        let recursive = options.get::<Option<Value>>("recursive")?.is_some_and(|flag| flag.is_true());
+        if options.get::<Option<&str>>("list_merge")?.is_some_and(|how| how != "replace") {
+            return Err(invalid("`list_merge` can only be `replace`"));
+        }
+        options.assert_all_used()?;
         let mut flat = Vec::new();
-        flatten(state, &maps.into(), 2, &mut flat)?;
+        flatten(state, &maps.iter().cloned().collect(), 2, &mut flat)?;
         let levels = if recursive { limits::NESTING } else { 0 };
         flat.iter().try_fold(Mapping::of([]), |base, over| combine(state, &base, over, levels))
     });

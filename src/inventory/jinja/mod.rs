@@ -16,7 +16,7 @@ use minijinja::{ErrorKind, Value};
 pub use self::defaults::DEFAULT_ORIGIN;
 pub use self::filters::boolean;
 pub use self::language::Language;
-use self::objects::{Mapping, Variables};
+use self::objects::{Context, Mapping, Variables};
 use super::catalog::Catalog;
 use super::node::{Data, Node, Origin};
 use super::read::listing::HostId;
@@ -307,7 +307,7 @@ impl Evaluator {
         origin: &Origin,
     ) -> Result<Value, Failure> {
         self.spend(1, what, origin)?;
-        let variables = Value::from_object(Variables { evaluator: self.this.clone(), host });
+        let variables = Value::from_object(Context(Variables { evaluator: self.this.clone(), host }));
         let result = match expression {
             Some(expression) => self.language.evaluate(expression, variables),
             None => self.language.render(source, variables),

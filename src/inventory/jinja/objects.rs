@@ -40,6 +40,27 @@ impl Object for Variables {
     }
 }
 
+/// What a template sees: its host's variables, and those of the login, which `hostvars` holds only if they are set.
+#[derive(Debug)]
+pub struct Context(pub Variables);
+
+impl Object for Context {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        let (evaluator, host, name) = (self.0.evaluator.upgrade()?, self.0.host, key.as_str()?);
+        let catalog = &evaluator.catalog;
+        let (alias, given) = match name {
+            "ansible_host" => ("ansible_ssh_host", Some(&*catalog.hosts[host].name)),
+            "ansible_user" => ("ansible_ssh_user", catalog.default_user.as_deref()),
+            _ => return evaluator.variable(host, name),
+        };
+        evaluator.variable(host, name).or_else(|| evaluator.variable(host, alias)).or(given.map(Value::from))
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::NonEnumerable
+    }
+}
+
 #[derive(Debug)]
 struct HostVars(Weak<Evaluator>);
 
@@ -117,7 +138,9 @@ pub fn magic(evaluator: &Evaluator, host: HostId, name: &str) -> Option<Value> {
         "hostvars" => Value::from_object(HostVars(evaluator.this.clone())),
         "vars" => Value::from_object(Variables { evaluator: evaluator.this.clone(), host }),
         "omit" => Value::from(()),
-        "lookup" | "query" | "q" => language::lookup_function(evaluator.this.clone(), host, name != "lookup"),
+        "lookup" | "query" | "q" if evaluator.catalog.variable(host, name).is_none() => {
+            language::lookup_function(evaluator.this.clone(), host, name != "lookup")
+        }
         _ => return None,
     })
 }

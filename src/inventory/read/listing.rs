@@ -34,7 +34,8 @@ pub struct Listing {
     pub groups: IndexMap<Arc<str>, ListedGroup>,
     pub errors: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
-    mentions: usize,
+    /// How often a host has been put in a group.
+    pub mentions: usize,
 }
 
 impl Listing {

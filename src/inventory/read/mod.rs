@@ -41,8 +41,9 @@ fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
         Ok(entries) => entries,
         Err(error) => return listing.errors.push(error),
     };
+    let mut with_hosts: Vec<PathBuf> = Vec::new();
     for entry in entries {
-        let extension = extension(&entry);
+        let (extension, mentions) = (extension(&entry), listing.mentions);
         if SKIPPED_NAMES.iter().any(|name| entry.ends_with(name)) || SKIPPED_EXTENSIONS.contains(&extension) {
             continue;
         }
@@ -50,11 +51,20 @@ fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
             folder(&entry, depth + 1, vault, listing);
         } else if ["", "ini", "yml", "yaml", "json"].contains(&extension) || is_ini_inventory(&entry, vault) {
             file(&entry, vault, listing);
+            with_hosts.extend((listing.mentions > mentions).then_some(entry));
         } else {
             let warning = Diagnostic::new("this file is not read as part of the inventory").at(place_of(&entry));
             listing.warnings.push(warning.hint("move it out of the folder, or name it with its own -i"));
         }
     }
+    listing.warnings.extend(leftover_ini(&with_hosts));
+}
+
+/// Kubespray's ansible.cfg has Ansible skip a folder's `.ini` files, so one beside another inventory may be stale.
+fn leftover_ini(with_hosts: &[PathBuf]) -> Option<Diagnostic> {
+    let [ini, other] = [true, false].map(|is_ini| with_hosts.iter().find(|path| (extension(path) == "ini") == is_ini));
+    let message = format!("this file's hosts are added to those of {}, though Kubespray skips it", other?.display());
+    Some(Diagnostic::new(message).at(place_of(ini?)).hint("if it is left over, move it away, or name one file with -i"))
 }
 
 /// Under an unusual extension Ansible reads only INI, and passes over what it cannot read.

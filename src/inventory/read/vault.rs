@@ -13,6 +13,7 @@ use aws_lc_rs::{hmac, pbkdf2};
 use super::text::{decode_text, expand_home, place_of, read_bytes, unreadable};
 use crate::diagnostic::Diagnostic;
 use crate::inventory::node::Origin;
+use crate::secret::Secret;
 
 const HEADER: &str = "$ANSIBLE_VAULT;";
 const ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
@@ -25,10 +26,14 @@ pub struct Vault {
 }
 
 impl Vault {
-    pub fn new(password_files: &[PathBuf]) -> Result<Self, Diagnostic> {
+    pub fn new(password_files: &[PathBuf], typed: Option<&Secret>) -> Result<Self, Diagnostic> {
         let from_environment = std::env::var("ANSIBLE_VAULT_PASSWORD_FILE").ok().filter(|path| !path.is_empty());
         let paths = password_files.iter().cloned().chain(from_environment.as_deref().map(expand_home));
-        Ok(Self { passwords: paths.map(|path| read_password(&path)).collect::<Result<_, _>>()?, ..Self::default() })
+        let typed = typed.map(|password| Ok(password.expose().trim().into()));
+        Ok(Self {
+            passwords: paths.map(|path| read_password(&path)).chain(typed).collect::<Result<_, _>>()?,
+            ..Self::default()
+        })
     }
 
     /// A file's text, decrypted if need be, and the origin for what it holds.
@@ -63,7 +68,7 @@ impl Vault {
         })?;
         if self.passwords.is_empty() {
             return Err(Diagnostic::new(format!("{what} is encrypted with Ansible Vault"))
-                .hint("give the password with --vault-password-file"));
+                .hint("give the password with --vault-password-file or --ask-vault-pass"));
         }
         self.passwords.iter().find_map(|password| envelope.open(password)).ok_or_else(|| {
             Diagnostic::new(format!("the vault password does not open {what}"))
@@ -72,13 +77,15 @@ impl Vault {
     }
 }
 
-/// As in Ansible, an executable file is a program that prints the password.
+/// As in Ansible, an executable file is a program that prints the password, and one named `*-client` is told which.
 fn read_password(path: &Path) -> Result<Vec<u8>, Diagnostic> {
     let fault = |message: &str| Diagnostic::new(message).at(place_of(path)).hint("check --vault-password-file");
     let mut bytes = read_bytes(path)?;
     let executable = path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o111 != 0);
     if executable && (bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF")) {
+        let is_client = path.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("-client"));
         let output = Command::new(Path::new(".").join(path))
+            .args(if is_client { &["--vault-id", "default"][..] } else { &[] })
             .stdin(Stdio::inherit())
             .stderr(Stdio::inherit())
             .output()

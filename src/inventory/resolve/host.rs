@@ -40,8 +40,11 @@ pub fn read(scope: Scope, bastion: Option<&Bastion>) -> Host {
         scope.run.error(error.hint("use letters, digits and `._-`, and put the address in `ansible_host`"));
     }
     let mut ssh = ssh(scope);
-    ssh.bastion =
-        bastion.filter(|bastion| bastion.host != scope.host && !ssh.local).map(|bastion| bastion.ssh.clone().into());
+    ssh.bastion = bastion.filter(|bastion| bastion.host != scope.host && !ssh.local).map(|bastion| {
+        // As in Kubespray, the host's key also opens a bastion that names none.
+        let private_key = bastion.ssh.private_key.clone().or_else(|| ssh.private_key.clone());
+        SshTarget { private_key, ..bastion.ssh.clone() }.into()
+    });
 
     let mut addresses = Vec::new();
     let own = ["ip", "ip6"].map(|name| scope.get(name, values::own_ip));
@@ -97,6 +100,8 @@ fn ssh(scope: Scope) -> SshTarget {
         .and_then(|field| field.parse(values::line));
     let args = ["ansible_ssh_args", "ansible_ssh_common_args", "ansible_ssh_extra_args"]
         .map(|name| field(&[name])?.parse(words));
+    let timeout = field(&["ansible_ssh_timeout"]).and_then(|field| field.parse(values::number(1..=3600)));
+    let timeout = timeout.map(|seconds: u32| format!("-oConnectTimeout={seconds}"));
 
     let sudo = flag(&["ansible_become"]).or(options.force_become.then_some(true));
     if sudo != Some(false) {
@@ -113,7 +118,7 @@ fn ssh(scope: Scope) -> SshTarget {
         user: user.or_else(|| options.user.clone()).or_else(|| login.map(str::to_owned)),
         private_key: key.as_deref().map(expand_home).or_else(|| options.private_key.clone()),
         password: secret(&["ansible_ssh_password", "ansible_ssh_pass", "ansible_password"]),
-        args: args.into_iter().flatten().flatten().collect(),
+        args: args.into_iter().flatten().flatten().chain(timeout).collect(),
         host_key_checking: flag(&["ansible_ssh_host_key_checking", "ansible_host_key_checking"]),
         sudo,
         sudo_password: secret(&[

@@ -33,6 +33,13 @@ const IGNORED: &str = "access_addresses backup_directory blkio_weight ca_cert_fi
 /// Other variables whose loss would go unnoticed, since they have a default.
 const OTHERS: [&str; 6] = ["access_ip", "access_ip6", "ansible_host", "ansible_port", "ansible_user", "bin_dir"];
 
+/// Ansible's ways of logging in that etcdform lacks, with what to do instead.
+const UNSUPPORTED: [(&str, &str); 3] = [
+    ("ansible_ssh_private_key", "put the key in a file or in the agent"),
+    ("ansible_ssh_executable", "etcdform has an SSH client of its own, which follows ssh_config"),
+    ("ansible_become_exe", "etcdform runs `sudo`, or logs in as root"),
+];
+
 pub fn check(run: &Run, hosts: impl Iterator<Item = HostId>) {
     let prefixed =
         |prefix: &'static str, names: &'static str| names.split(' ').map(move |name| format!("{prefix}{name}"));
@@ -62,6 +69,9 @@ pub fn check(run: &Run, hosts: impl Iterator<Item = HostId>) {
 
 /// `None` for a name that is someone else's.
 fn suggestion(name: &str, known: &[String]) -> Option<String> {
+    if let Some((_, instead)) = UNSUPPORTED.iter().find(|(unsupported, _)| *unsupported == name) {
+        return Some((*instead).to_owned());
+    }
     let lower = name.to_ascii_lowercase();
     let meant = if ["etcd_", "etcd-"].iter().any(|start| lower.starts_with(start)) {
         let general = name.replacen("etcd_events_", "etcd_", 1);
