@@ -1,19 +1,23 @@
 # The jobs of scripts/bench. A job is a name in this list and three functions:
 # JOB_prepare (not timed, run before each of the others), JOB_floor and JOB_etcdform.
 # Where only a part of a side counts, the side writes that part's microseconds to $work/part.
-all_jobs=(create no-change dry-run upgrade grow)
+all_jobs=(create no-change dry-run upgrade grow clients-10 clients-100)
+older_version=3.5.36
 
 address_of() { echo "10.213.$lab.$((10 + $1))"; }
 
 on_host() {
-  ssh -F /dev/null -i "$work/key" -o UserKnownHostsFile="$work/known_hosts" -o BatchMode=yes \
-    "ops@$(address_of "$1")" "$2"
+  local address port=22
+  address=$(address_of "$1")
+  [[ -z ${DELAY:-} ]] || address=127.${address#*.} port=2222
+  ssh -F /dev/null -i "$work/key" -o UserKnownHostsFile="$work/known_hosts" -o BatchMode=yes -p "$port" \
+    "ops@$address" "$2"
 }
 
 # Calls a function with each host's number, all at once.
 on_all_hosts() {
   local n pid pids=()
-  for n in 1 2 3; do
+  for ((n = 1; n <= ${2:-3}; n++)); do
     "$1" "$n" &
     pids+=($!)
   done
@@ -24,10 +28,24 @@ blank_hosts() {
   rm -f "$work/founded"
   boot_three_hosts "$lab" "$work"
   print_inventory "$lab" "$work" >"$ETCDFORM_INVENTORY"
+  [[ -n ${DELAY:-} ]] || return 0
+  sed -Ei 's/ansible_host: 10([.0-9]+)/ip: 10\1, ansible_host: 127\1, ansible_port: 2222/' "$ETCDFORM_INVENTORY"
+  sed -Ei 's/^10([.0-9]+)/[127\1]:2222,&/' "$work/known_hosts"
 }
 
+boot_more() {
+  "$checkout/scripts/hosts" "$lab" boot "$@"
+  as_root tail -n $# "$cache/labs/$lab/known_hosts" >>"$work/known_hosts"
+}
+
+list_hosts() {
+  local n
+  for n; do echo "    node$n: {ansible_host: $(address_of "$n")}"; done >>"$ETCDFORM_INVENTORY"
+}
+
+# The file `founded` is empty for a plain cluster of three hosts, and otherwise says what the lab holds.
 running_cluster() {
-  [[ -e $work/founded ]] && return
+  [[ -e $work/founded && ! -s $work/founded ]] && return
   blank_hosts
   "$ETCDFORM" apply --yes >"$work/log" 2>&1 || die "$(<"$work/log")"
   touch "$work/founded"
@@ -74,10 +92,15 @@ as_root_on() { "$checkout/scripts/hosts" "$lab" run "$1" sh -ec "$2"; }
 
 # A new cluster of this version, which no other job may take for its own.
 loadable_cluster() {
-  local etcd_version=$1 tls=/etc/ssl/etcd/ssl
+  local etcd_version=$1
   rm -f "$work/founded"
   running_cluster
   rm "$work/founded"
+  borrow_client_files
+}
+
+borrow_client_files() {
+  local tls=/etc/ssl/etcd/ssl
   as_root_on 1 "cat $tls/ca.pem" >"$work/ca.pem"
   as_root_on 1 "cat $tls/admin-node1.pem" >"$work/client.pem"
   as_root_on 1 "cat $tls/admin-node1-key.pem" >"$work/client-key.pem"
@@ -99,8 +122,8 @@ note_outage() {
 }
 
 upgrade_prepare() {
-  "$checkout/scripts/setup" etcd-3.5.36
-  loadable_cluster 3.5.36
+  "$checkout/scripts/setup" "etcd-$older_version"
+  loadable_cluster "$older_version"
 }
 
 # The floor only restarts, leader last. It closes each member's client sockets, or every stop would take 15 s.
@@ -135,13 +158,33 @@ upgrade_etcdform() {
 }
 
 grow_prepare() {
-  local n
   loadable_cluster "$etcd_version"
-  "$checkout/scripts/hosts" "$lab" boot 4 5
-  as_root cat "$cache/labs/$lab/known_hosts" >"$work/known_hosts"
-  for n in 4 5; do echo "    node$n: {ansible_host: $(address_of "$n")}"; done >>"$ETCDFORM_INVENTORY"
+  boot_more 4 5
+  list_hosts 4 5
 }
 
 # etcd lets the second member join only five seconds after the first.
 grow_floor() { sleep 5; }
 grow_etcdform() { under_load "$ETCDFORM" apply --yes; }
+
+# A cluster with so many client hosts, none of which has a certificate. Booting is slow, so runs share the hosts.
+blank_clients() {
+  local n last=$((3 + $1))
+  if [[ $(cat "$work/founded" 2>/dev/null) != "$last hosts" ]]; then
+    rm -f "$work/founded"
+    running_cluster
+    printf 'kube_control_plane:\n  hosts:\n' >>"$ETCDFORM_INVENTORY"
+    seq 4 "$last" | xargs -n 10 | while read -ra some; do boot_more "${some[@]}" </dev/null; done
+    list_hosts $(seq 4 "$last")
+    echo "$last hosts" >"$work/founded"
+  fi
+  for ((n = 4; n <= last; n++)); do as_root_on "$n" 'rm -rf /etc/ssl/etcd /var/lib/etcdform'; done
+}
+
+clients_10_prepare() { blank_clients 10; }
+clients_10_floor() { on_all_hosts log_in 13; }
+clients_10_etcdform() { "$ETCDFORM" apply --yes; }
+
+clients_100_prepare() { blank_clients 100; }
+clients_100_floor() { on_all_hosts log_in 103; }
+clients_100_etcdform() { "$ETCDFORM" apply --yes; }
