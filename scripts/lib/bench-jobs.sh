@@ -163,7 +163,7 @@ grow_prepare() {
   list_hosts 4 5
 }
 
-# etcd lets the second member join only five seconds after the first.
+# Most etcd releases let the second member join only five seconds after the first.
 grow_floor() { sleep 5; }
 grow_etcdform() { under_load "$ETCDFORM" apply --yes; }
 

@@ -37,7 +37,8 @@ END
 # Runs the playbook, after any words that wrap the command.
 run_kubespray() {
   ANSIBLE_CONFIG=$KUBESPRAY/ansible.cfg ANSIBLE_CACHE_PLUGIN_CONNECTION=$work/facts ANSIBLE_HOME=$work/ansible \
-    ANSIBLE_SSH_CONTROL_PATH_DIR=$work/ansible "$@" ansible-playbook --inventory "$work/kubespray-hosts.yml" \
+    LC_ALL=C.UTF-8 ANSIBLE_SSH_CONTROL_PATH_DIR=$work/ansible "$@" \
+    ansible-playbook --inventory "$work/kubespray-hosts.yml" \
     --become --skip-tags bootstrap_os ${check:+--check} "$work/kubespray.yml"
 }
 

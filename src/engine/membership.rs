@@ -1,5 +1,7 @@
 //! Adds, promotes, stops and removes members. Each step first looks whether it has already happened.
 
+use std::time::Duration;
+
 use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
 use crate::etcd::{self, Id, Peer};
 use crate::host::edit::Edit;
@@ -34,7 +36,7 @@ impl Worker<'_> {
                 blank.then_some(Bootstrap { initial_cluster: &initial_cluster, token: None }),
             )
             .await?;
-            self.await_member(host, cluster, self.patience(db_size), |report| report.status.leader.is_some()).await?;
+            self.await_learner(change, cluster, launch, db_size).await?;
             self.promote(change, cluster, own.id, db_size).await
         };
         match caught_up.await {
@@ -45,6 +47,35 @@ impl Worker<'_> {
         }
         self.await_serving(host, cluster, self.patience(db_size)).await?;
         self.run(host, &service::forget_bootstrap(cluster.kind), SCRIPT_DEADLINE).await.map(drop)
+    }
+
+    /// A joiner serves once it has announced itself through raft. Taking the leader's snapshot can lose that
+    /// request, which etcd repeats only after 5 s and two election timeouts. A restart repeats it at once.
+    async fn await_learner(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        launch: &Launch,
+        db_size: u64,
+    ) -> Result<(), Failure> {
+        const LOOKS: usize = 10;
+        const LOADED_BYTES_PER_SECOND: u64 = 10 << 20;
+        let host = &change.host;
+        let answers =
+            || self.await_member(host, cluster, self.patience(db_size), |report| report.status.leader.is_some());
+        let mut had_snapshot = false;
+        for _ in 0..LOOKS {
+            let time_to_load = Duration::from_secs(1 + db_size / LOADED_BYTES_PER_SECOND);
+            if let Ok(outcome) = tokio::time::timeout(time_to_load, answers()).await {
+                return outcome.map(drop);
+            }
+            if had_snapshot {
+                self.launch(change, cluster, launch, None).await?;
+                break;
+            }
+            had_snapshot = !self.run(host, &service::raft_snapshot(&launch.storage), SCRIPT_DEADLINE).await?.is_empty();
+        }
+        answers().await.map(drop)
     }
 
     /// Returns the joiner's entry, the whole member list, and the size of the database.

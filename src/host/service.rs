@@ -1,6 +1,6 @@
 //! Scripts that start, stop and ask about a member's unit.
 
-use super::paths::RUN_DIR;
+use super::paths::{RUN_DIR, Storage};
 use super::quote::{env_value, shell};
 use crate::spec::Kind;
 
@@ -74,6 +74,11 @@ impl Bootstrap<'_> {
 
 pub fn forget_bootstrap(kind: &Kind) -> String {
     format!("rm -f {}\n", kind.bootstrap_file())
+}
+
+/// Prints something if the member has a raft snapshot, which a joiner can only have got whole from the leader.
+pub fn raft_snapshot(storage: &Storage) -> String {
+    format!("ls {}/snap/*.snap 2>/dev/null || :\n", shell(&storage.member_dir()))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
