@@ -173,7 +173,7 @@ blank_clients() {
   if [[ $(cat "$work/founded" 2>/dev/null) != "$last hosts" ]]; then
     rm -f "$work/founded"
     running_cluster
-    printf 'kube_control_plane:\n  hosts:\n' >>"$ETCDFORM_INVENTORY"
+    printf 'etcd_clients:\n  hosts:\n' >>"$ETCDFORM_INVENTORY"
     seq 4 "$last" | xargs -n 10 | while read -ra some; do boot_more "${some[@]}" </dev/null; done
     list_hosts $(seq 4 "$last")
     echo "$last hosts" >"$work/founded"
