@@ -26,8 +26,20 @@ pub fn telling_lines(journal: &str) -> Vec<String> {
         lines = journal.lines().collect();
     }
     // A panic's reason stands above its long stack trace.
-    let panic = lines.iter().position(|line| line.starts_with("panic:"));
+    let panic = lines.iter().position(|line| line.starts_with("panic:") || line.starts_with(r#"{"level":"panic""#));
     let first = panic.unwrap_or(lines.len().saturating_sub(LINES));
     let shorten = |line: &str| line.split(r#","stacktrace""#).next().unwrap_or(line).chars().take(400).collect();
     lines.into_iter().skip(first).take(LINES).map(shorten).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_is_shown_from_the_log_line_that_gives_its_cause() {
+        let cause = r#"{"level":"panic","msg":"failed to open database","error":"no space left on device""#;
+        let journal = format!("earlier\n{cause},\"stacktrace\":\"x\"}}\npanic: failed\n{}", "frame\n".repeat(40));
+        assert_eq!(telling_lines(&journal)[..2], [cause, "panic: failed"]);
+    }
 }

@@ -112,10 +112,13 @@ fn stage_files(files: &[File<'_>]) -> Vec<String> {
     }
     let all = shell_words(files.iter().map(|file| staged(file.path)));
     let mut lines = vec![format!("unstage() {{ rm -f {all}; }}; unstage; trap unstage EXIT; umask 077; set -C")];
+    // dash says only "I/O error".
+    lines.push(r#"unwritable() { printf 'cannot write %s: its disk may be full\n' "$1" >&2; exit 1; }"#.to_owned());
     let mut alike: BTreeMap<(String, u32), Vec<String>> = BTreeMap::new();
     let mut sums = String::new();
     for file in files {
-        lines.push(format!("printf %s {} >{}", shell(&file.text), shell(&staged(file.path))));
+        let (text, path) = (shell(&file.text), shell(file.path));
+        lines.push(format!("printf %s {text} >{} || unwritable {path}", shell(&staged(file.path))));
         alike.entry((file.permissions.ownership(), file.permissions.mode)).or_default().push(staged(file.path));
         sums += &format!("{}  {}\n", digest::sha256(&file.text), staged(file.path));
     }

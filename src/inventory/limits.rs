@@ -18,3 +18,5 @@ pub const TOTAL_STEPS: u64 = 100_000_000;
 /// Bytes of text, or items, in the result of one template.
 pub const TEMPLATE_OUTPUT: usize = 4 << 20;
 pub const REPORTED_ERRORS: usize = 100;
+/// A regular expression is compiled by recursion, and the crate's own limit can overflow a thread's stack.
+pub const REGEX_NESTING: u32 = 32;

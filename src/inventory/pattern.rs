@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use indexmap::IndexSet;
-use regex::Regex;
+use regex::RegexBuilder;
 
 use super::catalog::Catalog;
+use super::limits;
 use super::read::listing::HostId;
 use super::read::text::expand_home;
 use crate::diagnostic::Diagnostic;
@@ -54,10 +55,11 @@ fn matching(catalog: &Catalog, term: &str) -> Result<IndexSet<HostId>, Diagnosti
     }
     let (name, subscript) = subscript(term).map_or((term, None), |(name, bounds)| (name, Some(bounds)));
     let expression = name.strip_prefix('~').map_or_else(|| glob(name), str::to_owned);
-    let regex = Regex::new(&format!("^(?:{expression})")).map_err(|_| {
-        Diagnostic::new(format!("`{term}` is not a valid host pattern"))
-            .hint("write a host, a group, a glob such as `cp*`, or `~` and a regular expression")
-    })?;
+    let regex =
+        RegexBuilder::new(&format!("^(?:{expression})")).nest_limit(limits::REGEX_NESTING).build().map_err(|_| {
+            Diagnostic::new(format!("`{term}` is not a valid host pattern"))
+                .hint("write a host, a group, a glob such as `cp*`, or `~` and a regular expression")
+        })?;
     let groups: Vec<_> = catalog.groups.iter().filter(|(group, _)| regex.is_match(group)).collect();
     let mut hosts: IndexSet<HostId> = groups.iter().flat_map(|(_, hosts)| hosts.iter().copied()).collect();
     if groups.is_empty() || name.contains(['~', '.', '?', '*', '[']) {

@@ -271,6 +271,8 @@ fn a_killed_upgrade_is_finished_and_a_newer_version_is_kept() {
     assert_eq!(versions(&lab.all_members()), mixed);
 
     // The inventory still says 3.5, so the target is the one that the hosts remember.
+    lab.spawn("upgrade --yes").kill_at_line("restart etcd-events: started");
+    lab.assert_healthy();
     lab.converge("upgrade");
     assert_all_run(&lab.all_members(), V3_6);
     lab.run("status").succeeds();

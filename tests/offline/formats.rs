@@ -183,6 +183,9 @@ fn patterns_select_as_in_ansible() {
         assert_eq!(inventory.select(pattern).unwrap().join(" "), hosts, "{pattern}");
     }
     assert!(inventory.select("~(").is_err());
+    let stacked = format!("a{}", "*".repeat(240));
+    assert!(inventory.select(&format!("~{stacked}")).is_err());
+    assert!(inventory.render("cp1", &format!("{{{{ 'a' is match('{stacked}') }}}}"), &Default::default()).is_err());
 }
 
 #[test]

@@ -144,6 +144,7 @@ fn regex(state: &State, pattern: &str, options: &Kwargs) -> Answer<Regex> {
     const COMPILING: u64 = 200;
     state.consume_fuel(COMPILING)?;
     RegexBuilder::new(&pattern.replace(r"\Z", r"\z"))
+        .nest_limit(limits::REGEX_NESTING)
         .case_insensitive(options.get::<Option<bool>>("ignorecase")?.unwrap_or(false))
         .multi_line(options.get::<Option<bool>>("multiline")?.unwrap_or(false))
         .build()

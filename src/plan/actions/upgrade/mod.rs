@@ -14,7 +14,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation};
 use crate::host::v2;
 use crate::plan::draft::Draft;
-use crate::plan::survey::Seat;
+use crate::plan::survey::{Pulse, Seat};
 use crate::plan::{ClusterOp, Refusal, VersionOp, render};
 use crate::version::Version;
 
@@ -159,6 +159,11 @@ fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
     }
     phase(draft, "tidy up", |draft| {
         releases::link_tools(draft);
+        // An interrupted restart leaves the old version's files, to which no later one may fall back.
+        let seats: Vec<Seat> = goal.routes.iter().flat_map(|route| draft.current(&route.view).seats).collect();
+        for seat in seats.iter().filter(|seat| seat.pulse == Pulse::Serving) {
+            draft.edit(&seat.host.name, |files| configure::forget_previous(files, seat));
+        }
         // After a downgrade the newer release is the previous one, and no older one has become obsolete.
         if goal.change.direction == Direction::Up {
             draft.given.spec.members().for_each(|host| releases::prune(draft, host, &goal.routes));
