@@ -10,6 +10,7 @@ use super::context::{self, usage};
 use super::progress::Progress;
 use super::{output, preview, terminal};
 use crate::diagnostic::Diagnostic;
+use crate::engine::Event;
 use crate::plan::{Ending, Plan, Request};
 use crate::playbook::{Action, Filter, Library, Playbook, Step};
 use crate::run::{Error, Exit, Job, Outcome, Session};
@@ -147,9 +148,24 @@ async fn carry_out(job: &mut Job, session: &mut Session, common: &Common) -> Res
         Outcome { plan: Some(plan.clone()), ..Outcome::default() }
     } else {
         let progress = Progress::new(common.verbose > 0);
-        job.carry_out(session, &plan, common.expect_plan.is_some(), &|event| progress.show(event)).await
+        let show = |event: Event<'_>| progress.show(event);
+        let outcome = tokio::select! {
+            outcome = job.carry_out(session, &plan, common.expect_plan.is_some(), &show) => Some(outcome),
+            Ok(()) = tokio::signal::ctrl_c() => None,
+        };
+        drop(progress);
+        outcome.unwrap_or_else(|| interrupted())
     };
     Ok(report(&plan, outcome, began, common))
+}
+
+/// Ends as the signal would have, without waiting for any host.
+fn interrupted() -> ! {
+    const KILLED_BY_SIGINT: i32 = 130;
+    output::warning(
+        &Diagnostic::new("interrupted, so members may be stopped").hint("run the same command again to finish"),
+    );
+    std::process::exit(KILLED_BY_SIGINT)
 }
 
 fn report(shown: &Plan, outcome: Outcome, began: Instant, common: &Common) -> Exit {

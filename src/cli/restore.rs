@@ -6,7 +6,7 @@ use crate::plan::Request;
 
 #[derive(Args)]
 pub struct RestoreArgs {
-    /// A local file, a name from `backup list`, or s3://BUCKET/KEY
+    /// A local file, a name from `backup list`, HOST:/PATH, or s3://BUCKET/KEY
     snapshot: String,
     /// Accept a backup that another cluster made
     #[arg(long)]

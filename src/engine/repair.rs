@@ -5,7 +5,8 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use super::{Cause, Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
 use crate::facts::FleetError;
-use crate::host::service::State;
+use crate::host::script;
+use crate::host::service::{self, State};
 use crate::host::staging::{Staging, Unpacking};
 use crate::plan::{Change, ClusterRef, Launch, Repair};
 
@@ -21,7 +22,11 @@ impl Worker<'_> {
         let work = async {
             match repair {
                 Repair::Unpack { staging, unpacking, sha256 } => self.unpack(change, staging, unpacking, sha256).await,
-                Repair::Halt { edits, .. } => self.stop(change, cluster, edits).await,
+                Repair::Halt { edits, spare_quorum: true } => self.stop(change, cluster, edits).await,
+                Repair::Halt { edits, .. } => {
+                    let stop = service::or_kill(cluster.kind, &self.stop_script(&change.host, cluster));
+                    self.run(&change.host, &(script::batch(edits) + &stop), SCRIPT_DEADLINE).await.map(drop)
+                }
                 Repair::Fork(staging) => self.fork(&change.host, staging).await,
                 Repair::Swap(staging) => self.run(&change.host, &staging.swap(), SCRIPT_DEADLINE).await.map(drop),
                 Repair::Launch { launch, db_size } => self.launch_rebuilt(change, cluster, launch, *db_size).await,

@@ -50,6 +50,18 @@ systemctl stop {unit}
     )
 }
 
+/// For members that stop together, whose leader would wait many seconds for a successor that is stopping too.
+/// Its log already holds every write that it acknowledged, so it is killed if `stop` takes more than a moment.
+pub fn or_kill(kind: &Kind, stop: &str) -> String {
+    format!(
+        "timeout 3 sh -ec {} || systemctl kill --signal=KILL {1} || :\n\
+         systemctl stop {1}\n\
+         systemctl reset-failed {1} 2>/dev/null || :\n",
+        shell(stop),
+        kind.unit()
+    )
+}
+
 /// Does not wait: a unit of `Type=notify` is not started until it has a quorum.
 pub fn start(kind: &Kind) -> String {
     format!("systemctl reset-failed {0} 2>/dev/null || :\nsystemctl start --no-block {0}\n", kind.unit())

@@ -176,7 +176,9 @@ if systemd-run --quiet --collect --unit {unit} -p Type=notify -p PrivateNetwork=
 then systemctl stop {unit}
 else
   echo 'etcd does not start on this data, which may be damaged or from a later version:' >&2; journalctl --sync 2>/dev/null || :
-  journalctl -q --no-pager -o cat --since "@$since" _SYSTEMD_UNIT={unit} | tail -n 6 | cut -c -400 >&2; exit 1
+  journalctl -q --no-pager -o cat --since "@$since" _SYSTEMD_UNIT={unit} | while IFS= read -r line; do
+    case $line in '{{"level":"info"'*) ;; *) printf '%s\n' "${{line%%,\"stacktrace\"*}}" ;; esac
+  done | tail -n 6 | cut -c -400 >&2; exit 1
 fi
 "#,
             unit = self.unit(),

@@ -31,7 +31,10 @@ fn cluster(facts: &Facts, view: &View) -> Vec<Diagnostic> {
     match view.life {
         Life::Lost(_) => return findings,
         Life::Founding(_) => {
-            return vec![Diagnostic::new(format!("{name} has not been founded")).hint("run `etcdform apply`")];
+            return vec![
+                Diagnostic::new(format!("{name} has not been founded"))
+                    .hint("run `etcdform apply`, or `etcdform restore` to bring back a backup"),
+            ];
         }
         Life::Live => {}
     }
@@ -100,6 +103,9 @@ fn member(facts: &Facts, view: &View, seat: &Seat) -> Option<Diagnostic> {
     }
     let hint = match (seat.disk, seat.pulse) {
         _ if seat.held => format!("run `etcdform member start {host}` when it is ready"),
+        (Disk::Unknown, _) if !view.quorum().holds() => {
+            "bring the host back, or name it in `etcdform recover --lost`".to_owned()
+        }
         (Disk::Unknown, _) => format!("bring the host back, or run `etcdform member remove {host}`"),
         (Disk::Current, Pulse::Silent) => format!("see `journalctl -u {name}` on {host}, and `etcdform doctor`"),
         _ => "run `etcdform apply`".to_owned(),
@@ -219,7 +225,11 @@ pub fn zone_risks(view: &View) -> Vec<Diagnostic> {
 }
 
 pub fn unfinished(operation: &Operation) -> Diagnostic {
-    Diagnostic::new("an operation was begun and is not finished")
+    let what = match operation {
+        Operation::RotateCa(_) => "a rotation of the CA",
+        Operation::ChangeVersion(_) => "a change of version",
+    };
+    Diagnostic::new(format!("{what} was begun and is not finished"))
         .hint(format!("finish it with `{}`", operation.command()))
 }
 

@@ -88,8 +88,10 @@ impl Quorum {
     pub fn summary(&self) -> String {
         let verb = |number: usize| if number == 1 { "is" } else { "are" };
         let (down, healthy, needed) = (self.down(), self.healthy(), self.needed());
+        // Without a quorum even a member that runs does not serve.
+        let state = if self.holds() { "down" } else { "not serving" };
         let cause =
-            if down.is_empty() { String::new() } else { format!("{} {} down, so ", list(&down), verb(down.len())) };
+            if down.is_empty() { String::new() } else { format!("{} {} {state}, so ", list(&down), verb(down.len())) };
         let all = count(self.voters.len(), "member");
         format!("{cause}{healthy} of {all} {} healthy and {needed} {} needed", verb(healthy), verb(needed))
     }

@@ -20,6 +20,7 @@ fn one_survivor_keeps_its_writes_and_those_that_return_learn_of_their_removal() 
     lab.power_off(&[2, 3]);
     wait_until("the survivors give up their leaders", || lab.run("status").mentions("etcd-events has no quorum"));
     lab.unchanged_by(|| {
+        lab.run("status").exits(4).says("are not serving").never_says("member remove");
         lab.run("recover --yes --lost node2").exits(3).says("--lost node2,node3");
         lab.run("recover --yes --lost node2,nod3").exits(2).says("did you mean node3?");
         lab.run("recover --dry-run --lost node2,node3").succeeds().says("restart every API server");

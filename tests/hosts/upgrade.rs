@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use crate::lab::{
-    ETCD, EVENTS, Lab, Member, Outcome, V3_4, V3_5, V3_5_EARLY, V3_6, V3_7, assets, have, wait_for, wait_until,
+    ETCD, EVENTS, Host, Lab, Member, Outcome, V3_4, V3_5, V3_5_EARLY, V3_6, V3_7, assets, have, wait_for, wait_until,
 };
 
 const RELEASES: &str = "/usr/local/bin/etcd-releases";
@@ -271,7 +271,14 @@ fn a_killed_upgrade_is_finished_and_a_newer_version_is_kept() {
     assert_eq!(versions(&lab.all_members()), mixed);
 
     // The inventory still says 3.5, so the target is the one that the hosts remember.
-    lab.spawn("upgrade --yes").kill_at_line("restart etcd-events: started");
+    let snapshots = |lab: &Lab| lab.host(1).sh("ls /var/backups/etcdform");
+    let earlier = snapshots(&lab);
+    let mut retry = lab.spawn("upgrade --yes -e etcd_backup_retention_count=1");
+    retry.wait_for_line("restart etcd-events: started");
+    retry.signal("INT");
+    retry.finish().exits(130).says("run the same command again");
+    lab.hosts().iter().for_each(Host::wait_for_lock);
+    assert!(earlier.lines().all(|name| snapshots(&lab).contains(name)), "{earlier}");
     lab.assert_healthy();
     lab.converge("upgrade");
     assert_all_run(&lab.all_members(), V3_6);

@@ -18,6 +18,7 @@ once. Without a terminal it goes ahead, but one that removes, replaces, restores
 | 3 | Refused as unsafe, or locked by another run. Nothing was changed |
 | 4 | Changes are pending (`plan --exit-code`), or something needs attention (`status`, `doctor`, `certs status`) |
 | 5 | Paused until clients have their new certificates |
+| 130 | Interrupted with Ctrl-C |
 
 The options under `etcdform` are accepted by every command.
 ";

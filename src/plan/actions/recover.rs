@@ -154,7 +154,10 @@ fn choose(draft: &mut Draft<'_>, view: &View) -> Result<Recovery, Refusal> {
         Diagnostic::new(format!("{name} is rebuilt from {host}, and any write that did not reach it is lost"))
             .details(fit.iter().map(reach).chain(unfit))
             .details((doubtful > 0).then(|| {
-                format!("so is the end of its log, which is not known to be committed: {}", count(doubtful, "record"))
+                format!(
+                    "also lost: the end of its log, which is not known to be committed: {}",
+                    count(doubtful, "record")
+                )
             }))
             .detail("every member's data is kept in its data folder, as set-aside-DATE")
             .hint("afterwards restart every API server, whose cache may be ahead of the recovered data"),

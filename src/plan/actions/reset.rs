@@ -3,6 +3,7 @@
 use super::{retire, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::{self, Storage};
+use crate::host::service;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::survey::Stray;
@@ -72,20 +73,13 @@ fn require_managed(draft: &Draft<'_>, kind: &Kind) -> Result<(), Refusal> {
         .hint(format!("pass `-e {variable}=true` to reset it all the same")))
 }
 
-/// A stopping member waits many seconds for its watchers, and a leader for a successor that is stopping too.
-/// Its log already holds every write that it acknowledged, so it is killed after a moment.
 fn stop_together(draft: &mut Draft<'_>, kinds: &[&'static Kind]) {
     for host in draft.given.spec.members() {
         for kind in kinds {
             if draft.hosts.get(&host.name).is_none_or(|facts| facts.service(kind).process.is_none()) {
                 continue;
             }
-            let script = format!(
-                "timeout 2 systemctl stop {0} || systemctl kill --signal=KILL {0} || :\n\
-                 systemctl stop {0}\n\
-                 systemctl reset-failed {0} 2>/dev/null || :",
-                kind.unit()
-            );
+            let script = service::or_kill(kind, &service::stop(kind, &[]));
             let op = Op::Command(Command { action: "stop", target: kind.name.into(), script });
             let change = Change { host: host.name.clone(), why: "with every other member".into(), op };
             draft.queue(&format!("{} {}", kind.name, host.name), change);

@@ -143,6 +143,12 @@ fn begin(draft: &mut Draft<'_>, goal: &Goal, routes: &[&Route]) -> Result<(), Re
         return Ok(());
     }
     phase(draft, "prepare the way back", |draft| {
+        // Retries must not push out the snapshot from before the first member moved.
+        for route in moving.iter().filter(|_| goal.was_begun) {
+            draft.update_cluster(&route.view, |view| {
+                view.seats.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
+            });
+        }
         moving.iter().try_for_each(|route| snapshot::before(draft, &route.view, "the change of version", None))?;
         record(
             draft,
