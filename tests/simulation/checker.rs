@@ -58,7 +58,11 @@ impl Checker {
         }
         self.count_clusters(after).map_err(|()| Violation::SecondCluster(what.clone()))?;
         if !self.founded.is_empty() {
-            let held = after.machines.values().flat_map(|machine| machine.disk.certificates(CA_FILE));
+            // Another host may keep the CA of a founding that it left before any member had started.
+            let matters =
+                |host: &str| host == crate::CLIENT || KINDS.iter().any(|kind| after.owner(host, kind).is_some());
+            let machines = after.machines.iter().filter(|(host, _)| matters(host));
+            let held = machines.flat_map(|(_, machine)| machine.disk.certificates(CA_FILE));
             self.cas.extend(held.map(|ca| Certificate::fingerprint(&ca)));
         }
         if self.cas.len() > 1 + self.rotations { Err(Violation::SecondCa(what)) } else { Ok(()) }

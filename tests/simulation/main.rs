@@ -184,7 +184,10 @@ impl Story {
                     13 | 14 => self.max_wals += 1,
                     15 => self.events = true,
                     16 | 17 if !self.members.contains(&number) => self.members.push(number),
-                    16 | 17 if self.members.len() > 1 => self.members.retain(|other| *other != number),
+                    16 | 17 if self.members.len() > 1 && !self.is_only_trace(number) => {
+                        self.members.retain(|other| *other != number)
+                    }
+                    16 | 17 => {}
                     18 => self.rng.shuffle(&mut self.members),
                     19 => self.world.stop(&member, kind),
                     20 => self.world.wipe_data(&member, kind),
@@ -198,24 +201,42 @@ impl Story {
         self.run(playbook, &request, true).map(drop)
     }
 
-    /// With every host back, running the commands again must end with nothing to do, unless a majority's data is gone.
-    fn converge(&mut self) -> Result<(), Violation> {
-        self.told.push(format!("converging on {:?}", self.members));
-        (1..=HOSTS).for_each(|number| self.world.set_power(&host(number), true));
+    /// Whether nothing else in the inventory leads to a cluster. Without that host, `apply` is meant to found another.
+    fn is_only_trace(&self, number: usize) -> bool {
+        let holds = |number: &usize| KINDS.iter().any(|kind| self.world.owner(&host(*number), kind).is_some());
+        let client = self.world.machines[CLIENT].disk.record.as_ref();
+        self.members.iter().copied().filter(holds).eq([number])
+            && client.is_none_or(|record| record.clusters.is_empty())
+    }
+
+    /// Ends every hold, as a person would who follows the hints.
+    fn release_holds(&mut self) -> Result<(), Violation> {
         let mut emptied = Vec::new();
         for number in self.members.clone() {
             let about = Request { subject: Some(host(number)), ..Request::default() };
             let refusal = self.run("member-start", &about, false)?.err();
-            let hint = refusal.and_then(|refusal| refusal.diagnostic.hint).unwrap_or_default();
-            emptied.extend(hint.contains("member replace").then_some(about));
+            if refusal.and_then(|refusal| refusal.diagnostic.hint).is_some_and(|hint| hint.contains("member replace")) {
+                for kind in &KINDS[..1 + usize::from(self.events)] {
+                    let _ =
+                        self.run("member-start", &Request { cluster: Some(kind.name.into()), ..about.clone() }, false)?;
+                }
+                emptied.push(about);
+            }
         }
-        // A member that lost its data while it was held waits for a person, who does as the hint says.
-        for about in emptied {
-            let _ = self.run("member-replace", &about, false)?;
-        }
+        emptied.iter().try_for_each(|about| self.run("member-replace", about, false).map(drop))
+    }
+
+    /// With every host back, running the commands again must end with nothing to do, unless a majority's data is gone.
+    fn converge(&mut self) -> Result<(), Violation> {
+        self.told.push(format!("converging on {:?}", self.members));
+        (1..=HOSTS).for_each(|number| self.world.set_power(&host(number), true));
         let mut last = None;
         // Not --prune at first, which refuses to found a cluster.
-        for prune in [false, true, true, true] {
+        for (round, prune) in [false, true, true, true].into_iter().enumerate() {
+            // A held member that lost its data can be replaced only once `apply` has mended the others.
+            if round < 2 {
+                self.release_holds()?;
+            }
             last = Some(self.run("apply", &Request { prune, ..Request::default() }, false)?);
         }
         let (_, spec) = self.inventory();
@@ -249,7 +270,7 @@ impl Story {
     }
 
     /// What `apply` must not mend by itself: a lost majority, a cluster with no member left in the inventory,
-    /// a lost CA key, or a restart that a cluster of fewer than three cannot survive.
+    /// a lost CA key, two CAs from foundings that never began, or a restart that a cluster of fewer than three cannot survive.
     fn needs_a_person(&self, spec: &Spec) -> bool {
         let unreachable = |kind| {
             !self.world.running(kind).any(|(host, owner)| spec.host(host).is_some() && self.world.serves(owner.cluster))
@@ -258,8 +279,10 @@ impl Story {
         let is_small = |raft: &world::Raft| raft.members.len() < 3;
         let has_key = |host: &etcdform::spec::Host| self.world.machines[&host.name].disk.has(&host.layout.ca().key);
         KINDS.iter().any(|kind| was_founded(kind) && unreachable(kind))
-            || self.world.rafts.values().any(is_small)
+            || (self.members.len() < 3 || self.world.rafts.values().any(is_small))
                 && self.told.last().is_some_and(|line| line.contains("restarting"))
+            || self.world.rafts.is_empty()
+                && self.told.last().is_some_and(|line| line.contains("disagree about the CA"))
             || !self.world.rafts.is_empty() && !spec.members().any(has_key)
     }
 }
@@ -274,8 +297,9 @@ fn tell(seed: u64, sabotage: Sabotage) -> Result<(), (Violation, String)> {
     whole().map_err(|violation| (violation, story.told.join("\n")))
 }
 
-fn assert_safe(seeds: std::ops::Range<u64>) {
-    let failures: Vec<_> = seeds.filter_map(|seed| Some((seed, tell(seed, Sabotage::None).err()?))).collect();
+fn assert_safe(seeds: impl IntoIterator<Item = u64>) {
+    let failures: Vec<_> =
+        seeds.into_iter().filter_map(|seed| Some((seed, tell(seed, Sabotage::None).err()?))).collect();
     let all: Vec<String> =
         failures.iter().map(|(seed, (violation, _))| format!("seed {seed}: {violation:?}")).collect();
     if let Some((seed, (_, story))) = failures.iter().min_by_key(|(_, (_, story))| story.len()) {
@@ -304,4 +328,14 @@ fn the_checker_catches_a_planner_that_forgets_a_cluster() {
     let caught =
         |seed| matches!(tell(seed, Sabotage::NoMemory), Err((Violation::SecondCluster(_) | Violation::SecondCa(_), _)));
     assert!((0..200).any(caught));
+}
+
+#[test]
+fn a_founder_that_is_wiped_after_serving_does_not_found_again() {
+    assert_safe([508, 623, 1428]);
+}
+
+#[test]
+fn a_held_member_can_be_started_while_the_other_cluster_waits_for_it() {
+    assert_safe([104, 361, 509, 642, 898]);
 }

@@ -93,11 +93,22 @@ impl World {
         let environment = env_file::parse(&env);
         let Some(ca) = environment.get("ETCD_TRUSTED_CA_FILE").map(|path| text(path)) else { return };
         let started_with = Some(Digests { unit: sha256(unit), env: sha256(env), ca: sha256(ca) });
-        let members = &mut self.rafts.get_mut(&owner.cluster).unwrap().members;
-        let peer = members.iter_mut().find(|peer| peer.id == owner.member).unwrap();
-        peer.name = environment["ETCD_NAME"].clone();
-        peer.client_urls = vec![environment["ETCD_ADVERTISE_CLIENT_URLS"].clone()];
         self.service(host, kind).process = Some(Process { invocation, environment, started_with });
+        self.publish(kind, owner.cluster);
+    }
+
+    /// Members announce themselves through raft, so only while there is a quorum.
+    fn publish(&mut self, kind: &'static Kind, cluster: Id) {
+        let running = self.running(kind).filter(|(_, owner)| owner.cluster == cluster && self.serves(cluster));
+        let running: Vec<_> =
+            running.map(|(host, owner)| (self.machines[host].disk.environment(kind), owner)).collect();
+        for (environment, owner) in running {
+            let members = &mut self.rafts.get_mut(&cluster).unwrap().members;
+            for peer in members.iter_mut().filter(|peer| peer.id == owner.member) {
+                peer.name = environment["ETCD_NAME"].clone();
+                peer.client_urls = vec![environment["ETCD_ADVERTISE_CLIENT_URLS"].clone()];
+            }
+        }
     }
 
     pub fn owner(&self, host: &str, kind: &Kind) -> Option<Owner> {

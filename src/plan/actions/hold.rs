@@ -4,7 +4,7 @@ use super::roll::{self, Turn};
 use crate::diagnostic::Diagnostic;
 use crate::host::service;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Pulse, Seat, View};
+use crate::plan::survey::{Life, Pulse, Seat, View};
 use crate::plan::{Change, ClusterOp, Command, Op, Reason, Refusal, render};
 
 /// The named host's seat in a cluster, which must answer and have its data.
@@ -48,9 +48,28 @@ pub fn stop(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// The clusters in which the host has a member to start. `apply` may be waiting for those to found or join the rest.
+fn startable(draft: &Draft<'_>) -> Result<Vec<(View, Seat)>, Refusal> {
+    let has_member = |view: &View| {
+        let seat = draft.given.request.subject.as_deref().and_then(|host| view.seat(host));
+        view.life == Life::Live && seat.is_some_and(|seat| seat.held || !seat.needs_joining())
+    };
+    let mut views = draft.clusters()?;
+    views.retain(has_member);
+    let views = if views.is_empty() { draft.live_clusters()? } else { views };
+    let several = views.len() > 1;
+    let seated = |view: View| match subject(draft, &view) {
+        Ok(seat) => Ok((view, seat)),
+        Err(refusal) if several && refusal.reason == Reason::Mismatch => {
+            Err(refusal.detail("--cluster starts the other member alone"))
+        }
+        Err(refusal) => Err(refusal),
+    };
+    views.into_iter().map(seated).collect()
+}
+
 pub fn start(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    for view in draft.live_clusters()? {
-        let seat = subject(draft, &view)?;
+    for (view, seat) in startable(draft)? {
         seat.problem.clone().map_or(Ok(()), Err)?;
         let (host, cluster) = (&seat.host.name, view.kind.name);
         let can_serve = has_enough_company(&view, &seat);

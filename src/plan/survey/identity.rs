@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Seat;
-use crate::etcd::Id;
+use crate::etcd::{Id, Peer};
 use crate::facts::{Data, Facts, Health, HostFacts};
 use crate::host::rebuild::Rebuild;
 use crate::host::record::{ClusterRecord, Founder, Founding, Whereabouts};
@@ -111,7 +111,7 @@ impl Found {
         }
         match self {
             Self::Doubt(_, refusal) => Life::Lost(refusal),
-            Self::Data(id) if memory.ids.contains_key(&id) || health.roster().is_some() => Life::Live,
+            Self::Data(id) if memory.ids.contains_key(&id) || has_served(health) => Life::Live,
             Self::Data(id) => memory
                 .foundings
                 .iter()
@@ -130,6 +130,11 @@ impl Found {
             }
         }
     }
+}
+
+/// A member is listed as started only through a quorum. After that, a founder that is blank has forgotten its votes.
+fn has_served(health: &Health) -> bool {
+    health.roster().is_some() || health.last_known_roster().is_some_and(|roster| roster.iter().any(Peer::has_started))
 }
 
 pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut Memory, new_cluster: bool) -> Found {
