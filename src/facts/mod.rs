@@ -58,10 +58,10 @@ impl Facts {
         })
     }
 
-    /// The CA among `trusted` whose key is on the workstation or on a host.
+    /// The CA among `trusted` whose key is on the workstation or on a member.
     pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
         let local = self.local_ca.iter().flat_map(|ca| [Some(ca.authority.key.clone()), ca.previous_key.clone()]);
-        let held = spec.hosts.iter().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
+        let held = spec.members().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
         local.chain(held).flatten().find_map(|key| Authority::find(trusted, &key))
     }
 }

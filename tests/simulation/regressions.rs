@@ -62,3 +62,26 @@ fn an_unfinished_upgrade_does_not_hide_a_changed_ca_file() {
 }
 
 const UNFINISHED_UPGRADE: &str = r#"{"command": "change-version", "direction": "up", "to": "3.6.14", "via": []}"#;
+
+#[test]
+fn a_client_that_calls_the_cluster_superseded_gets_no_other_founded() {
+    let mut story = Story::founded(&[1, 2, 3]);
+    let cluster = story.record(crate::CLIENT).cluster("etcd");
+    cluster.superseded.extend(cluster.id);
+
+    let plan = story.plan("apply", &Request::default()).unwrap();
+    assert_eq!(plan.changes().find(|change| change.host != crate::CLIENT).map(|change| change.describe()), None);
+}
+
+#[test]
+fn a_client_that_retires_the_ca_does_not_get_its_own_onto_the_members() {
+    const CA: [&str; 2] = ["/etc/ssl/etcd/ssl/ca.pem", "/etc/ssl/etcd/ssl/ca-key.pem"];
+    let (mut story, other) = (Story::founded(&[1, 2, 3]), Story::founded(&[1]));
+    let real = story.world.machines["host1"].disk.certificates(CA[0]).remove(0);
+    story.record(crate::CLIENT).retired_cas.insert(real.fingerprint());
+    let planted = CA.map(|path| (path.to_owned(), other.world.machines["host1"].disk.files[path].clone()));
+    story.world.machines.get_mut(crate::CLIENT).unwrap().disk.files.extend(planted);
+
+    let plan = story.plan("apply", &Request::default()).unwrap();
+    assert_eq!(plan.changes().find(|change| change.host != crate::CLIENT).map(|change| change.describe()), None);
+}

@@ -175,6 +175,8 @@ impl World {
         match &change.op {
             Op::Issue(issue) => self.issue(host, issue),
             Op::Release(release) => {
+                let bin_dir = release.dir.rsplitn(3, '/').last().unwrap();
+                self.put(host, bin_dir, EntryKind::Dir, &Permissions::root(0o755), None);
                 for tool in ["etcd", "etcdctl", "etcdutl"] {
                     self.put(
                         host,

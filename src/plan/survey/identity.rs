@@ -41,19 +41,24 @@ impl Memory {
             .filter_map(|(host, facts)| Some((host, facts.record.as_ref()?.clusters.get(kind.name)?)))
             .collect();
         let mut memory = Self::default();
-        for (_, record) in &records {
+        // A client host is any Kubernetes worker. Its record may stop a founding, and decides nothing else.
+        let of_members = || records.iter().filter(|(host, _)| host.is_member).map(|(_, record)| record);
+        for record in of_members() {
             memory.superseded.extend(&record.superseded);
             memory.evicted.extend(&record.evicted);
             memory.restored_to = memory.restored_to.max(record.restored_to);
         }
-        let begun = records.iter().filter_map(|(_, record)| record.rebuild.as_ref());
+        let begun = of_members().filter_map(|record| record.rebuild.as_ref());
         memory.rebuild =
             begun.filter(|begun| memory.is_unfinished(begun)).max_by_key(|begun| begun.precedence()).cloned();
         for (host, record) in records {
             let Some(id) = record.id.filter(|id| !memory.superseded.contains(id)) else { continue };
             match &record.founding {
-                Some(founding) => memory.foundings.push(founding.clone()),
+                Some(founding) => memory.foundings.extend(host.is_member.then(|| founding.clone())),
                 None => memory.ids.entry(id).or_default().push(host.name.clone()),
+            }
+            if !host.is_member {
+                continue;
             }
             memory.regrowing |= record.regrowing;
             memory.members.extend(record.members.clone());

@@ -56,7 +56,8 @@ impl Survey {
             hosts.filter_map(|host| facts.hosts.get(&host.name)?.record.as_ref())
         };
         let all: Vec<&Record> = records(true).chain(records(false)).collect();
-        let retired_cas: BTreeSet<String> = all.iter().flat_map(|record| record.retired_cas.iter().cloned()).collect();
+        let retired_cas: BTreeSet<String> =
+            records(true).flat_map(|record| record.retired_cas.iter().cloned()).collect();
         let operations = records(true).filter_map(|record| record.operation.as_ref());
         let operation = operations
             .filter(|operation| !operation.is_outdated(&retired_cas))

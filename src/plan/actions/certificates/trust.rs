@@ -170,7 +170,7 @@ fn planned_ca(draft: &Draft<'_>, trusted: &[Certificate]) -> Option<Authority> {
         .find_map(|host| Authority::find(trusted, &draft.hosts.get(&host.name)?.key(&host.layout.ca().key)?))
 }
 
-/// The CAs that every host with a `ca.pem` has, apart from retired ones.
+/// The CAs that every member with a `ca.pem` has, apart from retired ones.
 pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
     let mut holders: IndexMap<Vec<String>, (Vec<Certificate>, Vec<&str>)> = IndexMap::new();
     for host in &draft.given.spec.hosts {
@@ -186,6 +186,8 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
         fingerprints.sort();
         holders.entry(fingerprints).or_insert((held, Vec::new())).1.push(&host.name);
     }
+    // A client host's CA is no candidate, even when no member has one.
+    holders.retain(|_, (_, hosts)| hosts.iter().any(|host| draft.given.spec.members().any(|m| m.name == *host)));
     if holders.len() > 1 {
         let lines = holders
             .values()
