@@ -10,7 +10,7 @@ use etcdform::host::edit::{Edit, Permissions};
 use etcdform::host::env_file;
 use etcdform::host::wal::Owner;
 use etcdform::pki::Key;
-use etcdform::plan::{Change, ClusterOp, Issue, KeySource, Launch, Op};
+use etcdform::plan::{Change, ClusterOp, Issue, KeySource, Launch, Op, Repair};
 use etcdform::secret::Secret;
 use etcdform::spec::{KINDS, Kind, Spec};
 
@@ -223,7 +223,7 @@ impl World {
                 }
                 restart.tidy.iter().filter(|_| extent == Extent::Whole).for_each(|edit| self.edit(host, edit));
             }
-            ClusterOp::Stop { .. } => self.stop(host, kind),
+            ClusterOp::Stop { .. } | ClusterOp::Repair(Repair::Halt { .. }) => self.stop(host, kind),
             ClusterOp::Remove { member, .. } => {
                 self.rafts.get_mut(&id).unwrap().members.retain(|peer| peer.id != *member);
                 let removed =

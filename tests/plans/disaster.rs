@@ -1,0 +1,42 @@
+//! `restore` and `recover`.
+
+use crate::story::{After, Story};
+
+fn backed_up() -> Story {
+    Story::founded(3).back_up()
+}
+
+fn all_reimaged() -> Story {
+    backed_up().reimage("host1").reimage("host2").reimage("host3")
+}
+
+fn half_restored() -> Story {
+    backed_up().kill_during("restore $SNAPSHOT", After::Stop("host3"))
+}
+
+fn majority_wiped() -> Story {
+    Story::founded(3).wipe("host2").wipe("host3")
+}
+
+fn majority_off() -> Story {
+    Story::founded(3).power_off("host2").power_off("host3")
+}
+
+plans! {
+    restore_over_a_live_cluster: backed_up() => "restore $SNAPSHOT";
+    restore_after_a_majority_was_wiped: backed_up().wipe("host2").wipe("host3") => "restore $SNAPSHOT";
+    restore_with_a_member_off: backed_up().power_off("host3") => "restore $SNAPSHOT";
+    restore_without_a_lost_member: backed_up().power_off("host3") => "restore $SNAPSHOT --lost host3";
+    restore_on_reimaged_hosts: all_reimaged() => "restore $SNAPSHOT";
+    restore_on_reimaged_hosts_with_a_new_ca: all_reimaged() => "restore $SNAPSHOT --new-ca";
+    restore_killed_after_a_stop: half_restored() => "restore $SNAPSHOT";
+    apply_during_a_restore: half_restored() => "apply";
+    recover_a_live_cluster: Story::founded(3) => "recover";
+    recover_after_a_majority_was_wiped: majority_wiped() => "recover";
+    recover_with_a_majority_stopped: Story::founded(3).stop("host2").stop("host3") => "recover";
+    recover_with_a_majority_off: majority_off() => "recover";
+    recover_without_the_lost_members: majority_off() => "recover --lost host2,host3";
+    recover_without_a_survivor: majority_wiped().wipe("host1") => "recover";
+    recover_killed_after_the_stop: majority_wiped().kill_during("recover", After::Stop("host1")) => "recover";
+    apply_during_a_recovery: majority_wiped().kill_during("recover", After::Stop("host1")) => "apply";
+}

@@ -1,0 +1,27 @@
+//! Scenarios, each with the plan or refusal that it leads to. After a change that is meant,
+//! `INSTA_UPDATE=always cargo test --test plans` writes the snapshots again; review their diff.
+
+/// One test and one snapshot for each `name: story => command;`.
+macro_rules! plans {
+    ($($name:ident: $story:expr => $command:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            let plan = $story.plan($command);
+            let name = format!("{}-{}", module_path!().trim_start_matches("plans::"), stringify!($name));
+            insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
+                insta::assert_snapshot!(name, plan);
+            });
+        }
+    )*};
+}
+
+mod apply;
+mod certs;
+mod disaster;
+mod maintenance;
+mod member;
+mod outline;
+mod story;
+mod version;
+#[path = "../simulation/world.rs"]
+mod world;
