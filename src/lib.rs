@@ -6,6 +6,7 @@
 #![recursion_limit = "256"]
 
 pub mod cli;
+pub mod diagnose;
 pub mod diagnostic;
 pub mod digest;
 pub mod doctor;
@@ -19,11 +20,13 @@ pub mod inventory;
 pub mod pki;
 pub mod plan;
 pub mod playbook;
+pub mod refusal;
 pub mod release;
 pub mod run;
 pub mod secret;
 pub mod snapshot;
 pub mod spec;
 pub mod ssh;
+pub mod state;
 pub mod units;
 pub mod version;

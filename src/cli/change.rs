@@ -12,8 +12,8 @@ use super::{output, preview, terminal};
 use crate::diagnostic::Diagnostic;
 use crate::engine::Event;
 use crate::plan::{Ending, Plan, Request};
-use crate::playbook::{Action, Filter, Library, Playbook, Step};
-use crate::run::{Error, Exit, Job, Outcome, Session};
+use crate::playbook::{Action, Filter, Library, Module, Playbook};
+use crate::run::{Error, Execution, Exit, Outcome, Session};
 use crate::units::count;
 
 /// A playbook, and what to ask of it.
@@ -39,7 +39,7 @@ impl Order {
         let needs_consent = playbook
             .tasks
             .iter()
-            .any(|task| matches!(task.step, Step::Action(action) if Action::needs_consent(action)));
+            .any(|task| matches!(task.module, Module::Action(action) if Action::needs_consent(action)));
         Self { playbook, request, needs_consent }
     }
 
@@ -47,7 +47,7 @@ impl Order {
         Self { needs_consent: self.needs_consent || needed, ..self }
     }
 
-    fn into_job(self, common: &Common) -> Result<Job, Error> {
+    fn into_execution(self, common: &Common) -> Result<Execution, Error> {
         let templates =
             Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
         let filter =
@@ -59,7 +59,7 @@ impl Order {
             ..self.request
         };
         let holder = holder(&self.playbook);
-        Job::new(self.playbook, templates, filter, request, holder)
+        Execution::new(self.playbook, templates, filter, request, holder)
     }
 }
 
@@ -76,8 +76,12 @@ fn holder(playbook: &Playbook) -> String {
 }
 
 pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit, Error> {
-    let (mut job, mut session) = (order.into_job(common)?, context::open(common)?);
-    let plan = if args.offline { job.preview_offline(&mut session) } else { job.preview(&mut session, false).await };
+    let (mut execution, mut session) = (order.into_execution(common)?, context::open(common)?);
+    let plan = if args.offline {
+        execution.preview_offline(&mut session)
+    } else {
+        execution.preview(&mut session, false).await
+    };
     session.fleet.close().await;
     let plan = plan?;
     let pending = !plan.is_empty() || plan.upgrade_due;
@@ -116,14 +120,14 @@ pub async fn run(order: Order, common: &Common) -> Result<Exit, Error> {
                 .hint("look at its plan with --dry-run, then pass --yes"),
         ));
     }
-    let (mut job, mut session) = (order.into_job(common)?, context::open(common)?);
-    let exit = carry_out(&mut job, &mut session, common).await;
+    let (mut execution, mut session) = (order.into_execution(common)?, context::open(common)?);
+    let exit = carry_out(&mut execution, &mut session, common).await;
     session.fleet.close().await;
     exit
 }
 
-async fn carry_out(job: &mut Job, session: &mut Session, common: &Common) -> Result<Exit, Error> {
-    let plan = job.preview(session, !common.dry_run).await?;
+async fn carry_out(execution: &mut Execution, session: &mut Session, common: &Common) -> Result<Exit, Error> {
+    let plan = execution.preview(session, !common.dry_run).await?;
     if common.dry_run {
         return dry_run(&plan, common);
     }
@@ -150,7 +154,7 @@ async fn carry_out(job: &mut Job, session: &mut Session, common: &Common) -> Res
         let progress = Progress::new(common.verbose > 0);
         let show = |event: Event<'_>| progress.show(event);
         let outcome = tokio::select! {
-            outcome = job.carry_out(session, &plan, common.expect_plan.is_some(), &show) => Some(outcome),
+            outcome = execution.carry_out(session, &plan, common.expect_plan.is_some(), &show) => Some(outcome),
             Ok(()) = tokio::signal::ctrl_c() => None,
         };
         drop(progress);

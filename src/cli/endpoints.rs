@@ -11,10 +11,10 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::host::paths::Role;
 use crate::host::quote::env_value;
-use crate::plan::survey::{Life, Survey, View};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
 use crate::spec::{Host, Kind, Spec};
+use crate::state::{ClusterState, Lifecycle, SiteState};
 
 #[derive(clap::Args)]
 pub struct EndpointsArgs {
@@ -85,15 +85,15 @@ async fn observe(session: &mut Session, common: &Common) -> Result<Settings, Err
     let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
     let limit = limit.transpose().map_err(context::usage)?;
     let facts = session.observe().await?;
-    let survey = Survey::new(&session.spec, &facts, "", false);
+    let site = SiteState::new(&session.spec, &facts, "", false);
     let mut clusters = Vec::new();
-    for view in survey.clusters.iter().filter(|view| common.cluster.as_ref().is_none_or(|name| name == view.kind.name))
+    for state in site.clusters.iter().filter(|state| common.cluster.as_ref().is_none_or(|name| name == state.kind.name))
     {
-        if view.life != Life::Live {
-            let message = format!("{} was not found running, so its endpoints are the inventory's", view.kind.name);
+        if state.lifecycle != Lifecycle::Live {
+            let message = format!("{} was not found running, so its endpoints are the inventory's", state.kind.name);
             output::warning(&Diagnostic::new(message).hint("see `etcdform status`"));
         }
-        clusters.push((view.kind, live_urls(view)?));
+        clusters.push((state.kind, live_urls(state)?));
     }
     let client = Client::choose(&session.spec, &facts, limit.as_ref())
         .ok_or_else(|| context::usage(Diagnostic::new("no host has a client certificate")))?;
@@ -101,15 +101,15 @@ async fn observe(session: &mut Session, common: &Common) -> Result<Settings, Err
 }
 
 /// Only voters serve clients. One that the inventory has dropped is left out, since it is about to go.
-fn live_urls(view: &View) -> Result<Vec<String>, Error> {
+fn live_urls(state: &ClusterState) -> Result<Vec<String>, Error> {
     let mut urls = Vec::new();
-    for seat in view.seats.iter().filter(|seat| seat.votes) {
-        let published = seat.peer.iter().flat_map(|peer| &peer.client_urls).collect::<Vec<_>>();
-        let wanted = &seat.addresses.client_url;
+    for member in state.members.iter().filter(|member| member.votes) {
+        let published = member.peer.iter().flat_map(|peer| &peer.client_urls).collect::<Vec<_>>();
+        let wanted = &member.addresses.client_url;
         urls.push(published.first().filter(|_| !published.contains(&wanted)).copied().unwrap_or(wanted).clone());
     }
     if urls.is_empty() {
-        let message = format!("none of the inventory's hosts is a voting member of {}", view.kind.name);
+        let message = format!("none of the inventory's hosts is a voting member of {}", state.kind.name);
         return Err(Exit::Failed.because(Diagnostic::new(message).hint("see `etcdform status`")));
     }
     Ok(urls)

@@ -21,14 +21,17 @@ pub fn list(common: &Common) -> Result<Exit, Error> {
             let tasks = playbook
                 .tasks
                 .iter()
-                .map(|task| json!({"name": task.name, "action": task.step.name(), "tags": task.tags}));
+                .map(|task| json!({"name": task.name, "action": task.module.name(), "tags": task.tags}));
             json!({"name": name, "file": playbook.file, "tasks": tasks.collect::<Vec<_>>()})
         };
         return Ok(output::json(&json!({"playbooks": playbooks.iter().map(one).collect::<Vec<_>>()})));
     }
     let one = |(name, playbook): &(&str, Playbook)| {
-        let rows: Vec<_> =
-            playbook.tasks.iter().map(|task| vec![task.name.clone(), task.step.name(), task.tags.join(", ")]).collect();
+        let rows: Vec<_> = playbook
+            .tasks
+            .iter()
+            .map(|task| vec![task.name.clone(), task.module.name(), task.tags.join(", ")])
+            .collect();
         format!(
             "{}  ({})\n{}",
             style(name).bold(),

@@ -9,16 +9,16 @@ use serde::Serialize;
 use super::args::Common;
 use super::context::{self, usage};
 use super::{output, prometheus};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::Facts;
 use crate::host::paths::Role;
-use crate::plan::health;
-use crate::plan::survey::{Disk, Life, Pulse, Seat, Survey, View};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
-use crate::snapshot::Standing;
+use crate::snapshot::BackupStatus;
 use crate::ssh::ErrorKind;
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::{Timestamp, bytes, count};
 use crate::version::Version;
 
@@ -61,7 +61,7 @@ pub(super) struct ClusterReport {
     /// Members that the inventory does not list.
     pub unlisted: Vec<crate::etcd::Peer>,
     /// Absent without a backup policy.
-    pub backups: Option<Standing>,
+    pub backups: Option<BackupStatus>,
 }
 
 #[derive(Serialize)]
@@ -138,36 +138,39 @@ async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -
 
 impl Report {
     fn new(session: &Session, facts: &Facts, common: &Common, limit: Option<&BTreeSet<String>>) -> Self {
-        let survey = Survey::new(&session.spec, facts, "", false);
-        let wanted = |view: &&View| {
-            common.cluster.as_ref().is_none_or(|name| name == view.kind.name)
-                && (view.spec.managed || view.life == Life::Live)
+        let site = SiteState::new(&session.spec, facts, "", false);
+        let wanted = |cluster: &&ClusterState| {
+            common.cluster.as_ref().is_none_or(|name| name == cluster.kind.name)
+                && (cluster.spec.managed || cluster.lifecycle == Lifecycle::Live)
         };
-        let views: Vec<&View> = survey.clusters.iter().filter(wanted).collect();
-        let mut findings = health::findings(&session.spec, facts, &survey, &views);
-        for view in views.iter().filter(|view| view.life == Life::Live) {
-            findings.extend(Standing::of(&view.spec, facts).iter().flat_map(|backups| backups.findings(&view.spec)));
+        let clusters: Vec<&ClusterState> = site.clusters.iter().filter(wanted).collect();
+        let mut findings = diagnose::findings(&session.spec, facts, &site, &clusters);
+        for cluster in clusters.iter().filter(|cluster| cluster.lifecycle == Lifecycle::Live) {
+            findings.extend(
+                BackupStatus::of(&cluster.spec, facts).iter().flat_map(|backups| backups.findings(&cluster.spec)),
+            );
         }
-        let cluster = |view: &&View| {
-            let (quorum, is_live) = (view.quorum(), view.life == Life::Live);
-            let seats = view.seats.iter().filter(|seat| limit.is_none_or(|limit| limit.contains(&seat.host.name)));
+        let cluster = |cluster: &&ClusterState| {
+            let (quorum, is_live) = (cluster.quorum(), cluster.lifecycle == Lifecycle::Live);
+            let members =
+                cluster.members.iter().filter(|member| limit.is_none_or(|limit| limit.contains(&member.host.name)));
             ClusterReport {
-                name: view.kind.name,
-                id: is_live.then_some(view.lineage.id),
+                name: cluster.kind.name,
+                id: is_live.then_some(cluster.lineage.id),
                 has_quorum: quorum.holds(),
-                leader: view.leader(),
+                leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
-                alarms: health::alarms(view),
-                members: seats.map(|seat| MemberReport::new(facts, view, seat)).collect(),
-                unlisted: view.strays.iter().map(|stray| stray.peer.clone()).collect(),
-                backups: Standing::of(&view.spec, facts),
+                alarms: diagnose::alarms(cluster),
+                members: members.map(|member| MemberReport::new(facts, cluster, member)).collect(),
+                unlisted: cluster.unlisted_members.iter().map(|unlisted| unlisted.peer.clone()).collect(),
+                backups: BackupStatus::of(&cluster.spec, facts),
             }
         };
         Self {
             healthy: findings.is_empty(),
             site: session.spec.site.clone(),
             observed_at: facts.now,
-            clusters: views.iter().map(cluster).collect(),
+            clusters: clusters.iter().map(cluster).collect(),
             findings,
         }
     }
@@ -208,37 +211,40 @@ impl ClusterReport {
 }
 
 impl MemberReport {
-    fn new(facts: &Facts, view: &View, seat: &Seat) -> Self {
-        let status = seat.id.and_then(|id| view.health.report(id)).map(|report| &report.status);
-        let furthest = view.health.reports().map(|report| report.status.applied_index).max().unwrap_or(0);
-        let served = facts.clusters.get(view.kind.name).and_then(|cluster| cluster.on(&seat.host.name)?.served.clone());
+    fn new(facts: &Facts, cluster: &ClusterState, member: &MemberState) -> Self {
+        let status = member.id.and_then(|id| cluster.health.report(id)).map(|report| &report.status);
+        let furthest = cluster.health.reports().map(|report| report.status.applied_index).max().unwrap_or(0);
+        let served =
+            facts.clusters.get(cluster.kind.name).and_then(|cluster| cluster.on(&member.host.name)?.served.clone());
         let on_disk = || {
             facts
                 .hosts
-                .get(&seat.host.name)?
-                .certificates(&seat.host.layout.leaf(Role::Member, &seat.host.name).certificate)
+                .get(&member.host.name)?
+                .certificates(&member.host.layout.leaf(Role::Member, &member.host.name).certificate)
                 .into_iter()
                 .next()
         };
         let certificate = served.or_else(on_disk);
         Self {
-            host: seat.host.name.clone(),
-            name: seat.name.clone(),
-            id: seat.id,
-            ready: seat.pulse == Pulse::Serving,
-            state: health::condition(facts, view, seat),
-            is_leader: seat.id.is_some() && seat.id == view.health.leader(),
-            version: status.and_then(|status| status.version).or((seat.disk == Disk::Current).then_some(seat.version)),
-            client_url: seat.addresses.client_url.clone(),
-            peer_url: seat.addresses.peer_url.clone(),
+            host: member.host.name.clone(),
+            name: member.name.clone(),
+            id: member.id,
+            ready: member.liveness == Liveness::Serving,
+            state: diagnose::condition(facts, cluster, member),
+            is_leader: member.id.is_some() && member.id == cluster.health.leader(),
+            version: status
+                .and_then(|status| status.version)
+                .or((member.disk == Disk::Current).then_some(member.version)),
+            client_url: member.addresses.client_url.clone(),
+            peer_url: member.addresses.peer_url.clone(),
             lag: status.map(|status| furthest.saturating_sub(status.applied_index)),
             revision: status.map(|status| status.revision),
             db_size: status.map(|status| status.db_size),
             db_size_in_use: status.map(|status| status.db_size_in_use),
-            quota: seat.member.settings.quota_backend_bytes,
+            quota: member.spec.settings.quota_backend_bytes,
             certificate_days_left: certificate.as_ref().map(|certificate| certificate.days_left(facts.now)),
             certificate_expires_at: certificate.map(|certificate| certificate.not_after),
-            labels: seat.host.labels.clone(),
+            labels: member.host.labels.clone(),
         }
     }
 

@@ -17,18 +17,18 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(super) fn space(exam: &Exam<'_>) -> Check {
     let (mut findings, mut least) = (Vec::new(), None::<u64>);
-    for (view, seat, facts) in exam.seats() {
-        let (host, cluster) = (&seat.host.name, view.kind.name);
+    for (state, member, facts) in exam.members() {
+        let (host, cluster) = (&member.host.name, state.kind.name);
         // The rest of the quota for growth, and the size of the database for the copy that defragmenting makes.
-        let room = seat.member.settings.quota_backend_bytes.max(view.db_size());
+        let room = member.spec.settings.quota_backend_bytes.max(state.db_size());
         let needs = [
             (
-                seat.member.data_dir.clone(),
+                member.spec.data_dir.clone(),
                 room,
                 "to reach its quota and be defragmented",
                 "lower etcd_quota_backend_bytes",
             ),
-            (seat.host.layout.backup_dir(), view.db_size(), "for a snapshot", "move etcd_backup_prefix"),
+            (member.host.layout.backup_dir(), state.db_size(), "for a snapshot", "move etcd_backup_prefix"),
         ];
         for (folder, needed, purpose, remedy) in needs {
             let Some(&free) = facts.free.get(&folder) else { continue };
@@ -49,9 +49,10 @@ pub(super) fn space(exam: &Exam<'_>) -> Check {
 
 pub(super) async fn latency(exam: &Exam<'_>) -> Check {
     let on_host = async |host: &String| {
-        let seats = exam.views.iter().filter_map(|view| view.seat(host));
-        let folders: BTreeSet<String> =
-            seats.map(|seat| seat.storage().separate_wal.unwrap_or_else(|| seat.member.data_dir.clone())).collect();
+        let members = exam.clusters.iter().filter_map(|state| state.member(host));
+        let folders: BTreeSet<String> = members
+            .map(|member| member.storage().separate_wal.unwrap_or_else(|| member.spec.data_dir.clone()))
+            .collect();
         let mut medians = Vec::new();
         // One after another, since they may share a disk.
         for folder in folders {

@@ -8,8 +8,8 @@ use futures::future::try_join_all;
 use super::{Check, Exam};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, KeyHash};
-use crate::facts::Sighting;
-use crate::plan::survey::{Pulse, View};
+use crate::facts::Probe;
+use crate::state::{ClusterState, Liveness};
 use crate::units::list;
 
 /// A compaction that falls between two members' answers spoils a comparison.
@@ -18,16 +18,16 @@ const PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) async fn check(exam: &Exam<'_>) -> Check {
     let (mut agreed, mut findings) = (Vec::new(), Vec::new());
-    for view in &exam.views {
-        let serving = view.seats.iter().filter(|seat| seat.pulse == Pulse::Serving);
-        let members: Vec<(&str, &Sighting)> =
-            serving.filter_map(|seat| Some((seat.host.name.as_str(), view.health.sighting(seat.id?)?))).collect();
+    for state in &exam.clusters {
+        let serving = state.members.iter().filter(|member| member.liveness == Liveness::Serving);
+        let members: Vec<(&str, &Probe)> =
+            serving.filter_map(|member| Some((member.host.name.as_str(), state.health.probe(member.id?)?))).collect();
         if members.len() < 2 {
             continue;
         }
-        match compare(exam, view, &members).await {
+        match compare(exam, state, &members).await {
             Ok(revision) => {
-                agreed.push(format!("{} members of {} agree at revision {revision}", members.len(), view.kind.name))
+                agreed.push(format!("{} members of {} agree at revision {revision}", members.len(), state.kind.name))
             }
             Err(finding) => findings.push(finding),
         }
@@ -37,7 +37,7 @@ pub(super) async fn check(exam: &Exam<'_>) -> Check {
 }
 
 /// The revision at which they agree.
-async fn compare(exam: &Exam<'_>, view: &View, members: &[(&str, &Sighting)]) -> Result<i64, Diagnostic> {
+async fn compare(exam: &Exam<'_>, state: &ClusterState, members: &[(&str, &Probe)]) -> Result<i64, Diagnostic> {
     let mut obstacle = String::new();
     for attempt in 0..ATTEMPTS {
         // An idle cluster may have compacted its newest revision, which can then be had only as "the latest".
@@ -46,7 +46,7 @@ async fn compare(exam: &Exam<'_>, view: &View, members: &[(&str, &Sighting)]) ->
                 Some(first) => {
                     let revision = *first.span.end();
                     let values = members.iter().zip(&hashes).map(|((host, _), hash)| (*host, hash.value));
-                    return disagreement(view.kind.name, revision, values).map_or(Ok(revision), Err);
+                    return disagreement(state.kind.name, revision, values).map_or(Ok(revision), Err);
                 }
                 None => obstacle = "they have compacted or reached different revisions".to_owned(),
             },
@@ -54,13 +54,13 @@ async fn compare(exam: &Exam<'_>, view: &View, members: &[(&str, &Sighting)]) ->
         }
         tokio::time::sleep(PAUSE).await;
     }
-    Err(Diagnostic::new(format!("the members of {} could not be compared", view.kind.name))
+    Err(Diagnostic::new(format!("the members of {} could not be compared", state.kind.name))
         .detail(obstacle)
         .hint("run `etcdform doctor` again; if this stays, see the members' journals"))
 }
 
-async fn hashes(exam: &Exam<'_>, members: &[(&str, &Sighting)], pinned: bool) -> Result<Vec<KeyHash>, etcd::Error> {
-    let mut clients = try_join_all(members.iter().map(|(_, sighting)| sighting.client(exam.fleet))).await?;
+async fn hashes(exam: &Exam<'_>, members: &[(&str, &Probe)], pinned: bool) -> Result<Vec<KeyHash>, etcd::Error> {
+    let mut clients = try_join_all(members.iter().map(|(_, probe)| probe.client(exam.fleet))).await?;
     let statuses = try_join_all(clients.iter_mut().map(etcd::Client::status)).await?;
     let common = statuses.iter().map(|status| status.revision).min().filter(|_| pinned);
     try_join_all(clients.iter_mut().map(|client| client.hash(common))).await

@@ -10,11 +10,12 @@ use std::collections::BTreeSet;
 use indexmap::IndexSet;
 use serde::Serialize;
 
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, Fleet, HostFacts};
-use crate::plan::survey::{Disk, Life, Seat, Survey, View};
-use crate::plan::{self, health};
+use crate::plan::{self};
 use crate::spec::{Host, Spec};
+use crate::state::{ClusterState, Disk, Lifecycle, MemberState, SiteState};
 use crate::units::count;
 
 #[derive(Debug, Serialize)]
@@ -64,8 +65,8 @@ struct Exam<'a> {
     fleet: &'a Fleet,
     spec: &'a Spec,
     facts: &'a Facts,
-    survey: &'a Survey,
-    views: Vec<&'a View>,
+    site: &'a SiteState,
+    clusters: Vec<&'a ClusterState>,
     scope: Scope<'a>,
 }
 
@@ -74,17 +75,17 @@ const NO_MEMBER: &str = "no member could be examined";
 const NOT_FOUNDED: &str = "no cluster has been founded yet";
 
 pub async fn examine(fleet: &Fleet, spec: &Spec, facts: &Facts, scope: Scope<'_>) -> Vec<Check> {
-    let survey = Survey::new(spec, facts, "", false);
-    let wanted = |view: &&View| {
-        scope.cluster.is_none_or(|name| name == view.kind.name) && (view.spec.managed || view.life == Life::Live)
+    let site = SiteState::new(spec, facts, "", false);
+    let wanted = |state: &&ClusterState| {
+        scope.cluster.is_none_or(|name| name == state.kind.name)
+            && (state.spec.managed || state.lifecycle == Lifecycle::Live)
     };
-    let exam =
-        Exam { fleet, spec, facts, survey: &survey, views: survey.clusters.iter().filter(wanted).collect(), scope };
+    let exam = Exam { fleet, spec, facts, site: &site, clusters: site.clusters.iter().filter(wanted).collect(), scope };
 
     let (peers, fsync) = tokio::join!(peers::check(&exam), disk::latency(&exam));
     let mut checks =
         vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), peers, disk::space(&exam), fsync];
-    checks.extend([exam.members(), hashes::check(&exam).await, exam.zones(), overwrite::check(&exam), exam.health()]);
+    checks.extend([exam.unlisted(), hashes::check(&exam).await, exam.zones(), overwrite::check(&exam), exam.health()]);
     for finding in checks.iter_mut().flat_map(|check| &mut check.findings) {
         finding.hint.get_or_insert_with(|| "correct this, then run `etcdform doctor` again".to_owned());
     }
@@ -103,17 +104,17 @@ impl<'a> Exam<'a> {
     }
 
     /// The members on those hosts.
-    fn seats(&self) -> Vec<(&'a View, &'a Seat, &'a HostFacts)> {
-        let mut seats = Vec::new();
+    fn members(&self) -> Vec<(&'a ClusterState, &'a MemberState, &'a HostFacts)> {
+        let mut members = Vec::new();
         for (host, facts) in self.hosts() {
-            seats.extend(self.views.iter().filter_map(|view| Some((*view, view.seat(&host.name)?, facts))));
+            members.extend(self.clusters.iter().filter_map(|state| Some((*state, state.member(&host.name)?, facts))));
         }
-        seats
+        members
     }
 
     fn login(&self) -> Check {
         let silent = self.facts.unknown.iter().filter(|(host, _)| self.covers(host));
-        let findings = silent.map(|(host, problem)| health::unreachable(host, problem));
+        let findings = silent.map(|(host, problem)| diagnose::unreachable(host, problem));
         Check::new(
             "login",
             format!("SSH, and sudo where needed, work on {}", count(self.hosts().len(), "host")),
@@ -122,7 +123,7 @@ impl<'a> Exam<'a> {
     }
 
     fn system(&self) -> Check {
-        let (hosts, runs_etcd) = (self.hosts(), !self.views.is_empty());
+        let (hosts, runs_etcd) = (self.hosts(), !self.clusters.is_empty());
         let faults = hosts.iter().flat_map(|(host, facts)| plan::host_faults(host, facts, host.is_member && runs_etcd));
         Check::new("system", "commands run as root; members have systemd and a supported processor", faults)
             .skipped_if(hosts.is_empty(), NO_HOST)
@@ -130,44 +131,49 @@ impl<'a> Exam<'a> {
 
     fn clock(&self) -> Check {
         let hosts = self.hosts();
-        let skews = hosts.iter().filter_map(|(host, facts)| health::clock_skew(&host.name, facts));
+        let skews = hosts.iter().filter_map(|(host, facts)| diagnose::clock_skew(&host.name, facts));
         Check::new("clock", "the clocks agree with this workstation's", skews).skipped_if(hosts.is_empty(), NO_HOST)
     }
 
     fn addresses(&self) -> Check {
-        let seats = self.seats();
-        let faults = seats.iter().flat_map(|(view, seat, facts)| plan::seat_faults(view, seat, facts));
+        let members = self.members();
+        let faults = members.iter().flat_map(|(state, member, facts)| plan::member_faults(state, member, facts));
         Check::new("addresses", "each member has its address, its ports and room to start", faults)
-            .skipped_if(seats.is_empty(), NO_MEMBER)
+            .skipped_if(members.is_empty(), NO_MEMBER)
     }
 
-    fn members(&self) -> Check {
-        let strays = self.views.iter().flat_map(|view| health::strays(view));
-        Check::new("members", "every member is in the inventory", strays)
-            .skipped_if(!self.views.iter().any(|view| view.has_roster), "no cluster gave its member list")
+    fn unlisted(&self) -> Check {
+        let unlisted_members = self.clusters.iter().flat_map(|state| diagnose::unlisted_members(state));
+        Check::new("members", "every member is in the inventory", unlisted_members)
+            .skipped_if(!self.clusters.iter().any(|state| state.has_member_list), "no cluster gave its member list")
     }
 
     fn zones(&self) -> Check {
-        let is_labelled =
-            |view: &&View| view.seats.len() > 1 && view.seats.iter().all(|seat| seat.host.labels.contains_key("zone"));
-        let risks = self.views.iter().flat_map(|view| health::zone_risks(view));
-        Check::new("zones", "a quorum outlives any one zone", risks)
-            .skipped_if(!self.views.iter().any(is_labelled), "needs several members, each with a zone in etcd_labels")
+        let is_labelled = |state: &&ClusterState| {
+            state.members.len() > 1 && state.members.iter().all(|member| member.host.labels.contains_key("zone"))
+        };
+        let risks = self.clusters.iter().flat_map(|state| diagnose::zone_risks(state));
+        Check::new("zones", "a quorum outlives any one zone", risks).skipped_if(
+            !self.clusters.iter().any(is_labelled),
+            "needs several members, each with a zone in etcd_labels",
+        )
     }
 
     /// What `status` would report, apart from what has a check of its own. Blank hosts are no fault.
     fn health(&self) -> Check {
-        let is_blank = |view: &&View| {
-            matches!(view.life, Life::Founding(_)) && view.seats.iter().all(|seat| seat.disk == Disk::Blank)
+        let is_blank = |state: &&ClusterState| {
+            matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
+                && state.members.iter().all(|member| member.disk == Disk::Blank)
         };
-        let (blank, founded): (Vec<&View>, Vec<&View>) = self.views.iter().copied().partition(is_blank);
-        let mut elsewhere = self.members().findings;
-        elsewhere.extend(self.facts.unknown.iter().map(|(host, problem)| health::unreachable(host, problem)));
-        elsewhere.extend(self.facts.hosts.iter().filter_map(|(host, facts)| health::clock_skew(host, facts)));
+        let (blank, founded): (Vec<&ClusterState>, Vec<&ClusterState>) =
+            self.clusters.iter().copied().partition(is_blank);
+        let mut elsewhere = self.unlisted().findings;
+        elsewhere.extend(self.facts.unknown.iter().map(|(host, problem)| diagnose::unreachable(host, problem)));
+        elsewhere.extend(self.facts.hosts.iter().filter_map(|(host, facts)| diagnose::clock_skew(host, facts)));
 
-        let mut findings = health::findings(self.spec, self.facts, self.survey, &founded);
+        let mut findings = diagnose::findings(self.spec, self.facts, self.site, &founded);
         findings.retain(|finding| !elsewhere.contains(finding));
-        findings.extend(blank.iter().filter_map(|view| Some(*view.check(None).err()?.diagnostic)));
+        findings.extend(blank.iter().filter_map(|state| Some(*state.check(None).err()?.diagnostic)));
         Check::new("health", "every member is ready, with no alarm and no certificate about to expire", findings)
             .skipped_if(founded.is_empty(), NOT_FOUNDED)
     }

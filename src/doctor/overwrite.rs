@@ -5,19 +5,19 @@ use std::collections::BTreeSet;
 use super::{Check, Exam};
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
-use crate::plan::survey::{Disk, Seat};
+use crate::state::{Disk, MemberState};
 
 pub(super) fn check(exam: &Exam<'_>) -> Check {
-    let mut seats = exam.seats();
-    seats.retain(|(view, seat, facts)| {
-        let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(view.kind.name));
-        view.spec.managed && seat.disk == Disk::Current && is_recorded
+    let mut members = exam.members();
+    members.retain(|(state, member, facts)| {
+        let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(state.kind.name));
+        state.spec.managed && member.disk == Disk::Current && is_recorded
     });
     let mut findings = Vec::new();
     for (host, _) in exam.hosts() {
-        let own = seats.iter().filter(|(_, seat, _)| seat.host.name == host.name);
+        let own = members.iter().filter(|(_, member, _)| member.host.name == host.name);
         let signs: BTreeSet<String> =
-            own.flat_map(|(_, seat, facts)| signs(seat, facts, exam.spec.certificates.managed)).collect();
+            own.flat_map(|(_, member, facts)| signs(member, facts, exam.spec.certificates.managed)).collect();
         if !signs.is_empty() {
             findings.push(
                 Diagnostic::new(format!("another tool, probably Kubespray, has overwritten etcdform's files on {}", host.name))
@@ -27,13 +27,13 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
         }
     }
     Check::new("overwrite", "no other tool has replaced a unit or taken over the certificates", findings)
-        .skipped_if(seats.is_empty(), "etcdform has not set up or adopted any member yet")
+        .skipped_if(members.is_empty(), "etcdform has not set up or adopted any member yet")
 }
 
-fn signs(seat: &Seat, facts: &HostFacts, manages_certificates: bool) -> Vec<String> {
-    let (kind, layout) = (seat.kind, &seat.host.layout);
+fn signs(member: &MemberState, facts: &HostFacts, manages_certificates: bool) -> Vec<String> {
+    let (kind, layout) = (member.kind, &member.host.layout);
     let mut signs = Vec::new();
-    if seat.foreign_unit {
+    if member.foreign_unit {
         signs.push(format!("{} is not etcdform's", kind.unit_file()));
     }
     if !manages_certificates {
@@ -44,13 +44,13 @@ fn signs(seat: &Seat, facts: &HostFacts, manages_certificates: bool) -> Vec<Stri
     }
     // Kubespray's Calico role changes the CA's mode through a hard link, even with the etcd role skipped.
     let path = layout.ca().certificate;
-    let in_group = seat.user != layout.owner;
+    let in_group = member.user != layout.owner;
     let is_closed = facts.files.get(&path).is_some_and(|ca| {
-        let as_group = ca.mode & 0o040 != 0 && (ca.group == seat.user || in_group && ca.group == layout.cert_group);
-        ca.mode & 0o004 == 0 && ca.owner != seat.user && !as_group
+        let as_group = ca.mode & 0o040 != 0 && (ca.group == member.user || in_group && ca.group == layout.cert_group);
+        ca.mode & 0o004 == 0 && ca.owner != member.user && !as_group
     });
-    if is_closed && seat.user != "root" {
-        signs.push(format!("the user {} cannot read {path}, so its members cannot start again", seat.user));
+    if is_closed && member.user != "root" {
+        signs.push(format!("the user {} cannot read {path}, so its members cannot start again", member.user));
     }
     signs
 }

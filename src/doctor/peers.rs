@@ -4,11 +4,11 @@ use futures::future::join_all;
 
 use super::{Check, Exam};
 use crate::diagnostic::Diagnostic;
-use crate::engine::Probe;
+use crate::engine::PortProbe;
 use crate::facts::Address;
 use crate::host::env_file;
 use crate::plan::PeerPath;
-use crate::plan::survey::{Disk, Pulse, Seat};
+use crate::state::{Disk, Liveness, MemberState};
 use crate::units::count;
 
 pub(super) async fn check(exam: &Exam<'_>) -> Check {
@@ -22,22 +22,24 @@ pub(super) async fn check(exam: &Exam<'_>) -> Check {
 
 /// How many paths to this host are open, and a finding for each that is not.
 async fn paths_to(exam: &Exam<'_>, host: &str) -> (usize, Vec<Diagnostic>) {
-    let probe = Probe { fleet: exam.fleet };
-    let seats: Vec<&Seat> = exam.views.iter().filter_map(|view| view.seat(host)).collect();
+    let probe = PortProbe { fleet: exam.fleet };
+    let members: Vec<&MemberState> = exam.clusters.iter().filter_map(|state| state.member(host)).collect();
     let is_locked = exam.facts.hosts.values().any(|facts| facts.locked_by.is_some());
     // Borrowing the port of a member that systemd or another run is about to start would make that start fail.
-    let is_idle = |seat: &Seat| seat.pulse == Pulse::Down && seat.disk == Disk::Blank && !is_locked;
-    let ports: Vec<Address> = seats
+    let is_idle = |member: &MemberState| member.liveness == Liveness::Down && member.disk == Disk::Blank && !is_locked;
+    let ports: Vec<Address> = members
         .iter()
-        .filter(|seat| is_idle(seat))
-        .map(|seat| (seat.addresses.listen.clone(), seat.addresses.peer_port))
+        .filter(|member| is_idle(member))
+        .map(|member| (member.addresses.listen.clone(), member.addresses.peer_port))
         .collect();
     // A port that is taken, or an address that the host lacks, is another check's finding.
     let listener = if ports.is_empty() { None } else { probe.listen(host, &ports).await.ok().flatten() };
 
     let mut paths = Vec::new();
-    for seat in seats.iter().filter(|seat| seat.pulse != Pulse::Down || is_idle(seat) && listener.is_some()) {
-        let url = seat.old_peer_url().unwrap_or_else(|| seat.addresses.peer_url.clone());
+    for member in
+        members.iter().filter(|member| member.liveness != Liveness::Down || is_idle(member) && listener.is_some())
+    {
+        let url = member.old_peer_url().unwrap_or_else(|| member.addresses.peer_url.clone());
         let Some(address) = env_file::address(&url) else { continue };
         for from in exam.spec.members().map(|other| &other.name).filter(|other| *other != host) {
             if exam.facts.hosts.contains_key(from) && (exam.covers(from) || exam.covers(host)) {
@@ -46,7 +48,7 @@ async fn paths_to(exam: &Exam<'_>, host: &str) -> (usize, Vec<Diagnostic>) {
         }
     }
     let verdicts = join_all(paths.iter().map(|path| probe.try_path(path))).await;
-    Probe::stop_listening(listener).await;
+    PortProbe::stop_listening(listener).await;
 
     let open = verdicts.iter().filter(|verdict| matches!(verdict, Some(Ok(())))).count();
     let blocked = paths.iter().zip(verdicts).filter_map(|(path, verdict)| {

@@ -16,8 +16,8 @@ impl Worker<'_> {
         let serving = || live.health.reports().filter(|report| report.serving).map(|report| &report.status);
         let revision = serving().map(|status| status.revision).max();
         let revision = revision.ok_or_else(|| Failure::new(format!("{} has no quorum", cluster.kind.name)))?;
-        for (member, sighting) in serving().filter_map(|s| Some((s.member, live.health.sighting(s.member)?))) {
-            let compacted = async { sighting.client(self.fleet()).await?.compact(revision, self.slow_call()).await };
+        for (member, probe) in serving().filter_map(|s| Some((s.member, live.health.probe(s.member)?))) {
+            let compacted = async { probe.client(self.fleet()).await?.compact(revision, self.slow_call()).await };
             match compacted.await {
                 Err(error) if !error.is_rejection("mvcc: required revision has been compacted") => {
                     return Err(refused(&live.label(member), "compact", cluster, &error));
@@ -90,7 +90,7 @@ impl Worker<'_> {
                     cluster.kind.variable_prefix
                 )));
             }
-            Ok(match async { self.spokesman(&live, None).await?.disarm_no_space().await }.await {
+            Ok(match async { self.serving_client(&live, None).await?.disarm_no_space().await }.await {
                 Ok(()) => Try::Done(()),
                 Err(error) => Try::Again(Failure::new(format!("the alarm of {name} was not ended")).detail(error)),
             })

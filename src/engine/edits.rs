@@ -3,7 +3,7 @@
 use futures::future::try_join_all;
 
 use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
-use crate::facts::Sighting;
+use crate::facts::Probe;
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Role;
 use crate::host::script;
@@ -45,9 +45,9 @@ impl Worker<'_> {
     ) -> Result<(), Failure> {
         let (host, name) = (&change.host, cluster.kind.name);
         poll(self.grace(), async || {
-            let sighting = Sighting::local(self.fleet(), cluster.kind, host).await;
+            let probe = Probe::local(self.fleet(), cluster.kind, host).await;
             let failure = Failure::new(format!("{name} on {host} does not serve its new certificate"));
-            Ok(match (sighting.served, sighting.answer) {
+            Ok(match (probe.served, probe.answer) {
                 (Some(served), Ok(_)) if served.is_signed_by(issuer) && Some(&served) != replaced => Try::Done(()),
                 (Some(served), Ok(_)) => {
                     Try::Again(failure.detail(format!("it shows serial {} from {}", served.serial, served.issuer)))

@@ -4,8 +4,8 @@ use super::{Cause, Failure, Try, Worker, poll};
 use crate::etcd::{self, Client, Id};
 use crate::facts::{ClusterFacts, Health};
 use crate::host::service::State;
-use crate::plan::quorum::{Quorum, Voter};
 use crate::plan::{Change, ClusterRef};
+use crate::state::quorum::{Quorum, Voter};
 
 /// A cluster as it is this moment.
 pub(super) struct Live<'a> {
@@ -15,18 +15,13 @@ pub(super) struct Live<'a> {
 
 impl Live<'_> {
     pub fn label(&self, member: Id) -> String {
-        let local = || {
-            self.health
-                .sighting(member)
-                .filter(|sighting| sighting.remote.is_none())
-                .map(|sighting| sighting.from.clone())
-        };
+        let local = || self.health.probe(member).filter(|probe| probe.remote.is_none()).map(|probe| probe.from.clone());
         // Quorum arithmetic goes by label, so a name that a host or another member shares will not do.
         let listed = || {
-            let roster = self.health.last_known_roster()?;
-            let label = roster.iter().find(|peer| peer.id == member)?.label();
-            let is_shared = roster.iter().any(|peer| {
-                let host = self.health.sighting(peer.id).map(|sighting| &sighting.from);
+            let member_list = self.health.last_known_member_list()?;
+            let label = member_list.iter().find(|peer| peer.id == member)?.label();
+            let is_shared = member_list.iter().any(|peer| {
+                let host = self.health.probe(peer.id).map(|probe| &probe.from);
                 peer.id != member && (peer.name == label || self.cluster.hosts.get(&peer.id).or(host) == Some(&label))
             });
             (!is_shared).then_some(label)
@@ -35,8 +30,8 @@ impl Live<'_> {
     }
 
     fn voters(&self) -> Vec<Id> {
-        match self.health.last_known_roster() {
-            Some(roster) => roster.iter().filter(|peer| !peer.is_learner).map(|peer| peer.id).collect(),
+        match self.health.last_known_member_list() {
+            Some(member_list) => member_list.iter().filter(|peer| !peer.is_learner).map(|peer| peer.id).collect(),
             None => self.cluster.hosts.keys().copied().collect(),
         }
     }
@@ -53,11 +48,11 @@ impl Worker<'_> {
     }
 
     /// A connection to a serving member other than `avoiding`, the leader if possible.
-    pub(super) async fn spokesman(&self, live: &Live<'_>, avoiding: Option<Id>) -> Result<Client, etcd::Error> {
+    pub(super) async fn serving_client(&self, live: &Live<'_>, avoiding: Option<Id>) -> Result<Client, etcd::Error> {
         let candidates = live.health.leader().into_iter().chain(live.voters());
         let chosen = candidates
             .filter(|id| live.health.is_serving(*id) && Some(*id) != avoiding)
-            .find_map(|id| live.health.sighting(id));
+            .find_map(|id| live.health.probe(id));
         chosen.ok_or_else(|| etcd::Error::Unavailable(live.quorum().summary()))?.client(self.fleet()).await
     }
 
@@ -79,7 +74,7 @@ impl Worker<'_> {
         let successor =
             live.voters().into_iter().filter(|id| *id != member && live.health.is_serving(*id)).max_by_key(rank);
         let leads = live.health.leader() == Some(member);
-        let Some((leader, successor)) = live.health.sighting(member).filter(|_| leads).zip(successor) else {
+        let Some((leader, successor)) = live.health.probe(member).filter(|_| leads).zip(successor) else {
             return Try::Done(());
         };
         match async { leader.client(self.fleet()).await?.move_leader(successor).await }.await {
@@ -118,7 +113,7 @@ impl Worker<'_> {
     pub(super) async fn clear_to_remove(&self, cluster: &ClusterRef, member: Id) -> Result<(), Failure> {
         poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            if live.health.roster().is_some() && !live.voters().contains(&member) {
+            if live.health.member_list().is_some() && !live.voters().contains(&member) {
                 return Ok(Try::Done(()));
             }
             Ok(match live.quorum().may_remove(&live.label(member)) {

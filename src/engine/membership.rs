@@ -6,7 +6,7 @@ use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
 use crate::etcd::{self, Id, Peer};
 use crate::host::edit::Edit;
 use crate::host::script;
-use crate::host::service::{self, Bootstrap};
+use crate::host::service::{self, InitialCluster};
 use crate::plan::{Change, ClusterRef, Launch};
 
 impl Worker<'_> {
@@ -22,18 +22,18 @@ impl Worker<'_> {
             // A member of a superseded cluster must not go on serving while this one waits its turn.
             self.run(host, &self.stop_script(host, cluster), SCRIPT_DEADLINE).await?;
         }
-        let (own, roster, db_size) = self.admit(change, cluster, launch).await?;
+        let (own, member_list, db_size) = self.admit(change, cluster, launch).await?;
         if blank && own.has_started() {
             return Err(Failure::new(format!("a member of {name} has already run at {}", launch.peer_url))
                 .hint("run the command again"));
         }
-        let initial_cluster = initial_cluster(&roster, &own, &launch.name);
+        let initial_cluster = initial_cluster(&member_list, &own, &launch.name);
         let caught_up = async {
             self.launch(
                 change,
                 cluster,
                 launch,
-                blank.then_some(Bootstrap { initial_cluster: &initial_cluster, token: None }),
+                blank.then_some(InitialCluster { initial_cluster: &initial_cluster, token: None }),
             )
             .await?;
             self.await_learner(change, cluster, launch, db_size).await?;
@@ -88,8 +88,8 @@ impl Worker<'_> {
         let mut told = false;
         let admitted = poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            let roster = live.health.roster().unwrap_or_default();
-            if let Some(own) = roster.iter().find(|peer| peer.has_url(&launch.peer_url)) {
+            let member_list = live.health.member_list().unwrap_or_default();
+            if let Some(own) = member_list.iter().find(|peer| peer.has_url(&launch.peer_url)) {
                 // A joiner compares its list with any one member's, so all must have heard of it.
                 let agreed = live
                     .health
@@ -98,12 +98,12 @@ impl Worker<'_> {
                     .all(|report| report.members.iter().flatten().any(|peer| peer.id == own.id));
                 let db_size = live.health.reports().map(|report| report.status.db_size).max().unwrap_or(0);
                 return Ok(match agreed {
-                    true => Try::Done((own.clone(), roster.to_vec(), db_size)),
+                    true => Try::Done((own.clone(), member_list.to_vec(), db_size)),
                     false => Try::Again(Failure::new("not every member has heard of it")),
                 });
             }
             Ok(Try::Again(
-                match async { self.spokesman(&live, None).await?.add_learner(&launch.peer_url).await }.await {
+                match async { self.serving_client(&live, None).await?.add_learner(&launch.peer_url).await }.await {
                     Ok(()) => {
                         self.progress(change, "added as learner");
                         Failure::new("it was added, but is not in the member list")
@@ -128,12 +128,12 @@ impl Worker<'_> {
             let live = self.look(cluster).await;
             let is_voter = live
                 .health
-                .roster()
-                .is_some_and(|roster| roster.iter().any(|peer| peer.id == member && !peer.is_learner));
+                .member_list()
+                .is_some_and(|member_list| member_list.iter().any(|peer| peer.id == member && !peer.is_learner));
             let promoted = if is_voter {
                 Ok(())
             } else {
-                async { self.spokesman(&live, None).await?.promote(member).await }.await
+                async { self.serving_client(&live, None).await?.promote(member).await }.await
             };
             Ok(match promoted {
                 Ok(()) => Try::Done(()),
@@ -151,8 +151,10 @@ impl Worker<'_> {
     async fn withdraw(&self, host: &str, cluster: &ClusterRef, member: Id, failure: Failure) -> Failure {
         let failure = self.with_journal(host, cluster, failure).await.hint("mend the cause, and run the command again");
         let live = self.look(cluster).await;
-        let is_learner =
-            live.health.roster().is_some_and(|roster| roster.iter().any(|peer| peer.id == member && peer.is_learner));
+        let is_learner = live
+            .health
+            .member_list()
+            .is_some_and(|member_list| member_list.iter().any(|peer| peer.id == member && peer.is_learner));
         if !is_learner || self.drop_member(cluster, member).await.is_err() {
             return failure;
         }
@@ -182,14 +184,16 @@ impl Worker<'_> {
     async fn drop_member(&self, cluster: &ClusterRef, member: Id) -> Result<(), Failure> {
         poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            let (label, listed) =
-                (live.label(member), live.health.roster().map(|roster| roster.iter().find(|peer| peer.id == member)));
+            let (label, listed) = (
+                live.label(member),
+                live.health.member_list().map(|member_list| member_list.iter().find(|peer| peer.id == member)),
+            );
             // etcd may make a removal wait for seconds, and the cluster can change meanwhile.
             if let (Some(Some(Peer { is_learner: false, .. })), Err(cost)) = (listed, live.quorum().may_remove(&label))
             {
                 return Ok(Try::Again(Cause::Refused.because(cost)));
             }
-            Ok(match async { self.spokesman(&live, Some(member)).await?.remove(member).await }.await {
+            Ok(match async { self.serving_client(&live, Some(member)).await?.remove(member).await }.await {
                 Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
                 Err(error) if !error.is_rejection("member not found") => Try::Again(
                     Failure::new(format!("{label} could not be removed from {}", cluster.kind.name)).detail(error),
@@ -209,7 +213,7 @@ impl Worker<'_> {
     pub(super) async fn readdress(&self, cluster: &ClusterRef, member: Id, peer_url: &str) -> Result<(), Failure> {
         poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            Ok(match async { self.spokesman(&live, None).await?.set_peer_url(member, peer_url).await }.await {
+            Ok(match async { self.serving_client(&live, None).await?.set_peer_url(member, peer_url).await }.await {
                 Ok(()) => Try::Done(()),
                 Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
                 Err(error) => Try::Again(
@@ -227,17 +231,17 @@ fn denial(error: &etcd::Error) -> Failure {
 }
 
 /// Exactly the current members' peer URLs. Only the joiner's own name matters, but each must be distinct.
-fn initial_cluster(roster: &[Peer], own: &Peer, own_name: &str) -> String {
+fn initial_cluster(member_list: &[Peer], own: &Peer, own_name: &str) -> String {
     let name = |peer: &Peer| {
         let is_usable = !peer.name.is_empty()
             && peer.name != own_name
-            && roster.iter().filter(|other| other.name == peer.name).count() == 1;
+            && member_list.iter().filter(|other| other.name == peer.name).count() == 1;
         match (peer.id == own.id, is_usable) {
             (true, _) => own_name.to_owned(),
             (false, true) => peer.name.clone(),
             (false, false) => peer.id.to_string(),
         }
     };
-    let entries = roster.iter().flat_map(|peer| peer.peer_urls.iter().map(|url| format!("{}={url}", name(peer))));
+    let entries = member_list.iter().flat_map(|peer| peer.peer_urls.iter().map(|url| format!("{}={url}", name(peer))));
     entries.collect::<Vec<_>>().join(",")
 }

@@ -25,7 +25,7 @@ use tokio::time::Instant;
 
 pub use failure::{Cause, Failure};
 pub use lock::Lock;
-pub use ports::Probe;
+pub use ports::PortProbe;
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
@@ -131,8 +131,8 @@ impl Worker<'_> {
         let alone = std::slice::from_ref(change);
         match op {
             ClusterOp::Snapshot(snapshot) => self.announce(alone, self.snapshot(change, cluster, snapshot)).await,
-            ClusterOp::Found { launch, founding, blank } => {
-                self.announce(alone, self.found(change, cluster, launch, founding, *blank)).await
+            ClusterOp::Bootstrap { launch, bootstrap, blank } => {
+                self.announce(alone, self.bootstrap(change, cluster, launch, bootstrap, *blank)).await
             }
             ClusterOp::Join { launch, blank, .. } => {
                 self.announce(alone, self.join(change, cluster, launch, *blank)).await

@@ -1,4 +1,4 @@
-//! Proves that members can reach each other's peer ports, before one is founded or joined.
+//! Proves that members can reach each other's peer ports, before one is bootstrapped or joined.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,13 +20,13 @@ const LISTEN_DEADLINE: Duration = Duration::from_secs(20);
 
 impl Worker<'_> {
     pub(super) async fn check_ports(&self, host: &str, check: &CheckPorts) -> Result<(), Failure> {
-        let probe = Probe { fleet: self.fleet() };
+        let probe = PortProbe { fleet: self.fleet() };
         let listener = if check.listen.is_empty() { None } else { probe.listen(host, &check.listen).await? };
         // Where nothing could be made to listen, a refusal would look like a firewall.
         let paths = check.paths.iter().filter(|path| listener.is_some() || path.to != host);
         let verdicts = join_all(paths.map(|path| probe.try_path(path))).await;
         let blocked: Vec<String> = verdicts.into_iter().flatten().filter_map(Result::err).collect();
-        Probe::stop_listening(listener).await;
+        PortProbe::stop_listening(listener).await;
         if blocked.is_empty() {
             return Ok(());
         }
@@ -40,11 +40,11 @@ impl Worker<'_> {
 }
 
 /// Tries the network between hosts. It writes nothing, and so needs no lock.
-pub struct Probe<'a> {
+pub struct PortProbe<'a> {
     pub fleet: &'a Fleet,
 }
 
-impl Probe<'_> {
+impl PortProbe<'_> {
     /// Holds the ports open until its input ends. `None` if the host has no means to.
     pub async fn listen(&self, host: &str, addresses: &[Address]) -> Result<Option<Process>, Failure> {
         let flags: String = addresses.iter().map(|address| format!(" -l {}", shell(&socket(address)))).collect();

@@ -41,7 +41,7 @@ impl Worker<'_> {
     }
 
     async fn require_no_quorum(&self, cluster: &ClusterRef) -> Result<(), Failure> {
-        if self.look(cluster).await.health.roster().is_none() {
+        if self.look(cluster).await.health.member_list().is_none() {
             return Ok(());
         }
         let message = format!("{} has a quorum again, so it needs no recovery", cluster.kind.name);

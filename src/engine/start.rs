@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Status;
-use crate::facts::{Report, Sighting};
-use crate::host::record::Founding;
-use crate::host::service::{self, Bootstrap, State};
+use crate::facts::{Probe, Report};
+use crate::host::record::Bootstrap;
+use crate::host::service::{self, InitialCluster, State};
 use crate::host::{journal, script};
 use crate::plan::{Change, ClusterRef, Launch};
 
@@ -18,17 +18,17 @@ impl Worker<'_> {
         service::stop(cluster.kind, &self.fleet().listeners(cluster.kind, host))
     }
 
-    /// Starts a member that is in no quorum yet. With `bootstrap`, any data that it has is set aside first.
+    /// Starts a member that is in no quorum yet. With `initial`, any data that it has is set aside first.
     pub(super) async fn launch(
         &self,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
-        bootstrap: Option<Bootstrap<'_>>,
+        initial: Option<InitialCluster<'_>>,
     ) -> Result<(), Failure> {
         let (host, kind) = (&change.host, cluster.kind);
         let prepare =
-            bootstrap.map(|bootstrap| script::set_aside(&launch.storage) + &bootstrap.write(kind)).unwrap_or_default();
+            initial.map(|initial| script::set_aside(&launch.storage) + &initial.write(kind)).unwrap_or_default();
         self.run(
             host,
             &format!("{}{prepare}{}", self.stop_script(host, cluster), service::start(kind)),
@@ -40,18 +40,19 @@ impl Worker<'_> {
         Ok(())
     }
 
-    pub(super) async fn found(
+    pub(super) async fn bootstrap(
         &self,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
-        founding: &Founding,
+        bootstrap: &Bootstrap,
         blank: bool,
     ) -> Result<(), Failure> {
         let host = &change.host;
         if blank {
-            let bootstrap = Bootstrap { initial_cluster: &founding.initial_cluster(), token: Some(&founding.token) };
-            self.launch(change, cluster, launch, Some(bootstrap)).await?;
+            let initial =
+                InitialCluster { initial_cluster: &bootstrap.initial_cluster(), token: Some(&bootstrap.token) };
+            self.launch(change, cluster, launch, Some(initial)).await?;
         } else if self.unit_state(host, cluster).await? == State::Down {
             self.launch(change, cluster, launch, None).await?;
         }
@@ -59,7 +60,7 @@ impl Worker<'_> {
             while !self.is_failing() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
-            // Time enough for this founder to show a fault of its own.
+            // Time enough for this initial member to show a fault of its own.
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
         tokio::select! {
@@ -100,7 +101,7 @@ impl Worker<'_> {
         let name = cluster.kind.name;
         let mut checked = Instant::now();
         poll(patience, async || {
-            let last_seen = match Sighting::local(self.fleet(), cluster.kind, host).await.answer {
+            let last_seen = match Probe::local(self.fleet(), cluster.kind, host).await.answer {
                 Ok(report) if report.status.cluster != cluster.lineage.id => {
                     return Err(Failure::new(format!(
                         "{name} on {host} came up in cluster {}, not in {}",

@@ -14,13 +14,13 @@ use crate::version::Version;
 const AGREEMENT_DEADLINE: Duration = Duration::from_secs(60);
 
 /// What one member says of versions.
-struct Standing<'a> {
+struct MemberVersions<'a> {
     host: &'a str,
     status: Status,
     agreed: Version,
 }
 
-impl Standing<'_> {
+impl MemberVersions<'_> {
     fn describe(&self) -> String {
         let storage = self.status.storage_version.map(|version| format!(", storage version {}", version.short()));
         format!("{}: cluster version {}{}", self.host, self.agreed.short(), storage.unwrap_or_default())
@@ -73,35 +73,35 @@ impl Worker<'_> {
     }
 
     async fn lower(&self, host: &str, cluster: &ClusterRef, series: Version) -> Result<(), Failure> {
-        let standings = self.standings(cluster).await?;
+        let member_versions = self.member_versions(cluster).await?;
         let runs_it = |status: &Status| status.version.is_some_and(|version| version.series() == series);
         // Otherwise the downgrade is under way, or an unfinished upgrade has kept the version from rising.
-        if !standings.iter().any(|member| runs_it(&member.status) || member.status.downgrading_to.is_some()) {
+        if !member_versions.iter().any(|member| runs_it(&member.status) || member.status.downgrading_to.is_some()) {
             let enabled = async { self.fleet().client(cluster.kind, host).await?.enable_downgrade(series).await };
             enabled.await.map_err(|error| Failure::new(format!("{host}: {error}")))?;
             return Err(Failure::new("the downgrade has only just been enabled"));
         }
-        require_all(&standings, |member| {
+        require_all(&member_versions, |member| {
             member.agreed == series && member.status.storage_version.is_none_or(|storage| storage <= series)
         })
     }
 
     async fn settle(&self, host: &str, cluster: &ClusterRef, series: Version) -> Result<(), Failure> {
-        let standings = self.standings(cluster).await?;
-        if standings.iter().any(|member| member.status.downgrading_to.is_some()) {
+        let member_versions = self.member_versions(cluster).await?;
+        if member_versions.iter().any(|member| member.status.downgrading_to.is_some()) {
             let ended = async { self.fleet().client(cluster.kind, host).await?.cancel_downgrade().await };
             ended.await.map_err(|error| Failure::new(format!("{host}: {error}")))?;
             return Err(Failure::new("a downgrade is still enabled"));
         }
-        require_all(&standings, |member| {
+        require_all(&member_versions, |member| {
             member.agreed == series && member.status.storage_version.is_none_or(|storage| storage == series)
         })
     }
 
-    async fn standings<'c>(&self, cluster: &'c ClusterRef) -> Result<Vec<Standing<'c>>, Failure> {
+    async fn member_versions<'c>(&self, cluster: &'c ClusterRef) -> Result<Vec<MemberVersions<'c>>, Failure> {
         let ask = async |host: &'c str| {
             let status = self.fleet().client(cluster.kind, host).await?.status().await?;
-            Ok::<_, etcd::Error>(Standing {
+            Ok::<_, etcd::Error>(MemberVersions {
                 host,
                 status,
                 agreed: self.fleet().cluster_version(cluster.kind, host).await?,
@@ -113,8 +113,11 @@ impl Worker<'_> {
     }
 }
 
-fn require_all(standings: &[Standing<'_>], is_ready: impl Fn(&Standing<'_>) -> bool) -> Result<(), Failure> {
-    match standings.iter().find(|member| !is_ready(member)) {
+fn require_all(
+    member_versions: &[MemberVersions<'_>],
+    is_ready: impl Fn(&MemberVersions<'_>) -> bool,
+) -> Result<(), Failure> {
+    match member_versions.iter().find(|member| !is_ready(member)) {
         Some(member) => Err(Failure::new(member.describe())),
         None => Ok(()),
     }

@@ -16,16 +16,16 @@ impl Id {
         Self(hash.as_ref().first_chunk().map_or(0, |head| u64::from_be_bytes(*head)))
     }
 
-    /// The ID that etcd gives a founder.
-    pub fn of_founder(peer_url: &str, token: &str) -> Self {
+    /// The ID that etcd gives an initial member.
+    pub fn of_initial_member(peer_url: &str, token: &str) -> Self {
         Self::hashed(format!("{peer_url}{token}").as_bytes())
     }
 
     /// The ID that etcd gives a cluster, known before it exists so that it can be recorded first.
     pub fn of_cluster<'a>(peer_urls: impl Iterator<Item = &'a str>, token: &str) -> Self {
-        let mut founders: Vec<Self> = peer_urls.map(|url| Self::of_founder(url, token)).collect();
-        founders.sort();
-        Self::hashed(&founders.iter().flat_map(|id| id.0.to_be_bytes()).collect::<Vec<_>>())
+        let mut initial_members: Vec<Self> = peer_urls.map(|url| Self::of_initial_member(url, token)).collect();
+        initial_members.sort();
+        Self::hashed(&initial_members.iter().flat_map(|id| id.0.to_be_bytes()).collect::<Vec<_>>())
     }
 }
 
@@ -56,7 +56,7 @@ mod tests {
     #[test]
     fn ids_are_those_of_an_etcd_started_without_flags() {
         let url = "http://localhost:2380";
-        assert_eq!(Id::of_founder(url, "etcd-cluster").to_string(), "8e9e05c52164694d");
+        assert_eq!(Id::of_initial_member(url, "etcd-cluster").to_string(), "8e9e05c52164694d");
         assert_eq!(Id::of_cluster([url].into_iter(), "etcd-cluster").to_string(), "cdf818194e3a8c32");
     }
 }

@@ -14,12 +14,12 @@ use crate::spec::Kind;
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
-    pub sightings: Vec<Sighting>,
+    pub probes: Vec<Probe>,
 }
 
 /// One attempt to ask one member.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct Probe {
     /// The host whose link carried the question.
     pub from: String,
     /// Set when the member runs on another host, one that SSH does not reach.
@@ -55,20 +55,20 @@ impl Lineage {
 impl ClusterFacts {
     pub async fn observe(fleet: &Fleet, kind: &'static Kind) -> Self {
         let hosts = fleet.hosts_of(kind);
-        let mut sightings: Vec<Sighting> = join_all(hosts.iter().map(|host| Sighting::local(fleet, kind, host))).await;
+        let mut probes: Vec<Probe> = join_all(hosts.iter().map(|host| Probe::local(fleet, kind, host))).await;
 
         // An unreachable SSH port does not prove that etcd is down, so ask the rest through a member that answered.
-        let reports = || sightings.iter().filter_map(|sighting| Some((sighting, sighting.answer.as_ref().ok()?)));
+        let reports = || probes.iter().filter_map(|probe| Some((probe, probe.answer.as_ref().ok()?)));
         let mut asked: BTreeSet<Id> = reports().map(|(_, report)| report.status.member).collect();
         let listed =
-            reports().flat_map(|(sighting, report)| report.members.iter().flatten().map(move |peer| (sighting, peer)));
-        let remote = listed.filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(sighting, peer)| {
+            reports().flat_map(|(probe, report)| report.members.iter().flatten().map(move |peer| (probe, peer)));
+        let remote = listed.filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(probe, peer)| {
             let address = env_file::address(peer.client_urls.first()?)?;
-            Some(Sighting::ask(fleet, &sighting.from, Some(peer.id), address))
+            Some(Probe::ask(fleet, &probe.from, Some(peer.id), address))
         });
         let remote = join_all(remote.collect::<Vec<_>>()).await;
-        sightings.extend(remote);
-        Self { sightings }
+        probes.extend(remote);
+        Self { probes }
     }
 
     /// As `observe`, but waits out an election, during which a sound cluster looks like one without a quorum.
@@ -87,7 +87,7 @@ impl ClusterFacts {
 
     /// Whether a majority of some cluster answers, yet no majority serves.
     fn is_electing(&self) -> bool {
-        let reports = || self.sightings.iter().filter_map(Sighting::report).filter(|report| !report.status.is_learner);
+        let reports = || self.probes.iter().filter_map(Probe::report).filter(|report| !report.status.is_learner);
         reports().any(|report| {
             let voters = report.members.iter().flatten().filter(|peer| !peer.is_learner).count();
             let fellows = || reports().filter(|other| other.status.cluster == report.status.cluster);
@@ -97,19 +97,18 @@ impl ClusterFacts {
         })
     }
 
-    pub fn on(&self, host: &str) -> Option<&Sighting> {
-        self.sightings.iter().find(|sighting| sighting.from == host && sighting.remote.is_none())
+    pub fn on(&self, host: &str) -> Option<&Probe> {
+        self.probes.iter().find(|probe| probe.from == host && probe.remote.is_none())
     }
 
     pub fn health(&self, lineage: &Lineage) -> Health {
-        let included = |sighting: &&Sighting| {
-            sighting.report().is_some_and(|r| lineage.includes(r.status.cluster, r.status.member))
-        };
-        Health { sightings: self.sightings.iter().filter(included).cloned().collect() }
+        let included =
+            |probe: &&Probe| probe.report().is_some_and(|r| lineage.includes(r.status.cluster, r.status.member));
+        Health { probes: self.probes.iter().filter(included).cloned().collect() }
     }
 }
 
-impl Sighting {
+impl Probe {
     pub async fn local(fleet: &Fleet, kind: &'static Kind, host: &str) -> Self {
         match fleet.local_address(kind, host) {
             Ok(address) => Self::ask(fleet, host, None, address).await,
@@ -153,20 +152,20 @@ async fn report(mut client: Client) -> Result<Report, etcd::Error> {
 /// The answers that came from one cluster.
 #[derive(Clone, Debug, Default)]
 pub struct Health {
-    sightings: Vec<Sighting>,
+    probes: Vec<Probe>,
 }
 
 impl Health {
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
-        self.sightings.iter().filter_map(Sighting::report)
+        self.probes.iter().filter_map(Probe::report)
     }
 
-    pub fn sighting(&self, member: Id) -> Option<&Sighting> {
-        self.sightings.iter().find(|sighting| sighting.report().is_some_and(|report| report.status.member == member))
+    pub fn probe(&self, member: Id) -> Option<&Probe> {
+        self.probes.iter().find(|probe| probe.report().is_some_and(|report| report.status.member == member))
     }
 
     pub fn report(&self, member: Id) -> Option<&Report> {
-        self.sighting(member)?.report()
+        self.probe(member)?.report()
     }
 
     pub fn is_serving(&self, member: Id) -> bool {
@@ -180,14 +179,14 @@ impl Health {
     }
 
     /// The member list, if a quorum stands behind it.
-    pub fn roster(&self) -> Option<&[Peer]> {
+    pub fn member_list(&self) -> Option<&[Peer]> {
         self.freshest()?.members.as_deref()
     }
 
     /// The member list as anyone last knew it. Without a quorum it may be out of date.
-    pub fn last_known_roster(&self) -> Option<&[Peer]> {
+    pub fn last_known_member_list(&self) -> Option<&[Peer]> {
         let listing = self.reports().filter(|report| report.members.is_some());
-        self.roster().or_else(|| listing.max_by_key(|report| report.status.applied_index)?.members.as_deref())
+        self.member_list().or_else(|| listing.max_by_key(|report| report.status.applied_index)?.members.as_deref())
     }
 
     pub fn leader(&self) -> Option<Id> {

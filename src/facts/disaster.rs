@@ -10,9 +10,9 @@ use super::{Fleet, HOST_DEADLINE};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::bolt::{self, Header};
 use crate::etcd::{Id, Peer};
+use crate::host::member_list;
 use crate::host::paths::Storage;
 use crate::host::quote::shell;
-use crate::host::roster;
 use crate::host::wal::{self, Mark};
 use crate::units::Timestamp;
 
@@ -49,7 +49,7 @@ pub struct Remains {
     /// The last entry in its log.
     pub logged: u64,
     /// As its database lists them. Before 3.6 that list misses some promotions, and in 3.4 a restore.
-    pub roster: Vec<Peer>,
+    pub member_list: Vec<Peer>,
     /// The members in its last raft snapshot, which is where 3.4 keeps those of a restore.
     pub earlier_members: Vec<Id>,
     pub size: u64,
@@ -59,7 +59,7 @@ impl Remains {
     pub async fn read(fleet: &Fleet, host: &str, storage: &Storage) -> Result<Self, String> {
         const LOG_DEADLINE: Duration = Duration::from_secs(600);
         let files = Files { fleet, host, database: shell(&format!("{}/snap/db", storage.member_dir())) };
-        let roster = files.roster().await?;
+        let member_list = files.member_list().await?;
         let log = tokio::time::timeout(LOG_DEADLINE, files.log(storage)).await;
         let (committed, logged) = log.map_err(|_| "its log took too long to read")??;
         let sizes = format!("du -sbc {} {} | tail -n 1", shell(&storage.member_dir()), shell(&storage.wal_dir()));
@@ -68,8 +68,8 @@ impl Remains {
             "for file in {}/snap/*.snap; do :; done; [ ! -f \"$file\" ] || dd if=\"$file\" iflag=nofollow bs=4M count=1 status=none",
             shell(&storage.member_dir())
         );
-        let earlier_members = roster::in_raft_snapshot(&files.run(&last).await?);
-        Ok(Self { committed, logged, roster, earlier_members, size: size.unwrap_or(0) })
+        let earlier_members = member_list::in_raft_snapshot(&files.run(&last).await?);
+        Ok(Self { committed, logged, member_list, earlier_members, size: size.unwrap_or(0) })
     }
 }
 
@@ -93,12 +93,12 @@ impl Files<'_> {
         self.run(&script).await.map_err(Diagnostic::new)
     }
 
-    async fn roster(&self) -> Result<Vec<Peer>, String> {
+    async fn member_list(&self) -> Result<Vec<Peer>, String> {
         let head = self.part(0..Header::BYTES_OF_BOTH).await.map_err(|problem| problem.message)?;
         let header = Header::newer(&head).ok_or(DAMAGED)?;
         let stored = bolt::values(&header, &|range| Box::pin(self.part(range)), b"members").await;
         let stored = stored.map_err(|problem| problem.message)?.ok_or(DAMAGED)?;
-        Ok(stored.iter().map(|value| roster::peer(value)).collect::<Option<_>>().ok_or(DAMAGED)?)
+        Ok(stored.iter().map(|value| member_list::peer(value)).collect::<Option<_>>().ok_or(DAMAGED)?)
     }
 
     /// Each log file opens with the state so far, so the last one is enough.

@@ -15,7 +15,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use indexmap::IndexMap;
 
-pub use cluster::{ClusterFacts, Health, Lineage, Report, Sighting};
+pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
 pub use disaster::{Disaster, Offered, Provenance, Remains};
 pub use fleet::{Address, Fleet, FleetError};
 pub use host::*;

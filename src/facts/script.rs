@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::host::backup_job::{self, Job};
+use crate::host::backup_job::{self, BackupJob};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::quote::{shell, shell_words};
 use crate::host::wal;
@@ -62,7 +62,7 @@ pub(super) fn write(spec: &Spec, host: &Host, wishes: &Wishes) -> String {
     for (kind, storage) in &storage {
         let (log, started) = (shell(&storage.wal_dir()), kind.started_file());
         script += &format!("service {} {log} {started} {}\n", kind.name, wal::HEAD_BYTES);
-        let job = Job::of(kind);
+        let job = BackupJob::of(kind);
         let show = format!("section timer {}; systemctl show -p ActiveState,UnitFileState {}", kind.name, job.timer());
         script += &format!("if [ -e {} ]; then {show}; fi\n", job.timer_file());
     }
@@ -123,7 +123,7 @@ fn file_sections(host: &Host, storage: &[(&Kind, Storage)], wishes: &Wishes) -> 
     for (kind, storage) in storage {
         contents
             .extend([kind.env_file(), kind.unit_file()].into_iter().flat_map(|file| [paths::previous(&file), file]));
-        let job = Job::of(kind);
+        let job = BackupJob::of(kind);
         contents.extend(job.observed_files());
         presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);
         presence.extend([storage.data_dir.clone(), storage.member_dir(), kind.bootstrap_file()]);

@@ -11,14 +11,14 @@ pub const DEADLINE_SECONDS: i64 = 3600;
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Job {
+pub struct BackupJob {
     /// Of its units. Many sites already have an `etcd-backup.service` of their own.
     pub name: String,
     pub state_dir: String,
     pub run_dir: String,
 }
 
-impl Job {
+impl BackupJob {
     pub fn of(kind: &Kind) -> Self {
         Self {
             name: format!("etcdform-backup-{}", kind.name),

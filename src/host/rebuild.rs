@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::record::Founding;
+use super::record::Bootstrap;
 use crate::etcd::Id;
 use crate::version::Version;
 
@@ -23,7 +23,8 @@ pub struct Restoration {
     pub again: String,
     pub snapshot: String,
     pub sha256: String,
-    pub founding: Founding,
+    #[serde(rename = "founding")]
+    pub bootstrap: Bootstrap,
     pub version: Version,
     /// Where the new cluster starts. Each restore's is higher than the last.
     pub revision: i64,

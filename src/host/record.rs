@@ -33,17 +33,17 @@ pub struct Record {
 pub struct ClusterRecord {
     #[serde(skip_serializing_if = "is_default")]
     pub id: Option<Id>,
-    /// Clusters that a restore or a new founding replaced.
+    /// Clusters that a restore or a new bootstrap replaced.
     #[serde(skip_serializing_if = "is_default")]
     pub superseded: BTreeSet<Id>,
     /// Members that a recovery removed without their knowing.
     #[serde(skip_serializing_if = "is_default")]
     pub evicted: BTreeSet<Id>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub founding: Option<Founding>,
+    #[serde(rename = "founding", skip_serializing_if = "is_default")]
+    pub bootstrap: Option<Bootstrap>,
     /// By host, to find a member whose host is down or has left the inventory.
     #[serde(skip_serializing_if = "is_default")]
-    pub members: BTreeMap<String, Whereabouts>,
+    pub members: BTreeMap<String, MemberAddress>,
     /// Hosts whose members were removed, which tells a repeated removal from a mistyped name.
     #[serde(skip_serializing_if = "is_default")]
     pub removed: BTreeSet<String>,
@@ -62,35 +62,36 @@ pub struct ClusterRecord {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Founding {
+pub struct Bootstrap {
     pub token: String,
-    pub founders: Vec<Founder>,
+    #[serde(rename = "founders")]
+    pub initial_members: Vec<InitialMember>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Founder {
+pub struct InitialMember {
     pub host: String,
     pub name: String,
     pub peer_url: String,
 }
 
-impl Founding {
+impl Bootstrap {
     pub fn cluster_id(&self) -> Id {
-        Id::of_cluster(self.founders.iter().map(|founder| founder.peer_url.as_str()), &self.token)
+        Id::of_cluster(self.initial_members.iter().map(|initial_member| initial_member.peer_url.as_str()), &self.token)
     }
 
     /// The value of `--initial-cluster`.
     pub fn initial_cluster(&self) -> String {
-        self.founders
+        self.initial_members
             .iter()
-            .map(|founder| format!("{}={}", founder.name, founder.peer_url))
+            .map(|initial_member| format!("{}={}", initial_member.name, initial_member.peer_url))
             .collect::<Vec<_>>()
             .join(",")
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct MemberAddress {
     pub name: String,
     pub peer_url: String,
     pub ssh_host: String,

@@ -68,13 +68,13 @@ pub fn start(kind: &Kind) -> String {
 }
 
 /// The settings that only a member without data reads.
-pub struct Bootstrap<'a> {
+pub struct InitialCluster<'a> {
     pub initial_cluster: &'a str,
-    /// Set for a founder. A joiner learns the cluster's ID from its members.
+    /// Set for an initial member. A joiner learns the cluster's ID from its members.
     pub token: Option<&'a str>,
 }
 
-impl Bootstrap<'_> {
+impl InitialCluster<'_> {
     pub fn write(&self, kind: &Kind) -> String {
         let mut text = format!("ETCD_INITIAL_CLUSTER={}\n", env_value(self.initial_cluster));
         if let Some(token) = self.token {

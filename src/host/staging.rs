@@ -6,7 +6,7 @@
 use super::env_file::Environment;
 use super::paths::Storage;
 use super::quote::{shell, shell_words};
-use super::record::Founding;
+use super::record::Bootstrap;
 use super::script::set_aside;
 use crate::spec::Kind;
 
@@ -36,7 +36,7 @@ pub struct Unpacking {
     pub tool: String,
     pub name: String,
     pub peer_url: String,
-    pub founding: Founding,
+    pub bootstrap: Bootstrap,
     /// The revision to move to, where the tool can.
     pub revision: Option<i64>,
     /// Whether to prove first that this etcd can run on the snapshot.
@@ -111,8 +111,8 @@ set -- --bump-revision "$bump" --mark-compacted
         let identity = shell_words([
             format!("--name={}", unpacking.name),
             format!("--initial-advertise-peer-urls={}", unpacking.peer_url),
-            format!("--initial-cluster={}", unpacking.founding.initial_cluster()),
-            format!("--initial-cluster-token={}", unpacking.founding.token),
+            format!("--initial-cluster={}", unpacking.bootstrap.initial_cluster()),
+            format!("--initial-cluster-token={}", unpacking.bootstrap.token),
         ]);
         let restore = format!("snapshot restore {snapshot} {} {identity} \"$@\"; rm {snapshot}", self.folder_flags());
         script + &self.as_user(&format!("{prelude}{}{restore}", bump.unwrap_or_default())) + &self.mark_ready()

@@ -10,12 +10,13 @@ use crate::digest;
 use crate::etcd::Id;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::Occasion;
-use crate::host::backup_job::Job;
+use crate::host::backup_job::BackupJob;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{Pair, Role, Storage};
-use crate::host::record::Founding;
+use crate::host::record::Bootstrap;
 use crate::pki::{Authority, Certificate, Key, Request};
 use crate::spec::{KeyKind, Kind};
+use crate::state::{ClusterState, MemberState};
 use crate::version::{Arch, Version};
 
 #[derive(Clone, Debug)]
@@ -48,10 +49,10 @@ pub struct ClusterRef {
 #[derive(Clone, Debug)]
 pub enum ClusterOp {
     Snapshot(Snapshot),
-    /// `blank` is false for a founder that an earlier run already gave its data.
-    Found {
+    /// `blank` is false for an initial member that an earlier run already gave its data.
+    Bootstrap {
         launch: Launch,
-        founding: Founding,
+        bootstrap: Bootstrap,
         blank: bool,
     },
     /// `blank` is false for a learner that an earlier run already started.
@@ -164,7 +165,7 @@ pub struct OnHost {
     /// How many snapshots from before a change to keep. `None` keeps all.
     pub keep: Option<usize>,
     /// The scheduled job whose settings and keys also send it to S3.
-    pub uploader: Option<Job>,
+    pub uploader: Option<BackupJob>,
 }
 
 /// How a member is started, and known once it runs.
@@ -197,6 +198,28 @@ pub struct Fallback {
     pub edits: Vec<Edit>,
     pub version: Version,
     pub client_listeners: Vec<Address>,
+}
+
+impl ClusterState {
+    pub fn change(&self, host: &str, why: impl Into<String>, op: ClusterOp) -> Change {
+        let hosts = self.members.iter().filter_map(|member| {
+            Some((member.id.or(member.peer.as_ref().map(|peer| peer.id))?, member.host.name.clone()))
+        });
+        let cluster = ClusterRef { kind: self.kind, lineage: self.lineage.clone(), hosts: hosts.collect() };
+        Change { host: host.to_owned(), why: why.into(), op: Op::Cluster(cluster, Box::new(op)) }
+    }
+}
+
+impl MemberState {
+    pub fn launch(&self) -> Launch {
+        Launch {
+            name: self.name.clone(),
+            peer_url: self.addresses.peer_url.clone(),
+            version: self.version,
+            client_listeners: self.addresses.listeners(self.addresses.client_port),
+            storage: self.storage(),
+        }
+    }
 }
 
 impl Change {
@@ -236,7 +259,7 @@ impl Change {
                 ClusterOp::Restart(restart) => restart.was_running,
                 ClusterOp::Repair(repair) => repair.is_disruptive(),
                 ClusterOp::Version(op) => matches!(op, VersionOp::Lower(_)),
-                ClusterOp::Found { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
+                ClusterOp::Bootstrap { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
                 ClusterOp::Join { displaces, .. } => *displaces,
                 ClusterOp::Snapshot(_) | ClusterOp::CheckServed { .. } => false,
             },
@@ -270,7 +293,7 @@ impl ClusterOp {
     fn action(&self) -> &'static str {
         match self {
             Self::Snapshot(_) => "snapshot",
-            Self::Found { .. } => "found",
+            Self::Bootstrap { .. } => "found",
             Self::Join { .. } => "join",
             Self::Restart(restart) if restart.was_running => "restart",
             Self::Restart(_) => "start",
@@ -284,7 +307,7 @@ impl ClusterOp {
 
     fn substance(&self) -> String {
         match self {
-            Self::Found { launch, .. } | Self::Join { launch, .. } | Self::Restart(Restart { launch, .. }) => {
+            Self::Bootstrap { launch, .. } | Self::Join { launch, .. } | Self::Restart(Restart { launch, .. }) => {
                 format!("{launch:?}")
             }
             Self::Repair(repair) => repair.substance(),

@@ -5,19 +5,20 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 
 use super::files::Files;
-use super::survey::{Life, Seat, Survey, View};
-use super::{Change, Ending, Given, Op, Plan, Reason, Refusal, Step, Work};
+use super::{Change, Ending, Given, Op, Plan, Step, Work};
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
 use crate::host::edit::Edit;
 use crate::host::record::Operation;
 use crate::playbook::Bound;
+use crate::refusal::{Reason, Refusal};
 use crate::spec::Host;
+use crate::state::{ClusterState, Lifecycle, MemberState, SiteState};
 
 pub struct Draft<'a> {
     pub given: Given<'a>,
     pub hosts: IndexMap<String, HostFacts>,
-    pub survey: Survey,
+    pub site: SiteState,
     pub plan: Plan,
     task: Option<&'a Bound>,
     /// The step being gathered, by lane.
@@ -31,7 +32,7 @@ impl<'a> Draft<'a> {
         Self {
             given,
             hosts: given.facts.hosts.clone(),
-            survey: Survey::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster),
+            site: SiteState::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster),
             plan: Plan::default(),
             task: None,
             lanes: IndexMap::new(),
@@ -75,9 +76,9 @@ impl<'a> Draft<'a> {
         spec.members().chain(clients).filter(|host| self.reaches(&host.name)).collect()
     }
 
-    /// The seats of a cluster that the task can work on.
-    pub fn reachable_seats(&mut self, view: &View) -> Vec<Seat> {
-        view.seats.iter().filter(|seat| self.reaches(&seat.host.name)).cloned().collect()
+    /// The members of a cluster that the task can work on.
+    pub fn reachable_members(&mut self, state: &ClusterState) -> Vec<MemberState> {
+        state.members.iter().filter(|member| self.reaches(&member.host.name)).cloned().collect()
     }
 
     /// Refuses unless the task may change, and can reach, every one of these hosts.
@@ -99,33 +100,34 @@ impl<'a> Draft<'a> {
     }
 
     /// The clusters that `--cluster` selects and that etcdform runs, in whatever state.
-    pub fn selected(&self) -> Vec<View> {
-        let wanted = |view: &&View| self.given.request.cluster.as_ref().is_none_or(|name| name == view.kind.name);
-        self.survey.clusters.iter().filter(|view| view.spec.managed).filter(wanted).cloned().collect()
+    pub fn selected(&self) -> Vec<ClusterState> {
+        let wanted =
+            |state: &&ClusterState| self.given.request.cluster.as_ref().is_none_or(|name| name == state.kind.name);
+        self.site.clusters.iter().filter(|state| state.spec.managed).filter(wanted).cloned().collect()
     }
 
     /// The selected clusters, provided that each is understood well enough to be changed.
-    pub fn clusters(&self) -> Result<Vec<View>, Refusal> {
-        let views = self.selected();
+    pub fn clusters(&self) -> Result<Vec<ClusterState>, Refusal> {
+        let clusters = self.selected();
         let expendable = self.given.request.subject.as_deref();
-        views.iter().try_for_each(|view| view.check(expendable))?;
-        Ok(views)
+        clusters.iter().try_for_each(|state| state.check(expendable))?;
+        Ok(clusters)
     }
 
-    /// As `clusters`, for commands that cannot found one.
-    pub fn live_clusters(&self) -> Result<Vec<View>, Refusal> {
-        let views = self.clusters()?;
-        match views.iter().find(|view| view.life != Life::Live) {
-            Some(view) => Err(Reason::NoQuorum
-                .refuse(format!("{} has not been founded yet", view.kind.name))
+    /// As `clusters`, for commands that cannot bootstrap one.
+    pub fn live_clusters(&self) -> Result<Vec<ClusterState>, Refusal> {
+        let clusters = self.clusters()?;
+        match clusters.iter().find(|state| state.lifecycle != Lifecycle::Live) {
+            Some(state) => Err(Reason::NoQuorum
+                .refuse(format!("{} has not been founded yet", state.kind.name))
                 .hint("run `etcdform apply` first")),
-            None => Ok(views),
+            None => Ok(clusters),
         }
     }
 
     /// Refuses while any operation other than the one that `resumes` picks out is unfinished.
     pub fn require_no_operation(&self, resumes: impl Fn(&Operation) -> bool) -> Result<(), Refusal> {
-        match self.survey.operation.as_ref().filter(|operation| !resumes(operation)) {
+        match self.site.operation.as_ref().filter(|operation| !resumes(operation)) {
             Some(operation) => Err(Reason::Unfinished
                 .refuse("another operation was begun and is not finished")
                 .hint(format!("finish it with `{}`", operation.command()))),
@@ -134,17 +136,17 @@ impl<'a> Draft<'a> {
     }
 
     /// A cluster as the plan so far leaves it.
-    pub fn current(&self, view: &View) -> View {
-        self.survey.clusters.iter().find(|current| current.kind == view.kind).unwrap_or(view).clone()
+    pub fn current(&self, state: &ClusterState) -> ClusterState {
+        self.site.clusters.iter().find(|current| current.kind == state.kind).unwrap_or(state).clone()
     }
 
-    pub fn update_cluster(&mut self, view: &View, update: impl FnOnce(&mut View)) {
-        self.survey.clusters.iter_mut().find(|current| current.kind == view.kind).map(update);
+    pub fn update_cluster(&mut self, state: &ClusterState, update: impl FnOnce(&mut ClusterState)) {
+        self.site.clusters.iter_mut().find(|current| current.kind == state.kind).map(update);
     }
 
-    pub fn update_seat(&mut self, seat: &Seat, update: impl FnOnce(&mut Seat)) {
-        let mut seats = self.survey.clusters.iter_mut().flat_map(|view| &mut view.seats);
-        seats.find(|current| current.kind == seat.kind && current.host.name == seat.host.name).map(update);
+    pub fn update_member(&mut self, member: &MemberState, update: impl FnOnce(&mut MemberState)) {
+        let mut members = self.site.clusters.iter_mut().flat_map(|state| &mut state.members);
+        members.find(|current| current.kind == member.kind && current.host.name == member.host.name).map(update);
     }
 
     /// The facts of a host that the task reaches.
@@ -156,7 +158,7 @@ impl<'a> Draft<'a> {
 
     fn compare(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) -> Vec<(Op, String)> {
         let Some(facts) = self.hosts.get_mut(host) else { return Vec::new() };
-        let mut files = Files::new(facts, &self.survey.installation);
+        let mut files = Files::new(facts, &self.site.installation);
         compare(&mut files);
         files.ops
     }

@@ -4,23 +4,18 @@ mod actions;
 mod change;
 mod draft;
 mod files;
-pub mod health;
 mod outline;
-pub mod quorum;
-mod refusal;
 mod render;
 mod repair;
-mod spelling;
-pub mod survey;
+mod version_flags;
 mod versioning;
 
 use std::sync::OnceLock;
 
 pub use actions::certificates;
-pub use actions::check::{host_faults, seat_faults};
+pub use actions::check::{host_faults, member_faults};
 pub use change::*;
 pub use outline::{Ending, Plan, Step, Work};
-pub use refusal::{Reason, Refusal};
 pub use repair::Repair;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
@@ -28,6 +23,7 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::pki::Authority;
 use crate::playbook::{Bound, Templates};
+use crate::refusal::Refusal;
 use crate::spec::Spec;
 use crate::version::Version;
 

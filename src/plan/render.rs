@@ -2,13 +2,14 @@
 
 use serde::Serialize;
 
-use super::spelling::spell;
-use super::survey::Seat;
-use super::{Given, Reason, Refusal};
+use super::Given;
+use super::version_flags;
 use crate::facts::{Address, HostFacts};
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Role};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Resources, Settings, https_url};
+use crate::state::MemberState;
 use crate::version::{Arch, Version};
 
 /// A member's env file and unit.
@@ -57,74 +58,75 @@ struct Values<'a> {
     started_file: String,
 }
 
-pub fn member_files(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Result<Rendered, Refusal> {
-    let values = values(given, seat, facts);
+pub fn member_files(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<Rendered, Refusal> {
+    let values = values(given, member, facts);
     Ok(Rendered { env: render(given, "etcd.env.j2", &values)?, unit: render(given, "etcd.service.j2", &values)? })
 }
 
-pub fn etcdctl_wrapper(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Result<String, Refusal> {
-    render(given, "etcdctl.sh.j2", &values(given, seat, facts))
+pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<String, Refusal> {
+    render(given, "etcdctl.sh.j2", &values(given, member, facts))
 }
 
 fn render(given: Given<'_>, template: &str, values: &Values<'_>) -> Result<String, Refusal> {
     given.templates.render(template, values).map_err(|problem| Reason::Usage.because(problem))
 }
 
-pub fn metrics_urls(seat: &Seat) -> Vec<String> {
-    let settings = &seat.member.settings;
+pub fn metrics_urls(member: &MemberState) -> Vec<String> {
+    let settings = &member.spec.settings;
     let plain = |(host, port): Address| https_url(&host, port).replacen("https", "http", 1);
     match settings.metrics_port.filter(|_| settings.listen_metrics_urls.is_empty()) {
-        Some(port) => seat.addresses.listeners(port).into_iter().map(plain).collect(),
+        Some(port) => member.addresses.listeners(port).into_iter().map(plain).collect(),
         None => settings.listen_metrics_urls.clone(),
     }
 }
 
 /// The group through which a service user who does not own the member's key reads it.
-fn key_group(given: Given<'_>, seat: &Seat, facts: &HostFacts) -> Option<String> {
-    let layout = &seat.host.layout;
+fn key_group(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Option<String> {
+    let layout = &member.host.layout;
     let existing =
-        facts.files.get(&layout.leaf(Role::Member, &seat.host.name).key).filter(|_| !given.spec.certificates.managed);
+        facts.files.get(&layout.leaf(Role::Member, &member.host.name).key).filter(|_| !given.spec.certificates.managed);
     let (owner, group) = existing.map_or((&layout.owner, &layout.cert_group), |key| (&key.owner, &key.group));
-    (seat.user != *owner && seat.user != "root").then(|| group.clone())
+    (member.user != *owner && member.user != "root").then(|| group.clone())
 }
 
-fn writable(seat: &Seat) -> Vec<String> {
-    let storage = seat.storage();
-    let logs = seat.member.settings.extra.get("ETCD_LOG_OUTPUTS").into_iter().flat_map(|outputs| outputs.split(','));
+fn writable(member: &MemberState) -> Vec<String> {
+    let storage = member.storage();
+    let logs = member.spec.settings.extra.get("ETCD_LOG_OUTPUTS").into_iter().flat_map(|outputs| outputs.split(','));
     // etcd makes a new log folder beside its final place, and renames it.
     let beside = storage.separate_wal.as_deref().into_iter().chain(logs.filter(|output| output.starts_with('/')));
     [storage.data_dir.clone()].into_iter().chain(beside.map(|path| paths::parent(path).to_owned())).collect()
 }
 
-fn values<'a>(given: Given<'_>, seat: &'a Seat, facts: &HostFacts) -> Values<'a> {
+fn values<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> Values<'a> {
     const RECENT_SYSTEMD: u32 = 252;
-    let (kind, layout, addresses, settings) = (seat.kind, &seat.host.layout, &seat.addresses, &seat.member.settings);
-    let own = layout.leaf(Role::Member, &seat.host.name);
-    let admin = Some(layout.leaf(Role::Admin, &seat.host.name));
+    let (kind, layout, addresses, settings) =
+        (member.kind, &member.host.layout, &member.addresses, &member.spec.settings);
+    let own = layout.leaf(Role::Member, &member.host.name);
+    let admin = Some(layout.leaf(Role::Admin, &member.host.name));
     let admin =
         admin.filter(|admin| given.spec.certificates.managed || facts.has(&admin.key)).unwrap_or_else(|| own.clone());
-    let mut spelled = spell(seat.version, &seat.name, settings, &seat.carried);
+    let mut spelled = version_flags::for_version(member.version, &member.name, settings, &member.carried);
     if let Some(arch @ (Arch::Arm64 | Arch::S390x)) =
-        Arch::named(&facts.machine).filter(|_| seat.version < Version::v3(5, 0))
+        Arch::named(&facts.machine).filter(|_| member.version < Version::v3(5, 0))
     {
         spelled.insert("ETCD_UNSUPPORTED_ARCH".into(), arch.to_string());
     }
-    let writable = writable(seat);
+    let writable = writable(member);
     let uses = |roots: &[&str]| {
         let mut paths = writable.iter().chain([&layout.bin_dir, &layout.cert_dir]);
         paths.any(|path| roots.iter().any(|root| format!("{path}/").starts_with(root)))
     };
     Values {
         cluster: kind.name,
-        host: &seat.host.name,
-        name: &seat.name,
-        version: seat.version,
-        series: format!("{}.{}", seat.version.major, seat.version.minor),
+        host: &member.host.name,
+        name: &member.name,
+        version: member.version,
+        series: format!("{}.{}", member.version.major, member.version.minor),
         systemd: facts.systemd_version.unwrap_or(RECENT_SYSTEMD),
         settings,
-        resources: &seat.member.resources,
+        resources: &member.spec.resources,
         spelled,
-        data_dir: &seat.member.data_dir,
+        data_dir: &member.spec.data_dir,
         listen_client_urls: addresses
             .listeners(addresses.client_port)
             .iter()
@@ -134,16 +136,16 @@ fn values<'a>(given: Given<'_>, seat: &'a Seat, facts: &HostFacts) -> Values<'a>
         client_url: &addresses.client_url,
         peer_url: &addresses.peer_url,
         local_url: https_url("127.0.0.1", addresses.client_port),
-        metrics_urls: metrics_urls(seat),
+        metrics_urls: metrics_urls(member),
         ca_file: layout.ca().certificate,
         cert_file: own.certificate,
         key_file: own.key,
         admin_cert_file: admin.certificate,
         admin_key_file: admin.key,
-        program: layout.tool(seat.version, "etcd"),
+        program: layout.tool(member.version, "etcd"),
         etcdctl: format!("{}/etcdctl", layout.bin_dir),
-        user: &seat.user,
-        key_group: key_group(given, seat, facts),
+        user: &member.user,
+        key_group: key_group(given, member, facts),
         uses_home: uses(&["/home/", "/root/"]),
         uses_tmp: uses(&["/tmp/", "/var/tmp/"]),
         writable,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::library;
-use super::task::{Action, FileState, FileStep, Playbook, Step, Task};
+use super::task::{Action, FileState, FileStep, Module, Playbook, Task};
 use crate::diagnostic::{self, Diagnostic};
 use crate::facts::Wishes;
 use crate::host::edit::Permissions;
@@ -29,18 +29,18 @@ pub struct Bound {
     pub retries: Option<Retries>,
     pub timeout: Option<Duration>,
     pub throttle: Option<usize>,
-    pub work: Work,
+    pub work: Instruction,
 }
 
 #[derive(Clone, Debug)]
-pub enum Work {
+pub enum Instruction {
     Action(Action),
     /// A site's own step, as it reads for each host.
-    Site(Vec<(String, Job)>),
+    Site(Vec<(String, SiteChange)>),
 }
 
 #[derive(Clone, Debug)]
-pub enum Job {
+pub enum SiteChange {
     File { path: String, text: String, permissions: Permissions },
     Dir { path: String, permissions: Permissions },
     Link { path: String, target: String },
@@ -51,17 +51,17 @@ pub enum Job {
 impl Bound {
     /// Adds what must be observed before this task can be planned.
     pub fn wish(&self, wishes: &mut BTreeMap<String, Wishes>) {
-        let Work::Site(jobs) = &self.work else { return };
+        let Instruction::Site(jobs) = &self.work else { return };
         for (host, job) in jobs {
             let wishes = wishes.entry(host.clone()).or_default();
             match job {
-                Job::File { path, .. } => {
+                SiteChange::File { path, .. } => {
                     wishes.contents.insert(path.clone());
                     wishes.presence.insert(paths::parent(path).to_owned());
                 }
-                Job::Link { path, .. } => wishes.presence.extend([path.clone(), paths::parent(path).to_owned()]),
-                Job::Dir { path, .. } | Job::Absent(path) => wishes.presence.extend([path.clone()]),
-                Job::Command { creates, unless, .. } => {
+                SiteChange::Link { path, .. } => wishes.presence.extend([path.clone(), paths::parent(path).to_owned()]),
+                SiteChange::Dir { path, .. } | SiteChange::Absent(path) => wishes.presence.extend([path.clone()]),
+                SiteChange::Command { creates, unless, .. } => {
                     wishes.presence.extend(creates.clone());
                     wishes.checks.extend(unless.clone());
                 }
@@ -140,7 +140,7 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn bind(&self, task: &Task) -> Result<Bound, Diagnostic> {
-        let is_action = matches!(task.step, Step::Action(_));
+        let is_action = matches!(task.module, Module::Action(_));
         let named = task.hosts.as_ref().map(|pattern| self.named(pattern)).transpose()?;
         let mut hosts = Vec::new();
         for host in &self.spec.hosts {
@@ -151,11 +151,13 @@ impl Binder<'_> {
                 hosts.push(host.name.clone());
             }
         }
-        let work = match &task.step {
-            Step::Action(action) => Work::Action(*action),
+        let work = match &task.module {
+            Module::Action(action) => Instruction::Action(*action),
             _ => {
                 let answered = hosts.iter().filter(|host| self.gathered.contains_key(*host));
-                Work::Site(answered.filter_map(|host| self.job(task, host).transpose()).collect::<Result<_, _>>()?)
+                Instruction::Site(
+                    answered.filter_map(|host| self.job(task, host).transpose()).collect::<Result<_, _>>()?,
+                )
             }
         };
         let seconds = |seconds: u32| Duration::from_secs(seconds.into());
@@ -190,7 +192,7 @@ impl Binder<'_> {
             .try_fold(true, |all, condition| Ok(all && self.inventory.holds(host, condition, self.gathered)?))
     }
 
-    fn job(&self, task: &Task, host: &str) -> Result<Option<(String, Job)>, Diagnostic> {
+    fn job(&self, task: &Task, host: &str) -> Result<Option<(String, SiteChange)>, Diagnostic> {
         let text = |template: &str| self.inventory.render(host, template, self.gathered);
         let path = |template: &str| absolute(text(template)?);
         let permissions = |owner: &Option<String>, group: &Option<String>, mode: &Option<String>, usual: u32| {
@@ -198,35 +200,36 @@ impl Binder<'_> {
             let mode = mode.as_deref().map(text).transpose()?.map_or(Ok(usual), |mode| octal(&mode))?;
             Ok::<_, Diagnostic>(Permissions::new(&name(owner)?, &name(group)?, mode))
         };
-        let job = match &task.step {
-            Step::Action(_) => return Ok(None),
-            Step::Template(step) => Job::File {
-                path: path(&step.dest)?,
-                text: text(&self.template(&step.src)?)
-                    .map_err(|problem| problem.detail(format!("in {}", step.src.display())))?,
-                permissions: permissions(&step.owner, &step.group, &step.mode, 0o644)?,
+        let job = match &task.module {
+            Module::Action(_) => return Ok(None),
+            Module::Template(module) => SiteChange::File {
+                path: path(&module.dest)?,
+                text: text(&self.template(&module.src)?)
+                    .map_err(|problem| problem.detail(format!("in {}", module.src.display())))?,
+                permissions: permissions(&module.owner, &module.group, &module.mode, 0o644)?,
             },
-            Step::File(FileStep { path: at, state, content, src, owner, group, mode }) => match (state, content, src) {
-                (FileState::File, Some(content), None) => Job::File {
+            Module::File(FileStep { path: at, state, content, src, owner, group, mode }) => match (state, content, src)
+            {
+                (FileState::File, Some(content), None) => SiteChange::File {
                     path: path(at)?,
                     text: text(content)?,
                     permissions: permissions(owner, group, mode, 0o644)?,
                 },
                 (FileState::Directory, None, None) => {
-                    Job::Dir { path: path(at)?, permissions: permissions(owner, group, mode, 0o755)? }
+                    SiteChange::Dir { path: path(at)?, permissions: permissions(owner, group, mode, 0o755)? }
                 }
-                (FileState::Link, None, Some(target)) => Job::Link { path: path(at)?, target: text(target)? },
-                (FileState::Absent, None, None) => Job::Absent(path(at)?),
+                (FileState::Link, None, Some(target)) => SiteChange::Link { path: path(at)?, target: text(target)? },
+                (FileState::Absent, None, None) => SiteChange::Absent(path(at)?),
                 _ => {
                     return Err(Diagnostic::new("these settings of `file` do not go together").hint(
                         "give `content`, or `state: link` with `src`, or `state: directory` or `state: absent` alone",
                     ));
                 }
             },
-            Step::Command(step) => Job::Command {
-                script: text(&step.cmd)?,
-                creates: step.creates.as_deref().map(path).transpose()?,
-                unless: step.unless.as_deref().map(text).transpose()?,
+            Module::Command(module) => SiteChange::Command {
+                script: text(&module.cmd)?,
+                creates: module.creates.as_deref().map(path).transpose()?,
+                unless: module.unless.as_deref().map(text).transpose()?,
             },
         };
         Ok(Some((host.to_owned(), job)))

@@ -5,7 +5,7 @@ mod library;
 mod task;
 mod templates;
 
-pub use bind::{Bound, Filter, Job, Work, bind, select};
+pub use bind::{Bound, Filter, Instruction, SiteChange, bind, select};
 pub use library::Library;
-pub use task::{Action, Playbook, Step};
+pub use task::{Action, Module, Playbook};
 pub use templates::Templates;

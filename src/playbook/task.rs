@@ -16,7 +16,8 @@ pub enum Action {
     InstallRelease,
     IssueCertificates,
     Configure,
-    Found,
+    #[value(name = "found", alias = "bootstrap")]
+    Bootstrap,
     StartStopped,
     PruneDead,
     Join,
@@ -68,7 +69,7 @@ pub struct Playbook {
 pub struct Task {
     pub name: String,
     pub place: Place,
-    pub step: Step,
+    pub module: Module,
     /// An Ansible host pattern.
     pub hosts: Option<String>,
     /// Conditions that must all hold for a host.
@@ -81,14 +82,14 @@ pub struct Task {
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum Module {
     Action(Action),
     Template(TemplateStep),
     File(FileStep),
     Command(CommandStep),
 }
 
-impl Step {
+impl Module {
     /// The action's name, or the keyword of a site's own step.
     pub fn name(&self) -> String {
         match self {
@@ -208,15 +209,15 @@ impl Playbook {
 
 impl RawTask {
     fn check(self, place: Place) -> Result<Task, Diagnostic> {
-        let step = match (self.action, self.template, self.file, self.command) {
-            (Some(name), None, None, None) => Step::Action(action(&name)?),
-            (None, Some(template), None, None) => Step::Template(template),
-            (None, None, Some(file), None) => Step::File(file),
+        let module = match (self.action, self.template, self.file, self.command) {
+            (Some(name), None, None, None) => Module::Action(action(&name)?),
+            (None, Some(template), None, None) => Module::Template(template),
+            (None, None, Some(file), None) => Module::File(file),
             (None, None, None, Some(CommandStep { creates: None, unless: None, .. })) => {
                 return Err(Diagnostic::new("this command would run every time")
                     .hint("add `creates: PATH` or `unless: COMMAND`, so that a plan can tell whether it is needed"));
             }
-            (None, None, None, Some(command)) => Step::Command(command),
+            (None, None, None, Some(command)) => Module::Command(command),
             _ => {
                 return Err(Diagnostic::new("a task does exactly one thing")
                     .hint("give it one of `action`, `template`, `file` and `command`"));
@@ -230,7 +231,7 @@ impl RawTask {
         Ok(Task {
             name: self.name.value,
             place,
-            step,
+            module,
             hosts: self.hosts,
             when: several(self.when),
             tags: several(self.tags).iter().flat_map(|tags| tags.split(',')).map(|tag| tag.trim().to_owned()).collect(),

@@ -4,8 +4,8 @@ use futures::future::join_all;
 
 use super::{Error, Exit, Session};
 use crate::facts::{Facts, Offered, Provenance, Remains};
-use crate::plan::survey::{Disk, Survey};
 use crate::snapshot::{self, Located};
+use crate::state::{Disk, SiteState};
 
 /// Finds a snapshot and reads all of it.
 pub(super) async fn verified(text: &str, session: &Session, facts: &Facts) -> Result<(Located, Offered), Error> {
@@ -28,12 +28,12 @@ pub(super) async fn verified(text: &str, session: &Session, facts: &Facts) -> Re
 }
 
 /// Reads the files of every member whose cluster has no quorum, or is in the middle of a recovery.
-pub(super) async fn read_remains(session: &Session, survey: &Survey, facts: &mut Facts) {
-    let stricken = survey.clusters.iter().filter(|view| !view.has_roster || view.memory.rebuild.is_some());
-    let seats = stricken.flat_map(|view| &view.seats).filter(|seat| seat.disk == Disk::Current);
-    let read = seats.map(async |seat| {
-        let remains = Remains::read(&session.fleet, &seat.host.name, &seat.storage()).await;
-        ((seat.kind.name, seat.host.name.clone()), remains)
+pub(super) async fn read_remains(session: &Session, site: &SiteState, facts: &mut Facts) {
+    let stricken = site.clusters.iter().filter(|state| !state.has_member_list || state.records.rebuild.is_some());
+    let members = stricken.flat_map(|state| &state.members).filter(|member| member.disk == Disk::Current);
+    let read = members.map(async |member| {
+        let remains = Remains::read(&session.fleet, &member.host.name, &member.storage()).await;
+        ((member.kind.name, member.host.name.clone()), remains)
     });
     facts.disaster.remains = join_all(read).await.into_iter().collect();
 }

@@ -1,7 +1,7 @@
 //! How a command ends.
 
 use crate::diagnostic::Diagnostic;
-use crate::plan::{Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
 
 /// The exit codes. Scripts depend on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

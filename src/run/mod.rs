@@ -2,10 +2,10 @@
 
 mod disaster;
 mod error;
-mod job;
+mod execution;
 mod session;
 mod version;
 
 pub use error::{Error, Exit};
-pub use job::{Job, Outcome};
+pub use execution::{Execution, Outcome};
 pub use session::Session;

@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use super::{Error, Exit};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{self, Facts, Fleet, Wishes};
-use crate::host::record::Whereabouts;
+use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
 use crate::spec::{Host, Network, Spec, SshTarget};
 use crate::ssh::{self, Dialer, ErrorKind, Prompter};
@@ -165,7 +165,7 @@ impl Session {
 
     /// Adds a host that is no longer a member or client, so that it can be cleared up.
     /// One that the inventory does not list at all is logged in to like the members.
-    pub(super) fn add_former_host(&mut self, name: &str, recorded: Option<&Whereabouts>) -> bool {
+    pub(super) fn add_former_host(&mut self, name: &str, recorded: Option<&MemberAddress>) -> bool {
         let borrowed = || {
             let (model, recorded) = (self.spec.members().next()?, recorded?);
             let ssh = SshTarget {

@@ -6,12 +6,12 @@ use super::{Error, Exit, Session};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, legacy};
 use crate::plan::{Op, Origin, Plan};
-use crate::playbook::{Action, Bound, Work};
+use crate::playbook::{Action, Bound, Instruction};
 use crate::release;
 use crate::version::{Arch, Version};
 
 fn holds(tasks: &[Bound], wanted: Action) -> bool {
-    tasks.iter().any(|task| matches!(task.work, Work::Action(action) if action == wanted))
+    tasks.iter().any(|task| matches!(task.work, Instruction::Action(action) if action == wanted))
 }
 
 pub(super) async fn with_legacy(session: &Session, mut facts: Facts, tasks: &[Bound]) -> Facts {

@@ -2,20 +2,20 @@
 //!
 //! Nothing here writes to a host or a bucket.
 
+mod backup_status;
 mod catalog;
 mod local;
 mod read;
 mod s3;
-mod standing;
 mod verify;
 
 use std::fmt;
 use std::path::PathBuf;
 
+pub use backup_status::BackupStatus;
 pub use catalog::{Catalog, list, locate};
 pub use local::{Download, check_destination};
 pub use s3::folder as s3_folder;
-pub use standing::Standing;
 pub use verify::Verified;
 
 pub use crate::host::backup::{Label, Occasion};

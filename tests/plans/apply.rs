@@ -1,4 +1,4 @@
-//! `apply`: founding, growing, shrinking, reconfiguring and repairing.
+//! `apply`: bootstrap, growing, shrinking, reconfiguring and repairing.
 
 use crate::story::{After, Story};
 

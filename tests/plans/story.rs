@@ -4,8 +4,9 @@ use etcdform::facts::legacy::Legacy;
 use etcdform::facts::{Facts, Offered, Provenance, Remains};
 use etcdform::host::v2::Traces;
 use etcdform::inventory::{Gathered, Inventory, Sources};
-use etcdform::plan::{self, Change, Ending, Given, Plan, Refusal, Request, Seed};
+use etcdform::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use etcdform::playbook::{self, Filter, Library};
+use etcdform::refusal::Refusal;
 use etcdform::spec::{KINDS, Spec};
 use etcdform::version::Version;
 use serde_json::{Value, json};
@@ -146,19 +147,19 @@ impl Story {
         for kind in &KINDS {
             let release = |host: &str| self.world.machines[host].disk.unit_release(kind);
             let lowest = self.world.running(kind).filter_map(|(host, _)| release(host)).min();
-            for sighting in &mut facts.clusters.get_mut(kind.name).unwrap().sightings {
-                let status = &mut sighting.answer.as_mut().unwrap().status;
-                status.version = release(&sighting.from);
+            for probe in &mut facts.clusters.get_mut(kind.name).unwrap().probes {
+                let status = &mut probe.answer.as_mut().unwrap().status;
+                status.version = release(&probe.from);
                 status.storage_version = lowest.filter(|lowest| *lowest >= Version::v3(6, 0)).map(Version::series);
                 (status.db_size, status.db_size_in_use) = (if self.is_full { 2 << 30 } else { 1 << 20 }, 1 << 19);
                 status.errors.extend(self.is_full.then(|| "alarm:NOSPACE".to_owned()));
                 let legacy = Legacy { v2_traces: Some(Traces { in_store: false, in_log: false }), ..Legacy::default() };
-                facts.legacy.insert((kind.name, sighting.from.clone()), legacy);
+                facts.legacy.insert((kind.name, probe.from.clone()), legacy);
             }
             for host in facts.hosts.keys() {
                 let Some(owner) = self.world.owner(host, kind) else { continue };
-                let roster = self.world.rafts[&owner.cluster].members.clone();
-                let remains = Remains { committed: 100, logged: 100, roster, size: 1 << 20, ..Remains::default() };
+                let member_list = self.world.rafts[&owner.cluster].members.clone();
+                let remains = Remains { committed: 100, logged: 100, member_list, size: 1 << 20, ..Remains::default() };
                 facts.disaster.remains.insert((kind.name, host.clone()), Ok(remains));
             }
         }

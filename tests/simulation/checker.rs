@@ -25,7 +25,7 @@ pub enum Violation {
 
 #[derive(Default)]
 pub struct Checker {
-    /// The clusters that some host has recorded as founded.
+    /// The clusters that some host has recorded as bootstrapped.
     founded: BTreeSet<(&'static str, Id)>,
     /// The CAs that were on a host while any cluster had data.
     cas: BTreeSet<String>,
@@ -58,7 +58,7 @@ impl Checker {
         }
         self.count_clusters(after).map_err(|()| Violation::SecondCluster(what.clone()))?;
         if !self.founded.is_empty() {
-            // Another host may keep the CA of a founding that it left before any member had started.
+            // Another host may keep the CA of a bootstrap that it left before any member had started.
             let matters =
                 |host: &str| host == crate::CLIENT || KINDS.iter().any(|kind| after.owner(host, kind).is_some());
             let machines = after.machines.iter().filter(|(host, _)| matters(host));

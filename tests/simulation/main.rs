@@ -8,8 +8,9 @@ use std::collections::BTreeSet;
 
 use etcdform::facts::Facts;
 use etcdform::inventory::{Gathered, Inventory, Sources};
-use etcdform::plan::{self, Change, Ending, Given, Plan, Refusal, Request, Seed, Work};
+use etcdform::plan::{self, Change, Ending, Given, Plan, Request, Seed, Work};
 use etcdform::playbook::{self, Filter, Library, Templates};
+use etcdform::refusal::Refusal;
 use etcdform::spec::{KINDS, Spec};
 use fastrand::Rng;
 
@@ -201,7 +202,7 @@ impl Story {
         self.run(playbook, &request, true).map(drop)
     }
 
-    /// Whether nothing else in the inventory leads to a cluster. Without that host, `apply` is meant to found another.
+    /// Whether nothing else in the inventory leads to a cluster. Without that host, `apply` is meant to bootstrap another.
     fn is_only_trace(&self, number: usize) -> bool {
         let holds = |number: &usize| KINDS.iter().any(|kind| self.world.owner(&host(*number), kind).is_some());
         let client = self.world.machines[CLIENT].disk.record.as_ref();
@@ -231,7 +232,7 @@ impl Story {
         self.told.push(format!("converging on {:?}", self.members));
         (1..=HOSTS).for_each(|number| self.world.set_power(&host(number), true));
         let mut last = None;
-        // Not --prune at first, which refuses to found a cluster.
+        // Not --prune at first, which refuses to bootstrap a cluster.
         for (round, prune) in [false, true, true, true].into_iter().enumerate() {
             // A held member that lost its data can be replaced only once `apply` has mended the others.
             if round < 2 {

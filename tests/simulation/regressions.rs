@@ -1,7 +1,8 @@
 //! Stories that once ended badly, told on the simulated fleet.
 
 use etcdform::host::record::{Operation, Record};
-use etcdform::plan::{Reason, Request};
+use etcdform::plan::Request;
+use etcdform::refusal::Reason;
 
 use crate::world::Extent;
 use crate::{Sabotage, Story};

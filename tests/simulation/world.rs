@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use etcdform::diagnostic::Diagnostic;
 use etcdform::digest::sha256;
 use etcdform::etcd::{Id, Peer, Status};
-use etcdform::facts::{Data, Digests, Entry, EntryKind, Facts, HostFacts, Process, Report, Service, Sighting};
+use etcdform::facts::{Data, Digests, Entry, EntryKind, Facts, HostFacts, Probe, Process, Report, Service};
 use etcdform::host::edit::{Edit, Permissions};
 use etcdform::host::env_file;
 use etcdform::host::wal::Owner;
@@ -142,13 +142,13 @@ impl World {
         }
         for kind in &KINDS {
             let local = self.running(kind).map(|(host, _)| host).find(|host| facts.hosts.contains_key(*host)).cloned();
-            let sightings = self.running(kind).filter_map(|(host, owner)| {
+            let probes = self.running(kind).filter_map(|(host, owner)| {
                 let is_local = facts.hosts.contains_key(host);
                 let from = if is_local { host.clone() } else { local.clone()? };
                 let (remote, answer) = ((!is_local).then_some(owner.member), Ok(self.report(owner)?));
-                Some(Sighting { from, remote, address: Default::default(), served: None, answer })
+                Some(Probe { from, remote, address: Default::default(), served: None, answer })
             });
-            facts.clusters.entry(kind.name).or_default().sightings = sightings.collect();
+            facts.clusters.entry(kind.name).or_default().probes = probes.collect();
         }
         facts
     }
@@ -206,12 +206,12 @@ impl World {
             return Err(format!("{} has no quorum", kind.name));
         }
         match op {
-            ClusterOp::Found { launch, founding, blank } => {
-                let founder = |url: &String| unstarted(Id::of_founder(url, &founding.token), url, false);
-                let members = founding.founders.iter().map(|known| founder(&known.peer_url)).collect();
+            ClusterOp::Bootstrap { launch, bootstrap, blank } => {
+                let initial_member = |url: &String| unstarted(Id::of_initial_member(url, &bootstrap.token), url, false);
+                let members = bootstrap.initial_members.iter().map(|known| initial_member(&known.peer_url)).collect();
                 self.rafts.entry(id).or_insert(Raft { kind, members });
                 if *blank {
-                    self.give_data(host, kind, Owner { member: founder(&launch.peer_url).id, cluster: id });
+                    self.give_data(host, kind, Owner { member: initial_member(&launch.peer_url).id, cluster: id });
                 }
                 self.start(host, kind);
             }

@@ -6,27 +6,28 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
-use crate::host::backup_job::{DEADLINE_SECONDS, Job, PATH};
+use crate::host::backup_job::{BackupJob, DEADLINE_SECONDS, PATH};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
 use crate::host::quote::env_value;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::survey::{Life, Pulse, Seat, View};
-use crate::plan::{Change, Command, Op, Reason, Refusal};
+use crate::plan::{Change, Command, Op};
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::snapshot::s3_folder;
 use crate::spec::{BackupPolicy, Identity, Kind, Spec, https_url};
+use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let mut trials = Vec::new();
-    for view in draft.selected().iter().filter(|view| view.life == Life::Live) {
-        match &view.spec.backup_policy {
-            Some(policy) => trials.extend(install(draft, view, policy)?),
+    for state in draft.selected().iter().filter(|state| state.lifecycle == Lifecycle::Live) {
+        match &state.spec.backup_policy {
+            Some(policy) => trials.extend(install(draft, state, policy)?),
             None => {
-                for host in view.seats.iter().map(|seat| &seat.host.name) {
+                for host in state.members.iter().map(|member| &member.host.name) {
                     if draft.concerns(host) {
-                        draft.edit(host, |files| remove(files, view.kind, "there is no backup policy"));
+                        draft.edit(host, |files| remove(files, state.kind, "there is no backup policy"));
                     }
                 }
             }
@@ -40,20 +41,24 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 }
 
 /// Returns the runs that will prove the job, with their cluster. Only one of them need make a backup.
-fn install(draft: &mut Draft<'_>, view: &View, policy: &BackupPolicy) -> Result<Vec<(&'static str, Change)>, Refusal> {
-    let job = Job::of(view.kind);
+fn install(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    policy: &BackupPolicy,
+) -> Result<Vec<(&'static str, Change)>, Refusal> {
+    let job = BackupJob::of(state.kind);
     let (mut unproven, mut any_proven) = (Vec::new(), false);
-    for seat in draft.reachable_seats(view).iter().filter(|seat| seat.is_established()) {
-        let host = &seat.host.name;
-        if let Some(lack) = lack(draft, seat, policy)? {
+    for member in draft.reachable_members(state).iter().filter(|member| member.is_established()) {
+        let host = &member.host.name;
+        if let Some(lack) = lack(draft, member, policy)? {
             draft.leave_undone(lack);
             continue;
         }
-        let rendered = Rendered::new(draft, seat, policy, &job, identity(draft, seat)?)?;
-        draft.edit(host, |files| rendered.write(files, view.kind, &job));
+        let rendered = Rendered::new(draft, member, policy, &job, identity(draft, member)?)?;
+        draft.edit(host, |files| rendered.write(files, state.kind, &job));
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
-        } else if seat.pulse == Pulse::Serving {
+        } else if member.liveness == Liveness::Serving {
             unproven.push(host.clone());
         }
     }
@@ -62,37 +67,37 @@ fn install(draft: &mut Draft<'_>, view: &View, policy: &BackupPolicy) -> Result<
         let insist = index == 0 && !any_proven;
         let why = if insist { "makes a first backup" } else { "proves that it can stand in" };
         let command = Command { action: "run", target: job.service(), script: job.trial(insist) };
-        (view.kind.name, Change { host, why: why.to_owned(), op: Op::Command(command) })
+        (state.kind.name, Change { host, why: why.to_owned(), op: Op::Command(command) })
     };
     Ok(unproven.into_iter().enumerate().map(trial).collect())
 }
 
-fn is_proven(facts: &HostFacts, job: &Job) -> bool {
+fn is_proven(facts: &HostFacts, job: &BackupJob) -> bool {
     let texts: String = job.proven_files().iter().filter_map(|path| facts.text(path)).collect();
     facts.text(&job.proof_file()).is_some_and(|proof| proof.starts_with(&sha256(texts)))
 }
 
 /// Not a refusal, which would also hold up a repair or a restore.
-fn lack(draft: &Draft<'_>, seat: &Seat, policy: &BackupPolicy) -> Result<Option<Diagnostic>, Refusal> {
-    let (host, facts) = (&seat.host.name, draft.host(&seat.host.name)?);
-    let problem = |what: &str| Diagnostic::new(format!("{host} got no backup timer for {}: {what}", seat.kind.name));
+fn lack(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy) -> Result<Option<Diagnostic>, Refusal> {
+    let (host, facts) = (&member.host.name, draft.host(&member.host.name)?);
+    let problem = |what: &str| Diagnostic::new(format!("{host} got no backup timer for {}: {what}", member.kind.name));
     if policy.s3.is_some() && !facts.tools.contains("rclone") && !draft.given.facts.assumed {
         let hint = "install the rclone package there and run `etcdform apply`, or take `s3` out of the policy";
         return Ok(Some(problem("rclone, which uploads to S3, is not installed").hint(hint)));
     }
-    let etcdctl = etcdctl(seat);
+    let etcdctl = etcdctl(member);
     Ok((!facts.has(&etcdctl))
         .then(|| problem(&format!("{etcdctl} is missing")).hint("run `etcdform apply` without tags")))
 }
 
 /// The link, so that an upgrade leaves the job as it is.
-fn etcdctl(seat: &Seat) -> String {
-    format!("{}/etcdctl", seat.host.layout.bin_dir)
+fn etcdctl(member: &MemberState) -> String {
+    format!("{}/etcdctl", member.host.layout.bin_dir)
 }
 
 /// The certificate that the job shows to etcd. An admin certificate is issued in the name of `etcd_auth_user`.
-fn identity(draft: &Draft<'_>, seat: &Seat) -> Result<Pair, Refusal> {
-    let (host, layout) = (&seat.host.name, &seat.host.layout);
+fn identity(draft: &Draft<'_>, member: &MemberState) -> Result<Pair, Refusal> {
+    let (host, layout) = (&member.host.name, &member.host.layout);
     let admin = layout.leaf(Role::Admin, host);
     let exists = draft.given.spec.certificates.managed || draft.host(host)?.has(&admin.key);
     Ok(if exists { admin } else { layout.leaf(Role::Member, host) })
@@ -141,14 +146,20 @@ struct Rendered {
 }
 
 impl Rendered {
-    fn new(draft: &Draft<'_>, seat: &Seat, policy: &BackupPolicy, job: &Job, identity: Pair) -> Result<Self, Refusal> {
-        let (spec, cluster, dir) = (draft.given.spec, seat.kind.name, seat.host.layout.backup_dir());
-        let installation = &draft.survey.installation;
+    fn new(
+        draft: &Draft<'_>,
+        member: &MemberState,
+        policy: &BackupPolicy,
+        job: &BackupJob,
+        identity: Pair,
+    ) -> Result<Self, Refusal> {
+        let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
+        let installation = &draft.site.installation;
         let series = Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled };
         let values = Values {
             cluster,
             name: &job.name,
-            member_unit: seat.kind.unit(),
+            member_unit: member.kind.unit(),
             schedule: &policy.schedule,
             keep: policy.max_backups,
             s3: policy.s3.as_ref().map(|s3| Remote {
@@ -159,17 +170,17 @@ impl Rendered {
             }),
             deadline_seconds: DEADLINE_SECONDS,
             path: PATH,
-            local_url: https_url("127.0.0.1", seat.addresses.client_port),
-            ca_file: seat.host.layout.ca().certificate,
+            local_url: https_url("127.0.0.1", member.addresses.client_port),
+            ca_file: member.host.layout.ca().certificate,
             cert_file: identity.certificate,
             key_file: identity.key,
-            etcdctl: etcdctl(seat),
+            etcdctl: etcdctl(member),
             backup_dir: &dir,
             state_dir: &job.state_dir,
             run_dir: &job.run_dir,
             script_file: job.script_file(),
             credentials_file: job.credentials_file(),
-            save: series.save(&etcdctl(seat), "${stamp}", "${revision}"),
+            save: series.save(&etcdctl(member), "${stamp}", "${revision}"),
             pruning: series.surplus(),
             partial: series.partial(),
         };
@@ -182,7 +193,7 @@ impl Rendered {
         })
     }
 
-    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &Job) {
+    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &BackupJob) {
         files.dir(paths::STATE_DIR, Permissions::root(0o700));
         files.amend_record("the installation's ID, which names its backups", |_| {});
         files.dir(&job.state_dir, Permissions::root(0o700));
@@ -230,7 +241,7 @@ fn credentials(spec: &Spec, policy: &BackupPolicy) -> Secret {
 
 /// Takes the job and its credentials off a host. The backups stay.
 pub fn remove(files: &mut Files<'_>, kind: &'static Kind, why: &str) {
-    let job = Job::of(kind);
+    let job = BackupJob::of(kind);
     if files.facts.has(&job.timer_file()) {
         files.push(Edit::Halt(job.timer()), why);
         files.push(Edit::Disable(job.timer()), why);

@@ -1,12 +1,14 @@
 //! Finds what would stop etcd on a host, before anything is changed.
 
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Address, HostFacts};
 use crate::host::env_file;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Seat, View};
-use crate::plan::{Reason, Refusal, health, render};
+use crate::plan::render;
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS, Kind};
+use crate::state::{ClusterState, Disk, MemberState};
 use crate::units::{bytes, list};
 use crate::version::Arch;
 
@@ -14,20 +16,20 @@ use crate::version::Arch;
 const ROOM_TO_START: u64 = 192 << 20;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let views = draft.clusters()?;
+    let clusters = draft.clusters()?;
     let mut faults: Vec<Diagnostic> = Vec::new();
     for host in draft.reachable_hosts() {
         let facts = draft.host(&host.name)?;
-        faults.extend(host_faults(host, facts, host.is_member && !views.is_empty()));
-        if let Some(skew) = health::clock_skew(&host.name, facts) {
+        faults.extend(host_faults(host, facts, host.is_member && !clusters.is_empty()));
+        if let Some(skew) = diagnose::clock_skew(&host.name, facts) {
             draft.warn(skew);
         }
     }
-    for view in &views {
-        for seat in draft.reachable_seats(view).iter().filter(|seat| !seat.held) {
-            faults.extend(seat_faults(view, seat, draft.host(&seat.host.name)?));
+    for state in &clusters {
+        for member in draft.reachable_members(state).iter().filter(|member| !member.held) {
+            faults.extend(member_faults(state, member, draft.host(&member.host.name)?));
         }
-        advise(draft, view);
+        advise(draft, state);
     }
     for problem in unlisted_clusters(draft) {
         draft.warn(problem.detail("it is left alone"));
@@ -35,7 +37,7 @@ pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if !faults.is_empty() {
         return Err(unfit(faults));
     }
-    super::ports::check(draft, &views);
+    super::ports::check(draft, &clusters);
     Ok(())
 }
 
@@ -97,8 +99,8 @@ pub fn host_faults(host: &Host, facts: &HostFacts, runs_etcd: bool) -> Vec<Diagn
     .collect()
 }
 
-pub fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnostic> {
-    let (host, cluster, addresses) = (&seat.host.name, seat.kind.name, &seat.addresses);
+pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFacts) -> Vec<Diagnostic> {
+    let (host, cluster, addresses) = (&member.host.name, member.kind.name, &member.addresses);
     let mut faults = Vec::new();
     if addresses.listen.parse().is_ok_and(|address| !facts.can_bind(address)) {
         let own = list(facts.network.addresses.iter().map(|(_, address)| address.to_string()));
@@ -109,11 +111,11 @@ pub fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnosti
 
     let mut wanted: Vec<Address> = addresses.listeners(addresses.client_port);
     wanted.push((addresses.listen.clone(), addresses.peer_port));
-    wanted.extend(render::metrics_urls(seat).iter().filter_map(|url| env_file::address(url)));
-    let service = facts.service(seat.kind);
+    wanted.extend(render::metrics_urls(member).iter().filter_map(|url| env_file::address(url)));
+    let service = facts.service(member.kind);
     // A unit that keeps crashing may have held its ports for the moment in which they were listed.
     let own =
-        if service.process.is_some() || service.crashing { facts.environment(seat.kind) } else { Default::default() };
+        if service.process.is_some() || service.crashing { facts.environment(member.kind) } else { Default::default() };
     let own: Vec<u16> = own
         .iter()
         .filter(|(name, _)| name.starts_with("ETCD_LISTEN_"))
@@ -132,13 +134,13 @@ pub fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnosti
             .hint("`ss -ltnp` on the host shows what uses a port")
     }));
 
-    let needed = ROOM_TO_START + view.db_size().saturating_mul(2);
+    let needed = ROOM_TO_START + state.db_size().saturating_mul(2);
     if let Some(free) =
-        facts.free.get(&seat.member.data_dir).filter(|free| seat.disk != Disk::Current && **free < needed)
+        facts.free.get(&member.spec.data_dir).filter(|free| member.disk != Disk::Current && **free < needed)
     {
         let message = format!(
             "{} on {host} has {} free, and a new member needs {}",
-            seat.member.data_dir,
+            member.spec.data_dir,
             bytes(*free),
             bytes(needed)
         );
@@ -148,54 +150,54 @@ pub fn seat_faults(view: &View, seat: &Seat, facts: &HostFacts) -> Vec<Diagnosti
 }
 
 /// Says what `apply` notices and deliberately leaves as it is.
-fn advise(draft: &mut Draft<'_>, view: &View) {
-    let cluster = view.kind.name;
-    if let Some(due) = health::upgrade_due(view) {
+fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
+    let cluster = state.kind.name;
+    if let Some(due) = diagnose::upgrade_due(state) {
         draft.plan.upgrade_due = true;
         draft.note(due);
     }
-    if let Some(wanted) = view.spec.version.filter(|wanted| *wanted < view.version) {
+    if let Some(wanted) = state.spec.version.filter(|wanted| *wanted < state.version) {
         let message =
-            format!("{cluster} runs {}, which is newer than the inventory's {wanted}, and stays on it", view.version);
-        draft.note(Diagnostic::new(message).hint(format!("set etcd_version: {}", view.version)));
+            format!("{cluster} runs {}, which is newer than the inventory's {wanted}, and stays on it", state.version);
+        draft.note(Diagnostic::new(message).hint(format!("set etcd_version: {}", state.version)));
     }
-    for risk in health::zone_risks(view) {
+    for risk in diagnose::zone_risks(state) {
         draft.warn(risk);
     }
-    for seat in &view.seats {
-        let host = &seat.host.name;
-        if seat.held {
+    for member in &state.members {
+        let host = &member.host.name;
+        if member.held {
             draft.note(
                 Diagnostic::new(format!("{host} is held down"))
                     .hint(format!("run `etcdform member start {host}` when it is ready")),
             );
         }
-        if let Some(name) = seat.member.name.as_ref().filter(|name| **name != seat.name) {
+        if let Some(name) = member.spec.name.as_ref().filter(|name| **name != member.name) {
             draft.note(Diagnostic::new(format!(
                 "{host} keeps its live name {}, although the inventory says {name}",
-                seat.name
+                member.name
             )));
         }
-        if seat.disk == Disk::Blank
-            && seat.user == "root"
-            && seat.member.service_user.is_none()
-            && seat.host.layout.owner != "root"
+        if member.disk == Disk::Blank
+            && member.user == "root"
+            && member.spec.service_user.is_none()
+            && member.host.layout.owner != "root"
         {
             let message = format!(
                 "etcd will run as root on {host}, since {} cannot read the certificates there",
-                seat.host.layout.owner
+                member.host.layout.owner
             );
             draft.warn(Diagnostic::new(message).hint("make the member's key readable by its group"));
         }
     }
-    if view.seats.iter().any(|seat| seat.foreign_unit) {
+    if state.members.iter().any(|member| member.foreign_unit) {
         draft.note(
             Diagnostic::new("this adopts members that another tool set up; their CA, names, data and version are kept")
                 .detail("Kubespray's etcd role would overwrite the units and reissue the certificates")
                 .hint("from now on run Kubespray with `--skip-tags etcd` and the variables from `etcdform endpoints --format kubespray`"),
         );
     }
-    if let Some(operation) = &draft.survey.operation {
-        draft.note(health::unfinished(operation));
+    if let Some(operation) = &draft.site.operation {
+        draft.note(diagnose::unfinished(operation));
     }
 }

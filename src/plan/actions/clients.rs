@@ -1,21 +1,23 @@
 //! What the clusters' clients need: a reload when their files or endpoints change, and an endpoint that exists.
 
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
 use crate::facts::HostFacts;
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Pulse, View};
-use crate::plan::{Change, Command, Op, Reason, Refusal, health};
+use crate::plan::{Change, Command, Op};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::Host;
+use crate::state::{ClusterState, Liveness};
 use crate::units::list;
 
 /// The inventory's members that have joined. While none has, clients still depend on those outside it.
-fn endpoints(view: &View) -> Vec<String> {
-    let joined = view.seats.iter().filter(|seat| seat.votes).map(|seat| seat.addresses.client_url.clone());
+fn endpoints(state: &ClusterState) -> Vec<String> {
+    let joined = state.members.iter().filter(|member| member.votes).map(|member| member.addresses.client_url.clone());
     let joined: Vec<String> = joined.collect();
     if joined.is_empty() {
-        view.strays.iter().flat_map(|stray| stray.peer.client_urls.clone()).collect()
+        state.unlisted_members.iter().flat_map(|unlisted| unlisted.peer.client_urls.clone()).collect()
     } else {
         joined
     }
@@ -23,14 +25,14 @@ fn endpoints(view: &View) -> Vec<String> {
 
 /// Runs `etcd_client_reload_command`, one host at a time, wherever it has not run since the last change.
 pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let variable = |view: &View| format!("{}ENDPOINTS", view.kind.variable_prefix.to_uppercase());
+    let variable = |state: &ClusterState| format!("{}ENDPOINTS", state.kind.variable_prefix.to_uppercase());
     let exports = draft
-        .survey
+        .site
         .clusters
         .iter()
-        .map(|view| format!("export {}={}\n", variable(view), shell(&endpoints(view).join(","))));
+        .map(|state| format!("export {}={}\n", variable(state), shell(&endpoints(state).join(","))));
     let exports: String = exports.collect();
-    let mut endpoints: Vec<String> = draft.survey.clusters.iter().flat_map(endpoints).collect();
+    let mut endpoints: Vec<String> = draft.site.clusters.iter().flat_map(endpoints).collect();
     endpoints.sort();
     let endpoints = endpoints.join(",");
 
@@ -56,33 +58,37 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 }
 
 /// The endpoints that each API server lists. One on a host that has left the inventory goes with its host.
-fn api_servers<'a>(draft: &Draft<'a>, view: &View) -> Vec<(&'a Host, Vec<String>)> {
+fn api_servers<'a>(draft: &Draft<'a>, state: &ClusterState) -> Vec<(&'a Host, Vec<String>)> {
     let hosts = draft.given.spec.hosts.iter().filter(|host| host.is_member || host.is_client);
-    hosts.filter_map(|host| Some((host, draft.hosts.get(&host.name)?.api_server_endpoints(view.kind)?))).collect()
+    hosts.filter_map(|host| Some((host, draft.hosts.get(&host.name)?.api_server_endpoints(state.kind)?))).collect()
 }
 
 fn reaches(client: &Host, listed: &[String], member_host: Option<&String>, urls: &[String]) -> bool {
-    listed.iter().any(|endpoint| health::leads_to(endpoint, urls, member_host == Some(&client.name)))
+    listed.iter().any(|endpoint| diagnose::leads_to(endpoint, urls, member_host == Some(&client.name)))
 }
 
 /// Refuses to remove the last member that an API server knows of, or the last of them that serves.
-pub fn require_not_stranded(draft: &mut Draft<'_>, view: &View, leaving: &Peer, label: &str) -> Result<(), Refusal> {
-    let view = draft.current(view);
-    for (client, listed) in api_servers(draft, &view) {
+pub fn require_not_stranded(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    leaving: &Peer,
+    label: &str,
+) -> Result<(), Refusal> {
+    let state = draft.current(state);
+    for (client, listed) in api_servers(draft, &state) {
         // For each other member that it lists, whether that one serves.
         let (mut others, mut lists_leaver) = (Vec::new(), false);
-        let seats = view.seats.iter().filter(|seat| seat.votes).map(|seat| {
-            let published = seat.peer.iter().flat_map(|peer| peer.client_urls.clone());
-            let urls: Vec<String> = published.chain([seat.addresses.client_url.clone()]).collect();
-            (seat.peer.as_ref(), Some(&seat.host.name), urls, seat.pulse == Pulse::Serving)
+        let members = state.members.iter().filter(|member| member.votes).map(|member| {
+            let published = member.peer.iter().flat_map(|peer| peer.client_urls.clone());
+            let urls: Vec<String> = published.chain([member.addresses.client_url.clone()]).collect();
+            (member.peer.as_ref(), Some(&member.host.name), urls, member.liveness == Liveness::Serving)
         });
-        let strays = view
-            .strays
-            .iter()
-            .filter(|stray| !stray.peer.is_learner)
-            .map(|stray| (Some(&stray.peer), stray.host.as_ref(), stray.peer.client_urls.clone(), stray.serving));
+        let unlisted_members =
+            state.unlisted_members.iter().filter(|unlisted| !unlisted.peer.is_learner).map(|unlisted| {
+                (Some(&unlisted.peer), unlisted.host.as_ref(), unlisted.peer.client_urls.clone(), unlisted.serving)
+            });
         for (peer, _, _, serves) in
-            seats.chain(strays).filter(|(_, host, urls, _)| reaches(client, &listed, *host, urls))
+            members.chain(unlisted_members).filter(|(_, host, urls, _)| reaches(client, &listed, *host, urls))
         {
             if peer.is_some_and(|peer| peer.id == leaving.id) {
                 lists_leaver = true;
@@ -90,9 +96,9 @@ pub fn require_not_stranded(draft: &mut Draft<'_>, view: &View, leaving: &Peer, 
                 others.push(serves);
             }
         }
-        let is_last = others.is_empty() || view.health.is_serving(leaving.id) && !others.contains(&true);
+        let is_last = others.is_empty() || state.health.is_serving(leaving.id) && !others.contains(&true);
         if lists_leaver && is_last {
-            return Err(stranding(&format!("removing {label}"), client, &view, &listed).hint(
+            return Err(stranding(&format!("removing {label}"), client, &state, &listed).hint(
                 "give it members that stay, from `etcdform endpoints --format apiserver`; new ones join by `etcdform apply` without --prune",
             ));
         }
@@ -107,34 +113,39 @@ pub fn require_not_stranded(draft: &mut Draft<'_>, view: &View, leaving: &Peer, 
 }
 
 /// Refuses a plan that gives a new address to the last running member that an API server knows of.
-pub fn require_not_outrun(draft: &Draft<'_>, view: &View) -> Result<(), Refusal> {
+pub fn require_not_outrun(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let advertised = |facts: Option<&HostFacts>| -> Option<Vec<String>> {
-        let process = facts?.service(view.kind).process?;
+        let process = facts?.service(state.kind).process?;
         Some(process.environment.get("ETCD_ADVERTISE_CLIENT_URLS")?.split(',').map(str::to_owned).collect())
     };
-    for (client, listed) in api_servers(draft, view) {
+    for (client, listed) in api_servers(draft, state) {
         let (mut loses_one, mut keeps_one) = (false, false);
-        for seat in view.seats.iter().filter(|seat| seat.votes) {
-            let host = &seat.host.name;
-            let after = advertised(draft.hosts.get(host)).unwrap_or_else(|| vec![seat.addresses.client_url.clone()]);
+        for member in state.members.iter().filter(|member| member.votes) {
+            let host = &member.host.name;
+            let after = advertised(draft.hosts.get(host)).unwrap_or_else(|| vec![member.addresses.client_url.clone()]);
             let before = advertised(draft.given.facts.hosts.get(host)).unwrap_or_default();
-            let was_serving = seat.id.is_some_and(|id| view.health.is_serving(id));
+            let was_serving = member.id.is_some_and(|id| state.health.is_serving(id));
             keeps_one |= reaches(client, &listed, Some(host), &after);
             loses_one |= was_serving && reaches(client, &listed, Some(host), &before);
         }
-        keeps_one |=
-            view.strays.iter().any(|stray| reaches(client, &listed, stray.host.as_ref(), &stray.peer.client_urls));
+        keeps_one |= state
+            .unlisted_members
+            .iter()
+            .any(|unlisted| reaches(client, &listed, unlisted.host.as_ref(), &unlisted.peer.client_urls));
         // A reload command is handed the new endpoints.
         if loses_one && !keeps_one && client.client_reload_command.is_none() && !draft.given.request.allow_downtime {
-            return Err(stranding("changing the members' addresses", client, view, &listed)
+            return Err(stranding("changing the members' addresses", client, state, &listed)
                 .hint("add the new endpoints to it first, or pass --allow-downtime"));
         }
     }
     Ok(())
 }
 
-fn stranding(doing: &str, client: &Host, view: &View, listed: &[String]) -> Refusal {
+fn stranding(doing: &str, client: &Host, state: &ClusterState, listed: &[String]) -> Refusal {
     Reason::Stranded
-        .refuse(format!("{doing} would leave the API server on {} with no endpoint of {}", client.name, view.kind.name))
+        .refuse(format!(
+            "{doing} would leave the API server on {} with no endpoint of {}",
+            client.name, state.kind.name
+        ))
         .detail(format!("its kube-apiserver.yaml lists {}", list(listed)))
 }

@@ -1,36 +1,38 @@
 //! `defrag`: gives free pages back one member at a time, and ends a NOSPACE alarm.
 
 use super::snapshot;
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Status;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Pulse, Seat, View};
-use crate::plan::{ClusterOp, Reason, Refusal, Repair, health};
+use crate::plan::{ClusterOp, Repair};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::bytes;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    draft.live_clusters()?.iter().try_for_each(|view| cluster(draft, view))
+    draft.live_clusters()?.iter().try_for_each(|state| cluster(draft, state))
 }
 
-fn cluster(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {
-    let (name, request, quorum) = (view.kind.name, draft.given.request, view.quorum());
-    let Some(leader) = view.leader().filter(|_| quorum.holds()) else {
+fn cluster(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    let (name, request, quorum) = (state.kind.name, draft.given.request, state.quorum());
+    let Some(leader) = state.leader().filter(|_| quorum.holds()) else {
         return Err(Reason::NoQuorum
             .refuse(format!("{name} has no quorum"))
             .detail(quorum.summary())
             .hint("see `etcdform status`"));
     };
-    let is_full = health::alarms(view).iter().any(|alarm| alarm == "NOSPACE");
+    let is_full = diagnose::alarms(state).iter().any(|alarm| alarm == "NOSPACE");
     let mut turns = Vec::new();
-    for seat in draft.reachable_seats(view) {
-        let report = seat.id.and_then(|id| view.health.report(id)).filter(|_| seat.pulse == Pulse::Serving);
+    for member in draft.reachable_members(state) {
+        let report = member.id.and_then(|id| state.health.report(id)).filter(|_| member.liveness == Liveness::Serving);
         match report {
             Some(report) if is_full || free_percent(&report.status) >= u64::from(request.defrag_threshold) => {
-                turns.push((seat, &report.status));
+                turns.push((member, &report.status));
             }
             Some(_) => {}
             None => {
-                draft.warn(Diagnostic::new(format!("{name} on {} is not serving, so it is left out", seat.host.name)))
+                draft.warn(Diagnostic::new(format!("{name} on {} is not serving, so it is left out", member.host.name)))
             }
         }
     }
@@ -39,30 +41,30 @@ fn cluster(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {
         draft.note(Diagnostic::new(message));
         return Ok(());
     }
-    turns.sort_by_key(|(seat, _)| seat.host.name == leader);
-    turns.iter().try_for_each(|(seat, _)| require_quorum_without(draft, view, seat))?;
+    turns.sort_by_key(|(member, _)| member.host.name == leader);
+    turns.iter().try_for_each(|(member, _)| require_quorum_without(draft, state, member))?;
 
-    let repair = |host: &str, why: String, repair| view.change(host, why, ClusterOp::Repair(repair));
+    let repair = |host: &str, why: String, repair| state.change(host, why, ClusterOp::Repair(repair));
     if is_full {
         draft.warn(
             Diagnostic::new(format!("{name} is out of space, so its history is dropped"))
                 .detail("every key keeps its latest value; a watch from an earlier revision must list again"),
         );
-        snapshot::before(draft, view, "its history is dropped", None)?;
+        snapshot::before(draft, state, "its history is dropped", None)?;
         draft.queue(name, repair(&leader, "up to the current revision".into(), Repair::Compact));
         draft.flush();
     }
-    for (seat, status) in turns {
+    for (member, status) in turns {
         let why = format!("{} of {} in use", bytes(status.db_size_in_use), bytes(status.db_size));
-        let (data_dir, allow_downtime) = (seat.member.data_dir, request.allow_downtime);
+        let (data_dir, allow_downtime) = (member.spec.data_dir, request.allow_downtime);
         draft.queue(
             name,
-            repair(&seat.host.name, why, Repair::Defragment { member: status.member, data_dir, allow_downtime }),
+            repair(&member.host.name, why, Repair::Defragment { member: status.member, data_dir, allow_downtime }),
         );
     }
     draft.flush();
     if is_full {
-        let quota = view.seats.iter().map(|seat| quota_in_force(draft, seat)).min().unwrap_or(u64::MAX);
+        let quota = state.members.iter().map(|member| quota_in_force(draft, member)).min().unwrap_or(u64::MAX);
         draft.queue(name, repair(&leader, "the NOSPACE alarm".into(), Repair::Disarm { quota }));
         draft.flush();
     }
@@ -75,20 +77,20 @@ fn free_percent(status: &Status) -> u64 {
 }
 
 /// A member answers nothing while it is defragmented, so it counts as stopped.
-fn require_quorum_without(draft: &mut Draft<'_>, view: &View, seat: &Seat) -> Result<(), Refusal> {
-    match view.quorum().may_stop(&seat.host.name, "defragmenting") {
+fn require_quorum_without(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+    match state.quorum().may_stop(&member.host.name, "defragmenting") {
         Err(cost) if !draft.given.request.allow_downtime => return Err(Reason::Quorum.because(cost)),
-        Err(_) => draft.warn(Diagnostic::new(format!("{} will pause while it is defragmented", view.kind.name))),
+        Err(_) => draft.warn(Diagnostic::new(format!("{} will pause while it is defragmented", state.kind.name))),
         Ok(()) => {}
     }
     Ok(())
 }
 
 /// The quota that the member was started with, whatever the inventory now says.
-pub(super) fn quota_in_force(draft: &Draft<'_>, seat: &Seat) -> u64 {
+pub(super) fn quota_in_force(draft: &Draft<'_>, member: &MemberState) -> u64 {
     const ETCD_DEFAULT: u64 = 2 << 30;
-    let Some(facts) = draft.hosts.get(&seat.host.name) else { return seat.member.settings.quota_backend_bytes };
-    match facts.environment(seat.kind).get("ETCD_QUOTA_BACKEND_BYTES").and_then(|quota| quota.parse::<i64>().ok()) {
+    let Some(facts) = draft.hosts.get(&member.host.name) else { return member.spec.settings.quota_backend_bytes };
+    match facts.environment(member.kind).get("ETCD_QUOTA_BACKEND_BYTES").and_then(|quota| quota.parse::<i64>().ok()) {
         None | Some(0) => ETCD_DEFAULT,
         // A negative quota is none.
         Some(quota) => u64::try_from(quota).unwrap_or(i64::MAX.unsigned_abs()),

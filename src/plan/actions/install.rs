@@ -4,7 +4,8 @@ use crate::facts::{Entry, EntryKind};
 use crate::host::edit::Permissions;
 use crate::host::paths::TOOLS;
 use crate::plan::draft::Draft;
-use crate::plan::{Change, Op, Origin, Reason, Refusal, Release};
+use crate::plan::{Change, Op, Origin, Release};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::Host;
 use crate::units::bytes;
 use crate::version::{Arch, Version};
@@ -13,22 +14,22 @@ use crate::version::{Arch, Version};
 const ROOM_FOR_RELEASE: u64 = 128 << 20;
 
 pub fn users(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    for view in draft.clusters()? {
-        for seat in draft.reachable_seats(&view) {
-            draft.edit(&seat.host.name, |files| files.user(&seat.user));
+    for state in draft.clusters()? {
+        for member in draft.reachable_members(&state) {
+            draft.edit(&member.host.name, |files| files.user(&member.user));
         }
     }
     Ok(())
 }
 
 pub fn releases(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let views = draft.clusters()?;
-    for view in &views {
-        for seat in draft.reachable_seats(view) {
-            release(draft, &seat.host, seat.version)?;
+    let clusters = draft.clusters()?;
+    for state in &clusters {
+        for member in draft.reachable_members(state) {
+            release(draft, &member.host, member.version)?;
         }
     }
-    if !views.is_empty() {
+    if !clusters.is_empty() {
         link_tools(draft);
     }
     Ok(())
@@ -77,10 +78,10 @@ pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(
 /// Points the programs in `bin_dir` at the newest release that a host's members run.
 pub fn link_tools(draft: &mut Draft<'_>) {
     for host in draft.reachable_hosts() {
-        let seats: Vec<_> = draft.survey.clusters.iter().filter_map(|view| view.seat(&host.name)).collect();
-        let Some(version) = seats.iter().map(|seat| seat.version).max() else { continue };
+        let members: Vec<_> = draft.site.clusters.iter().filter_map(|state| state.member(&host.name)).collect();
+        let Some(version) = members.iter().map(|member| member.version).max() else { continue };
         // A unit that is not etcdform's starts `bin_dir/etcd`, and must not be handed another version by it.
-        if seats.iter().any(|seat| seat.foreign_unit && seat.version != version) {
+        if members.iter().any(|member| member.foreign_unit && member.version != version) {
             continue;
         }
         draft.edit(&host.name, |files| {

@@ -2,52 +2,54 @@
 
 use super::{configure, ports, remove};
 use crate::diagnostic::Diagnostic;
+use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Life, Pulse, Seat, View};
-use crate::plan::{ClusterOp, Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let mut growing: Vec<View> = Vec::new();
-    for view in draft.clusters()?.into_iter().filter(|view| view.life == Life::Live) {
-        let joiners = joiners(draft, &view);
+    let mut growing: Vec<ClusterState> = Vec::new();
+    for state in draft.clusters()?.into_iter().filter(|state| state.lifecycle == Lifecycle::Live) {
+        let joiners = joiners(draft, &state);
         if joiners.is_empty() {
             continue;
         }
-        if !view.has_roster {
-            return without_quorum(draft, &view, &joiners);
+        if !state.has_member_list {
+            return without_quorum(draft, &state, &joiners);
         }
-        growing.push(view);
+        growing.push(state);
     }
     ports::check(draft, &growing);
-    for view in &growing {
-        for seat in joiners(draft, view) {
+    for state in &growing {
+        for member in joiners(draft, state) {
             // A member that comes back empty has forgotten its votes, so it must not keep its ID.
-            let forgetful = seat.disk != Disk::Current && seat.peer.as_ref().is_some_and(|peer| peer.has_started());
-            if forgetful || seat.old_peer_url().is_some() {
-                remove::seat(
+            let forgetful = member.disk != Disk::Current && member.peer.as_ref().is_some_and(|peer| peer.has_started());
+            if forgetful || member.old_peer_url().is_some() {
+                remove::member(
                     draft,
-                    view,
-                    &seat,
+                    state,
+                    &member,
                     if forgetful { "its data is gone" } else { "its address changed while it was joining" },
                 )?;
             }
         }
     }
     draft.flush();
-    growing.iter().try_for_each(|view| add(draft, &draft.current(view)))
+    growing.iter().try_for_each(|state| add(draft, &draft.current(state)))
 }
 
 /// Those that the cluster is already waiting for come first.
-fn joiners(draft: &mut Draft<'_>, view: &View) -> Vec<Seat> {
-    let mut joiners = draft.reachable_seats(view);
-    joiners.retain(|seat| seat.needs_joining() && !seat.held);
-    joiners.sort_by_key(|seat| (!seat.votes, seat.peer.is_none()));
+fn joiners(draft: &mut Draft<'_>, state: &ClusterState) -> Vec<MemberState> {
+    let mut joiners = draft.reachable_members(state);
+    joiners.retain(|member| member.needs_joining() && !member.held);
+    joiners.sort_by_key(|member| (!member.votes, member.peer.is_none()));
     joiners
 }
 
-fn without_quorum(draft: &mut Draft<'_>, view: &View, joiners: &[Seat]) -> Result<(), Refusal> {
-    let (cluster, hosts, quorum) = (view.kind.name, list(joiners.iter().map(|seat| &seat.host.name)), view.quorum());
+fn without_quorum(draft: &mut Draft<'_>, state: &ClusterState, joiners: &[MemberState]) -> Result<(), Refusal> {
+    let (cluster, hosts, quorum) =
+        (state.kind.name, list(joiners.iter().map(|member| &member.host.name)), state.quorum());
     if quorum.holds() {
         draft.replan(format!("{hosts} can join {cluster} once it is serving and its member list can be read"));
         return Ok(());
@@ -55,37 +57,37 @@ fn without_quorum(draft: &mut Draft<'_>, view: &View, joiners: &[Seat]) -> Resul
     let problem = Diagnostic::new(format!("{hosts} cannot join {cluster}, which has no quorum"))
         .detail(quorum.summary())
         .hint("bring a majority back; if it is gone for good, run `etcdform recover`");
-    Err(Reason::NoQuorum.because(view.minding_holds(problem)))
+    Err(Reason::NoQuorum.because(state.minding_holds(problem)))
 }
 
-fn add(draft: &mut Draft<'_>, view: &View) -> Result<(), Refusal> {
-    let cluster = view.kind.name;
-    for seat in joiners(draft, view) {
-        let host = &seat.host.name;
-        configure::require_configured(draft, view, &seat)?;
-        if seat.peer.is_none() {
-            require_room(&draft.current(view), host)?;
+fn add(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    let cluster = state.kind.name;
+    for member in joiners(draft, state) {
+        let host = &member.host.name;
+        configure::require_configured(draft, state, &member)?;
+        if member.peer.is_none() {
+            require_room(&draft.current(state), host)?;
         }
-        let displaces = seat.disk == Disk::Superseded && seat.pulse != Pulse::Down;
-        let aside = match seat.disk {
+        let displaces = member.disk == Disk::Superseded && member.liveness != Liveness::Down;
+        let aside = match member.disk {
             _ if displaces => "; its old member is stopped, and that data is set aside",
             Disk::Superseded => "; its old data is set aside",
             _ => "",
         };
-        let why = format!("as {}, with etcd {} at {}{aside}", seat.name, seat.version, seat.addresses.peer_url);
-        let join = ClusterOp::Join { launch: seat.launch(), blank: seat.disk != Disk::Current, displaces };
-        draft.queue(cluster, view.change(host, why, join));
-        draft.update_seat(&seat, Seat::become_voter);
+        let why = format!("as {}, with etcd {} at {}{aside}", member.name, member.version, member.addresses.peer_url);
+        let join = ClusterOp::Join { launch: member.launch(), blank: member.disk != Disk::Current, displaces };
+        draft.queue(cluster, state.change(host, why, join));
+        draft.update_member(&member, MemberState::become_voter);
     }
     Ok(())
 }
 
 /// etcd adds no member while a voter is down or another learner is waiting.
-fn require_room(view: &View, host: &str) -> Result<(), Refusal> {
-    let (cluster, quorum) = (view.kind.name, view.quorum());
+fn require_room(state: &ClusterState, host: &str) -> Result<(), Refusal> {
+    let (cluster, quorum) = (state.kind.name, state.quorum());
     if let Some(down) = quorum.down().first() {
-        let hint = match view.seat(down) {
-            Some(seat) if seat.held => format!("run `etcdform member start {down}` first"),
+        let hint = match state.member(down) {
+            Some(member) if member.held => format!("run `etcdform member start {down}` first"),
             Some(_) => format!("repair {down}, or run `etcdform member remove {down}`"),
             None => format!("{down} is not in the inventory: `etcdform apply --prune` removes it first"),
         };
@@ -94,8 +96,15 @@ fn require_room(view: &View, host: &str) -> Result<(), Refusal> {
             .detail(quorum.summary())
             .hint(hint));
     }
-    let seated = view.seats.iter().filter(|seat| seat.is_learner()).map(|seat| seat.host.name.clone());
-    match view.strays.iter().filter(|stray| stray.peer.is_learner).map(|stray| stray.label()).chain(seated).next() {
+    let matched = state.members.iter().filter(|member| member.is_learner()).map(|member| member.host.name.clone());
+    match state
+        .unlisted_members
+        .iter()
+        .filter(|unlisted| unlisted.peer.is_learner)
+        .map(|unlisted| unlisted.label())
+        .chain(matched)
+        .next()
+    {
         Some(learner) => Err(Reason::Quorum
             .refuse(format!("{host} cannot join {cluster} while {learner} is a learner"))
             .hint(format!("run `etcdform member remove {learner}`"))),

@@ -5,17 +5,18 @@ use std::collections::BTreeSet;
 use crate::diagnostic::{self, Diagnostic};
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
-use crate::plan::survey::View;
-use crate::plan::{ClusterOp, Reason, Refusal, Repair};
+use crate::plan::{ClusterOp, Repair};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::KINDS;
+use crate::state::ClusterState;
 use crate::units::list;
 
 /// A mistyped name must not pass for a member that is gone.
 pub fn check_names(draft: &Draft<'_>) -> Result<(), Refusal> {
     let mut known: BTreeSet<String> = draft.given.spec.members().map(|host| host.name.clone()).collect();
-    for view in &draft.survey.clusters {
-        known.extend(outsiders(view).into_iter().chain(view.memory.removed.clone()));
-        known.extend(view.memory.members.keys().cloned());
+    for state in &draft.site.clusters {
+        known.extend(outsiders(state).into_iter().chain(state.records.removed.clone()));
+        known.extend(state.records.members.keys().cloned());
     }
     let Some(name) = draft.given.request.lost.iter().find(|name| !known.contains(*name)) else { return Ok(()) };
     let near = diagnostic::nearest(name, known.iter().map(String::as_str));
@@ -25,24 +26,24 @@ pub fn check_names(draft: &Draft<'_>) -> Result<(), Refusal> {
 }
 
 /// Members on hosts that the inventory no longer lists, and that therefore cannot be stopped.
-fn outsiders(view: &View) -> BTreeSet<String> {
-    let recorded = view.memory.members.keys().filter(|host| !view.memory.removed.contains(*host));
-    let recorded = recorded.filter(|host| view.seat(host).is_none() && !view.has_roster).cloned();
-    view.strays.iter().map(|stray| stray.label()).chain(recorded).collect()
+fn outsiders(state: &ClusterState) -> BTreeSet<String> {
+    let recorded = state.records.members.keys().filter(|host| !state.records.removed.contains(*host));
+    let recorded = recorded.filter(|host| state.member(host).is_none() && !state.has_member_list).cloned();
+    state.unlisted_members.iter().map(|unlisted| unlisted.label()).chain(recorded).collect()
 }
 
 /// Refuses unless every member can be stopped or is named as lost. Returns those that cannot be stopped.
-pub fn require_named(draft: &Draft<'_>, view: &View, doing: &str) -> Result<Vec<String>, Refusal> {
+pub fn require_named(draft: &Draft<'_>, state: &ClusterState, doing: &str) -> Result<Vec<String>, Refusal> {
     let (facts, named) = (draft.given.facts, &draft.given.request.lost);
-    let hosts = || view.seats.iter().map(|seat| &seat.host);
+    let hosts = || state.members.iter().map(|member| &member.host);
     let silent = hosts().map(|host| host.name.clone()).filter(|host| !facts.hosts.contains_key(host));
-    let gone: Vec<String> = silent.chain(outsiders(view)).collect();
+    let gone: Vec<String> = silent.chain(outsiders(state)).collect();
     // SSH may be all that is down. Going on without a member that serves would make two clusters.
-    let quorum = view.quorum();
+    let quorum = state.quorum();
     let alive: Vec<&String> = gone.iter().filter(|host| quorum.is_healthy(host)).collect();
     if !alive.is_empty() {
         return Err(Reason::Unreachable
-            .refuse(format!("{} still serves on {}, where it cannot be stopped", view.kind.name, list(&alive)))
+            .refuse(format!("{} still serves on {}, where it cannot be stopped", state.kind.name, list(&alive)))
             .details(alive.iter().filter_map(|host| facts.why_unknown(host)))
             .hint("list those hosts in the inventory and restore SSH access to them, or power them off"));
     }
@@ -50,11 +51,11 @@ pub fn require_named(draft: &Draft<'_>, view: &View, doing: &str) -> Result<Vec<
     let unnamed: Vec<String> = gone.iter().filter(|host| !named.contains(host)).map(why).collect();
     if !unnamed.is_empty() {
         return Err(Reason::Unreachable
-            .refuse(format!("{doing} {} must stop every member, and some cannot be reached", view.kind.name))
+            .refuse(format!("{doing} {} must stop every member, and some cannot be reached", state.kind.name))
             .details(unnamed)
             .hint(format!("bring them back; if they are off for good, pass --lost {}", shell(&gone.join(",")))));
     }
-    draft.require_hosts(hosts().filter(|host| !gone.contains(&host.name)), &format!("{doing} {}", view.kind.name))?;
+    draft.require_hosts(hosts().filter(|host| !gone.contains(&host.name)), &format!("{doing} {}", state.kind.name))?;
     Ok(gone)
 }
 
@@ -65,13 +66,13 @@ pub fn must_stay_off(gone: &[String], otherwise: &str) -> Diagnostic {
 }
 
 /// Takes the members that the inventory no longer lists out of the cluster's memory.
-pub fn forget_outsiders(view: &mut View) {
-    let recorded = view.memory.members.keys().filter(|host| view.seat(host).is_none()).cloned();
-    for host in recorded.chain(outsiders(view)).collect::<Vec<_>>() {
-        view.memory.members.remove(&host);
-        view.memory.removed.insert(host);
+pub fn forget_outsiders(state: &mut ClusterState) {
+    let recorded = state.records.members.keys().filter(|host| state.member(host).is_none()).cloned();
+    for host in recorded.chain(outsiders(state)).collect::<Vec<_>>() {
+        state.records.members.remove(&host);
+        state.records.removed.insert(host);
     }
-    view.strays.clear();
+    state.unlisted_members.clear();
 }
 
 /// The options that a second run needs in order to finish this one.
@@ -89,10 +90,10 @@ pub fn options(draft: &Draft<'_>) -> String {
 }
 
 /// Stops a host's member, if it has one, so that not even a reboot starts it.
-pub fn halt(draft: &mut Draft<'_>, view: &View, host: &str, why: &str) {
-    let Some(service) = draft.hosts.get(host).map(|facts| facts.service(view.kind)) else { return };
+pub fn halt(draft: &mut Draft<'_>, state: &ClusterState, host: &str, why: &str) {
+    let Some(service) = draft.hosts.get(host).map(|facts| facts.service(state.kind)) else { return };
     if service.process.is_some() || service.crashing || service.enabled {
-        let edits = draft.capture(host, |files| files.set_enabled(view.kind, false));
-        draft.queue(host, view.change(host, why, ClusterOp::Repair(Repair::Halt { edits, spare_quorum: false })));
+        let edits = draft.capture(host, |files| files.set_enabled(state.kind, false));
+        draft.queue(host, state.change(host, why, ClusterOp::Repair(Repair::Halt { edits, spare_quorum: false })));
     }
 }

@@ -2,12 +2,12 @@
 
 mod backup;
 mod backup_policy;
+mod bootstrap;
 pub mod certificates;
 pub(super) mod check;
 mod clients;
 mod configure;
 mod defrag;
-mod found;
 mod hold;
 mod install;
 mod join;
@@ -24,14 +24,14 @@ mod site;
 mod snapshot;
 mod upgrade;
 
-use super::Refusal;
 use super::draft::Draft;
-use crate::playbook::{Action, Bound, Work};
+use crate::playbook::{Action, Bound, Instruction};
+use crate::refusal::Refusal;
 
 pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
     let action = match &task.work {
-        Work::Site(jobs) => return site::plan(draft, &task.name, jobs),
-        Work::Action(action) => action,
+        Instruction::Site(jobs) => return site::plan(draft, &task.name, jobs),
+        Instruction::Action(action) => action,
     };
     match action {
         Action::CheckHosts => check::hosts(draft),
@@ -39,7 +39,7 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::InstallRelease => install::releases(draft),
         Action::IssueCertificates => certificates::issue(draft),
         Action::Configure => configure::plan(draft),
-        Action::Found => found::plan(draft),
+        Action::Bootstrap => bootstrap::plan(draft),
         Action::StartStopped => roll::start_stopped(draft),
         Action::PruneDead => remove::prune_dead(draft),
         Action::Join => join::plan(draft),

@@ -1,33 +1,34 @@
-//! The check for firewalls that comes before any founding or join.
+//! The check for firewalls that comes before any bootstrap or join.
 
 use indexmap::IndexMap;
 
 use crate::host::env_file;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Pulse, Seat, View};
 use crate::plan::{Change, CheckPorts, Op, PeerPath};
+use crate::state::{ClusterState, Disk, Liveness, MemberState};
 
-pub fn check(draft: &mut Draft<'_>, views: &[View]) {
+pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
     let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();
-    for view in views {
-        let is_new = |seat: &&Seat| matches!(seat.disk, Disk::Blank | Disk::Superseded) && !seat.held;
-        for newcomer in view.seats.iter().filter(is_new) {
+    for state in clusters {
+        let is_new = |member: &&MemberState| matches!(member.disk, Disk::Blank | Disk::Superseded) && !member.held;
+        for newcomer in state.members.iter().filter(is_new) {
             let host = &newcomer.host.name;
-            let others = || view.seats.iter().filter(|other| other.host.name != *host && other.disk != Disk::Unknown);
+            let others =
+                || state.members.iter().filter(|other| other.host.name != *host && other.disk != Disk::Unknown);
             if !draft.concerns(host)
                 || others().next().is_none()
-                || !draft.first_time(format!("ports {} {host}", view.kind.name))
+                || !draft.first_time(format!("ports {} {host}", state.kind.name))
             {
                 continue;
             }
             let check = checks.entry(host.clone()).or_default();
             let running =
-                draft.given.facts.hosts.get(host).is_some_and(|facts| facts.service(view.kind).process.is_some());
+                draft.given.facts.hosts.get(host).is_some_and(|facts| facts.service(state.kind).process.is_some());
             if !running {
                 check.listen.push((newcomer.addresses.listen.clone(), newcomer.addresses.peer_port));
                 check.paths.extend(others().filter_map(|other| path(other, newcomer, &newcomer.addresses.peer_url)));
             }
-            let serving = others().filter(|other| other.pulse == Pulse::Serving);
+            let serving = others().filter(|other| other.liveness == Liveness::Serving);
             check
                 .paths
                 .extend(serving.filter_map(|other| path(newcomer, other, other.peer.as_ref()?.peer_urls.first()?)));
@@ -43,6 +44,6 @@ pub fn check(draft: &mut Draft<'_>, views: &[View]) {
     draft.flush();
 }
 
-fn path(from: &Seat, to: &Seat, peer_url: &str) -> Option<PeerPath> {
+fn path(from: &MemberState, to: &MemberState, peer_url: &str) -> Option<PeerPath> {
     Some(PeerPath { from: from.host.name.clone(), to: to.host.name.clone(), address: env_file::address(peer_url)? })
 }

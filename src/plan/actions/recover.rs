@@ -12,8 +12,9 @@ use crate::host::env_file;
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::host::staging::{Staging, vital_settings};
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Life, Seat, View};
-use crate::plan::{ClusterOp, Launch, Reason, Refusal, Repair};
+use crate::plan::{ClusterOp, Launch, Repair};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Disk, Lifecycle, MemberState};
 use crate::units::{bytes, count, list};
 
 /// Beyond the copy itself: the next log file, which etcd allocates as it starts, and room to spare.
@@ -22,28 +23,28 @@ const SPARE_ROOM: u64 = 128 << 20;
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     lost::check_names(draft)?;
     let (mut recovered, mut regrowing) = (false, false);
-    for view in draft.selected() {
-        let begun = match (&view.memory.rebuild, &view.life) {
+    for state in draft.selected() {
+        let begun = match (&state.records.rebuild, &state.lifecycle) {
             (Some(Rebuild::Recover(begun)), _) => Some(begun),
-            (_, Life::Lost(refusal)) => return Err(refusal.clone()),
+            (_, Lifecycle::Blocked(refusal)) => return Err(refusal.clone()),
             _ => None,
         };
-        if let Some(begun) = begun.filter(|begun| has_forked(draft, &view, begun)) {
-            carry_out(draft, &view, begun, false)?;
+        if let Some(begun) = begun.filter(|begun| has_forked(draft, &state, begun)) {
+            carry_out(draft, &state, begun, false)?;
             recovered = true;
-        } else if view.life == Life::Live && view.has_roster && view.memory.regrowing {
+        } else if state.lifecycle == Lifecycle::Live && state.has_member_list && state.records.regrowing {
             regrowing = true;
-        } else if view.has_roster || matches!(view.life, Life::Founding(_)) {
-            leave_alone(draft, &view);
+        } else if state.has_member_list || matches!(state.lifecycle, Lifecycle::Bootstrapping(_)) {
+            leave_alone(draft, &state);
         } else {
-            let recovery = choose(draft, &view)?;
-            carry_out(draft, &view, &recovery, true)?;
+            let recovery = choose(draft, &state)?;
+            carry_out(draft, &state, &recovery, true)?;
             recovered = true;
         }
     }
-    let seats = draft.selected().into_iter().flat_map(|view| view.seats);
+    let members = draft.selected().into_iter().flat_map(|state| state.members);
     let joiners: indexmap::IndexSet<String> =
-        seats.filter(|seat| seat.needs_joining() && !seat.held).map(|seat| seat.host.name).collect();
+        members.filter(|member| member.needs_joining() && !member.held).map(|member| member.host.name).collect();
     // In a stage of its own, so that nothing which a joiner lacks can hold up the return of the quorum.
     if recovered && !joiners.is_empty() {
         draft.replan(format!("{} will join afresh, with any old data set aside", list(joiners)));
@@ -58,60 +59,62 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn leave_alone(draft: &mut Draft<'_>, view: &View) {
-    let name = view.kind.name;
-    let state = if view.has_roster { "has a quorum" } else { "has not been founded" };
+fn leave_alone(draft: &mut Draft<'_>, state: &ClusterState) {
+    let name = state.kind.name;
+    let condition = if state.has_member_list { "has a quorum" } else { "has not been founded" };
     draft.note(
-        Diagnostic::new(format!("{name} {state}, so it is left alone"))
+        Diagnostic::new(format!("{name} {condition}, so it is left alone"))
             .hint("`etcdform apply` starts and rejoins members, and `etcdform member remove` drops one that is gone"),
     );
-    if view.memory.rebuild.is_some() {
-        remember(draft, view, None, "the recovery is called off");
+    if state.records.rebuild.is_some() {
+        remember(draft, state, None, "the recovery is called off");
     }
     // Which keeps this run's later steps away from it too.
-    draft.update_cluster(view, |view| view.spec.managed = false);
+    draft.update_cluster(state, |state| state.spec.managed = false);
 }
 
-fn remains<'a>(draft: &Draft<'a>, seat: &Seat) -> Option<&'a Result<Remains, String>> {
-    draft.given.facts.disaster.remains.get(&(seat.kind.name, seat.host.name.clone()))
+fn remains<'a>(draft: &Draft<'a>, member: &MemberState) -> Option<&'a Result<Remains, String>> {
+    draft.given.facts.disaster.remains.get(&(member.kind.name, member.host.name.clone()))
 }
 
 /// Whether an earlier run already made the survivor's new data. Until then a recovery can simply begin again.
-fn has_forked(draft: &Draft<'_>, view: &View, begun: &Recovery) -> bool {
-    let Some(seat) = view.seat(&begun.survivor).filter(|_| !draft.given.request.lost.contains(&begun.survivor)) else {
+fn has_forked(draft: &Draft<'_>, state: &ClusterState, begun: &Recovery) -> bool {
+    let Some(member) = state.member(&begun.survivor).filter(|_| !draft.given.request.lost.contains(&begun.survivor))
+    else {
         return false;
     };
-    let stored = remains(draft, seat).and_then(|remains| remains.as_ref().ok()).map(|remains| &remains.roster[..]);
-    let listed = view.health.report(begun.member).and_then(|report| report.members.as_deref()).or(stored);
-    seat.disk == Disk::Blank || matches!(listed, Some([only]) if only.id == begun.member)
+    let stored =
+        remains(draft, member).and_then(|remains| remains.as_ref().ok()).map(|remains| &remains.member_list[..]);
+    let listed = state.health.report(begun.member).and_then(|report| report.members.as_deref()).or(stored);
+    member.disk == Disk::Blank || matches!(listed, Some([only]) if only.id == begun.member)
 }
 
 struct Candidate<'a> {
-    seat: &'a Seat,
-    member: Id,
+    member: &'a MemberState,
+    id: Id,
     committed: u64,
     remains: &'a Remains,
 }
 
 /// The voters that still have their data, the newest first, and why each other member with data is unfit.
-fn candidates<'a>(draft: &Draft<'a>, view: &'a View) -> (Vec<Candidate<'a>>, Vec<String>) {
+fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<'a>>, Vec<String>) {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
-    for seat in view.seats.iter().filter(|seat| seat.disk == Disk::Current) {
-        let (host, Some(member)) = (&seat.host.name, seat.id) else { continue };
-        let report = view.health.report(member);
+    for member in state.members.iter().filter(|member| member.disk == Disk::Current) {
+        let (host, Some(id)) = (&member.host.name, member.id) else { continue };
+        let report = state.health.report(id);
         let votes = |remains: &Remains| match report {
             Some(report) => !report.status.is_learner,
             None => {
-                view.memory.members.contains_key(host)
-                    || !remains.roster.iter().any(|peer| peer.id == member && peer.is_learner)
+                state.records.members.contains_key(host)
+                    || !remains.member_list.iter().any(|peer| peer.id == id && peer.is_learner)
             }
         };
-        match remains(draft, seat) {
+        match remains(draft, member) {
             _ if draft.given.request.lost.contains(host) => unfit.push(format!("{host}: named in --lost")),
             Some(Ok(remains)) if votes(remains) => {
                 // A running member knows of commits that it writes down only as it stops.
                 let reported = report.map_or(0, |report| report.status.raft_index);
-                fit.push(Candidate { seat, member, committed: remains.committed.max(reported), remains });
+                fit.push(Candidate { member, id, committed: remains.committed.max(reported), remains });
             }
             Some(Ok(_)) => unfit.push(format!("{host}: it never became a voter")),
             Some(Err(why)) => unfit.push(format!("{host}: {why}")),
@@ -122,9 +125,9 @@ fn candidates<'a>(draft: &Draft<'a>, view: &'a View) -> (Vec<Candidate<'a>>, Vec
     (fit, unfit)
 }
 
-fn choose(draft: &mut Draft<'_>, view: &View) -> Result<Recovery, Refusal> {
-    let name = view.kind.name;
-    let (fit, unfit) = candidates(draft, view);
+fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refusal> {
+    let name = state.kind.name;
+    let (fit, unfit) = candidates(draft, state);
     let Some(best) = fit.first() else {
         return Err(Reason::NoQuorum
             .refuse(format!("no member of {name} that answers has data to recover from"))
@@ -132,22 +135,22 @@ fn choose(draft: &mut Draft<'_>, view: &View) -> Result<Recovery, Refusal> {
             .hint("bring a member back, or run `etcdform restore` with a backup"));
     };
     // Once a recovery has stopped the members, only a recovery starts them again.
-    if view.memory.rebuild.is_none() {
-        require_majority_gone(view, &fit, best.remains)?;
+    if state.records.rebuild.is_none() {
+        require_majority_gone(state, &fit, best.remains)?;
     }
-    let gone = lost::require_named(draft, view, "recovering")?;
-    let host = &best.seat.host.name;
-    best.seat.problem.clone().map_or(Ok(()), Err)?;
+    let gone = lost::require_named(draft, state, "recovering")?;
+    let host = &best.member.host.name;
+    best.member.problem.clone().map_or(Ok(()), Err)?;
     let needed = best.remains.size.saturating_add(SPARE_ROOM);
-    if let Some(free) = draft.host(host)?.free.get(&best.seat.member.data_dir).filter(|free| **free < needed) {
+    if let Some(free) = draft.host(host)?.free.get(&best.member.spec.data_dir).filter(|free| **free < needed) {
         return Err(Reason::UnfitHost
-            .refuse(format!("{} on {host} has {} free", best.seat.member.data_dir, bytes(*free)))
+            .refuse(format!("{} on {host} has {} free", best.member.spec.data_dir, bytes(*free)))
             .detail(format!("a recovery works on a copy of the data, and needs {}", bytes(needed)))
             .hint("free some space"));
     }
 
     let reach = |candidate: &Candidate<'_>| {
-        format!("{}: its log is committed up to entry {}", candidate.seat.host.name, candidate.committed)
+        format!("{}: its log is committed up to entry {}", candidate.member.host.name, candidate.committed)
     };
     let doubtful = usize::try_from(best.remains.logged.saturating_sub(best.committed)).unwrap_or(usize::MAX);
     draft.warn(
@@ -168,50 +171,50 @@ fn choose(draft: &mut Draft<'_>, view: &View) -> Result<Recovery, Refusal> {
             &format!("a majority that returns and cannot reach {host} serves the old data"),
         ));
     }
-    let mut evicts: BTreeSet<Id> = view.seats.iter().filter_map(|seat| seat.id).collect();
-    evicts.extend(view.health.last_known_roster().unwrap_or_default().iter().map(|peer| peer.id));
+    let mut evicts: BTreeSet<Id> = state.members.iter().filter_map(|member| member.id).collect();
+    evicts.extend(state.health.last_known_member_list().unwrap_or_default().iter().map(|peer| peer.id));
     for Candidate { remains, .. } in &fit {
-        evicts.extend(remains.roster.iter().map(|peer| peer.id).chain(remains.earlier_members.iter().copied()));
+        evicts.extend(remains.member_list.iter().map(|peer| peer.id).chain(remains.earlier_members.iter().copied()));
     }
-    if let Some(Rebuild::Recover(begun)) = &view.memory.rebuild {
+    if let Some(Rebuild::Recover(begun)) = &state.records.rebuild {
         evicts.extend(begun.evicts.iter().copied().chain([begun.member]));
     }
-    evicts.remove(&best.member);
+    evicts.remove(&best.id);
     Ok(Recovery {
         again: format!("etcdform recover{}", lost::options(draft)),
-        cluster: view.lineage.id,
+        cluster: state.lineage.id,
         survivor: host.clone(),
-        member: best.member,
+        member: best.id,
         evicts,
     })
 }
 
 /// Members that are only stopped, or only cut off from each other, make a quorum again without any loss.
-fn require_majority_gone(view: &View, fit: &[Candidate<'_>], best: &Remains) -> Result<(), Refusal> {
-    let voters = match view.health.last_known_roster() {
-        Some(roster) => roster.iter().filter(|peer| !peer.is_learner).count(),
-        None if view.memory.members.is_empty() => best.roster.iter().filter(|peer| !peer.is_learner).count(),
-        None => view.memory.members.len(),
+fn require_majority_gone(state: &ClusterState, fit: &[Candidate<'_>], best: &Remains) -> Result<(), Refusal> {
+    let voters = match state.health.last_known_member_list() {
+        Some(member_list) => member_list.iter().filter(|peer| !peer.is_learner).count(),
+        None if state.records.members.is_empty() => best.member_list.iter().filter(|peer| !peer.is_learner).count(),
+        None => state.records.members.len(),
     };
-    let unreached = view.seats.iter().filter(|seat| seat.disk == Disk::Unknown && seat.votes);
-    let running = unreached.filter(|seat| seat.id.is_some_and(|id| view.health.report(id).is_some()));
-    let left: Vec<&String> = fit.iter().map(|fit| fit.seat).chain(running).map(|seat| &seat.host.name).collect();
+    let unreached = state.members.iter().filter(|member| member.disk == Disk::Unknown && member.votes);
+    let running = unreached.filter(|member| member.id.is_some_and(|id| state.health.report(id).is_some()));
+    let left: Vec<&String> = fit.iter().map(|fit| fit.member).chain(running).map(|member| &member.host.name).collect();
     if left.len() * 2 <= voters {
         return Ok(());
     }
     Err(Reason::Quorum
-        .refuse(format!("{} needs no recovery: a majority still has its data", view.kind.name))
+        .refuse(format!("{} needs no recovery: a majority still has its data", state.kind.name))
         .detail(format!("{} of {} are left: {}", left.len(), count(voters, "member"), list(left)))
         .hint("`etcdform apply` starts them, and `etcdform doctor` shows what keeps them apart; name any whose data is damaged in --lost"))
 }
 
-fn carry_out(draft: &mut Draft<'_>, view: &View, recovery: &Recovery, fork: bool) -> Result<(), Refusal> {
-    let (kind, host) = (view.kind, &recovery.survivor);
+fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, fork: bool) -> Result<(), Refusal> {
+    let (kind, host) = (state.kind, &recovery.survivor);
     let missing = || Reason::Unreachable.refuse(format!("the recovery of {} needs {host}", kind.name));
-    let seat = view.seat(host).ok_or_else(missing)?;
+    let member = state.member(host).ok_or_else(missing)?;
     let facts = draft.host(host)?.clone();
-    let staging = staging(draft, seat)?;
-    let repair = |view: &View, why: &str, repair| view.change(host, why, ClusterOp::Repair(repair));
+    let staging = staging(draft, member)?;
+    let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
     let intent = Rebuild::Recover(recovery.clone());
 
     draft.flush();
@@ -220,17 +223,17 @@ fn carry_out(draft: &mut Draft<'_>, view: &View, recovery: &Recovery, fork: bool
             files.amend_record("the recovery", |record| record.cluster(kind.name).rebuild = Some(intent.clone()));
             files.set_enabled(kind, false);
         });
-        draft.queue(host, repair(view, "the survivor", Repair::Halt { edits, spare_quorum: true }));
+        draft.queue(host, repair(state, "the survivor", Repair::Halt { edits, spare_quorum: true }));
         draft.flush();
     }
-    remember(draft, view, Some(&intent), "the recovery");
-    for other in view.seats.iter().filter(|other| other.host.name != *host) {
-        lost::halt(draft, view, &other.host.name, "it is no longer a member");
+    remember(draft, state, Some(&intent), "the recovery");
+    for other in state.members.iter().filter(|other| other.host.name != *host) {
+        lost::halt(draft, state, &other.host.name, "it is no longer a member");
     }
     draft.flush();
 
-    draft.update_cluster(view, |view| leave_only(view, recovery));
-    let after = draft.current(view);
+    draft.update_cluster(state, |state| leave_only(state, recovery));
+    let after = draft.current(state);
     if fork {
         draft.queue(
             host,
@@ -243,8 +246,8 @@ fn carry_out(draft: &mut Draft<'_>, view: &View, recovery: &Recovery, fork: bool
     draft.edit(host, |files| files.set_enabled(kind, true));
     // It starts with the files that it has. A change of settings is the business of `apply`.
     let listening = facts.environment(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
-    let launch = Launch { client_listeners: listening.unwrap_or_default(), ..seat.launch() };
-    let db_size = remains(draft, seat).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
+    let launch = Launch { client_listeners: listening.unwrap_or_default(), ..member.launch() };
+    let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
     draft.queue(host, repair(&after, "as the only member", Repair::Launch { launch, db_size }));
     draft.flush();
 
@@ -253,47 +256,47 @@ fn carry_out(draft: &mut Draft<'_>, view: &View, recovery: &Recovery, fork: bool
     Ok(())
 }
 
-fn remember(draft: &mut Draft<'_>, view: &View, rebuild: Option<&Rebuild>, why: &str) {
-    for seat in &view.seats {
-        draft.edit(&seat.host.name, |files| {
-            files.amend_record(why, |record| record.cluster(view.kind.name).rebuild = rebuild.cloned());
+fn remember(draft: &mut Draft<'_>, state: &ClusterState, rebuild: Option<&Rebuild>, why: &str) {
+    for member in &state.members {
+        draft.edit(&member.host.name, |files| {
+            files.amend_record(why, |record| record.cluster(state.kind.name).rebuild = rebuild.cloned());
         });
     }
 }
 
 /// The survivor as it runs now, whatever the inventory says.
-fn staging(draft: &Draft<'_>, seat: &Seat) -> Result<Staging, Refusal> {
-    let (facts, layout) = (draft.host(&seat.host.name)?, &seat.host.layout);
-    let Some(user) = facts.service(seat.kind).user else {
+fn staging(draft: &Draft<'_>, member: &MemberState) -> Result<Staging, Refusal> {
+    let (facts, layout) = (draft.host(&member.host.name)?, &member.host.layout);
+    let Some(user) = facts.service(member.kind).user else {
         return Err(Reason::UnfitHost
-            .refuse(format!("{} has the newest data of {}, but no unit", seat.host.name, seat.kind.name))
-            .hint(format!("put {} back", seat.kind.unit_file())));
+            .refuse(format!("{} has the newest data of {}, but no unit", member.host.name, member.kind.name))
+            .hint(format!("put {} back", member.kind.unit_file())));
     };
-    let released = facts.unit_release(seat.kind).map(|version| layout.tool(version, "etcd"));
+    let released = facts.unit_release(member.kind).map(|version| layout.tool(version, "etcd"));
     Ok(Staging {
-        kind: seat.kind,
-        storage: seat.storage(),
+        kind: member.kind,
+        storage: member.storage(),
         user,
         etcd: released.unwrap_or_else(|| format!("{}/etcd", layout.bin_dir)),
-        quota_backend_bytes: defrag::quota_in_force(draft, seat),
-        settings: vital_settings(facts.environment(seat.kind)),
+        quota_backend_bytes: defrag::quota_in_force(draft, member),
+        settings: vital_settings(facts.environment(member.kind)),
     })
 }
 
 /// The cluster as the recovery leaves it.
-fn leave_only(view: &mut View, recovery: &Recovery) {
-    lost::forget_outsiders(view);
-    (view.life, view.has_roster, view.memory.rebuild) = (Life::Live, true, None);
-    view.lineage.id = recovery.cluster;
-    view.lineage.evicted.extend(&recovery.evicts);
-    for seat in &mut view.seats {
-        if seat.host.name == recovery.survivor {
-            let peer = seat.peer.take();
-            seat.become_voter();
-            (seat.peer, seat.held) = (peer, false);
+fn leave_only(state: &mut ClusterState, recovery: &Recovery) {
+    lost::forget_outsiders(state);
+    (state.lifecycle, state.has_member_list, state.records.rebuild) = (Lifecycle::Live, true, None);
+    state.lineage.id = recovery.cluster;
+    state.lineage.evicted.extend(&recovery.evicts);
+    for member in &mut state.members {
+        if member.host.name == recovery.survivor {
+            let peer = member.peer.take();
+            member.become_voter();
+            (member.peer, member.held) = (peer, false);
         } else {
-            seat.become_outsider();
+            member.become_outsider();
         }
     }
-    view.memory.regrowing = true;
+    state.records.regrowing = true;
 }

@@ -6,9 +6,10 @@ use crate::host::paths::{self, Storage};
 use crate::host::service;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::survey::Stray;
-use crate::plan::{Change, Command, Op, Reason, Refusal};
+use crate::plan::{Change, Command, Op};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS, Kind};
+use crate::state::UnlistedMember;
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -23,14 +24,16 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let kinds: Vec<&'static Kind> =
         KINDS.iter().filter(|kind| request.cluster.as_ref().is_none_or(|name| name == kind.name)).collect();
     kinds.iter().try_for_each(|kind| require_managed(draft, kind))?;
-    for view in draft.selected().iter().filter(|view| view.has_roster) {
+    for state in draft.selected().iter().filter(|state| state.has_member_list) {
         if !request.purge {
-            snapshot::before(draft, view, "the reset", None)?;
+            snapshot::before(draft, state, "the reset", None)?;
         }
-        if !view.strays.is_empty() {
-            let (cluster, strays) = (view.kind.name, list(view.strays.iter().map(Stray::label)));
-            let message =
-                format!("{cluster} has members outside the inventory, which a reset leaves running: {strays}");
+        if !state.unlisted_members.is_empty() {
+            let (cluster, unlisted_members) =
+                (state.kind.name, list(state.unlisted_members.iter().map(UnlistedMember::label)));
+            let message = format!(
+                "{cluster} has members outside the inventory, which a reset leaves running: {unlisted_members}"
+            );
             draft.warn(Diagnostic::new(message).hint("list their hosts, or run `etcdform apply --prune` first"));
         }
     }

@@ -1,4 +1,4 @@
-//! `restore`: founds a new cluster on one snapshot, in place of whatever the hosts hold.
+//! `restore`: bootstraps a new cluster on one snapshot, in place of whatever the hosts hold.
 //!
 //! Every member's new data is made while the old cluster still serves. Then all stop, all swap their data, and all
 //! start. From the first stop until all serve, the record keeps every other command away.
@@ -12,13 +12,14 @@ use crate::facts::{Health, Offered};
 use crate::host::edit::Permissions;
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
-use crate::host::record::{Founder, Founding};
+use crate::host::record::{Bootstrap, InitialMember};
 use crate::host::staging::{Staging, Unpacking, vital_settings};
 use crate::host::{env_file, paths};
 use crate::pki::Certificate;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Life, Pulse, Seat, View};
-use crate::plan::{ClusterOp, Reason, Refusal, Repair, render};
+use crate::plan::{ClusterOp, Repair, render};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{Timestamp, bytes, rfc3339};
 use crate::version::Version;
 
@@ -31,126 +32,137 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             .refuse("the action restore needs a snapshot")
             .hint("run `etcdform restore SNAPSHOT`"));
     };
-    let Some(view) = draft.selected().into_iter().next() else {
+    let Some(state) = draft.selected().into_iter().next() else {
         return Err(Reason::Usage
             .refuse("the inventory has etcdform manage only the certificates")
             .hint("set etcd_cluster_setup: true"));
     };
     lost::check_names(draft)?;
-    let gone = lost::require_named(draft, &view, "restoring")?;
-    claim(draft, &view, offered)?;
-    let seats: Vec<&Seat> = view.seats.iter().filter(|seat| seat.disk != Disk::Unknown).collect();
-    let resumed = resumable(draft, &view, &seats, offered);
-    let restoration = resumed.clone().unwrap_or_else(|| begin(draft, &view, &seats, offered));
+    let gone = lost::require_named(draft, &state, "restoring")?;
+    claim(draft, &state, offered)?;
+    let members: Vec<&MemberState> = state.members.iter().filter(|member| member.disk != Disk::Unknown).collect();
+    let resumed = resumable(draft, &state, &members, offered);
+    let restoration = resumed.clone().unwrap_or_else(|| begin(draft, &state, &members, offered));
     // This very run finished it, and then lost a link.
-    if view.life == Life::Live && view.lineage.id == restoration.founding.cluster_id() {
+    if state.lifecycle == Lifecycle::Live && state.lineage.id == restoration.bootstrap.cluster_id() {
         return Ok(());
     }
-    warn(draft, &view, offered, &restoration, &gone);
+    warn(draft, &state, offered, &restoration, &gone);
     let new_ca = needs_new_ca(draft)?;
 
-    if resumed.is_none() && view.seats.iter().any(|seat| seat.pulse == Pulse::Serving) {
+    if resumed.is_none() && state.members.iter().any(|member| member.liveness == Liveness::Serving) {
         // Pruning could take the very backup that is being restored.
-        draft.update_cluster(&view, |view| view.seats.iter_mut().for_each(|s| s.host.layout.backup_retention = None));
-        snapshot::before(draft, &view, "the restore", None)?;
+        draft.update_cluster(&state, |state| {
+            state.members.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
+        });
+        snapshot::before(draft, &state, "the restore", None)?;
     }
     // A live cluster stays open to other commands until its replacement is ready. Blank hosts do not, or
-    // `apply` would found an empty one.
-    if view.life != Life::Live {
-        remember(draft, &view, &restoration);
+    // `apply` would bootstrap an empty one.
+    if state.lifecycle != Lifecycle::Live {
+        remember(draft, &state, &restoration);
     }
-    let restored: BTreeSet<String> =
-        seats.iter().filter(|seat| holds(draft, seat, &restoration)).map(|seat| seat.host.name.clone()).collect();
-    draft.update_cluster(&view, |view| await_restore(view, &restoration, &restored));
+    let restored: BTreeSet<String> = members
+        .iter()
+        .filter(|member| holds(draft, member, &restoration))
+        .map(|member| member.host.name.clone())
+        .collect();
+    draft.update_cluster(&state, |state| await_restore(state, &restoration, &restored));
     let issue = if new_ca { certificates::issue_under_new_ca } else { issue_under_old_ca };
     for action in [check::hosts, install::users, install::releases, issue] {
         action(draft)?;
         draft.flush();
     }
-    replace_data(draft, &draft.current(&view), &restoration, offered)?;
-    launch(draft, &draft.current(&view), &restoration, offered.size)?;
-    advise_on_others(draft, &view);
+    replace_data(draft, &draft.current(&state), &restoration, offered)?;
+    launch(draft, &draft.current(&state), &restoration, offered.size)?;
+    advise_on_others(draft, &state);
     Ok(())
 }
 
 /// Refuses another cluster's backup. Hosts that remember nothing become the installation that made it.
-fn claim(draft: &mut Draft<'_>, view: &View, offered: &Offered) -> Result<(), Refusal> {
+fn claim(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered) -> Result<(), Refusal> {
     let Some(made) = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster) else {
         return Ok(());
     };
     let is_anonymous = draft.hosts.values().all(|facts| facts.record.is_none());
     let is_id = !made.installation.is_empty() && made.installation.chars().all(|c| c.is_ascii_hexdigit());
-    if is_anonymous && is_id && view.life != Life::Live {
-        draft.survey.installation.clone_from(&made.installation);
+    if is_anonymous && is_id && state.lifecycle != Lifecycle::Live {
+        draft.site.installation.clone_from(&made.installation);
         draft.note(
             Diagnostic::new(format!("these hosts take over installation {}, and its backups", made.installation))
                 .hint("to make a copy of a cluster that still runs, pass --from-other-cluster"),
         );
     }
-    let own = if is_anonymous && view.life == Life::Live { "none yet" } else { &draft.survey.installation };
-    if made.cluster == view.kind.name && made.installation == own {
+    let own = if is_anonymous && state.lifecycle == Lifecycle::Live { "none yet" } else { &draft.site.installation };
+    if made.cluster == state.kind.name && made.installation == own {
         return Ok(());
     }
     Err(Reason::Mismatch
         .refuse(format!("{} is a backup of another cluster", offered.name))
         .detail(format!("it was taken from {} of installation {}", made.cluster, made.installation))
-        .detail(format!("it would replace {} of installation {own}", view.kind.name))
+        .detail(format!("it would replace {} of installation {own}", state.kind.name))
         .hint(match made.installation == own {
             true => format!("pass --cluster {}, or --from-other-cluster if that is meant", made.cluster),
             false => "pass --from-other-cluster if that is meant".to_owned(),
         }))
 }
 
-fn unfinished(view: &View) -> Option<&Restoration> {
-    if let Some(Rebuild::Restore(restoration)) = &view.memory.rebuild { Some(restoration) } else { None }
+fn unfinished(state: &ClusterState) -> Option<&Restoration> {
+    if let Some(Rebuild::Restore(restoration)) = &state.records.rebuild { Some(restoration) } else { None }
 }
 
-fn held_cluster(draft: &Draft<'_>, seat: &Seat) -> Option<Id> {
-    Some(draft.hosts.get(&seat.host.name)?.service(seat.kind).data.owner()?.cluster)
+fn held_cluster(draft: &Draft<'_>, member: &MemberState) -> Option<Id> {
+    Some(draft.hosts.get(&member.host.name)?.service(member.kind).data.owner()?.cluster)
 }
 
-fn holds(draft: &Draft<'_>, seat: &Seat, restoration: &Restoration) -> bool {
-    held_cluster(draft, seat) == Some(restoration.founding.cluster_id())
+fn holds(draft: &Draft<'_>, member: &MemberState, restoration: &Restoration) -> bool {
+    held_cluster(draft, member) == Some(restoration.bootstrap.cluster_id())
 }
 
 /// An unfinished restore of this snapshot onto these hosts, once it has replaced some member's data.
 /// Until then the old cluster may have served more, so the revision is chosen again.
-fn resumable(draft: &Draft<'_>, view: &View, seats: &[&Seat], offered: &Offered) -> Option<Restoration> {
-    let begun = unfinished(view).filter(|begun| begun.sha256 == offered.sha256)?;
-    let founders: BTreeSet<_> = begun.founding.founders.iter().map(|f| (&f.host, &f.peer_url)).collect();
-    let present: BTreeSet<_> = seats.iter().map(|seat| (&seat.host.name, &seat.addresses.peer_url)).collect();
-    (founders == present && seats.iter().any(|seat| holds(draft, seat, begun))).then(|| begun.clone())
+fn resumable(
+    draft: &Draft<'_>,
+    state: &ClusterState,
+    members: &[&MemberState],
+    offered: &Offered,
+) -> Option<Restoration> {
+    let begun = unfinished(state).filter(|begun| begun.sha256 == offered.sha256)?;
+    let initial_members: BTreeSet<_> = begun.bootstrap.initial_members.iter().map(|f| (&f.host, &f.peer_url)).collect();
+    let present: BTreeSet<_> = members.iter().map(|member| (&member.host.name, &member.addresses.peer_url)).collect();
+    (initial_members == present && members.iter().any(|member| holds(draft, member, begun))).then(|| begun.clone())
 }
 
-fn begin(draft: &Draft<'_>, view: &View, seats: &[&Seat], offered: &Offered) -> Restoration {
-    let (given, earlier) = (draft.given, unfinished(view));
-    let founder = |seat: &&Seat| Founder {
-        host: seat.host.name.clone(),
-        name: seat.name.clone(),
-        peer_url: seat.addresses.peer_url.clone(),
+fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offered: &Offered) -> Restoration {
+    let (given, earlier) = (draft.given, unfinished(state));
+    let initial_member = |member: &&MemberState| InitialMember {
+        host: member.host.name.clone(),
+        name: member.name.clone(),
+        peer_url: member.addresses.peer_url.clone(),
     };
-    let token = format!("{}-{}", view.kind.name, given.seed.nonce);
-    let founding = Founding { token, founders: seats.iter().map(founder).collect() };
+    let token = format!("{}-{}", state.kind.name, given.seed.nonce);
+    let bootstrap = Bootstrap { token, initial_members: members.iter().map(initial_member).collect() };
 
-    let mut replaces: BTreeSet<Id> = seats.iter().filter_map(|seat| held_cluster(draft, seat)).collect();
-    replaces.extend(view.memory.ids.keys().copied().chain(view.memory.foundings.iter().map(Founding::cluster_id)));
-    replaces.extend(earlier.iter().flat_map(|e| e.replaces.iter().copied().chain([e.founding.cluster_id()])));
-    replaces.remove(&founding.cluster_id());
+    let mut replaces: BTreeSet<Id> = members.iter().filter_map(|member| held_cluster(draft, member)).collect();
+    replaces
+        .extend(state.records.ids.keys().copied().chain(state.records.bootstraps.iter().map(Bootstrap::cluster_id)));
+    replaces.extend(earlier.iter().flat_map(|e| e.replaces.iter().copied().chain([e.bootstrap.cluster_id()])));
+    replaces.remove(&bootstrap.cluster_id());
 
     // Clients may have been served by any cluster that answers at these addresses.
-    let sightings = given.facts.clusters.get(view.kind.name).into_iter().flat_map(|cluster| &cluster.sightings);
-    let reported = sightings.filter_map(|sighting| Some(sighting.report()?.status.revision));
-    let recorded = [offered.revision, view.memory.restored_to, earlier.map(|earlier| earlier.revision)];
+    let probes = given.facts.clusters.get(state.kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+    let reported = probes.filter_map(|probe| Some(probe.report()?.status.revision));
+    let recorded = [offered.revision, state.records.restored_to, earlier.map(|earlier| earlier.revision)];
     let highest = reported.chain(recorded.into_iter().flatten()).max().unwrap_or(0);
 
     // A later patch release is worth taking if only it can move the revision.
-    let patched = view.spec.version.filter(|wanted| wanted.series() == view.version.series() && can_bump(*wanted));
+    let patched = state.spec.version.filter(|wanted| wanted.series() == state.version.series() && can_bump(*wanted));
     Restoration {
         again: format!("etcdform restore {}{}", shell(&offered.name), lost::options(draft)),
         snapshot: offered.name.clone(),
         sha256: offered.sha256.clone(),
-        founding,
-        version: patched.filter(|_| !can_bump(view.version)).unwrap_or(view.version),
+        bootstrap,
+        version: patched.filter(|_| !can_bump(state.version)).unwrap_or(state.version),
         revision: next_revision(highest, given.facts.now),
         replaces,
     }
@@ -169,12 +181,12 @@ fn can_bump(version: Version) -> bool {
     version >= Version::v3(5, 10) || (Version::v3(4, 27)..Version::v3(5, 0)).contains(&version)
 }
 
-fn warn(draft: &mut Draft<'_>, view: &View, offered: &Offered, restoration: &Restoration, gone: &[String]) {
-    let name = view.kind.name;
+fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {
+    let name = state.kind.name;
     let taken = offered.provenance.as_ref().map(|made| format!("it was taken at {}", rfc3339(made.created)));
     let held = offered.revision.map(|revision| format!("it holds revision {revision}"));
-    let served = view.health.reports().map(|report| report.status.revision).max();
-    let abandoned = unfinished(view).filter(|begun| begun.sha256 != offered.sha256);
+    let served = state.health.reports().map(|report| report.status.revision).max();
+    let abandoned = unfinished(state).filter(|begun| begun.sha256 != offered.sha256);
     draft.warn(
         Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
             .details(taken.into_iter().chain(held))
@@ -199,7 +211,7 @@ fn warn(draft: &mut Draft<'_>, view: &View, offered: &Offered, restoration: &Res
 /// The usual way out of a CA that cannot sign is a rotation, and that needs a cluster to be there.
 fn issue_under_old_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     certificates::issue(draft).map_err(|refusal| match refusal.reason {
-        Reason::Certificates if draft.survey.clusters.iter().all(|view| !view.has_roster) => {
+        Reason::Certificates if draft.site.clusters.iter().all(|state| !state.has_member_list) => {
             refusal.detail("to start over with a new CA, move ca.pem away on every member and pass --new-ca")
         }
         _ => refusal,
@@ -232,7 +244,7 @@ fn needs_new_ca(draft: &mut Draft<'_>) -> Result<bool, Refusal> {
             .hint("set etcd_ca_dir to a copy of the old CA, or pass --new-ca and restart every client afterwards"));
     }
     obsolete.retain(|ca| local.is_none_or(|local| !local.certificates.contains(ca)));
-    draft.survey.retired_cas.extend(obsolete.iter().map(Certificate::fingerprint));
+    draft.site.retired_cas.extend(obsolete.iter().map(Certificate::fingerprint));
     draft.warn(
         Diagnostic::new("the members get a new CA, and client hosts new certificates")
             .hint("restart every API server and other client afterwards, since they read the CA only as they start"),
@@ -240,128 +252,131 @@ fn needs_new_ca(draft: &mut Draft<'_>) -> Result<bool, Refusal> {
     Ok(true)
 }
 
-fn remember(draft: &mut Draft<'_>, view: &View, restoration: &Restoration) {
-    let retired = draft.survey.retired_cas.clone();
+fn remember(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration) {
+    let retired = draft.site.retired_cas.clone();
     draft.flush();
-    for founder in &restoration.founding.founders {
-        draft.edit(&founder.host, |files| {
+    for initial_member in &restoration.bootstrap.initial_members {
+        draft.edit(&initial_member.host, |files| {
             files.amend_record("the restore", |record| {
                 record.retired_cas.clone_from(&retired);
-                record.cluster(view.kind.name).rebuild = Some(Rebuild::Restore(restoration.clone()));
+                record.cluster(state.kind.name).rebuild = Some(Rebuild::Restore(restoration.clone()));
             });
         });
     }
     draft.flush();
 }
 
-/// The cluster as one that is yet to be founded, so that its hosts are prepared like any founder's.
-fn await_restore(view: &mut View, restoration: &Restoration, restored: &BTreeSet<String>) {
-    lost::forget_outsiders(view);
-    (view.life, view.health) = (Life::Founding(restoration.founding.clone()), Health::default());
-    (view.lineage.id, view.version) = (restoration.founding.cluster_id(), restoration.version);
-    view.lineage.evicted.clear();
-    for seat in &mut view.seats {
-        seat.become_outsider();
-        (seat.version, seat.held) = (restoration.version, false);
-        if let Some(founder) = restoration.founding.founders.iter().find(|founder| founder.host == seat.host.name) {
-            seat.name.clone_from(&founder.name);
+/// The cluster as one that is yet to be bootstrapped, so that its hosts are prepared like any initial member's.
+fn await_restore(state: &mut ClusterState, restoration: &Restoration, restored: &BTreeSet<String>) {
+    lost::forget_outsiders(state);
+    (state.lifecycle, state.health) = (Lifecycle::Bootstrapping(restoration.bootstrap.clone()), Health::default());
+    (state.lineage.id, state.version) = (restoration.bootstrap.cluster_id(), restoration.version);
+    state.lineage.evicted.clear();
+    for member in &mut state.members {
+        member.become_outsider();
+        (member.version, member.held) = (restoration.version, false);
+        if let Some(initial_member) =
+            restoration.bootstrap.initial_members.iter().find(|initial_member| initial_member.host == member.host.name)
+        {
+            member.name.clone_from(&initial_member.name);
         }
-        if restored.contains(&seat.host.name) {
-            seat.disk = Disk::Current;
+        if restored.contains(&member.host.name) {
+            member.disk = Disk::Current;
         }
     }
 }
 
 fn replace_data(
     draft: &mut Draft<'_>,
-    view: &View,
+    state: &ClusterState,
     restoration: &Restoration,
     offered: &Offered,
 ) -> Result<(), Refusal> {
-    let waiting: Vec<&Seat> = view.seats.iter().filter(|seat| seat.needs_joining()).collect();
+    let waiting: Vec<&MemberState> = state.members.iter().filter(|member| member.needs_joining()).collect();
     let mut swaps = Vec::new();
-    for (index, seat) in waiting.iter().enumerate() {
-        let (host, staging) = (&seat.host.name, staging(draft, seat, offered)?);
+    for (index, member) in waiting.iter().enumerate() {
+        let (host, staging) = (&member.host.name, staging(draft, member, offered)?);
         draft.edit(host, |files| {
-            let own = Permissions { owner: seat.user.clone(), group: None, mode: 0o700 };
+            let own = Permissions { owner: member.user.clone(), group: None, mode: 0o700 };
             let log = staging.storage.separate_wal.as_deref().map(paths::parent).filter(|dir| !files.facts.has(dir));
-            log.into_iter().chain([seat.member.data_dir.as_str()]).for_each(|dir| files.dir(dir, own.clone()));
+            log.into_iter().chain([member.spec.data_dir.as_str()]).for_each(|dir| files.dir(dir, own.clone()));
         });
-        let tool = if seat.version < Version::v3(5, 0) { "etcdctl" } else { "etcdutl" };
-        let layout = &seat.host.layout;
+        let tool = if member.version < Version::v3(5, 0) { "etcdctl" } else { "etcdutl" };
+        let layout = &member.host.layout;
         // An adopted 3.5 may lack etcdutl, and its etcdctl still restores.
         let tool =
-            Some(layout.tool(seat.version, tool)).filter(|tool| draft.hosts.get(host).is_some_and(|f| f.has(tool)));
+            Some(layout.tool(member.version, tool)).filter(|tool| draft.hosts.get(host).is_some_and(|f| f.has(tool)));
         let unpacking = Unpacking {
-            tool: tool.unwrap_or_else(|| layout.tool(seat.version, "etcdctl")),
-            name: seat.name.clone(),
-            peer_url: seat.addresses.peer_url.clone(),
-            founding: restoration.founding.clone(),
-            revision: can_bump(seat.version).then_some(restoration.revision),
+            tool: tool.unwrap_or_else(|| layout.tool(member.version, "etcdctl")),
+            name: member.name.clone(),
+            peer_url: member.addresses.peer_url.clone(),
+            bootstrap: restoration.bootstrap.clone(),
+            revision: can_bump(member.version).then_some(restoration.revision),
             trial: index == 0,
         };
         let why = format!("{}, into {}", bytes(offered.size), staging.storage.staging_dir());
         let unpack = Repair::Unpack { staging: staging.clone(), unpacking, sha256: offered.sha256.clone() };
-        draft.queue(host, view.change(host, why, ClusterOp::Repair(unpack)));
-        let why = if seat.disk == Disk::Blank { "it has none" } else { "the old data is set aside" };
-        swaps.push(view.change(host, why, ClusterOp::Repair(Repair::Swap(staging))));
+        draft.queue(host, state.change(host, why, ClusterOp::Repair(unpack)));
+        let why = if member.disk == Disk::Blank { "it has none" } else { "the old data is set aside" };
+        swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap(staging))));
     }
-    remember(draft, view, restoration);
+    remember(draft, state, restoration);
     // All are down before any is replaced, so that two clusters never serve at once.
-    waiting.iter().for_each(|seat| lost::halt(draft, view, &seat.host.name, "its data is being replaced"));
+    waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
     draft.flush();
     swaps.into_iter().for_each(|swap| draft.queue(&swap.host.clone(), swap));
     draft.flush();
     Ok(())
 }
 
-fn staging(draft: &Draft<'_>, seat: &Seat, offered: &Offered) -> Result<Staging, Refusal> {
-    configure::require_installed(draft, seat)?;
-    let (facts, storage) = (draft.host(&seat.host.name)?, seat.storage());
+fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result<Staging, Refusal> {
+    configure::require_installed(draft, member)?;
+    let (facts, storage) = (draft.host(&member.host.name)?, member.storage());
     let needed = offered.size.saturating_mul(2).saturating_add(SPARE_ROOM);
     if let Some(free) = facts.free.get(&storage.data_dir).filter(|free| **free < needed) {
         return Err(Reason::UnfitHost
-            .refuse(format!("{} on {} has {} free", storage.data_dir, seat.host.name, bytes(*free)))
+            .refuse(format!("{} on {} has {} free", storage.data_dir, member.host.name, bytes(*free)))
             .detail(format!("the snapshot and the data made from it need {}", bytes(needed)))
             .hint("free some space; its folders staging and set-aside-* hold only what earlier runs left"));
     }
-    let settings = env_file::parse(&render::member_files(draft.given, seat, facts)?.env);
+    let settings = env_file::parse(&render::member_files(draft.given, member, facts)?.env);
     Ok(Staging {
-        kind: seat.kind,
+        kind: member.kind,
         storage,
-        user: seat.user.clone(),
-        etcd: seat.host.layout.tool(seat.version, "etcd"),
-        quota_backend_bytes: seat.member.settings.quota_backend_bytes,
+        user: member.user.clone(),
+        etcd: member.host.layout.tool(member.version, "etcd"),
+        quota_backend_bytes: member.spec.settings.quota_backend_bytes,
         settings: vital_settings(settings),
     })
 }
 
-fn launch(draft: &mut Draft<'_>, view: &View, restoration: &Restoration, db_size: u64) -> Result<(), Refusal> {
-    let founders: Vec<&Seat> = view.seats.iter().filter(|seat| seat.disk != Disk::Unknown).collect();
-    for seat in &founders {
-        let rendered = render::member_files(draft.given, seat, draft.host(&seat.host.name)?)?;
-        draft.edit(&seat.host.name, |files| {
-            configure::write(files, seat, &rendered);
-            configure::forget_previous(files, seat);
-            files.delete(&seat.kind.bootstrap_file(), "the member has its data");
+fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration, db_size: u64) -> Result<(), Refusal> {
+    let initial_members: Vec<&MemberState> =
+        state.members.iter().filter(|member| member.disk != Disk::Unknown).collect();
+    for member in &initial_members {
+        let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
+        draft.edit(&member.host.name, |files| {
+            configure::write(files, member, &rendered);
+            configure::forget_previous(files, member);
+            files.delete(&member.kind.bootstrap_file(), "the member has its data");
         });
     }
     certificates::settle_key_permissions(draft);
     draft.flush();
-    for seat in founders {
-        let why = format!("as {}, with etcd {} at {}", seat.name, seat.version, seat.addresses.peer_url);
-        let launch = Repair::Launch { launch: seat.launch(), db_size };
-        draft.queue(&seat.host.name, view.change(&seat.host.name, why, ClusterOp::Repair(launch)));
-        draft.update_seat(seat, |seat| {
-            seat.become_voter();
-            seat.foreign_unit = false;
+    for member in initial_members {
+        let why = format!("as {}, with etcd {} at {}", member.name, member.version, member.addresses.peer_url);
+        let launch = Repair::Launch { launch: member.launch(), db_size };
+        draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));
+        draft.update_member(member, |member| {
+            member.become_voter();
+            member.foreign_unit = false;
         });
     }
     draft.flush();
-    draft.update_cluster(view, |view| {
-        (view.life, view.has_roster) = (Life::Live, true);
-        (view.memory.rebuild, view.memory.restored_to) = (None, Some(restoration.revision));
-        view.memory.superseded.extend(&restoration.replaces);
+    draft.update_cluster(state, |state| {
+        (state.lifecycle, state.has_member_list) = (Lifecycle::Live, true);
+        (state.records.rebuild, state.records.restored_to) = (None, Some(restoration.revision));
+        state.records.superseded.extend(&restoration.replaces);
     });
     record::everywhere(draft);
     draft.flush();
@@ -369,9 +384,9 @@ fn launch(draft: &mut Draft<'_>, view: &View, restoration: &Restoration, db_size
 }
 
 /// Whatever took one cluster has usually taken the other.
-fn advise_on_others(draft: &mut Draft<'_>, restored: &View) {
-    let is_down = |view: &&View| view.kind != restored.kind && view.spec.managed && !view.has_roster;
-    let down: Vec<&str> = draft.survey.clusters.iter().filter(is_down).map(|view| view.kind.name).collect();
+fn advise_on_others(draft: &mut Draft<'_>, restored: &ClusterState) {
+    let is_down = |state: &&ClusterState| state.kind != restored.kind && state.spec.managed && !state.has_member_list;
+    let down: Vec<&str> = draft.site.clusters.iter().filter(is_down).map(|state| state.kind.name).collect();
     for name in down {
         draft.warn(Diagnostic::new(format!("{name} is not serving, and this restore leaves it as it is")).hint(format!(
             "restore it with --cluster {name}; where its members are blank, `etcdform apply --new-cluster` starts it empty"

@@ -7,46 +7,46 @@ use crate::host::edit::Edit;
 use crate::host::paths::{self, Role, Storage};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::survey::View;
 use crate::spec::{Host, KINDS, Kind};
+use crate::state::ClusterState;
 
 const WHY: &str = "it is no longer a member";
 
 /// Takes a cluster's unit off the host. With the last go the host's keys.
-pub fn host(draft: &mut Draft<'_>, view: &View, name: &str) {
-    let (spec, view) = (draft.given.spec, &draft.current(view));
-    if is_still_listed(view, name) || !draft.first_time(format!("retire {} {name}", view.kind.name)) {
+pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
+    let (spec, state) = (draft.given.spec, &draft.current(state));
+    if is_still_listed(state, name) || !draft.first_time(format!("retire {} {name}", state.kind.name)) {
         return;
     }
-    let was_member = view.memory.members.contains_key(name) || !view.memory.removed.contains(name);
-    forget(draft, view, name);
-    if is_another_name_for_a_member(draft, view, name) {
+    let was_member = state.records.members.contains_key(name) || !state.records.removed.contains(name);
+    forget(draft, state, name);
+    if is_another_name_for_a_member(draft, state, name) {
         return;
     }
-    let Some(host) = spec.host(name).filter(|host| is_ours(draft, view, host)) else {
+    let Some(host) = spec.host(name).filter(|host| is_ours(draft, state, host)) else {
         if was_member {
             warn_not_cleared(draft, name);
         }
         return;
     };
-    let storage = view.spec.member(name).or(view.spec.members.first()).map(Storage::of);
+    let storage = state.spec.member(name).or(state.spec.members.first()).map(Storage::of);
     draft.edit(name, |files| {
-        storage.iter().for_each(|storage| take_down(files, view.kind, storage, false));
+        storage.iter().for_each(|storage| take_down(files, state.kind, storage, false));
         if files.facts.record.is_some() {
             files.amend_record(WHY, |record| {
                 record.operation = None;
                 // A host that the inventory still lists as a member is brought up to date with the others.
                 if host.is_client && !host.is_member {
-                    let cluster = record.cluster(view.kind.name);
+                    let cluster = record.cluster(state.kind.name);
                     (cluster.members, cluster.held) = Default::default();
                 } else if !host.is_member {
-                    record.clusters.remove(view.kind.name);
+                    record.clusters.remove(state.kind.name);
                 }
             });
         }
     });
-    if let Some(seat) = view.seat(name) {
-        draft.update_seat(seat, |seat| seat.held = false);
+    if let Some(member) = state.member(name) {
+        draft.update_member(member, |member| member.held = false);
     }
     let is_vacant = draft.hosts.get(name).is_some_and(|facts| KINDS.iter().all(|kind| !facts.hosts(kind)));
     if spec.certificates.managed && is_vacant {
@@ -56,10 +56,10 @@ pub fn host(draft: &mut Draft<'_>, view: &View, name: &str) {
 }
 
 /// Has the records say that this name's member is gone.
-pub fn forget(draft: &mut Draft<'_>, view: &View, name: &str) {
-    draft.update_cluster(view, |view| {
-        view.memory.members.remove(name);
-        view.memory.removed.insert(name.to_owned());
+pub fn forget(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
+    draft.update_cluster(state, |state| {
+        state.records.members.remove(name);
+        state.records.removed.insert(name.to_owned());
     });
 }
 
@@ -76,35 +76,34 @@ pub fn warn_not_cleared(draft: &mut Draft<'_>, machine: &str) {
     );
 }
 
-fn is_still_listed(view: &View, name: &str) -> bool {
-    view.strays.iter().any(|stray| stray.host.as_deref() == Some(name))
+fn is_still_listed(state: &ClusterState, name: &str) -> bool {
+    state.unlisted_members.iter().any(|unlisted| unlisted.host.as_deref() == Some(name))
 }
 
 /// The records know a host by name, and the inventory may since have given the same machine another.
-fn is_another_name_for_a_member(draft: &Draft<'_>, view: &View, name: &str) -> bool {
+fn is_another_name_for_a_member(draft: &Draft<'_>, state: &ClusterState, name: &str) -> bool {
     let (observed, former) = (&draft.given.facts.hosts, draft.given.spec.host(name));
-    let owner = observed.get(name).and_then(|facts| facts.service(view.kind).data.owner());
+    let owner = observed.get(name).and_then(|facts| facts.service(state.kind).data.owner());
     let machine = |name: &str| {
         let network = &observed.get(name)?.network;
         Some((&network.hostname, &network.addresses))
     };
-    view.seat(name).is_none()
-        && view.seats.iter().any(|seat| {
-            let ssh = &seat.host.ssh;
-            owner.is_some_and(|owner| seat.id == Some(owner.member))
+    state.member(name).is_none()
+        && state.members.iter().any(|member| {
+            let ssh = &member.host.ssh;
+            owner.is_some_and(|owner| member.id == Some(owner.member))
                 || former.is_some_and(|former| former.ssh.host == ssh.host && former.ssh.port == ssh.port)
-                || machine(name).is_some() && machine(name) == machine(&seat.host.name)
+                || machine(name).is_some() && machine(name) == machine(&member.host.name)
         })
 }
 
 /// The name may by now lead to some other machine, so its data must be this cluster's.
-fn is_ours(draft: &Draft<'_>, view: &View, host: &Host) -> bool {
+fn is_ours(draft: &Draft<'_>, state: &ClusterState, host: &Host) -> bool {
     let Some(facts) = draft.hosts.get(&host.name) else { return false };
-    match facts.service(view.kind).data.owner() {
-        Some(owner) => owner.cluster == view.lineage.id || view.memory.superseded.contains(&owner.cluster),
+    match facts.service(state.kind).data.owner() {
+        Some(owner) => owner.cluster == state.lineage.id || state.records.superseded.contains(&owner.cluster),
         None => {
-            host.is_member
-                || facts.record.as_ref().is_some_and(|record| record.installation == draft.survey.installation)
+            host.is_member || facts.record.as_ref().is_some_and(|record| record.installation == draft.site.installation)
         }
     }
 }

@@ -5,20 +5,25 @@ use crate::host::edit::{Content, Permissions};
 use crate::host::paths;
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
-use crate::plan::{Change, Command, Op, Reason, Refusal};
-use crate::playbook::Job;
+use crate::plan::{Change, Command, Op};
+use crate::playbook::SiteChange;
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 
-pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, Job)]) -> Result<(), Refusal> {
+pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, SiteChange)]) -> Result<(), Refusal> {
     for host in &draft.given.spec.hosts {
         draft.reaches(&host.name);
     }
     for (host, job) in jobs {
-        if let Job::File { path, .. } | Job::Dir { path, .. } | Job::Link { path, .. } | Job::Absent(path) = job {
+        if let SiteChange::File { path, .. }
+        | SiteChange::Dir { path, .. }
+        | SiteChange::Link { path, .. }
+        | SiteChange::Absent(path) = job
+        {
             require_not_managed(draft, task, host, path, job)?;
         }
         match job {
-            Job::File { path, text, permissions } => draft.edit(host, |files| {
+            SiteChange::File { path, text, permissions } => draft.edit(host, |files| {
                 // A file that not everyone on the host may read is not shown in a diff either.
                 let content = if permissions.mode & 0o004 == 0 {
                     Content::Private(Secret::new(text))
@@ -28,13 +33,13 @@ pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, Job)]) -> Result
                 files.dir_if_missing(paths::parent(path));
                 files.file(path, content, permissions.clone());
             }),
-            Job::Dir { path, permissions } => draft.edit(host, |files| files.dir(path, permissions.clone())),
-            Job::Link { path, target } => draft.edit(host, |files| {
+            SiteChange::Dir { path, permissions } => draft.edit(host, |files| files.dir(path, permissions.clone())),
+            SiteChange::Link { path, target } => draft.edit(host, |files| {
                 files.dir_if_missing(paths::parent(path));
                 files.link(path, target);
             }),
-            Job::Absent(path) => draft.edit(host, |files| files.delete(path, "not wanted")),
-            Job::Command { script, creates, unless } => {
+            SiteChange::Absent(path) => draft.edit(host, |files| files.delete(path, "not wanted")),
+            SiteChange::Command { script, creates, unless } => {
                 command(draft, task, host, script, creates.as_ref(), unless.as_ref())?
             }
         }
@@ -69,20 +74,20 @@ fn command(
 }
 
 /// Data, units, settings, keys and snapshots change only through the guarded actions.
-fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, job: &Job) -> Result<(), Refusal> {
+fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, job: &SiteChange) -> Result<(), Refusal> {
     let spec = draft.given.spec;
     let mut managed = vec![paths::STATE_DIR.to_owned()];
     let mut data_dirs = Vec::new();
-    for seat in draft.survey.clusters.iter().filter_map(|view| view.seat(host)) {
-        let (storage, layout) = (seat.storage(), &seat.host.layout);
+    for member in draft.site.clusters.iter().filter_map(|state| state.member(host)) {
+        let (storage, layout) = (member.storage(), &member.host.layout);
         managed.extend([storage.member_dir(), storage.wal_dir(), layout.releases_dir(), layout.backup_dir()]);
-        managed.extend([seat.kind.env_file(), seat.kind.unit_file()]);
+        managed.extend([member.kind.env_file(), member.kind.unit_file()]);
         data_dirs.push(storage.data_dir);
     }
     // These take away all that is below the path.
-    let swallows = matches!(job, Job::Absent(_) | Job::Link { .. });
+    let swallows = matches!(job, SiteChange::Absent(_) | SiteChange::Link { .. });
     // A site that brings its own certificates may write them, but not take them from under a member.
-    if let Some(host) = spec.host(host).filter(|_| spec.certificates.managed || matches!(job, Job::Absent(_))) {
+    if let Some(host) = spec.host(host).filter(|_| spec.certificates.managed || matches!(job, SiteChange::Absent(_))) {
         let pairs = host.roles().map(|role| host.layout.leaf(role, &host.name)).chain([host.layout.ca()]);
         managed.extend(pairs.flat_map(|pair| [pair.certificate, pair.key]));
     }

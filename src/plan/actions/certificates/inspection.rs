@@ -6,16 +6,17 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::{copies, leaves, trust};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
 use crate::pki::{Certificate, Name};
+use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
-use crate::plan::survey::Seat;
-use crate::plan::{Given, health};
 use crate::spec::Host;
+use crate::state::MemberState;
 use crate::units::{Timestamp, count, list, rfc3339};
 
 #[derive(Serialize)]
@@ -83,9 +84,9 @@ impl Details {
 pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
     let draft = Draft::new(given);
     let rotation =
-        if let Some(Operation::RotateCa(rotation)) = &draft.survey.operation { Some(rotation.stage) } else { None };
+        if let Some(Operation::RotateCa(rotation)) = &draft.site.operation { Some(rotation.stage) } else { None };
     let mut findings: IndexSet<Diagnostic> = match rotation {
-        Some(_) => draft.survey.operation.iter().map(health::unfinished).collect(),
+        Some(_) => draft.site.operation.iter().map(diagnose::unfinished).collect(),
         None => trust::agreed(&draft).err().map(|refusal| *refusal.diagnostic).into_iter().collect(),
     };
     let mut hosts = Vec::new();
@@ -123,7 +124,7 @@ impl<'a> Inspector<'a> {
         files.extend(self.plugin_copies());
 
         let expiring = self.trusted.iter().filter(|ca| self.relies_on(ca));
-        let expiring: Vec<Diagnostic> = expiring.filter_map(|ca| health::ca_expiry(ca, policy, self.now)).collect();
+        let expiring: Vec<Diagnostic> = expiring.filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now)).collect();
         let hint = match policy.managed {
             false => "with cert_management: none, replace the file yourself",
             true if self.trusted.iter().any(|ca| self.relies_on(ca) && ca.has_expired(self.now)) => "replace the CA",
@@ -135,10 +136,10 @@ impl<'a> Inspector<'a> {
         }
         findings.extend(copies::stale_links(self.facts, self.host));
 
-        let views = self.draft.selected();
-        let seats = views.iter().filter_map(|view| view.seat(name));
-        let running = seats.filter(|seat| self.facts.service(seat.kind).process.is_some());
-        let served: Vec<ServedReport> = running.map(|seat| self.served(seat)).collect();
+        let clusters = self.draft.selected();
+        let members = clusters.iter().filter_map(|state| state.member(name));
+        let running = members.filter(|member| self.facts.service(member.kind).process.is_some());
+        let served: Vec<ServedReport> = running.map(|member| self.served(member)).collect();
         for report in served.iter().filter(|report| !report.problems.is_empty()) {
             let message = format!("{} on {name}: {}", report.cluster, list(&report.problems));
             let hint = if report.certificate.is_some() { "run `etcdform apply`" } else { "see `etcdform status`" };
@@ -168,9 +169,9 @@ impl<'a> Inspector<'a> {
         if self.trusted.is_empty() {
             return vec![self.file(&path, "ca", vec![self.absence(&path)])];
         }
-        let survey = &self.draft.survey;
+        let site = &self.draft.site;
         let report = |ca: &Certificate| {
-            let missed = survey.operation.is_none() && survey.retired_cas.contains(&ca.fingerprint());
+            let missed = site.operation.is_none() && site.retired_cas.contains(&ca.fingerprint());
             let problems = missed.then(|| "a rotation has dropped this CA".to_owned()).into_iter().collect();
             FileReport { certificate: Some(Details::of(ca, self.now)), ..self.file(&path, "ca", problems) }
         };
@@ -178,12 +179,12 @@ impl<'a> Inspector<'a> {
     }
 
     fn own_leaf(&self, role: Role) -> Option<FileReport> {
-        let (spec, survey) = (self.draft.given.spec, &self.draft.survey);
+        let (spec, site) = (self.draft.given.spec, &self.draft.site);
         let pair = self.host.layout.leaf(role, &self.host.name);
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
         let required = match (spec.certificates.managed, role) {
-            (true, _) => leaves::required_names(spec, survey, self.host, role),
-            (false, Role::Member) => leaves::dialled_names(survey, self.host),
+            (true, _) => leaves::required_names(spec, site, self.host, role),
+            (false, Role::Member) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
         };
@@ -240,25 +241,25 @@ impl<'a> Inspector<'a> {
     /// A network plugin's certificate, where the plugin is a client of these clusters.
     fn plugin_copies(&self) -> Vec<FileReport> {
         let is_ours =
-            |ca: &Certificate| self.trusted.contains(ca) || self.draft.survey.retired_cas.contains(&ca.fingerprint());
+            |ca: &Certificate| self.trusted.contains(ca) || self.draft.site.retired_cas.contains(&ca.fingerprint());
         let folders = paths::PLUGIN_DIRS.map(|folder| paths::PLUGIN_FILES.map(|name| format!("{folder}/{name}")));
         let ours = folders.iter().filter(|[ca, ..]| self.facts.certificates(ca).iter().any(is_ours));
         ours.map(|[_, certificate, key]| self.file(certificate, "copy", self.leaf_problems(certificate, key))).collect()
     }
 
-    fn served(&self, seat: &Seat) -> ServedReport {
-        let cluster = seat.kind.name;
-        let sighting = self.draft.given.facts.clusters.get(cluster).and_then(|facts| facts.on(&self.host.name));
-        let served = sighting.and_then(|sighting| sighting.served.as_ref());
+    fn served(&self, member: &MemberState) -> ServedReport {
+        let cluster = member.kind.name;
+        let probe = self.draft.given.facts.clusters.get(cluster).and_then(|facts| facts.on(&self.host.name));
+        let served = probe.and_then(|probe| probe.served.as_ref());
         let on_disk = self.facts.certificates(&self.host.layout.leaf(Role::Member, &self.host.name).certificate);
         let mut problems = Vec::new();
-        match (served, sighting.and_then(|sighting| sighting.answer.as_ref().err())) {
+        match (served, probe.and_then(|probe| probe.answer.as_ref().err())) {
             (Some(served), _) if Some(served) == on_disk.first() => {}
             (Some(_), _) => problems.push("serves another certificate than its file holds".to_owned()),
             (None, Some(error)) => problems.push(format!("shows no certificate ({error})")),
             (None, None) => problems.push("shows no certificate".to_owned()),
         }
-        if !self.draft.survey.is_rotating_ca() && configure::trusts_outdated_ca(seat, self.facts) {
+        if !self.draft.site.is_rotating_ca() && configure::trusts_outdated_ca(member, self.facts) {
             problems.push("started with an earlier ca.pem".to_owned());
         }
         ServedReport { cluster, certificate: served.map(|served| Details::of(served, self.now)), problems }

@@ -12,9 +12,10 @@ use crate::host::paths::{Pair, Role};
 use crate::pki::{Credential, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::survey::Survey;
-use crate::plan::{Issue, KeySource, Reason, Refusal};
+use crate::plan::{Issue, KeySource};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
+use crate::state::SiteState;
 use crate::units::{count, list};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +68,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let (pair, policy) = (host.layout.leaf(role, &host.name), &spec.certificates);
     let key_permissions = key_permissions(host, role, facts);
     let held = facts.credential(&pair);
-    let required = required_names(spec, &draft.survey, host, role);
+    let required = required_names(spec, &draft.site, host, role);
     let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),
         _ => None,
@@ -107,7 +108,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     }
     let mut names = required;
     if role == Role::Member {
-        names.extend(incidental_names(&draft.survey, host, facts));
+        names.extend(incidental_names(&draft.site, host, facts));
     }
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
     let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file());
@@ -177,27 +178,27 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
 }
 
 /// The names without which a leaf is reissued. Only a member's own count, so growth reissues nothing.
-pub fn required_names(spec: &Spec, survey: &Survey, host: &Host, role: Role) -> BTreeSet<Name> {
+pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, role: Role) -> BTreeSet<Name> {
     if role != Role::Member {
         return BTreeSet::new();
     }
     let mut names: Vec<String> = vec!["localhost".into()];
     names.extend(spec.certificates.alt_names.iter().cloned());
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
-    let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
-    names.extend(seats.map(|seat| seat.addresses.listen.clone()));
+    let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
+    names.extend(members.map(|member| member.addresses.listen.clone()));
     names
         .iter()
         .map(|name| Name::of(name))
-        .chain(dialled_names(survey, host))
+        .chain(dialled_names(site, host))
         .filter(|name| !matches!(name, Name::Ip(address) if address.is_unspecified()))
         .collect()
 }
 
 /// The names by which peers, clients and the host's own `etcdctl` reach its members.
-pub fn dialled_names(survey: &Survey, host: &Host) -> BTreeSet<Name> {
-    let seats = survey.clusters.iter().filter_map(|view| view.seat(&host.name));
-    let urls = seats.flat_map(|seat| [&seat.addresses.peer_url, &seat.addresses.client_url]);
+pub fn dialled_names(site: &SiteState, host: &Host) -> BTreeSet<Name> {
+    let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
+    let urls = members.flat_map(|member| [&member.addresses.peer_url, &member.addresses.client_url]);
     urls.filter_map(|url| env_file::address(url))
         .map(|(name, _)| Name::of(&name))
         .chain([Name::of("127.0.0.1")])
@@ -206,7 +207,7 @@ pub fn dialled_names(survey: &Survey, host: &Host) -> BTreeSet<Name> {
 
 /// Names that a new member certificate also gets. Peers check it against the address that a connection
 /// comes from, which routing chooses, and until its restart the member is still known by its old addresses.
-fn incidental_names(survey: &Survey, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
+fn incidental_names(site: &SiteState, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
     const PER_INTERFACE: usize = 16;
     let network = &facts.network;
     let mut addresses: Vec<IpAddr> = host.addresses.clone();
@@ -215,9 +216,9 @@ fn incidental_names(survey: &Survey, host: &Host, facts: &HostFacts) -> BTreeSet
     );
     let mut names: Vec<String> =
         [&host.name, &network.hostname].into_iter().filter(|name| is_dns_name(name)).cloned().collect();
-    for view in &survey.clusters {
-        for seat in &view.seats {
-            let peer = env_file::address(&seat.addresses.peer_url).and_then(|(address, _)| address.parse().ok());
+    for state in &site.clusters {
+        for member in &state.members {
+            let peer = env_file::address(&member.addresses.peer_url).and_then(|(address, _)| address.parse().ok());
             let own = network.addresses.iter().map(|(_, address)| *address);
             addresses.extend(
                 peer.and_then(|peer| {
@@ -226,7 +227,7 @@ fn incidental_names(survey: &Survey, host: &Host, facts: &HostFacts) -> BTreeSet
                 .map(|(_, own)| own),
             );
         }
-        let listen = view.seat(&host.name).map(|seat| &seat.addresses.listen);
+        let listen = state.member(&host.name).map(|member| &member.addresses.listen);
         let interface = network
             .addresses
             .iter()
@@ -240,7 +241,7 @@ fn incidental_names(survey: &Survey, host: &Host, facts: &HostFacts) -> BTreeSet
                 .take(PER_INTERFACE)
                 .map(|(_, address)| *address),
         );
-        let settings = facts.environment(view.kind);
+        let settings = facts.environment(state.kind);
         let urls = ["ETCD_LISTEN_PEER_URLS", "ETCD_INITIAL_ADVERTISE_PEER_URLS", "ETCD_ADVERTISE_CLIENT_URLS"]
             .into_iter()
             .filter_map(|name| settings.get(name));

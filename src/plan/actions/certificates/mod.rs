@@ -1,7 +1,7 @@
 //! The CA and the leaf certificates on every host.
 
+mod ca_rotation;
 mod copies;
-mod course;
 pub mod inspection;
 mod leaves;
 mod rotation;
@@ -12,20 +12,22 @@ pub use trust::{Issuer, issuer};
 
 use self::leaves::Renewal;
 use self::trust::Trust;
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
+use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
-use crate::plan::survey::Pulse;
-use crate::plan::{ClusterOp, Reason, Refusal, health};
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
+use crate::state::Liveness;
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.clusters()?;
     if draft.given.spec.certificates.managed {
-        let trust = Trust::establish(draft, trust::NewCa::IfFounding)?;
+        let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
         install(draft, &trust, Renewal::AsNeeded)?;
     }
     Ok(())
@@ -68,7 +70,7 @@ fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(),
     copies::report_foreign_keys(draft);
     let policy = &draft.given.spec.certificates;
     if let Some(warning) =
-        trust.signer.as_ref().and_then(|signer| health::ca_expiry(&signer.certificate, policy, draft.given.facts.now))
+        trust.signer.as_ref().and_then(|signer| diagnose::ca_expiry(&signer.certificate, policy, draft.given.facts.now))
     {
         draft.warn(warning);
     }
@@ -114,12 +116,11 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
     }
     // A member that could not be asked for want of a valid certificate should answer once it has one.
     if leaves.iter().any(leaves::Leaf::heals_member) && trust.is_already_trusted {
-        for view in &mut draft.survey.clusters {
-            let silent = view
-                .seats
-                .iter_mut()
-                .filter(|seat| seat.host.name == host.name && seat.pulse == Pulse::Silent && seat.is_established());
-            silent.for_each(|seat| seat.pulse = Pulse::Serving);
+        for state in &mut draft.site.clusters {
+            let silent = state.members.iter_mut().filter(|member| {
+                member.host.name == host.name && member.liveness == Liveness::Silent && member.is_established()
+            });
+            silent.for_each(|member| member.liveness = Liveness::Serving);
         }
     }
     Ok(())
@@ -143,16 +144,18 @@ pub(super) fn settle_key_permissions(draft: &mut Draft<'_>) {
 /// A fresh handshake with each running member, even one whose certificate an interrupted run replaced.
 fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
     let Some(signer) = &trust.signer else { return Ok(()) };
-    for view in draft.survey.clusters.clone() {
-        for seat in view.seats.iter().filter(|seat| seat.is_established() && seat.pulse != Pulse::Down) {
-            let (host, path) = (&seat.host.name, seat.host.layout.leaf(Role::Member, &seat.host.name).certificate);
+    for state in draft.site.clusters.clone() {
+        for member in state.members.iter().filter(|member| member.is_established() && member.liveness != Liveness::Down)
+        {
+            let (host, path) =
+                (&member.host.name, member.host.layout.leaf(Role::Member, &member.host.name).certificate);
             if !draft.concerns(host) {
                 continue;
             }
             // Without a quorum a member that was restarted completes no handshake at all.
-            if seat.pulse == Pulse::Silent {
+            if member.liveness == Liveness::Silent {
                 let message =
-                    format!("{} on {host} is not serving, so its certificate cannot be checked", view.kind.name);
+                    format!("{} on {host} is not serving, so its certificate cannot be checked", state.kind.name);
                 draft.warn(Diagnostic::new(message).hint("see `etcdform certs status`"));
                 continue;
             }
@@ -160,7 +163,7 @@ fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
                 draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
             let replaced = if draft.host(host)?.is_planned(&path) { before } else { None };
             let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
-            draft.queue(host, view.change(host, "a fresh handshake must show the new certificate", op));
+            draft.queue(host, state.change(host, "a fresh handshake must show the new certificate", op));
         }
     }
     draft.flush();

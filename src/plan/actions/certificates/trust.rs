@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::course::Course;
+use super::ca_rotation::CaRotation;
 use crate::facts::HostFacts;
 use crate::host::paths::Role;
 use crate::host::record::Operation;
 use crate::pki::{self, Authority, Certificate};
+use crate::plan::Given;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Disk, Life};
-use crate::plan::{Given, Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
+use crate::state::{Disk, Lifecycle};
 use crate::units::list;
 
 pub struct Trust {
@@ -37,7 +38,7 @@ pub struct Trust {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NewCa {
     Never,
-    IfFounding,
+    IfBootstrapping,
     /// A restore found no CA on any member, and goes on without the hosts that it cannot reach.
     ForRestore,
 }
@@ -45,14 +46,14 @@ pub enum NewCa {
 impl Trust {
     pub fn establish(draft: &Draft<'_>, new_ca: NewCa) -> Result<Self, Refusal> {
         let (spec, facts) = (draft.given.spec, draft.given.facts);
-        if let Some(Operation::RotateCa(rotation)) = &draft.survey.operation {
-            return Ok(Course::resume(draft, rotation)?.meanwhile());
+        if let Some(Operation::RotateCa(rotation)) = &draft.site.operation {
+            return Ok(CaRotation::resume(draft, rotation)?.meanwhile());
         }
         let members_have_ca = spec
             .members()
             .any(|host| draft.hosts.get(&host.name).is_some_and(|facts| facts.has(&host.layout.ca().certificate)));
-        let starts_afresh =
-            new_ca == NewCa::ForRestore || new_ca == NewCa::IfFounding && !members_have_ca && nothing_has_run(draft);
+        let starts_afresh = new_ca == NewCa::ForRestore
+            || new_ca == NewCa::IfBootstrapping && !members_have_ca && nothing_has_run(draft);
         let trusted = if starts_afresh { None } else { agreed(draft)? };
         let local = facts.local_ca.as_ref();
         let (bundle, signer) = match (trusted, local) {
@@ -82,11 +83,7 @@ impl Trust {
             }
         };
         Ok(Self {
-            known: bundle
-                .iter()
-                .map(Certificate::fingerprint)
-                .chain(draft.survey.retired_cas.iter().cloned())
-                .collect(),
+            known: bundle.iter().map(Certificate::fingerprint).chain(draft.site.retired_cas.iter().cloned()).collect(),
             issuers: bundle.clone(),
             outgoing: Vec::new(),
             bundle,
@@ -119,7 +116,7 @@ impl Trust {
                 Err(("the CA has expired", "run `etcdform certs rotate --ca --allow-downtime`"))
             }
             Some(signer) => Ok(signer.clone()),
-            None if matches!(draft.survey.operation, Some(Operation::RotateCa(_))) => {
+            None if matches!(draft.site.operation, Some(Operation::RotateCa(_))) => {
                 Err(("not everyone trusts the new CA yet", "first go on with `etcdform certs rotate --ca`"))
             }
             None => Err((
@@ -152,13 +149,12 @@ pub fn issuer(given: Given<'_>) -> Result<Issuer, Refusal> {
     Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted: trust.bundle })
 }
 
-/// Whether every cluster is still to be founded, so that no one depends on a CA yet.
+/// Whether every cluster is still to be bootstrapped, so that no one depends on a CA yet.
 fn nothing_has_run(draft: &Draft<'_>) -> bool {
-    draft
-        .survey
-        .clusters
-        .iter()
-        .all(|view| matches!(view.life, Life::Founding(_)) && view.seats.iter().all(|seat| seat.disk != Disk::Current))
+    draft.site.clusters.iter().all(|state| {
+        matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
+            && state.members.iter().all(|member| member.disk != Disk::Current)
+    })
 }
 
 /// A CA that an earlier task of this same plan has made.
@@ -176,7 +172,7 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
     for host in &draft.given.spec.hosts {
         let Some(facts) = draft.hosts.get(&host.name) else { continue };
         let mut held = facts.certificates(&host.layout.ca().certificate);
-        let missed_a_rotation = held.iter().any(|ca| draft.survey.retired_cas.contains(&ca.fingerprint()));
+        let missed_a_rotation = held.iter().any(|ca| draft.site.retired_cas.contains(&ca.fingerprint()));
         let is_former = !host.is_member && !host.is_client && !crate::spec::KINDS.iter().any(|kind| facts.hosts(kind));
         if held.is_empty() || missed_a_rotation || is_former {
             continue;

@@ -4,14 +4,14 @@ use super::path::{self, Span};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation, VersionChange};
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Pulse, Seat, View};
-use crate::plan::{Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Liveness, MemberState};
 use crate::version::Version;
 
 /// One cluster's way to its target.
 pub struct Route {
     /// As it was observed.
-    pub view: View,
+    pub state: ClusterState,
     pub running: Span,
     pub to: Version,
     pub steps: Vec<Version>,
@@ -19,7 +19,7 @@ pub struct Route {
 
 impl Route {
     pub fn is_downgrading(&self) -> bool {
-        self.view.health.reports().any(|report| report.status.downgrading_to.is_some())
+        self.state.health.reports().any(|report| report.status.downgrading_to.is_some())
     }
 }
 
@@ -33,7 +33,7 @@ pub struct Goal {
 /// The command line wins over an unfinished change, and that over the inventory.
 pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal> {
     let request = draft.given.request;
-    let recorded = match &draft.survey.operation {
+    let recorded = match &draft.site.operation {
         Some(Operation::ChangeVersion(change)) => Some(change.clone()),
         _ => None,
     };
@@ -49,9 +49,9 @@ pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal
         None => asked,
     };
     let mut routes = Vec::new();
-    for view in draft.live_clusters()? {
-        if change.cluster.as_ref().is_none_or(|name| name == view.kind.name) {
-            routes.extend(route(draft, view, &change)?);
+    for state in draft.live_clusters()? {
+        if change.cluster.as_ref().is_none_or(|name| name == state.kind.name) {
+            routes.extend(route(draft, state, &change)?);
         }
     }
     // A target from `-e`, or from an inventory that is edited meanwhile, must survive an interruption.
@@ -60,14 +60,14 @@ pub fn find(draft: &mut Draft<'_>, direction: Direction) -> Result<Goal, Refusal
     Ok(Goal { routes, change, was_begun: recorded.is_some() })
 }
 
-fn route(draft: &mut Draft<'_>, view: View, change: &VersionChange) -> Result<Option<Route>, Refusal> {
-    let cluster = view.kind.name;
+fn route(draft: &mut Draft<'_>, state: ClusterState, change: &VersionChange) -> Result<Option<Route>, Refusal> {
+    let cluster = state.kind.name;
     // What a silent host runs is unknown, so not even "nothing to do" can be said without it.
-    draft.require_hosts(view.seats.iter().map(|seat| &seat.host), "a change of version")?;
-    let Some(running) = Span::of(view.seats.iter().map(|seat| seat.version)) else { return Ok(None) };
+    draft.require_hosts(state.members.iter().map(|member| &member.host), "a change of version")?;
+    let Some(running) = Span::of(state.members.iter().map(|member| member.version)) else { return Ok(None) };
     let to = match (change.to, change.direction) {
         (Some(to), _) => to,
-        (None, Direction::Up) => inventory_target(draft, &view, running)?,
+        (None, Direction::Up) => inventory_target(draft, &state, running)?,
         (None, Direction::Down) => {
             return Err(Reason::Usage
                 .refuse("a downgrade needs a target")
@@ -78,15 +78,15 @@ fn route(draft: &mut Draft<'_>, view: View, change: &VersionChange) -> Result<Op
         Direction::Up => path::up(cluster, running, to, &change.via)?,
         Direction::Down => path::down(cluster, running, to)?,
     };
-    if let Some(stated) = view.spec.version.filter(|stated| *stated != to && change.to.is_some()) {
+    if let Some(stated) = state.spec.version.filter(|stated| *stated != to && change.to.is_some()) {
         draft.note(Diagnostic::new(format!("the inventory says {stated}")).hint(format!("set etcd_version: {to}")));
     }
-    Ok(Some(Route { view, running, to, steps }))
+    Ok(Some(Route { state, running, to, steps }))
 }
 
-fn inventory_target(draft: &mut Draft<'_>, view: &View, running: Span) -> Result<Version, Refusal> {
-    let (cluster, newest) = (view.kind.name, running.newest);
-    match view.spec.version {
+fn inventory_target(draft: &mut Draft<'_>, state: &ClusterState, running: Span) -> Result<Version, Refusal> {
+    let (cluster, newest) = (state.kind.name, running.newest);
+    match state.spec.version {
         Some(stated) if stated < newest => {
             let message =
                 format!("{cluster} runs {newest}, which is newer than the inventory's {stated}, and stays on it");
@@ -106,35 +106,35 @@ fn inventory_target(draft: &mut Draft<'_>, view: &View, running: Span) -> Result
 }
 
 /// Every member must take each step, or the cluster's version would never follow.
-pub fn require_fit(view: &View) -> Result<(), Refusal> {
-    let mut faults: Vec<(String, String)> = view.seats.iter().filter_map(|seat| fault(view, seat)).collect();
-    faults.extend(view.strays.iter().map(|stray| {
+pub fn require_fit(state: &ClusterState) -> Result<(), Refusal> {
+    let mut faults: Vec<(String, String)> = state.members.iter().filter_map(|member| fault(state, member)).collect();
+    faults.extend(state.unlisted_members.iter().map(|unlisted| {
         let hint = "add it to the inventory, or remove it with `etcdform apply --prune`";
-        (format!("{} is a member, but is not in the inventory", stray.label()), hint.to_owned())
+        (format!("{} is a member, but is not in the inventory", unlisted.label()), hint.to_owned())
     }));
     let Some((_, hint)) = faults.first() else { return Ok(()) };
     Err(Reason::Unhealthy
-        .refuse(format!("{} can change its version only while every member is healthy", view.kind.name))
+        .refuse(format!("{} can change its version only while every member is healthy", state.kind.name))
         .details(faults.iter().map(|(fault, _)| fault))
         .hint(hint))
 }
 
 /// With the way to mend it.
-fn fault(view: &View, seat: &Seat) -> Option<(String, String)> {
-    let host = &seat.host.name;
+fn fault(state: &ClusterState, member: &MemberState) -> Option<(String, String)> {
+    let host = &member.host.name;
     let apply = || "run `etcdform apply` first".to_owned();
-    let alarms = seat.id.and_then(|id| view.health.report(id)).map(|report| report.status.errors.join(", "));
-    let (what, hint) = if seat.held {
+    let alarms = member.id.and_then(|id| state.health.report(id)).map(|report| report.status.errors.join(", "));
+    let (what, hint) = if member.held {
         ("is held down".to_owned(), format!("run `etcdform member start {host}`"))
-    } else if !seat.is_established() {
+    } else if !member.is_established() {
         ("has not joined".to_owned(), apply())
-    } else if seat.foreign_unit {
+    } else if member.foreign_unit {
         ("runs under another tool's unit, and has not been adopted".to_owned(), apply())
-    } else if seat.pulse == Pulse::Down {
+    } else if member.liveness == Liveness::Down {
         ("is not running".to_owned(), apply())
-    } else if seat.pulse == Pulse::Silent {
+    } else if member.liveness == Liveness::Silent {
         ("is not serving".to_owned(), "see `etcdform doctor`".to_owned())
-    } else if seat.old_peer_url().is_some() {
+    } else if member.old_peer_url().is_some() {
         ("has another address in the inventory".to_owned(), apply())
     } else {
         (format!("reports {}", alarms.filter(|alarms| !alarms.is_empty())?), "see `etcdform status`".to_owned())

@@ -8,14 +8,15 @@ mod releases;
 use std::collections::BTreeSet;
 
 use self::goal::{Goal, Route};
-use super::roll::{self, Turn};
+use super::roll::{self, PendingRestart};
 use super::{configure, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation};
 use crate::host::v2;
 use crate::plan::draft::Draft;
-use crate::plan::survey::{Pulse, Seat};
-use crate::plan::{ClusterOp, Refusal, VersionOp, render};
+use crate::plan::{ClusterOp, VersionOp, render};
+use crate::refusal::Refusal;
+use crate::state::{Liveness, MemberState};
 use crate::version::Version;
 
 pub fn up(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -54,13 +55,14 @@ fn step_up(draft: &mut Draft<'_>, cleanings: &[(&Route, Option<Version>)], relea
         if !cleans && !is_step {
             continue;
         }
-        let (cluster, seats) = (route.view.kind.name, draft.current(&route.view).seats);
-        let left = seats.iter().map(|seat| seat.version).min().filter(|oldest| oldest.series() < release.series());
+        let (cluster, members) = (route.state.kind.name, draft.current(&route.state).members);
+        let left =
+            members.iter().map(|member| member.version).min().filter(|oldest| oldest.series() < release.series());
         let mut turns = Vec::new();
-        for seat in &seats {
-            turns.extend(match cleans && seat.version < v2::GONE_IN {
-                true => cleaning_turn(draft, seat, release)?,
-                false => (seat.version < release).then(|| turn(draft, seat, release)).transpose()?,
+        for member in &members {
+            turns.extend(match cleans && member.version < v2::GONE_IN {
+                true => cleaning_turn(draft, member, release)?,
+                false => (member.version < release).then(|| turn(draft, member, release)).transpose()?,
             });
         }
         let heading = match left {
@@ -68,7 +70,7 @@ fn step_up(draft: &mut Draft<'_>, cleanings: &[(&Route, Option<Version>)], relea
             None if is_step => format!("{cluster} to {release}"),
             None => format!("{cluster} without the v2 API"),
         };
-        phase(draft, &heading, |draft| roll::roll(draft, &route.view, turns))?;
+        phase(draft, &heading, |draft| roll::roll(draft, &route.state, turns))?;
         risen.extend(left.map(|_| *route));
     }
     phase(draft, &format!("settle on {release}"), |draft| {
@@ -87,18 +89,19 @@ pub fn down(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     phase(draft, "stage the release", |draft| routes.iter().try_for_each(|route| releases::stage(draft, route, None)))?;
     begin(draft, &goal, &routes)?;
     for route in &routes {
-        let (view, to) = (&route.view, route.to);
-        let newer = view.seats.iter().filter(|seat| seat.version > to);
-        let turns = newer.map(|seat| turn(draft, seat, to)).collect::<Result<Vec<_>, _>>()?;
+        let (state, to) = (&route.state, route.to);
+        let newer = state.members.iter().filter(|member| member.version > to);
+        let turns = newer.map(|member| turn(draft, member, to)).collect::<Result<Vec<_>, _>>()?;
         let lowers = to.series() < route.running.newest.series();
-        phase(draft, &format!("{} to {to}", view.kind.name), |draft| {
+        phase(draft, &format!("{} to {to}", state.kind.name), |draft| {
             if lowers {
                 let why = format!("until every member's storage is fit for {}", to.short());
                 on_cluster(draft, route, why, VersionOp::Lower(to.series()));
                 draft.flush();
             }
-            roll::roll(draft, view, turns)?;
-            let is_one_series = draft.current(view).seats.iter().all(|seat| seat.version.series() == to.series());
+            roll::roll(draft, state, turns)?;
+            let is_one_series =
+                draft.current(state).members.iter().all(|member| member.version.series() == to.series());
             if is_one_series && (lowers || route.is_downgrading()) {
                 settle(draft, route, to);
             }
@@ -112,12 +115,12 @@ pub fn down(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 fn busy_routes<'g>(draft: &mut Draft<'_>, goal: &'g Goal) -> Result<Vec<&'g Route>, Refusal> {
     let mut busy = Vec::new();
     for route in &goal.routes {
-        let (cluster, to) = (route.view.kind.name, route.to);
+        let (cluster, to) = (route.state.kind.name, route.to);
         if route.steps.is_empty() && !route.is_downgrading() {
             draft.note(Diagnostic::new(format!("{cluster} already runs {to}")));
             continue;
         }
-        goal::require_fit(&route.view)?;
+        goal::require_fit(&route.state)?;
         let from = if goal.change.direction == Direction::Up { route.running.oldest } else { route.running.newest };
         let way: Vec<String> = [&from].into_iter().chain(&route.steps).map(Version::to_string).collect();
         let mut note = Diagnostic::new(format!("the path of {cluster} is {}", way.join(" -> ")));
@@ -145,11 +148,11 @@ fn begin(draft: &mut Draft<'_>, goal: &Goal, routes: &[&Route]) -> Result<(), Re
     phase(draft, "prepare the way back", |draft| {
         // Retries must not push out the snapshot from before the first member moved.
         for route in moving.iter().filter(|_| goal.was_begun) {
-            draft.update_cluster(&route.view, |view| {
-                view.seats.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
+            draft.update_cluster(&route.state, |state| {
+                state.members.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
             });
         }
-        moving.iter().try_for_each(|route| snapshot::before(draft, &route.view, "the change of version", None))?;
+        moving.iter().try_for_each(|route| snapshot::before(draft, &route.state, "the change of version", None))?;
         record(
             draft,
             "the target, for a run that has to finish this one",
@@ -166,9 +169,10 @@ fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
     phase(draft, "tidy up", |draft| {
         releases::link_tools(draft);
         // An interrupted restart leaves the old version's files, to which no later one may fall back.
-        let seats: Vec<Seat> = goal.routes.iter().flat_map(|route| draft.current(&route.view).seats).collect();
-        for seat in seats.iter().filter(|seat| seat.pulse == Pulse::Serving) {
-            draft.edit(&seat.host.name, |files| configure::forget_previous(files, seat));
+        let members: Vec<MemberState> =
+            goal.routes.iter().flat_map(|route| draft.current(&route.state).members).collect();
+        for member in members.iter().filter(|member| member.liveness == Liveness::Serving) {
+            draft.edit(&member.host.name, |files| configure::forget_previous(files, member));
         }
         // After a downgrade the newer release is the previous one, and no older one has become obsolete.
         if goal.change.direction == Direction::Up {
@@ -183,25 +187,25 @@ fn record(draft: &mut Draft<'_>, why: &str, operation: Option<Operation>) {
     for host in draft.given.spec.members() {
         draft.edit(&host.name, |files| files.amend_record(why, |record| record.operation.clone_from(&operation)));
     }
-    draft.survey.operation = operation;
+    draft.site.operation = operation;
 }
 
-fn turn(draft: &Draft<'_>, seat: &Seat, release: Version) -> Result<Turn, Refusal> {
-    let why = format!("{} to {release}", seat.version);
-    let seat = Seat { version: release, ..seat.clone() };
-    let files = render::member_files(draft.given, &seat, draft.host(&seat.host.name)?)?;
-    Ok(Turn { seat, why, files: Some(files) })
+fn turn(draft: &Draft<'_>, member: &MemberState, release: Version) -> Result<PendingRestart, Refusal> {
+    let why = format!("{} to {release}", member.version);
+    let member = MemberState { version: release, ..member.clone() };
+    let files = render::member_files(draft.given, &member, draft.host(&member.host.name)?)?;
+    Ok(PendingRestart { member, why, files: Some(files) })
 }
 
 /// `None` for a member that an interrupted run has already restarted in this way.
-fn cleaning_turn(draft: &Draft<'_>, seat: &Seat, release: Version) -> Result<Option<Turn>, Refusal> {
+fn cleaning_turn(draft: &Draft<'_>, member: &MemberState, release: Version) -> Result<Option<PendingRestart>, Refusal> {
     const CLEANING: &str = "with the v2 API off and frequent raft snapshots, to clear its log";
     let why =
-        if seat.version < release { format!("{} to {release}, {CLEANING}", seat.version) } else { CLEANING.into() };
-    let seat = Seat { version: seat.version.max(release), ..seat.clone() };
-    let files = render::member_files(draft.given, &legacy::while_cleaning(&seat), draft.host(&seat.host.name)?)?;
-    let is_due = !configure::restart_reasons(draft, &seat, &files)?.is_empty();
-    Ok(is_due.then_some(Turn { seat, why, files: Some(files) }))
+        if member.version < release { format!("{} to {release}, {CLEANING}", member.version) } else { CLEANING.into() };
+    let member = MemberState { version: member.version.max(release), ..member.clone() };
+    let files = render::member_files(draft.given, &legacy::while_cleaning(&member), draft.host(&member.host.name)?)?;
+    let is_due = !configure::restart_reasons(draft, &member, &files)?.is_empty();
+    Ok(is_due.then_some(PendingRestart { member, why, files: Some(files) }))
 }
 
 fn settle(draft: &mut Draft<'_>, route: &Route, release: Version) {
@@ -211,8 +215,8 @@ fn settle(draft: &mut Draft<'_>, route: &Route, release: Version) {
 
 /// Any member can carry such a change out.
 fn on_cluster(draft: &mut Draft<'_>, route: &Route, why: String, op: VersionOp) {
-    if let Some(seat) = route.view.seats.first() {
-        draft.queue(route.view.kind.name, route.view.change(&seat.host.name, why, ClusterOp::Version(op)));
+    if let Some(member) = route.state.members.first() {
+        draft.queue(route.state.kind.name, route.state.change(&member.host.name, why, ClusterOp::Version(op)));
     }
 }
 

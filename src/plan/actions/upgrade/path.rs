@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::host::v2;
-use crate::plan::{Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
 use crate::version::Version;
 
 /// The earliest release from which each series may be left. A series that is not listed has no such limit.

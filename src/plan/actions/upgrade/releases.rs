@@ -6,26 +6,26 @@ use super::goal::Route;
 use super::legacy;
 use crate::facts::HostFacts;
 use crate::host::paths;
-use crate::plan::Refusal;
 use crate::plan::actions::install;
 use crate::plan::draft::Draft;
+use crate::refusal::Refusal;
 use crate::spec::{Host, KINDS};
 use crate::version::Version;
 
 pub fn stage(draft: &mut Draft<'_>, route: &Route, cleaning: Option<Version>) -> Result<(), Refusal> {
-    for (seat, checker) in cleaning.into_iter().flat_map(|release| legacy::checkers(route, release)) {
-        let layout = &seat.host.layout;
+    for (member, checker) in cleaning.into_iter().flat_map(|release| legacy::checkers(route, release)) {
+        let layout = &member.host.layout;
         // A release that was copied from an adopted host may have come without etcdutl, and is then installed afresh.
-        draft.edit(&seat.host.name, |files| {
+        draft.edit(&member.host.name, |files| {
             if !files.facts.has(&layout.tool(checker, "etcdutl")) {
                 files.facts.files.remove(&layout.tool(checker, "etcdctl"));
                 files.facts.loose_version = None;
             }
         });
-        install::release(draft, &seat.host, checker)?;
+        install::release(draft, &member.host, checker)?;
     }
-    for seat in &route.view.seats {
-        route.steps.iter().try_for_each(|step| install::release(draft, &seat.host, *step))?;
+    for member in &route.state.members {
+        route.steps.iter().try_for_each(|step| install::release(draft, &member.host, *step))?;
     }
     Ok(())
 }
@@ -39,15 +39,15 @@ pub fn link_tools(draft: &mut Draft<'_>) {
 
 /// Deletes the releases that no member of either cluster runs, or ran last.
 pub fn prune(draft: &mut Draft<'_>, host: &Host, routes: &[Route]) {
-    let seats = draft.survey.clusters.iter().filter_map(|view| view.seat(&host.name));
-    let mut running: BTreeSet<Version> = seats.map(|seat| seat.version).collect();
+    let members = draft.site.clusters.iter().filter_map(|state| state.member(&host.name));
+    let mut running: BTreeSet<Version> = members.map(|member| member.version).collect();
     let previous = routes.iter().filter_map(|route| {
-        let before = route.view.seat(&host.name)?.version;
+        let before = route.state.member(&host.name)?.version;
         Some((route.to, route.steps.iter().copied().chain([before]).filter(|step| *step < route.to).max()?))
     });
     let previous: Vec<(Version, Version)> = previous.collect();
     draft.edit(&host.name, |files| {
-        // A cluster that the inventory does not enable has no seat, but has a unit.
+        // A cluster that the inventory does not enable has no member, but has a unit.
         running.extend(KINDS.iter().filter_map(|kind| files.facts.unit_release(kind)));
         for version in obsolete(&installed(files.facts, host), &running, &previous) {
             files.delete(&host.layout.release_dir(version), "no member runs it, or ran it last");

@@ -1,70 +1,70 @@
-//! Which cluster the hosts hold, and whether one may be founded.
+//! Which cluster the hosts hold, and whether one may be bootstrapped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Seat;
+use super::MemberState;
 use crate::etcd::{Id, Peer};
 use crate::facts::{Data, Facts, Health, HostFacts};
 use crate::host::rebuild::Rebuild;
-use crate::host::record::{ClusterRecord, Founder, Founding, Whereabouts};
-use crate::plan::{Reason, Refusal};
+use crate::host::record::{Bootstrap, ClusterRecord, InitialMember, MemberAddress};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Host, Kind, Spec};
 use crate::units::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Life {
-    /// About to be founded, or begun and not yet seen to serve.
-    Founding(Founding),
+pub enum Lifecycle {
+    /// About to be bootstrapped, or begun and not yet seen to serve.
+    Bootstrapping(Bootstrap),
     Live,
-    /// It cannot be found, yet it must not be founded either.
-    Lost(Refusal),
+    /// It cannot be found, yet it must not be bootstrapped either.
+    Blocked(Refusal),
 }
 
 /// What all the hosts' records say about one cluster.
 #[derive(Clone, Debug, Default)]
-pub struct Memory {
+pub struct Records {
     /// The IDs under which it is known to have served, and who says so.
     pub ids: BTreeMap<Id, Vec<String>>,
     pub superseded: BTreeSet<Id>,
     pub evicted: BTreeSet<Id>,
-    pub foundings: Vec<Founding>,
-    pub members: BTreeMap<String, Whereabouts>,
+    pub bootstraps: Vec<Bootstrap>,
+    pub members: BTreeMap<String, MemberAddress>,
     pub removed: BTreeSet<String>,
     pub rebuild: Option<Rebuild>,
     pub restored_to: Option<i64>,
     pub regrowing: bool,
 }
 
-impl Memory {
+impl Records {
     pub(super) fn gather(spec: &Spec, facts: &Facts, kind: &Kind) -> Self {
-        let records: Vec<(&Host, &ClusterRecord)> = observed(spec, facts)
+        let stored: Vec<(&Host, &ClusterRecord)> = observed(spec, facts)
             .filter_map(|(host, facts)| Some((host, facts.record.as_ref()?.clusters.get(kind.name)?)))
             .collect();
-        let mut memory = Self::default();
-        // A client host is any Kubernetes worker. Its record may stop a founding, and decides nothing else.
-        let of_members = || records.iter().filter(|(host, _)| host.is_member).map(|(_, record)| record);
+        let mut records = Self::default();
+        // A client host is any Kubernetes worker. Its record may stop a bootstrap, and decides nothing else.
+        let of_members = || stored.iter().filter(|(host, _)| host.is_member).map(|(_, record)| record);
         for record in of_members() {
-            memory.superseded.extend(&record.superseded);
-            memory.evicted.extend(&record.evicted);
-            memory.restored_to = memory.restored_to.max(record.restored_to);
+            records.superseded.extend(&record.superseded);
+            records.evicted.extend(&record.evicted);
+            records.restored_to = records.restored_to.max(record.restored_to);
         }
         let begun = of_members().filter_map(|record| record.rebuild.as_ref());
-        memory.rebuild =
-            begun.filter(|begun| memory.is_unfinished(begun)).max_by_key(|begun| begun.precedence()).cloned();
-        for (host, record) in records {
-            let Some(id) = record.id.filter(|id| !memory.superseded.contains(id)) else { continue };
-            match &record.founding {
-                Some(founding) => memory.foundings.extend(host.is_member.then(|| founding.clone())),
-                None => memory.ids.entry(id).or_default().push(host.name.clone()),
+        records.rebuild =
+            begun.filter(|begun| records.is_unfinished(begun)).max_by_key(|begun| begun.precedence()).cloned();
+        for (host, record) in stored {
+            let Some(id) = record.id.filter(|id| !records.superseded.contains(id)) else { continue };
+            match &record.bootstrap {
+                Some(bootstrap) => records.bootstraps.extend(host.is_member.then(|| bootstrap.clone())),
+                None => records.ids.entry(id).or_default().push(host.name.clone()),
             }
             if !host.is_member {
                 continue;
             }
-            memory.regrowing |= record.regrowing;
-            memory.members.extend(record.members.clone());
-            memory.removed.extend(record.removed.iter().cloned());
+            records.regrowing |= record.regrowing;
+            records.members.extend(record.members.clone());
+            records.removed.extend(record.removed.iter().cloned());
         }
-        memory
+        records
     }
 
     /// A host that was away may have kept a restore or recovery that the others finished, or gave up for another.
@@ -93,14 +93,14 @@ fn observed<'a>(spec: &'a Spec, facts: &'a Facts) -> impl Iterator<Item = (&'a H
     spec.hosts.iter().filter_map(|host| Some((host, facts.hosts.get(&host.name)?)))
 }
 
-pub(super) enum Found {
+pub(super) enum Identified {
     Data(Id),
     Nothing,
     /// With the ID that is remembered, if there is one.
     Doubt(Option<Id>, Refusal),
 }
 
-impl Found {
+impl Identified {
     pub(super) fn id(&self) -> Option<Id> {
         match self {
             Self::Data(id) => Some(*id),
@@ -109,59 +109,77 @@ impl Found {
         }
     }
 
-    pub(super) fn into_life(self, memory: &Memory, health: &Health, seats: &[Seat], token: &str) -> Life {
-        if let Some(begun) = &memory.rebuild {
+    pub(super) fn into_lifecycle(
+        self,
+        records: &Records,
+        health: &Health,
+        members: &[MemberState],
+        token: &str,
+    ) -> Lifecycle {
+        if let Some(begun) = &records.rebuild {
             let message = format!("a {} was begun and is not finished", begun.noun());
-            return Life::Lost(Reason::Unfinished.refuse(message).hint(format!("finish it with `{}`", begun.again())));
+            return Lifecycle::Blocked(
+                Reason::Unfinished.refuse(message).hint(format!("finish it with `{}`", begun.again())),
+            );
         }
         match self {
-            Self::Doubt(_, refusal) => Life::Lost(refusal),
-            Self::Data(id) if memory.ids.contains_key(&id) || has_served(health) => Life::Live,
-            Self::Data(id) => memory
-                .foundings
+            Self::Doubt(_, refusal) => Lifecycle::Blocked(refusal),
+            Self::Data(id) if records.ids.contains_key(&id) || has_served(health) => Lifecycle::Live,
+            Self::Data(id) => records
+                .bootstraps
                 .iter()
-                .find(|founding| founding.cluster_id() == id)
+                .find(|bootstrap| bootstrap.cluster_id() == id)
                 .cloned()
-                .map_or(Life::Live, Life::Founding),
+                .map_or(Lifecycle::Live, Lifecycle::Bootstrapping),
             Self::Nothing => {
-                let founder = |seat: &Seat| Founder {
-                    host: seat.host.name.clone(),
-                    name: seat.name.clone(),
-                    peer_url: seat.addresses.peer_url.clone(),
+                let initial_member = |member: &MemberState| InitialMember {
+                    host: member.host.name.clone(),
+                    name: member.name.clone(),
+                    peer_url: member.addresses.peer_url.clone(),
                 };
-                let founders: Vec<Founder> = seats.iter().map(founder).collect();
-                let begun = memory.foundings.iter().find(|founding| founding.founders == founders).cloned();
-                Life::Founding(begun.unwrap_or_else(|| Founding { token: token.to_owned(), founders }))
+                let initial_members: Vec<InitialMember> = members.iter().map(initial_member).collect();
+                let begun =
+                    records.bootstraps.iter().find(|bootstrap| bootstrap.initial_members == initial_members).cloned();
+                Lifecycle::Bootstrapping(
+                    begun.unwrap_or_else(|| Bootstrap { token: token.to_owned(), initial_members }),
+                )
             }
         }
     }
 }
 
-/// A member is listed as started only through a quorum. After that, a founder that is blank has forgotten its votes.
+/// A member is listed as started only through a quorum. After that, an initial member that is blank has forgotten its votes.
 fn has_served(health: &Health) -> bool {
-    health.roster().is_some() || health.last_known_roster().is_some_and(|roster| roster.iter().any(Peer::has_started))
+    health.member_list().is_some()
+        || health.last_known_member_list().is_some_and(|member_list| member_list.iter().any(Peer::has_started))
 }
 
-pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut Memory, new_cluster: bool) -> Found {
+pub(super) fn find(
+    spec: &Spec,
+    cluster: &Cluster,
+    facts: &Facts,
+    records: &mut Records,
+    new_cluster: bool,
+) -> Identified {
     let kind = cluster.kind;
     let mut holders: BTreeMap<Id, Vec<&Host>> = BTreeMap::new();
     for (host, observed) in observed(spec, facts) {
         let answering =
             facts.clusters.get(kind.name).and_then(|all| Some(all.on(&host.name)?.report()?.status.cluster));
         let id = observed.service(kind).data.owner().map(|owner| owner.cluster).or(answering);
-        if let Some(id) = id.filter(|id| !memory.superseded.contains(id)) {
+        if let Some(id) = id.filter(|id| !records.superseded.contains(id)) {
             holders.entry(id).or_default().push(host);
         }
     }
     let members = |hosts: &[&Host]| hosts.iter().filter(|host| host.is_member).count();
     // A client host may run some other etcd. Its data counts only where no member has any.
     if holders.values().any(|hosts| members(hosts) > 0) {
-        holders.retain(|id, hosts| members(hosts) > 0 || memory.ids.contains_key(id));
+        holders.retain(|id, hosts| members(hosts) > 0 || records.ids.contains_key(id));
     }
-    let remembered: Vec<Id> = memory.ids.keys().copied().collect();
+    let remembered: Vec<Id> = records.ids.keys().copied().collect();
     let expected: Vec<Id> = holders.keys().copied().filter(|id| remembered.contains(id)).collect();
     let majority = holders.iter().find(|(_, hosts)| members(hosts) * 2 > cluster.members.len()).map(|(id, _)| *id);
-    let is_being_founded = |id: &Id| memory.foundings.iter().any(|founding| founding.cluster_id() == *id);
+    let is_being_founded = |id: &Id| records.bootstraps.iter().any(|bootstrap| bootstrap.cluster_id() == *id);
     let only = holders.keys().next().copied();
     let only = only.filter(|id| holders.len() == 1 && (remembered.is_empty() || is_being_founded(id)));
     // Observation beats the record: a majority that agrees on another ID was restored by hand.
@@ -171,29 +189,29 @@ pub(super) fn find(spec: &Spec, cluster: &Cluster, facts: &Facts, memory: &mut M
         _ => None,
     };
     if let Some(id) = id {
-        memory.settle_on(id, holders.get(&id).map(Vec::as_slice).unwrap_or_default());
-        return Found::Data(id);
+        records.settle_on(id, holders.get(&id).map(Vec::as_slice).unwrap_or_default());
+        return Identified::Data(id);
     }
     if !holders.is_empty() {
         let held = holders
             .iter()
             .map(|(id, hosts)| format!("data of cluster {id}: {}", list(hosts.iter().map(|host| &host.name))));
-        let recorded = memory.ids.iter().map(|(id, hosts)| format!("a record of cluster {id}: {}", list(hosts)));
+        let recorded = records.ids.iter().map(|(id, hosts)| format!("a record of cluster {id}: {}", list(hosts)));
         let refusal = Reason::Mismatch
             .refuse(format!("the hosts disagree about which cluster {} is", kind.name))
             .details(held.chain(recorded))
             .hint("check that the inventory names the right hosts; move aside the data folder of any that does not belong");
-        return Found::Doubt(None, refusal);
+        return Identified::Doubt(None, refusal);
     }
     if let Some(refusal) = not_known_blank(spec, cluster, facts) {
-        return Found::Doubt(remembered.first().copied(), refusal);
+        return Identified::Doubt(remembered.first().copied(), refusal);
     }
-    match remembrance(spec, kind, facts, memory).filter(|_| !new_cluster) {
-        Some(refusal) => Found::Doubt(remembered.first().copied(), refusal),
+    match remembrance(spec, kind, facts, records).filter(|_| !new_cluster) {
+        Some(refusal) => Identified::Doubt(remembered.first().copied(), refusal),
         None => {
-            memory.ids.clear();
-            memory.members.clear();
-            Found::Nothing
+            records.ids.clear();
+            records.members.clear();
+            Identified::Nothing
         }
     }
 }
@@ -230,8 +248,8 @@ fn was_prepared(facts: &HostFacts, kind: &Kind) -> bool {
         .is_some_and(|record| record.clusters.get(kind.name).is_some_and(|cluster| cluster.id.is_some()))
 }
 
-/// Why blank members are not enough to found a cluster.
-fn remembrance(spec: &Spec, kind: &Kind, facts: &Facts, memory: &Memory) -> Option<Refusal> {
+/// Why blank members are not enough to bootstrap a cluster.
+fn remembrance(spec: &Spec, kind: &Kind, facts: &Facts, records: &Records) -> Option<Refusal> {
     let names = |wanted: &dyn Fn(&Host, &HostFacts) -> bool| -> Vec<&String> {
         observed(spec, facts).filter(|(host, facts)| wanted(host, facts)).map(|(host, _)| &host.name).collect()
     };
@@ -247,7 +265,7 @@ fn remembrance(spec: &Spec, kind: &Kind, facts: &Facts, memory: &Memory) -> Opti
         members_lack_ca && !clients.is_empty() && clients.iter().all(|host| facts.unknown.contains_key(*host));
 
     let mut evidence: Vec<String> =
-        memory.ids.iter().map(|(id, hosts)| format!("a record of cluster {id} is on {}", list(hosts))).collect();
+        records.ids.iter().map(|(id, hosts)| format!("a record of cluster {id} is on {}", list(hosts))).collect();
     evidence.extend((!configured.is_empty()).then(|| format!("a unit or settings for it are on {}", list(configured))));
     evidence.extend((!trusting.is_empty()).then(|| format!("its CA is on {}", list(trusting))));
     evidence.extend(unasked.then(|| format!("no client host answers, and any might remember it: {}", list(clients))));

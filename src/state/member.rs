@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use super::Addresses;
 use crate::etcd::{Id, Peer};
 use crate::host::paths::Storage;
-use crate::plan::{Launch, Refusal};
+use crate::refusal::Refusal;
 use crate::spec::{Host, Kind, Member};
 use crate::version::Version;
 
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct MemberState {
     pub kind: &'static Kind,
     pub host: Host,
-    pub member: Member,
+    pub spec: Member,
     pub name: String,
     pub addresses: Addresses,
     pub user: String,
@@ -24,10 +24,10 @@ pub struct Seat {
     pub id: Option<Id>,
     /// Its entry in the member list.
     pub peer: Option<Peer>,
-    /// While the member list is unknown, every seat is taken to vote.
+    /// While the member list is unknown, every member is taken to vote.
     pub votes: bool,
     pub disk: Disk,
-    pub pulse: Pulse,
+    pub liveness: Liveness,
     /// Stopped with `member stop`.
     pub held: bool,
     /// Runs under a unit that something else wrote.
@@ -50,7 +50,7 @@ pub enum Disk {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pulse {
+pub enum Liveness {
     Serving,
     /// Not seen to serve, and not known to be down either.
     Silent,
@@ -58,7 +58,7 @@ pub enum Pulse {
     Down,
 }
 
-impl Seat {
+impl MemberState {
     pub fn is_learner(&self) -> bool {
         self.peer.as_ref().is_some_and(|peer| peer.is_learner)
     }
@@ -74,7 +74,7 @@ impl Seat {
 
     /// Whether the inventory gives its address, so that it is known even while the host does not answer.
     pub fn is_placed(&self) -> bool {
-        self.member.listen.is_some() || self.member.advertise.is_some() || self.member.peer_url.is_some()
+        self.spec.listen.is_some() || self.spec.advertise.is_some() || self.spec.peer_url.is_some()
     }
 
     /// The URL that the cluster knows it by, if the inventory has moved it.
@@ -83,27 +83,17 @@ impl Seat {
     }
 
     pub fn storage(&self) -> Storage {
-        Storage::of(&self.member)
+        Storage::of(&self.spec)
     }
 
-    pub fn launch(&self) -> Launch {
-        Launch {
-            name: self.name.clone(),
-            peer_url: self.addresses.peer_url.clone(),
-            version: self.version,
-            client_listeners: self.addresses.listeners(self.addresses.client_port),
-            storage: self.storage(),
-        }
-    }
-
-    /// As a founding or a join leaves it.
+    /// As a bootstrap or a join leaves it.
     pub fn become_voter(&mut self) {
-        (self.disk, self.pulse, self.votes, self.peer) = (Disk::Current, Pulse::Serving, true, None);
+        (self.disk, self.liveness, self.votes, self.peer) = (Disk::Current, Liveness::Serving, true, None);
     }
 
     /// As its removal leaves it.
     pub fn become_outsider(&mut self) {
-        (self.pulse, self.votes, self.peer, self.id, self.problem) = (Pulse::Down, false, None, None, None);
+        (self.liveness, self.votes, self.peer, self.id, self.problem) = (Liveness::Down, false, None, None, None);
         if matches!(self.disk, Disk::Current | Disk::Foreign) {
             self.disk = Disk::Superseded;
         }
@@ -112,7 +102,7 @@ impl Seat {
 
 /// A member of the cluster that the inventory does not list.
 #[derive(Clone, Debug)]
-pub struct Stray {
+pub struct UnlistedMember {
     pub peer: Peer,
     /// Where it runs, if that is known.
     pub host: Option<String>,
@@ -122,7 +112,7 @@ pub struct Stray {
     pub(super) has_namesake: bool,
 }
 
-impl Stray {
+impl UnlistedMember {
     /// Never the name of a host on which it does not run.
     pub fn label(&self) -> String {
         match &self.host {

@@ -1,44 +1,44 @@
-//! What needs attention in a surveyed cluster. `status` reports all of it, and a plan repeats some.
+//! What needs attention in a cluster. `status` reports all of it, and a plan repeats some.
 
 use std::collections::BTreeMap;
 
-use super::survey::{Disk, Life, Pulse, Seat, Survey, View};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Data, Facts, HostFacts};
 use crate::host::env_file;
 use crate::host::record::Operation;
 use crate::pki::Certificate;
 use crate::spec::{CertificatePolicy, Spec};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::{Timestamp, bytes, list};
 
 /// Everything that makes `status` exit with 4.
-pub fn findings(spec: &Spec, facts: &Facts, survey: &Survey, views: &[&View]) -> Vec<Diagnostic> {
-    let mut findings: Vec<Diagnostic> = views.iter().flat_map(|view| cluster(facts, view)).collect();
+pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&ClusterState]) -> Vec<Diagnostic> {
+    let mut findings: Vec<Diagnostic> = clusters.iter().flat_map(|state| cluster(facts, state)).collect();
     findings.extend(facts.unknown.iter().map(|(host, problem)| unreachable(host, problem)));
     findings.extend(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
-    findings.extend(survey.operation.iter().map(unfinished));
+    findings.extend(site.operation.iter().map(unfinished));
     findings.extend(certificates(spec, facts));
     let findings: indexmap::IndexSet<Diagnostic> = findings.into_iter().collect();
     findings.into_iter().collect()
 }
 
-fn cluster(facts: &Facts, view: &View) -> Vec<Diagnostic> {
-    let name = view.kind.name;
-    let mut findings: Vec<Diagnostic> = split_brain(facts, view).into_iter().collect();
-    if let Err(refusal) = view.check(None) {
+fn cluster(facts: &Facts, state: &ClusterState) -> Vec<Diagnostic> {
+    let name = state.kind.name;
+    let mut findings: Vec<Diagnostic> = split_brain(facts, state).into_iter().collect();
+    if let Err(refusal) = state.check(None) {
         findings.push(*refusal.diagnostic);
     }
-    match view.life {
-        Life::Lost(_) => return findings,
-        Life::Founding(_) => {
+    match state.lifecycle {
+        Lifecycle::Blocked(_) => return findings,
+        Lifecycle::Bootstrapping(_) => {
             return vec![
                 Diagnostic::new(format!("{name} has not been founded"))
                     .hint("run `etcdform apply`, or `etcdform restore` to bring back a backup"),
             ];
         }
-        Life::Live => {}
+        Lifecycle::Live => {}
     }
-    let quorum = view.quorum();
+    let quorum = state.quorum();
     if !quorum.holds() {
         findings.push(
             Diagnostic::new(format!("{name} has no quorum")).detail(quorum.summary()).hint(
@@ -46,20 +46,21 @@ fn cluster(facts: &Facts, view: &View) -> Vec<Diagnostic> {
             ),
         );
     }
-    findings.extend(view.seats.iter().filter_map(|seat| member(facts, view, seat)));
-    findings.extend(strays(view));
-    findings.extend(alarms(view).into_iter().map(|alarm| {
+    findings.extend(state.members.iter().filter_map(|member| unready(facts, state, member)));
+    findings.extend(unlisted_members(state));
+    findings.extend(alarms(state).into_iter().map(|alarm| {
         let hint =
             if alarm == "NOSPACE" { "run `etcdform defrag`" } else { "`etcdform doctor` shows which member differs" };
         Diagnostic::new(format!("{name} has raised the {alarm} alarm")).hint(hint)
     }));
-    let quota = view.seats.iter().map(|seat| seat.member.settings.quota_backend_bytes).min().filter(|quota| *quota > 0);
-    if let Some(quota) = quota.filter(|quota| view.db_size() > quota / 5 * 4) {
-        let message = format!("{name} uses {} of its quota of {}", bytes(view.db_size()), bytes(quota));
+    let quota =
+        state.members.iter().map(|member| member.spec.settings.quota_backend_bytes).min().filter(|quota| *quota > 0);
+    if let Some(quota) = quota.filter(|quota| state.db_size() > quota / 5 * 4) {
+        let message = format!("{name} uses {} of its quota of {}", bytes(state.db_size()), bytes(quota));
         findings.push(Diagnostic::new(message).hint("run `etcdform defrag`, or raise etcd_quota_backend_bytes"));
     }
-    findings.extend(mixed_versions(view));
-    findings.extend(stale_endpoints(facts, view));
+    findings.extend(mixed_versions(state));
+    findings.extend(stale_endpoints(facts, state));
     findings
 }
 
@@ -67,79 +68,79 @@ pub fn unreachable(host: &str, problem: &Diagnostic) -> Diagnostic {
     Diagnostic { message: format!("{host} cannot be reached: {}", problem.message), ..problem.clone() }
 }
 
-pub fn strays(view: &View) -> impl Iterator<Item = Diagnostic> {
-    view.strays.iter().map(|stray| {
-        Diagnostic::new(format!("{} is a member of {} but is not in the inventory", stray.label(), view.kind.name))
+pub fn unlisted_members(state: &ClusterState) -> impl Iterator<Item = Diagnostic> {
+    state.unlisted_members.iter().map(|unlisted| {
+        Diagnostic::new(format!("{} is a member of {} but is not in the inventory", unlisted.label(), state.kind.name))
             .hint("add it, or run `etcdform apply --prune`")
     })
 }
 
 /// Why a member is not ready, in a few words.
-pub fn condition(facts: &Facts, view: &View, seat: &Seat) -> &'static str {
-    let crashing = facts.hosts.get(&seat.host.name).is_some_and(|facts| facts.service(seat.kind).crashing);
-    match (seat.disk, seat.pulse) {
-        (_, Pulse::Serving) => "ready",
-        _ if seat.held => "held",
+pub fn condition(facts: &Facts, state: &ClusterState, member: &MemberState) -> &'static str {
+    let crashing = facts.hosts.get(&member.host.name).is_some_and(|facts| facts.service(member.kind).crashing);
+    match (member.disk, member.liveness) {
+        (_, Liveness::Serving) => "ready",
+        _ if member.held => "held",
         (Disk::Unknown, _) => "unreachable",
         (Disk::Foreign, _) => "foreign data",
         (Disk::Superseded, _) => "superseded",
-        _ if seat.is_learner() => "learner",
-        (Disk::Blank, _) if seat.peer.is_some() => "no data",
+        _ if member.is_learner() => "learner",
+        (Disk::Blank, _) if member.peer.is_some() => "no data",
         (Disk::Blank, _) => "not joined",
-        (_, Pulse::Down) if crashing => "crashing",
-        (_, Pulse::Down) => "stopped",
-        _ if seat.id.is_some_and(|id| view.health.report(id).is_some()) => "no quorum",
+        (_, Liveness::Down) if crashing => "crashing",
+        (_, Liveness::Down) => "stopped",
+        _ if member.id.is_some_and(|id| state.health.report(id).is_some()) => "no quorum",
         _ => "not answering",
     }
 }
 
-fn member(facts: &Facts, view: &View, seat: &Seat) -> Option<Diagnostic> {
-    let (host, name) = (&seat.host.name, view.kind.name);
-    if seat.pulse == Pulse::Serving {
-        let lost = facts.hosts.get(host).is_some_and(|facts| facts.service(view.kind).data == Data::None);
+fn unready(facts: &Facts, state: &ClusterState, member: &MemberState) -> Option<Diagnostic> {
+    let (host, name) = (&member.host.name, state.kind.name);
+    if member.liveness == Liveness::Serving {
+        let lost = facts.hosts.get(host).is_some_and(|facts| facts.service(state.kind).data == Data::None);
         let message =
-            format!("{name} runs on {host}, but {} holds no data, so it cannot start again", seat.member.data_dir);
+            format!("{name} runs on {host}, but {} holds no data, so it cannot start again", member.spec.data_dir);
         return lost.then(|| Diagnostic::new(message).hint(format!("run `etcdform member replace {host}`")));
     }
-    let hint = match (seat.disk, seat.pulse) {
-        _ if seat.held => format!("run `etcdform member start {host}` when it is ready"),
-        (Disk::Unknown, _) if !view.quorum().holds() => {
+    let hint = match (member.disk, member.liveness) {
+        _ if member.held => format!("run `etcdform member start {host}` when it is ready"),
+        (Disk::Unknown, _) if !state.quorum().holds() => {
             "bring the host back, or name it in `etcdform recover --lost`".to_owned()
         }
         (Disk::Unknown, _) => format!("bring the host back, or run `etcdform member remove {host}`"),
-        (Disk::Current, Pulse::Silent) => format!("see `journalctl -u {name}` on {host}, and `etcdform doctor`"),
+        (Disk::Current, Liveness::Silent) => format!("see `journalctl -u {name}` on {host}, and `etcdform doctor`"),
         _ => "run `etcdform apply`".to_owned(),
     };
-    let sighting =
-        facts.clusters.get(name).and_then(|cluster| cluster.on(host)).filter(|_| seat.pulse == Pulse::Silent);
-    let answer = sighting.and_then(|sighting| sighting.answer.as_ref().err()).map(ToString::to_string);
+    let probe =
+        facts.clusters.get(name).and_then(|cluster| cluster.on(host)).filter(|_| member.liveness == Liveness::Silent);
+    let answer = probe.and_then(|probe| probe.answer.as_ref().err()).map(ToString::to_string);
     Some(
-        Diagnostic::new(format!("{name} on {host} is not ready: {}", condition(facts, view, seat)))
+        Diagnostic::new(format!("{name} on {host} is not ready: {}", condition(facts, state, member)))
             .details(answer)
             .hint(hint),
     )
 }
 
 /// The names of the alarms that are raised.
-pub fn alarms(view: &View) -> Vec<String> {
-    let errors = view.health.reports().flat_map(|report| &report.status.errors);
+pub fn alarms(state: &ClusterState) -> Vec<String> {
+    let errors = state.health.reports().flat_map(|report| &report.status.errors);
     let alarms: std::collections::BTreeSet<&str> =
         errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
     alarms.into_iter().map(str::to_owned).collect()
 }
 
 /// A superseded cluster that has a quorum again takes writes that the real one never sees.
-fn split_brain(facts: &Facts, view: &View) -> Option<Diagnostic> {
-    let sightings = facts.clusters.get(view.kind.name)?.sightings.iter().filter(|sighting| sighting.remote.is_none());
-    let revived = sightings.filter(|sighting| {
-        let superseded = view.seat(&sighting.from).is_some_and(|seat| seat.disk == Disk::Superseded);
-        superseded && sighting.report().is_some_and(|report| report.serving)
+fn split_brain(facts: &Facts, state: &ClusterState) -> Option<Diagnostic> {
+    let probes = facts.clusters.get(state.kind.name)?.probes.iter().filter(|probe| probe.remote.is_none());
+    let revived = probes.filter(|probe| {
+        let superseded = state.member(&probe.from).is_some_and(|member| member.disk == Disk::Superseded);
+        superseded && probe.report().is_some_and(|report| report.serving)
     });
-    let hosts: Vec<&String> = revived.map(|sighting| &sighting.from).collect();
+    let hosts: Vec<&String> = revived.map(|probe| &probe.from).collect();
     (!hosts.is_empty()).then(|| {
         Diagnostic::new(format!(
             "EMERGENCY: an old {} cluster is serving on {}, beside the current one",
-            view.kind.name,
+            state.kind.name,
             list(hosts)
         ))
         .detail("clients that list both are splitting their writes between the two")
@@ -147,29 +148,29 @@ fn split_brain(facts: &Facts, view: &View) -> Option<Diagnostic> {
     })
 }
 
-fn mixed_versions(view: &View) -> Option<Diagnostic> {
+fn mixed_versions(state: &ClusterState) -> Option<Diagnostic> {
     let versions: std::collections::BTreeSet<_> =
-        view.seats.iter().filter(|seat| seat.disk == Disk::Current).map(|seat| seat.version).collect();
+        state.members.iter().filter(|member| member.disk == Disk::Current).map(|member| member.version).collect();
     let (oldest, newest) = versions.first().zip(versions.last()).filter(|_| versions.len() > 1)?;
     let message = format!(
         "{} runs mixed versions, so an upgrade or downgrade is unfinished: {}",
-        view.kind.name,
+        state.kind.name,
         list(versions.iter().map(ToString::to_string))
     );
     let hint = format!("run `etcdform upgrade --to {newest}`, or `etcdform downgrade --to {oldest}`");
     Some(Diagnostic::new(message).hint(hint))
 }
 
-pub fn upgrade_due(view: &View) -> Option<Diagnostic> {
-    let wanted = view.spec.version.filter(|wanted| *wanted > view.version);
+pub fn upgrade_due(state: &ClusterState) -> Option<Diagnostic> {
+    let wanted = state.spec.version.filter(|wanted| *wanted > state.version);
     let due = wanted.map(|wanted| {
         let message = format!(
             "{} runs {}, and the inventory asks for {wanted}; apply never changes a running version",
-            view.kind.name, view.version
+            state.kind.name, state.version
         );
         Diagnostic::new(message).hint("run `etcdform upgrade`")
     });
-    due.or_else(|| mixed_versions(view))
+    due.or_else(|| mixed_versions(state))
 }
 
 /// Whether an API server's endpoint is one of a member's URLs. Loopback reaches a member on the same host.
@@ -179,20 +180,23 @@ pub fn leads_to(endpoint: &str, urls: &[String], same_host: bool) -> bool {
     urls.iter().filter_map(|url| env_file::address(url)).any(|own| own.1 == port && (local || own.0 == host))
 }
 
-fn stale_endpoints(facts: &Facts, view: &View) -> Vec<Diagnostic> {
-    let seats = view.seats.iter().filter(|seat| seat.votes).map(|seat| {
+fn stale_endpoints(facts: &Facts, state: &ClusterState) -> Vec<Diagnostic> {
+    let members = state.members.iter().filter(|member| member.votes).map(|member| {
         let urls =
-            seat.peer.iter().flat_map(|peer| peer.client_urls.clone()).chain([seat.addresses.client_url.clone()]);
-        (Some(&seat.host.name), urls.collect::<Vec<_>>())
+            member.peer.iter().flat_map(|peer| peer.client_urls.clone()).chain([member.addresses.client_url.clone()]);
+        (Some(&member.host.name), urls.collect::<Vec<_>>())
     });
-    let members: Vec<_> =
-        seats.chain(view.strays.iter().map(|stray| (stray.host.as_ref(), stray.peer.client_urls.clone()))).collect();
+    let members: Vec<_> = members
+        .chain(
+            state.unlisted_members.iter().map(|unlisted| (unlisted.host.as_ref(), unlisted.peer.client_urls.clone())),
+        )
+        .collect();
     let report = |(client, facts): (&String, &HostFacts)| {
-        let mut stale = facts.api_server_endpoints(view.kind)?;
+        let mut stale = facts.api_server_endpoints(state.kind)?;
         stale.retain(|endpoint| !members.iter().any(|(host, urls)| leads_to(endpoint, urls, *host == Some(client))));
         let message = format!(
             "the API server on {client} lists endpoints that are not members of {}: {}",
-            view.kind.name,
+            state.kind.name,
             list(&stale)
         );
         (!stale.is_empty()).then(|| {
@@ -211,15 +215,15 @@ pub fn clock_skew(host: &str, facts: &HostFacts) -> Option<Diagnostic> {
 }
 
 /// The zones whose loss would cost the cluster its quorum.
-pub fn zone_risks(view: &View) -> Vec<Diagnostic> {
+pub fn zone_risks(state: &ClusterState) -> Vec<Diagnostic> {
     let mut zones: BTreeMap<&String, usize> = BTreeMap::new();
-    for zone in view.seats.iter().filter_map(|seat| seat.host.labels.get("zone")) {
+    for zone in state.members.iter().filter_map(|member| member.host.labels.get("zone")) {
         *zones.entry(zone).or_default() += 1;
     }
-    let size = view.seats.len();
+    let size = state.members.len();
     let risky = zones.into_iter().filter(|(_, members)| size > 1 && (size - members) * 2 <= size);
     let risk = |(zone, members)| {
-        format!("losing zone {zone} would cost {} its quorum: {members} of {size} members are there", view.kind.name)
+        format!("losing zone {zone} would cost {} its quorum: {members} of {size} members are there", state.kind.name)
     };
     risky.map(|zone| Diagnostic::new(risk(zone)).hint("spread the members over three zones")).collect()
 }

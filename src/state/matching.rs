@@ -3,59 +3,62 @@
 use std::collections::BTreeSet;
 
 use super::address::outward;
-use super::{Addresses, Disk, Memory, Pulse, Seat, Stray, View};
+use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, UnlistedMember};
 use crate::etcd::Peer;
 use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
 use crate::host::paths::{Role, Storage};
 use crate::host::wal::Owner;
-use crate::plan::{Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Host, Kind, Member, Spec};
 use crate::version::Version;
 
-pub(super) struct Seated {
-    pub seats: Vec<Seat>,
-    pub strays: Vec<Stray>,
+pub(super) struct Matched {
+    pub members: Vec<MemberState>,
+    pub unlisted_members: Vec<UnlistedMember>,
     pub version: Version,
 }
 
-struct Seating<'a> {
+struct Matching<'a> {
     spec: &'a Spec,
     kind: &'static Kind,
     facts: &'a Facts,
     lineage: &'a Lineage,
-    memory: &'a Memory,
+    records: &'a Records,
     health: &'a Health,
-    roster: &'a [Peer],
+    member_list: &'a [Peer],
 }
 
-pub(super) fn seat(
+pub(super) fn member(
     spec: &Spec,
     cluster: &Cluster,
     facts: &Facts,
     lineage: &Lineage,
-    memory: &Memory,
+    records: &Records,
     health: &Health,
-    sibling: Option<&View>,
-) -> Seated {
-    let roster = health.last_known_roster().unwrap_or_default();
-    let seating = Seating { spec, kind: cluster.kind, facts, lineage, memory, health, roster };
-    let members = || cluster.members.iter().filter_map(|member| Some((spec.host(&member.host)?, member)));
-    let running =
-        members().filter(|(host, _)| seating.disk(host) == Disk::Current).filter_map(|(host, _)| seating.version(host));
+    sibling: Option<&ClusterState>,
+) -> Matched {
+    let member_list = health.last_known_member_list().unwrap_or_default();
+    let matching = Matching { spec, kind: cluster.kind, facts, lineage, records, health, member_list };
+    let listed = || cluster.members.iter().filter_map(|member| Some((spec.host(&member.host)?, member)));
+    let running = listed()
+        .filter(|(host, _)| matching.disk(host) == Disk::Current)
+        .filter_map(|(host, _)| matching.version(host));
     // In the middle of an upgrade only the lower version is sure to be accepted.
     let running = running.chain(health.reports().filter_map(|report| report.status.version)).min();
     let version = running.or(cluster.version).or(sibling.map(|sibling| sibling.version)).unwrap_or(Version::DEFAULT);
 
-    let mut seats: Vec<Seat> = members().map(|(host, member)| seating.observe(host, member, version)).collect();
-    seating.match_peers(&mut seats);
-    seating.name(&mut seats, sibling);
-    let problems: Vec<_> = seats.iter().map(|seat| seating.problem(seat, &seats)).collect();
-    seats.iter_mut().zip(problems).for_each(|(seat, problem)| seat.problem = problem);
-    let strays = roster.iter().filter(|peer| seats.iter().all(|seat| seat.peer.as_ref() != Some(peer)));
-    Seated { strays: strays.map(|peer| seating.stray(peer)).collect(), seats, version }
+    let mut members: Vec<MemberState> =
+        listed().map(|(host, member)| matching.observe(host, member, version)).collect();
+    matching.match_peers(&mut members);
+    matching.name(&mut members, sibling);
+    let problems: Vec<_> = members.iter().map(|member| matching.problem(member, &members)).collect();
+    members.iter_mut().zip(problems).for_each(|(member, problem)| member.problem = problem);
+    let unlisted_members =
+        member_list.iter().filter(|peer| members.iter().all(|member| member.peer.as_ref() != Some(peer)));
+    Matched { unlisted_members: unlisted_members.map(|peer| matching.unlisted(peer)).collect(), members, version }
 }
 
-impl Seating<'_> {
+impl Matching<'_> {
     /// Whose data the host has. A process whose folder was deleted under it still is that member.
     fn owner(&self, host: &Host) -> Option<Owner> {
         let stored = self.facts.hosts.get(&host.name)?.service(self.kind).data.owner();
@@ -67,11 +70,12 @@ impl Seating<'_> {
 
     fn disk(&self, host: &Host) -> Disk {
         let Some(facts) = self.facts.hosts.get(&host.name) else { return Disk::Unknown };
-        let removed =
-            |owner: Owner| self.health.roster().is_some_and(|roster| roster.iter().all(|peer| peer.id != owner.member));
+        let removed = |owner: Owner| {
+            self.health.member_list().is_some_and(|member_list| member_list.iter().all(|peer| peer.id != owner.member))
+        };
         match self.owner(host) {
             Some(owner) if self.lineage.includes(owner.cluster, owner.member) && !removed(owner) => Disk::Current,
-            Some(owner) if owner.cluster == self.lineage.id || self.memory.superseded.contains(&owner.cluster) => {
+            Some(owner) if owner.cluster == self.lineage.id || self.records.superseded.contains(&owner.cluster) => {
                 Disk::Superseded
             }
             None if facts.service(self.kind).data == Data::None => Disk::Blank,
@@ -85,7 +89,7 @@ impl Seating<'_> {
         reported.or_else(|| facts.unit_release(self.kind)).or(facts.loose_version)
     }
 
-    fn observe(&self, host: &Host, member: &Member, version: Version) -> Seat {
+    fn observe(&self, host: &Host, member: &Member, version: Version) -> MemberState {
         let (kind, facts, disk) = (self.kind, self.facts.hosts.get(&host.name), self.disk(host));
         let service = facts.map(|facts| facts.service(kind)).unwrap_or_default();
         let current = facts.filter(|_| disk == Disk::Current);
@@ -95,10 +99,10 @@ impl Seating<'_> {
         });
         let recorded = facts.and_then(|facts| facts.record.as_ref()?.clusters.get(kind.name));
         let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
-        Seat {
+        MemberState {
             kind,
             host: host.clone(),
-            member: member.clone(),
+            spec: member.clone(),
             name: settings.get("ETCD_NAME").cloned().unwrap_or_default(),
             addresses: Addresses::resolve(kind, host, member, facts, ports.next().map(|(_, port)| port)),
             user: user.unwrap_or_else(|| self.usual_user(host, facts)),
@@ -112,7 +116,7 @@ impl Seating<'_> {
             peer: None,
             votes: true,
             disk,
-            pulse: if facts.is_some() && service.process.is_none() { Pulse::Down } else { Pulse::Silent },
+            liveness: if facts.is_some() && service.process.is_none() { Liveness::Down } else { Liveness::Silent },
             // Observation beats the record: a member that someone has started is no longer held.
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
             foreign_unit: current
@@ -145,78 +149,80 @@ impl Seating<'_> {
         if blocker.is_some() { "root".to_owned() } else { layout.owner.clone() }
     }
 
-    fn match_peers(&self, seats: &mut [Seat]) {
-        let mut taken: BTreeSet<_> = seats.iter().filter_map(|seat| seat.id).collect();
-        for seat in seats.iter_mut() {
-            let recorded = self.memory.members.get(&seat.host.name);
-            let free = |url: &str| self.roster.iter().find(|peer| peer.has_url(url) && !taken.contains(&peer.id));
+    fn match_peers(&self, members: &mut [MemberState]) {
+        let mut taken: BTreeSet<_> = members.iter().filter_map(|member| member.id).collect();
+        for member in members.iter_mut() {
+            let recorded = self.records.members.get(&member.host.name);
+            let free = |url: &str| self.member_list.iter().find(|peer| peer.has_url(url) && !taken.contains(&peer.id));
             // A member that still serves at the host's old address is another machine, not this one rebuilt.
             let as_recorded = || {
-                free(&recorded?.peer_url).filter(|peer| seat.disk == Disk::Unknown || !self.health.is_serving(peer.id))
+                free(&recorded?.peer_url)
+                    .filter(|peer| member.disk == Disk::Unknown || !self.health.is_serving(peer.id))
             };
-            let peer = match seat.id {
-                Some(id) => self.roster.iter().find(|peer| peer.id == id),
-                None => free(&seat.addresses.peer_url).or_else(as_recorded),
+            let peer = match member.id {
+                Some(id) => self.member_list.iter().find(|peer| peer.id == id),
+                None => free(&member.addresses.peer_url).or_else(as_recorded),
             };
             taken.extend(peer.map(|peer| peer.id));
-            seat.peer = peer.cloned();
-            seat.votes = if self.roster.is_empty() { true } else { peer.is_some_and(|peer| !peer.is_learner) };
-            if seat.disk == Disk::Unknown {
-                seat.id = peer.map(|peer| peer.id);
-                if let Some(peer) = peer.filter(|_| !seat.is_placed()) {
-                    peer.peer_urls.first().inspect(|url| seat.addresses.peer_url.clone_from(url));
-                    peer.client_urls.first().inspect(|url| seat.addresses.client_url.clone_from(url));
+            member.peer = peer.cloned();
+            member.votes = if self.member_list.is_empty() { true } else { peer.is_some_and(|peer| !peer.is_learner) };
+            if member.disk == Disk::Unknown {
+                member.id = peer.map(|peer| peer.id);
+                if let Some(peer) = peer.filter(|_| !member.is_placed()) {
+                    peer.peer_urls.first().inspect(|url| member.addresses.peer_url.clone_from(url));
+                    peer.client_urls.first().inspect(|url| member.addresses.client_url.clone_from(url));
                 }
             }
-            if seat.id.is_some_and(|id| self.health.is_serving(id)) {
-                seat.pulse = Pulse::Serving;
+            if member.id.is_some_and(|id| self.health.is_serving(id)) {
+                member.liveness = Liveness::Serving;
             }
         }
     }
 
     /// Live members keep their names. A new one takes its position's, or the next that is free.
-    fn name(&self, seats: &mut [Seat], sibling: Option<&View>) {
-        for seat in seats.iter_mut().filter(|seat| seat.name.is_empty()) {
-            let listed = seat.peer.as_ref().map(|peer| peer.name.clone()).filter(|name| !name.is_empty());
-            let given = seat.member.name.clone();
-            seat.name = if seat.id.is_some() { listed.or(given) } else { given.or(listed) }.unwrap_or_default();
+    fn name(&self, members: &mut [MemberState], sibling: Option<&ClusterState>) {
+        for member in members.iter_mut().filter(|member| member.name.is_empty()) {
+            let listed = member.peer.as_ref().map(|peer| peer.name.clone()).filter(|name| !name.is_empty());
+            let given = member.spec.name.clone();
+            member.name = if member.id.is_some() { listed.or(given) } else { given.or(listed) }.unwrap_or_default();
         }
-        let mut used: BTreeSet<String> = self.roster.iter().map(|peer| peer.name.clone()).collect();
-        used.extend(seats.iter().map(|seat| seat.name.clone()));
-        for (index, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.name.is_empty()) {
-            let beside = sibling.and_then(|sibling| sibling.seat(&seat.host.name)).map(|seat| seat.name.clone());
+        let mut used: BTreeSet<String> = self.member_list.iter().map(|peer| peer.name.clone()).collect();
+        used.extend(members.iter().map(|member| member.name.clone()));
+        for (index, member) in members.iter_mut().enumerate().filter(|(_, member)| member.name.is_empty()) {
+            let beside =
+                sibling.and_then(|sibling| sibling.member(&member.host.name)).map(|member| member.name.clone());
             let stems = beside.into_iter().chain((index + 1..).map(|number| format!("etcd{number}")));
             let mut names = stems.map(|stem| stem + self.kind.member_suffix);
-            seat.name = names.find(|name| used.insert(name.clone())).unwrap_or_default();
+            member.name = names.find(|name| used.insert(name.clone())).unwrap_or_default();
         }
     }
 
-    fn stray(&self, peer: &Peer) -> Stray {
+    fn unlisted(&self, peer: &Peer) -> UnlistedMember {
         let outsiders = self.spec.hosts.iter().filter(|host| !host.is_member);
         let holder = outsiders
             .filter(|host| self.owner(host).is_some_and(|owner| owner.member == peer.id))
             .map(|host| &host.name)
             .next();
         let recorded =
-            self.memory.members.iter().find(|(_, member)| peer.has_url(&member.peer_url)).map(|(host, _)| host);
+            self.records.members.iter().find(|(_, member)| peer.has_url(&member.peer_url)).map(|(host, _)| host);
         // A host that now holds some other member is not where this one runs, whatever the records say.
         let has_moved_on = |host: &Host| {
             host.is_member
-                || self.owner(host).is_some_and(|owner| self.roster.iter().any(|peer| peer.id == owner.member))
+                || self.owner(host).is_some_and(|owner| self.member_list.iter().any(|peer| peer.id == owner.member))
         };
         let recorded = recorded.filter(|host| !self.spec.host(host).is_some_and(has_moved_on));
-        Stray {
+        UnlistedMember {
             peer: peer.clone(),
             host: holder.or(recorded).cloned(),
             answers: self.health.report(peer.id).is_some(),
             serving: self.health.is_serving(peer.id),
             has_namesake: self.spec.host(&peer.name).is_some()
-                || self.roster.iter().any(|other| other.id != peer.id && other.name == peer.name),
+                || self.member_list.iter().any(|other| other.id != peer.id && other.name == peer.name),
         }
     }
 
-    fn problem(&self, seat: &Seat, all: &[Seat]) -> Option<Refusal> {
-        let (host, cluster, prefix) = (&seat.host.name, self.kind.name, self.kind.variable_prefix);
+    fn problem(&self, member: &MemberState, all: &[MemberState]) -> Option<Refusal> {
+        let (host, cluster, prefix) = (&member.host.name, self.kind.name, self.kind.variable_prefix);
         let facts = self.facts.hosts.get(host)?;
         let refuse = |message: String, hint: String| Some(Reason::Mismatch.refuse(message).hint(hint));
         let replace =
@@ -227,11 +233,11 @@ impl Seating<'_> {
         let folder = |name: &str| settings.get(name).map(|folder| folder.trim_end_matches('/').to_owned());
         let used = folder("ETCD_DATA_DIR").map(|data_dir| Storage { data_dir, separate_wal: folder("ETCD_WAL_DIR") });
         // Data that was moved by hand, with the member stopped, is found in its new place.
-        let in_use = seat.pulse != Pulse::Down
-            || seat.disk == Disk::Blank
-                && (seat.peer.is_some() || self.roster.is_empty() && self.memory.foundings.is_empty());
-        if let Some(used) = used.filter(|used| *used != seat.storage() && in_use) {
-            let wanted = seat.storage();
+        let in_use = member.liveness != Liveness::Down
+            || member.disk == Disk::Blank
+                && (member.peer.is_some() || self.member_list.is_empty() && self.records.bootstraps.is_empty());
+        if let Some(used) = used.filter(|used| *used != member.storage() && in_use) {
+            let wanted = member.storage();
             let (what, variable, was, is) = match used.data_dir == wanted.data_dir {
                 false => ("data", format!("{prefix}data_dir"), used.data_dir, wanted.data_dir),
                 true => ("log", format!("ETCD_WAL_DIR in {prefix}extra_vars"), used.wal_dir(), wanted.wal_dir()),
@@ -243,42 +249,44 @@ impl Seating<'_> {
                 ),
             );
         }
-        if seat.disk == Disk::Foreign {
+        if member.disk == Disk::Foreign {
             let whose = self
-                .owner(&seat.host)
+                .owner(&member.host)
                 .map_or("cannot be read".into(), |owner| format!("belongs to cluster {}", owner.cluster));
             return refuse(
-                format!("the data in {} on {host} {whose}, and {cluster} is {}", seat.member.data_dir, self.lineage.id),
+                format!("the data in {} on {host} {whose}, and {cluster} is {}", member.spec.data_dir, self.lineage.id),
                 replace,
             );
         }
-        if let Some(twin) = others().find(|other| other.id.is_some() && other.id == seat.id) {
+        if let Some(twin) = others().find(|other| other.id.is_some() && other.id == member.id) {
             return refuse(
                 format!("{host} and {} hold the data of one and the same member of {cluster}", twin.host.name),
                 replace,
             );
         }
         if let Some(twin) =
-            others().find(|other| other.addresses.peer_url == seat.addresses.peer_url && other.disk != Disk::Unknown)
+            others().find(|other| other.addresses.peer_url == member.addresses.peer_url && other.disk != Disk::Unknown)
         {
             let message =
-                format!("{host} and {} would both have the peer URL {}", twin.host.name, seat.addresses.peer_url);
+                format!("{host} and {} would both have the peer URL {}", twin.host.name, member.addresses.peer_url);
             return refuse(message, "give each host its own `ip`".into());
         }
-        if let Some(twin) = others().find(|other| seat.id.is_none() && other.id.is_some() && other.name == seat.name) {
-            let message = format!("{host} cannot be named {}, as the member on {} is", seat.name, twin.host.name);
+        if let Some(twin) =
+            others().find(|other| member.id.is_none() && other.id.is_some() && other.name == member.name)
+        {
+            let message = format!("{host} cannot be named {}, as the member on {} is", member.name, twin.host.name);
             return Some(Reason::Usage.refuse(message).hint("give it another etcd_member_name, or none"));
         }
-        if seat.id.is_none() && seat.peer.as_ref().is_some_and(|peer| self.health.is_serving(peer.id)) {
+        if member.id.is_none() && member.peer.as_ref().is_some_and(|peer| self.health.is_serving(peer.id)) {
             let message = format!(
                 "{host} has no data for {cluster}, yet a healthy member has its peer URL {}",
-                seat.addresses.peer_url
+                member.addresses.peer_url
             );
             return refuse(message, "check the host's `ip` and `access_ip`".into());
         }
-        let live = seat.old_peer_url().filter(|_| seat.foreign_unit)?;
+        let live = member.old_peer_url().filter(|_| member.foreign_unit)?;
         refuse(
-            format!("adopting {host} would move its member of {cluster} from {live} to {}", seat.addresses.peer_url),
+            format!("adopting {host} would move its member of {cluster} from {live} to {}", member.addresses.peer_url),
             "make the inventory match the live address; it can be changed once the cluster is adopted".into(),
         )
     }

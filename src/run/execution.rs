@@ -9,19 +9,19 @@ use super::{Error, Exit, Session, disaster, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Lock};
 use crate::facts::{Facts, Offered};
-use crate::plan::survey::Survey;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
-use crate::playbook::{self, Action, Bound, Filter, Playbook, Step, Templates};
+use crate::playbook::{self, Action, Bound, Filter, Module, Playbook, Templates};
 use crate::release::{Archive, Store};
 use crate::snapshot::Located;
 use crate::spec::KINDS;
+use crate::state::SiteState;
 use crate::version::{Arch, Version};
 use crate::{digest, units};
 
 /// A bound on observing and planning again, far above what any operation needs.
 const MOST_STAGES: usize = 20;
 
-pub struct Job {
+pub struct Execution {
     playbook: Playbook,
     templates: Templates,
     filter: Filter,
@@ -48,7 +48,7 @@ pub struct Outcome {
     pub error: Option<Error>,
 }
 
-impl Job {
+impl Execution {
     pub fn new(
         playbook: Playbook,
         templates: Templates,
@@ -102,9 +102,9 @@ impl Job {
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
         facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
-        if self.playbook.tasks.iter().any(|task| matches!(task.step, Step::Action(Action::Recover))) {
-            let survey = Survey::new(&session.spec, &facts, &self.seed.nonce, false);
-            disaster::read_remains(session, &survey, &mut facts).await;
+        if self.playbook.tasks.iter().any(|task| matches!(task.module, Module::Action(Action::Recover))) {
+            let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
+            disaster::read_remains(session, &site, &mut facts).await;
         }
         Ok((facts, tasks))
     }
@@ -112,7 +112,7 @@ impl Job {
     /// Observes again if the first look shows that more hosts, or more files, matter.
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let facts = session.observe().await?;
-        let former = Survey::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
+        let former = SiteState::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.request.prune).collect();
         leaving.extend(&self.request.subject);
         let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();

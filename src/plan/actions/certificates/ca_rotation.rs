@@ -9,12 +9,12 @@ use crate::host::paths::Role;
 use crate::host::record::{Operation, Rotation, RotationStage};
 use crate::pki::{self, Authority, Certificate};
 use crate::plan::draft::Draft;
-use crate::plan::{Reason, Refusal};
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
 use crate::units::rfc3339;
 
-pub struct Course {
+pub struct CaRotation {
     /// The CAs that are trusted until the last stage.
     old: Vec<Certificate>,
     /// `old`, and those whose dropping has begun.
@@ -27,7 +27,7 @@ pub struct Course {
     retired: Vec<String>,
 }
 
-impl Course {
+impl CaRotation {
     pub fn begin(draft: &mut Draft<'_>) -> Result<Self, Refusal> {
         let (spec, facts, now) = (draft.given.spec, draft.given.facts, draft.given.facts.now);
         let old = trust::agreed(draft)?.unwrap_or_default();
@@ -75,7 +75,7 @@ impl Course {
             })?;
         // Only members count: a CA that turns up on a client host must not spread to them.
         let mut old = held_by(draft, spec.members());
-        old.retain(|ca| !draft.survey.retired_cas.contains(&ca.fingerprint()));
+        old.retain(|ca| !draft.site.retired_cas.contains(&ca.fingerprint()));
         Ok(Self::new(draft, rotation.clone(), old, next, new))
     }
 
@@ -91,7 +91,7 @@ impl Course {
         let mut outgoing = old.clone();
         if rotation.stage == RotationStage::Dropping {
             let held = held_by(draft, &spec.hosts).into_iter();
-            outgoing.extend(held.filter(|ca| draft.survey.retired_cas.contains(&ca.fingerprint())));
+            outgoing.extend(held.filter(|ca| draft.site.retired_cas.contains(&ca.fingerprint())));
         }
         let mut bridge = Certificate::parse_all(&rotation.chain);
         bridge.retain(|link| !next.chain.contains(link));
@@ -99,7 +99,7 @@ impl Course {
         Self {
             previous: facts.authority(spec, &old).map(|signer| Arc::new(trust::with_chain_in_use(draft, signer))),
             key_is_local: facts.local_ca.as_ref().is_some_and(|local| local.authority.certificate == next.certificate),
-            retired: old.iter().map(Certificate::fingerprint).chain(draft.survey.retired_cas.iter().cloned()).collect(),
+            retired: old.iter().map(Certificate::fingerprint).chain(draft.site.retired_cas.iter().cloned()).collect(),
             next: Arc::new(next),
             old,
             outgoing,
@@ -240,7 +240,7 @@ fn successor(draft: &Draft<'_>, old: &[Certificate]) -> Result<(Authority, Vec<C
     if local.authority.certificate.has_expired(facts.now) {
         return unfit(&local.authority.certificate, "has expired");
     }
-    match local.certificates.iter().find(|ca| draft.survey.retired_cas.contains(&ca.fingerprint())) {
+    match local.certificates.iter().find(|ca| draft.site.retired_cas.contains(&ca.fingerprint())) {
         Some(ca) => unfit(ca, "was dropped by an earlier rotation"),
         None => Ok((local.authority.clone(), local.certificates.clone())),
     }
@@ -260,9 +260,9 @@ fn dead_end(draft: &Draft<'_>, old: &[Certificate], signer: Option<&Authority>) 
         let held = facts.and_then(|facts| facts.credential(&host.layout.leaf(Role::Member, &host.name)));
         held.is_none_or(|held| held.leaf.has_expired(now))
     };
-    let mut seats = draft.survey.clusters.iter().flat_map(|view| &view.seats);
-    seats
-        .any(|seat| seat.is_established() && is_stuck(&seat.host))
+    let mut members = draft.site.clusters.iter().flat_map(|state| &state.members);
+    members
+        .any(|member| member.is_established() && is_stuck(&member.host))
         .then_some("a member has no valid certificate and the old CA's key is not at hand")
 }
 

@@ -4,12 +4,12 @@ use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
-use crate::host::backup_job::{DEADLINE_SECONDS, Job};
+use crate::host::backup_job::{BackupJob, DEADLINE_SECONDS};
 use crate::spec::Cluster;
 use crate::units::{Timestamp, list, rfc3339};
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Standing {
+pub struct BackupStatus {
     pub schedule: String,
     pub last_good: Option<LastGood>,
     /// A tick has passed since the last good one, and so has the time that a run may take.
@@ -34,10 +34,10 @@ pub struct LastError {
     pub message: String,
 }
 
-impl Standing {
+impl BackupStatus {
     /// `None` without a policy.
     pub fn of(cluster: &Cluster, facts: &Facts) -> Option<Self> {
-        let (policy, job) = (cluster.backup_policy.as_ref().filter(|_| cluster.managed)?, Job::of(cluster.kind));
+        let (policy, job) = (cluster.backup_policy.as_ref().filter(|_| cluster.managed)?, BackupJob::of(cluster.kind));
         let (mut goods, mut errors, mut unscheduled) = (Vec::new(), Vec::new(), Vec::new());
         for host in cluster.members.iter().map(|member| &member.host) {
             let Some(observed) = facts.hosts.get(host) else { continue };
@@ -73,7 +73,7 @@ impl Standing {
     }
 
     pub fn findings(&self, cluster: &Cluster) -> Vec<Diagnostic> {
-        let (name, service) = (cluster.name(), Job::of(cluster.kind).service());
+        let (name, service) = (cluster.name(), BackupJob::of(cluster.kind).service());
         let mut findings = Vec::new();
         if !self.unscheduled.is_empty() {
             let message = format!("no backup timer for {name} is running on {}", list(&self.unscheduled));
@@ -138,7 +138,7 @@ mod tests {
             host.files.insert((*path).to_owned(), entry);
         }
         let facts = Facts { now, hosts: [("a".to_owned(), host)].into(), ..Facts::default() };
-        Standing::of(&cluster, &facts).unwrap().findings(&cluster).iter().map(ToString::to_string).collect()
+        BackupStatus::of(&cluster, &facts).unwrap().findings(&cluster).iter().map(ToString::to_string).collect()
     }
 
     const GOOD: (&str, &str) = ("/var/lib/etcdform/backup-etcd/good", "86400 5 a.db\n");

@@ -46,7 +46,7 @@ const PROMOTED: [(&str, Version); 17] = [
 const REMOVED: [&str; 3] = ["ETCD_ENABLE_V2", "ETCD_EXPERIMENTAL_ENABLE_V2V3", "ETCD_PROXY"];
 
 /// The inventory's version-dependent settings and its extra ones, as `version` reads them.
-pub fn spell(version: Version, name: &str, settings: &Settings, carried: &Environment) -> Environment {
+pub fn for_version(version: Version, name: &str, settings: &Settings, carried: &Environment) -> Environment {
     let modern = version >= Version::v3(6, 0);
     let mut spelled = Environment::new();
     let mut gates: BTreeMap<String, String> = BTreeMap::new();
@@ -102,7 +102,7 @@ mod tests {
 
     fn lines(version: Version, extra: &[(&str, &str)]) -> Vec<String> {
         let extra = extra.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
-        let spelled = spell(version, "etcd1", &Settings { extra, ..Settings::default() }, &Environment::new());
+        let spelled = for_version(version, "etcd1", &Settings { extra, ..Settings::default() }, &Environment::new());
         spelled.iter().map(|(name, value)| format!("{name}={value}")).collect()
     }
 

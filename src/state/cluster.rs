@@ -1,0 +1,134 @@
+//! One cluster: which it is, who its members are, and whether it serves.
+
+use super::quorum::{Quorum, Voter};
+use super::{Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::{self, Id};
+use crate::facts::{ClusterFacts, Facts, Health, Lineage, Report};
+use crate::refusal::{Reason, Refusal};
+use crate::spec::{Cluster, Kind, Spec};
+use crate::version::Version;
+
+#[derive(Clone, Debug)]
+pub struct ClusterState {
+    pub kind: &'static Kind,
+    pub spec: Cluster,
+    pub lifecycle: Lifecycle,
+    pub lineage: Lineage,
+    pub records: Records,
+    pub health: Health,
+    /// A quorum vouched for the member list, so each member's `peer` and the unlisted members are certain.
+    pub has_member_list: bool,
+    /// One for each member in the inventory, in its order.
+    pub members: Vec<MemberState>,
+    pub unlisted_members: Vec<UnlistedMember>,
+    /// What a new member runs.
+    pub version: Version,
+    denial: Option<String>,
+}
+
+/// What settles the parts of a cluster that nothing has settled yet.
+#[derive(Clone, Copy)]
+pub(super) struct Choice<'a> {
+    pub nonce: &'a str,
+    pub new_cluster: bool,
+    /// The cluster that already shares these hosts, whose version and member names a new one follows.
+    pub sibling: Option<&'a ClusterState>,
+}
+
+impl ClusterState {
+    pub(super) fn new(spec: &Spec, cluster: &Cluster, facts: &Facts, choice: Choice<'_>) -> Self {
+        let kind = cluster.kind;
+        let nothing = ClusterFacts::default();
+        let observed = facts.clusters.get(kind.name).unwrap_or(&nothing);
+        let mut records = Records::gather(spec, facts, kind);
+        let identified = identity::find(spec, cluster, facts, &mut records, choice.new_cluster);
+        // No cluster has ID 0, so until one is known nothing belongs to it.
+        let mut lineage = Lineage { id: identified.id().unwrap_or(Id(0)), evicted: records.evicted.clone() };
+        let health = observed.health(&lineage);
+        let matched = matching::member(spec, cluster, facts, &lineage, &records, &health, choice.sibling);
+        let lifecycle =
+            identified.into_lifecycle(&records, &health, &matched.members, &format!("{}-{}", kind.name, choice.nonce));
+        if let Lifecycle::Bootstrapping(bootstrap) = &lifecycle {
+            lineage.id = bootstrap.cluster_id();
+        }
+        let denial = observed.probes.iter().find_map(|probe| match &probe.answer {
+            Err(etcd::Error::Denied(message)) | Ok(Report { denial: Some(message), .. }) => {
+                Some(format!("on {}: {message}", probe.from))
+            }
+            _ => None,
+        });
+        let matching::Matched { members, unlisted_members, version } = matched;
+        Self {
+            kind,
+            spec: cluster.clone(),
+            lifecycle,
+            lineage,
+            records,
+            has_member_list: health.member_list().is_some(),
+            health,
+            members,
+            unlisted_members,
+            version,
+            denial,
+        }
+    }
+
+    /// Refuses unless the cluster and every member make sense. Nothing on the host `expendable` counts.
+    pub fn check(&self, expendable: Option<&str>) -> Result<(), Refusal> {
+        if let Lifecycle::Blocked(refusal) = &self.lifecycle {
+            return Err(refusal.clone());
+        }
+        if let Some(denial) = &self.denial {
+            return Err(Reason::Denied
+                .refuse(format!("{} has authentication on, and does not let etcdform administer it", self.kind.name))
+                .detail(denial)
+                .hint("set etcd_auth_user to an etcd user with the root role, and etcd_auth_password if it logs in by password"));
+        }
+        let members = self.members.iter().filter(|member| Some(member.host.name.as_str()) != expendable);
+        members.filter_map(|member| member.problem.clone()).next().map_or(Ok(()), Err)
+    }
+
+    pub fn member(&self, host: &str) -> Option<&MemberState> {
+        self.members.iter().find(|member| member.host.name == host)
+    }
+
+    pub fn quorum(&self) -> Quorum {
+        let members = self.members.iter().filter(|member| member.votes);
+        let members = members
+            .map(|member| Voter { label: member.host.name.clone(), healthy: member.liveness == Liveness::Serving });
+        let unlisted_members = self.unlisted_members.iter().filter(|unlisted| !unlisted.peer.is_learner);
+        let unlisted_members =
+            unlisted_members.map(|unlisted| Voter { label: unlisted.label(), healthy: unlisted.serving });
+        Quorum { cluster: self.kind.name, voters: members.chain(unlisted_members).collect() }
+    }
+
+    /// For a problem that comes of members being down: one that is only held needs starting, not repair.
+    pub fn minding_holds(&self, problem: Diagnostic) -> Diagnostic {
+        match self.members.iter().find(|member| member.held && member.votes) {
+            Some(MemberState { host, .. }) => {
+                problem.hint(format!("{0} is held down; run `etcdform member start {0}` first", host.name))
+            }
+            None => problem,
+        }
+    }
+
+    /// The leader's host, or its name if it is unlisted.
+    pub fn leader(&self) -> Option<String> {
+        let leader = self.health.leader()?;
+        let matched =
+            self.members.iter().find(|member| member.id == Some(leader)).map(|member| member.host.name.clone());
+        matched.or_else(|| {
+            self.unlisted_members.iter().find(|unlisted| unlisted.peer.id == leader).map(UnlistedMember::label)
+        })
+    }
+
+    /// The client URLs of the inventory's members, in its order.
+    pub fn endpoints(&self) -> Vec<String> {
+        self.members.iter().map(|member| member.addresses.client_url.clone()).collect()
+    }
+
+    pub fn db_size(&self) -> u64 {
+        self.health.reports().map(|report| report.status.db_size).max().unwrap_or(0)
+    }
+}
