@@ -16,6 +16,7 @@ use crate::host::paths;
 use crate::plan::Request;
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::{self, Catalog, Located, Occasion, Source, Verified};
+use crate::spec::Spec;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Subcommand)]
@@ -75,7 +76,7 @@ async fn list(common: &Common) -> Result<Exit, Error> {
     let cluster_of = |copy: &Located| copy.label.as_ref().map(|label| label.cluster.clone());
     backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
     let total = backups.iter().fold(0, |total: u64, copy| total.saturating_add(copy.size));
-    let listed = gather(&backups, &facts);
+    let listed = gather(&backups, &session.spec, &facts);
     unread.iter().for_each(output::warning);
     if common.json {
         return Ok(output::json(&json!({"backups": listed, "total_size": total, "unread": unread})));
@@ -102,8 +103,9 @@ async fn observe(session: &mut Session) -> Facts {
     })
 }
 
-fn gather(copies: &[Located], facts: &Facts) -> Vec<Listed> {
-    let own: Vec<&String> = facts.hosts.values().filter_map(|host| Some(&host.record.as_ref()?.installation)).collect();
+fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
+    let own: Vec<&String> =
+        spec.members().filter_map(|host| Some(&facts.hosts.get(&host.name)?.record.as_ref()?.installation)).collect();
     let mut listed: IndexMap<&str, Listed> = IndexMap::new();
     for (copy, label) in copies.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
         let backup = listed.entry(copy.file_name()).or_insert_with(|| Listed {

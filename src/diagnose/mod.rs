@@ -17,6 +17,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     findings.extend(facts.unknown.iter().map(|(host, problem)| unreachable(host, problem)));
     findings.extend(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     findings.extend(site.operation.iter().map(unfinished));
+    findings.extend(site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
     findings.extend(certificates(spec, facts));
     let findings: indexmap::IndexSet<Diagnostic> = findings.into_iter().collect();
     findings.into_iter().collect()

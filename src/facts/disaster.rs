@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
 
-use super::{Fleet, HOST_DEADLINE};
+use super::{Facts, Fleet, HOST_DEADLINE};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::bolt::{self, Header};
 use crate::etcd::{Id, Peer};
@@ -14,6 +14,7 @@ use crate::host::member_list;
 use crate::host::paths::Storage;
 use crate::host::quote::shell;
 use crate::host::wal::{self, Mark};
+use crate::spec::Spec;
 use crate::units::Timestamp;
 
 #[derive(Clone, Debug, Default)]
@@ -57,11 +58,9 @@ pub struct Remains {
 
 impl Remains {
     pub async fn read(fleet: &Fleet, host: &str, storage: &Storage) -> Result<Self, String> {
-        const LOG_DEADLINE: Duration = Duration::from_secs(600);
-        let files = Files { fleet, host, database: shell(&format!("{}/snap/db", storage.member_dir())) };
+        let files = Files::new(fleet, host, storage);
         let member_list = files.member_list().await?;
-        let log = tokio::time::timeout(LOG_DEADLINE, files.log(storage)).await;
-        let (committed, logged) = log.map_err(|_| "its log took too long to read")??;
+        let (committed, logged) = files.log(storage).await?;
         let sizes = format!("du -sbc {} {} | tail -n 1", shell(&storage.member_dir()), shell(&storage.wal_dir()));
         let size = String::from_utf8_lossy(&files.run(&sizes).await?).split('\t').next().and_then(|n| n.parse().ok());
         let last = format!(
@@ -70,6 +69,24 @@ impl Remains {
         );
         let earlier_members = member_list::in_raft_snapshot(&files.run(&last).await?);
         Ok(Self { committed, logged, member_list, earlier_members, size: size.unwrap_or(0) })
+    }
+}
+
+/// A bootstrap that no record calls finished may still have served. Only a member's log can tell.
+pub(super) async fn read_unfinished_bootstraps(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
+    for cluster in &spec.clusters {
+        let kind = cluster.kind;
+        let records =
+            spec.members().filter_map(|host| facts.hosts.get(&host.name)?.record.as_ref()?.clusters.get(kind.name));
+        let is_begun = records.into_iter().any(|record| record.bootstrap.is_some());
+        for member in cluster.members.iter().filter(|_| is_begun) {
+            let service = facts.hosts.get_mut(&member.host).and_then(|host| host.services.get_mut(kind.name));
+            if let Some(service) = service.filter(|service| service.data.owner().is_some()) {
+                let storage = Storage::of(member);
+                let reach = Files::new(fleet, &member.host, &storage).log(&storage).await;
+                service.last_log_entry = reach.ok().map(|(_, logged)| logged);
+            }
+        }
     }
 }
 
@@ -82,7 +99,11 @@ struct Files<'a> {
 
 const DAMAGED: &str = "its database is damaged";
 
-impl Files<'_> {
+impl<'a> Files<'a> {
+    fn new(fleet: &'a Fleet, host: &'a str, storage: &Storage) -> Self {
+        Self { fleet, host, database: shell(&format!("{}/snap/db", storage.member_dir())) }
+    }
+
     async fn run(&self, script: &str) -> Result<Vec<u8>, String> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
     }
@@ -109,10 +130,9 @@ impl Files<'_> {
         );
         let link = self.fleet.link(self.host).map_err(|error| error.diagnostic.message)?;
         let mut process = link.spawn(&script).await.map_err(|error| error.diagnostic.message)?;
-        if let Some(reach) = reach(BufReader::new(&mut process.stdout)).await {
-            return Ok(reach);
-        }
-        Err("its log cannot be read".into())
+        const LOG_DEADLINE: Duration = Duration::from_secs(600);
+        let reached = tokio::time::timeout(LOG_DEADLINE, reach(BufReader::new(&mut process.stdout))).await;
+        Ok(reached.map_err(|_| "its log took too long to read")?.ok_or("its log cannot be read")?)
     }
 }
 

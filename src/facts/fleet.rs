@@ -94,11 +94,9 @@ impl Fleet {
             }
         };
         let mut lacking = Vec::new();
-        for host in &spec.hosts {
+        // A member on any other host is asked through these, so that a client host cannot pose as one.
+        for host in spec.members() {
             let Some(observed) = facts.hosts.get(&host.name) else { continue };
-            if !host.is_member && !KINDS.iter().any(|kind| observed.hosts(kind)) {
-                continue;
-            }
             for certificate in observed.certificates(&host.layout.ca().certificate) {
                 access.trust(certificate);
             }
@@ -114,15 +112,14 @@ impl Fleet {
             let own = own.min_by_key(|own| own.leaf.has_expired(facts.now));
             let is_other_user = |own: &Credential| user.is_some_and(|user| *user != own.leaf.common_name);
             if own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
-                lacking.push(host.name.clone());
+                lacking.push((host.name.clone(), observed.certificates(&host.layout.ca().certificate)));
             }
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
         }
-        if !lacking.is_empty()
-            && let Some(passing) =
-                passing_credential(spec, facts, &access.trusted, user.map_or("etcdform", String::as_str))
-        {
-            access.credentials.extend(lacking.into_iter().map(|host| (host, passing.clone())));
+        for (host, own_cas) in lacking {
+            let trusted = if own_cas.is_empty() { &access.trusted } else { &own_cas };
+            let passing = passing_credential(spec, facts, trusted, user.map_or("etcdform", String::as_str));
+            access.credentials.extend(passing.map(|passing| (host, passing)));
         }
         *self.access() = access;
     }

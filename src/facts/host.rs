@@ -112,6 +112,8 @@ pub struct Service {
     /// The timer of its scheduled backups runs, and starts at boot.
     pub backup_timer_on: bool,
     pub data: Data,
+    /// Read only while a bootstrap is unfinished, and `None` if that fails.
+    pub last_log_entry: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

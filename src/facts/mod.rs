@@ -113,6 +113,7 @@ pub async fn observe(fleet: &Fleet, spec: &Spec, wishes: &BTreeMap<String, Wishe
     fleet.learn_access(spec, &facts);
     let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind))).await;
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
+    disaster::read_unfinished_bootstraps(fleet, spec, &mut facts).await;
     Ok(facts)
 }
 

@@ -194,6 +194,7 @@ fn service(kind: &Kind, sections: &Sections<'_>) -> Service {
         }),
         process,
         data,
+        last_log_entry: None,
     }
 }
 

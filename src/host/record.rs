@@ -116,7 +116,14 @@ impl Operation {
         }
     }
 
-    /// Where hosts disagree after an interruption, the one that got furthest is right.
+    /// Whether two records mean one operation, at whatever stage.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::RotateCa(own), Self::RotateCa(other)) => own.to == other.to,
+            _ => self == other,
+        }
+    }
+
     pub fn progress(&self) -> u8 {
         match self {
             Self::RotateCa(rotation) => rotation.stage as u8,

@@ -91,6 +91,7 @@ pub struct Given<'a> {
 
 pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     let mut draft = draft::Draft::new(given);
+    draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
     for task in tasks {
         draft.begin(task);
         actions::plan(&mut draft, task)?;

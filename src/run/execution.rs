@@ -77,7 +77,10 @@ impl Execution {
             .map_err(|problem| Exit::Usage.because(problem))?;
         session.expendable.extend(self.request.subject.iter().chain(&self.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
-        let holder = facts.hosts.iter().find_map(|(host, facts)| Some((host.clone(), facts.locked_by.clone()?)));
+        let holder = session
+            .spec
+            .members()
+            .find_map(|host| Some((host.name.clone(), facts.hosts.get(&host.name)?.locked_by.clone()?)));
         // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
         if holder.is_some() && wait_for_lock {
             self.lock(session).await.map_err(|failure| ending(vec![failure], false))?.release().await;

@@ -1,6 +1,8 @@
 //! One cluster: which it is, who its members are, and whether it serves.
 
+use super::evidence::Evidence;
 use super::quorum::{Quorum, Voter};
+use super::veto::Veto;
 use super::{Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
@@ -41,14 +43,24 @@ impl ClusterState {
         let kind = cluster.kind;
         let nothing = ClusterFacts::default();
         let observed = facts.clusters.get(kind.name).unwrap_or(&nothing);
-        let mut records = Records::gather(spec, facts, kind);
-        let identified = identity::find(spec, cluster, facts, &mut records, choice.new_cluster);
+        let evidence = Evidence::gather(spec, facts, kind);
+        let identity = identity::identify(&evidence, &Veto::against_bootstrap(spec, facts, kind), choice.new_cluster);
+        let mut records = Records::weigh(&evidence, identity.existing());
+        if matches!(identity, identity::Identity::Blank) {
+            (records.ids, records.members) = Default::default();
+        }
         // No cluster has ID 0, so until one is known nothing belongs to it.
-        let mut lineage = Lineage { id: identified.id().unwrap_or(Id(0)), evicted: records.evicted.clone() };
+        let id = identity.id().unwrap_or(Id(0));
+        let mut lineage = Lineage { id, evicted: records.evicted_in_force(&evidence, id) };
         let health = observed.health(&lineage);
         let matched = matching::member(spec, cluster, facts, &lineage, &records, &health, choice.sibling);
-        let lifecycle =
-            identified.into_lifecycle(&records, &health, &matched.members, &format!("{}-{}", kind.name, choice.nonce));
+        let lifecycle = identity.into_lifecycle(
+            &evidence,
+            &records,
+            &health,
+            &matched.members,
+            &format!("{}-{}", kind.name, choice.nonce),
+        );
         if let Lifecycle::Bootstrapping(bootstrap) = &lifecycle {
             lineage.id = bootstrap.cluster_id();
         }

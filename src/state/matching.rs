@@ -59,13 +59,8 @@ pub(super) fn member(
 }
 
 impl Matching<'_> {
-    /// Whose data the host has. A process whose folder was deleted under it still is that member.
     fn owner(&self, host: &Host) -> Option<Owner> {
-        let stored = self.facts.hosts.get(&host.name)?.service(self.kind).data.owner();
-        stored.or_else(|| {
-            let status = &self.facts.clusters.get(self.kind.name)?.on(&host.name)?.report()?.status;
-            Some(Owner { member: status.member, cluster: status.cluster })
-        })
+        super::evidence::owner(self.facts, self.kind, &host.name)
     }
 
     fn disk(&self, host: &Host) -> Disk {
@@ -253,10 +248,18 @@ impl Matching<'_> {
             let whose = self
                 .owner(&member.host)
                 .map_or("cannot be read".into(), |owner| format!("belongs to cluster {}", owner.cluster));
-            return refuse(
-                format!("the data in {} on {host} {whose}, and {cluster} is {}", member.spec.data_dir, self.lineage.id),
-                replace,
-            );
+            let message =
+                format!("the data in {} on {host} {whose}, and {cluster} is {}", member.spec.data_dir, self.lineage.id);
+            let record = facts.record.as_ref().and_then(|record| record.clusters.get(cluster));
+            let claim = record.filter(|record| record.superseded.contains(&self.lineage.id)).map(|_| {
+                format!("its record says that a restore replaced {}; to keep the restored data, start {cluster} there and apply", self.lineage.id)
+            });
+            return refuse(message, replace).map(|refusal| refusal.details(claim));
+        }
+        if facts.service(self.kind).data.owner().is_some_and(|stored| Some(stored) != self.owner(&member.host)) {
+            let message =
+                format!("{cluster} runs on {host}, but {} now holds another member's data", member.spec.data_dir);
+            return refuse(message, format!("put its own data back; {replace}"));
         }
         if let Some(twin) = others().find(|other| other.id.is_some() && other.id == member.id) {
             return refuse(

@@ -2,21 +2,27 @@
 
 mod address;
 mod cluster;
+mod evidence;
 mod identity;
+mod installation;
 mod matching;
 mod member;
 pub mod quorum;
+mod records;
+pub mod veto;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use address::Addresses;
 use cluster::Choice;
 pub use cluster::ClusterState;
-pub use identity::{Lifecycle, Records};
+pub use identity::Lifecycle;
 pub use member::{Disk, Liveness, MemberState, UnlistedMember};
+pub use records::Records;
+use veto::{Dispute, Disputed};
 
 use crate::facts::Facts;
-use crate::host::record::{MemberAddress, Operation, Record};
+use crate::host::record::{MemberAddress, Operation};
 use crate::spec::Spec;
 
 #[derive(Clone, Debug)]
@@ -26,23 +32,12 @@ pub struct SiteState {
     pub operation: Option<Operation>,
     /// In the order of the spec.
     pub clusters: Vec<ClusterState>,
+    pub disputes: Vec<Dispute>,
 }
 
 impl SiteState {
     /// `nonce` becomes the ID of a new installation and the token of a new cluster.
     pub fn new(spec: &Spec, facts: &Facts, nonce: &str, new_cluster: bool) -> Self {
-        let stored = |members: bool| {
-            let hosts = spec.hosts.iter().filter(move |host| host.is_member == members);
-            hosts.filter_map(|host| facts.hosts.get(&host.name)?.record.as_ref())
-        };
-        let all: Vec<&Record> = stored(true).chain(stored(false)).collect();
-        let retired_cas: BTreeSet<String> =
-            stored(true).flat_map(|record| record.retired_cas.iter().cloned()).collect();
-        let operations = stored(true).filter_map(|record| record.operation.as_ref());
-        let operation = operations
-            .filter(|operation| !operation.is_outdated(&retired_cas))
-            .max_by_key(|operation| operation.progress());
-
         let mut clusters: Vec<ClusterState> = Vec::new();
         for cluster in &spec.clusters {
             let state =
@@ -55,12 +50,19 @@ impl SiteState {
                 && state.members.iter().all(|member| member.disk != Disk::Current)
         };
         let starts_over = new_cluster && clusters.iter().all(is_unborn);
+        let members = installation::Members::new(spec, facts, &clusters);
+        let retired_cas = members.retired_cas();
         Self {
-            installation: all.first().filter(|_| !starts_over).map_or(nonce, |record| &record.installation).to_owned(),
-            operation: operation.cloned(),
+            installation: members.installation().filter(|_| !starts_over).unwrap_or(nonce).to_owned(),
+            operation: members.operation(&retired_cas),
+            disputes: veto::disputes(spec, facts, &clusters),
             retired_cas,
             clusters,
         }
+    }
+
+    pub fn is_disputed(&self, host: &str, about: Disputed) -> bool {
+        self.disputes.iter().any(|dispute| dispute.host == host && dispute.about == about)
     }
 
     pub fn is_rotating_ca(&self) -> bool {

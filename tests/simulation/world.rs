@@ -140,6 +140,10 @@ impl World {
                 _ => drop(facts.unknown.insert(host.name.clone(), Diagnostic::new("no route"))),
             }
         }
+        for service in facts.hosts.values_mut().flat_map(|host| host.services.values_mut()) {
+            let has_served = |owner: Owner| self.peer(owner).is_some_and(Peer::has_started);
+            service.last_log_entry = service.data.owner().map(|owner| if has_served(owner) { 99 } else { 0 });
+        }
         for kind in &KINDS {
             let local = self.running(kind).map(|(host, _)| host).find(|host| facts.hosts.contains_key(*host)).cloned();
             let probes = self.running(kind).filter_map(|(host, owner)| {

@@ -6,6 +6,7 @@ use crate::host::record::{ClusterRecord, MemberAddress};
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
 use crate::spec::Host;
+use crate::state::veto::Disputed;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 
 /// Before a host gets a unit, so that the unit is never mistaken for the trace of a lost cluster.
@@ -30,7 +31,7 @@ pub fn before_configuring(draft: &mut Draft<'_>, state: &ClusterState, member: &
 fn identify(record: &mut ClusterRecord, state: &ClusterState) {
     record.id = Some(state.lineage.id);
     record.superseded.clone_from(&state.records.superseded);
-    record.evicted.clone_from(&state.lineage.evicted);
+    record.evicted.clone_from(&state.records.evicted);
     (record.rebuild, record.restored_to) = (None, state.records.restored_to);
     record.regrowing =
         state.records.regrowing && state.members.iter().any(|member| member.needs_joining() && !member.held);
@@ -65,15 +66,18 @@ pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 pub fn everywhere(draft: &mut Draft<'_>) {
     let clusters: Vec<ClusterState> =
         draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
-    let retired = draft.site.retired_cas.clone();
-    let is_wanted =
-        |host: &&Host| (host.is_member || host.is_client) && !clusters.is_empty() && draft.allows(&host.name);
+    let (retired, is_idle) = (draft.site.retired_cas.clone(), draft.site.operation.is_none());
+    let is_wanted = |host: &&Host| {
+        let is_open = draft.allows(&host.name) && !draft.site.is_disputed(&host.name, Disputed::Record);
+        (host.is_member || host.is_client) && !clusters.is_empty() && is_open
+    };
     for host in draft.given.spec.hosts.iter().filter(is_wanted).collect::<Vec<_>>() {
         draft.edit(&host.name, |files| {
             files.amend_record(
                 if host.is_member { "the clusters' IDs and members" } else { "the clusters' IDs" },
                 |record| {
                     record.retired_cas.clone_from(&retired);
+                    record.operation.take_if(|_| is_idle);
                     for state in &clusters {
                         let cluster = record.cluster(state.kind.name);
                         identify(cluster, state);

@@ -288,7 +288,9 @@ fn leave_only(state: &mut ClusterState, recovery: &Recovery) {
     lost::forget_outsiders(state);
     (state.lifecycle, state.has_member_list, state.records.rebuild) = (Lifecycle::Live, true, None);
     state.lineage.id = recovery.cluster;
-    state.lineage.evicted.extend(&recovery.evicts);
+    state.records.evicted.extend(&recovery.evicts);
+    state.records.evicted.remove(&recovery.member);
+    state.lineage.evicted.clone_from(&state.records.evicted);
     for member in &mut state.members {
         if member.host.name == recovery.survivor {
             let peer = member.peer.take();

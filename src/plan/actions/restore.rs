@@ -19,6 +19,7 @@ use crate::pki::Certificate;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Repair, render};
 use crate::refusal::{Reason, Refusal};
+use crate::state::veto;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{Timestamp, bytes, rfc3339};
 use crate::version::Version;
@@ -84,16 +85,23 @@ fn claim(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered) -> Resu
     let Some(made) = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster) else {
         return Ok(());
     };
-    let is_anonymous = draft.hosts.values().all(|facts| facts.record.is_none());
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let is_anonymous =
+        spec.members().filter_map(|host| facts.hosts.get(&host.name)).all(|facts| facts.record.is_none());
     let is_id = !made.installation.is_empty() && made.installation.chars().all(|c| c.is_ascii_hexdigit());
-    if is_anonymous && is_id && state.lifecycle != Lifecycle::Live {
+    let remembered = veto::against_installation(spec, facts, &made.installation).filter(|_| is_anonymous);
+    if is_anonymous && is_id && state.lifecycle != Lifecycle::Live && remembered.is_none() {
         draft.site.installation.clone_from(&made.installation);
         draft.note(
             Diagnostic::new(format!("these hosts take over installation {}, and its backups", made.installation))
                 .hint("to make a copy of a cluster that still runs, pass --from-other-cluster"),
         );
     }
-    let own = if is_anonymous && state.lifecycle == Lifecycle::Live { "none yet" } else { &draft.site.installation };
+    let own = match &remembered {
+        Some(other) => other,
+        None if is_anonymous && state.lifecycle == Lifecycle::Live => "none yet",
+        None => &draft.site.installation,
+    };
     if made.cluster == state.kind.name && made.installation == own {
         return Ok(());
     }
@@ -145,7 +153,7 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
 
     let mut replaces: BTreeSet<Id> = members.iter().filter_map(|member| held_cluster(draft, member)).collect();
     replaces
-        .extend(state.records.ids.keys().copied().chain(state.records.bootstraps.iter().map(Bootstrap::cluster_id)));
+        .extend(state.records.ids.iter().copied().chain(state.records.bootstraps.iter().map(Bootstrap::cluster_id)));
     replaces.extend(earlier.iter().flat_map(|e| e.replaces.iter().copied().chain([e.bootstrap.cluster_id()])));
     replaces.remove(&bootstrap.cluster_id());
 
@@ -271,7 +279,7 @@ fn await_restore(state: &mut ClusterState, restoration: &Restoration, restored: 
     lost::forget_outsiders(state);
     (state.lifecycle, state.health) = (Lifecycle::Bootstrapping(restoration.bootstrap.clone()), Health::default());
     (state.lineage.id, state.version) = (restoration.bootstrap.cluster_id(), restoration.version);
-    state.lineage.evicted.clear();
+    (state.lineage.evicted, state.records.evicted) = Default::default();
     for member in &mut state.members {
         member.become_outsider();
         (member.version, member.held) = (restoration.version, false);

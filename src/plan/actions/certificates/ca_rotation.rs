@@ -12,6 +12,7 @@ use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
+use crate::state::veto::Disputed;
 use crate::units::rfc3339;
 
 pub struct CaRotation {
@@ -32,6 +33,11 @@ impl CaRotation {
         let (spec, facts, now) = (draft.given.spec, draft.given.facts, draft.given.facts.now);
         let old = trust::agreed(draft)?.unwrap_or_default();
         let (next, new) = successor(draft, &old)?;
+        if old.is_empty() {
+            // Whatever the client hosts still hold is obsolete, and is replaced only if it is known as such.
+            let obsolete = held_by(draft, &spec.hosts).into_iter().filter(|ca| !new.contains(ca));
+            draft.site.retired_cas.extend(obsolete.map(|ca| ca.fingerprint()));
+        }
         let signer = facts.authority(spec, &old).map(|signer| trust::with_chain_in_use(draft, signer));
         let dead_end = dead_end(draft, &old, signer.as_ref());
         if let Some(why) = dead_end.filter(|_| !draft.given.request.allow_downtime) {
@@ -204,7 +210,12 @@ impl CaRotation {
     }
 
     pub fn finish(&self, draft: &mut Draft<'_>) {
-        for host in draft.given.spec.hosts.iter() {
+        draft.site.operation = None;
+        draft.site.retired_cas.extend(self.retired.iter().cloned());
+        for host in &draft.given.spec.hosts {
+            if draft.site.is_disputed(&host.name, Disputed::Ca) {
+                continue;
+            }
             let layout = &host.layout;
             draft.edit(&host.name, |files| {
                 if files.facts.key(&layout.ca().key).is_some_and(|key| !self.next.certificate.matches(&key)) {

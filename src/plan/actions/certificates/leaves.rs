@@ -9,7 +9,7 @@ use crate::facts::HostFacts;
 use crate::host::edit::Permissions;
 use crate::host::env_file;
 use crate::host::paths::{Pair, Role};
-use crate::pki::{Credential, Name, Request};
+use crate::pki::{Certificate, Credential, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Issue, KeySource};
@@ -100,7 +100,9 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     };
     let usual: String = format!("etcd-{}-{}", role.name(), host.name).chars().take(64).collect();
     // Where etcd's own authentication is on, the common name is a user name, so a leaf keeps the one it has.
-    let previous = facts.certificates(&pair.certificate).into_iter().next().filter(|leaf| trust.recognises(leaf));
+    // Certificates are public, so a client host must also hold the key, or it could claim any user's.
+    let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
+    let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let common_name = user.cloned().or(in_use).unwrap_or_else(|| usual.clone());
     if common_name != usual {

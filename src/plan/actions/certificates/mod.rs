@@ -22,6 +22,7 @@ use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
 use crate::state::Liveness;
+use crate::state::veto::Disputed;
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -63,7 +64,9 @@ fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(),
         draft.reachable_hosts().into_iter().partition(|host| host.is_member);
     for hosts in [members, clients] {
         for host in hosts {
-            install_on(draft, host, trust, renewal)?;
+            if !draft.site.is_disputed(&host.name, Disputed::Ca) {
+                install_on(draft, host, trust, renewal)?;
+            }
         }
         draft.flush();
     }

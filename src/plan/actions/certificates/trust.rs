@@ -68,7 +68,9 @@ impl Trust {
                 let signer = facts.authority(spec, &trusted).or_else(|| planned_ca(draft, &trusted));
                 (trusted, signer)
             }
-            (None, Some(local)) if starts_afresh => (local.certificates.clone(), Some(local.authority.clone())),
+            (None, Some(local)) if starts_afresh || signed_a_member(draft, &local.authority.certificate) => {
+                (local.certificates.clone(), Some(local.authority.clone()))
+            }
             (None, None) if starts_afresh => {
                 let needed = spec.members().filter(|host| !draft.given.request.lost.contains(&host.name));
                 draft.require_hosts(needed, "making a CA")?;
@@ -78,7 +80,7 @@ impl Trust {
             }
             (None, _) => {
                 return Err(Reason::Certificates
-                    .refuse("no host has the CA")
+                    .refuse("no member has the CA")
                     .hint("a new cluster gets one from `etcdform apply`, an existing one from `etcdform certs rotate --ca --allow-downtime`"));
             }
         };
@@ -157,6 +159,16 @@ fn nothing_has_run(draft: &Draft<'_>) -> bool {
     })
 }
 
+fn signed_a_member(draft: &Draft<'_>, ca: &Certificate) -> bool {
+    draft.given.spec.members().any(|host| {
+        let path = host.layout.leaf(Role::Member, &host.name).certificate;
+        draft
+            .hosts
+            .get(&host.name)
+            .is_some_and(|facts| facts.certificates(&path).iter().any(|leaf| leaf.is_signed_by(ca)))
+    })
+}
+
 /// A CA that an earlier task of this same plan has made.
 fn planned_ca(draft: &Draft<'_>, trusted: &[Certificate]) -> Option<Authority> {
     draft
@@ -169,12 +181,11 @@ fn planned_ca(draft: &Draft<'_>, trusted: &[Certificate]) -> Option<Authority> {
 /// The CAs that every member with a `ca.pem` has, apart from retired ones.
 pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
     let mut holders: IndexMap<Vec<String>, (Vec<Certificate>, Vec<&str>)> = IndexMap::new();
-    for host in &draft.given.spec.hosts {
+    for host in draft.given.spec.members() {
         let Some(facts) = draft.hosts.get(&host.name) else { continue };
         let mut held = facts.certificates(&host.layout.ca().certificate);
         let missed_a_rotation = held.iter().any(|ca| draft.site.retired_cas.contains(&ca.fingerprint()));
-        let is_former = !host.is_member && !host.is_client && !crate::spec::KINDS.iter().any(|kind| facts.hosts(kind));
-        if held.is_empty() || missed_a_rotation || is_former {
+        if held.is_empty() || missed_a_rotation {
             continue;
         }
         held.dedup();
@@ -182,8 +193,6 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
         fingerprints.sort();
         holders.entry(fingerprints).or_insert((held, Vec::new())).1.push(&host.name);
     }
-    // A client host's CA is no candidate, even when no member has one.
-    holders.retain(|_, (_, hosts)| hosts.iter().any(|host| draft.given.spec.members().any(|m| m.name == *host)));
     if holders.len() > 1 {
         let lines = holders
             .values()

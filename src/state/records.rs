@@ -1,0 +1,117 @@
+//! What the members' records say about one cluster, as far as what runs and what is on disk allow it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::evidence::{Evidence, MemberHost};
+use crate::etcd::Id;
+use crate::host::rebuild::Rebuild;
+use crate::host::record::{Bootstrap, ClusterRecord, MemberAddress};
+
+#[derive(Clone, Debug, Default)]
+pub struct Records {
+    /// The IDs under which it is known to have served.
+    pub ids: BTreeSet<Id>,
+    pub superseded: BTreeSet<Id>,
+    /// Members that a recovery removed without their knowing.
+    pub evicted: BTreeSet<Id>,
+    pub bootstraps: Vec<Bootstrap>,
+    pub members: BTreeMap<String, MemberAddress>,
+    pub removed: BTreeSet<String>,
+    pub rebuild: Option<Rebuild>,
+    pub restored_to: Option<i64>,
+    pub regrowing: bool,
+}
+
+impl Records {
+    /// `cluster` is the one that the hosts were found to hold, if any.
+    pub(super) fn weigh(evidence: &Evidence<'_>, cluster: Option<Id>) -> Self {
+        let mut records = Self {
+            superseded: superseded(evidence, cluster),
+            evicted: cluster.map(|cluster| evicted(evidence, cluster)).unwrap_or_default(),
+            restored_to: evidence.records().filter_map(|(_, record)| record.restored_to).max(),
+            ..Self::default()
+        };
+        let begun = evidence.records().filter_map(|(_, record)| record.rebuild.as_ref());
+        let begun =
+            begun.filter(|begun| is_unfinished(evidence, &records, begun)).max_by_key(|begun| begun.precedence());
+        records.rebuild =
+            begun.filter(|_| !cluster.is_some_and(|cluster| outlived_rebuild(evidence, cluster))).cloned();
+        for (_, record) in evidence.records() {
+            let is_current = |id: &Id| cluster.map_or(!records.superseded.contains(id), |cluster| cluster == *id);
+            let Some(id) = record.id.filter(is_current) else { continue };
+            match &record.bootstrap {
+                Some(bootstrap) => records.bootstraps.push(bootstrap.clone()),
+                None => drop(records.ids.insert(id)),
+            }
+            records.regrowing |= record.regrowing;
+            records.members.extend(record.members.clone());
+            records.removed.extend(record.removed.iter().cloned());
+        }
+        records
+    }
+
+    /// Those of `evicted` that are not to be counted as members now. They are counted after all while only they serve,
+    /// or when nothing that took their place is left.
+    pub(super) fn evicted_in_force(&self, evidence: &Evidence<'_>, cluster: Id) -> BTreeSet<Id> {
+        let stays = |member: Id| !self.evicted.contains(&member);
+        let owners = evidence.hosts.iter().filter_map(|seen| seen.owner).filter(|owner| owner.cluster == cluster);
+        let has_successor = match evidence.serves(cluster) {
+            true => evidence.serving(cluster).any(|report| stays(report.status.member)),
+            false => owners.map(|owner| owner.member).any(stays) || !evidence.unanswered.is_empty(),
+        };
+        if has_successor { self.evicted.clone() } else { BTreeSet::new() }
+    }
+}
+
+fn superseded(evidence: &Evidence<'_>, cluster: Option<Id>) -> BTreeSet<Id> {
+    let mut superseded = BTreeSet::new();
+    for (seen, record) in evidence.records() {
+        let holds_it = cluster.is_some_and(|cluster| seen.holds(cluster));
+        if holds_it || cluster.is_none() || record.id == cluster {
+            superseded.extend(record.superseded.iter().filter(|id| record.id != Some(**id)));
+        }
+        // A host that now holds this cluster has left the one that it recorded, as after a restore by hand.
+        // Any other host may remember a cluster that lives on elsewhere.
+        superseded.extend(record.id.filter(|id| holds_it && record.bootstrap.is_none() && !evidence.serves(*id)));
+    }
+    superseded.retain(|id| Some(*id) != cluster && (!evidence.serves(*id) || evidence.is_superseded(*id)));
+    superseded
+}
+
+fn evicted(evidence: &Evidence<'_>, cluster: Id) -> BTreeSet<Id> {
+    // A recovery takes the hosts that it evicts off its record's list, so a record that has both is wrong.
+    let lists = |record: &ClusterRecord, member: Id| {
+        let runs_it = |seen: &&MemberHost<'_>| seen.owner.is_some_and(|owner| owner.member == member);
+        evidence.hosts.iter().filter(runs_it).any(|seen| record.members.contains_key(&seen.host.name))
+    };
+    let claims = evidence.records().flat_map(|(_, record)| record.evicted.iter().filter(|id| !lists(record, **id)));
+    let claimed: BTreeSet<Id> = claims.copied().collect();
+    let undisputed = evidence.serving(cluster).filter(|report| !claimed.contains(&report.status.member));
+    let listed: BTreeSet<Id> =
+        undisputed.flat_map(|report| report.members.iter().flatten()).map(|peer| peer.id).collect();
+    &claimed - &listed
+}
+
+/// A host that was away may have kept a restore or recovery that the others finished, or gave up for another.
+fn is_unfinished(evidence: &Evidence<'_>, records: &Records, begun: &Rebuild) -> bool {
+    match begun {
+        Rebuild::Restore(restoration) => records.restored_to < Some(restoration.revision),
+        Rebuild::Recover(recovery) => {
+            let evicted: BTreeSet<Id> = evidence.records().flat_map(|(_, record)| record.evicted.clone()).collect();
+            let is_done = recovery.evicts.is_subset(&evicted);
+            !records.superseded.contains(&recovery.cluster) && !records.evicted.contains(&recovery.member) && !is_done
+        }
+    }
+}
+
+/// Whether only a minority records a rebuild, and each of those serves in one quorum with a host that records none.
+fn outlived_rebuild(evidence: &Evidence<'_>, cluster: Id) -> bool {
+    let (claiming, others): (Vec<_>, Vec<_>) =
+        evidence.hosts.iter().partition(|seen| seen.record.is_some_and(|record| record.rebuild.is_some()));
+    let serves_with_others = |seen: &&MemberHost<'_>| {
+        let report = seen.report.filter(|report| report.serving && report.status.cluster == cluster);
+        let mut listed = report.into_iter().flat_map(|report| report.members.iter().flatten());
+        listed.any(|peer| others.iter().any(|other| other.owner.is_some_and(|owner| owner.member == peer.id)))
+    };
+    claiming.len() <= others.len() && claiming.iter().all(serves_with_others)
+}

@@ -1,0 +1,129 @@
+//! What a client host may do with its record, its certificates and its data: stop a bootstrap, and be reported.
+//!
+//! A client host is any Kubernetes worker. All that leaves this file is words for a person, and the names of hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{ClusterState, Lifecycle};
+use crate::diagnostic::Diagnostic;
+use crate::facts::{Data, Facts, HostFacts};
+use crate::host::paths::RECORD;
+use crate::host::record::Record;
+use crate::pki::Certificate;
+use crate::spec::{Host, Kind, Spec};
+use crate::units::list;
+
+fn observed<'a>(spec: &'a Spec, facts: &'a Facts, members: bool) -> impl Iterator<Item = (&'a Host, &'a HostFacts)> {
+    let hosts = spec.hosts.iter().filter(move |host| host.is_member == members);
+    hosts.filter_map(|host| Some((host, facts.hosts.get(&host.name)?)))
+}
+
+fn cas(host: &Host, facts: &HostFacts) -> Vec<Certificate> {
+    facts.certificates(&host.layout.ca().certificate)
+}
+
+/// The signs, on hosts that are not members, that a cluster has existed.
+pub(super) struct Veto(Vec<String>);
+
+impl Veto {
+    pub fn against_bootstrap(spec: &Spec, facts: &Facts, kind: &Kind) -> Self {
+        let has_ca = |host: &Host, facts: &HostFacts| facts.has(&host.layout.ca().certificate);
+        let members_lack_ca = spec.certificates.managed && !observed(spec, facts, true).any(|(h, f)| has_ca(h, f));
+        let mut signs: BTreeMap<String, Vec<&String>> = BTreeMap::new();
+        for (host, observed) in observed(spec, facts, false) {
+            let record = observed.record.as_ref().and_then(|record| record.clusters.get(kind.name));
+            let served = record.filter(|record| record.bootstrap.is_none()).and_then(|record| record.id);
+            let trusts = members_lack_ca && host.is_client && has_ca(host, observed) && observed.record.is_none();
+            let found = [
+                served.map(|id| format!("a record of cluster {id}")),
+                (observed.service(kind).data != Data::None).then(|| "a member's data".to_owned()),
+                trusts.then(|| "its CA".to_owned()),
+            ];
+            found.into_iter().flatten().for_each(|sign| signs.entry(sign).or_default().push(&host.name));
+        }
+        let mut reasons: Vec<String> =
+            signs.iter().map(|(sign, hosts)| format!("{sign} is on {}", list(hosts))).collect();
+        let clients = spec.hosts.iter().filter(|host| host.is_client && !host.is_member);
+        let clients: Vec<&String> = clients.map(|host| &host.name).collect();
+        if members_lack_ca && !clients.is_empty() && clients.iter().all(|host| facts.unknown.contains_key(*host)) {
+            reasons.push(format!("no client host answers, and any might remember it: {}", list(clients)));
+        }
+        Self(reasons)
+    }
+
+    pub fn reasons(&self) -> impl Iterator<Item = String> {
+        self.0.iter().cloned()
+    }
+}
+
+/// The installations that client hosts remember, if none of them remembers this one.
+pub fn against_installation(spec: &Spec, facts: &Facts, installation: &str) -> Option<String> {
+    let records = observed(spec, facts, false).filter_map(|(_, facts)| facts.record.as_ref());
+    let remembered: BTreeSet<&str> = records.map(|record| record.installation.as_str()).collect();
+    (!remembered.is_empty() && !remembered.contains(installation)).then(|| list(remembered))
+}
+
+/// A file on a client host that contradicts the members. It is left as it is, since the host may serve another site.
+#[derive(Clone, Debug)]
+pub struct Dispute {
+    pub host: String,
+    pub about: Disputed,
+    pub diagnostic: Diagnostic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disputed {
+    Record,
+    Ca,
+}
+
+pub(super) fn disputes(spec: &Spec, facts: &Facts, clusters: &[ClusterState]) -> Vec<Dispute> {
+    let live: Vec<&ClusterState> = clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
+    let members = || observed(spec, facts, true);
+    let records: Vec<&Record> = members().filter_map(|(_, facts)| facts.record.as_ref()).collect();
+    let in_use: BTreeSet<String> = members().flat_map(|(h, f)| cas(h, f)).map(|ca| ca.fingerprint()).collect();
+    let is_known = |ca: &Certificate| {
+        let fingerprint = ca.fingerprint();
+        in_use.contains(&fingerprint) || records.iter().any(|record| record.retired_cas.contains(&fingerprint))
+    };
+    // What a member's record says too is merely out of date, and is corrected along with that one.
+    let shared: BTreeSet<String> = records.iter().flat_map(|record| false_claims(record, &live, &in_use)).collect();
+    let mut disputes = Vec::new();
+    for (host, observed) in observed(spec, facts, false).filter(|(host, _)| host.is_client && !live.is_empty()) {
+        let name = &host.name;
+        let mut dispute = |about, diagnostic| disputes.push(Dispute { host: name.clone(), about, diagnostic });
+        let mut claims =
+            observed.record.as_ref().map(|record| false_claims(record, &live, &in_use)).unwrap_or_default();
+        claims.retain(|claim| !shared.contains(claim));
+        if !claims.is_empty() {
+            let problem = Diagnostic::new(format!(
+                "the record on the client host {name} contradicts the members, and is ignored"
+            ));
+            let hint = format!("find out who changed {RECORD} there; then delete it, and run `etcdform apply`");
+            dispute(Disputed::Record, problem.details(claims).hint(hint));
+        }
+        let held = cas(host, observed);
+        if spec.certificates.managed && !in_use.is_empty() && !held.is_empty() && !held.iter().any(is_known) {
+            let path = host.layout.ca().certificate;
+            let problem = Diagnostic::new(format!(
+                "the client host {name} holds another CA than the members, so its certificates are left alone"
+            ))
+            .detail(format!("it has {}", list(held.iter().map(Certificate::label))))
+            .hint(format!("if the host belongs to this cluster, move {path} away there, and run `etcdform apply`"));
+            dispute(Disputed::Ca, problem);
+        }
+    }
+    disputes
+}
+
+fn false_claims(record: &Record, live: &[&ClusterState], cas_in_use: &BTreeSet<String>) -> Vec<String> {
+    let mut claims = Vec::new();
+    for (state, own) in live.iter().filter_map(|state| Some((state, record.clusters.get(state.kind.name)?))) {
+        let name = state.kind.name;
+        claims.extend(own.superseded.contains(&state.lineage.id).then(|| format!("it calls {name} superseded")));
+        let evicted = state.members.iter().filter(|member| member.id.is_some_and(|id| own.evicted.contains(&id)));
+        claims.extend(evicted.map(|member| format!("it calls {} evicted from {name}", member.host.name)));
+    }
+    claims.extend((!record.retired_cas.is_disjoint(cas_in_use)).then(|| "it calls the members' CA retired".to_owned()));
+    claims
+}
