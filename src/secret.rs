@@ -21,3 +21,50 @@ impl fmt::Debug for Secret {
         f.write_str("<secret>")
     }
 }
+
+/// The values that came from a vault.
+#[derive(Clone, Debug, Default)]
+pub struct Secrets(Vec<Secret>);
+
+impl Secrets {
+    pub fn add(&mut self, value: &str) {
+        if !value.is_empty() && !self.0.iter().any(|known| known.expose() == value) {
+            self.0.push(Secret::new(value));
+        }
+    }
+
+    /// Whether the text is one of them, or holds one that is too long to be there by chance.
+    pub fn are_in(&self, text: &str) -> bool {
+        const TELLING: usize = 6;
+        self.0
+            .iter()
+            .map(Secret::expose)
+            .any(|secret| secret == text || secret.len() >= TELLING && text.contains(secret))
+    }
+
+    /// Whether a setting that the inventory gives must not be shown.
+    pub fn hide(&self, name: &str, value: &str) -> bool {
+        let upper = name.to_uppercase();
+        let is_telling =
+            ["PASSWORD", "PASSWD", "SECRET", "TOKEN", "CREDENTIAL"].iter().any(|word| upper.contains(word))
+                || upper.ends_with("_KEY") && !value.starts_with('/');
+        let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
+        is_telling || has_login || self.are_in(value)
+    }
+
+    /// As `hide`, for a value that is found on a host. It may have come from a vault that no longer holds it, so it is
+    /// shown only if it is one of etcd's own kinds of value.
+    pub fn hide_found(&self, name: &str, value: &str) -> bool {
+        const PLAIN: [&str; 14] = [
+            "_URLS", "_FILE", "_DIR", "_NAME", "_LEVEL", "_METRICS", "_SUITES", "_GATES", "_LOGGER", "_MODE", "_STATE",
+            "_CLUSTER", "_ADDRESS", "_OUTPUTS",
+        ];
+        let is_figure = ["true", "false"].contains(&value)
+            || value.starts_with(|c: char| c.is_ascii_digit()) && value.chars().all(|c| "0123456789.hmns".contains(c));
+        let is_plain = name.starts_with("ETCDCTL_") || is_figure || PLAIN.iter().any(|ending| name.ends_with(ending));
+        self.hide(name, value) || !(name.starts_with("ETCD") && is_plain)
+    }
+}
+
+/// Stands for a value that must not be shown.
+pub const HIDDEN: &str = "<hidden>";

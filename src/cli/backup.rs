@@ -7,13 +7,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::args::Common;
-use super::change::{self, Order};
 use super::context::{self, usage};
 use super::output;
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::host::paths;
-use crate::plan::Request;
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::{self, Catalog, Located, Occasion, Source, Verified};
 use crate::spec::Spec;
@@ -36,17 +34,6 @@ pub enum BackupCommand {
     },
 }
 
-pub async fn run(command: BackupCommand, common: &Common) -> Result<Exit, Error> {
-    match command {
-        BackupCommand::Create { out } => {
-            out.iter().try_for_each(|path| snapshot::check_destination(path)).map_err(usage)?;
-            change::run(Order::built_in(common, "backup-create", Request { out, ..Request::default() })?, common).await
-        }
-        BackupCommand::List => list(common).await,
-        BackupCommand::Verify { snapshot } => verify(&snapshot, common).await,
-    }
-}
-
 /// One backup, with all its copies.
 #[derive(Serialize)]
 struct Listed {
@@ -65,7 +52,7 @@ struct Listed {
     places: Vec<String>,
 }
 
-async fn list(common: &Common) -> Result<Exit, Error> {
+pub async fn list(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let facts = observe(&mut session).await;
     let Catalog { mut backups, unread, places_read } = snapshot::list(&session.spec, &session.fleet, &facts).await;
@@ -130,7 +117,7 @@ fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
     listed.into_values().collect()
 }
 
-async fn verify(text: &str, common: &Common) -> Result<Exit, Error> {
+pub async fn verify(text: &str, common: &Common) -> Result<Exit, Error> {
     let flawed = |problem: Diagnostic| Exit::Failed.because(problem);
     let is_local = Path::new(text).exists() || (!text.contains(':') && snapshot::Label::parse(text).is_none());
     if is_local {

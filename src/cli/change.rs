@@ -1,6 +1,5 @@
 //! Every command that changes anything: show the plan, ask once, carry it out, report.
 
-use std::path::Path;
 use std::time::Instant;
 
 use console::{Style, style};
@@ -8,59 +7,19 @@ use console::{Style, style};
 use super::args::{Common, PlanArgs};
 use super::context::{self, usage};
 use super::progress::Progress;
-use super::{output, preview, terminal};
+use super::{order, output, preview, terminal};
 use crate::diagnostic::Diagnostic;
+use crate::digest;
 use crate::engine::Event;
-use crate::plan::{Ending, Plan, Request};
-use crate::playbook::{Action, Filter, Library, Module, Playbook};
-use crate::run::{Error, Execution, Exit, Outcome, Session};
+use crate::plan::Plan;
+use crate::playbook::Playbook;
+use crate::run::{Error, Execution, Exit, Order, Outcome, Session};
 use crate::units::count;
 
-/// A playbook, and what to ask of it.
-pub struct Order {
-    playbook: Playbook,
-    request: Request,
-    /// Without a terminal it goes ahead only with `--yes`.
-    needs_consent: bool,
-}
-
-impl Order {
-    pub fn built_in(common: &Common, name: &str, request: Request) -> Result<Self, Error> {
-        let playbook =
-            Library::new(common.playbook_dir.clone()).and_then(|library| library.playbook(name)).map_err(usage)?;
-        Ok(Self::new(playbook, request))
-    }
-
-    pub fn from_file(file: &Path) -> Result<Self, Error> {
-        Ok(Self::new(Library::playbook_at(file).map_err(usage)?, Request::default()))
-    }
-
-    fn new(playbook: Playbook, request: Request) -> Self {
-        let needs_consent = playbook
-            .tasks
-            .iter()
-            .any(|task| matches!(task.module, Module::Action(action) if Action::needs_consent(action)));
-        Self { playbook, request, needs_consent }
-    }
-
-    pub fn needing_consent(self, needed: bool) -> Self {
-        Self { needs_consent: self.needs_consent || needed, ..self }
-    }
-
-    fn into_execution(self, common: &Common) -> Result<Execution, Error> {
-        let templates =
-            Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
-        let filter =
-            Filter { limit: common.limit.clone(), tags: common.tags.clone(), skip_tags: common.skip_tags.clone() };
-        let request = Request {
-            cluster: common.cluster.clone(),
-            allow_downtime: common.allow_downtime,
-            no_snapshot: common.no_snapshot,
-            ..self.request
-        };
-        let holder = holder(&self.playbook);
-        Execution::new(self.playbook, templates, filter, request, holder)
-    }
+fn execution(order: Order) -> Result<Execution, Error> {
+    let nonce = hex::encode(digest::random::<6>().map_err(|problem| Exit::Failed.because(problem))?);
+    let holder = holder(&order.playbook);
+    Ok(Execution::new(order, nonce, holder))
 }
 
 /// `apply by ops@laptop, process 4711`. The arguments are left out, since `-e` may hold secrets.
@@ -76,7 +35,7 @@ fn holder(playbook: &Playbook) -> String {
 }
 
 pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit, Error> {
-    let (mut execution, mut session) = (order.into_execution(common)?, context::open(common)?);
+    let (mut execution, mut session) = (execution(order)?, context::open(common)?);
     let plan = if args.offline {
         execution.preview_offline(&mut session)
     } else {
@@ -114,13 +73,13 @@ fn check_digest(plan: &Plan, common: &Common) -> Result<(), Error> {
 }
 
 pub async fn run(order: Order, common: &Common) -> Result<Exit, Error> {
-    if order.needs_consent && !common.yes && !common.dry_run && !terminal::is_attended() {
+    if order::needs_consent(&order) && !common.yes && !common.dry_run && !terminal::is_attended() {
         return Err(usage(
             Diagnostic::new("this command needs consent, and there is no terminal to ask at")
                 .hint("look at its plan with --dry-run, then pass --yes"),
         ));
     }
-    let (mut execution, mut session) = (order.into_execution(common)?, context::open(common)?);
+    let (mut execution, mut session) = (execution(order)?, context::open(common)?);
     let exit = carry_out(&mut execution, &mut session, common).await;
     session.fleet.close().await;
     exit
@@ -148,19 +107,14 @@ async fn carry_out(execution: &mut Execution, session: &mut Session, common: &Co
         }
     }
     let began = Instant::now();
-    let outcome = if plan.is_empty() {
-        Outcome { plan: Some(plan.clone()), ..Outcome::default() }
-    } else {
-        let progress = Progress::new(common.verbose > 0);
-        let show = |event: Event<'_>| progress.show(event);
-        let outcome = tokio::select! {
-            outcome = execution.carry_out(session, &plan, common.expect_plan.is_some(), &show) => Some(outcome),
-            Ok(()) = tokio::signal::ctrl_c() => None,
-        };
-        drop(progress);
-        outcome.unwrap_or_else(|| interrupted())
+    let progress = Progress::new(common.verbose > 0);
+    let show = |event: Event<'_>| progress.show(event);
+    let outcome = tokio::select! {
+        outcome = execution.carry_out(session, &plan, common.expect_plan.is_some(), &show) => Some(outcome),
+        Ok(()) = tokio::signal::ctrl_c(), if !plan.is_empty() => None,
     };
-    Ok(report(&plan, outcome, began, common))
+    drop(progress);
+    Ok(report(&plan, &outcome.unwrap_or_else(|| interrupted()), began, common))
 }
 
 /// Ends as the signal would have, without waiting for any host.
@@ -172,24 +126,15 @@ fn interrupted() -> ! {
     std::process::exit(KILLED_BY_SIGINT)
 }
 
-fn report(shown: &Plan, outcome: Outcome, began: Instant, common: &Common) -> Exit {
-    let last = outcome.plan.unwrap_or_default();
-    last.warnings.iter().filter(|warning| !shown.warnings.contains(warning)).for_each(output::warning);
-    let mut undone = last.left_undone;
-    if let Ending::Replan(why) = &last.ending {
-        undone.push(Diagnostic::new(format!("not everything could be done: {why}")).hint("see `etcdform status`"));
-    }
-    let error = outcome.error.or_else(|| (!undone.is_empty()).then(|| Exit::Failed.because_of(undone)));
-    let exit = match (&error, &last.ending) {
-        (Some(error), _) => error.exit,
-        (None, Ending::Paused(_)) => Exit::Paused,
-        (None, _) => Exit::Done,
-    };
+fn report(shown: &Plan, outcome: &Outcome, began: Instant, common: &Common) -> Exit {
+    let warnings = outcome.plan.iter().flat_map(|last| &last.warnings);
+    warnings.filter(|warning| !shown.warnings.contains(warning)).for_each(output::warning);
+    let (error, exit) = (&outcome.error, outcome.exit());
     let changes = count(outcome.done.len(), "change");
     if common.json {
         let mut value = preview::json(shown, common.diff);
-        value["done"] = outcome.done.iter().map(|(task, change)| preview::change_json(task, change, false)).collect();
-        value["saved"] = outcome.saved.into();
+        value["done"] = outcome.done.iter().map(|(task, change)| preview::change_json(task, change, None)).collect();
+        value["saved"] = outcome.saved.clone().into();
         value["exit"] = (exit as u8).into();
         value["reason"] = serde_json::json!(error.as_ref().and_then(|error| error.reason));
         value["errors"] = serde_json::json!(error.iter().flat_map(|error| &error.diagnostics).collect::<Vec<_>>());
@@ -202,7 +147,7 @@ fn report(shown: &Plan, outcome: Outcome, began: Instant, common: &Common) -> Ex
         output::result(&format!("{} {changes} in {:.1} s\n", verdict.bold(), began.elapsed().as_secs_f32()));
     }
     error.iter().for_each(output::errors);
-    if let (Exit::Paused, Ending::Paused(pause)) = (exit, &last.ending) {
+    if let Some(pause) = outcome.pause() {
         output::say(&output::labelled("paused", &Style::new().for_stderr().yellow().bold(), pause));
     }
     exit

@@ -11,12 +11,13 @@ use crate::release::Store;
 use crate::run::{Error, Exit, Session};
 use crate::spec::{KINDS, Proxy, ReleaseSource, Retries};
 use crate::ssh::{self, Prompter};
+use crate::transport::OverSsh;
 
 pub fn usage(problem: Diagnostic) -> Error {
     Exit::Usage.because(problem)
 }
 
-fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
+pub fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
     let ask = || terminal::password("vault", "use --vault-password-file");
     let sources = Sources {
         paths: common.inventory.clone(),
@@ -53,7 +54,8 @@ pub fn open(common: &Common) -> Result<Session, Error> {
         retries: resolved.spec.retries,
     };
     let prompter = terminal::is_attended().then(|| Arc::new(Terminal) as Arc<dyn Prompter>);
-    Ok(Session::new(inventory, resolved, options, prompter))
+    let store = Store::new(&resolved.spec.proxy, resolved.spec.retries);
+    Ok(Session::new(inventory, resolved, Box::new(OverSsh(ssh::Dialer::new(options, prompter))), store))
 }
 
 pub fn init(args: &init::InitArgs, common: &Common) -> Result<Exit, Error> {

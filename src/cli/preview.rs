@@ -1,23 +1,20 @@
 //! A plan as text, or as JSON.
 
+use std::collections::BTreeMap;
+
 use console::{Style, style};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use super::output::{labelled, printable};
-use crate::host::edit::{Content, Edit};
-use crate::plan::{Change, Ending, Op, Plan, Step, Work};
+use crate::plan::effects::{Disruption, Loss};
+use crate::plan::{self, Change, Ending, Op, Plan, Step, Work};
+use crate::secret::Secrets;
 use crate::units::{count, list};
 
 pub fn text(plan: &Plan, with_diffs: bool) -> String {
-    let mut text = String::new();
-    let mut task = "";
-    for step in &plan.steps {
-        if std::mem::replace(&mut task, &step.task) != step.task {
-            text += &format!("{}\n", style(task).bold());
-        }
-        text += &step_text(step, with_diffs);
-    }
+    let diffs = with_diffs.then_some(&plan.secrets);
+    let mut text = steps_text(&plan.steps, diffs);
     match &plan.ending {
         Ending::Complete => {}
         Ending::Replan(why) => text += &format!("{}\n  {why}\n", style("Then observe and plan again").bold()),
@@ -26,6 +23,7 @@ pub fn text(plan: &Plan, with_diffs: bool) -> String {
         }
         Ending::Paused(_) => {}
     }
+    text += &steps_text(&plan.forecast, diffs);
     if !text.is_empty() {
         text.push('\n');
     }
@@ -36,34 +34,65 @@ pub fn text(plan: &Plan, with_diffs: bool) -> String {
 }
 
 fn summary(plan: &Plan) -> String {
-    let hosts: indexmap::IndexSet<&String> = plan.changes().map(|change| &change.host).collect();
+    let hosts: IndexSet<&String> = plan.shown_changes().map(|change| &change.host).collect();
     if hosts.is_empty() {
         return format!("No changes. Digest {}\n", plan.digest());
     }
-    let restarts = plan.changes().filter(|change| change.describe().0 == "restart").count();
-    let restarts = if restarts == 0 { "no restarts".to_owned() } else { count(restarts, "restart") };
-    let changes = count(plan.changes().count(), "change");
-    format!(
-        "{} {changes} on {}, {restarts}. Digest {}\n",
-        style("Plan:").bold(),
-        count(hosts.len(), "host"),
-        plan.digest()
-    )
+    let mut disrupted: BTreeMap<Disruption, Vec<(&String, Option<&str>)>> = BTreeMap::new();
+    for change in plan.shown_changes() {
+        for disruption in change.effects().disruptions() {
+            disrupted.entry(disruption).or_default().push((&change.host, change.cluster().map(|kind| kind.name)));
+        }
+    }
+    let stops = [Disruption::Restart, Disruption::Stop].iter().any(|stop| disrupted.contains_key(stop));
+    let told = disrupted.iter().filter_map(|(disruption, places)| tell(*disruption, places));
+    let told: Vec<String> = (!stops).then(|| "no restarts".to_owned()).into_iter().chain(told).collect();
+    let (changes, hosts) = (count(plan.shown_changes().count(), "change"), count(hosts.len(), "host"));
+    format!("{} {changes} on {hosts}, {}. Digest {}\n", style("Plan:").bold(), told.join(", "), plan.digest())
 }
 
-fn step_text(step: &Step, with_diffs: bool) -> String {
+/// What stops or is lost, given the host and cluster of each such change.
+fn tell(disruption: Disruption, places: &[(&String, Option<&str>)]) -> Option<String> {
+    let members = count(places.iter().collect::<IndexSet<_>>().len(), "member");
+    Some(match disruption {
+        Disruption::Restart => count(places.len(), "restart"),
+        Disruption::Stop => format!("{members} stopped"),
+        Disruption::Pause => format!("{members} paused"),
+        Disruption::Remove => format!("{members} removed"),
+        Disruption::Discard(Loss::History) => "history dropped".to_owned(),
+        Disruption::Discard(Loss::NewerFormat) => "storage downgraded".to_owned(),
+        Disruption::Discard(Loss::SetAside) => format!("the data of {members} set aside"),
+        Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),
+        Disruption::Trust => "the trusted CAs changed".to_owned(),
+        Disruption::Bootstrap | Disruption::Add | Disruption::Command => return None,
+    })
+}
+
+/// `diffs` is what they must hide, if they are wanted.
+fn steps_text(steps: &[Step], diffs: Option<&Secrets>) -> String {
+    let (mut text, mut task) = (String::new(), "");
+    for step in steps {
+        if std::mem::replace(&mut task, &step.task) != step.task {
+            text += &format!("{}\n", style(task).bold());
+        }
+        text += &step_text(step, diffs);
+    }
+    text
+}
+
+fn step_text(step: &Step, diffs: Option<&Secrets>) -> String {
     if let Work::Roll { changes, throttle, .. } = &step.work {
         let numbered = changes
             .iter()
             .enumerate()
-            .map(|(index, change)| format!("  {}. {}: {}", index + 1, change.host, change_text(change, with_diffs)));
+            .map(|(index, change)| format!("  {}. {}: {}", index + 1, change.host, change_text(change, diffs)));
         let pace = (*throttle > 1 && changes.len() > 2)
             .then(|| format!("  after the first, up to {throttle} at a time as quorum allows; the leader alone\n"));
         return numbered.chain(pace).collect();
     }
     let mut by_host: IndexMap<&str, Vec<String>> = IndexMap::new();
     for change in step.changes() {
-        by_host.entry(&change.host).or_default().push(change_text(change, with_diffs));
+        by_host.entry(&change.host).or_default().push(change_text(change, diffs));
     }
     // Hosts that get the same changes, but for their own name in a certificate's path, are shown once.
     let mut alike: IndexMap<Vec<String>, Vec<(&str, Vec<String>)>> = IndexMap::new();
@@ -84,23 +113,17 @@ fn step_text(step: &Step, with_diffs: bool) -> String {
     alike.into_iter().map(group).collect()
 }
 
-fn change_text(change: &Change, with_diffs: bool) -> String {
+fn change_text(change: &Change, diffs: Option<&Secrets>) -> String {
     let (action, target) = change.describe();
-    let colour =
-        if change.is_disruptive() || action == "delete" { Style::new().yellow().bold() } else { Style::new().green() };
+    let disrupts = change.effects().disruptions().into_iter().any(|disruption| tell(disruption, &[]).is_some());
+    let colour = if disrupts || action == "delete" { Style::new().yellow().bold() } else { Style::new().green() };
     let mut text = format!(
         "{} {}  {}\n",
         colour.apply_to(action),
         printable(&target),
         style(printable(&format!("({})", change.why))).dim()
     );
-    for line in change
-        .edits()
-        .iter()
-        .filter(|_| with_diffs)
-        .filter_map(diff)
-        .flat_map(|diff| printable(&diff).lines().map(str::to_owned).collect::<Vec<_>>())
-    {
+    for line in printable(&diff_text(change, diffs)).lines() {
         let colour = match line.chars().next() {
             Some('+') => Style::new().green(),
             Some('-') => Style::new().red(),
@@ -111,28 +134,11 @@ fn change_text(change: &Change, with_diffs: bool) -> String {
     text
 }
 
-fn diff(edit: &Edit) -> Option<String> {
-    let Edit::Write { path, content: Content::Text(after), before, .. } = edit else { return None };
-    let lines = similar::TextDiff::from_lines(before.as_deref().unwrap_or_default(), after);
-    let diff = lines
-        .unified_diff()
-        .context_radius(2)
-        .header(if before.is_some() { path } else { "/dev/null" }, path)
-        .to_string();
-    Some(diff.lines().map(|line| masked(line) + "\n").collect())
+fn diff_text(change: &Change, diffs: Option<&Secrets>) -> String {
+    change.edits().iter().filter_map(|edit| plan::diff(edit, diffs?)).collect()
 }
 
-/// Hides the value of a setting whose name says that it is a secret, and a password in a URL.
-fn masked(line: &str) -> String {
-    let Some((name, value)) = line.split_once('=') else { return line.to_owned() };
-    let upper = name.to_uppercase();
-    let is_secret = ["PASSWORD", "PASSWD", "SECRET", "TOKEN", "CREDENTIAL"].iter().any(|word| upper.contains(word))
-        || upper.ends_with("_KEY") && !value.starts_with('/');
-    let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
-    if is_secret || has_login { format!("{name}=<hidden>") } else { line.to_owned() }
-}
-
-pub fn change_json(task: &str, change: &Change, with_diffs: bool) -> Value {
+pub fn change_json(task: &str, change: &Change, diffs: Option<&Secrets>) -> Value {
     let (action, target) = change.describe();
     let cluster = change.cluster().map(|kind| kind.name);
     let mut value = json!({"task": task, "host": change.host, "cluster": cluster, "action": action, "target": target, "why": change.why});
@@ -143,7 +149,7 @@ pub fn change_json(task: &str, change: &Change, with_diffs: bool) -> Value {
             .map(|edit| json!({"action": edit.describe().0, "target": edit.describe().1}))
             .collect();
     }
-    let diffs: String = change.edits().iter().filter(|_| with_diffs).filter_map(diff).collect();
+    let diffs = diff_text(change, diffs);
     if !diffs.is_empty() {
         value["diff"] = diffs.into();
     }
@@ -151,10 +157,9 @@ pub fn change_json(task: &str, change: &Change, with_diffs: bool) -> Value {
 }
 
 pub fn json(plan: &Plan, with_diffs: bool) -> Value {
-    let changes = plan
-        .steps
-        .iter()
-        .flat_map(|step| step.changes().into_iter().map(|change| change_json(&step.task, change, with_diffs)));
+    let (steps, diffs) = (plan.steps.iter().chain(&plan.forecast), with_diffs.then_some(&plan.secrets));
+    let changes =
+        steps.flat_map(|step| step.changes().into_iter().map(move |change| change_json(&step.task, change, diffs)));
     let then = match &plan.ending {
         Ending::Complete => Value::Null,
         Ending::Replan(why) => json!({"action": "replan", "why": why}),
@@ -169,16 +174,4 @@ pub fn json(plan: &Plan, with_diffs: bool) -> Value {
         "warnings": plan.warnings,
         "errors": plan.left_undone,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_diff_hides_secrets_but_not_the_paths_of_keys() {
-        assert_eq!(masked("+ETCD_DISCOVERY_PASSWORD=x"), "+ETCD_DISCOVERY_PASSWORD=<hidden>");
-        assert_eq!(masked("-HTTPS_PROXY=http://me:x@proxy"), "-HTTPS_PROXY=<hidden>");
-        assert_eq!(masked(" ETCDCTL_KEY=/etc/key.pem"), " ETCDCTL_KEY=/etc/key.pem");
-    }
 }

@@ -36,22 +36,27 @@ fn percent(text: &str) -> Result<u8, &'static str> {
     text.trim_end_matches('%').parse().ok().filter(|share| *share <= 100).ok_or("give a whole number from 0 to 100")
 }
 
-impl From<RestoreArgs> for Request {
-    fn from(args: RestoreArgs) -> Self {
+impl From<&RestoreArgs> for Request {
+    fn from(args: &RestoreArgs) -> Self {
         let RestoreArgs { snapshot, from_other_cluster, new_ca, recover } = args;
-        Self { snapshot: Some(snapshot), from_other_cluster, new_ca, ..recover.into() }
+        Self {
+            snapshot: Some(snapshot.clone()),
+            from_other_cluster: *from_other_cluster,
+            new_ca: *new_ca,
+            ..recover.into()
+        }
     }
 }
 
-impl From<RecoverArgs> for Request {
-    fn from(args: RecoverArgs) -> Self {
+impl From<&RecoverArgs> for Request {
+    fn from(args: &RecoverArgs) -> Self {
         let hosts = args.lost.iter().map(|host| host.trim().to_owned());
         Self { lost: hosts.filter(|host| !host.is_empty()).collect(), ..Self::default() }
     }
 }
 
-impl From<DefragArgs> for Request {
-    fn from(args: DefragArgs) -> Self {
+impl From<&DefragArgs> for Request {
+    fn from(args: &DefragArgs) -> Self {
         Self { defrag_threshold: args.threshold, ..Self::default() }
     }
 }

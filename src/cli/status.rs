@@ -8,17 +8,18 @@ use serde::Serialize;
 
 use super::args::Common;
 use super::context::{self, usage};
+use super::settings::SettingReport;
 use super::{output, prometheus};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
-use crate::facts::Facts;
 use crate::host::paths::Role;
-use crate::playbook;
+use crate::plan::{Given, Request, Seed};
+use crate::playbook::{self, Library};
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::BackupStatus;
-use crate::ssh::ErrorKind;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
+use crate::transport::ErrorKind;
 use crate::units::{Timestamp, bytes, count};
 use crate::version::Version;
 
@@ -80,7 +81,10 @@ pub(super) struct MemberReport {
     pub revision: Option<i64>,
     pub db_size: Option<u64>,
     pub db_size_in_use: Option<u64>,
+    /// The one that it runs with, whatever the inventory says.
     pub quota: u64,
+    /// Those on which the inventory, the process and its next start do not agree.
+    pub settings: Vec<SettingReport>,
     pub certificate_days_left: Option<i64>,
     pub certificate_expires_at: Option<Timestamp>,
     pub labels: BTreeMap<String, String>,
@@ -99,17 +103,28 @@ pub async fn show(args: &StatusArgs, common: &Common) -> Result<Exit, Error> {
     Ok(output::ending_with(if report.healthy { Exit::Done } else { Exit::Attention }, printed))
 }
 
-async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -> Result<Report, Error> {
+pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -> Result<Report, Error> {
     let limit = common
         .limit
         .as_ref()
         .map(|pattern| playbook::select(pattern, &session.inventory, &session.spec))
         .transpose()
         .map_err(usage)?;
-    let began = Instant::now();
+    let templates = Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
+    let (request, seed, began) = (Request::default(), Seed::new(String::new()), Instant::now());
     loop {
         let facts = session.observe_what_answers().await?;
-        let mut report = Report::new(session, &facts, common, limit.as_ref());
+        let mut report = {
+            let given = Given {
+                spec: &session.spec,
+                facts: &facts,
+                baseline: &facts,
+                request: &request,
+                templates: &templates,
+                seed: &seed,
+            };
+            Report::new(given, common, limit.as_ref())
+        };
         let mut waiting: Vec<String> = report
             .clusters
             .iter()
@@ -137,14 +152,15 @@ async fn watch(session: &mut Session, wait: Option<Duration>, common: &Common) -
 }
 
 impl Report {
-    fn new(session: &Session, facts: &Facts, common: &Common, limit: Option<&BTreeSet<String>>) -> Self {
-        let site = SiteState::new(&session.spec, facts, "", false);
+    fn new(given: Given<'_>, common: &Common, limit: Option<&BTreeSet<String>>) -> Self {
+        let Given { spec, facts, .. } = given;
+        let site = SiteState::new(spec, facts, "", false);
         let wanted = |cluster: &&ClusterState| {
             common.cluster.as_ref().is_none_or(|name| name == cluster.kind.name)
                 && (cluster.spec.managed || cluster.lifecycle == Lifecycle::Live)
         };
         let clusters: Vec<&ClusterState> = site.clusters.iter().filter(wanted).collect();
-        let mut findings = diagnose::findings(&session.spec, facts, &site, &clusters);
+        let mut findings = diagnose::findings(spec, facts, &site, &clusters);
         for cluster in clusters.iter().filter(|cluster| cluster.lifecycle == Lifecycle::Live) {
             findings.extend(
                 BackupStatus::of(&cluster.spec, facts).iter().flat_map(|backups| backups.findings(&cluster.spec)),
@@ -160,15 +176,15 @@ impl Report {
                 has_quorum: quorum.holds(),
                 leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
-                alarms: diagnose::alarms(cluster),
-                members: members.map(|member| MemberReport::new(facts, cluster, member)).collect(),
+                alarms: cluster.health.alarms().into_iter().collect(),
+                members: members.map(|member| MemberReport::new(given, cluster, member)).collect(),
                 unlisted: cluster.unlisted_members.iter().map(|unlisted| unlisted.peer.clone()).collect(),
                 backups: BackupStatus::of(&cluster.spec, facts),
             }
         };
         Self {
             healthy: findings.is_empty(),
-            site: session.spec.site.clone(),
+            site: spec.site.clone(),
             observed_at: facts.now,
             clusters: clusters.iter().map(cluster).collect(),
             findings,
@@ -206,12 +222,15 @@ impl ClusterReport {
             Some(backups) => format!("backups ({}): {}", backups.schedule, backups.summary()),
             None => "backups: none scheduled".to_owned(),
         };
-        format!("{line}\n{members}  {backups}\n")
+        let settings =
+            super::settings::text(self.members.iter().map(|member| (member.host.as_str(), &member.settings[..])));
+        format!("{line}\n{members}{settings}  {backups}\n")
     }
 }
 
 impl MemberReport {
-    fn new(facts: &Facts, cluster: &ClusterState, member: &MemberState) -> Self {
+    fn new(given: Given<'_>, cluster: &ClusterState, member: &MemberState) -> Self {
+        let facts = given.facts;
         let status = member.id.and_then(|id| cluster.health.report(id)).map(|report| &report.status);
         let furthest = cluster.health.reports().map(|report| report.status.applied_index).max().unwrap_or(0);
         let served =
@@ -241,7 +260,8 @@ impl MemberReport {
             revision: status.map(|status| status.revision),
             db_size: status.map(|status| status.db_size),
             db_size_in_use: status.map(|status| status.db_size_in_use),
-            quota: member.spec.settings.quota_backend_bytes,
+            quota: member.quota.unwrap_or(member.spec.settings.quota_backend_bytes),
+            settings: SettingReport::all(given, member),
             certificate_days_left: certificate.as_ref().map(|certificate| certificate.days_left(facts.now)),
             certificate_expires_at: certificate.map(|certificate| certificate.not_after),
             labels: member.host.labels.clone(),

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use crate::diagnostic::Diagnostic;
+use crate::etcd::NO_SPACE;
 use crate::facts::{Data, Facts, HostFacts};
 use crate::host::env_file;
 use crate::host::record::Operation;
 use crate::pki::Certificate;
 use crate::spec::{CertificatePolicy, Spec};
+use crate::state::settings;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::{Timestamp, bytes, list};
 
@@ -49,20 +51,38 @@ fn cluster(facts: &Facts, state: &ClusterState) -> Vec<Diagnostic> {
     }
     findings.extend(state.members.iter().filter_map(|member| unready(facts, state, member)));
     findings.extend(unlisted_members(state));
-    findings.extend(alarms(state).into_iter().map(|alarm| {
-        let hint =
-            if alarm == "NOSPACE" { "run `etcdform defrag`" } else { "`etcdform doctor` shows which member differs" };
-        Diagnostic::new(format!("{name} has raised the {alarm} alarm")).hint(hint)
-    }));
-    let quota =
-        state.members.iter().map(|member| member.spec.settings.quota_backend_bytes).min().filter(|quota| *quota > 0);
+    findings.extend(state.health.alarms().iter().map(|raised| alarm(name, raised)));
+    let quota = state.members.iter().filter_map(|member| member.quota).min();
     if let Some(quota) = quota.filter(|quota| state.db_size() > quota / 5 * 4) {
         let message = format!("{name} uses {} of its quota of {}", bytes(state.db_size()), bytes(quota));
         findings.push(Diagnostic::new(message).hint("run `etcdform defrag`, or raise etcd_quota_backend_bytes"));
     }
+    findings.extend(state.members.iter().flat_map(|member| next_start(facts, member)));
     findings.extend(mixed_versions(state));
     findings.extend(stale_endpoints(facts, state));
     findings
+}
+
+/// What is wrong with the settings that a member would start with, after a crash or a reboot too.
+fn next_start(facts: &Facts, member: &MemberState) -> Vec<Diagnostic> {
+    let (host, cluster) = (&member.host.name, member.kind.name);
+    let Some(facts) = facts.hosts.get(host).filter(|facts| facts.defines(member.kind) && member.problem.is_none())
+    else {
+        return Vec::new();
+    };
+    let next = facts.definition(member.kind);
+    let isolated = settings::defined_by(member, facts, &[]);
+    let inherited: Vec<&String> = next.settings.keys().filter(|name| !isolated.settings.contains_key(*name)).collect();
+    let inheritance = (!inherited.is_empty()).then(|| {
+        Diagnostic::new(format!("{cluster} on {host} would inherit {} at its next start", list(inherited)))
+            .hint("run `etcdform apply`")
+    });
+    settings::hazard(member, &next).into_iter().chain(settings::overridden(member, &next)).chain(inheritance).collect()
+}
+
+pub fn alarm(cluster: &str, alarm: &str) -> Diagnostic {
+    let hint = if alarm == NO_SPACE { "run `etcdform defrag`" } else { "`etcdform doctor` shows which member differs" };
+    Diagnostic::new(format!("{cluster} has raised the {alarm} alarm")).detail("it refuses every write").hint(hint)
 }
 
 pub fn unreachable(host: &str, problem: &Diagnostic) -> Diagnostic {
@@ -109,7 +129,9 @@ fn unready(facts: &Facts, state: &ClusterState, member: &MemberState) -> Option<
             "bring the host back, or name it in `etcdform recover --lost`".to_owned()
         }
         (Disk::Unknown, _) => format!("bring the host back, or run `etcdform member remove {host}`"),
-        (Disk::Current, Liveness::Silent) => format!("see `journalctl -u {name}` on {host}, and `etcdform doctor`"),
+        (Disk::Current, Liveness::Silent) => {
+            format!("see `{}` on {host}, and `etcdform doctor`", member.runtime.logs_command())
+        }
         _ => "run `etcdform apply`".to_owned(),
     };
     let probe =
@@ -120,14 +142,6 @@ fn unready(facts: &Facts, state: &ClusterState, member: &MemberState) -> Option<
             .details(answer)
             .hint(hint),
     )
-}
-
-/// The names of the alarms that are raised.
-pub fn alarms(state: &ClusterState) -> Vec<String> {
-    let errors = state.health.reports().flat_map(|report| &report.status.errors);
-    let alarms: std::collections::BTreeSet<&str> =
-        errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
-    alarms.into_iter().map(str::to_owned).collect()
 }
 
 /// A superseded cluster that has a quorum again takes writes that the real one never sees.

@@ -7,7 +7,8 @@ use futures::future::join_all;
 
 use super::{Check, Exam, NO_MEMBER};
 use crate::diagnostic::Diagnostic;
-use crate::host::quote::shell;
+use crate::host::shell::DATA;
+use crate::script::call;
 use crate::units::bytes;
 
 /// etcd's makers ask that the log be synced within this time.
@@ -20,7 +21,7 @@ pub(super) fn space(exam: &Exam<'_>) -> Check {
     for (state, member, facts) in exam.members() {
         let (host, cluster) = (&member.host.name, state.kind.name);
         // The rest of the quota for growth, and the size of the database for the copy that defragmenting makes.
-        let room = member.spec.settings.quota_backend_bytes.max(state.db_size());
+        let room = member.quota.unwrap_or(member.spec.settings.quota_backend_bytes).max(state.db_size());
         let needs = [
             (
                 member.spec.data_dir.clone(),
@@ -74,7 +75,7 @@ async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, 
             .detail(why)
             .hint("check that it is mounted, writable and not full")
     };
-    let said = exam.fleet.run(host, &script(folder), DEADLINE).await;
+    let said = exam.fleet.run(host, &call!(DATA, "time_syncs", folder, SAMPLES), DEADLINE).await;
     let said = said.map_err(|error| unmeasured(&error.diagnostic.message))?;
     let median = median(&String::from_utf8_lossy(&said)).ok_or_else(|| unmeasured("dd gave no times"))?;
     if median <= SLOW {
@@ -86,25 +87,6 @@ async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, 
     ))
     .detail("a slow disk causes timeouts and needless elections")
     .hint("give etcd an SSD that nothing else writes to"))
-}
-
-/// Appends to a file that has no name any more, so that an interruption leaves nothing. It goes beside the folder
-/// where that is the same disk, since the folder itself is the service user's.
-fn script(folder: &str) -> String {
-    format!(
-        r#"folder={}
-while [ ! -d "$folder/" ]; do folder=${{folder%/*}}; done
-cd -P "$folder/"
-if [ "$(stat -c %u .)" != 0 ] || [ -d member ]; then [ "$(stat -c %d .)" != "$(stat -c %d ..)" ] || cd ..; fi
-probe=$(mktemp -u .etcdform-fsync.XXXXXXXXXX)
-umask 077; set -C; exec 3>"$probe"; rm -f "$probe"
-for _ in $(seq {SAMPLES}); do
-  said=$(LC_ALL=C dd if=/dev/zero bs=2300 count=1 conv=fdatasync 2>&1 >&3) || {{ echo "$said" >&2; exit 1; }}
-  echo "$said"
-done
-"#,
-        shell(folder)
-    )
 }
 
 /// Reads lines such as `2300 bytes (2.3 kB, 2.2 KiB) copied, 0.0012 s, 1.9 MB/s`.

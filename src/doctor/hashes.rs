@@ -60,10 +60,10 @@ async fn compare(exam: &Exam<'_>, state: &ClusterState, members: &[(&str, &Probe
 }
 
 async fn hashes(exam: &Exam<'_>, members: &[(&str, &Probe)], pinned: bool) -> Result<Vec<KeyHash>, etcd::Error> {
-    let mut clients = try_join_all(members.iter().map(|(_, probe)| probe.client(exam.fleet))).await?;
-    let statuses = try_join_all(clients.iter_mut().map(etcd::Client::status)).await?;
+    let clients = try_join_all(members.iter().map(|(_, probe)| probe.client(exam.fleet))).await?;
+    let statuses = try_join_all(clients.iter().map(|client| client.status())).await?;
     let common = statuses.iter().map(|status| status.revision).min().filter(|_| pinned);
-    try_join_all(clients.iter_mut().map(|client| client.hash(common))).await
+    try_join_all(clients.iter().map(|client| client.hash(common))).await
 }
 
 fn disagreement<'a>(cluster: &str, revision: i64, hashes: impl Iterator<Item = (&'a str, u32)>) -> Option<Diagnostic> {

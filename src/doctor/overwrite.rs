@@ -31,10 +31,10 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
 }
 
 fn signs(member: &MemberState, facts: &HostFacts, manages_certificates: bool) -> Vec<String> {
-    let (kind, layout) = (member.kind, &member.host.layout);
+    let layout = &member.host.layout;
     let mut signs = Vec::new();
     if member.foreign_unit {
-        signs.push(format!("{} is not etcdform's", kind.unit_file()));
+        signs.push(format!("{} is not etcdform's", member.runtime.main_path()));
     }
     if !manages_certificates {
         return signs;

@@ -1,13 +1,12 @@
 //! Compacts, defragments, and ends the NOSPACE alarm.
 
-use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Try, Worker, poll};
-use crate::etcd::{self, Id};
-use crate::host::quote::shell;
+use super::wait::{Try, poll};
+use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
+use crate::etcd::{self, Id, LARGEST_WRITE};
+use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef};
+use crate::script::call;
 use crate::units::bytes;
-
-/// etcd's default limit on one request.
-const LARGEST_WRITE: u64 = 3 << 19;
 
 impl Worker<'_> {
     /// Asks every member in turn, since each answers only for its own database.
@@ -40,7 +39,7 @@ impl Worker<'_> {
         data_dir: &str,
     ) -> Result<(), Failure> {
         let (host, kind) = (&change.host, cluster.kind);
-        let before = self.await_serving(host, cluster, self.grace()).await?;
+        let before = self.expect_member(change, cluster, |report| report.serving).await?;
         if before.member != member {
             return Err(
                 Failure::new(format!("{host} now runs another member of {}", kind.name)).hint("run the command again")
@@ -49,16 +48,16 @@ impl Worker<'_> {
         self.require_room(host, data_dir, before.db_size_in_use).await?;
         let defragmented = async { self.fleet().client(kind, host).await?.defragment(self.slow_call()).await };
         defragmented.await.map_err(|error| refused(host, "defragment", cluster, &error))?;
-        let after = self.await_serving(host, cluster, self.patience(before.db_size)).await?;
+        let after = self.await_serving(change, cluster, before.db_size).await?;
         self.progress(change, &format!("{} became {}", bytes(before.db_size), bytes(after.db_size)));
         Ok(())
     }
 
     /// etcd writes a second copy of what is in use, and older releases die if that fills the disk.
     async fn require_room(&self, host: &str, data_dir: &str, in_use: u64) -> Result<(), Failure> {
-        let script = format!("echo $(($(stat -f -c '%a * %S' {})))", shell(data_dir));
+        let script = call!(DATA, "free_bytes", data_dir);
         let needed = in_use.saturating_add(in_use / 10);
-        match self.run(host, &script, SCRIPT_DEADLINE).await?.trim().parse::<u64>() {
+        match self.run(host, script, SCRIPT_DEADLINE).await?.trim().parse::<u64>() {
             Ok(free) if free < needed => Err(Failure::new(format!(
                 "{data_dir} on {host} has {} free, and defragmenting needs {}",
                 bytes(free),
@@ -90,7 +89,7 @@ impl Worker<'_> {
                     cluster.kind.variable_prefix
                 )));
             }
-            Ok(match async { self.serving_client(&live, None).await?.disarm_no_space().await }.await {
+            Ok(match async { live.serving_client(None).await?.disarm_no_space().await }.await {
                 Ok(()) => Try::Done(()),
                 Err(error) => Try::Again(Failure::new(format!("the alarm of {name} was not ended")).detail(error)),
             })

@@ -2,15 +2,16 @@
 
 use futures::future::try_join_all;
 
-use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
+use super::wait::{Try, poll};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
 use crate::facts::Probe;
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Role;
-use crate::host::script;
 use crate::pki::{Certificate, Credential, Key};
 use crate::plan::{Change, ClusterRef, Issue, KeySource, Op};
+use crate::runtime::batch;
 use crate::secret::Secret;
-use crate::units;
+use crate::units::Timestamp;
 
 impl Worker<'_> {
     pub(super) async fn edit(&self, host: &str, changes: &[Change]) -> Result<(), Failure> {
@@ -18,7 +19,8 @@ impl Worker<'_> {
             .iter()
             .filter_map(|change| if let Op::Issue(issue) = &change.op { Some(&**issue) } else { None })
             .collect();
-        let credentials = try_join_all(issues.iter().map(|issue| sign((*issue).clone()))).await?;
+        let credentials =
+            try_join_all(issues.iter().map(|issue| sign((*issue).clone(), self.engine.transport.now()))).await?;
         let mut signed = issues.iter().zip(&credentials);
         let mut edits: Vec<Edit> = Vec::new();
         for change in changes {
@@ -29,7 +31,7 @@ impl Worker<'_> {
                 _ => edits.extend(change.edits().iter().cloned()),
             }
         }
-        self.run(host, &script::batch(&edits), SCRIPT_DEADLINE).await?;
+        self.run(host, batch::script(&edits), SCRIPT_DEADLINE).await?;
         for (issue, credential) in issues.into_iter().zip(credentials).filter(|(issue, _)| issue.role == Role::Admin) {
             self.fleet().adopt_credential(host, credential, issue.authority.certificate.clone());
         }
@@ -62,13 +64,13 @@ impl Worker<'_> {
 }
 
 /// Off the async threads, since an RSA key can take a second.
-async fn sign(issue: Issue) -> Result<Credential, Failure> {
+async fn sign(issue: Issue, now: Timestamp) -> Result<Credential, Failure> {
     let signed = tokio::task::spawn_blocking(move || {
         let key = match issue.key {
             KeySource::Kept(key) => key,
             KeySource::New(kind) => Key::generate(kind)?,
         };
-        issue.authority.issue(&issue.request, key, units::now())
+        issue.authority.issue(&issue.request, key, now)
     });
     signed.await.map_err(|error| Failure::new(error.to_string()))?.map_err(|problem| Cause::Failed.because(problem))
 }

@@ -39,10 +39,6 @@ impl Failure {
         cause.because(Diagnostic { message: format!("{host}: {}", diagnostic.message), ..diagnostic })
     }
 
-    pub(super) fn first(failures: Vec<Self>) -> Self {
-        failures.into_iter().next().unwrap_or_else(|| Self::new("the step failed"))
-    }
-
     pub fn detail(self, detail: impl ToString) -> Self {
         self.cause.because(self.diagnostic.detail(detail.to_string()))
     }

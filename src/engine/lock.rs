@@ -14,10 +14,10 @@ use super::{Cause, Failure};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Fleet, FleetError};
 use crate::host::paths::RUN_DIR;
-use crate::host::quote::shell;
-use crate::ssh::Process;
+use crate::host::shell::LOCK;
+use crate::script::{Script, call};
+use crate::transport::Process;
 
-pub(super) const BUSY_DESCRIPTOR: u8 = 8;
 const HEARTBEAT: Duration = Duration::from_secs(2);
 const EXPIRY_SECONDS: u64 = 15;
 const BUSY_SECONDS: u64 = 180;
@@ -60,16 +60,8 @@ impl Lock {
     }
 
     /// Wraps a script so that it runs only while this run holds the host's lock.
-    pub(super) fn fence(&self, host: &str, script: &str) -> String {
-        if !self.covers(host) {
-            return script.to_owned();
-        }
-        format!(
-            r#"exec {BUSY_DESCRIPTOR}>>{RUN_DIR}/busy; flock -s {BUSY_DESCRIPTOR}; read -r holder <{RUN_DIR}/holder
-[ "$holder" = {} ] || {{ echo 'another run has taken the lock' >&2; exit 1; }}
-{script}"#,
-            self.token
-        )
+    pub(super) fn fence(&self, host: &str, script: Script) -> Script {
+        if self.covers(host) { call!(LOCK, "enter_lock", RUN_DIR, self.token) + script } else { script }
     }
 
     pub(super) async fn lost(&self) -> Failure {
@@ -86,22 +78,9 @@ impl Lock {
 }
 
 async fn take(fleet: &Fleet, host: &str, token: &str, holder: &str) -> Result<Process, Failure> {
-    // A run that was just killed lets go within a second. This run's own lock, on a dead link, takes until it expires.
-    let script = format!(
-        r#"set -e
-mkdir -p {RUN_DIR}; cd {RUN_DIR}; umask 077; : >>busy; : >>holder; exec 9>>lock
-read -r last <holder || :; patience=2; [ "$last" != {token} ] || patience={expired}
-if ! flock -w $patience 9; then printf 'taken '; tail -n 1 holder; exit 0; fi
-if ! flock -w {BUSY_SECONDS} busy true; then printf 'taken by a command that still runs for '; tail -n 1 holder; exit 0; fi
-printf '%s\n%s\n' {token} {holder} >holder
-echo held
-while timeout {EXPIRY_SECONDS} sh -c 'read -r beat' 9>&-; do :; done
-"#,
-        expired = EXPIRY_SECONDS + 5,
-        holder = shell(&holder.replace(char::is_control, " ")),
-    );
-    let link = fleet.link(host).map_err(|error| Failure::on(host, error))?;
-    let mut process = link.spawn(&script).await.map_err(|error| Failure::on(host, error))?;
+    let script =
+        call!(LOCK, "hold_lock", RUN_DIR, token, holder.replace(char::is_control, " "), EXPIRY_SECONDS, BUSY_SECONDS);
+    let mut process = fleet.spawn(host, &script).await.map_err(|error| Failure::on(host, error))?;
     let mut line = String::new();
     let mut reader = BufReader::new((&mut process.stdout).take(1024));
     let deadline = Duration::from_secs(BUSY_SECONDS + 2 * EXPIRY_SECONDS);

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
+use super::start::with_log;
+use super::wait::{Meter, Try, poll};
+use super::{Cause, Failure, Gate, SCRIPT_DEADLINE, Worker};
 use crate::etcd::{self, Id, Peer};
 use crate::host::edit::Edit;
-use crate::host::script;
-use crate::host::service::{self, InitialCluster};
+use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef, Launch};
+use crate::runtime::{InitialCluster, batch};
+use crate::script::{Script, call};
 
 impl Worker<'_> {
     pub(super) async fn join(
@@ -20,22 +23,21 @@ impl Worker<'_> {
         let (host, name) = (&change.host, cluster.kind.name);
         if blank {
             // A member of a superseded cluster must not go on serving while this one waits its turn.
-            self.run(host, &self.stop_script(host, cluster), SCRIPT_DEADLINE).await?;
+            self.run(host, self.stop_script(host, cluster), SCRIPT_DEADLINE).await?;
         }
-        let (own, member_list, db_size) = self.admit(change, cluster, launch).await?;
+        let (own, member_list, db_size) = self.add_learner(change, cluster, launch).await?;
         if blank && own.has_started() {
             return Err(Failure::new(format!("a member of {name} has already run at {}", launch.peer_url))
                 .hint("run the command again"));
         }
         let initial_cluster = initial_cluster(&member_list, &own, &launch.name);
         let caught_up = async {
-            self.launch(
-                change,
-                cluster,
-                launch,
-                blank.then_some(InitialCluster { initial_cluster: &initial_cluster, token: None }),
-            )
-            .await?;
+            if blank {
+                self.launch_blank(change, cluster, launch, &InitialCluster { members: &initial_cluster, token: None })
+                    .await?;
+            } else {
+                self.launch(change, cluster, launch, Script::default()).await?;
+            }
             self.await_learner(change, cluster, launch, db_size).await?;
             self.promote(change, cluster, own.id, db_size).await
         };
@@ -45,8 +47,8 @@ impl Worker<'_> {
             }
             outcome => outcome?,
         }
-        self.await_serving(host, cluster, self.patience(db_size)).await?;
-        self.run(host, &service::forget_bootstrap(cluster.kind), SCRIPT_DEADLINE).await.map(drop)
+        self.await_serving(change, cluster, db_size).await?;
+        self.run(host, cluster.runtime.forget_initial_cluster(), SCRIPT_DEADLINE).await.map(drop)
     }
 
     /// A joiner serves once it has announced itself through raft. Taking the leader's snapshot can lose that
@@ -61,8 +63,11 @@ impl Worker<'_> {
         const LOOKS: usize = 10;
         const LOADED_BYTES_PER_SECOND: u64 = 10 << 20;
         let host = &change.host;
-        let answers =
-            || self.await_member(host, cluster, self.patience(db_size), |report| report.status.leader.is_some());
+        let answers = || {
+            self.await_member(change, cluster, (self.patience(db_size), db_size), |report| {
+                report.status.leader.is_some()
+            })
+        };
         let mut had_snapshot = false;
         for _ in 0..LOOKS {
             let time_to_load = Duration::from_secs(1 + db_size / LOADED_BYTES_PER_SECOND);
@@ -70,16 +75,19 @@ impl Worker<'_> {
                 return outcome.map(drop);
             }
             if had_snapshot {
-                self.launch(change, cluster, launch, None).await?;
+                self.launch(change, cluster, launch, Script::default()).await?;
                 break;
             }
-            had_snapshot = !self.run(host, &service::raft_snapshot(&launch.storage), SCRIPT_DEADLINE).await?.is_empty();
+            had_snapshot = !self
+                .run(host, call!(DATA, "list_raft_snapshots", launch.storage.member_dir()), SCRIPT_DEADLINE)
+                .await?
+                .is_empty();
         }
         answers().await.map(drop)
     }
 
     /// Returns the joiner's entry, the whole member list, and the size of the database.
-    async fn admit(
+    async fn add_learner(
         &self,
         change: &Change,
         cluster: &ClusterRef,
@@ -102,21 +110,19 @@ impl Worker<'_> {
                     false => Try::Again(Failure::new("not every member has heard of it")),
                 });
             }
-            Ok(Try::Again(
-                match async { self.serving_client(&live, None).await?.add_learner(&launch.peer_url).await }.await {
-                    Ok(()) => {
-                        self.progress(change, "added as learner");
-                        Failure::new("it was added, but is not in the member list")
+            Ok(Try::Again(match async { live.serving_client(None).await?.add_learner(&launch.peer_url).await }.await {
+                Ok(()) => {
+                    self.progress(change, "added as learner");
+                    Failure::new("it was added, but is not in the member list")
+                }
+                Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
+                Err(error) => {
+                    if error.is_rejection("unhealthy cluster") && !std::mem::replace(&mut told, true) {
+                        self.progress(change, "waiting for etcd to accept another member");
                     }
-                    Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
-                    Err(error) => {
-                        if error.is_rejection("unhealthy cluster") && !std::mem::replace(&mut told, true) {
-                            self.progress(change, "waiting for etcd to accept another member");
-                        }
-                        Failure::new(error.to_string())
-                    }
-                },
-            ))
+                    Failure::new(error.to_string())
+                }
+            }))
         });
         admitted
             .await
@@ -124,22 +130,21 @@ impl Worker<'_> {
     }
 
     async fn promote(&self, change: &Change, cluster: &ClusterRef, member: Id, db_size: u64) -> Result<(), Failure> {
+        let mut meter = Meter::new(db_size);
         poll(self.patience(db_size), async || {
             let live = self.look(cluster).await;
             let is_voter = live
                 .health
                 .member_list()
                 .is_some_and(|member_list| member_list.iter().any(|peer| peer.id == member && !peer.is_learner));
-            let promoted = if is_voter {
-                Ok(())
-            } else {
-                async { self.serving_client(&live, None).await?.promote(member).await }.await
-            };
+            let promoted =
+                if is_voter { Ok(()) } else { async { live.serving_client(None).await?.promote(member).await }.await };
             Ok(match promoted {
                 Ok(()) => Try::Done(()),
-                Err(error) => Try::Again(
-                    Failure::new(format!("{} was not promoted in {}", change.host, cluster.kind.name)).detail(error),
-                ),
+                Err(error) => {
+                    let failure = Failure::new(format!("{} was not promoted in {}", change.host, cluster.kind.name));
+                    self.again(change, cluster, &mut meter, failure.detail(error)).await
+                }
             })
         })
         .await?;
@@ -149,7 +154,8 @@ impl Worker<'_> {
 
     /// A learner that cannot start would block every later join. One that already votes is left for the next run.
     async fn withdraw(&self, host: &str, cluster: &ClusterRef, member: Id, failure: Failure) -> Failure {
-        let failure = self.with_journal(host, cluster, failure).await.hint("mend the cause, and run the command again");
+        let failure =
+            with_log(self.fleet(), host, cluster, failure).await.hint("mend the cause, and run the command again");
         let live = self.look(cluster).await;
         let is_learner = live
             .health
@@ -159,9 +165,9 @@ impl Worker<'_> {
             return failure;
         }
         // Disabled too, or after a reboot it would fail every few seconds.
-        let disable = script::batch([&Edit::Disable(cluster.kind.unit())]);
-        let parts = [self.stop_script(host, cluster), service::forget_bootstrap(cluster.kind), disable];
-        let stopped = self.run(host, &parts.concat(), SCRIPT_DEADLINE).await;
+        let disable = batch::script([&Edit::Disable(cluster.runtime.service())]);
+        let stop = self.stop_script(host, cluster) + cluster.runtime.forget_initial_cluster() + disable;
+        let stopped = self.run(host, stop, SCRIPT_DEADLINE).await;
         let failure = failure.detail(format!("it was withdrawn, and {} is as it was", cluster.kind.name));
         stopped.err().into_iter().fold(failure, |failure, also| failure.detail(also.diagnostic.message))
     }
@@ -176,7 +182,7 @@ impl Worker<'_> {
         self.drop_member(cluster, member).await?;
         self.progress(change, "removed");
         if stop {
-            self.run(&change.host, &self.stop_script(&change.host, cluster), SCRIPT_DEADLINE).await?;
+            self.run(&change.host, self.stop_script(&change.host, cluster), SCRIPT_DEADLINE).await?;
         }
         Ok(())
     }
@@ -184,16 +190,11 @@ impl Worker<'_> {
     async fn drop_member(&self, cluster: &ClusterRef, member: Id) -> Result<(), Failure> {
         poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            let (label, listed) = (
-                live.label(member),
-                live.health.member_list().map(|member_list| member_list.iter().find(|peer| peer.id == member)),
-            );
-            // etcd may make a removal wait for seconds, and the cluster can change meanwhile.
-            if let (Some(Some(Peer { is_learner: false, .. })), Err(cost)) = (listed, live.quorum().may_remove(&label))
-            {
-                return Ok(Try::Again(Cause::Refused.because(cost)));
+            let label = live.label(member);
+            if let Err(refusal) = Gate::admit_removal_again(&live, member) {
+                return Ok(Try::Again(refusal));
             }
-            Ok(match async { self.serving_client(&live, Some(member)).await?.remove(member).await }.await {
+            Ok(match async { live.serving_client(Some(member)).await?.remove(member).await }.await {
                 Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
                 Err(error) if !error.is_rejection("member not found") => Try::Again(
                     Failure::new(format!("{label} could not be removed from {}", cluster.kind.name)).detail(error),
@@ -205,7 +206,7 @@ impl Worker<'_> {
     }
 
     pub(super) async fn stop(&self, change: &Change, cluster: &ClusterRef, edits: &[Edit]) -> Result<(), Failure> {
-        self.run(&change.host, &(script::batch(edits) + &self.stop_script(&change.host, cluster)), SCRIPT_DEADLINE)
+        self.run(&change.host, batch::script(edits) + self.stop_script(&change.host, cluster), SCRIPT_DEADLINE)
             .await
             .map(drop)
     }
@@ -213,7 +214,7 @@ impl Worker<'_> {
     pub(super) async fn readdress(&self, cluster: &ClusterRef, member: Id, peer_url: &str) -> Result<(), Failure> {
         poll(self.grace(), async || {
             let live = self.look(cluster).await;
-            Ok(match async { self.serving_client(&live, None).await?.set_peer_url(member, peer_url).await }.await {
+            Ok(match async { live.serving_client(None).await?.set_peer_url(member, peer_url).await }.await {
                 Ok(()) => Try::Done(()),
                 Err(denied @ etcd::Error::Denied(_)) => return Err(denial(&denied)),
                 Err(error) => Try::Again(

@@ -1,38 +1,49 @@
 //! Carries out a plan. The engine makes no choices beyond the order of restarts, and prints nothing.
 //!
-//! Whatever a plan says, it looks at the cluster again before each step that could cost a quorum.
+//! Every change passes the gate.
 
 mod defrag;
 mod edits;
 mod failure;
-mod guard;
+mod gate;
+mod live;
 mod lock;
 mod membership;
 mod ports;
 mod release;
 mod repair;
+mod retention;
 mod roll;
 mod snapshot;
 mod start;
+mod take_down;
+mod upload;
 mod version;
+mod wait;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
-use tokio::time::Instant;
 
 pub use failure::{Cause, Failure};
+pub use gate::Gate;
 pub use lock::Lock;
 pub use ports::PortProbe;
+pub use retention::Taken;
 
+use self::live::Live;
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
+use crate::host::shell::FILES;
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Work};
 use crate::release::Archive;
+use crate::script::{Script, call};
 use crate::snapshot::Located;
 use crate::spec::Spec;
+use crate::transport::Transport;
 use crate::version::{Arch, Version};
 
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(180);
@@ -53,37 +64,54 @@ pub enum Event<'a> {
 pub type Events<'a> = &'a (dyn Fn(Event<'_>) + Sync);
 
 pub struct Engine<'a> {
+    pub transport: &'a dyn Transport,
     pub fleet: &'a Fleet,
     pub lock: &'a Lock,
     pub archives: &'a BTreeMap<(Version, Arch), Archive>,
     /// The snapshot that a restore sends to the hosts, and the settings with which to reach it.
     pub restoring: Option<(&'a Located, &'a Spec)>,
+    /// The snapshots that the run has taken before its changes, in this stage or an earlier one.
+    pub taken: &'a Mutex<Vec<Taken>>,
     pub events: Events<'a>,
 }
 
 impl Engine<'_> {
     /// Stops after the first step in which anything fails, or at once if the lock is lost.
     pub async fn execute(&self, plan: &Plan) -> Result<(), Vec<Failure>> {
+        let gate = Gate::new(self.fleet, plan);
         let steps = async {
             let mut task = "";
             for step in &plan.steps {
                 if std::mem::replace(&mut task, &step.task) != step.task {
                     (self.events)(Event::Task(task));
                 }
-                Worker { engine: self, step, failing: AtomicBool::new(false) }.work().await?;
+                Worker { engine: self, gate: &gate, step, failing: AtomicBool::new(false) }.work().await?;
+            }
+            if plan.is_conclusive() {
+                gate.conclude(None).await?;
+                let taken = std::mem::take(&mut *self.taken.lock().unwrap_or_else(PoisonError::into_inner));
+                futures::future::join_all(taken.iter().map(|taken| self.prune(taken))).await;
             }
             Ok(())
         };
         tokio::select! {
+            biased;
             outcome = steps => outcome,
             lost = self.lock.lost() => Err(vec![lost]),
         }
+    }
+
+    /// Runs a script that may write, under the lock.
+    async fn run(&self, host: &str, script: Script, deadline: Duration) -> Result<String, Failure> {
+        let output = self.fleet.run_for_text(host, &self.lock.fence(host, script), deadline).await;
+        output.map_err(|error| Failure::on(host, error))
     }
 }
 
 /// The engine at one step.
 struct Worker<'a> {
     engine: &'a Engine<'a>,
+    gate: &'a Gate<'a>,
     step: &'a Step,
     /// Set once any lane has failed.
     failing: AtomicBool,
@@ -92,16 +120,12 @@ struct Worker<'a> {
 impl Worker<'_> {
     async fn work(&self) -> Result<(), Vec<Failure>> {
         match &self.step.work {
-            Work::Roll { changes, throttle, allow_downtime } => self.roll(changes, *throttle, *allow_downtime).await,
+            Work::Roll { changes, throttle } => self.roll(changes, *throttle).await,
             Work::Lanes { lanes, width } => {
                 let begun = futures::stream::iter(lanes).take_while(|_| std::future::ready(!self.is_failing()));
-                all_of(
-                    begun
-                        .map(|lane| self.lane(lane))
-                        .buffer_unordered((*width).min(lanes.len()).max(1))
-                        .collect()
-                        .await,
-                )
+                let width = (*width).min(lanes.len()).max(1);
+                all_of(begun.map(|lane| self.lane(lane)).buffer_unordered(width).collect().await)?;
+                self.gate.confirm(&self.step.changes(), self.grace()).await
             }
         }
     }
@@ -115,41 +139,49 @@ impl Worker<'_> {
         let is_edit = |change: &Change| matches!(change.op, Op::Edit(_) | Op::Issue(_));
         for (index, group) in lane.chunk_by(|a, b| is_edit(a) && is_edit(b) && a.host == b.host).enumerate() {
             let Some(change) = group.first().filter(|_| index == 0 || !self.is_failing()) else { break };
-            let outcome = match &change.op {
-                Op::Edit(_) | Op::Issue(_) => self.announce(group, self.edit(&change.host, group)).await,
-                Op::Release(release) => self.announce(group, self.install(&change.host, release)).await,
-                Op::CheckPorts(check) => self.announce(group, self.check_ports(&change.host, check)).await,
-                Op::Command(command) => self.announce(group, self.command(change, command)).await,
-                Op::Cluster(cluster, op) => self.on_cluster(change, cluster, op).await,
+            let outcome = async {
+                for change in group {
+                    self.gate.admit(change, self.grace()).await?;
+                }
+                self.announce(group, self.make(change, group)).await
             };
-            outcome.inspect_err(|_| self.failing.store(true, Ordering::Relaxed))?;
+            outcome.await.inspect_err(|_| self.failing.store(true, Ordering::Relaxed))?;
         }
         Ok(())
     }
 
+    /// `group` begins with `change`, and holds more only if they are edits.
+    async fn make(&self, change: &Change, group: &[Change]) -> Result<(), Failure> {
+        let host = &change.host;
+        match &change.op {
+            Op::Edit(_) | Op::Issue(_) => self.edit(host, group).await,
+            Op::Release(release) => self.install(change, release).await,
+            Op::CheckPorts(check) => self.check_ports(host, check).await,
+            Op::Command(Command { text, variables, .. }) => {
+                self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await
+            }
+            Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await,
+            Op::Cluster(cluster, op) => Box::pin(self.on_cluster(change, cluster, op)).await,
+        }
+    }
+
     async fn on_cluster(&self, change: &Change, cluster: &ClusterRef, op: &ClusterOp) -> Result<(), Failure> {
-        let alone = std::slice::from_ref(change);
+        let host = &change.host;
         match op {
-            ClusterOp::Snapshot(snapshot) => self.announce(alone, self.snapshot(change, cluster, snapshot)).await,
+            ClusterOp::Snapshot(snapshot) => self.snapshot(change, cluster, snapshot).await,
             ClusterOp::Bootstrap { launch, bootstrap, blank } => {
-                self.announce(alone, self.bootstrap(change, cluster, launch, bootstrap, *blank)).await
+                self.bootstrap(change, cluster, launch, bootstrap, *blank).await
             }
-            ClusterOp::Join { launch, blank, .. } => {
-                self.announce(alone, self.join(change, cluster, launch, *blank)).await
-            }
-            ClusterOp::Version(op) => self.announce(alone, self.on_version(&change.host, cluster, op)).await,
+            ClusterOp::Join { launch, joiner } => self.join(change, cluster, launch, joiner.is_blank()).await,
+            ClusterOp::Version(op) => self.on_version(host, cluster, op).await,
             ClusterOp::Repair(repair) => self.repair(change, cluster, repair).await,
-            ClusterOp::Restart(_) => self.roll(alone, 1, false).await.map_err(Failure::first),
-            ClusterOp::Stop { member, edits, allow_downtime } => {
-                self.clear_to_stop(change, cluster, *member, *allow_downtime).await?;
-                self.announce(alone, self.stop(change, cluster, edits)).await
-            }
-            ClusterOp::Remove { member, stop } => {
-                self.clear_to_remove(cluster, *member).await?;
-                self.announce(alone, self.remove(change, cluster, *member, *stop)).await
-            }
+            ClusterOp::Restart(_) => Err(Failure::new("a restart must be part of a roll")),
+            ClusterOp::Start => self.run(host, cluster.runtime.start(), SCRIPT_DEADLINE).await.map(drop),
+            ClusterOp::Stop { edits, .. } => self.stop(change, cluster, edits).await,
+            ClusterOp::Remove { member, stop, .. } => self.remove(change, cluster, *member, *stop).await,
+            ClusterOp::TakeDown(step, _) => self.take_down(host, cluster, step).await,
             ClusterOp::CheckServed { issuer, replaced } => {
-                self.announce(alone, self.check_served(change, cluster, issuer, replaced.as_ref())).await
+                self.check_served(change, cluster, issuer, replaced.as_ref()).await
             }
         }
     }
@@ -163,6 +195,7 @@ impl Worker<'_> {
         changes.iter().for_each(|change| (self.engine.events)(Event::Began(change)));
         let outcome = work.await;
         for change in changes {
+            outcome.iter().for_each(|()| self.gate.follow(change));
             (self.engine.events)(if outcome.is_ok() { Event::Done(change) } else { Event::Failed(change) });
         }
         outcome
@@ -176,29 +209,28 @@ impl Worker<'_> {
         self.engine.fleet
     }
 
-    /// Runs a script that may write, under the lock.
-    async fn run(&self, host: &str, script: &str, deadline: Duration) -> Result<String, Failure> {
-        let output = self.fleet().run(host, &self.engine.lock.fence(host, script), deadline).await;
-        Ok(String::from_utf8_lossy(&output.map_err(|error| Failure::on(host, error))?).into_owned())
+    async fn run(&self, host: &str, script: Script, deadline: Duration) -> Result<String, Failure> {
+        self.engine.run(host, script, deadline).await
     }
 
-    async fn command(&self, change: &Change, command: &Command) -> Result<(), Failure> {
+    async fn look<'c>(&'c self, cluster: &'c ClusterRef) -> Live<'c> {
+        Live::observe(self.fleet(), cluster).await
+    }
+
+    async fn command(&self, change: &Change, script: Script) -> Result<(), Failure> {
         const DEADLINE: Duration = Duration::from_secs(600);
         let deadline = self.step.timeout.unwrap_or(DEADLINE);
-        // Without the lock's descriptor, which a daemon that it starts would otherwise hold for good.
-        let script = format!("{{ {}\n}} </dev/null >/dev/null {}>&-", command.script, lock::BUSY_DESCRIPTOR);
         let mut retries = self.step.command_retries;
         loop {
-            match self.run(&change.host, &script, deadline).await {
+            match self.run(&change.host, script.clone(), deadline).await {
                 Err(failure) if failure.cause == Cause::Failed && retries > 0 => {
                     retries -= 1;
                     self.progress(change, "failed, and will be tried again");
                     tokio::time::sleep(self.step.retries.delay).await;
                 }
                 outcome => {
-                    return outcome
-                        .map(drop)
-                        .map_err(|failure| failure.within(&format!("{} {} failed", command.action, command.target)));
+                    let (action, target) = change.describe();
+                    return outcome.map(drop).map_err(|failure| failure.within(&format!("{action} {target} failed")));
                 }
             }
         }
@@ -215,26 +247,4 @@ impl Worker<'_> {
 fn all_of(outcomes: Vec<Result<(), Failure>>) -> Result<(), Vec<Failure>> {
     let failures: Vec<Failure> = outcomes.into_iter().filter_map(Result::err).collect();
     if failures.is_empty() { Ok(()) } else { Err(failures) }
-}
-
-/// The result of one try at something that may need several.
-enum Try<T> {
-    Done(T),
-    /// With what to report if the time runs out.
-    Again(Failure),
-}
-
-/// Tries until it is done, fails outright, or `patience` has passed.
-async fn poll<T>(patience: Duration, mut attempt: impl AsyncFnMut() -> Result<Try<T>, Failure>) -> Result<T, Failure> {
-    const SHORTEST: Duration = Duration::from_millis(20);
-    const LONGEST: Duration = Duration::from_millis(500);
-    let began = Instant::now();
-    loop {
-        match attempt().await? {
-            Try::Done(value) => return Ok(value),
-            Try::Again(failure) if began.elapsed() >= patience => return Err(failure.after(began.elapsed())),
-            // Pausing for a fortieth of the wait so far keeps both the delay and the load small.
-            Try::Again(_) => tokio::time::sleep((began.elapsed() / 40).clamp(SHORTEST, LONGEST)).await,
-        }
-    }
 }

@@ -9,10 +9,11 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use super::{Cause, Failure, Worker};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Address, Fleet};
-use crate::host::quote::shell;
+use crate::host::shell::PORTS;
 use crate::plan::{CheckPorts, PeerPath};
+use crate::script::call;
 use crate::spec::https_url;
-use crate::ssh::{ErrorKind, Process};
+use crate::transport::{ErrorKind, Process};
 use crate::units::list;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(4);
@@ -47,15 +48,8 @@ pub struct PortProbe<'a> {
 impl PortProbe<'_> {
     /// Holds the ports open until its input ends. `None` if the host has no means to.
     pub async fn listen(&self, host: &str, addresses: &[Address]) -> Result<Option<Process>, Failure> {
-        let flags: String = addresses.iter().map(|address| format!(" -l {}", shell(&socket(address)))).collect();
-        // Once a connection arrives it becomes `sleep`, which keeps the sockets. The kernel answers the rest.
-        let script = format!(
-            r#"command -v systemd-socket-activate >/dev/null || exit 0
-SYSTEMD_LOG_TARGET=console SYSTEMD_LOG_LEVEL=info timeout 60 systemd-socket-activate{flags} sleep 60 2>&1 </dev/null &
-exec >/dev/null 2>&1; timeout 60 cat; kill $!; wait"#
-        );
-        let link = self.fleet.link(host).map_err(|error| Failure::on(host, error))?;
-        let mut process = link.spawn(&script).await.map_err(|error| Failure::on(host, error))?;
+        let script = call!(PORTS, "listen_on").with(addresses.iter().map(socket));
+        let mut process = self.fleet.spawn(host, &script).await.map_err(|error| Failure::on(host, error))?;
         let mut lines = BufReader::new(&mut process.stdout).lines();
         for _ in addresses {
             match tokio::time::timeout(LISTEN_DEADLINE, lines.next_line()).await {
@@ -79,9 +73,9 @@ exec >/dev/null 2>&1; timeout 60 cat; kill $!; wait"#
 
     /// Whether the path is open, or how it is blocked. `None` if that cannot be told.
     pub async fn try_path(&self, path: &PeerPath) -> Option<Result<(), String>> {
-        let (link, (address, port)) = (self.fleet.link(&path.from).ok()?, &path.address);
-        let why = match tokio::time::timeout(CONNECT_DEADLINE, link.tunnel(address, *port)).await {
-            Ok(Ok(_)) => return Some(Ok(())),
+        let link = self.fleet.link(&path.from).ok()?;
+        let why = match tokio::time::timeout(CONNECT_DEADLINE, link.reach(&path.address)).await {
+            Ok(Ok(())) => return Some(Ok(())),
             Ok(Err(error)) if matches!(error.kind, ErrorKind::Refused | ErrorKind::TimedOut) => {
                 error.diagnostic.message
             }

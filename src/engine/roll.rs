@@ -2,13 +2,14 @@
 
 use futures::future::join_all;
 
-use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, all_of, poll};
+use super::start::{is_down, with_log};
+use super::wait::{Try, poll};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of};
 use crate::etcd::Id;
 use crate::facts::Address;
 use crate::host::edit::Edit;
-use crate::host::script;
-use crate::host::service::{self, State};
 use crate::plan::{Change, ClusterOp, ClusterRef, Fallback, Op, Restart};
+use crate::runtime::batch;
 use crate::version::Version;
 
 #[derive(Clone, Copy)]
@@ -26,12 +27,7 @@ struct Batch<'a> {
 }
 
 impl Worker<'_> {
-    pub(super) async fn roll(
-        &self,
-        changes: &[Change],
-        throttle: usize,
-        allow_downtime: bool,
-    ) -> Result<(), Vec<Failure>> {
+    pub(super) async fn roll(&self, changes: &[Change], throttle: usize) -> Result<(), Vec<Failure>> {
         let turns = changes.iter().filter_map(|change| match &change.op {
             Op::Cluster(cluster, op) if let ClusterOp::Restart(restart) = op.as_ref() => {
                 Some(Turn { change, cluster, restart })
@@ -42,7 +38,7 @@ impl Worker<'_> {
         // The first goes alone, so that a bad setting takes down one member and no more.
         let mut width = 1;
         while let Some(Turn { cluster, .. }) = waiting.first().copied() {
-            let batch = poll(self.grace(), async || self.next_batch(cluster, &waiting, width, allow_downtime).await)
+            let batch = poll(self.grace(), async || self.next_batch(cluster, &waiting, width).await)
                 .await
                 .map_err(|failure| vec![failure])?;
             waiting.retain(|turn| batch.turns.iter().all(|gone| gone.restart.member != turn.restart.member));
@@ -55,6 +51,7 @@ impl Worker<'_> {
                 )
                 .await,
             )?;
+            self.gate.confirm(&batch.turns.iter().map(|turn| turn.change).collect::<Vec<_>>(), self.grace()).await?;
             width = throttle;
         }
         Ok(())
@@ -65,42 +62,30 @@ impl Worker<'_> {
         cluster: &ClusterRef,
         waiting: &[Turn<'t>],
         width: usize,
-        allow_downtime: bool,
     ) -> Result<Try<Batch<'t>>, Failure> {
         let live = self.look(cluster).await;
         let quorum = live.quorum();
-        let db_size = live.health.reports().map(|report| report.status.db_size).max();
-        // With no member to ask, allow for the largest database that etcd recommends.
-        let batch = |turns| Try::Done(Batch { turns, has_quorum: quorum.holds(), db_size: db_size.unwrap_or(8 << 30) });
-        let mut down = Vec::new();
+        let mut turns = Vec::new();
         for turn in waiting.iter().filter(|turn| !live.health.is_serving(turn.restart.member)) {
-            down.extend((self.unit_state(&turn.change.host, cluster).await? == State::Down).then_some(*turn));
+            turns.extend(is_down(self.fleet(), &turn.change.host, turn.cluster).await?.then_some(*turn));
         }
-        if !down.is_empty() {
-            return Ok(batch(down));
+        if turns.is_empty() {
+            let labels: Vec<String> = waiting.iter().map(|turn| live.label(turn.restart.member)).collect();
+            let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
+            let leader = live.health.leader().map(|leader| live.label(leader));
+            let next = quorum.next_to_restart(&labels, leader.as_deref(), width);
+            // Without a quorum none can serve until the others have been restarted too.
+            let is_next = |label: &&str| next.contains(label) || !quorum.holds();
+            turns.extend(waiting.iter().zip(&labels).filter(|(_, label)| is_next(label)).map(|(turn, _)| *turn));
         }
-        let labels: Vec<String> = waiting.iter().map(|turn| live.label(turn.restart.member)).collect();
-        let leader = live.health.leader().map(|leader| live.label(leader));
-        let next =
-            quorum.next_to_restart(&labels.iter().map(String::as_str).collect::<Vec<_>>(), leader.as_deref(), width);
-        match next.iter().try_for_each(|label| quorum.may_stop(label, "restarting")) {
-            Err(cost) if !allow_downtime => return Ok(Try::Again(Cause::Refused.because(cost))),
-            Err(_) if !quorum.holds() => return Ok(batch(waiting.to_vec())),
-            _ => {}
-        }
-        let turns: Vec<Turn<'t>> = waiting
-            .iter()
-            .zip(&labels)
-            .filter(|(_, label)| next.contains(&label.as_str()))
-            .map(|(turn, _)| *turn)
-            .collect();
         let to_come: Vec<Id> = waiting.iter().map(|turn| turn.restart.member).collect();
         for turn in &turns {
-            if let Try::Again(failure) = self.hand_over(&live, turn.restart.member, &to_come).await {
+            if let Try::Again(failure) = self.gate.admit_now(&live, turn.change, &to_come).await? {
                 return Ok(Try::Again(failure));
             }
         }
-        Ok(batch(turns))
+        // With no member to ask, allow for the largest database that etcd recommends.
+        Ok(Try::Done(Batch { turns, has_quorum: quorum.holds(), db_size: live.health.db_size().unwrap_or(8 << 30) }))
     }
 
     async fn restart(&self, turn: Turn<'_>, batch: &Batch<'_>) -> Result<(), Failure> {
@@ -115,19 +100,15 @@ impl Worker<'_> {
             self.progress(change, "files written");
         }
         self.progress(change, "started");
-        let back =
-            self.await_serving(host, cluster, self.patience(batch.db_size)).await.and_then(|status| {
-                match status.version {
-                    Some(version) if version != launch.version => Err(Failure::new(format!(
-                        "{} on {host} runs {version}, not {}",
-                        cluster.kind.name, launch.version
-                    ))),
-                    _ => Ok(()),
-                }
-            });
+        let back = self.await_serving(change, cluster, batch.db_size).await.and_then(|status| match status.version {
+            Some(version) if version != launch.version => {
+                Err(Failure::new(format!("{} on {host} runs {version}, not {}", cluster.kind.name, launch.version)))
+            }
+            _ => Ok(()),
+        });
         match back {
             Err(failure) if failure.cause == Cause::Failed => {
-                return Err(self.fall_back(turn, batch, self.with_journal(host, cluster, failure).await).await);
+                return Err(self.fall_back(turn, batch, with_log(self.fleet(), host, cluster, failure).await).await);
             }
             outcome => outcome?,
         }
@@ -143,16 +124,15 @@ impl Worker<'_> {
         // The running process still needs its data folder as it is.
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
         let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
-        let parts =
-            [script::batch(first), self.stop_script(host, turn.cluster), script::batch(later), service::start(kind)];
-        self.run(host, &parts.concat(), SCRIPT_DEADLINE).await?;
+        let script = batch::script(first) + self.stop_script(host, turn.cluster) + batch::script(later);
+        self.run(host, script + turn.cluster.runtime.start(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(kind, host, listeners.to_vec());
         Ok(())
     }
 
     async fn tidy(&self, turn: Turn<'_>) -> Result<(), Failure> {
         if !turn.restart.tidy.is_empty() {
-            self.run(&turn.change.host, &script::batch(&turn.restart.tidy), SCRIPT_DEADLINE).await?;
+            self.run(&turn.change.host, batch::script(&turn.restart.tidy), SCRIPT_DEADLINE).await?;
         }
         Ok(())
     }
@@ -175,7 +155,7 @@ impl Worker<'_> {
                 self.readdress(turn.cluster, turn.restart.member, old).await?;
             }
             self.cycle(turn, &fallback.edits, &fallback.client_listeners).await?;
-            self.await_serving(host, turn.cluster, self.patience(batch.db_size)).await?;
+            self.await_serving(turn.change, turn.cluster, batch.db_size).await?;
             self.tidy(turn).await
         };
         match restored.await {

@@ -1,13 +1,17 @@
 //! Takes a snapshot: on a member's own host, so that the data never crosses the SSH link, or into a local file.
 
 use std::path::Path;
+use std::sync::PoisonError;
 
-use super::{Cause, Event, Failure, TRANSFER_DEADLINE, Worker};
+use futures::TryStreamExt;
+
+use super::{Cause, Event, Failure, TRANSFER_DEADLINE, Taken, Worker};
 use crate::etcd;
-use crate::host::backup::{Occasion, Series};
+use crate::host::backup::{Mark, Occasion, Series};
 use crate::host::paths::RUN_DIR;
-use crate::host::quote::shell;
+use crate::host::shell::SNAPSHOTS;
 use crate::plan::{Change, ClusterRef, Destination, OnHost, Snapshot};
+use crate::script::{Script, call};
 use crate::snapshot::Download;
 use crate::spec::https_url;
 use crate::units;
@@ -22,9 +26,9 @@ impl Worker<'_> {
         let (host, occasion) = (&change.host, snapshot.occasion);
         let saved = async {
             let status = match occasion {
-                Occasion::Change => self.await_serving(host, cluster, self.grace()).await?,
+                Occasion::Change => self.expect_member(change, cluster, |report| report.serving).await?,
                 // A backup is worth the most when the quorum is already gone.
-                _ => self.await_member(host, cluster, self.grace(), |_| true).await?,
+                _ => self.expect_member(change, cluster, |_| true).await?,
             };
             match &snapshot.destination {
                 Destination::Host(place) => self.save_on_host(host, cluster, place, occasion, status.revision).await,
@@ -41,7 +45,7 @@ impl Worker<'_> {
         };
         (self.engine.events)(Event::Saved(change, &format!("{host}:{saved}")));
         if let Some(job) = &place.uploader {
-            let uploaded = self.run(host, &job.upload(&saved), self.step.timeout.unwrap_or(TRANSFER_DEADLINE)).await;
+            let uploaded = self.run(host, job.upload(&saved), self.step.timeout.unwrap_or(TRANSFER_DEADLINE)).await;
             let uploaded = uploaded.map_err(|failure| failure.within(&format!("{host}:{saved} did not reach S3")))?;
             (self.engine.events)(Event::Saved(change, uploaded.trim()));
         }
@@ -61,10 +65,19 @@ impl Worker<'_> {
             Series { dir: &place.dir, cluster: cluster.kind.name, installation: &place.installation, occasion };
         let access =
             self.etcdctl_access(host, cluster, &place.ca_file).map_err(|error| Failure::new(error.to_string()))?;
-        let save = series.save(&place.etcdctl, &units::stamp(units::now()), &revision.unsigned_abs().to_string());
-        let prune = place.keep.map(|keep| series.prune(keep)).unwrap_or_default();
-        let script = format!("{access}{save}{prune}printf %s \"$saved\"");
-        self.run(host, &script, self.step.timeout.unwrap_or(TRANSFER_DEADLINE)).await
+        let name = series.name(&units::stamp(self.engine.transport.now()), &revision.unsigned_abs().to_string());
+        let mut script = access + series.save(&place.etcdctl, &name);
+        if occasion == Occasion::Change {
+            let marks = [Mark::Unfinished].into_iter().chain(place.upgrade.as_ref().map(|_| Mark::Upgrade));
+            script += call!(SNAPSHOTS, "leave_marks").with(marks.map(|mark| series.path(&mark.on(&name))));
+        }
+        self.run(host, script, self.step.timeout.unwrap_or(TRANSFER_DEADLINE)).await?;
+        let path = series.path(&name);
+        if occasion == Occasion::Change {
+            let taken = Taken { host: host.to_owned(), cluster: cluster.kind.name, name, place: place.clone() };
+            self.engine.taken.lock().unwrap_or_else(PoisonError::into_inner).push(taken);
+        }
+        Ok(path)
     }
 
     /// Straight from etcd, so it works when the host's disk is full.
@@ -72,32 +85,22 @@ impl Worker<'_> {
         let cut = |error: etcd::Error| Failure::new(format!("{host}: {error}"));
         let local = |problem| Cause::Failed.because(problem);
         let mut file = Download::begin(path).map_err(local)?;
-        let mut client = self.fleet().client(cluster.kind, host).await.map_err(cut)?;
+        let client = self.fleet().client(cluster.kind, host).await.map_err(cut)?;
         let mut parts = client.snapshot().await.map_err(cut)?;
-        while let Some(part) = parts.next().await.map_err(cut)? {
+        while let Some(part) = parts.try_next().await.map_err(cut)? {
             file.write(&part).await.map_err(local)?;
         }
         file.finish().await.map_err(local)?;
         Ok(path.display().to_string())
     }
 
-    /// Shell that gives `etcdctl` the identity which etcdform itself uses, from memory-backed files and the environment.
-    fn etcdctl_access(&self, host: &str, cluster: &ClusterRef, ca_file: &str) -> Result<String, etcd::Error> {
+    /// Gives `etcdctl` the identity that etcdform itself uses.
+    fn etcdctl_access(&self, host: &str, cluster: &ClusterRef, ca_file: &str) -> Result<Script, etcd::Error> {
         let (credential, login) = self.fleet().identity(host)?;
         let (address, port) = self.fleet().local_address(cluster.kind, host)?;
-        let login = login.map(|(user, password)| {
-            format!("export ETCDCTL_USER={} ETCDCTL_PASSWORD={}\n", shell(&user), shell(password.expose()))
-        });
-        Ok(format!(
-            r#"mkdir -p {RUN_DIR}; identity=$(mktemp -d {RUN_DIR}/identity.XXXXXX); trap 'rm -rf "$identity"' EXIT
-printf %s {} >"$identity/cert"; printf %s {} >"$identity/key"
-export ETCDCTL_CERT="$identity/cert" ETCDCTL_KEY="$identity/key" ETCDCTL_CACERT={} ETCDCTL_ENDPOINTS={}
-{}"#,
-            shell(&credential.certificates_pem()),
-            shell(credential.key.pem().expose()),
-            shell(ca_file),
-            shell(&https_url(&address, port)),
-            login.unwrap_or_default(),
-        ))
+        let (certificate, key) = (credential.certificates_pem(), credential.key.pem());
+        let script =
+            call!(SNAPSHOTS, "lend_identity", RUN_DIR, certificate, key.expose(), ca_file, https_url(&address, port));
+        Ok(script.with(login.iter().flat_map(|(user, password)| [user, password.expose()])))
     }
 }

@@ -4,40 +4,84 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
+use super::wait::{Meter, Try, poll};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
-use crate::etcd::Status;
-use crate::facts::{Probe, Report};
+use crate::etcd::{self, Status};
+use crate::facts::{Fleet, Probe, Report};
 use crate::host::record::Bootstrap;
-use crate::host::service::{self, InitialCluster, State};
-use crate::host::{journal, script};
+use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef, Launch};
+use crate::runtime::InitialCluster;
+use crate::script::{Script, call};
+
+/// Only its runtime's word makes a member known to be down. One that does not answer may still be voting.
+pub(super) async fn is_down(fleet: &Fleet, host: &str, cluster: &ClusterRef) -> Result<bool, Failure> {
+    let state = fleet.run_for_text(host, &cluster.runtime.state(), SCRIPT_DEADLINE).await;
+    Ok(cluster.runtime.is_down(&state.map_err(|error| Failure::on(host, error))?))
+}
+
+/// Adds the lines of the member's log that may say why it failed.
+pub(super) async fn with_log(fleet: &Fleet, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
+    let log = fleet.run_for_text(host, &cluster.runtime.logs(), SCRIPT_DEADLINE).await.unwrap_or_default();
+    let lines = etcd::log::telling_lines(&log);
+    let heading = (!lines.is_empty()).then(|| format!("from `{}` on {host}:", cluster.runtime.logs_command()));
+    heading.into_iter().chain(lines.iter().map(|line| format!("  {line}"))).fold(failure, Failure::detail)
+}
 
 impl Worker<'_> {
-    pub(super) fn stop_script(&self, host: &str, cluster: &ClusterRef) -> String {
-        service::stop(cluster.kind, &self.fleet().listeners(cluster.kind, host))
+    pub(super) fn stop_script(&self, host: &str, cluster: &ClusterRef) -> Script {
+        self.fleet().hang_up();
+        cluster.runtime.stop(&self.fleet().listeners(cluster.kind, host))
     }
 
-    /// Starts a member that is in no quorum yet. With `initial`, any data that it has is set aside first.
+    pub(super) fn kill_script(&self, host: &str, cluster: &ClusterRef) -> Script {
+        self.fleet().hang_up();
+        cluster.runtime.kill(&self.fleet().listeners(cluster.kind, host))
+    }
+
+    /// Starts a member that is in no quorum yet. `prepare` runs while it is stopped.
     pub(super) async fn launch(
         &self,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
-        initial: Option<InitialCluster<'_>>,
+        prepare: Script,
     ) -> Result<(), Failure> {
-        let (host, kind) = (&change.host, cluster.kind);
-        let prepare =
-            initial.map(|initial| script::set_aside(&launch.storage) + &initial.write(kind)).unwrap_or_default();
-        self.run(
-            host,
-            &format!("{}{prepare}{}", self.stop_script(host, cluster), service::start(kind)),
-            SCRIPT_DEADLINE,
-        )
-        .await?;
-        self.fleet().set_listeners(kind, host, launch.client_listeners.clone());
+        let host = &change.host;
+        self.run(host, self.stop_script(host, cluster) + prepare + cluster.runtime.start(), SCRIPT_DEADLINE).await?;
+        self.fleet().set_listeners(cluster.kind, host, launch.client_listeners.clone());
         self.progress(change, "started");
         Ok(())
+    }
+
+    /// Starts a member on the data that it has, unless it runs.
+    pub(super) async fn launch_if_down(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        launch: &Launch,
+    ) -> Result<(), Failure> {
+        match is_down(self.fleet(), &change.host, cluster).await? {
+            true => self.launch(change, cluster, launch, Script::default()).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Starts a member afresh. A log that the plan did not know of is never set aside.
+    pub(super) async fn launch_blank(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        launch: &Launch,
+        initial: &InitialCluster<'_>,
+    ) -> Result<(), Failure> {
+        let mut prepare = Script::default();
+        if change.effects().discards.is_none() {
+            prepare += call!(DATA, "require_no_log", launch.storage.wal_dir());
+        }
+        prepare += call!(DATA, "set_data_aside").with(launch.storage.arguments());
+        self.launch(change, cluster, launch, prepare + cluster.runtime.give_initial_cluster(initial)).await
     }
 
     pub(super) async fn bootstrap(
@@ -50,31 +94,32 @@ impl Worker<'_> {
     ) -> Result<(), Failure> {
         let host = &change.host;
         if blank {
-            let initial =
-                InitialCluster { initial_cluster: &bootstrap.initial_cluster(), token: Some(&bootstrap.token) };
-            self.launch(change, cluster, launch, Some(initial)).await?;
-        } else if self.unit_state(host, cluster).await? == State::Down {
-            self.launch(change, cluster, launch, None).await?;
+            let initial = InitialCluster { members: &bootstrap.initial_cluster(), token: Some(&bootstrap.token) };
+            self.launch_blank(change, cluster, launch, &initial).await?;
+        } else {
+            self.launch_if_down(change, cluster, launch).await?;
         }
         let give_up = async {
             while !self.is_failing() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
-            // Time enough for this initial member to show a fault of its own.
+            // Time enough for this member to show a fault of its own.
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
         tokio::select! {
-            served = self.await_serving(host, cluster, self.patience(0)) => {
+            biased;
+            served = self.await_serving(change, cluster, 0) => {
                 if let Err(failure) = served {
-                    return Err(self.with_journal(host, cluster, failure).await.hint("mend the cause, and `etcdform apply` completes the cluster"));
+                    let failure = with_log(self.fleet(), host, cluster, failure).await;
+                    return Err(failure.hint("mend the cause, and `etcdform apply` completes the cluster"));
                 }
             }
             () = give_up => return Err(Cause::Abandoned.because(Diagnostic::new(format!("{host} was not waited for")))),
         }
-        self.run(host, &service::forget_bootstrap(cluster.kind), SCRIPT_DEADLINE).await.map(drop)
+        self.run(host, cluster.runtime.forget_initial_cluster(), SCRIPT_DEADLINE).await.map(drop)
     }
 
-    /// How long a member may take to start: it checks, and may have to be sent, the whole database.
+    /// How long a member may show no progress: it checks the whole database as it starts.
     pub(super) fn patience(&self, db_size: u64) -> Duration {
         const SLOWEST_BYTES_PER_SECOND: u64 = 5 << 20;
         self.step.timeout.unwrap_or(Duration::from_secs(60 + db_size / SLOWEST_BYTES_PER_SECOND))
@@ -82,24 +127,34 @@ impl Worker<'_> {
 
     pub(super) async fn await_serving(
         &self,
-        host: &str,
+        change: &Change,
         cluster: &ClusterRef,
-        patience: Duration,
+        db_size: u64,
     ) -> Result<Status, Failure> {
-        self.await_member(host, cluster, patience, |report| report.serving).await
+        self.await_member(change, cluster, (self.patience(db_size), db_size), |report| report.serving).await
+    }
+
+    /// For a member that is not being started, and so should answer at once.
+    pub(super) async fn expect_member(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        ready: fn(&Report) -> bool,
+    ) -> Result<Status, Failure> {
+        self.await_member(change, cluster, (self.grace(), 0), ready).await
     }
 
     /// Fails at once if the process exits, or turns out to be in another cluster.
     pub(super) async fn await_member(
         &self,
-        host: &str,
+        change: &Change,
         cluster: &ClusterRef,
-        patience: Duration,
+        (patience, db_size): (Duration, u64),
         ready: fn(&Report) -> bool,
     ) -> Result<Status, Failure> {
-        const UNIT_CHECK_INTERVAL: Duration = Duration::from_millis(400);
-        let name = cluster.kind.name;
-        let mut checked = Instant::now();
+        const STATE_INTERVAL: Duration = Duration::from_millis(400);
+        let (host, name) = (&change.host, cluster.kind.name);
+        let (mut checked, mut meter) = (Instant::now(), Meter::new(db_size));
         poll(patience, async || {
             let last_seen = match Probe::local(self.fleet(), cluster.kind, host).await.answer {
                 Ok(report) if report.status.cluster != cluster.lineage.id => {
@@ -113,28 +168,15 @@ impl Worker<'_> {
                 Ok(_) => "it answers, but has not caught up".to_owned(),
                 Err(error) => error.to_string(),
             };
-            if checked.elapsed() >= UNIT_CHECK_INTERVAL {
-                if self.unit_state(host, cluster).await? == State::Down {
+            if checked.elapsed() >= STATE_INTERVAL {
+                if is_down(self.fleet(), host, cluster).await? {
                     return Err(Failure::new(format!("{name} on {host} exited as it started")));
                 }
                 checked = Instant::now();
             }
-            Ok(Try::Again(
-                Failure::new(format!("{name} on {host} did not become ready"))
-                    .detail(format!("last seen: {last_seen}")),
-            ))
+            let failure = Failure::new(format!("{name} on {host} did not become ready"));
+            Ok(self.again(change, cluster, &mut meter, failure.detail(format!("last seen: {last_seen}"))).await)
         })
         .await
-    }
-
-    pub(super) async fn with_journal(&self, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
-        let journal = self.fleet().run(host, &journal::query(cluster.kind), SCRIPT_DEADLINE).await.unwrap_or_default();
-        let lines = journal::telling_lines(&String::from_utf8_lossy(&journal));
-        let failure = if lines.is_empty() {
-            failure
-        } else {
-            failure.detail(format!("from `journalctl -u {}` on {host}:", cluster.kind.name))
-        };
-        lines.iter().fold(failure, |failure, line| failure.detail(format!("  {line}")))
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::{Cause, Failure, SCRIPT_DEADLINE, Try, Worker, poll};
+use super::wait::{Try, poll};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
 use crate::etcd::{self, Status};
 use crate::host::v2;
 use crate::plan::{ClusterRef, V2Check, VersionOp, v2_data};
@@ -45,7 +46,7 @@ impl Worker<'_> {
 
     async fn check_v2(&self, host: &str, cluster: &ClusterRef, check: &V2Check) -> Result<Try<()>, Failure> {
         let name = cluster.kind.name;
-        let output = self.run(host, &v2::check(&check.etcdutl, &check.storage), SCRIPT_DEADLINE).await?;
+        let output = self.run(host, v2::check(&check.etcdutl, &check.storage), SCRIPT_DEADLINE).await?;
         let traces = match v2::read(&output) {
             Ok(traces) => traces,
             // The member may have been in the middle of writing what was read.
@@ -68,7 +69,7 @@ impl Worker<'_> {
     /// An idle cluster would never append enough entries by itself.
     async fn provoke_snapshot(&self, host: &str, cluster: &ClusterRef, count: u64) -> Result<(), etcd::Error> {
         let client = self.fleet().client(cluster.kind, host).await?;
-        let entries = (0..=count).map(async |_| client.clone().append_harmless_entry().await);
+        let entries = (0..=count).map(async |_| client.append_harmless_entry().await);
         join_all(entries).await.into_iter().collect()
     }
 

@@ -2,26 +2,28 @@
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::client::DEADLINE;
+use super::grpc::DEADLINE;
 use super::{Error, Tls};
 use crate::version::Version;
 
+pub const VERSION_PAGE: &str = "/version";
+pub const V2_KEYS_PAGE: &str = "/v2/keys/";
+
 /// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
-pub async fn cluster_version<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<Version, Error> {
-    let body = serde_json::from_str::<serde_json::Value>(&get(stream, tls, "/version").await?).ok();
+pub fn cluster_version(page: &str) -> Result<Version, Error> {
+    let body = serde_json::from_str::<serde_json::Value>(page).ok();
     body.and_then(|body| body.get("etcdcluster")?.as_str()?.parse().ok())
         .ok_or(Error::Unavailable("the cluster has not settled on a version".into()))
 }
 
 /// Fails while the v2 API is off.
-pub async fn has_v2_keys<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls) -> Result<bool, Error> {
-    let body = get(stream, tls, "/v2/keys/").await?;
-    let listing = body.strip_prefix(r#"{"action":"get""#).ok_or(Error::Unavailable("no v2 listing".into()))?;
+pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
+    let listing = page.strip_prefix(r#"{"action":"get""#).ok_or(Error::Unavailable("no v2 listing".into()))?;
     Ok(listing.contains(r#""nodes":[{"#))
 }
 
 /// The beginning of the body of a plain HTTP reply.
-async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
+pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
     let exchange = async {
         let mut stream = tls.connect(stream, "http/1.1").await?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;

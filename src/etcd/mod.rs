@@ -1,16 +1,18 @@
-//! etcd's API, over any byte stream.
+//! etcd itself: its API, its settings, its log and its database.
 
+mod api;
 pub mod bolt;
-mod client;
-mod http;
+mod grpc;
+pub mod http;
 mod id;
-mod snapshot;
+pub mod log;
+pub mod settings;
 mod tls;
 
 use serde::Serialize;
 
-pub use client::{Client, Error};
-pub use http::{cluster_version, has_v2_keys};
+pub use api::{Api, Client, Error, Login};
+pub use grpc::connect;
 pub use id::Id;
 pub use tls::Tls;
 
@@ -49,6 +51,17 @@ pub struct KeyHash {
     /// From the last compaction to the revision that was hashed.
     pub span: std::ops::RangeInclusive<i64>,
 }
+
+impl Status {
+    /// The names of the alarms that are raised.
+    pub fn alarms(&self) -> impl Iterator<Item = &str> {
+        self.errors.iter().filter_map(|error| Some(error.split_once("alarm:")?.1.trim()))
+    }
+}
+
+pub const NO_SPACE: &str = "NOSPACE";
+/// etcd's default limit on one request.
+pub const LARGEST_WRITE: u64 = 3 << 19;
 
 /// What one member says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -17,7 +17,8 @@ use crate::pki::{Certificate, Credential};
 /// The settings for one connection.
 #[derive(Debug)]
 pub struct Tls {
-    credential: Credential,
+    pub credential: Credential,
+    pub trusted: Vec<Certificate>,
     verifier: Arc<Verifier>,
 }
 
@@ -26,12 +27,21 @@ impl Tls {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().map(|ca| CertificateDer::from(ca.der())));
         let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
-        Self { credential, verifier: Arc::new(Verifier { roots, algorithms, served: OnceLock::new() }) }
+        Self {
+            credential,
+            trusted: trusted.to_vec(),
+            verifier: Arc::new(Verifier { roots, algorithms, served: OnceLock::new() }),
+        }
     }
 
     /// The certificate that the member showed, even if the handshake then failed.
     pub fn served(&self) -> Option<Certificate> {
         self.verifier.served.get().and_then(|der| Certificate::from_der(der))
+    }
+
+    /// For a transport that makes the handshake itself.
+    pub fn note_served(&self, certificate: &Certificate) {
+        self.verifier.served.get_or_init(|| certificate.der().to_vec());
     }
 
     pub(super) async fn connect<S>(&self, stream: S, protocol: &str) -> io::Result<TlsStream<S>>

@@ -1,16 +1,17 @@
 //! What the members of one cluster say when asked.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::Fleet;
-use super::fleet::Address;
 use crate::etcd::{self, Client, Id, Peer, Status};
 use crate::host::env_file;
 use crate::pki::Certificate;
 use crate::spec::Kind;
+use crate::transport::Address;
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
@@ -120,8 +121,11 @@ impl Probe {
 
     async fn ask(fleet: &Fleet, from: &str, remote: Option<Id>, address: Address) -> Self {
         let tls = fleet.tls(from);
-        let answer =
-            async { report(fleet.dial(from, &address, tls.as_ref().map_err(Clone::clone)?).await?).await }.await;
+        let answer = async {
+            let client = fleet.dial(from, &address, tls.as_ref().map_err(Clone::clone)?).await?;
+            report(&client).await.inspect(|_| fleet.keep(from, &address, client))
+        };
+        let answer = answer.await;
         if let Err(error) = &answer {
             tracing::debug!("{from}: no answer from {}:{}: {error}", address.0, address.1);
         }
@@ -132,13 +136,16 @@ impl Probe {
         self.answer.as_ref().ok()
     }
 
-    /// A new connection to the same member.
+    /// A connection to the same member.
     pub async fn client(&self, fleet: &Fleet) -> Result<Client, etcd::Error> {
-        fleet.dial(&self.from, &self.address, &fleet.tls(&self.from)?).await
+        match fleet.take_kept(&self.from, &self.address) {
+            Some(client) => Ok(client),
+            None => fleet.dial(&self.from, &self.address, &fleet.tls(&self.from)?).await,
+        }
     }
 }
 
-async fn report(mut client: Client) -> Result<Report, etcd::Error> {
+async fn report(client: &Client) -> Result<Report, etcd::Error> {
     let status = client.status().await?;
     let can_read = status.leader.is_some() && !status.is_learner;
     let read = if can_read { client.read_through_quorum().await.ok() } else { None };
@@ -187,6 +194,20 @@ impl Health {
     pub fn last_known_member_list(&self) -> Option<&[Peer]> {
         let listing = self.reports().filter(|report| report.members.is_some());
         self.member_list().or_else(|| listing.max_by_key(|report| report.status.applied_index)?.members.as_deref())
+    }
+
+    pub fn alarms(&self) -> BTreeSet<String> {
+        self.reports().flat_map(|report| report.status.alarms()).map(str::to_owned).collect()
+    }
+
+    /// The largest of the members' databases, if any member answers.
+    pub fn db_size(&self) -> Option<u64> {
+        self.reports().map(|report| report.status.db_size).max()
+    }
+
+    /// The probe that a host made of its own member.
+    pub fn on(&self, host: &str) -> Option<&Probe> {
+        self.probes.iter().find(|probe| probe.from == host && probe.remote.is_none())
     }
 
     pub fn leader(&self) -> Option<Id> {

@@ -12,8 +12,9 @@ use crate::etcd::bolt::{self, Header};
 use crate::etcd::{Id, Peer};
 use crate::host::member_list;
 use crate::host::paths::Storage;
-use crate::host::quote::shell;
+use crate::host::shell::DATA;
 use crate::host::wal::{self, Mark};
+use crate::script::{Script, call};
 use crate::spec::Spec;
 use crate::units::Timestamp;
 
@@ -58,16 +59,13 @@ pub struct Remains {
 
 impl Remains {
     pub async fn read(fleet: &Fleet, host: &str, storage: &Storage) -> Result<Self, String> {
-        let files = Files::new(fleet, host, storage);
+        let files = Files { fleet, host, storage };
         let member_list = files.member_list().await?;
-        let (committed, logged) = files.log(storage).await?;
-        let sizes = format!("du -sbc {} {} | tail -n 1", shell(&storage.member_dir()), shell(&storage.wal_dir()));
-        let size = String::from_utf8_lossy(&files.run(&sizes).await?).split('\t').next().and_then(|n| n.parse().ok());
-        let last = format!(
-            "for file in {}/snap/*.snap; do :; done; [ ! -f \"$file\" ] || dd if=\"$file\" iflag=nofollow bs=4M count=1 status=none",
-            shell(&storage.member_dir())
-        );
-        let earlier_members = member_list::in_raft_snapshot(&files.run(&last).await?);
+        let (committed, logged) = files.log().await?;
+        let used = files.run(&call!(DATA, "used_bytes", storage.member_dir(), storage.wal_dir())).await?;
+        let size = String::from_utf8_lossy(&used).split('\t').next().and_then(|n| n.parse().ok());
+        let last = files.run(&call!(DATA, "read_raft_snapshot", storage.member_dir())).await?;
+        let earlier_members = member_list::in_raft_snapshot(&last);
         Ok(Self { committed, logged, member_list, earlier_members, size: size.unwrap_or(0) })
     }
 }
@@ -83,7 +81,7 @@ pub(super) async fn read_unfinished_bootstraps(fleet: &Fleet, spec: &Spec, facts
             let service = facts.hosts.get_mut(&member.host).and_then(|host| host.services.get_mut(kind.name));
             if let Some(service) = service.filter(|service| service.data.owner().is_some()) {
                 let storage = Storage::of(member);
-                let reach = Files::new(fleet, &member.host, &storage).log(&storage).await;
+                let reach = Files { fleet, host: &member.host, storage: &storage }.log().await;
                 service.last_log_entry = reach.ok().map(|(_, logged)| logged);
             }
         }
@@ -93,24 +91,18 @@ pub(super) async fn read_unfinished_bootstraps(fleet: &Fleet, spec: &Spec, facts
 struct Files<'a> {
     fleet: &'a Fleet,
     host: &'a str,
-    /// Quoted for the shell.
-    database: String,
+    storage: &'a Storage,
 }
 
 const DAMAGED: &str = "its database is damaged";
 
-impl<'a> Files<'a> {
-    fn new(fleet: &'a Fleet, host: &'a str, storage: &Storage) -> Self {
-        Self { fleet, host, database: shell(&format!("{}/snap/db", storage.member_dir())) }
-    }
-
-    async fn run(&self, script: &str) -> Result<Vec<u8>, String> {
+impl Files<'_> {
+    async fn run(&self, script: &Script) -> Result<Vec<u8>, String> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
     }
 
     async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
-        let (file, start, length) = (&self.database, range.start, range.end - range.start);
-        let script = format!("dd if={file} iflag=nofollow,skip_bytes skip={start} bs={length} count=1 status=none");
+        let script = call!(DATA, "read_database", self.storage.member_dir(), range.start, range.end - range.start);
         self.run(&script).await.map_err(Diagnostic::new)
     }
 
@@ -123,13 +115,9 @@ impl<'a> Files<'a> {
     }
 
     /// Each log file opens with the state so far, so the last one is enough.
-    async fn log(&self, storage: &Storage) -> Result<(u64, u64), String> {
-        let script = format!(
-            "for log in {}/*.wal; do :; done; exec dd if=\"$log\" iflag=nofollow bs=64k status=none",
-            shell(&storage.wal_dir())
-        );
-        let link = self.fleet.link(self.host).map_err(|error| error.diagnostic.message)?;
-        let mut process = link.spawn(&script).await.map_err(|error| error.diagnostic.message)?;
+    async fn log(&self) -> Result<(u64, u64), String> {
+        let script = call!(DATA, "read_log", self.storage.wal_dir());
+        let mut process = self.fleet.spawn(self.host, &script).await.map_err(|error| error.diagnostic.message)?;
         const LOG_DEADLINE: Duration = Duration::from_secs(600);
         let reached = tokio::time::timeout(LOG_DEADLINE, reach(BufReader::new(&mut process.stdout))).await;
         Ok(reached.map_err(|_| "its log took too long to read")?.ok_or("its log cannot be read")?)

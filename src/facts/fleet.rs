@@ -1,24 +1,24 @@
-//! The open SSH links, and the way through them to each member's API.
+//! The open links, and the way through them to each member's API.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::Facts;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::{self, Client, Tls};
+use crate::etcd::{self, Client, Login, Tls, http};
 use crate::host::env_file;
 use crate::host::paths::Role;
 use crate::pki::{Certificate, Credential};
-use crate::secret::Secret;
-use crate::spec::{Identity, KINDS, KeyKind, Kind, Spec};
-use crate::ssh::{self, Link, Tunnel};
+use crate::script::Script;
+use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
+use crate::transport::{self, Address, Link, Process};
 use crate::version::Version;
 
-const TUNNEL_DEADLINE: Duration = Duration::from_secs(3);
-
-/// A host name or address, and a port.
-pub type Address = (String, u16);
+/// A client host is any Kubernetes worker, and must not be able to fill the workstation's memory.
+pub(super) fn most_bytes_from(host: &Host) -> u64 {
+    if host.is_member { 256 << 20 } else { 4 << 20 }
+}
 
 #[derive(Clone, Debug)]
 pub struct FleetError {
@@ -27,55 +27,76 @@ pub struct FleetError {
     pub diagnostic: Diagnostic,
 }
 
-impl From<ssh::Error> for FleetError {
-    fn from(error: ssh::Error) -> Self {
-        Self { link_lost: error.kind == ssh::ErrorKind::Dropped, diagnostic: error.diagnostic }
+impl From<transport::Error> for FleetError {
+    fn from(error: transport::Error) -> Self {
+        Self { link_lost: error.kind == transport::ErrorKind::Dropped, diagnostic: error.diagnostic }
     }
 }
 
 #[derive(Default)]
 pub struct Fleet {
-    links: BTreeMap<String, Result<Link, ssh::Error>>,
+    links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+}
+
+struct Opened {
+    link: Arc<dyn Link>,
+    most_bytes: u64,
 }
 
 #[derive(Default)]
 struct Access {
     trusted: Vec<Certificate>,
     credentials: BTreeMap<String, Credential>,
-    login: Option<(String, Secret)>,
+    login: Option<Login>,
+    /// The connection of the latest probe from each host to each address, which saves the next call a handshake.
+    kept: BTreeMap<(String, Address), Client>,
     /// Where each member listens for clients, by cluster and host.
     listeners: BTreeMap<(&'static str, String), Vec<Address>>,
 }
 
 impl Fleet {
-    pub fn add(&mut self, host: &str, link: Result<Link, ssh::Error>) {
-        self.links.insert(host.to_owned(), link);
+    pub fn add(&mut self, host: &Host, link: Result<Arc<dyn Link>, transport::Error>) {
+        self.links.insert(host.name.clone(), link.map(|link| Opened { link, most_bytes: most_bytes_from(host) }));
     }
 
     /// Whether a host was never dialled, or had a link that has since dropped.
     pub fn needs_dialling(&self, host: &str) -> bool {
-        self.links.get(host).is_none_or(|link| link.as_ref().is_ok_and(Link::is_closed))
+        self.links.get(host).is_none_or(|link| link.as_ref().is_ok_and(|opened| opened.link.is_closed()))
     }
 
     /// Has these hosts dialled afresh, although they failed before.
-    pub fn forget_failures(&mut self, wanted: impl Fn(&str, &ssh::Error) -> bool) {
+    pub fn forget_failures(&mut self, wanted: impl Fn(&str, &transport::Error) -> bool) {
         self.links.retain(|host, link| !link.as_ref().is_err_and(|error| wanted(host, error)));
     }
 
-    pub fn link(&self, host: &str) -> Result<&Link, FleetError> {
+    fn opened(&self, host: &str) -> Result<&Opened, FleetError> {
         let absent = || FleetError { link_lost: false, diagnostic: Diagnostic::new(format!("no link to {host}")) };
         self.links.get(host).ok_or_else(absent)?.as_ref().map_err(|error| error.clone().into())
     }
 
-    pub async fn close(&self) {
-        futures::future::join_all(self.links.values().flatten().map(Link::close)).await;
+    pub fn link(&self, host: &str) -> Result<&dyn Link, FleetError> {
+        Ok(self.opened(host)?.link.as_ref())
     }
 
-    /// Runs a script that stops at its first failing command, and returns its output.
-    pub async fn run(&self, host: &str, script: &str, deadline: Duration) -> Result<Vec<u8>, FleetError> {
-        let output = self.link(host)?.run(&format!("set -e\n{script}"), &[], deadline).await?;
+    pub async fn close(&self) {
+        self.hang_up();
+        futures::future::join_all(self.links.values().flatten().map(|opened| opened.link.close())).await;
+    }
+
+    /// Returns the script's output.
+    pub async fn run(&self, host: &str, script: &Script, deadline: Duration) -> Result<Vec<u8>, FleetError> {
+        let Opened { link, most_bytes } = self.opened(host)?;
+        let output = link.run(script, deadline, *most_bytes).await?;
         if output.status == 0 { Ok(output.stdout) } else { Err(FleetError::exited(output.status, &output.stderr)) }
+    }
+
+    pub async fn run_for_text(&self, host: &str, script: &Script, deadline: Duration) -> Result<String, FleetError> {
+        Ok(String::from_utf8_lossy(&self.run(host, script, deadline).await?).into_owned())
+    }
+
+    pub async fn spawn(&self, host: &str, script: &Script) -> Result<Process, FleetError> {
+        Ok(self.link(host)?.spawn(script).await?)
     }
 
     fn access(&self) -> MutexGuard<'_, Access> {
@@ -101,7 +122,7 @@ impl Fleet {
                 access.trust(certificate);
             }
             for kind in &KINDS {
-                if let Some(urls) = observed.environment(kind).get("ETCD_LISTEN_CLIENT_URLS") {
+                if let Some(urls) = observed.settings(kind).get("ETCD_LISTEN_CLIENT_URLS") {
                     access.listeners.insert((kind.name, host.name.clone()), env_file::addresses(urls));
                 }
             }
@@ -153,7 +174,7 @@ impl Fleet {
     }
 
     /// The certificate and password with which etcdform speaks to etcd from this host.
-    pub fn identity(&self, host: &str) -> Result<(Credential, Option<(String, Secret)>), etcd::Error> {
+    pub fn identity(&self, host: &str) -> Result<(Credential, Option<Login>), etcd::Error> {
         let access = self.access();
         let credential = access.credentials.get(host).cloned();
         let credential =
@@ -166,18 +187,31 @@ impl Fleet {
         Ok(Tls::new(&self.access().trusted, credential))
     }
 
-    pub async fn tunnel(&self, from: &str, (address, port): &Address) -> Result<Tunnel, etcd::Error> {
-        let link = self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))?;
-        let opened = tokio::time::timeout(TUNNEL_DEADLINE, link.tunnel(address, *port)).await;
-        opened
-            .map_err(|_| etcd::Error::silence(TUNNEL_DEADLINE))?
-            .map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
+    fn link_to_etcd(&self, from: &str) -> Result<&dyn Link, etcd::Error> {
+        self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
     }
 
     /// Connects to any member from the host `from`.
     pub async fn dial(&self, from: &str, address: &Address, tls: &Tls) -> Result<Client, etcd::Error> {
         let login = self.access().login.clone();
-        Client::connect(self.tunnel(from, address).await?, tls, login.as_ref()).await
+        self.link_to_etcd(from)?.etcd(address, tls, login.as_ref()).await
+    }
+
+    pub(super) fn keep(&self, from: &str, address: &Address, client: Client) {
+        self.access().kept.insert((from.to_owned(), address.clone()), client);
+    }
+
+    pub(super) fn take_kept(&self, from: &str, address: &Address) -> Option<Client> {
+        self.access().kept.remove(&(from.to_owned(), address.clone()))
+    }
+
+    /// A member that is told to stop waits for its clients, and etcdform must not be one of them.
+    pub fn hang_up(&self) {
+        self.access().kept.clear();
+    }
+
+    pub async fn page(&self, kind: &'static Kind, host: &str, path: &str) -> Result<String, etcd::Error> {
+        self.link_to_etcd(host)?.etcd_page(&self.local_address(kind, host)?, &self.tls(host)?, path).await
     }
 
     /// Connects to a host's own member.
@@ -186,7 +220,7 @@ impl Fleet {
     }
 
     pub async fn cluster_version(&self, kind: &'static Kind, host: &str) -> Result<Version, etcd::Error> {
-        etcd::cluster_version(self.tunnel(host, &self.local_address(kind, host)?).await?, &self.tls(host)?).await
+        http::cluster_version(&self.page(kind, host, http::VERSION_PAGE).await?)
     }
 }
 

@@ -1,20 +1,21 @@
 //! The facts of one host.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::IpAddr;
 
+use super::{Process, Supervisor};
 use crate::host::edit::Permissions;
-use crate::host::env_file::{self, Environment};
+use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
 use crate::host::wal;
 use crate::pki::{Certificate, Credential, Key};
+use crate::runtime::{self, Definition, HostFiles, Runtime};
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
 use crate::version::Version;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct HostFacts {
     /// As `uname -m` prints it.
     pub machine: String,
@@ -22,6 +23,8 @@ pub struct HostFacts {
     pub has_systemd: bool,
     /// Read on members only.
     pub systemd_version: Option<u32>,
+    /// What systemd gives to every unit. Read on members only.
+    pub inherited: Environment,
     /// Seconds by which its clock is ahead of the workstation's.
     pub clock_skew: i64,
     pub network: Network,
@@ -46,6 +49,13 @@ pub struct HostFacts {
     pub loose_version: Option<Version>,
     /// The `unless` commands of a site's tasks that succeeded.
     pub passed_checks: BTreeSet<String>,
+}
+
+/// Much of it may be secret.
+impl std::fmt::Debug for HostFacts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HostFacts").field("services", &self.services).finish_non_exhaustive()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,27 +142,24 @@ impl Data {
     }
 }
 
-#[derive(Clone, Default)]
-pub struct Process {
-    /// systemd's ID for this one start.
-    pub invocation: String,
-    pub environment: Environment,
-    /// Absent when a unit that etcdform did not write started it.
-    pub started_with: Option<Digests>,
-}
-
-impl fmt::Debug for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Process").field("invocation", &self.invocation).finish_non_exhaustive()
+impl HostFiles for HostFacts {
+    fn has(&self, path: &str) -> bool {
+        self.has(path)
     }
-}
 
-/// SHA-256 of the files that etcd reads only when it starts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Digests {
-    pub unit: String,
-    pub env: String,
-    pub ca: String,
+    fn text(&self, path: &str) -> Option<&str> {
+        self.text(path)
+    }
+
+    fn paths_in(&self, folder: &str) -> Vec<&str> {
+        let start = format!("{folder}/");
+        let below = self.files.range(start.clone()..).map(|(path, _)| path.as_str());
+        below.take_while(|path| path.starts_with(&start)).filter(|path| paths::parent(path) == folder).collect()
+    }
+
+    fn inherited(&self) -> &Environment {
+        &self.inherited
+    }
 }
 
 impl HostFacts {
@@ -213,21 +220,37 @@ impl HostFacts {
         self.services.get(kind.name).cloned().unwrap_or_default()
     }
 
+    pub fn runtime(&self, kind: &Kind) -> &'static dyn Runtime {
+        runtime::of(kind)
+    }
+
+    /// What the member would start with next.
+    pub fn definition(&self, kind: &Kind) -> Definition {
+        self.runtime(kind).definition(self)
+    }
+
     /// The settings that the member runs with, or else would start with.
-    pub fn environment(&self, kind: &Kind) -> Environment {
-        let running = self.service(kind).process.map(|process| process.environment);
-        running.or_else(|| self.text(&kind.env_file()).map(env_file::parse)).unwrap_or_default()
+    pub fn settings(&self, kind: &Kind) -> Environment {
+        let running = self.services.get(kind.name).and_then(|service| service.process.as_ref());
+        running.map_or_else(|| self.definition(kind).settings, |process| process.settings.clone())
+    }
+
+    /// Whether the member's runtime has any of its files here.
+    pub fn defines(&self, kind: &Kind) -> bool {
+        self.runtime(kind).paths().iter().any(|path| self.has(path))
     }
 
     /// Whether the cluster has a unit, settings or data here.
     pub fn hosts(&self, kind: &Kind) -> bool {
-        self.has(&kind.unit_file()) || self.has(&kind.env_file()) || self.service(kind).data != Data::None
+        self.defines(kind) || self.service(kind).data != Data::None
     }
 
-    /// The release that the unit starts, if etcdform wrote the unit.
-    pub fn unit_release(&self, kind: &Kind) -> Option<Version> {
-        let start = self.text(&kind.unit_file())?.lines().find(|line| line.starts_with("ExecStart="))?;
-        start.rsplit_once("/etcd-releases/")?.1.split_once('/')?.0.parse().ok()
+    /// What runs the member, or would start it again, if etcdform cannot stop and start it through that.
+    pub fn other_supervisor(&self, kind: &Kind) -> Option<Supervisor> {
+        let running = self.service(kind).process.map(|process| process.supervisor);
+        let dormant =
+            || (self.has(&paths::static_pod_manifest(kind)) && !self.defines(kind)).then_some(Supervisor::StaticPod);
+        running.or_else(dormant).filter(|supervisor| *supervisor != Supervisor::Runtime)
     }
 
     /// The endpoints that `kube-apiserver.yaml` lists for a cluster, where there is one.

@@ -9,6 +9,7 @@ use super::{Facts, Fleet};
 use crate::etcd;
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
+use crate::runtime::Tool;
 use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
 
@@ -46,13 +47,13 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
         legacy.auth_enabled = async { fleet.client(kind, host).await?.auth_enabled().await }.await.ok();
     }
     if version >= v2::FIRST_CHECKER {
-        let script = v2::check(&spec.host(host)?.layout.tool(version, "etcdutl"), &Storage::of(member));
-        let output = fleet.run(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
-        legacy.v2_traces = v2::read(&String::from_utf8_lossy(&output)).ok();
+        let script = v2::check(&spec.host(host)?.layout.tool(version, Tool::Etcdutl), &Storage::of(member));
+        let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
+        legacy.v2_traces = v2::read(&output).ok();
     }
     Some(legacy)
 }
 
 async fn serves_v2_keys(fleet: &Fleet, kind: &'static Kind, host: &str) -> Result<bool, etcd::Error> {
-    etcd::has_v2_keys(fleet.tunnel(host, &fleet.local_address(kind, host)?).await?, &fleet.tls(host)?).await
+    etcd::http::has_v2_keys(&fleet.page(kind, host, etcd::http::V2_KEYS_PAGE).await?)
 }

@@ -5,6 +5,7 @@ mod disaster;
 mod fleet;
 mod host;
 pub mod legacy;
+mod process;
 mod reply;
 mod script;
 
@@ -15,15 +16,18 @@ use std::time::Duration;
 use futures::future::join_all;
 use indexmap::IndexMap;
 
+pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
 pub use disaster::{Disaster, Offered, Provenance, Remains};
-pub use fleet::{Address, Fleet, FleetError};
+pub use fleet::{Fleet, FleetError};
 pub use host::*;
+pub use process::{Digests, Process, Supervisor};
 pub use script::Wishes;
 
 use crate::diagnostic::Diagnostic;
 use crate::pki::{Authority, Certificate, Key};
 use crate::spec::{Host, KINDS, Spec};
+use crate::transport::Transport;
 use crate::units::{self, Timestamp};
 
 const HOST_DEADLINE: Duration = Duration::from_secs(60);
@@ -101,9 +105,15 @@ impl LocalCa {
 }
 
 /// Reads every host in one round trip each, then asks every member.
-pub async fn observe(fleet: &Fleet, spec: &Spec, wishes: &BTreeMap<String, Wishes>) -> Result<Facts, Diagnostic> {
-    let mut facts = Facts { now: units::now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
-    let replies = join_all(spec.hosts.iter().map(|host| observe_host(fleet, spec, host, wishes.get(&host.name)))).await;
+pub async fn observe(
+    transport: &dyn Transport,
+    fleet: &Fleet,
+    spec: &Spec,
+    wishes: &BTreeMap<String, Wishes>,
+) -> Result<Facts, Diagnostic> {
+    let mut facts = Facts { now: transport.now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
+    let observe = |host| observe_host(transport, fleet, spec, host, wishes);
+    let replies = join_all(spec.hosts.iter().map(observe)).await;
     for (host, reply) in spec.hosts.iter().zip(replies) {
         match reply {
             Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
@@ -118,13 +128,22 @@ pub async fn observe(fleet: &Fleet, spec: &Spec, wishes: &BTreeMap<String, Wishe
 }
 
 async fn observe_host(
+    transport: &dyn Transport,
     fleet: &Fleet,
     spec: &Spec,
     host: &Host,
-    wishes: Option<&Wishes>,
+    wishes: &BTreeMap<String, Wishes>,
 ) -> Result<HostFacts, Diagnostic> {
-    let script = script::write(spec, host, wishes.unwrap_or(&Wishes::default()));
-    let asked = units::now();
+    let places = script::places(spec, host);
+    let script = script::observe(spec, host, &places, wishes.get(&host.name).unwrap_or(&Wishes::default()));
+    let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
-    reply::read(&reply, asked..=units::now())
+    let mut facts = reply::read(&reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;
+    // Few members have a config file, so it is not worth the work of looking for one in the first round trip.
+    for process in facts.services.values_mut().filter_map(|service| service.process.as_mut()) {
+        if let Some(script) = process.config_file().map(|path| script::read_process_file(process.pid, path)) {
+            process.take_config_file(&fleet.run_for_text(&host.name, &script, HOST_DEADLINE).await.unwrap_or_default());
+        }
+    }
+    Ok(facts)
 }

@@ -5,13 +5,17 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::{Data, Digests, Entry, EntryKind, HostFacts, Process, Service};
+use super::process::Candidate;
+use super::script::Place;
+use super::{Data, Digests, Entry, EntryKind, HostFacts, Process, Service, Supervisor};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
 use crate::host::{paths, wal};
+use crate::runtime::Runtime;
+use crate::runtime::systemd::{Manager, Systemd, Unit};
 use crate::secret::Secret;
-use crate::spec::{KINDS, Kind, Network};
+use crate::spec::Network;
 use crate::units::Timestamp;
 
 struct Sections<'a>(BTreeMap<&'a str, &'a str>);
@@ -27,7 +31,12 @@ impl<'a> Sections<'a> {
 }
 
 /// `asked` spans the exchange on the workstation's clock.
-pub(super) fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<HostFacts, Diagnostic> {
+pub(super) fn read(
+    reply: &[u8],
+    places: &[Place],
+    asked: RangeInclusive<Timestamp>,
+    most_bytes: u64,
+) -> Result<HostFacts, Diagnostic> {
     const LAST: &[u8] = b"\n\x1earchive\n";
     let garbled = |what: &str| {
         Diagnostic::new(format!("the host's facts came back without {what}"))
@@ -45,11 +54,13 @@ pub(super) fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<Hos
     let time: Timestamp = time.parse().map_err(|_| garbled("its time"))?;
     let names =
         |section| sections.lines(section).filter_map(|line| line.split(':').next()).map(str::to_owned).collect();
+    let manager = Manager::read(sections.get("manager").unwrap_or_default());
     let mut facts = HostFacts {
         machine: machine.to_owned(),
         is_root: user == "0",
         has_systemd: rest == ["systemd"],
-        systemd_version: sections.lines("systemd").find_map(|line| line.split(' ').nth(1)?.parse().ok()),
+        systemd_version: manager.version,
+        inherited: manager.environment,
         clock_skew: time.saturating_sub(time.min(*asked.end()).max(*asked.start())),
         network: network(hostname, &sections),
         arrival: connection
@@ -65,7 +76,7 @@ pub(super) fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<Hos
         free: sections.lines("folders").zip(sections.lines("free")).filter_map(free_space).collect(),
         record: None,
         locked_by: sections.get("locked").map(|holder| holder.lines().nth(1).unwrap_or("another run").to_owned()),
-        services: KINDS.iter().map(|kind| (kind.name, service(kind, &sections))).collect(),
+        services: BTreeMap::new(),
         loose_version: sections.lines("loose").find_map(|line| line.strip_prefix("etcd Version: ")?.parse().ok()),
         passed_checks: sections
             .0
@@ -78,7 +89,9 @@ pub(super) fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<Hos
         let dangling = || Entry::planned(EntryKind::Other, &Permissions::root(0));
         facts.files.entry(path.to_owned()).or_insert_with(dangling).link = Some(target.to_owned());
     }
-    read_contents(archive.get(LAST.len()..).unwrap_or_default(), &mut facts.files).map_err(|_| garbled("its files"))?;
+    let archive = archive.get(LAST.len()..).unwrap_or_default();
+    read_contents(archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
+    facts.services = places.iter().map(|place| (place.kind.name, service(place, &sections, &facts))).collect();
     // Taking an unread file for a missing one could lead to a second CA or a second cluster.
     let unread = |(path, entry): &(&String, &Entry)| {
         entry.kind == EntryKind::File && entry.text.is_none() && (*path == paths::RECORD || path.ends_with("/ca.pem"))
@@ -144,17 +157,20 @@ fn entry(line: &str) -> Option<(String, Entry)> {
     Some((path.to_owned(), entry))
 }
 
-fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>) -> std::io::Result<()> {
-    let mut texts: BTreeMap<String, Secret> = BTreeMap::new();
+/// A small archive can stand for huge files, through holes and links, so what it unpacks to is bounded too.
+fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>, most_bytes: u64) -> std::io::Result<()> {
+    let (mut texts, mut left) = (BTreeMap::<String, Secret>::new(), most_bytes);
     for member in tar::Archive::new(archive).entries()? {
         let mut member = member?;
         let mut bytes = Vec::new();
-        member.read_to_end(&mut bytes)?;
+        (&mut member).take(left.saturating_add(1)).read_to_end(&mut bytes)?;
         // tar stores a file once, and its other names as references.
         let text = match member.link_name_bytes() {
             Some(first) => texts.get(String::from_utf8_lossy(&first).as_ref()).cloned(),
             None => Some(Secret::new(String::from_utf8_lossy(&bytes))),
         };
+        let size = text.as_ref().map_or(0, |text| text.expose().len()).max(bytes.len());
+        left = left.checked_sub(size as u64).ok_or(std::io::ErrorKind::FileTooLarge)?;
         texts.extend(text.map(|text| (String::from_utf8_lossy(&member.path_bytes()).into_owned(), text)));
     }
     for (path, entry) in files {
@@ -163,58 +179,102 @@ fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>) -> std::io
     Ok(())
 }
 
-fn service(kind: &Kind, sections: &Sections<'_>) -> Service {
-    let section = |name: &str| sections.get(&format!("{name} {}", kind.name));
-    let unit: BTreeMap<&str, &str> =
-        section("unit").unwrap_or_default().lines().filter_map(|l| l.split_once('=')).collect();
-    let property = |name| unit.get(name).copied().unwrap_or_default();
-    // An empty environment is that of a process that has just exited.
-    let process = section("environment").filter(|environment| !environment.is_empty()).map(|environment| Process {
-        invocation: property("InvocationID").to_owned(),
-        environment: environment
-            .split('\0')
-            .filter_map(|pair| pair.split_once('='))
-            .map(|(k, v)| (k.into(), v.into()))
-            .collect(),
-        started_with: section("started").and_then(|started| digests(started, property("InvocationID"))),
-    });
-    let data = section("log").map_or(Data::None, |head| {
+fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service {
+    let unit = Systemd::of(place.kind).read_unit(|name| sections.get(name));
+    let data = sections.get(&format!("log {}", place.kind.name)).map_or(Data::None, |head| {
         let head = hex::decode(head.split_whitespace().collect::<String>()).unwrap_or_default();
         wal::owner(&head).map_or(Data::Unreadable, Data::Of)
     });
-    let user = Some(property("User")).filter(|user| !user.is_empty()).unwrap_or("root");
     Service {
-        enabled: property("UnitFileState") == "enabled",
-        user: (property("LoadState") == "loaded").then(|| user.to_owned()),
-        crashing: property("SubState").starts_with("auto-restart") || property("SubState") == "failed",
-        backup_timer_on: section("timer").is_some_and(|timer| {
-            ["ActiveState=active", "UnitFileState=enabled"]
-                .iter()
-                .all(|wanted| timer.lines().any(|line| line == *wanted))
-        }),
-        process,
+        process: process(place, &unit, sections, facts),
+        enabled: unit.enabled,
+        user: unit.user,
+        crashing: unit.crashing,
+        backup_timer_on: unit.backup_timer_on,
         data,
         last_log_entry: None,
     }
 }
 
-fn digests(started: &str, invocation: &str) -> Option<Digests> {
-    let mut words =
-        started.lines().filter_map(|line| line.trim_start_matches('\\').split(' ').next()).map(str::to_owned);
-    words.next().filter(|recorded| recorded == invocation)?;
-    Some(Digests { unit: words.next()?, env: words.next()?, ca: words.next()? })
+/// The process that has the member's database open, else its unit's, else an etcd that listens on its client port.
+fn process(place: &Place, unit: &Unit, sections: &Sections<'_>, facts: &HostFacts) -> Option<Process> {
+    let read = |(name, about): (&&str, &&str)| {
+        let pid = name.strip_prefix("process ")?.parse().ok()?;
+        let [arguments, environment] = ["arguments", "environment"].map(|part| sections.get(&format!("{part} {pid}")));
+        Candidate::read(pid, about, arguments?, environment?)
+    };
+    let candidates: Vec<Candidate> = sections.0.iter().filter_map(read).collect();
+    let is_main = |candidate: &&Candidate| Some(candidate.process.pid) == unit.main_pid;
+    let holding = || candidates.iter().filter(|candidate| candidate.databases.contains(&place.storage.database()));
+    let port = place.client_port.filter(|port| facts.listening.iter().any(|(_, open)| open == port));
+    let listens = |candidate: &&Candidate| {
+        candidate.shares_network
+            && candidate.databases.is_empty()
+            && candidate.client_ports().any(|own| Some(own) == port)
+    };
+    let found = holding().find(is_main).or_else(|| holding().next());
+    let found = found.or_else(|| candidates.iter().find(is_main)).or_else(|| candidates.iter().find(listens))?;
+
+    let own_unit = Supervisor::OtherUnit(Systemd::of(place.kind).service());
+    let is_own = is_main(&found) || unit.main_pid.is_some() && found.process.supervisor == own_unit;
+    if !is_own {
+        return Some(found.process.clone());
+    }
+    Some(Process {
+        supervisor: Supervisor::Runtime,
+        invocation: unit.invocation.clone(),
+        started_with: unit.started_with.clone().map(|(files, ca)| Digests { files, ca }),
+        ..found.process.clone()
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::spec::KINDS;
 
     const REPLY: &str = "\n\x1esystem\naarch64\n400\n0\ncp1\n192.0.2.9 5 ::ffff:192.0.2.1 22\nsystemd\n\
         \n\x1eaddresses\n2: eth0 inet 192.0.2.1/24 scope global\n8.8.8.8 via 192.0.2.254 dev eth0 src 192.0.2.1 uid 0\n\
         \n\x1eunit etcd\nMainPID=7\nInvocationID=ab\nUser=\nLoadState=loaded\nUnitFileState=enabled\n\
-        \n\x1eenvironment etcd\nETCD_NAME=a=b\0\n\x1estarted etcd\nolder\n1  u\n2  e\n3  c\n\n\x1elog etcd\n 00 00\n\
+        \n\x1eprocess 7\n\n\x1earguments 7\netcd\0\n\x1eenvironment 7\nETCD_NAME=a=b\0\n\x1estarted etcd\nolder\n1  u\n2  e\n3  c\n\n\x1elog etcd\n 00 00\n\
         \n\x1elistening\nLISTEN 0 1 [::]:22 *:*\nLISTEN 0 1 127.0.0.53%lo:53 *:*\n\
         \n\x1eentries\n81a0 2 1:9 etcd root 5 /a b\n\n\x1earchive\n";
+
+    fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<HostFacts, Diagnostic> {
+        let storage = paths::Storage { data_dir: "/d".into(), separate_wal: None };
+        super::read(reply, &[Place { kind: &KINDS[0], storage, client_port: Some(22) }], asked, 1000)
+    }
+
+    #[test]
+    fn a_process_that_holds_the_data_or_the_port_is_the_member_whatever_runs_it() {
+        let supervisor = |reply: &str, about: &str| {
+            let other = format!(
+                "\x1eprocess 9\n{about}\ncgroup 0::/x.service\n\x1earguments 9\nkv\0--listen-client-urls=http://a:22\0"
+            );
+            let reply = reply.replace("\x1eentries", &format!("{other}\n\x1eenvironment 9\n\n\x1eentries"));
+            read(reply.as_bytes(), 0..=0).unwrap().service(&KINDS[0]).process.map(|process| process.supervisor)
+        };
+        let (stopped, other) =
+            (REPLY.replace("MainPID=7", "MainPID=0"), Some(Supervisor::OtherUnit("x.service".into())));
+        assert_eq!(supervisor(REPLY, "holds /d/member/snap/db"), other);
+        assert_eq!(supervisor(REPLY, "host-network"), Some(Supervisor::Runtime));
+        assert_eq!(supervisor(&stopped, "host-network"), other);
+        assert_eq!(supervisor(&stopped, ""), None);
+    }
+
+    #[test]
+    fn links_cannot_multiply_an_archive_beyond_the_bound() {
+        let with_links = |count: usize| {
+            let (mut archive, mut header) = (tar::Builder::new(REPLY.as_bytes().to_vec()), tar::Header::new_gnu());
+            header.set_size(400);
+            archive.append_data(&mut header, "a", &[b'x'; 400][..]).unwrap();
+            header.set_size(0);
+            header.set_entry_type(tar::EntryType::Link);
+            (0..count).for_each(|index| archive.append_link(&mut header, index.to_string(), "a").unwrap());
+            read(&archive.into_inner().unwrap(), 0..=0).is_ok()
+        };
+        assert_eq!([1, 2].map(with_links), [true, false]);
+    }
 
     #[test]
     fn each_section_reaches_its_fact() {
@@ -226,7 +286,7 @@ mod tests {
         let service = facts.service(&KINDS[0]);
         assert_eq!((service.user.as_deref(), service.data), (Some("root"), Data::Unreadable));
         let process = service.process.unwrap();
-        assert_eq!((process.environment["ETCD_NAME"].as_str(), process.started_with), ("a=b", None));
+        assert_eq!((process.settings["ETCD_NAME"].as_str(), process.started_with), ("a=b", None));
     }
 
     #[test]

@@ -1,10 +1,14 @@
-//! Snapshot files on a host: their names, and the shell that saves, verifies and prunes them.
+//! Snapshot files on a host: their names, and which of them to keep.
+
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 use time::PrimitiveDateTime;
 use time::macros::format_description;
 
-use super::quote::shell;
+use super::quote::{shell, shell_words};
+use super::shell::{SAVE_SNAPSHOT, SURPLUS};
+use crate::script::{Script, call};
 use crate::units::Timestamp;
 
 /// Why a snapshot was taken. Each kind is pruned apart from the others.
@@ -72,64 +76,96 @@ pub struct Series<'a> {
     pub occasion: Occasion,
 }
 
+/// What an empty, hidden file beside a snapshot says about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// The run that took it has not succeeded.
+    Unfinished,
+    /// It is the way back from the latest change of version.
+    Upgrade,
+}
+
+impl Mark {
+    const ALL: [Self; 2] = [Self::Unfinished, Self::Upgrade];
+
+    /// The name of the mark for a snapshot's name.
+    pub fn on(self, name: &str) -> String {
+        format!(".{name}.{}", if self == Self::Upgrade { "upgrade" } else { "unfinished" })
+    }
+
+    /// The snapshot that a file name marks in this way.
+    fn of(self, file: &str) -> Option<&str> {
+        Some(file.strip_prefix('.')?.rsplit_once('.')?.0).filter(|name| self.on(name) == file)
+    }
+}
+
 impl Series<'_> {
-    /// Runs `etcdctl`, which takes its endpoint and certificate from the environment, and leaves the
-    /// file's path in `$saved`. The file gets its name only once it is verified and on disk.
-    pub fn save(&self, etcdctl: &str, stamp: &str, revision: &str) -> String {
-        let (dir, stem, occasion) = (shell(self.dir), self.stem(), self.occasion.name());
-        format!(
-            r#"[ -d {dir} ] || mkdir -p -m 700 {dir}
-part={partial}
-saved={stem}"{stamp}_r{revision}_{occasion}.db"
-rm -f "$part" "$part.part"
-if ! said=$(umask 077; ETCDCTL_API=3 {etcdctl} snapshot save "$part" 2>&1); then
-  rm -f "$part" "$part.part"; printf '%s\n' "$said" | tail -n 1 >&2; exit 1
-fi
-computed=$(head -c -32 "$part" | sha256sum); stated=$(tail -c 32 "$part" | od -An -v -tx1 | tr -d ' \n')
-if [ "${{computed%% *}}" != "$stated" ]; then rm -f "$part"; echo 'the snapshot does not match its own digest' >&2; exit 1; fi
-sync "$part"; mv -fT "$part" "$saved"; sync {dir}
-"#,
-            partial = self.partial(),
-            etcdctl = shell(etcdctl),
-        )
+    pub fn name(&self, stamp: &str, revision: &str) -> String {
+        format!("{}{stamp}_r{revision}_{}.db", self.stem(), self.occasion.name())
     }
 
-    /// Where a snapshot lies until it is verified, as a shell word. No listing shows it.
+    /// `etcdctl` takes its endpoint and certificate from the environment.
+    pub fn save(&self, etcdctl: &str, name: &str) -> Script {
+        call!(SAVE_SNAPSHOT, "save_snapshot", etcdctl, self.partial(), self.path(name))
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.dir)
+    }
+
+    /// Where a snapshot lies until it is verified. No listing shows it.
     pub fn partial(&self) -> String {
-        shell(&format!("{}/.{}_{}.partial", self.dir, self.cluster, self.occasion.name()))
+        self.path(&format!(".{}_{}.partial", self.cluster, self.occasion.name()))
     }
 
-    /// Defines `surplus KEEP`, which reads names and prints those of this series that are older than the newest
-    /// `KEEP`, oldest first, and never that of `$saved`. The names sort by time.
-    pub fn surplus(&self) -> String {
+    /// For the scheduled job's template: saves a snapshot named by `$stamp` and `$revision`, and sets `$saved`.
+    pub fn save_in_job(&self, etcdctl: &str) -> String {
+        let words = shell_words([etcdctl, &self.partial(), &self.path(&self.stem())]);
+        let ending = format!("${{stamp}}_r${{revision}}_{}.db", self.occasion.name());
+        format!("{}save_snapshot {words}\"{ending}\"\n", SAVE_SNAPSHOT.text())
+    }
+
+    /// For the scheduled job's template: defines `surplus KEEP`.
+    pub fn surplus_in_job(&self) -> String {
         format!(
-            r#"surplus() (
-  keep=$1; set --
-  sort | {{
-    while IFS= read -r name; do
-      case $name in {stem}{date}T{time}Z_r[0-9]*_{occasion}.db) digits=${{name#*Z_r}} ;; *) continue ;; esac
-      case ${{digits%_{occasion}.db}} in *[!0-9]*) ;; *) set -- "$@" "$name" ;; esac
-    done
-    while [ $# -gt "$keep" ]; do [ "$1" = "${{saved##*/}}" ] || echo "$1"; shift; done
-  }}
-)
-"#,
-            stem = shell(&format!("{}_{}_", self.cluster, self.installation)),
-            date = "[0-9]".repeat(8),
-            time = "[0-9]".repeat(6),
-            occasion = self.occasion.name(),
+            "{}surplus() {{ surplus_of {} {} \"$1\"; }}\n",
+            SURPLUS.text(),
+            shell(&self.stem()),
+            self.occasion.name()
         )
     }
 
-    /// Deletes the oldest beyond `keep`, and never `$saved`.
-    pub fn prune(&self, keep: usize) -> String {
-        let (dir, keep) = (shell(self.dir), keep.max(1));
-        let delete = format!(r#"[ ! -f {dir}/"$name" ] || rm {dir}/"$name""#);
-        format!("{}ls {dir} | surplus {keep} | while read -r name; do {delete}; done\n", self.surplus())
+    fn includes(&self, name: &str) -> bool {
+        name.starts_with(&self.stem()) && Label::parse(name).is_some_and(|label| label.occasion == self.occasion)
+    }
+
+    /// Which of a folder's files to delete, now that the run which took `own` has succeeded.
+    ///
+    /// Snapshots of runs that failed are counted apart, so that a run which fails again and again pushes out no other.
+    pub fn surplus(&self, files: &BTreeSet<&str>, own: &str, keep: Option<usize>) -> Vec<String> {
+        let has = |name: &str, mark: Mark| files.contains(mark.on(name).as_str());
+        let others =
+            files.iter().copied().filter(|name| self.includes(name) && *name != own && !has(name, Mark::Upgrade));
+        let (unfinished, finished): (Vec<&str>, Vec<&str>) = others.partition(|name| has(name, Mark::Unfinished));
+        let keep = keep.unwrap_or(usize::MAX).max(1);
+        // The names sort by time.
+        let old = finished.into_iter().rev().skip(keep - 1).chain(unfinished.into_iter().rev().skip(keep));
+        let old: BTreeSet<&str> = old.collect();
+        let is_gone = |name: &str| self.includes(name) && (old.contains(name) || !files.contains(name));
+        let marks = files.iter().filter(|file| {
+            Mark::Unfinished.of(file) == Some(own) || Mark::ALL.iter().any(|mark| mark.of(file).is_some_and(is_gone))
+        });
+        old.iter().chain(marks).map(|file| (*file).to_owned()).collect()
+    }
+
+    /// The marks that earlier changes of version than the one which took `own` left among a folder's files.
+    pub fn earlier_upgrades<'f>(&self, files: &BTreeSet<&'f str>, own: &str) -> Vec<&'f str> {
+        let is_earlier = |file: &&str| Mark::Upgrade.of(file).is_some_and(|name| self.includes(name) && name != own);
+        files.iter().copied().filter(is_earlier).collect()
     }
 
     fn stem(&self) -> String {
-        shell(&format!("{}/{}_{}_", self.dir, self.cluster, self.installation))
+        format!("{}_{}_", self.cluster, self.installation)
     }
 }
 
@@ -158,7 +194,6 @@ mod tests {
 
     #[test]
     fn pruning_takes_the_oldest_of_its_own_series_and_nothing_else() {
-        let folder = tempfile::Builder::new().prefix("it's $a *").tempdir().unwrap();
         let own = |day: u8| format!("etcd_ab_202601{day:02}T080000Z_r{}_change.db", 100 - day);
         let others = [
             "etcd_ab_20250101T080000Z_r1_manual.db",
@@ -168,22 +203,30 @@ mod tests {
             "etcd_ab_20250101T080000Z_r1_change.db.bak",
         ]
         .map(str::to_owned);
-        (1..=5).map(own).chain(others.clone()).for_each(|name| std::fs::write(folder.path().join(name), "").unwrap());
-        let series = Series {
-            dir: folder.path().to_str().unwrap(),
-            cluster: "etcd",
-            installation: "ab",
-            occasion: Occasion::Change,
-        };
-
+        let names: Vec<String> = (1..=5).map(own).chain(others).collect();
+        let files = names.iter().map(String::as_str).collect();
         // A clock that was set back makes the latest snapshot look old.
-        let script = format!("set -e; saved=/x/{}\n{}", own(2), series.prune(2));
-        assert!(std::process::Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        assert_eq!(SERIES.surplus(&files, &own(2), Some(3)), [1, 3].map(own));
 
-        let left =
-            std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-        let expected = [2, 4, 5].map(own).into_iter().chain(others);
-        assert_eq!(left.collect::<std::collections::BTreeSet<_>>(), expected.collect());
+        let listing = shell_words(&names);
+        let script = format!("saved=/x/{}\n{}printf '%s\\n' {listing} | surplus 2", own(2), SERIES.surplus_in_job());
+        let printed = std::process::Command::new("sh").args(["-ec", &script]).output().unwrap().stdout;
+        assert_eq!(String::from_utf8(printed).unwrap().lines().collect::<Vec<_>>(), [1, 3].map(own));
+    }
+
+    const SERIES: Series<'_> = Series { dir: "/x", cluster: "etcd", installation: "ab", occasion: Occasion::Change };
+
+    #[test]
+    fn failed_runs_push_out_only_each_other_and_an_upgrade_is_kept() {
+        let name = |day: u8| format!("etcd_ab_202601{day:02}T080000Z_r1_change.db");
+        let mut names: Vec<String> = (1..=8).map(name).collect();
+        names.extend((4..=8).map(|day| Mark::Unfinished.on(&name(day))).chain([Mark::Upgrade.on(&name(1))]));
+        let files = names.iter().map(String::as_str).collect();
+
+        let marks = [4, 5, 8].map(|day| Mark::Unfinished.on(&name(day)));
+        assert_eq!(SERIES.surplus(&files, &name(8), Some(2)), [[2, 4, 5].map(name), marks.clone()].concat());
+        assert_eq!(SERIES.surplus(&files, &name(8), None), marks[2..]);
+        assert_eq!(SERIES.earlier_upgrades(&files, &name(8)), [Mark::Upgrade.on(&name(1))]);
     }
 
     #[test]

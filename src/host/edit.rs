@@ -43,13 +43,15 @@ pub enum Content {
     Private(Secret),
     /// Keys and certificates: never shown, and possibly new each time a plan is made.
     Generated(Secret),
+    /// As `Generated`, for a CA file that changes whom a member trusts.
+    Trust(Secret),
 }
 
 impl Content {
     pub fn expose(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Private(secret) | Self::Generated(secret) => secret.expose(),
+            Self::Private(secret) | Self::Generated(secret) | Self::Trust(secret) => secret.expose(),
         }
     }
 }
@@ -91,10 +93,6 @@ pub enum Edit {
     },
     Delete(String),
     DeleteTree(String),
-    /// Renames a stopped member's data within its folder, which may be a mount point.
-    SetAside(Storage),
-    /// Deletes a stopped member's data, with all that was set aside.
-    Purge(Storage),
     /// Gives a stopped member's data to another user.
     HandOver {
         storage: Storage,
@@ -102,8 +100,9 @@ pub enum Edit {
     },
     Enable(String),
     Disable(String),
-    /// Stops a unit that serves no quorum. The guarded way to stop a member is `Op::Stop`.
-    Halt(String),
+    /// Stops the backup job or its timer. A member is stopped only by an operation on its cluster.
+    StopJob(String),
+    ForgetFailure(String),
     /// Starts a timer, or starts it again with its new schedule.
     Arm(String),
     RebuildSystemTrust,
@@ -121,12 +120,11 @@ impl Edit {
             Self::Record(_) => ("record", super::paths::RECORD),
             Self::Link { path, .. } | Self::HardLink { path, .. } | Self::Pin { path, .. } => ("link", path),
             Self::Delete(path) | Self::DeleteTree(path) => ("delete", path),
-            Self::SetAside(storage) => ("set-aside", &storage.data_dir),
-            Self::Purge(storage) => ("purge", &storage.data_dir),
             Self::HandOver { storage, .. } => ("permissions", &storage.data_dir),
             Self::Enable(unit) => ("enable", unit),
             Self::Disable(unit) => ("disable", unit),
-            Self::Halt(unit) => ("halt", unit),
+            Self::StopJob(unit) => ("halt", unit),
+            Self::ForgetFailure(unit) => ("forget", unit),
             Self::Arm(unit) => ("arm", unit),
             Self::RebuildSystemTrust => ("rebuild", "the system trust store"),
         }

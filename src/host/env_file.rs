@@ -6,26 +6,54 @@ pub type Environment = BTreeMap<String, String>;
 
 /// A later line overrides an earlier one.
 pub fn parse(text: &str) -> Environment {
-    text.lines()
-        .map(str::trim)
-        .filter(|line| !line.starts_with(['#', ';']))
-        .filter_map(|line| line.split_once('='))
-        .map(|(name, value)| (name.trim().to_owned(), unquote(value.trim())))
-        .collect()
+    let (mut variables, mut rest) = (Environment::new(), text);
+    while !rest.is_empty() {
+        rest = rest.trim_start();
+        let (line, after) = rest.split_once(['\n', '\r']).unwrap_or((rest, ""));
+        let assignment = rest.split_once('=').filter(|_| line.contains('=') && !line.starts_with(['#', ';']));
+        rest = match assignment {
+            Some((name, value)) => {
+                let mut characters = value.chars();
+                variables.insert(name.trim().to_owned(), read_value(&mut characters));
+                characters.as_str()
+            }
+            None => after,
+        };
+    }
+    variables
 }
 
-fn unquote(value: &str) -> String {
-    if let Some(literal) = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')) {
-        return literal.to_owned();
-    }
-    let quoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    let mut characters = quoted.unwrap_or(value).chars().peekable();
-    let mut text = String::new();
+/// Quotes count only before any bare text, and may span lines.
+fn read_value(characters: &mut std::str::Chars<'_>) -> String {
+    let (mut value, mut is_bare, mut kept) = (String::new(), false, 0);
     while let Some(c) = characters.next() {
-        let escaped = characters.next_if(|next| c == '\\' && (quoted.is_none() || "\\\"$`".contains(*next)));
-        text.push(escaped.unwrap_or(c));
+        match c {
+            '\n' | '\r' => break,
+            ' ' | '\t' => {
+                value.extend(is_bare.then_some(c));
+                continue;
+            }
+            '\'' if !is_bare => value.extend(characters.take_while(|c| *c != '\'')),
+            '"' if !is_bare => read_double_quoted(characters, &mut value),
+            _ => {
+                is_bare = true;
+                value.extend(if c == '\\' { characters.next().filter(|c| *c != '\n') } else { Some(c) });
+            }
+        }
+        kept = value.len();
     }
-    text
+    value.truncate(kept);
+    value
+}
+
+fn read_double_quoted(characters: &mut std::str::Chars<'_>, value: &mut String) {
+    while let Some(c) = characters.next().filter(|c| *c != '"') {
+        match (c == '\\').then(|| characters.next()).flatten() {
+            Some('\n') => {}
+            Some(escaped @ ('\\' | '"' | '$' | '`')) => value.push(escaped),
+            other => value.extend([c].into_iter().chain(other)),
+        }
+    }
 }
 
 /// The host and port of each URL in a comma-separated list. IPv6 addresses lose their brackets.
@@ -46,6 +74,15 @@ mod tests {
     fn comments_quotes_and_repeats_read_as_in_systemd() {
         let read = parse("# A=1\r\nA=2\n B = 'x y' \nC=\"a\\nb\\\"\"\nA=3\nnoise\n");
         assert_eq!(read, [("A", "3"), ("B", "x y"), ("C", "a\\nb\"")].map(|(k, v)| (k.into(), v.into())).into());
+    }
+
+    #[test]
+    fn a_value_may_span_lines() {
+        let read = parse("A=a,\\\nb \"c\" \nB='x\nC=y'\nD=\"1\" '2' # 3\n");
+        assert_eq!(
+            read,
+            [("A", "a,b \"c\""), ("B", "x\nC=y"), ("D", "12# 3")].map(|(k, v)| (k.into(), v.into())).into()
+        );
     }
 
     #[test]

@@ -1,19 +1,15 @@
-//! A Linux host: its paths, its file formats, and the shell scripts that change it.
+//! A Linux host: its paths, its file formats, and the shell functions that work on it.
 //!
 //! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
 
 pub mod backup;
-pub mod backup_job;
 pub mod edit;
 pub mod env_file;
-pub mod journal;
 pub mod member_list;
 pub mod paths;
 pub mod quote;
 pub mod rebuild;
 pub mod record;
-pub mod script;
-pub mod service;
-pub mod staging;
+pub mod shell;
 pub mod v2;
 pub mod wal;

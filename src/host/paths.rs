@@ -1,15 +1,12 @@
 //! Where things are on a host. Most follow Kubespray, so that what users built around it keeps working.
 
 use crate::spec::{Host, Kind, Layout, Member};
-use crate::version::Version;
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
 /// Gone after a reboot: the lock, bootstrap settings, and what each process started with.
 pub const RUN_DIR: &str = "/run/etcdform";
-pub const UNIT_DIR: &str = "/etc/systemd/system";
 pub const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
-pub const TOOLS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
 
 /// Where Kubespray may have added the CA to the system's trust store.
 pub const SYSTEM_TRUST: [&str; 5] = [
@@ -75,44 +72,14 @@ impl Layout {
         self.pair(&format!("{}-{host}", role.name()))
     }
 
-    pub fn releases_dir(&self) -> String {
-        format!("{}/etcd-releases", self.bin_dir)
-    }
-
-    pub fn release_dir(&self, version: Version) -> String {
-        format!("{}/{version}", self.releases_dir())
-    }
-
-    pub fn tool(&self, version: Version, tool: &str) -> String {
-        format!("{}/{tool}", self.release_dir(version))
-    }
-
     pub fn backup_dir(&self) -> String {
         format!("{}/etcdform", self.backup_prefix)
     }
 }
 
-impl Kind {
-    pub fn unit(&self) -> String {
-        format!("{}.service", self.name)
-    }
-
-    pub fn unit_file(&self) -> String {
-        format!("{UNIT_DIR}/{}", self.unit())
-    }
-
-    pub fn env_file(&self) -> String {
-        format!("/etc/{}.env", self.name)
-    }
-
-    /// The membership that a blank member starts from. It is not kept, so a wiped member cannot rejoin by itself.
-    pub fn bootstrap_file(&self) -> String {
-        format!("{RUN_DIR}/{}.bootstrap", self.name)
-    }
-
-    pub fn started_file(&self) -> String {
-        format!("{RUN_DIR}/{}.started", self.name)
-    }
+/// Where the kubelet would run this cluster's member from.
+pub fn static_pod_manifest(kind: &Kind) -> String {
+    format!("/etc/kubernetes/manifests/{}.yaml", kind.name)
 }
 
 /// The copy of a unit or env file that is kept while a restart is under way.
@@ -136,6 +103,20 @@ impl Storage {
 
     pub fn member_dir(&self) -> String {
         format!("{}/member", self.data_dir)
+    }
+
+    pub fn database(&self) -> String {
+        format!("{}/snap/db", self.member_dir())
+    }
+
+    /// Where a restore or a recovery makes the new data.
+    pub fn staging_dir(&self) -> String {
+        format!("{}/staging", self.data_dir)
+    }
+
+    /// `DATA_DIR SEPARATE_WAL`, as the shell functions take them.
+    pub fn arguments(&self) -> [&str; 2] {
+        [&self.data_dir, self.separate_wal.as_deref().unwrap_or_default()]
     }
 
     pub fn wal_dir(&self) -> String {

@@ -80,6 +80,10 @@ impl Bootstrap {
         Id::of_cluster(self.initial_members.iter().map(|initial_member| initial_member.peer_url.as_str()), &self.token)
     }
 
+    pub fn member_ids(&self) -> BTreeSet<Id> {
+        self.initial_members.iter().map(|member| Id::of_initial_member(&member.peer_url, &self.token)).collect()
+    }
+
     /// The value of `--initial-cluster`.
     pub fn initial_cluster(&self) -> String {
         self.initial_members

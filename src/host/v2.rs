@@ -1,7 +1,8 @@
 //! Looks for what etcd's v2 API left on a member's disk, which stops 3.6 from starting.
 
 use super::paths::{RUN_DIR, Storage};
-use super::quote::shell;
+use super::shell::DATA;
+use crate::script::{Script, call};
 use crate::version::Version;
 
 /// The first release whose `etcdutl` checks the log as well as the store. 3.6 has no such check.
@@ -25,19 +26,9 @@ impl Traces {
     }
 }
 
-/// Safe beside a running member. etcdutl deletes and renames files in a snapshot folder that it takes for
-/// leftovers, so it is given a folder of links.
-pub fn check(etcdutl: &str, storage: &Storage) -> String {
-    format!(
-        r#"links=$(mktemp -d {RUN_DIR}-v2.XXXXXX); trap 'rm -rf "$links"' EXIT
-mkdir -p "$links/member/snap"
-for file in {}/snap/*.snap; do [ ! -f "$file" ] || ln -s "$file" "$links/member/snap/"; done
-{} check v2store --data-dir "$links" --wal-dir {} 2>&1 </dev/null || :
-"#,
-        shell(&storage.member_dir()),
-        shell(etcdutl),
-        shell(&storage.wal_dir())
-    )
+/// Safe beside a running member.
+pub fn check(etcdutl: &str, storage: &Storage) -> Script {
+    call!(DATA, "check_v2", etcdutl, storage.member_dir(), storage.wal_dir(), format!("{RUN_DIR}-v2"))
 }
 
 /// The error is etcdutl's last line, when that is no verdict.

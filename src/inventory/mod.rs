@@ -91,6 +91,11 @@ impl Inventory {
 
     /// Renders Jinja text with a host's variables and etcdform's defaults.
     pub fn render(&self, host: &str, template: &str, facts: &Gathered) -> Result<String, Diagnostic> {
+        Ok(self.render_marked(host, template, facts)?.0)
+    }
+
+    /// As `render`, and says whether a vault's value went into the text.
+    pub fn render_marked(&self, host: &str, template: &str, facts: &Gathered) -> Result<(String, bool), Diagnostic> {
         self.evaluator(facts).render(self.listed(host)?, template)
     }
 

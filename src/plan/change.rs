@@ -6,15 +6,18 @@ use std::sync::Arc;
 
 use super::Repair;
 use super::VersionOp;
+use super::effects::{Interruption, Stop};
 use crate::digest;
 use crate::etcd::Id;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::Occasion;
-use crate::host::backup_job::BackupJob;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
 use crate::pki::{Authority, Certificate, Key, Request};
+use crate::runtime::systemd::backup_job::BackupJob;
+use crate::runtime::{self, Runtime};
+use crate::secret::Secret;
 use crate::spec::{KeyKind, Kind};
 use crate::state::{ClusterState, MemberState};
 use crate::version::{Arch, Version};
@@ -34,6 +37,11 @@ pub enum Op {
     Release(Release),
     CheckPorts(CheckPorts),
     Command(Command),
+    /// Runs the scheduled job once. Without `insist` it makes a backup only if this tick has none.
+    ProveBackups {
+        job: BackupJob,
+        insist: bool,
+    },
     Cluster(ClusterRef, Box<ClusterOp>),
 }
 
@@ -44,6 +52,17 @@ pub struct ClusterRef {
     pub lineage: Lineage,
     /// The inventory's host for each member that has one.
     pub hosts: BTreeMap<Id, String>,
+    /// Those of the member on the change's host.
+    pub runtime: &'static dyn Runtime,
+    pub peer_port: u16,
+}
+
+impl ClusterRef {
+    /// For a cluster that the inventory does not enable.
+    pub fn unknown(kind: &'static Kind) -> Self {
+        let lineage = Lineage { id: Id::default(), evicted: Default::default() };
+        Self { kind, lineage, hosts: BTreeMap::new(), runtime: runtime::of(kind), peer_port: kind.peer_port }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -55,14 +74,14 @@ pub enum ClusterOp {
         bootstrap: Bootstrap,
         blank: bool,
     },
-    /// `blank` is false for a learner that an earlier run already started.
     Join {
         launch: Launch,
-        blank: bool,
-        /// The host's member of a superseded cluster still runs, and is stopped for it.
-        displaces: bool,
+        joiner: Joiner,
     },
     Restart(Restart),
+    /// Starts a member that cannot serve until others have been started too.
+    Start,
+    TakeDown(TakeDown, Scope),
     Repair(Repair),
     Version(VersionOp),
     /// `edits` are made as the member stops, and keep it down.
@@ -74,6 +93,7 @@ pub enum ClusterOp {
     /// `stop` is false when the member's host cannot be reached.
     Remove {
         member: Id,
+        votes: bool,
         stop: bool,
     },
     /// A fresh handshake must show a certificate from `issuer` that is not `replaced`.
@@ -81,6 +101,49 @@ pub enum ClusterOp {
         issuer: Certificate,
         replaced: Option<Certificate>,
     },
+}
+
+/// What a host has as it joins.
+#[derive(Clone, Copy, Debug)]
+pub enum Joiner {
+    Blank,
+    /// The data of a member that was removed, with its ID, or of a cluster that was replaced. It is set aside.
+    Superseded(Option<Id>),
+    /// An earlier run already started this learner.
+    Learner(Id),
+}
+
+impl Joiner {
+    pub fn is_blank(self) -> bool {
+        !matches!(self, Self::Learner(_))
+    }
+
+    pub(super) fn stop(self) -> Option<Stop> {
+        Some(match self {
+            Self::Blank => Stop::FormerMember(None),
+            Self::Superseded(id) => Stop::FormerMember(id),
+            Self::Learner(id) => Stop::Member { id, how: Interruption::Start, allow_downtime: false },
+        })
+    }
+}
+
+/// One part of taking a member off a host for good.
+#[derive(Clone, Debug)]
+pub enum TakeDown {
+    /// Stops it together with every other member.
+    Kill,
+    Halt,
+    /// Renames its data within its folder, which may be a mount point.
+    SetAside(Storage),
+    /// Deletes its data, with all that was set aside.
+    Purge(Storage),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    /// The cluster goes on without it. With the ID that it had, if its data tells.
+    FormerMember(Option<Id>),
+    WholeCluster,
 }
 
 /// A leaf certificate. It is signed, and its key drawn, only when the plan is carried out.
@@ -134,13 +197,16 @@ pub struct PeerPath {
     pub address: Address,
 }
 
+/// A site's own command.
 #[derive(Clone, Debug)]
 pub struct Command {
     /// The verb that the plan shows.
     pub action: &'static str,
-    /// The object that the plan shows. The script itself may hold secrets.
+    /// The object that the plan shows. The command itself may hold secrets.
     pub target: String,
-    pub script: String,
+    pub text: Secret,
+    /// Each as `NAME=VALUE`.
+    pub variables: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -162,8 +228,11 @@ pub struct OnHost {
     pub installation: String,
     pub etcdctl: String,
     pub ca_file: String,
-    /// How many snapshots from before a change to keep. `None` keeps all.
+    /// How many snapshots from before a change are kept once the run has succeeded. `None` keeps all.
     pub keep: Option<usize>,
+    /// Set for the snapshot before a change of version, which is kept until the next one: each member's host and
+    /// backup folder, where the previous one may be.
+    pub upgrade: Option<Vec<(String, String)>>,
     /// The scheduled job whose settings and keys also send it to S3.
     pub uploader: Option<BackupJob>,
 }
@@ -183,6 +252,7 @@ pub struct Restart {
     pub member: Id,
     pub launch: Launch,
     pub was_running: bool,
+    pub allow_downtime: bool,
     /// Made only when its turn comes, so that a bad setting never waits on a member's disk for a reboot.
     pub edits: Vec<Edit>,
     /// Made once it has caught up.
@@ -201,12 +271,22 @@ pub struct Fallback {
 }
 
 impl ClusterState {
-    pub fn change(&self, host: &str, why: impl Into<String>, op: ClusterOp) -> Change {
-        let hosts = self.members.iter().filter_map(|member| {
+    pub fn reference(&self, host: Option<&str>) -> ClusterRef {
+        let known = |member: &MemberState| {
             Some((member.id.or(member.peer.as_ref().map(|peer| peer.id))?, member.host.name.clone()))
-        });
-        let cluster = ClusterRef { kind: self.kind, lineage: self.lineage.clone(), hosts: hosts.collect() };
-        Change { host: host.to_owned(), why: why.into(), op: Op::Cluster(cluster, Box::new(op)) }
+        };
+        let (usual, own) = (ClusterRef::unknown(self.kind), host.and_then(|host| self.member(host)));
+        ClusterRef {
+            lineage: self.lineage.clone(),
+            hosts: self.members.iter().filter_map(known).collect(),
+            runtime: own.map_or(usual.runtime, |member| member.runtime),
+            peer_port: own.map_or(usual.peer_port, |member| member.addresses.peer_port),
+            ..usual
+        }
+    }
+
+    pub fn change(&self, host: &str, why: impl Into<String>, op: ClusterOp) -> Change {
+        Change { host: host.to_owned(), why: why.into(), op: Op::Cluster(self.reference(Some(host)), Box::new(op)) }
     }
 }
 
@@ -235,7 +315,17 @@ impl Change {
             Op::Release(release) => ("release", release.dir.clone()),
             Op::CheckPorts(_) => ("check-ports", "peer ports".to_owned()),
             Op::Command(command) => (command.action, command.target.clone()),
-            Op::Cluster(cluster, op) => (op.action(), cluster.kind.name.to_owned()),
+            Op::ProveBackups { job, .. } => ("run", job.service()),
+            Op::Cluster(cluster, op) => {
+                let target = match op.as_ref() {
+                    ClusterOp::TakeDown(TakeDown::Halt, _) => cluster.runtime.service(),
+                    ClusterOp::TakeDown(TakeDown::SetAside(storage) | TakeDown::Purge(storage), _) => {
+                        storage.data_dir.clone()
+                    }
+                    _ => cluster.kind.name.to_owned(),
+                };
+                (op.action(), target)
+            }
         }
     }
 
@@ -252,35 +342,12 @@ impl Change {
         }
     }
 
-    /// Whether it stops something or takes something away, and so must have been in the preview.
-    pub fn is_disruptive(&self) -> bool {
-        match &self.op {
-            Op::Cluster(_, op) => match op.as_ref() {
-                ClusterOp::Restart(restart) => restart.was_running,
-                ClusterOp::Repair(repair) => repair.is_disruptive(),
-                ClusterOp::Version(op) => matches!(op, VersionOp::Lower(_)),
-                ClusterOp::Bootstrap { .. } | ClusterOp::Stop { .. } | ClusterOp::Remove { .. } => true,
-                ClusterOp::Join { displaces, .. } => *displaces,
-                ClusterOp::Snapshot(_) | ClusterOp::CheckServed { .. } => false,
-            },
-            Op::Edit(edit) => matches!(edit, Edit::SetAside(_) | Edit::Purge(_) | Edit::Halt(_)),
-            _ => false,
-        }
-    }
-
-    /// Whether it only looks, so that a failure in it leaves the hosts as they were.
-    pub fn is_check(&self) -> bool {
-        match &self.op {
-            Op::Cluster(_, op) => matches!(op.as_ref(), ClusterOp::CheckServed { .. }),
-            op => matches!(op, Op::CheckPorts(_)),
-        }
-    }
-
     pub(super) fn fingerprint(&self) -> String {
         let (action, target) = self.describe();
         let substance = match &self.op {
             Op::Issue(issue) => format!("{:?} {}", issue.request, issue.key_permissions),
-            Op::Command(command) => command.script.clone(),
+            Op::Command(command) => format!("{:?} {}", command.variables, command.text.expose()),
+            Op::ProveBackups { insist, .. } => insist.to_string(),
             Op::Cluster(_, op) => op.substance(),
             _ => String::new(),
         };
@@ -296,10 +363,13 @@ impl ClusterOp {
             Self::Bootstrap { .. } => "found",
             Self::Join { .. } => "join",
             Self::Restart(restart) if restart.was_running => "restart",
-            Self::Restart(_) => "start",
+            Self::Restart(_) | Self::Start => "start",
+            Self::TakeDown(TakeDown::Halt, _) => "halt",
+            Self::TakeDown(TakeDown::SetAside(_), _) => "set-aside",
+            Self::TakeDown(TakeDown::Purge(_), _) => "purge",
             Self::Version(op) => op.action(),
             Self::Repair(repair) => repair.action(),
-            Self::Stop { .. } => "stop",
+            Self::Stop { .. } | Self::TakeDown(TakeDown::Kill, _) => "stop",
             Self::Remove { .. } => "remove",
             Self::CheckServed { .. } => "check-served",
         }
@@ -321,7 +391,9 @@ impl ClusterOp {
 fn edit_substance(edit: &Edit) -> String {
     match edit {
         Edit::Record(_) => String::new(),
-        Edit::Write { path, content: Content::Generated(_), permissions, .. } => format!("{path} {permissions}"),
+        Edit::Write { path, content: Content::Generated(_) | Content::Trust(_), permissions, .. } => {
+            format!("{path} {permissions}")
+        }
         Edit::Write { path, content, permissions, .. } => format!("{path} {permissions} {}", content.expose()),
         other => format!("{other:?}"),
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
+use super::actions::snapshot;
 use super::files::Files;
 use super::{Change, Ending, Given, Op, Plan, Step, Work};
 use crate::diagnostic::Diagnostic;
@@ -19,7 +20,16 @@ pub struct Draft<'a> {
     pub given: Given<'a>,
     pub hosts: IndexMap<String, HostFacts>,
     pub site: SiteState,
+    /// As it was before any change.
+    pub observed: SiteState,
     pub plan: Plan,
+    pub rebuild: Rebuilding,
+    /// Set once the plan ends in a new observation. Later steps are only a forecast.
+    pub steps_before_replan: Option<usize>,
+    /// The clusters as the last whole step leaves them.
+    pub settled: Vec<ClusterState>,
+    /// Why a step could not be given its snapshot.
+    refusal: Option<Refusal>,
     task: Option<&'a Bound>,
     /// The step being gathered, by lane.
     lanes: IndexMap<String, Vec<Change>>,
@@ -27,21 +37,51 @@ pub struct Draft<'a> {
     taken: BTreeSet<String>,
 }
 
+/// How far this run's restore or recovery is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rebuilding {
+    None,
+    Done,
+    Planned,
+}
+
 impl<'a> Draft<'a> {
     pub fn new(given: Given<'a>) -> Self {
+        let site = SiteState::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster);
         Self {
             given,
             hosts: given.facts.hosts.clone(),
-            site: SiteState::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster),
-            plan: Plan::default(),
+            observed: site.clone(),
+            site,
+            plan: Plan { secrets: given.spec.secrets.clone(), ..Plan::default() },
+            rebuild: Rebuilding::None,
+            steps_before_replan: None,
+            settled: Vec::new(),
+            refusal: None,
             task: None,
             lanes: IndexMap::new(),
             taken: BTreeSet::new(),
         }
     }
 
+    /// The clusters as the run first saw them.
+    pub fn baseline(&self) -> SiteState {
+        SiteState::new(self.given.spec, self.given.baseline, &self.given.seed.nonce, false)
+    }
+
     pub fn begin(&mut self, task: &'a Bound) {
         self.task = Some(task);
+        self.settled.clone_from(&self.site.clusters);
+    }
+
+    pub fn end(&mut self) -> Result<(), Refusal> {
+        self.flush();
+        self.refusal.take().map_or(Ok(()), Err)
+    }
+
+    /// Whether the task is one with which a restore or a recovery finishes.
+    pub fn is_finishing(&self) -> bool {
+        self.task.is_some_and(|task| task.is_finishing)
     }
 
     /// Whether `--limit` and the task's own `hosts` and `when` let it change this host.
@@ -196,8 +236,14 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Puts a snapshot first where the step's effects call for one.
     pub fn push_step(&mut self, work: Work) {
         self.flush();
+        for change in work.changes() {
+            let refusal = snapshot::before_change(self, change).err();
+            self.refusal = self.refusal.take().or(refusal);
+        }
+        self.settled.clone_from(&self.site.clusters);
         self.plan.steps.push(Step {
             task: self.task.map(|task| task.name.clone()).unwrap_or_default(),
             retries: self.task.and_then(|task| task.retries).unwrap_or(self.given.spec.retries),
@@ -225,6 +271,8 @@ impl<'a> Draft<'a> {
     }
 
     pub fn replan(&mut self, why: String) {
+        self.flush();
+        self.steps_before_replan.get_or_insert(self.plan.steps.len());
         self.plan.ending = Ending::Replan(why);
     }
 }

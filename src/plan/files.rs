@@ -1,10 +1,11 @@
 //! Compares one host with what is wanted, and keeps its facts as the edits will leave them.
 
-use super::{Issue, KeySource, Op};
+use super::{ClusterOp, ClusterRef, Issue, KeySource, Op};
 use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
 use crate::host::record::Record;
+use crate::runtime::File;
 use crate::secret::Secret;
 use crate::spec::Kind;
 
@@ -23,6 +24,14 @@ impl<'a> Files<'a> {
     /// Adds an edit whose effect no later task needs to see.
     pub fn push(&mut self, edit: Edit, why: impl Into<String>) {
         self.ops.push((Op::Edit(edit), why.into()));
+    }
+
+    pub fn push_on_cluster(&mut self, cluster: &ClusterRef, op: ClusterOp, why: &str) {
+        self.ops.push((Op::Cluster(cluster.clone(), Box::new(op)), why.to_owned()));
+    }
+
+    pub fn runtime_file(&mut self, file: &File) {
+        self.file(&file.path, Content::Text(file.text.clone()), Permissions::root(file.mode));
     }
 
     pub fn user(&mut self, name: &str) {
@@ -106,8 +115,8 @@ impl<'a> Files<'a> {
             return;
         }
         match enabled {
-            true => self.push(Edit::Enable(kind.unit()), "starts at boot"),
-            false => self.push(Edit::Disable(kind.unit()), "stays down at boot"),
+            true => self.push(Edit::Enable(self.facts.runtime(kind).service()), "starts at boot"),
+            false => self.push(Edit::Disable(self.facts.runtime(kind).service()), "stays down at boot"),
         }
     }
 

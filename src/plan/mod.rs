@@ -2,11 +2,15 @@
 
 mod actions;
 mod change;
+pub mod consent;
+mod diff;
 mod draft;
+pub mod effects;
 mod files;
 mod outline;
 mod render;
 mod repair;
+mod review;
 mod version_flags;
 mod versioning;
 
@@ -15,16 +19,20 @@ use std::sync::OnceLock;
 pub use actions::certificates;
 pub use actions::check::{host_faults, member_faults};
 pub use change::*;
-pub use outline::{Ending, Plan, Step, Work};
+pub use diff::diff;
+pub use outline::{Ending, Expectation, Plan, Step, Work};
+pub use render::member_files;
 pub use repair::Repair;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
+use self::draft::{Draft, Rebuilding};
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::pki::Authority;
-use crate::playbook::{Bound, Templates};
+use crate::playbook::Bound;
 use crate::refusal::Refusal;
 use crate::spec::Spec;
+use crate::templates::Templates;
 use crate::version::Version;
 
 /// What the command line asked for, beyond the playbook.
@@ -90,15 +98,46 @@ pub struct Given<'a> {
 }
 
 pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
-    let mut draft = draft::Draft::new(given);
+    let mut draft = Draft::new(given);
     draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
+    let mut planned = 0;
     for task in tasks {
-        draft.begin(task);
-        actions::plan(&mut draft, task)?;
-        draft.flush();
-        if draft.plan.ending != Ending::Complete {
+        if task.is_finishing && draft.rebuild != Rebuilding::Done || draft.plan.ending != Ending::Complete {
             break;
         }
+        plan_task(&mut draft, task).map_err(|refusal| match task.is_finishing {
+            true => refusal.detail("the cluster serves again; only the tasks of `etcdform apply` are left"),
+            false => refusal,
+        })?;
+        planned += 1;
     }
-    Ok(draft.plan)
+    let (done, rest) = tasks.split_at_checked(planned).unwrap_or((tasks, &[]));
+    review::require_safe(&draft)?;
+    review::expect(&mut draft, done);
+    // In a stage of its own, so that nothing which those tasks lack can hold up the return of the quorum.
+    if draft.rebuild == Rebuilding::Planned && !rest.is_empty() {
+        draft.replan("the tasks of `etcdform apply` follow, once the cluster serves".into());
+    }
+    Ok(forecast(draft, rest))
+}
+
+fn plan_task<'a>(draft: &mut Draft<'a>, task: &'a Bound) -> Result<(), Refusal> {
+    draft.begin(task);
+    review::before_task(draft, task)?;
+    actions::plan(draft, task)?;
+    draft.end()
+}
+
+/// Plans the tasks that come after a new observation as well as can be done now, so that the preview shows them.
+fn forecast<'a>(mut draft: Draft<'a>, rest: &'a [Bound]) -> Plan {
+    let Some(certain) = draft.steps_before_replan else { return draft.plan };
+    let (ending, left_undone) = (draft.plan.ending.clone(), draft.plan.left_undone.clone());
+    let stopped = rest.iter().find_map(|task| plan_task(&mut draft, task).err());
+    let mut plan = Plan { ending, left_undone, ..draft.plan };
+    plan.warnings
+        .extend(stopped.map(|refusal| refusal.diagnostic.detail("this may stop the steps after the new observation")));
+    plan.forecast = plan.steps.split_off(certain.min(plan.steps.len()));
+    // With nothing to do first, nothing will have changed.
+    plan.forecast.retain(|_| certain > 0);
+    plan
 }

@@ -1,21 +1,41 @@
 //! The shape of a plan: steps in order, each holding changes.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::Change;
+use super::{Change, ClusterOp, ClusterRef, Op, Repair};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::spec::Retries;
+use crate::etcd::{Id, NO_SPACE};
+use crate::secret::Secrets;
+use crate::spec::{Kind, Retries};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
     pub ending: Ending,
+    /// What is likely to follow `Ending::Replan`. It is shown, and never carried out as it stands.
+    pub forecast: Vec<Step>,
+    pub expectations: Vec<Expectation>,
+    /// What its diffs must hide.
+    pub secrets: Secrets,
     pub notes: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
     /// What stays wrong even after every change, such as a host that did not answer. The command then fails.
     pub left_undone: Vec<Diagnostic>,
     pub upgrade_due: bool,
+}
+
+/// One cluster as the plan found it, and as it must be for the run to succeed.
+#[derive(Clone, Debug)]
+pub struct Expectation {
+    /// As the plan leaves it.
+    pub cluster: ClusterRef,
+    /// As the plan found them. `None` without a quorum.
+    pub members: Option<BTreeSet<Id>>,
+    pub alarms: Option<BTreeSet<String>>,
+    /// If it must accept writes in the end, the hosts whose members must serve then.
+    pub serving: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,12 +65,18 @@ pub enum Work {
     /// Each lane runs in order, and up to `width` lanes at once.
     Lanes { lanes: Vec<Vec<Change>>, width: usize },
     /// Restarts in one cluster, in the order that today's leader implies. The engine asks again before each.
-    Roll { changes: Vec<Change>, throttle: usize, allow_downtime: bool },
+    Roll { changes: Vec<Change>, throttle: usize },
 }
 
 impl Step {
     pub fn changes(&self) -> Vec<&Change> {
-        match &self.work {
+        self.work.changes()
+    }
+}
+
+impl Work {
+    pub fn changes(&self) -> Vec<&Change> {
+        match self {
             Work::Lanes { lanes, .. } => lanes.iter().flatten().collect(),
             Work::Roll { changes, .. } => changes.iter().collect(),
         }
@@ -62,13 +88,31 @@ impl Plan {
         self.steps.iter().flat_map(Step::changes)
     }
 
+    pub fn shown_changes(&self) -> impl Iterator<Item = &Change> {
+        self.steps.iter().chain(&self.forecast).flat_map(Step::changes)
+    }
+
+    pub(super) fn ends_alarm(&self, kind: &Kind, alarm: &str) -> bool {
+        self.changes().any(|change| match &change.op {
+            Op::Cluster(cluster, op) if cluster.kind == kind => {
+                alarm == NO_SPACE && matches!(op.as_ref(), ClusterOp::Repair(Repair::Disarm { .. }))
+            }
+            _ => false,
+        })
+    }
+
+    /// Whether a run that carries it out has succeeded, provided that the clusters are then as expected.
+    pub fn is_conclusive(&self) -> bool {
+        self.ending == Ending::Complete && self.left_undone.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.changes().next().is_none()
     }
 
     /// Equal for plans that do the same things to the same hosts, whoever leads and whichever keys are drawn.
     pub fn digest(&self) -> String {
-        let mut changes: Vec<String> = self.changes().map(Change::fingerprint).collect();
+        let mut changes: Vec<String> = self.shown_changes().map(Change::fingerprint).collect();
         changes.sort();
         digest::short(&digest::sha256(changes.join("\n")), 16)
     }

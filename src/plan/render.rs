@@ -1,74 +1,27 @@
 //! The values that the templates are given, and the files that they make for one member.
 
-use serde::Serialize;
-
 use super::Given;
 use super::version_flags;
 use crate::facts::{Address, HostFacts};
-use crate::host::env_file::Environment;
 use crate::host::paths::{self, Role};
 use crate::refusal::{Reason, Refusal};
-use crate::spec::{Resources, Settings, https_url};
+use crate::runtime::{File, MemberConfig, Tool};
+use crate::spec::https_url;
 use crate::state::MemberState;
 use crate::version::{Arch, Version};
 
-/// A member's env file and unit.
-#[derive(Clone, Debug)]
-pub struct Rendered {
-    pub env: String,
-    pub unit: String,
-}
-
-#[derive(Serialize)]
-struct Values<'a> {
-    cluster: &'a str,
-    host: &'a str,
-    name: &'a str,
-    version: Version,
-    series: String,
-    systemd: u32,
-    settings: &'a Settings,
-    resources: &'a Resources,
-    spelled: Environment,
-    data_dir: &'a str,
-    listen_client_urls: Vec<String>,
-    listen_peer_url: String,
-    client_url: &'a str,
-    peer_url: &'a str,
-    local_url: String,
-    metrics_urls: Vec<String>,
-    ca_file: String,
-    cert_file: String,
-    key_file: String,
-    admin_cert_file: String,
-    admin_key_file: String,
-    program: String,
-    etcdctl: String,
-    user: &'a str,
-    key_group: Option<String>,
-    writable: Vec<String>,
-    uses_home: bool,
-    uses_tmp: bool,
-    low_port: bool,
-    stop_seconds: u64,
-    run_dir: &'a str,
-    env_file: String,
-    unit_file: String,
-    bootstrap_file: String,
-    started_file: String,
-}
-
-pub fn member_files(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<Rendered, Refusal> {
-    let values = values(given, member, facts);
-    Ok(Rendered { env: render(given, "etcd.env.j2", &values)?, unit: render(given, "etcd.service.j2", &values)? })
+pub fn member_files(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<Vec<File>, Refusal> {
+    member
+        .runtime
+        .files(&config(given, member, facts), given.templates)
+        .map_err(|problem| Reason::Usage.because(problem))
 }
 
 pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<String, Refusal> {
-    render(given, "etcdctl.sh.j2", &values(given, member, facts))
-}
-
-fn render(given: Given<'_>, template: &str, values: &Values<'_>) -> Result<String, Refusal> {
-    given.templates.render(template, values).map_err(|problem| Reason::Usage.because(problem))
+    member
+        .runtime
+        .wrapper(&config(given, member, facts), given.templates)
+        .map_err(|problem| Reason::Usage.because(problem))
 }
 
 pub fn metrics_urls(member: &MemberState) -> Vec<String> {
@@ -97,7 +50,7 @@ fn writable(member: &MemberState) -> Vec<String> {
     [storage.data_dir.clone()].into_iter().chain(beside.map(|path| paths::parent(path).to_owned())).collect()
 }
 
-fn values<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> Values<'a> {
+fn config<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> MemberConfig<'a> {
     const RECENT_SYSTEMD: u32 = 252;
     let (kind, layout, addresses, settings) =
         (member.kind, &member.host.layout, &member.addresses, &member.spec.settings);
@@ -116,7 +69,7 @@ fn values<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> V
         let mut paths = writable.iter().chain([&layout.bin_dir, &layout.cert_dir]);
         paths.any(|path| roots.iter().any(|root| format!("{path}/").starts_with(root)))
     };
-    Values {
+    MemberConfig {
         cluster: kind.name,
         host: &member.host.name,
         name: &member.name,
@@ -142,8 +95,8 @@ fn values<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> V
         key_file: own.key,
         admin_cert_file: admin.certificate,
         admin_key_file: admin.key,
-        program: layout.tool(member.version, "etcd"),
-        etcdctl: format!("{}/etcdctl", layout.bin_dir),
+        program: layout.tool(member.version, Tool::Etcd),
+        etcdctl: layout.linked_tool(Tool::Etcdctl),
         user: &member.user,
         key_group: key_group(given, member, facts),
         uses_home: uses(&["/home/", "/root/"]),
@@ -155,10 +108,5 @@ fn values<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> V
             .any(|port| port < 1024),
         // Well above the time for which etcd drains its clients.
         stop_seconds: (settings.election_timeout_ms / 250).max(60),
-        run_dir: paths::RUN_DIR,
-        env_file: kind.env_file(),
-        unit_file: kind.unit_file(),
-        bootstrap_file: kind.bootstrap_file(),
-        started_file: kind.started_file(),
     }
 }

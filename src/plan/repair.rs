@@ -1,9 +1,11 @@
 //! The changes that a restore, a recovery and a defragmentation are made of.
 
+use std::collections::BTreeSet;
+
 use super::Launch;
 use crate::etcd::Id;
 use crate::host::edit::Edit;
-use crate::host::staging::{Staging, Unpacking};
+use crate::runtime::staging::{Staging, Unpacking};
 
 #[derive(Clone, Debug)]
 pub enum Repair {
@@ -13,18 +15,23 @@ pub enum Repair {
         unpacking: Unpacking,
         sha256: String,
     },
-    /// Makes `edits`, which keep the member down, and stops it. No quorum is spared, unless `spare_quorum`.
+    /// Makes `edits`, which keep the member down, and stops it. The survivor of a recovery goes first.
     Halt {
         edits: Vec<Edit>,
-        spare_quorum: bool,
+        is_survivor: bool,
     },
     /// Makes new data from a copy of the member's own, without the other members.
     Fork(Staging),
-    Swap(Staging),
+    Swap {
+        staging: Staging,
+        has_data: bool,
+    },
     /// Starts a member on its new data, unless it runs, and waits until it serves.
     Launch {
         launch: Launch,
         db_size: u64,
+        /// All of the rebuilt cluster's.
+        members: BTreeSet<Id>,
     },
     /// Drops the cluster's history on every member.
     Compact,
@@ -45,7 +52,7 @@ impl Repair {
             Self::Unpack { .. } => "stage",
             Self::Halt { .. } => "stop",
             Self::Fork(_) => "recover",
-            Self::Swap(_) => "replace-data",
+            Self::Swap { .. } => "replace-data",
             Self::Launch { .. } => "launch",
             Self::Compact => "compact",
             Self::Defragment { .. } => "defragment",
@@ -53,14 +60,10 @@ impl Repair {
         }
     }
 
-    pub(super) fn is_disruptive(&self) -> bool {
-        matches!(self, Self::Halt { .. } | Self::Swap(_))
-    }
-
     pub(super) fn substance(&self) -> String {
         match self {
             Self::Unpack { staging, sha256, .. } => format!("{staging:?} {sha256}"),
-            Self::Fork(staging) | Self::Swap(staging) => format!("{staging:?}"),
+            Self::Fork(staging) | Self::Swap { staging, .. } => format!("{staging:?}"),
             Self::Launch { launch, .. } => format!("{launch:?}"),
             _ => String::new(),
         }

@@ -8,9 +8,10 @@ use super::library;
 use super::task::{Action, FileState, FileStep, Module, Playbook, Task};
 use crate::diagnostic::{self, Diagnostic};
 use crate::facts::Wishes;
-use crate::host::edit::Permissions;
+use crate::host::edit::{Content, Permissions};
 use crate::host::paths;
 use crate::inventory::{Gathered, Inventory};
+use crate::secret::Secret;
 use crate::spec::{Retries, Spec};
 
 /// `--limit`, `--tags` and `--skip-tags`.
@@ -29,6 +30,8 @@ pub struct Bound {
     pub retries: Option<Retries>,
     pub timeout: Option<Duration>,
     pub throttle: Option<usize>,
+    /// It is one of the `apply` tasks with which a restore or a recovery finishes.
+    pub is_finishing: bool,
     pub work: Instruction,
 }
 
@@ -41,7 +44,7 @@ pub enum Instruction {
 
 #[derive(Clone, Debug)]
 pub enum SiteChange {
-    File { path: String, text: String, permissions: Permissions },
+    File { path: String, content: Content, permissions: Permissions },
     Dir { path: String, permissions: Permissions },
     Link { path: String, target: String },
     Absent(String),
@@ -71,14 +74,16 @@ impl Bound {
 }
 
 impl Filter {
-    /// A tag or limit that matches nothing is a mistake. Returns the hosts within the limit.
+    /// A tag or limit that matches nothing is a mistake.
     pub fn check(
         &self,
         playbook: &Playbook,
+        finishing: Option<&Playbook>,
         inventory: &Inventory,
         spec: &Spec,
-    ) -> Result<Option<BTreeSet<String>>, Diagnostic> {
-        let known: BTreeSet<&str> = playbook.tasks.iter().flat_map(|task| &task.tags).map(String::as_str).collect();
+    ) -> Result<(), Diagnostic> {
+        let tasks = [playbook].into_iter().chain(finishing).flat_map(|playbook| &playbook.tasks);
+        let known: BTreeSet<&str> = tasks.flat_map(|task| &task.tags).map(String::as_str).collect();
         if let Some(tag) =
             self.tags.iter().chain(&self.skip_tags).find(|tag| *tag != "all" && !known.contains(tag.as_str()))
         {
@@ -89,6 +94,10 @@ impl Filter {
                 },
             ));
         }
+        self.hosts(inventory, spec).map(drop)
+    }
+
+    fn hosts(&self, inventory: &Inventory, spec: &Spec) -> Result<Option<BTreeSet<String>>, Diagnostic> {
         self.limit.as_ref().map(|pattern| select(pattern, inventory, spec)).transpose()
     }
 
@@ -121,7 +130,7 @@ pub fn bind(
     spec: &Spec,
     gathered: &Gathered,
 ) -> Result<Vec<Bound>, Diagnostic> {
-    let binder = Binder { playbook, inventory, spec, gathered, limit: filter.check(playbook, inventory, spec)? };
+    let binder = Binder { playbook, inventory, spec, gathered, limit: filter.hosts(inventory, spec)? };
     let located = |task: &Task, problem: Diagnostic| match problem.place {
         Some(_) => problem,
         None => problem.at(task.place.clone()),
@@ -170,6 +179,7 @@ impl Binder<'_> {
             }),
             timeout: task.timeout.map(seconds),
             throttle: task.throttle,
+            is_finishing: false,
             work,
         })
     }
@@ -202,19 +212,17 @@ impl Binder<'_> {
         };
         let job = match &task.module {
             Module::Action(_) => return Ok(None),
-            Module::Template(module) => SiteChange::File {
-                path: path(&module.dest)?,
-                text: text(&self.template(&module.src)?)
-                    .map_err(|problem| problem.detail(format!("in {}", module.src.display())))?,
-                permissions: permissions(&module.owner, &module.group, &module.mode, 0o644)?,
-            },
+            Module::Template(module) => {
+                let rendered = self.inventory.render_marked(host, &self.template(&module.src)?, self.gathered);
+                let rendered = rendered.map_err(|problem| problem.detail(format!("in {}", module.src.display())))?;
+                file(path(&module.dest)?, rendered, permissions(&module.owner, &module.group, &module.mode, 0o644)?)
+            }
             Module::File(FileStep { path: at, state, content, src, owner, group, mode }) => match (state, content, src)
             {
-                (FileState::File, Some(content), None) => SiteChange::File {
-                    path: path(at)?,
-                    text: text(content)?,
-                    permissions: permissions(owner, group, mode, 0o644)?,
-                },
+                (FileState::File, Some(content), None) => {
+                    let rendered = self.inventory.render_marked(host, content, self.gathered)?;
+                    file(path(at)?, rendered, permissions(owner, group, mode, 0o644)?)
+                }
                 (FileState::Directory, None, None) => {
                     SiteChange::Dir { path: path(at)?, permissions: permissions(owner, group, mode, 0o755)? }
                 }
@@ -244,6 +252,13 @@ impl Binder<'_> {
             .find(|path| path.is_file());
         library::read(&found.unwrap_or_else(|| folder.join(source)))
     }
+}
+
+/// A file that holds a vault's value, or that not everyone on the host may read, is not shown in a diff.
+fn file(path: String, (text, is_secret): (String, bool), permissions: Permissions) -> SiteChange {
+    let is_private = is_secret || permissions.mode & 0o004 == 0;
+    let content = if is_private { Content::Private(Secret::new(text)) } else { Content::Text(text) };
+    SiteChange::File { path, content, permissions }
 }
 
 fn absolute(path: String) -> Result<String, Diagnostic> {

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Playbook, Templates};
+use super::Playbook;
 use crate::diagnostic::{self, Diagnostic};
 use crate::inventory::decode_text;
+use crate::templates::Templates;
 
 macro_rules! embedded {
     ($folder:literal: $($name:literal),* $(,)?) => {

@@ -3,9 +3,7 @@
 mod bind;
 mod library;
 mod task;
-mod templates;
 
 pub use bind::{Bound, Filter, Instruction, SiteChange, bind, select};
 pub use library::Library;
 pub use task::{Action, Module, Playbook};
-pub use templates::Templates;

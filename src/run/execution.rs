@@ -5,63 +5,53 @@ use std::sync::{Mutex, PoisonError};
 
 use futures::future::try_join_all;
 
-use super::{Error, Exit, Session, disaster, version};
+use super::outcome::error_of;
+use super::{Error, Exit, Outcome, Session, disaster, version};
 use crate::diagnostic::Diagnostic;
-use crate::engine::{Cause, Engine, Event, Events, Failure, Lock};
+use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Taken};
 use crate::facts::{Facts, Offered};
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
-use crate::playbook::{self, Action, Bound, Filter, Module, Playbook, Templates};
-use crate::release::{Archive, Store};
+use crate::playbook::{self, Action, Bound, Filter, Playbook};
+use crate::release::Archive;
 use crate::snapshot::Located;
 use crate::spec::KINDS;
 use crate::state::SiteState;
+use crate::templates::Templates;
+use crate::units;
 use crate::version::{Arch, Version};
-use crate::{digest, units};
 
 /// A bound on observing and planning again, far above what any operation needs.
 const MOST_STAGES: usize = 20;
 
+/// A playbook, and what to ask of it.
+pub struct Order {
+    pub playbook: Playbook,
+    /// The site's `apply` playbook, where `playbook` restores or recovers.
+    pub finishing: Option<Playbook>,
+    pub templates: Templates,
+    pub filter: Filter,
+    pub request: Request,
+}
+
 pub struct Execution {
-    playbook: Playbook,
-    templates: Templates,
-    filter: Filter,
-    request: Request,
+    order: Order,
     seed: Seed,
     /// Who runs what, for anyone who finds the hosts locked.
     holder: String,
     baseline: Option<Facts>,
     /// The snapshot to restore. It is verified once, and each host checks that it got the same.
     restoring: Option<(Located, Offered)>,
-}
-
-/// How far a job got.
-#[derive(Default)]
-pub struct Outcome {
-    /// Each change that was carried out, with its task.
-    pub done: Vec<(String, Change)>,
-    /// Where each snapshot that was taken now is.
-    pub saved: Vec<String>,
-    /// Whether any host may have been changed.
-    pub began: bool,
-    /// The last plan that was made.
-    pub plan: Option<Plan>,
-    pub error: Option<Error>,
+    taken: Mutex<Vec<Taken>>,
 }
 
 impl Execution {
-    pub fn new(
-        playbook: Playbook,
-        templates: Templates,
-        filter: Filter,
-        mut request: Request,
-        holder: String,
-    ) -> Result<Self, Error> {
+    /// `nonce` is hex that no other run has.
+    pub fn new(mut order: Order, nonce: String, holder: String) -> Self {
         // A snapshot holds one cluster.
-        if request.snapshot.is_some() && request.cluster.is_none() {
-            request.cluster = KINDS.first().map(|kind| kind.name.to_owned());
+        if order.request.snapshot.is_some() && order.request.cluster.is_none() {
+            order.request.cluster = KINDS.first().map(|kind| kind.name.to_owned());
         }
-        let seed = Seed::new(hex::encode(digest::random::<6>().map_err(|problem| Exit::Failed.because(problem))?));
-        Ok(Self { playbook, templates, filter, request, seed, holder, baseline: None, restoring: None })
+        Self { order, seed: Seed::new(nonce), holder, baseline: None, restoring: None, taken: Mutex::default() }
     }
 
     pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
@@ -72,10 +62,11 @@ impl Execution {
 
     /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
     pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
-        self.filter
-            .check(&self.playbook, &session.inventory, &session.spec)
+        self.order
+            .filter
+            .check(&self.order.playbook, self.order.finishing.as_ref(), &session.inventory, &session.spec)
             .map_err(|problem| Exit::Usage.because(problem))?;
-        session.expendable.extend(self.request.subject.iter().chain(&self.request.lost).cloned());
+        session.expendable.extend(self.order.request.subject.iter().chain(&self.order.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = session
             .spec
@@ -83,10 +74,10 @@ impl Execution {
             .find_map(|host| Some((host.name.clone(), facts.hosts.get(&host.name)?.locked_by.clone()?)));
         // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
         if holder.is_some() && wait_for_lock {
-            self.lock(session).await.map_err(|failure| ending(vec![failure], false))?.release().await;
+            self.lock(session).await.map_err(|failure| error_of(vec![failure], false))?.release().await;
             (facts, tasks) = self.observe(session).await?;
         }
-        if let Some(text) = &self.request.snapshot {
+        if let Some(text) = &self.order.request.snapshot {
             let (located, offered) = disaster::verified(text, session, &facts).await?;
             facts.disaster.snapshot = Some(offered.clone());
             self.restoring = Some((located, offered));
@@ -105,7 +96,7 @@ impl Execution {
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
         facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
-        if self.playbook.tasks.iter().any(|task| matches!(task.module, Module::Action(Action::Recover))) {
+        if self.order.playbook.holds(|action| action == Action::Recover) {
             let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
             disaster::read_remains(session, &site, &mut facts).await;
         }
@@ -116,8 +107,8 @@ impl Execution {
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let facts = session.observe().await?;
         let former = SiteState::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
-        let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.request.prune).collect();
-        leaving.extend(&self.request.subject);
+        let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.order.request.prune).collect();
+        leaving.extend(&self.order.request.subject);
         let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();
 
         let tasks = self.bind(session)?;
@@ -132,8 +123,13 @@ impl Execution {
     }
 
     fn bind(&self, session: &Session) -> Result<Vec<Bound>, Error> {
-        playbook::bind(&self.playbook, &self.filter, &session.inventory, &session.spec, &session.gathered)
-            .map_err(|problem| Exit::Usage.because(problem))
+        let bind = |playbook| {
+            playbook::bind(playbook, &self.order.filter, &session.inventory, &session.spec, &session.gathered)
+                .map_err(|problem| Exit::Usage.because(problem))
+        };
+        let finishing = self.order.finishing.as_ref().map(bind).transpose()?.into_iter().flatten();
+        let finishing = finishing.map(|task| Bound { is_finishing: true, ..task });
+        Ok(bind(&self.order.playbook)?.into_iter().chain(finishing).collect())
     }
 
     fn plan_for(&self, session: &Session, tasks: &[Bound], facts: &Facts) -> Result<Plan, Error> {
@@ -142,8 +138,8 @@ impl Execution {
             spec: &session.spec,
             facts,
             baseline,
-            request: &self.request,
-            templates: &self.templates,
+            request: &self.order.request,
+            templates: &self.order.templates,
             seed: &self.seed,
         };
         version::with_sources(session, plan::plan(given, tasks)?, tasks)
@@ -152,20 +148,23 @@ impl Execution {
     async fn lock(&self, session: &Session) -> Result<Lock, Failure> {
         let hosts =
             session.spec.members().map(|host| host.name.clone()).filter(|host| session.fleet.link(host).is_ok());
-        let holder = format!("{}, since {}", self.holder, units::rfc3339(units::now()));
+        let holder = format!("{}, since {}", self.holder, units::rfc3339(session.transport.now()));
         Lock::acquire(&session.fleet, hosts.collect(), &self.seed.nonce, &holder).await
     }
 
     /// Locks, plans again, and carries that plan out, provided that it holds no disruption which `preview` lacked.
     /// With `exactly`, the first plan must be the previewed one in every detail.
     pub async fn carry_out(&self, session: &mut Session, preview: &Plan, exactly: bool, events: Events<'_>) -> Outcome {
+        if preview.is_empty() {
+            return self.conclude(session, preview).await;
+        }
         let progress = Mutex::new((String::new(), Outcome::default()));
         let state = || progress.lock().unwrap_or_else(PoisonError::into_inner);
         let track = |event: Event<'_>| {
             let (task, outcome) = &mut *state();
             match event {
                 Event::Task(name) => name.clone_into(task),
-                Event::Began(change) => outcome.began |= !change.is_check(),
+                Event::Began(change) => outcome.began |= !change.effects().only_looks,
                 Event::Saved(_, place) => outcome.saved.push(place.to_owned()),
                 Event::Done(change) => outcome.done.push((task.clone(), change.clone())),
                 _ => {}
@@ -179,7 +178,7 @@ impl Execution {
             for _ in 0..MOST_STAGES {
                 let (done, began) = {
                     let (_, outcome) = &*state();
-                    (outcome.done.clone(), outcome.began)
+                    (outcome.done.iter().map(|(_, change)| change.clone()).collect::<Vec<_>>(), outcome.began)
                 };
                 let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
                 match self.stage(session, approve, &mut archives, &track).await {
@@ -206,15 +205,22 @@ impl Execution {
             ))
         };
         let result = stages.await;
-        let mut outcome = std::mem::take(&mut state().1);
+        let outcome = std::mem::take(&mut state().1);
         match result {
-            Ok(plan) => outcome.plan = Some(plan),
-            Err(Stop::Failures(failures)) => outcome.error = Some(ending(failures, outcome.began)),
-            Err(Stop::Error(error)) => {
-                outcome.error = Some(if outcome.began { Error { exit: Exit::Failed, ..error } } else { error })
-            }
+            Ok(plan) => outcome.carried_out(plan),
+            Err(Stop::Failures(failures)) => outcome.failed(failures),
+            Err(Stop::Error(error)) => outcome.stopped(error),
         }
-        outcome
+    }
+
+    /// With nothing to change there is no lock and no second look, but success still means that writes are accepted.
+    async fn conclude(&self, session: &Session, preview: &Plan) -> Outcome {
+        if preview.is_conclusive()
+            && let Err(failures) = Gate::new(&session.fleet, preview).conclude(self.baseline.as_ref()).await
+        {
+            return Outcome::default().failed(failures);
+        }
+        Outcome::default().carried_out(preview.clone())
     }
 
     async fn stage(
@@ -239,7 +245,8 @@ impl Execution {
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
             fetch(session, &plan, archives).await.map_err(Stop::Error)?;
             let restoring = self.restoring.as_ref().map(|(located, _)| (located, &session.spec));
-            Engine { restoring, fleet: &session.fleet, lock: &lock, archives, events }
+            let (transport, taken) = (session.transport.as_ref(), &self.taken);
+            Engine { transport, taken, restoring, fleet: &session.fleet, lock: &lock, archives, events }
                 .execute(&plan)
                 .await
                 .map_err(Stop::Failures)?;
@@ -256,32 +263,17 @@ enum Stop {
     Failures(Vec<Failure>),
 }
 
-fn ending(failures: Vec<Failure>, began: bool) -> Error {
-    let refused = !began && failures.iter().all(|failure| failure.cause == Cause::Refused);
-    let told =
-        failures.into_iter().filter(|failure| failure.cause != Cause::Abandoned).map(|failure| *failure.diagnostic);
-    if refused { Exit::Refused } else { Exit::Failed }.because_of(told.collect())
-}
-
-fn approve(plan: &Plan, preview: &Plan, done: &[(String, Change)], exactly: bool) -> Result<(), Diagnostic> {
+fn approve(plan: &Plan, preview: &Plan, done: &[Change], exactly: bool) -> Result<(), Diagnostic> {
     if exactly && plan.digest() != preview.digest() {
         return Err(Diagnostic::new("the hosts changed after the plan was made").hint("make the plan again"));
     }
-    let line = |change: &Change| {
-        let (action, target) = change.describe();
-        // A member that was shown as starting may be running by now.
-        format!("{}: {} {target}", change.host, if action == "start" { "restart" } else { action })
-    };
-    let mut shown: Vec<String> = preview.changes().map(line).collect();
-    let mut spend = |line: &String| shown.iter().position(|shown| shown == line).map(|index| shown.swap_remove(index));
-    done.iter().for_each(|(_, change)| drop(spend(&line(change))));
-    let unshown: Vec<String> =
-        plan.changes().filter(|change| change.is_disruptive()).map(line).filter(|line| spend(line).is_none()).collect();
+    let unshown = plan::consent::unshown(plan, preview, done);
+    let line = |change: &&Change| format!("{}: {} {}", change.host, change.describe().0, change.describe().1);
     if unshown.is_empty() {
         return Ok(());
     }
     Err(Diagnostic::new("what is needed now includes changes that the preview did not show")
-        .details(unshown)
+        .details(unshown.iter().map(line))
         .hint("run the command again to see them"))
 }
 
@@ -292,10 +284,12 @@ async fn fetch(session: &Session, plan: &Plan, archives: &mut BTreeMap<(Version,
     if needed.is_empty() {
         return Ok(());
     }
-    let store = Store::new(&session.spec.proxy, session.spec.retries);
     let get = async |(version, arch)| {
         let source = session.inventory.release_source(version, arch).map_err(|problem| Exit::Usage.because(problem))?;
-        Ok::<_, Error>(((version, arch), store.get(&source).await.map_err(|problem| Exit::Failed.because(problem))?))
+        Ok::<_, Error>((
+            (version, arch),
+            session.store.get(&source).await.map_err(|problem| Exit::Failed.because(problem))?,
+        ))
     };
     archives.extend(try_join_all(needed.into_iter().map(get)).await?);
     Ok(())

@@ -3,9 +3,11 @@
 mod disaster;
 mod error;
 mod execution;
+mod outcome;
 mod session;
 mod version;
 
 pub use error::{Error, Exit};
-pub use execution::{Execution, Outcome};
+pub use execution::{Execution, Order};
+pub use outcome::Outcome;
 pub use session::Session;

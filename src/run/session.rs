@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use indexmap::IndexMap;
 
@@ -11,8 +10,9 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::{self, Facts, Fleet, Wishes};
 use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
+use crate::release::Store;
 use crate::spec::{Host, Network, Spec, SshTarget};
-use crate::ssh::{self, Dialer, ErrorKind, Prompter};
+use crate::transport::{ErrorKind, Transport};
 use crate::units::list;
 
 pub struct Session {
@@ -25,16 +25,12 @@ pub struct Session {
     pub gathered: Gathered,
     pub(super) wishes: BTreeMap<String, Wishes>,
     needs_facts: bool,
-    dialer: Dialer,
+    pub(super) transport: Box<dyn Transport>,
+    pub(super) store: Store,
 }
 
 impl Session {
-    pub fn new(
-        inventory: Inventory,
-        resolved: Resolved,
-        options: ssh::Options,
-        prompter: Option<Arc<dyn Prompter>>,
-    ) -> Self {
+    pub fn new(inventory: Inventory, resolved: Resolved, transport: Box<dyn Transport>, store: Store) -> Self {
         Self {
             inventory,
             spec: resolved.spec,
@@ -43,7 +39,8 @@ impl Session {
             gathered: Gathered::new(),
             wishes: BTreeMap::new(),
             needs_facts: resolved.needs_facts,
-            dialer: Dialer::new(options, prompter),
+            transport,
+            store,
         }
     }
 
@@ -114,7 +111,7 @@ impl Session {
     }
 
     async fn gather(&mut self) -> Result<Facts, Error> {
-        let facts = facts::observe(&self.fleet, &self.spec, &self.wishes)
+        let facts = facts::observe(self.transport.as_ref(), &self.fleet, &self.spec, &self.wishes)
             .await
             .map_err(|problem| Exit::Usage.because(problem))?;
         self.gathered = facts.hosts.iter().map(|(host, facts)| (host.clone(), facts.network.clone())).collect();
@@ -127,7 +124,7 @@ impl Session {
         if hosts.is_empty() {
             return Ok(());
         }
-        let links = self.dialer.connect_all(&hosts.iter().map(|host| &host.ssh).collect::<Vec<_>>()).await;
+        let links = self.transport.connect(&hosts).await;
         for (kind, exit) in [(ErrorKind::Unsupported, Exit::Usage), (ErrorKind::HostKey, Exit::Refused)] {
             let errors = hosts.iter().zip(&links).filter_map(|(host, link)| Some((&host.name, link.as_ref().err()?)));
             let fatal = errors.filter(|(host, error)| error.kind == kind && !self.expendable.contains(*host));
@@ -136,7 +133,7 @@ impl Session {
                 return Err(exit.because_of(fatal));
             }
         }
-        hosts.iter().zip(links).for_each(|(host, link)| self.fleet.add(&host.name, link));
+        hosts.iter().zip(links).for_each(|(host, link)| self.fleet.add(host, link));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
-use crate::host::backup_job::{BackupJob, DEADLINE_SECONDS};
+use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS};
 use crate::spec::Cluster;
 use crate::units::{Timestamp, list, rfc3339};
 

@@ -10,7 +10,8 @@ use super::{Label, Located, Source, s3};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, Fleet};
 use crate::host::paths;
-use crate::host::quote::shell;
+use crate::host::shell::SNAPSHOTS;
+use crate::script::call;
 use crate::spec::{Cluster, Host, Spec};
 
 const LISTING_DEADLINE: Duration = Duration::from_secs(60);
@@ -53,14 +54,7 @@ async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Locate
     if let Some(problem) = facts.unknown.get(name) {
         return Err(unread(problem));
     }
-    // A file may be pruned between the two looks at it.
-    let script = format!(
-        r#"[ -d {dir} ] || exit 0
-cd {dir}; set --
-for file in ./*.db; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
-[ $# = 0 ] || stat -L -c '%s %n' "$@" || true"#,
-        dir = shell(&dir)
-    );
+    let script = call!(SNAPSHOTS, "list_snapshots", dir);
     let reply = fleet.run(name, &script, LISTING_DEADLINE).await.map_err(|error| unread(&error.diagnostic))?;
     let entry = |line: &str| {
         let (size, file) = line.split_once(" ./")?;
@@ -111,8 +105,7 @@ fn host_and_path<'a>(text: &'a str, spec: &'a Spec) -> Option<(&'a Host, String)
 }
 
 async fn at_path(host: &Host, path: String, fleet: &Fleet) -> Result<Located, Diagnostic> {
-    let script =
-        format!("[ -f {0} ] || {{ echo 'there is no such file' >&2; exit 1; }}; stat -L -c %s {0}", shell(&path));
+    let script = call!(SNAPSHOTS, "file_size", path);
     let source = Source::Host { host: host.name.clone(), path };
     let unread = |why: &str| Diagnostic::new(format!("cannot read {source}: {why}")).hint("see `etcdform backup list`");
     let reply = fleet.run(&host.name, &script, LISTING_DEADLINE).await.map_err(|e| unread(&e.diagnostic.message))?;

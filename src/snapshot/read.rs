@@ -12,9 +12,10 @@ use super::s3::Bucket;
 use super::{Located, Source};
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
-use crate::host::quote::shell;
+use crate::host::shell::SNAPSHOTS;
+use crate::script::call;
 use crate::spec::Spec;
-use crate::ssh::Process;
+use crate::transport::Process;
 
 const CHUNK: u64 = 1 << 20;
 /// A host sends a chunk only when asked. Less is asked ahead than a link buffers, so a slow reader never holds up
@@ -48,15 +49,9 @@ impl Located {
                 Feed::Plain(Box::new(Bucket::holding(remote()?.0, bucket, key)?.open(key).await?))
             }
             Source::Host { host, path } => {
-                let script = format!(
-                    r#"set -e; exec 3<{}; left={}
-while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullblock status=none <&3; left=$((left - 1)); done"#,
-                    shell(path),
-                    self.size.div_ceil(CHUNK)
-                );
-                let link = remote()?.1.link(host).map_err(|error| self.unreadable(error.diagnostic.message))?;
-                let mut process =
-                    link.spawn(&script).await.map_err(|error| self.unreadable(error.diagnostic.message))?;
+                let script = call!(SNAPSHOTS, "read_chunks", path, CHUNK, self.size.div_ceil(CHUNK));
+                let spawned = remote()?.1.spawn(host, &script).await;
+                let mut process = spawned.map_err(|error| self.unreadable(error.diagnostic.message))?;
                 // If the link has gone, the first read says so.
                 let _ = process.stdin.write_all(&[b'\n'; CHUNKS_AHEAD]).await;
                 Feed::OnRequest(process)
@@ -79,10 +74,7 @@ while [ "$left" -gt 0 ] && read -r request; do dd bs={CHUNK} count=1 iflag=fullb
             }
             Source::S3 { bucket, key } => Bucket::holding(remote()?.0, bucket, key)?.part(key, range).await,
             Source::Host { host, path } => {
-                let script = format!(
-                    "dd bs=64K iflag=skip_bytes,count_bytes skip={start} count={length} status=none <{}",
-                    shell(path)
-                );
+                let script = call!(SNAPSHOTS, "read_part", path, start, length);
                 remote()?
                     .1
                     .run(host, &script, CHUNK_DEADLINE)

@@ -13,7 +13,7 @@ pub use cluster::*;
 pub use host::*;
 
 use crate::diagnostic::Diagnostic;
-use crate::secret::Secret;
+use crate::secret::{Secret, Secrets};
 use crate::version::{Arch, Version};
 
 #[derive(Clone, Debug)]
@@ -27,6 +27,7 @@ pub struct Spec {
     pub certificates: CertificatePolicy,
     pub retries: Retries,
     pub proxy: Proxy,
+    pub secrets: Secrets,
 }
 
 impl Spec {

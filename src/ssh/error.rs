@@ -22,10 +22,12 @@ pub enum ErrorKind {
     TimedOut,
     /// The host is there, but could not connect to a tunnel's target.
     Refused,
+    /// The host sent more than it may.
+    Overflow,
 }
 
 impl Error {
-    pub(super) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, diagnostic: Diagnostic::new(message) }
     }
 
@@ -33,7 +35,12 @@ impl Error {
         Self::new(ErrorKind::Unsupported, message)
     }
 
-    pub(super) fn dropped() -> Self {
+    pub fn overflow(most_bytes: u64) -> Self {
+        Self::new(ErrorKind::Overflow, format!("it sent more than the {} that it may", crate::units::bytes(most_bytes)))
+            .hint("look for a huge file in its certificate folder or in /var/lib/etcdform")
+    }
+
+    pub fn dropped() -> Self {
         Self::new(ErrorKind::Dropped, "the SSH connection was lost")
     }
 

@@ -51,11 +51,22 @@ impl Link {
 
     /// Runs a POSIX shell script as root, with `input` on its stdin.
     pub async fn run(&self, script: &str, input: &[u8], deadline: Duration) -> Result<Output, Error> {
+        self.run_bounded(script, input, deadline, u64::MAX).await
+    }
+
+    /// As `run`, but fails once the script has printed more than `most_bytes`.
+    pub async fn run_bounded(
+        &self,
+        script: &str,
+        input: &[u8],
+        deadline: Duration,
+        most_bytes: u64,
+    ) -> Result<Output, Error> {
         let mut stderr = None;
         let run = async {
             let shell = self.shell(&self.0.privilege).await?;
             stderr = Some(shell.stderr.clone());
-            self.remember_sudo(shell.run(script, input).await)
+            self.remember_sudo(shell.run(script, input, most_bytes).await)
         };
         timeout(deadline, run).await.unwrap_or_else(|_| {
             Err(Error::new(ErrorKind::TimedOut, format!("a command did not finish in {deadline:?}"))

@@ -132,7 +132,7 @@ impl Shell {
     }
 
     /// Sends the script and all its input without waiting for the shell.
-    pub async fn run(mut self, script: &str, input: &[u8]) -> Result<Output, Error> {
+    pub async fn run(mut self, script: &str, input: &[u8], most_bytes: u64) -> Result<Output, Error> {
         let begun = self.pass_sudo().await?;
         let mut stdout = Vec::new();
         let send = async {
@@ -142,10 +142,14 @@ impl Shell {
             let _ = self.stdin.shutdown().await;
         };
         let receive = async {
-            (begun || skip_noise(&mut self.stdout).await) && self.stdout.read_to_end(&mut stdout).await.is_ok()
+            (begun || skip_noise(&mut self.stdout).await)
+                && (&mut self.stdout).take(most_bytes.saturating_add(1)).read_to_end(&mut stdout).await.is_ok()
         };
         if !tokio::join!(send, receive).1 {
             return Err(self.failure().await);
+        }
+        if stdout.len() as u64 > most_bytes {
+            return Err(Error::overflow(most_bytes));
         }
         Ok(Output { status: self.status.await?, stdout, stderr: self.stderr.whole().await })
     }
@@ -247,7 +251,7 @@ mod tests {
         let input: Vec<u8> = (0..=255).cycle().take(10 << 20).collect();
         let script = format!("# {}\ncat; echo \"$# $PWD $LC_ALL $(umask) é\" >&2; exit 7", "é".repeat(200_000));
         let profile = "set -x; umask 077; printf '%9000s' welcome; printf warning >&2";
-        let output = shell(profile).run(&script, &input).await.unwrap();
+        let output = shell(profile).run(&script, &input, u64::MAX).await.unwrap();
         assert_eq!((output.status, output.stderr.as_str()), (7, "0 / C 0022 é\n"));
         assert!(output.stdout == input);
     }
@@ -265,7 +269,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_login_that_never_reaches_the_script_is_not_success() {
-        let error = shell("echo 'log in as ubuntu' >&2; exit 0").run("true", b"").await.unwrap_err();
+        let error = shell("echo 'log in as ubuntu' >&2; exit 0").run("true", b"", u64::MAX).await.unwrap_err();
         assert_eq!(error.kind, ErrorKind::Login);
         assert_eq!(error.diagnostic.details, ["log in as ubuntu"]);
     }

@@ -33,7 +33,7 @@ impl Addresses {
         facts: Option<&HostFacts>,
         usual_client_port: Option<u16>,
     ) -> Self {
-        let settings = facts.map(|facts| facts.environment(kind)).unwrap_or_default();
+        let settings = facts.map(|facts| facts.settings(kind)).unwrap_or_default();
         let (peer, client) =
             (outward(&settings, "ETCD_LISTEN_PEER_URLS"), outward(&settings, "ETCD_LISTEN_CLIENT_URLS"));
         let port = |given: Option<u16>, url: &Option<String>, used: &Option<Address>| {

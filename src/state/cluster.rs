@@ -141,6 +141,6 @@ impl ClusterState {
     }
 
     pub fn db_size(&self) -> u64 {
-        self.health.reports().map(|report| report.status.db_size).max().unwrap_or(0)
+        self.health.db_size().unwrap_or(0)
     }
 }

@@ -113,6 +113,11 @@ fn not_known_blank(evidence: &Evidence<'_>) -> Option<Refusal> {
                 .hint("bring those hosts back, or take them out of the inventory"),
         );
     }
+    if let Some(refusal) =
+        evidence.hosts.iter().find_map(|seen| super::run_by_something_else(&seen.host.name, seen.facts, kind))
+    {
+        return Some(refusal);
+    }
     let seen = evidence.hosts.iter().find(|seen| {
         let service = seen.facts.service(kind);
         service.data == Data::Unreadable || service.process.is_some() && !was_prepared(seen)

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use super::address::outward;
 use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, UnlistedMember};
-use crate::etcd::Peer;
+use crate::etcd::{self, Peer};
 use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
 use crate::host::paths::{Role, Storage};
 use crate::host::wal::Owner;
 use crate::refusal::{Reason, Refusal};
+use crate::runtime;
 use crate::spec::{Cluster, Host, Kind, Member, Spec};
 use crate::version::Version;
 
@@ -81,21 +82,24 @@ impl Matching<'_> {
     fn version(&self, host: &Host) -> Option<Version> {
         let facts = self.facts.hosts.get(&host.name)?;
         let reported = self.owner(host).and_then(|owner| self.health.report(owner.member)?.status.version);
-        reported.or_else(|| facts.unit_release(self.kind)).or(facts.loose_version)
+        reported.or_else(|| facts.definition(self.kind).release).or(facts.loose_version)
     }
 
     fn observe(&self, host: &Host, member: &Member, version: Version) -> MemberState {
         let (kind, facts, disk) = (self.kind, self.facts.hosts.get(&host.name), self.disk(host));
         let service = facts.map(|facts| facts.service(kind)).unwrap_or_default();
         let current = facts.filter(|_| disk == Disk::Current);
-        let settings = current.map(|facts| facts.environment(kind)).unwrap_or_default();
-        let mut ports = self.spec.members().filter_map(|host| {
-            outward(&self.facts.hosts.get(&host.name)?.environment(kind), "ETCD_LISTEN_CLIENT_URLS")
-        });
+        let settings = current.map(|facts| facts.settings(kind)).unwrap_or_default();
+        let mut ports = self
+            .spec
+            .members()
+            .filter_map(|host| outward(&self.facts.hosts.get(&host.name)?.settings(kind), "ETCD_LISTEN_CLIENT_URLS"));
         let recorded = facts.and_then(|facts| facts.record.as_ref()?.clusters.get(kind.name));
         let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
         MemberState {
             kind,
+            runtime: facts.map_or(runtime::of(kind), |facts| facts.runtime(kind)),
+            quota: current.map(|_| etcd::settings::quota(&settings)),
             host: host.clone(),
             spec: member.clone(),
             name: settings.get("ETCD_NAME").cloned().unwrap_or_default(),
@@ -114,8 +118,9 @@ impl Matching<'_> {
             liveness: if facts.is_some() && service.process.is_none() { Liveness::Down } else { Liveness::Silent },
             // Observation beats the record: a member that someone has started is no longer held.
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
-            foreign_unit: current
-                .is_some_and(|facts| facts.has(&kind.unit_file()) && facts.unit_release(kind).is_none()),
+            foreign_unit: current.is_some_and(|facts| {
+                facts.has(&facts.runtime(kind).main_path()) && facts.definition(kind).release.is_none()
+            }),
             problem: None,
         }
     }
@@ -224,7 +229,10 @@ impl Matching<'_> {
             format!("if it is not needed, `etcdform member replace {host}` sets it aside and joins the host afresh");
         let others = || all.iter().filter(|other| other.host.name != *host);
 
-        let settings = facts.environment(self.kind);
+        if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind) {
+            return Some(refusal);
+        }
+        let settings = facts.settings(self.kind);
         let folder = |name: &str| settings.get(name).map(|folder| folder.trim_end_matches('/').to_owned());
         let used = folder("ETCD_DATA_DIR").map(|data_dir| Storage { data_dir, separate_wal: folder("ETCD_WAL_DIR") });
         // Data that was moved by hand, with the member stopped, is found in its new place.

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 
 use super::Addresses;
 use crate::etcd::{Id, Peer};
-use crate::host::paths::Storage;
-use crate::refusal::Refusal;
+use crate::facts::HostFacts;
+use crate::host::paths::{self, Storage};
+use crate::refusal::{Reason, Refusal};
+use crate::runtime::Runtime;
 use crate::spec::{Host, Kind, Member};
 use crate::version::Version;
 
 #[derive(Clone, Debug)]
 pub struct MemberState {
     pub kind: &'static Kind,
+    pub runtime: &'static dyn Runtime,
     pub host: Host,
     pub spec: Member,
     pub name: String,
@@ -21,6 +24,8 @@ pub struct MemberState {
     pub version: Version,
     /// Settings beyond the inventory's that it must keep.
     pub carried: BTreeMap<String, String>,
+    /// The quota that it runs with, or would start with. `None` without data.
+    pub quota: Option<u64>,
     pub id: Option<Id>,
     /// Its entry in the member list.
     pub peer: Option<Peer>,
@@ -121,4 +126,19 @@ impl UnlistedMember {
             None => self.peer.label(),
         }
     }
+}
+
+/// Why etcdform must neither stop this host's member nor touch its data, if something else is in charge of it.
+pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Refusal> {
+    let supervisor = facts.other_supervisor(kind)?;
+    let sign = match facts.service(kind).process {
+        Some(process) => format!("it is process {}", process.pid),
+        None => format!("{} defines it", paths::static_pod_manifest(kind)),
+    };
+    let refusal = Reason::Mismatch.refuse(format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name));
+    Some(
+        refusal
+            .detail(sign)
+            .hint("check that the inventory names the right hosts; if so, first stop it with the tool that runs it"),
+    )
 }

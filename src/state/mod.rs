@@ -9,6 +9,7 @@ mod matching;
 mod member;
 pub mod quorum;
 mod records;
+pub mod settings;
 pub mod veto;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,13 +18,13 @@ pub use address::Addresses;
 use cluster::Choice;
 pub use cluster::ClusterState;
 pub use identity::Lifecycle;
-pub use member::{Disk, Liveness, MemberState, UnlistedMember};
+pub use member::{Disk, Liveness, MemberState, UnlistedMember, run_by_something_else};
 pub use records::Records;
 use veto::{Dispute, Disputed};
 
 use crate::facts::Facts;
 use crate::host::record::{MemberAddress, Operation};
-use crate::spec::Spec;
+use crate::spec::{Kind, Spec};
 
 #[derive(Clone, Debug)]
 pub struct SiteState {
@@ -59,6 +60,10 @@ impl SiteState {
             retired_cas,
             clusters,
         }
+    }
+
+    pub fn cluster(&self, kind: &Kind) -> Option<&ClusterState> {
+        self.clusters.iter().find(|state| state.kind == kind)
     }
 
     pub fn is_disputed(&self, host: &str, about: Disputed) -> bool {

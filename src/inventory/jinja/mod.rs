@@ -140,9 +140,10 @@ impl Evaluator {
         (result, marks)
     }
 
-    pub fn render(&self, host: HostId, template: &str) -> Result<String, Diagnostic> {
-        let (result, _) = self.traced(|| self.run(host, template, None, "the template", &Origin::new("")));
-        result.map(|text| text.to_string()).map_err(|failure| unplaced(failure, "the template"))
+    /// The text, and whether a vault's value went into it.
+    pub fn render(&self, host: HostId, template: &str) -> Result<(String, bool), Diagnostic> {
+        let (result, marks) = self.traced(|| self.run(host, template, None, "the template", &Origin::new("")));
+        result.map(|text| (text.to_string(), marks.secret)).map_err(|failure| unplaced(failure, "the template"))
     }
 
     pub fn holds(&self, host: HostId, condition: &str) -> Result<bool, Diagnostic> {

@@ -42,6 +42,7 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
         certificates: site::certificates(&members),
         retries: site::retries(&members),
         proxy: site::proxy(first),
+        secrets: run.secrets.take(),
     };
     clashes::check(&members, &spec.clusters, &spec.hosts);
     // The hosts' architecture is not known yet, but a mistake here is the same for any.

@@ -12,6 +12,7 @@ use crate::inventory::jinja::{DEFAULT_ORIGIN, Evaluator, Failure};
 use crate::inventory::node::{Data, Node};
 use crate::inventory::read::listing::HostId;
 use crate::inventory::{Inventory, Reading};
+use crate::secret::Secrets;
 
 const HIDDEN: &str = "<secret>";
 
@@ -20,14 +21,15 @@ pub struct Run<'a> {
     pub evaluator: Arc<Evaluator>,
     pub needs_facts: Cell<bool>,
     pub warnings: RefCell<IndexSet<Diagnostic>>,
+    pub secrets: RefCell<Secrets>,
     errors: RefCell<IndexMap<Diagnostic, IndexSet<HostId>>>,
     readings: RefCell<IndexMap<(String, serde_json::Value, Place), IndexSet<HostId>>>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(inventory: &'a Inventory, evaluator: Arc<Evaluator>) -> Self {
-        let (needs_facts, warnings, errors, readings) = Default::default();
-        Self { inventory, evaluator, needs_facts, warnings, errors, readings }
+        let (needs_facts, warnings, secrets, errors, readings) = Default::default();
+        Self { inventory, evaluator, needs_facts, warnings, secrets, errors, readings }
     }
 
     pub fn catalog(&self) -> &'a Catalog {
@@ -264,6 +266,10 @@ impl<'a> Field<'a> {
     }
 
     fn record(&self) {
+        // A whole file may be a vault, and its `ansible_port: 22` is no reason to hide every setting that is 22.
+        if !self.name.starts_with("ansible_") {
+            note_secrets(&self.node, &mut self.scope.run.secrets.borrow_mut());
+        }
         if !self.is_default() {
             let key = (self.name.clone(), shown(&self.name, &self.node), self.node.origin.place());
             self.scope.run.readings.borrow_mut().entry(key).or_default().insert(self.scope.host);
@@ -282,6 +288,19 @@ impl<'a> Field<'a> {
         let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
         let start: String = text.chars().take(LONGEST).map(visible).collect();
         format!("`{start}{}`", if text.chars().count() > LONGEST { "..." } else { "" })
+    }
+}
+
+fn note_secrets(node: &Node, secrets: &mut Secrets) {
+    match &node.data {
+        Data::Map(map) => map.values().for_each(|value| note_secrets(value, secrets)),
+        Data::List(items) => items.iter().for_each(|item| note_secrets(item, secrets)),
+        _ => {
+            for text in node.scalar().into_iter().filter(|_| node.origin.secret) {
+                secrets.add(&text);
+                secrets.add(text.trim());
+            }
+        }
     }
 }
 

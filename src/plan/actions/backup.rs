@@ -3,10 +3,10 @@
 use super::snapshot::{donors, queue};
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::Occasion;
-use crate::host::backup_job::BackupJob;
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Destination, Snapshot};
+use crate::plan::{ClusterOp, Destination, OnHost, Snapshot};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::systemd::backup_job::BackupJob;
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub fn create(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -86,6 +86,6 @@ fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]
     }
     let why =
         format!("into {}{}", donor.member.host.layout.backup_dir(), if uploader.is_some() { " and S3" } else { "" });
-    queue(draft, state, donor, Occasion::Manual, uploader, why);
+    queue(draft, state, donor, Occasion::Manual, OnHost { uploader, ..donor.place(draft) }, why);
     Ok(())
 }

@@ -6,14 +6,15 @@ use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
-use crate::host::backup_job::{BackupJob, DEADLINE_SECONDS, PATH};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
-use crate::host::quote::env_value;
+use crate::host::quote::{env_value, shell};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Change, Command, Op};
+use crate::plan::{Change, Op};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
+use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS, PATH};
 use crate::secret::Secret;
 use crate::snapshot::s3_folder;
 use crate::spec::{BackupPolicy, Identity, Kind, Spec, https_url};
@@ -66,8 +67,7 @@ fn install(
     let trial = |(index, host): (usize, String)| {
         let insist = index == 0 && !any_proven;
         let why = if insist { "makes a first backup" } else { "proves that it can stand in" };
-        let command = Command { action: "run", target: job.service(), script: job.trial(insist) };
-        (state.kind.name, Change { host, why: why.to_owned(), op: Op::Command(command) })
+        (state.kind.name, Change { host, why: why.to_owned(), op: Op::ProveBackups { job: job.clone(), insist } })
     };
     Ok(unproven.into_iter().enumerate().map(trial).collect())
 }
@@ -92,7 +92,7 @@ fn lack(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy) -> Resul
 
 /// The link, so that an upgrade leaves the job as it is.
 fn etcdctl(member: &MemberState) -> String {
-    format!("{}/etcdctl", member.host.layout.bin_dir)
+    member.host.layout.linked_tool(Tool::Etcdctl)
 }
 
 /// The certificate that the job shows to etcd. An admin certificate is issued in the name of `etcd_auth_user`.
@@ -159,7 +159,7 @@ impl Rendered {
         let values = Values {
             cluster,
             name: &job.name,
-            member_unit: member.kind.unit(),
+            member_unit: member.runtime.service(),
             schedule: &policy.schedule,
             keep: policy.max_backups,
             s3: policy.s3.as_ref().map(|s3| Remote {
@@ -180,9 +180,9 @@ impl Rendered {
             run_dir: &job.run_dir,
             script_file: job.script_file(),
             credentials_file: job.credentials_file(),
-            save: series.save(&etcdctl(member), "${stamp}", "${revision}"),
-            pruning: series.surplus(),
-            partial: series.partial(),
+            save: series.save_in_job(&etcdctl(member)),
+            pruning: series.surplus_in_job(),
+            partial: shell(&series.partial()),
         };
         let render = |name| draft.given.templates.render(name, &values).map_err(|error| Reason::Usage.because(error));
         Ok(Self {
@@ -243,15 +243,13 @@ fn credentials(spec: &Spec, policy: &BackupPolicy) -> Secret {
 pub fn remove(files: &mut Files<'_>, kind: &'static Kind, why: &str) {
     let job = BackupJob::of(kind);
     if files.facts.has(&job.timer_file()) {
-        files.push(Edit::Halt(job.timer()), why);
+        files.push(Edit::StopJob(job.timer()), why);
         files.push(Edit::Disable(job.timer()), why);
         set_ticking(files.facts, kind, false);
     }
     if files.facts.has(&job.service_file()) {
-        files.push(Edit::Halt(job.service()), why);
-        // systemd goes on listing a failed unit after its file is gone.
-        let script = format!("systemctl reset-failed {} 2>/dev/null || :", job.service());
-        files.ops.push((Op::Command(Command { action: "forget", target: job.service(), script }), why.to_owned()));
+        files.push(Edit::StopJob(job.service()), why);
+        files.push(Edit::ForgetFailure(job.service()), why);
     }
     for path in [job.timer_file(), job.service_file(), job.stamp_file(), job.run_dir, job.state_dir] {
         files.delete(&path, why);

@@ -17,28 +17,37 @@ const ROOM_TO_START: u64 = 192 << 20;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let clusters = draft.clusters()?;
-    let mut faults: Vec<Diagnostic> = Vec::new();
     for host in draft.reachable_hosts() {
-        let facts = draft.host(&host.name)?;
-        faults.extend(host_faults(host, facts, host.is_member && !clusters.is_empty()));
-        if let Some(skew) = diagnose::clock_skew(&host.name, facts) {
+        if let Some(skew) = diagnose::clock_skew(&host.name, draft.host(&host.name)?) {
             draft.warn(skew);
         }
     }
-    for state in &clusters {
-        for member in draft.reachable_members(state).iter().filter(|member| !member.held) {
-            faults.extend(member_faults(state, member, draft.host(&member.host.name)?));
-        }
-        advise(draft, state);
-    }
+    clusters.iter().for_each(|state| advise(draft, state));
     for problem in unlisted_clusters(draft) {
         draft.warn(problem.detail("it is left alone"));
     }
-    if !faults.is_empty() {
-        return Err(unfit(faults));
-    }
+    require_fit(draft)?;
     super::ports::check(draft, &clusters);
     Ok(())
+}
+
+/// Each host and member is judged once in a plan, by the first task that may change it.
+pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let (clusters, mut faults) = (draft.clusters()?, Vec::new());
+    for host in &draft.given.spec.hosts {
+        let is_used =
+            (host.is_member || host.is_client) && draft.concerns(&host.name) && draft.hosts.contains_key(&host.name);
+        if !is_used || !draft.first_time(format!("fit {}", host.name)) {
+            continue;
+        }
+        let facts = draft.host(&host.name)?;
+        faults.extend(host_faults(host, facts, host.is_member && !clusters.is_empty()));
+        for state in &clusters {
+            let member = state.member(&host.name).filter(|member| !member.held);
+            faults.extend(member.into_iter().flat_map(|member| member_faults(state, member, facts)));
+        }
+    }
+    if faults.is_empty() { Ok(()) } else { Err(unfit(faults)) }
 }
 
 /// Clusters that run on the hosts which this command concerns, although the inventory does not enable them.
@@ -115,7 +124,7 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
     let service = facts.service(member.kind);
     // A unit that keeps crashing may have held its ports for the moment in which they were listed.
     let own =
-        if service.process.is_some() || service.crashing { facts.environment(member.kind) } else { Default::default() };
+        if service.process.is_some() || service.crashing { facts.settings(member.kind) } else { Default::default() };
     let own: Vec<u16> = own
         .iter()
         .filter(|(name, _)| name.starts_with("ETCD_LISTEN_"))

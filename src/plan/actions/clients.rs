@@ -4,10 +4,10 @@ use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
 use crate::facts::HostFacts;
-use crate::host::quote::shell;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Command, Op};
 use crate::refusal::{Reason, Refusal};
+use crate::secret::Secret;
 use crate::spec::Host;
 use crate::state::{ClusterState, Liveness};
 use crate::units::list;
@@ -26,12 +26,8 @@ fn endpoints(state: &ClusterState) -> Vec<String> {
 /// Runs `etcd_client_reload_command`, one host at a time, wherever it has not run since the last change.
 pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let variable = |state: &ClusterState| format!("{}ENDPOINTS", state.kind.variable_prefix.to_uppercase());
-    let exports = draft
-        .site
-        .clusters
-        .iter()
-        .map(|state| format!("export {}={}\n", variable(state), shell(&endpoints(state).join(","))));
-    let exports: String = exports.collect();
+    let assignment = |state: &ClusterState| format!("{}={}", variable(state), endpoints(state).join(","));
+    let variables: Vec<String> = draft.site.clusters.iter().map(assignment).collect();
     let mut endpoints: Vec<String> = draft.site.clusters.iter().flat_map(endpoints).collect();
     endpoints.sort();
     let endpoints = endpoints.join(",");
@@ -46,8 +42,8 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             Some(_) => "the endpoints changed",
             None => "its TLS files changed",
         };
-        let script = format!("{exports}sh -c {}", shell(command));
-        let op = Op::Command(Command { action: "reload", target: "clients".into(), script });
+        let (target, text) = ("clients".into(), Secret::new(command));
+        let op = Op::Command(Command { action: "reload", target, text, variables: variables.clone() });
         draft.queue(&host.name, Change { host: host.name.clone(), why: why.into(), op });
         draft.edit(&host.name, |files| {
             files.amend_record("the reload is done", |record| record.reloaded_for = Some(endpoints.clone()))
@@ -116,7 +112,7 @@ pub fn require_not_stranded(
 pub fn require_not_outrun(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let advertised = |facts: Option<&HostFacts>| -> Option<Vec<String>> {
         let process = facts?.service(state.kind).process?;
-        Some(process.environment.get("ETCD_ADVERTISE_CLIENT_URLS")?.split(',').map(str::to_owned).collect())
+        Some(process.settings.get("ETCD_ADVERTISE_CLIENT_URLS")?.split(',').map(str::to_owned).collect())
     };
     for (client, listed) in api_servers(draft, state) {
         let (mut loses_one, mut keeps_one) = (false, false);

@@ -1,17 +1,16 @@
 //! Env files, units and data folders, and whether a running member has fallen behind them.
 
-use std::collections::BTreeSet;
-
 use super::record;
 use crate::digest::sha256;
-use crate::facts::{HostFacts, Process};
+use crate::facts::{Digests, HostFacts, Process};
 use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::env_file::{self, Environment};
 use crate::host::paths::{self, Role};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::render::{self, Rendered};
+use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::{File, Tool};
+use crate::state::settings;
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
@@ -21,6 +20,10 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in &clusters {
         for member in draft.reachable_members(state) {
             let rendered = render::member_files(draft.given, &member, draft.host(&member.host.name)?)?;
+            let next = settings::defined_by(&member, draft.host(&member.host.name)?, &rendered);
+            for problem in settings::hazard(&member, &next).into_iter().chain(settings::overridden(&member, &next)) {
+                draft.warn(problem);
+            }
             let in_service = member.is_established()
                 && !member.held
                 && (state.lifecycle == Lifecycle::Live || member.liveness != Liveness::Down);
@@ -35,7 +38,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 write(files, &member, &rendered);
                 if in_service {
                     forget_previous(files, &member);
-                    files.delete(&member.kind.bootstrap_file(), "the member has its data");
+                    files.delete(&member.runtime.initial_cluster_path(), "the member has its data");
                 }
             });
         }
@@ -53,14 +56,14 @@ pub fn etcdctl_wrapper(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             (&member.host.layout, render::etcdctl_wrapper(draft.given, &member, draft.host(&member.host.name)?)?);
         draft.edit(&member.host.name, |files| {
             files.dir_if_missing(&layout.bin_dir);
-            files.file(&format!("{}/etcdctl.sh", layout.bin_dir), Content::Text(wrapper), Permissions::root(0o755));
+            files.file(&layout.wrapper(), Content::Text(wrapper), Permissions::root(0o755));
         });
     }
     Ok(())
 }
 
 /// Everything on the host that makes this member what the inventory says. The member is stopped, or needs no restart.
-pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &Rendered) {
+pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
     let (kind, storage) = (member.kind, member.storage());
     let own = Permissions { owner: member.user.clone(), group: None, mode: 0o700 };
     let user_before = files.facts.service(kind).user;
@@ -74,14 +77,39 @@ pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &Rendered) {
     if let Some(parent) = storage.separate_wal.as_deref().map(paths::parent).filter(|parent| !files.facts.has(parent)) {
         files.dir(parent, own);
     }
-    files.file(&kind.env_file(), Content::Text(rendered.env.clone()), Permissions::root(0o640));
-    files.file(&kind.unit_file(), Content::Text(rendered.unit.clone()), Permissions::root(0o644));
+    rendered.iter().for_each(|file| files.runtime_file(file));
+    files.runtime_file(&member.runtime.isolation(files.facts).file);
     files.facts.services.entry(kind.name).or_default().user = Some(member.user.clone());
     files.set_enabled(kind, !member.held);
 }
 
+/// For a start that leaves the member's own files as they are.
+pub fn isolate_if_urgent(files: &mut Files<'_>, member: &MemberState) {
+    let isolation = member.runtime.isolation(files.facts);
+    if isolation.is_urgent {
+        files.runtime_file(&isolation.file);
+    }
+}
+
+pub fn are_in_place(files: &[File], facts: &HostFacts) -> bool {
+    files.iter().all(|file| facts.text(&file.path) == Some(&file.text))
+}
+
+/// The process as a start with the host's files will leave it.
+pub fn run_as_written(facts: &mut HostFacts, member: &MemberState) {
+    let digest = |path: &str| sha256(facts.text(path).unwrap_or_default());
+    let definition = facts.definition(member.kind);
+    let started_with = definition.release.map(|_| Digests {
+        files: member.runtime.paths().into_iter().map(|path| (path.clone(), digest(&path))).collect(),
+        ca: digest(&member.host.layout.ca().certificate),
+    });
+    let process =
+        Process { invocation: "planned".into(), settings: definition.settings, started_with, ..Process::default() };
+    facts.services.entry(member.kind.name).or_default().process = Some(process);
+}
+
 pub fn forget_previous(files: &mut Files<'_>, member: &MemberState) {
-    for path in [member.kind.env_file(), member.kind.unit_file()] {
+    for path in member.runtime.paths() {
         files.delete(&paths::previous(&path), "no restart is under way");
     }
 }
@@ -98,7 +126,7 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
     if !facts.users.contains(&member.user) {
         return missing(format!("the user {}", member.user), "create_users");
     }
-    if !facts.has(&layout.tool(member.version, "etcd")) {
+    if !facts.has(&layout.tool(member.version, Tool::Etcd)) {
         return missing(format!("the release {}", member.version), "install_release");
     }
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
@@ -119,9 +147,7 @@ pub fn require_configured(draft: &Draft<'_>, state: &ClusterState, member: &Memb
     require_installed(draft, member)?;
     let facts = draft.host(&member.host.name)?;
     let rendered = render::member_files(draft.given, member, facts)?;
-    if facts.text(&member.kind.env_file()) == Some(&rendered.env)
-        && facts.text(&member.kind.unit_file()) == Some(&rendered.unit)
-    {
+    if are_in_place(&rendered, facts) {
         return Ok(());
     }
     Err(Reason::MissingStep
@@ -130,18 +156,20 @@ pub fn require_configured(draft: &Draft<'_>, state: &ClusterState, member: &Memb
 }
 
 /// How the running process differs from what the inventory wants. Its files may say anything.
-pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &Rendered) -> Result<Vec<String>, Refusal> {
+pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File]) -> Result<Vec<String>, Refusal> {
     let facts = draft.host(&member.host.name)?;
     let Some(process) = facts.service(member.kind).process else { return Ok(Vec::new()) };
     let Some(started) = &process.started_with else { return Ok(vec!["it runs under another tool's unit".into()]) };
     let mut reasons = Vec::new();
     reasons.extend(member.old_peer_url().map(|old| format!("it moves from {old} to {}", member.addresses.peer_url)));
-    // Where the file is the same, any difference comes from a drop-in, and a restart would not change it.
-    if started.env != sha256(&rendered.env) {
-        let changed = changed_settings(&process, facts, member, &env_file::parse(&rendered.env));
-        reasons.extend((!changed.is_empty()).then(|| format!("{} changed", list(changed))));
-    }
-    reasons.extend((started.unit != sha256(&rendered.unit)).then(|| "its unit changed".to_owned()));
+    let next = settings::defined_by(member, facts, rendered);
+    let differences = settings::differences(member, facts, &next.own_settings, &next);
+    let changed: Vec<&String> =
+        differences.iter().filter(|setting| setting.is_mended_by_restart()).map(|setting| &setting.name).collect();
+    reasons.extend((!changed.is_empty()).then(|| format!("{} changed", list(changed))));
+    let unit = rendered.iter().find(|file| file.path == member.runtime.main_path());
+    let is_outdated = unit.is_some_and(|unit| started.files.get(&unit.path) != Some(&sha256(&unit.text)));
+    reasons.extend(is_outdated.then(|| "its unit changed".to_owned()));
     // A rotation under way decides for itself when members take up a new CA.
     if !draft.site.is_rotating_ca() && trusts_outdated_ca(member, facts) {
         reasons.push("the CA file changed".into());
@@ -152,17 +180,4 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &Rende
 pub fn trusts_outdated_ca(member: &MemberState, facts: &HostFacts) -> bool {
     let started = facts.service(member.kind).process.and_then(|process| process.started_with);
     started.zip(facts.text(&member.host.layout.ca().certificate)).is_some_and(|(started, ca)| started.ca != sha256(ca))
-}
-
-fn changed_settings(
-    process: &Process,
-    facts: &HostFacts,
-    member: &MemberState,
-    wanted: &Environment,
-) -> BTreeSet<String> {
-    let written = facts.text(&member.kind.env_file()).map(env_file::parse).unwrap_or_default();
-    let running = process.environment.keys().filter(|name| name.starts_with("ETCD_"));
-    let names = running.chain(written.keys()).chain(wanted.keys());
-    let matters = |name: &&String| !name.starts_with("ETCD_INITIAL_") && !name.starts_with("ETCDCTL_");
-    names.filter(matters).filter(|name| process.environment.get(*name) != wanted.get(*name)).cloned().collect()
 }

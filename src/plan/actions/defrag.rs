@@ -1,9 +1,7 @@
 //! `defrag`: gives free pages back one member at a time, and ends a NOSPACE alarm.
 
-use super::snapshot;
-use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::Status;
+use crate::etcd::{LARGEST_WRITE, NO_SPACE, Status, settings};
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Repair};
 use crate::refusal::{Reason, Refusal};
@@ -22,7 +20,7 @@ fn cluster(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
             .detail(quorum.summary())
             .hint("see `etcdform status`"));
     };
-    let is_full = diagnose::alarms(state).iter().any(|alarm| alarm == "NOSPACE");
+    let is_full = state.health.alarms().contains(NO_SPACE);
     let mut turns = Vec::new();
     for member in draft.reachable_members(state) {
         let report = member.id.and_then(|id| state.health.report(id)).filter(|_| member.liveness == Liveness::Serving);
@@ -50,7 +48,6 @@ fn cluster(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
             Diagnostic::new(format!("{name} is out of space, so its history is dropped"))
                 .detail("every key keeps its latest value; a watch from an earlier revision must list again"),
         );
-        snapshot::before(draft, state, "its history is dropped", None)?;
         draft.queue(name, repair(&leader, "up to the current revision".into(), Repair::Compact));
         draft.flush();
     }
@@ -86,13 +83,19 @@ fn require_quorum_without(draft: &mut Draft<'_>, state: &ClusterState, member: &
     Ok(())
 }
 
-/// The quota that the member was started with, whatever the inventory now says.
+/// The quota that the member runs with once the plan so far is carried out, whatever the inventory says.
 pub(super) fn quota_in_force(draft: &Draft<'_>, member: &MemberState) -> u64 {
-    const ETCD_DEFAULT: u64 = 2 << 30;
-    let Some(facts) = draft.hosts.get(&member.host.name) else { return member.spec.settings.quota_backend_bytes };
-    match facts.environment(member.kind).get("ETCD_QUOTA_BACKEND_BYTES").and_then(|quota| quota.parse::<i64>().ok()) {
-        None | Some(0) => ETCD_DEFAULT,
-        // A negative quota is none.
-        Some(quota) => u64::try_from(quota).unwrap_or(i64::MAX.unsigned_abs()),
+    let facts = draft.hosts.get(&member.host.name);
+    facts.map_or(member.spec.settings.quota_backend_bytes, |facts| settings::quota(&facts.settings(member.kind)))
+}
+
+/// etcd never ends the NOSPACE alarm by itself, not even once its quota has been raised.
+pub(super) fn disarm_if_there_is_room(draft: &mut Draft<'_>, state: &ClusterState) {
+    let quota = state.members.iter().map(|member| quota_in_force(draft, member)).min().unwrap_or(0);
+    let has_room = state.db_size() <= quota.saturating_sub(LARGEST_WRITE) && state.health.alarms().contains(NO_SPACE);
+    if let Some(leader) = state.leader().filter(|leader| has_room && draft.allows(leader)) {
+        let disarm = ClusterOp::Repair(Repair::Disarm { quota });
+        draft.queue(state.kind.name, state.change(&leader, "the NOSPACE alarm, since the quota leaves room", disarm));
+        draft.flush();
     }
 }

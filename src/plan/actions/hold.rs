@@ -1,10 +1,10 @@
 //! `member stop` and `member start`.
 
+use super::configure;
 use super::roll::{self, PendingRestart};
 use crate::diagnostic::Diagnostic;
-use crate::host::service;
 use crate::plan::draft::Draft;
-use crate::plan::{Change, ClusterOp, Command, Op, render};
+use crate::plan::{ClusterOp, render};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
@@ -84,8 +84,8 @@ pub fn start(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             files.amend_record("the hold ends", |record| record.cluster(cluster).held = false);
         });
         if member.liveness == Liveness::Down {
-            let command = Command { action: "start", target: cluster.into(), script: service::start(state.kind) };
-            draft.queue(host, Change { host: host.clone(), why: "asked for".into(), op: Op::Command(command) });
+            draft.edit(host, |files| configure::isolate_if_urgent(files, &member));
+            draft.queue(host, state.change(host, "asked for", ClusterOp::Start));
         }
         if !can_serve {
             let message = format!("{cluster} serves again only once a majority of its members is started");
@@ -110,7 +110,7 @@ fn start_and_wait(draft: &mut Draft<'_>, state: &ClusterState, member: MemberSta
     // If `apply` gave it a new address while it was held, the cluster has yet to be told.
     let facts = draft.host(&member.host.name)?;
     let moved = member.old_peer_url().map(|_| render::member_files(draft.given, &member, facts)).transpose()?;
-    let files = moved.filter(|files| facts.text(&state.kind.env_file()) == Some(&files.env));
+    let files = moved.filter(|files| configure::are_in_place(files, facts));
     let moves = files.is_some();
     roll::roll(draft, state, vec![PendingRestart { member, why: "asked for".into(), files }])?;
     if moves {

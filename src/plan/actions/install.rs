@@ -2,10 +2,10 @@
 
 use crate::facts::{Entry, EntryKind};
 use crate::host::edit::Permissions;
-use crate::host::paths::TOOLS;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Op, Origin, Release};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
 use crate::spec::Host;
 use crate::units::bytes;
 use crate::version::{Arch, Version};
@@ -38,7 +38,7 @@ pub fn releases(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 /// Puts a release on a host beside any others. No member's version changes.
 pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(), Refusal> {
     let (layout, facts) = (&host.layout, draft.host(&host.name)?);
-    if ["etcd", "etcdctl"].iter().all(|tool| facts.has(&layout.tool(version, tool))) {
+    if [Tool::Etcd, Tool::Etcdctl].into_iter().all(|tool| facts.has(&layout.tool(version, tool))) {
         return Ok(());
     }
     if let Some(free) = facts.free.get(&layout.releases_dir()).filter(|free| **free < ROOM_FOR_RELEASE) {
@@ -46,17 +46,18 @@ pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(
             format!("{} on {} has {} free, too little for etcd {version}", layout.bin_dir, host.name, bytes(*free));
         return Err(Reason::UnfitHost.refuse(message).hint(format!("free {}", bytes(ROOM_FOR_RELEASE))));
     }
-    let is_loose =
-        |tool: &&str| facts.files.get(&format!("{}/{tool}", layout.bin_dir)).is_some_and(Entry::is_plain_file);
-    let loose: Vec<&str> = TOOLS.into_iter().filter(is_loose).collect();
-    let (origin, tools, why) = if facts.loose_version == Some(version) && loose.starts_with(&["etcd", "etcdctl"]) {
-        let copies = loose.iter().map(|tool| format!("{}/{tool}", layout.bin_dir)).collect();
+    let is_loose = |tool: &Tool| facts.files.get(&layout.linked_tool(*tool)).is_some_and(Entry::is_plain_file);
+    let loose: Vec<Tool> = Tool::ALL.into_iter().filter(is_loose).collect();
+    let (origin, tools, why) = if facts.loose_version == Some(version)
+        && loose.starts_with(&[Tool::Etcd, Tool::Etcdctl])
+    {
+        let copies = loose.iter().map(|tool| layout.linked_tool(*tool)).collect();
         (Origin::Copies(copies), loose, format!("etcd {version}, copied from {}", layout.bin_dir))
     } else {
         let unknown =
             || Reason::UnfitHost.refuse(format!("etcd has no release for {}, which {} is", facts.machine, host.name));
         let arch = Arch::named(&facts.machine).ok_or_else(unknown)?;
-        let tools = TOOLS.into_iter().filter(|tool| *tool != "etcdutl" || version >= Version::v3(5, 0)).collect();
+        let tools = Tool::ALL.into_iter().filter(|tool| tool.is_in(version)).collect();
         (
             Origin::Archive { arch, host_has_gzip: facts.tools.contains("gzip") },
             tools,
@@ -69,7 +70,7 @@ pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(
         for folder in [layout.bin_dir.clone(), layout.releases_dir(), dir.clone()] {
             files.facts.files.entry(folder).or_insert_with(|| planned(EntryKind::Dir));
         }
-        files.facts.files.extend(tools.iter().map(|tool| (layout.tool(version, tool), planned(EntryKind::File))));
+        files.facts.files.extend(tools.iter().map(|tool| (layout.tool(version, *tool), planned(EntryKind::File))));
     });
     draft.queue(&host.name, Change { host: host.name.clone(), why, op: Op::Release(Release { version, dir, origin }) });
     Ok(())
@@ -85,10 +86,10 @@ pub fn link_tools(draft: &mut Draft<'_>) {
             continue;
         }
         draft.edit(&host.name, |files| {
-            for tool in TOOLS {
+            for tool in Tool::ALL {
                 let target = host.layout.tool(version, tool);
                 if files.facts.has(&target) {
-                    files.link(&format!("{}/{tool}", host.layout.bin_dir), &target);
+                    files.link(&host.layout.linked_tool(tool), &target);
                 }
             }
         });

@@ -2,24 +2,22 @@
 
 use super::{configure, ports, remove};
 use crate::diagnostic::Diagnostic;
-use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
+use crate::plan::{ClusterOp, Joiner};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let mut growing: Vec<ClusterState> = Vec::new();
+    let (mut growing, mut waiting) = (Vec::new(), Vec::new());
     for state in draft.clusters()?.into_iter().filter(|state| state.lifecycle == Lifecycle::Live) {
         let joiners = joiners(draft, &state);
         if joiners.is_empty() {
             continue;
         }
-        if !state.has_member_list {
-            return without_quorum(draft, &state, &joiners);
-        }
-        growing.push(state);
+        if state.has_member_list { growing.push(state) } else { waiting.push((state, joiners)) }
     }
+    waiting.iter().try_for_each(|(state, joiners)| without_quorum(draft, state, joiners))?;
     ports::check(draft, &growing);
     for state in &growing {
         for member in joiners(draft, state) {
@@ -52,6 +50,10 @@ fn without_quorum(draft: &mut Draft<'_>, state: &ClusterState, joiners: &[Member
         (state.kind.name, list(joiners.iter().map(|member| &member.host.name)), state.quorum());
     if quorum.holds() {
         draft.replan(format!("{hosts} can join {cluster} once it is serving and its member list can be read"));
+        for member in joiners {
+            queue(draft, state, member);
+            draft.update_member(member, MemberState::become_voter);
+        }
         return Ok(());
     }
     let problem = Diagnostic::new(format!("{hosts} cannot join {cluster}, which has no quorum"))
@@ -61,25 +63,33 @@ fn without_quorum(draft: &mut Draft<'_>, state: &ClusterState, joiners: &[Member
 }
 
 fn add(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
-    let cluster = state.kind.name;
     for member in joiners(draft, state) {
         let host = &member.host.name;
         configure::require_configured(draft, state, &member)?;
         if member.peer.is_none() {
             require_room(&draft.current(state), host)?;
         }
-        let displaces = member.disk == Disk::Superseded && member.liveness != Liveness::Down;
-        let aside = match member.disk {
-            _ if displaces => "; its old member is stopped, and that data is set aside",
-            Disk::Superseded => "; its old data is set aside",
-            _ => "",
-        };
-        let why = format!("as {}, with etcd {} at {}{aside}", member.name, member.version, member.addresses.peer_url);
-        let join = ClusterOp::Join { launch: member.launch(), blank: member.disk != Disk::Current, displaces };
-        draft.queue(cluster, state.change(host, why, join));
+        queue(draft, state, &member);
         draft.update_member(&member, MemberState::become_voter);
     }
     Ok(())
+}
+
+fn queue(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) {
+    let host = &member.host.name;
+    let (joiner, aside) = match (member.disk, member.id) {
+        (Disk::Current, Some(id)) => (Joiner::Learner(id), ""),
+        (Disk::Superseded, _) => {
+            let aside = match member.liveness {
+                Liveness::Down => "; its old data is set aside",
+                _ => "; its old member is stopped, and that data is set aside",
+            };
+            (Joiner::Superseded(remove::former_id(draft, state, host)), aside)
+        }
+        _ => (Joiner::Blank, ""),
+    };
+    let why = format!("as {}, with etcd {} at {}{aside}", member.name, member.version, member.addresses.peer_url);
+    draft.queue(state.kind.name, state.change(host, why, ClusterOp::Join { launch: member.launch(), joiner }));
 }
 
 /// etcd adds no member while a voter is down or another learner is waiting.

@@ -94,6 +94,6 @@ pub fn halt(draft: &mut Draft<'_>, state: &ClusterState, host: &str, why: &str) 
     let Some(service) = draft.hosts.get(host).map(|facts| facts.service(state.kind)) else { return };
     if service.process.is_some() || service.crashing || service.enabled {
         let edits = draft.capture(host, |files| files.set_enabled(state.kind, false));
-        draft.queue(host, state.change(host, why, ClusterOp::Repair(Repair::Halt { edits, spare_quorum: false })));
+        draft.queue(host, state.change(host, why, ClusterOp::Repair(Repair::Halt { edits, is_survivor: false })));
     }
 }

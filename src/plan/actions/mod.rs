@@ -5,7 +5,7 @@ mod backup_policy;
 mod bootstrap;
 pub mod certificates;
 pub(super) mod check;
-mod clients;
+pub(super) mod clients;
 mod configure;
 mod defrag;
 mod hold;
@@ -21,7 +21,7 @@ mod restore;
 mod retire;
 mod roll;
 mod site;
-mod snapshot;
+pub(super) mod snapshot;
 mod upgrade;
 
 use super::draft::Draft;

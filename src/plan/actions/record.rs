@@ -1,6 +1,5 @@
 //! Keeps each host's record in step with what is known.
 
-use super::clients;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{ClusterRecord, MemberAddress};
 use crate::plan::draft::Draft;
@@ -40,22 +39,12 @@ fn identify(record: &mut ClusterRecord, state: &ClusterState) {
 }
 
 pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    for state in draft.clusters()?.iter().filter(|state| state.lifecycle == Lifecycle::Live) {
-        // Here, since only the end of a plan shows where every member listens, and no tag skips it.
-        clients::require_not_outrun(draft, state)?;
-        let (cluster, quorum) = (state.kind.name, state.quorum());
+    for state in draft.clusters()?.iter().filter(|state| state.lifecycle == Lifecycle::Live && state.quorum().holds()) {
         let silent =
             state.members.iter().filter(|member| member.is_established() && member.liveness == Liveness::Silent);
-        if !quorum.holds() {
-            let problem = Diagnostic::new(format!("{cluster} has no quorum")).detail(quorum.summary());
-            draft.leave_undone(state.minding_holds(problem.hint("see `etcdform status`")));
-        } else {
-            for host in silent.map(|member| &member.host.name) {
-                draft.warn(
-                    Diagnostic::new(format!("{cluster} runs on {host} but is not serving"))
-                        .hint("see `etcdform doctor`"),
-                );
-            }
+        for host in silent.map(|member| &member.host.name) {
+            let message = format!("{} runs on {host} but is not serving", state.kind.name);
+            draft.warn(Diagnostic::new(message).hint("see `etcdform doctor`"));
         }
     }
     everywhere(draft);

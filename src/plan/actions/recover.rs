@@ -4,16 +4,17 @@
 
 use std::collections::BTreeSet;
 
-use super::{certificates, check, configure, defrag, install, join, lost, record};
+use super::{configure, defrag, lost, record};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Data, Remains};
 use crate::host::env_file;
 use crate::host::rebuild::{Rebuild, Recovery};
-use crate::host::staging::{Staging, vital_settings};
-use crate::plan::draft::Draft;
+use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, Launch, Repair};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
+use crate::runtime::staging::{Staging, vital_settings};
 use crate::state::{ClusterState, Disk, Lifecycle, MemberState};
 use crate::units::{bytes, count, list};
 
@@ -22,38 +23,27 @@ const SPARE_ROOM: u64 = 128 << 20;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     lost::check_names(draft)?;
-    let (mut recovered, mut regrowing) = (false, false);
+    let baseline = draft.baseline();
     for state in draft.selected() {
         let begun = match (&state.records.rebuild, &state.lifecycle) {
             (Some(Rebuild::Recover(begun)), _) => Some(begun),
             (_, Lifecycle::Blocked(refusal)) => return Err(refusal.clone()),
             _ => None,
         };
+        let was_recovered_by_this_run =
+            baseline.cluster(state.kind).is_some_and(|before| before.records.evicted != state.records.evicted);
         if let Some(begun) = begun.filter(|begun| has_forked(draft, &state, begun)) {
             carry_out(draft, &state, begun, false)?;
-            recovered = true;
-        } else if state.lifecycle == Lifecycle::Live && state.has_member_list && state.records.regrowing {
-            regrowing = true;
+        } else if state.lifecycle == Lifecycle::Live
+            && state.has_member_list
+            && (state.records.regrowing || was_recovered_by_this_run)
+        {
+            draft.rebuild = draft.rebuild.max(Rebuilding::Done);
         } else if state.has_member_list || matches!(state.lifecycle, Lifecycle::Bootstrapping(_)) {
             leave_alone(draft, &state);
         } else {
             let recovery = choose(draft, &state)?;
             carry_out(draft, &state, &recovery, true)?;
-            recovered = true;
-        }
-    }
-    let members = draft.selected().into_iter().flat_map(|state| state.members);
-    let joiners: indexmap::IndexSet<String> =
-        members.filter(|member| member.needs_joining() && !member.held).map(|member| member.host.name).collect();
-    // In a stage of its own, so that nothing which a joiner lacks can hold up the return of the quorum.
-    if recovered && !joiners.is_empty() {
-        draft.replan(format!("{} will join afresh, with any old data set aside", list(joiners)));
-    } else if regrowing && !joiners.is_empty() {
-        for action in
-            [check::hosts, install::users, install::releases, certificates::issue, configure::plan, join::plan]
-        {
-            action(draft)?;
-            draft.flush();
         }
     }
     Ok(())
@@ -217,13 +207,14 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
     let intent = Rebuild::Recover(recovery.clone());
 
+    draft.rebuild = Rebuilding::Planned;
     draft.flush();
     if fork {
         let edits = draft.capture(host, |files| {
             files.amend_record("the recovery", |record| record.cluster(kind.name).rebuild = Some(intent.clone()));
             files.set_enabled(kind, false);
         });
-        draft.queue(host, repair(state, "the survivor", Repair::Halt { edits, spare_quorum: true }));
+        draft.queue(host, repair(state, "the survivor", Repair::Halt { edits, is_survivor: true }));
         draft.flush();
     }
     remember(draft, state, Some(&intent), "the recovery");
@@ -241,14 +232,21 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         );
     }
     if fork || facts.service(kind).data == Data::None {
-        draft.queue(host, repair(&after, "the old data is set aside", Repair::Swap(staging)));
+        draft.queue(host, repair(&after, "the old data is set aside", Repair::Swap { staging, has_data: fork }));
     }
-    draft.edit(host, |files| files.set_enabled(kind, true));
+    draft.edit(host, |files| {
+        files.set_enabled(kind, true);
+        configure::isolate_if_urgent(files, member);
+        configure::run_as_written(files.facts, member);
+    });
     // It starts with the files that it has. A change of settings is the business of `apply`.
-    let listening = facts.environment(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
+    let listening = facts.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
     let launch = Launch { client_listeners: listening.unwrap_or_default(), ..member.launch() };
     let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
-    draft.queue(host, repair(&after, "as the only member", Repair::Launch { launch, db_size }));
+    draft.queue(
+        host,
+        repair(&after, "as the only member", Repair::Launch { launch, db_size, members: [recovery.member].into() }),
+    );
     draft.flush();
 
     record::everywhere(draft);
@@ -270,20 +268,21 @@ fn staging(draft: &Draft<'_>, member: &MemberState) -> Result<Staging, Refusal> 
     let Some(user) = facts.service(member.kind).user else {
         return Err(Reason::UnfitHost
             .refuse(format!("{} has the newest data of {}, but no unit", member.host.name, member.kind.name))
-            .hint(format!("put {} back", member.kind.unit_file())));
+            .hint(format!("put {} back", member.runtime.main_path())));
     };
-    let released = facts.unit_release(member.kind).map(|version| layout.tool(version, "etcd"));
+    let released = facts.definition(member.kind).release.map(|version| layout.tool(version, Tool::Etcd));
     Ok(Staging {
         kind: member.kind,
+        runtime: member.runtime,
         storage: member.storage(),
         user,
-        etcd: released.unwrap_or_else(|| format!("{}/etcd", layout.bin_dir)),
+        etcd: released.unwrap_or_else(|| layout.linked_tool(Tool::Etcd)),
         quota_backend_bytes: defrag::quota_in_force(draft, member),
-        settings: vital_settings(facts.environment(member.kind)),
+        settings: vital_settings(facts.settings(member.kind)),
     })
 }
 
-/// The cluster as the recovery leaves it.
+/// The cluster as the recovery leaves it. The tasks of `apply` then join the other hosts.
 fn leave_only(state: &mut ClusterState, recovery: &Recovery) {
     lost::forget_outsiders(state);
     (state.lifecycle, state.has_member_list, state.records.rebuild) = (Lifecycle::Live, true, None);

@@ -1,14 +1,15 @@
 //! Takes members out of a cluster.
 
-use super::{clients, retire, snapshot};
+use super::{clients, retire};
 use crate::diagnostic::{self, Diagnostic};
-use crate::etcd::Peer;
+use crate::etcd::{Id, Peer};
 use crate::facts::HostFacts;
 use crate::host::env_file;
 use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::KINDS;
+use crate::state::run_by_something_else;
 use crate::state::{ClusterState, Disk, Lifecycle, MemberState, UnlistedMember};
 use crate::units::list;
 
@@ -220,6 +221,12 @@ pub fn member(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState,
     Ok(())
 }
 
+/// The member of this cluster whose data a host has.
+pub fn former_id(draft: &Draft<'_>, state: &ClusterState, host: &str) -> Option<Id> {
+    let owner = draft.given.facts.hosts.get(host)?.service(state.kind).data.owner()?;
+    (owner.cluster == state.lineage.id).then_some(owner.member)
+}
+
 fn unlisted(draft: &mut Draft<'_>, state: &ClusterState, unlisted: &UnlistedMember) -> Result<(), Refusal> {
     if draft.given.request.subject.is_none() {
         state.members.iter().try_for_each(|member| require_identified(state, member))?;
@@ -240,17 +247,21 @@ fn unlisted(draft: &mut Draft<'_>, state: &ClusterState, unlisted: &UnlistedMemb
 }
 
 fn remove(draft: &mut Draft<'_>, state: &ClusterState, peer: &Peer, label: &str, why: &str) -> Result<(), Refusal> {
+    // Removing it would only make whatever runs it start it again, without a cluster.
+    draft.hosts.get(label).and_then(|facts| run_by_something_else(label, facts, state.kind)).map_or(Ok(()), Err)?;
     if !peer.is_learner {
         let state = &draft.current(state);
         state.quorum().may_remove(label).map_err(|cost| Reason::Quorum.because(state.minding_holds(cost)))?;
-        snapshot::before(draft, state, "a member is removed", Some(label))?;
     }
     let runs_there = draft.hosts.get(label).map(|facts| facts.service(state.kind)).is_some_and(|service| {
         service.process.is_some() && service.data.owner().is_none_or(|owner| owner.member == peer.id)
     });
     draft.flush();
     let why = format!("{} ({}): {why}", peer.label(), peer.id);
-    draft.queue(label, state.change(label, why, ClusterOp::Remove { member: peer.id, stop: runs_there }));
+    draft.queue(
+        label,
+        state.change(label, why, ClusterOp::Remove { member: peer.id, votes: !peer.is_learner, stop: runs_there }),
+    );
     draft.flush();
     Ok(())
 }

@@ -3,13 +3,14 @@
 use super::{retire, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::{self, Storage};
-use crate::host::service;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Change, Command, Op};
+use crate::plan::{Change, ClusterOp, ClusterRef, Op, Scope, TakeDown};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
 use crate::spec::{Host, KINDS, Kind};
 use crate::state::UnlistedMember;
+use crate::state::run_by_something_else;
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -24,9 +25,12 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let kinds: Vec<&'static Kind> =
         KINDS.iter().filter(|kind| request.cluster.as_ref().is_none_or(|name| name == kind.name)).collect();
     kinds.iter().try_for_each(|kind| require_managed(draft, kind))?;
+    for (host, kind) in spec.members().flat_map(|host| kinds.iter().map(move |kind| (&host.name, kind))) {
+        draft.hosts.get(host).and_then(|facts| run_by_something_else(host, facts, kind)).map_or(Ok(()), Err)?;
+    }
     for state in draft.selected().iter().filter(|state| state.has_member_list) {
-        if !request.purge {
-            snapshot::before(draft, state, "the reset", None)?;
+        if request.purge {
+            snapshot::waive(draft, state.kind.name);
         }
         if !state.unlisted_members.is_empty() {
             let (cluster, unlisted_members) =
@@ -40,12 +44,14 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     stop_together(draft, &kinds);
     let hosts = draft.reachable_hosts();
     for host in hosts.iter().filter(|host| host.is_member) {
+        let clusters: Vec<ClusterRef> = kinds.iter().map(|kind| reference(draft, kind, host)).collect();
         draft.edit(&host.name, |files| {
-            for kind in &kinds {
+            for cluster @ ClusterRef { kind, .. } in &clusters {
                 let member = spec.cluster(kind.name).and_then(|cluster| cluster.member(&host.name));
                 let storage =
                     member.map_or_else(|| Storage { data_dir: kind.data_dir.into(), separate_wal: None }, Storage::of);
-                retire::take_down(files, kind, &storage, request.purge);
+                let disposal = if request.purge { TakeDown::Purge(storage) } else { TakeDown::SetAside(storage) };
+                retire::take_down(files, cluster, Scope::WholeCluster, disposal);
             }
         });
     }
@@ -76,14 +82,20 @@ fn require_managed(draft: &Draft<'_>, kind: &Kind) -> Result<(), Refusal> {
         .hint(format!("pass `-e {variable}=true` to reset it all the same")))
 }
 
+fn reference(draft: &Draft<'_>, kind: &'static Kind, host: &Host) -> ClusterRef {
+    draft.site.cluster(kind).map_or_else(|| ClusterRef::unknown(kind), |state| state.reference(Some(&host.name)))
+}
+
 fn stop_together(draft: &mut Draft<'_>, kinds: &[&'static Kind]) {
     for host in draft.given.spec.members() {
         for kind in kinds {
             if draft.hosts.get(&host.name).is_none_or(|facts| facts.service(kind).process.is_none()) {
                 continue;
             }
-            let script = service::or_kill(kind, &service::stop(kind, &[]));
-            let op = Op::Command(Command { action: "stop", target: kind.name.into(), script });
+            let op = Op::Cluster(
+                reference(draft, kind, host),
+                Box::new(ClusterOp::TakeDown(TakeDown::Kill, Scope::WholeCluster)),
+            );
             let change = Change { host: host.name.clone(), why: "with every other member".into(), op };
             draft.queue(&format!("{} {}", kind.name, host.name), change);
         }
@@ -104,8 +116,8 @@ fn uninstall(files: &mut Files<'_>, host: &Host, with_certificates: bool) {
         files.facts.entries_in(&layout.cert_dir).map(|(path, _)| path).filter(ours).cloned().collect();
     certificates.iter().filter(|_| with_certificates).for_each(|path| files.delete(path, WHY));
     if host.is_member {
-        for tool in paths::TOOLS.into_iter().chain(["etcdctl.sh"]) {
-            files.delete(&format!("{}/{tool}", layout.bin_dir), WHY);
+        for path in Tool::ALL.map(|tool| layout.linked_tool(tool)).into_iter().chain([layout.wrapper()]) {
+            files.delete(&path, WHY);
         }
         files.delete(&layout.releases_dir(), WHY);
     }

@@ -5,20 +5,23 @@
 
 use std::collections::BTreeSet;
 
-use super::{certificates, check, configure, install, lost, record, snapshot};
+use super::snapshot::{self, Retention};
+use super::{certificates, check, configure, install, lost, record};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Health, Offered};
 use crate::host::edit::Permissions;
+use crate::host::paths;
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Bootstrap, InitialMember};
-use crate::host::staging::{Staging, Unpacking, vital_settings};
-use crate::host::{env_file, paths};
 use crate::pki::Certificate;
-use crate::plan::draft::Draft;
+use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, Repair, render};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
+use crate::runtime::staging::{Staging, Unpacking, vital_settings};
+use crate::state::settings;
 use crate::state::veto;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{Timestamp, bytes, rfc3339};
@@ -44,19 +47,25 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let members: Vec<&MemberState> = state.members.iter().filter(|member| member.disk != Disk::Unknown).collect();
     let resumed = resumable(draft, &state, &members, offered);
     let restoration = resumed.clone().unwrap_or_else(|| begin(draft, &state, &members, offered));
-    // This very run finished it, and then lost a link.
-    if state.lifecycle == Lifecycle::Live && state.lineage.id == restoration.bootstrap.cluster_id() {
+    // An earlier stage of this very run finished it.
+    let resumed_earlier = draft
+        .baseline()
+        .cluster(state.kind)
+        .and_then(unfinished)
+        .filter(|begun| begun.sha256 == offered.sha256)
+        .cloned();
+    let mut own = [&restoration].into_iter().chain(&resumed_earlier);
+    if state.lifecycle == Lifecycle::Live && own.any(|own| state.lineage.id == own.bootstrap.cluster_id()) {
+        draft.rebuild = Rebuilding::Done;
         return Ok(());
     }
+    draft.rebuild = Rebuilding::Planned;
     warn(draft, &state, offered, &restoration, &gone);
     let new_ca = needs_new_ca(draft)?;
 
     if resumed.is_none() && state.members.iter().any(|member| member.liveness == Liveness::Serving) {
         // Pruning could take the very backup that is being restored.
-        draft.update_cluster(&state, |state| {
-            state.members.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
-        });
-        snapshot::before(draft, &state, "the restore", None)?;
+        snapshot::before(draft, &state, "the restore", Retention::PruneNothing)?;
     }
     // A live cluster stays open to other commands until its replacement is ready. Blank hosts do not, or
     // `apply` would bootstrap an empty one.
@@ -309,13 +318,12 @@ fn replace_data(
             let log = staging.storage.separate_wal.as_deref().map(paths::parent).filter(|dir| !files.facts.has(dir));
             log.into_iter().chain([member.spec.data_dir.as_str()]).for_each(|dir| files.dir(dir, own.clone()));
         });
-        let tool = if member.version < Version::v3(5, 0) { "etcdctl" } else { "etcdutl" };
         let layout = &member.host.layout;
-        // An adopted 3.5 may lack etcdutl, and its etcdctl still restores.
-        let tool =
-            Some(layout.tool(member.version, tool)).filter(|tool| draft.hosts.get(host).is_some_and(|f| f.has(tool)));
+        // Before 3.5 there is no etcdutl. An adopted 3.5 may lack it too, and its etcdctl still restores.
+        let etcdutl = Some(layout.tool(member.version, Tool::Etcdutl))
+            .filter(|tool| draft.hosts.get(host).is_some_and(|facts| facts.has(tool)));
         let unpacking = Unpacking {
-            tool: tool.unwrap_or_else(|| layout.tool(member.version, "etcdctl")),
+            tool: etcdutl.unwrap_or_else(|| layout.tool(member.version, Tool::Etcdctl)),
             name: member.name.clone(),
             peer_url: member.addresses.peer_url.clone(),
             bootstrap: restoration.bootstrap.clone(),
@@ -325,8 +333,9 @@ fn replace_data(
         let why = format!("{}, into {}", bytes(offered.size), staging.storage.staging_dir());
         let unpack = Repair::Unpack { staging: staging.clone(), unpacking, sha256: offered.sha256.clone() };
         draft.queue(host, state.change(host, why, ClusterOp::Repair(unpack)));
-        let why = if member.disk == Disk::Blank { "it has none" } else { "the old data is set aside" };
-        swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap(staging))));
+        let has_data = member.disk != Disk::Blank;
+        let why = if has_data { "the old data is set aside" } else { "it has none" };
+        swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap { staging, has_data })));
     }
     remember(draft, state, restoration);
     // All are down before any is replaced, so that two clusters never serve at once.
@@ -347,12 +356,13 @@ fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result
             .detail(format!("the snapshot and the data made from it need {}", bytes(needed)))
             .hint("free some space; its folders staging and set-aside-* hold only what earlier runs left"));
     }
-    let settings = env_file::parse(&render::member_files(draft.given, member, facts)?.env);
+    let settings = settings::defined_by(member, facts, &render::member_files(draft.given, member, facts)?).own_settings;
     Ok(Staging {
         kind: member.kind,
+        runtime: member.runtime,
         storage,
         user: member.user.clone(),
-        etcd: member.host.layout.tool(member.version, "etcd"),
+        etcd: member.host.layout.tool(member.version, Tool::Etcd),
         quota_backend_bytes: member.spec.settings.quota_backend_bytes,
         settings: vital_settings(settings),
     })
@@ -366,14 +376,15 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         draft.edit(&member.host.name, |files| {
             configure::write(files, member, &rendered);
             configure::forget_previous(files, member);
-            files.delete(&member.kind.bootstrap_file(), "the member has its data");
+            files.delete(&member.runtime.initial_cluster_path(), "the member has its data");
         });
     }
     certificates::settle_key_permissions(draft);
     draft.flush();
     for member in initial_members {
         let why = format!("as {}, with etcd {} at {}", member.name, member.version, member.addresses.peer_url);
-        let launch = Repair::Launch { launch: member.launch(), db_size };
+        let launch = Repair::Launch { launch: member.launch(), db_size, members: restoration.bootstrap.member_ids() };
+        draft.edit(&member.host.name, |files| configure::run_as_written(files.facts, member));
         draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));
         draft.update_member(member, |member| {
             member.become_voter();

@@ -1,13 +1,13 @@
 //! Clears up a host that no longer has a member in a cluster.
 
-use super::backup_policy;
+use super::{backup_policy, remove};
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
-use crate::host::edit::Edit;
 use crate::host::paths::{self, Role, Storage};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::spec::{Host, KINDS, Kind};
+use crate::plan::{ClusterOp, ClusterRef, Scope, TakeDown};
+use crate::spec::{Host, KINDS};
 use crate::state::ClusterState;
 
 const WHY: &str = "it is no longer a member";
@@ -30,8 +30,9 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
         return;
     };
     let storage = state.spec.member(name).or(state.spec.members.first()).map(Storage::of);
+    let (cluster, scope) = (state.reference(Some(name)), Scope::FormerMember(remove::former_id(draft, state, name)));
     draft.edit(name, |files| {
-        storage.iter().for_each(|storage| take_down(files, state.kind, storage, false));
+        storage.iter().for_each(|storage| take_down(files, &cluster, scope, TakeDown::SetAside(storage.clone())));
         if files.facts.record.is_some() {
             files.amend_record(WHY, |record| {
                 record.operation = None;
@@ -139,22 +140,30 @@ fn holds_the_only_ca_key(draft: &Draft<'_>, host: &Host, facts: &HostFacts) -> b
         && !draft.given.spec.members().any(|member| member.name != host.name && has_key(member))
 }
 
-/// Stops a unit that is in no serving cluster, removes its files, and sets its data aside or, with `purge`, deletes it.
-pub fn take_down(files: &mut Files<'_>, kind: &'static Kind, storage: &Storage, purge: bool) {
-    backup_policy::remove(files, kind, "it is in no cluster");
-    if files.facts.has(&kind.unit_file()) {
-        files.push(Edit::Halt(kind.unit()), "it is in no cluster");
+/// Stops a member that is in no serving cluster, does `disposal` to its data, and removes its files.
+pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disposal: TakeDown) {
+    const WHY: &str = "it is in no cluster";
+    let (kind, runtime) = (cluster.kind, cluster.runtime);
+    backup_policy::remove(files, kind, WHY);
+    if files.facts.has(&runtime.main_path()) {
+        files.push_on_cluster(cluster, ClusterOp::TakeDown(TakeDown::Halt, scope), WHY);
         files.set_enabled(kind, false);
     }
-    if purge && files.facts.has(&storage.data_dir) {
-        files.push(Edit::Purge(storage.clone()), "its data, and any that was set aside, is gone for good");
-    } else if files.facts.files.remove(&storage.member_dir()).is_some() {
-        files.push(Edit::SetAside(storage.clone()), "kept there as set-aside-DATE");
+    let why = match &disposal {
+        TakeDown::Purge(storage) if files.facts.has(&storage.data_dir) => {
+            Some("its data, and any that was set aside, is gone for good")
+        }
+        TakeDown::SetAside(storage) => {
+            files.facts.files.remove(&storage.member_dir()).map(|_| "kept there as set-aside-DATE")
+        }
+        _ => None,
+    };
+    why.into_iter().for_each(|why| files.push_on_cluster(cluster, ClusterOp::TakeDown(disposal.clone(), scope), why));
+    for path in runtime.paths() {
+        files.delete(&paths::previous(&path), WHY);
+        files.delete(&path, WHY);
     }
-    for path in [kind.env_file(), kind.unit_file()] {
-        files.delete(&paths::previous(&path), "it is in no cluster");
-        files.delete(&path, "it is in no cluster");
-    }
-    files.delete(&kind.bootstrap_file(), "it is in no cluster");
+    files.delete(&runtime.isolation(files.facts).file.path, WHY);
+    files.delete(&runtime.initial_cluster_path(), WHY);
     files.facts.services.remove(kind.name);
 }

@@ -1,23 +1,27 @@
 //! Starts and restarts members that have their data.
 
-use super::{certificates, configure, snapshot};
+use super::{certificates, configure, defrag};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
-use crate::facts::{Digests, HostFacts, Process};
+use crate::facts::{Address, HostFacts};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::{env_file, paths};
 use crate::plan::draft::Draft;
-use crate::plan::render::{self, Rendered};
+use crate::plan::render;
 use crate::plan::{ClusterOp, Fallback, Restart, Work};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::{Definition, File};
+use crate::secret::Secret;
+use crate::state::settings;
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+use crate::version::Version;
 
 /// A member to restart.
 pub struct PendingRestart {
     pub member: MemberState,
     pub why: String,
     /// The files to start it with. `None` leaves them as they are.
-    pub files: Option<Rendered>,
+    pub files: Option<Vec<File>>,
 }
 
 /// The members that may be started or restarted. One bootstrapped or joined by this plan has no ID yet, and needs neither.
@@ -35,6 +39,7 @@ pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     converge(draft, |_| true)?;
+    draft.clusters()?.iter().for_each(|state| defrag::disarm_if_there_is_room(draft, state));
     certificates::settle_key_permissions(draft);
     Ok(())
 }
@@ -46,7 +51,19 @@ fn converge(draft: &mut Draft<'_>, wanted: impl Fn(&MemberState) -> bool) -> Res
             let rendered = render::member_files(draft.given, &member, draft.host(&member.host.name)?)?;
             let mut reasons = configure::restart_reasons(draft, &member, &rendered)?;
             reasons.extend((member.liveness == Liveness::Down).then(|| "it is not running".to_owned()));
-            if !reasons.is_empty() {
+            let is_spared =
+                member.liveness == Liveness::Down || state.quorum().may_stop(&member.host.name, "restarting").is_ok();
+            if !reasons.is_empty() && !is_spared && draft.is_finishing() && !draft.given.request.allow_downtime {
+                let message = format!(
+                    "{} on {} keeps its settings, since a restart would cost the quorum",
+                    state.kind.name, member.host.name
+                );
+                draft.warn(
+                    Diagnostic::new(message)
+                        .details(reasons)
+                        .hint("run `etcdform apply` once the other members are back"),
+                );
+            } else if !reasons.is_empty() {
                 turns.push(PendingRestart { member, why: reasons.join("; "), files: Some(rendered) });
             }
         }
@@ -90,7 +107,6 @@ pub fn roll(draft: &mut Draft<'_>, state: &ClusterState, mut turns: Vec<PendingR
         }
     }
     if !running.is_empty() {
-        snapshot::before(draft, state, "the restarts", None)?;
         round(draft, state, running)?;
     }
     Ok(())
@@ -131,6 +147,7 @@ fn expect_quorum(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refu
 fn round(draft: &mut Draft<'_>, state: &ClusterState, turns: Vec<PendingRestart>) -> Result<(), Refusal> {
     let allow_downtime = draft.given.request.allow_downtime;
     let mut changes = Vec::new();
+    draft.flush();
     for turn in turns {
         let host = &turn.member.host.name;
         let was_running = turn.member.liveness != Liveness::Down;
@@ -145,7 +162,7 @@ fn round(draft: &mut Draft<'_>, state: &ClusterState, turns: Vec<PendingRestart>
         changes.push(state.change(host, turn.why, ClusterOp::Restart(restart)));
     }
     let throttle = draft.throttle().unwrap_or(state.spec.restart_throttle);
-    draft.push_step(Work::Roll { changes, throttle, allow_downtime });
+    draft.push_step(Work::Roll { changes, throttle });
     Ok(())
 }
 
@@ -159,18 +176,11 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     if turn.files.is_some() {
         configure::require_installed(draft, member)?;
     }
-    let good = turn
-        .files
-        .as_ref()
-        .and_then(|files| last_good(member, &before).filter(|good| good.env != files.env || good.unit != files.unit));
+    let good = turn.files.as_ref().and_then(|files| last_good(member, &before).filter(|good| differ(good, files)));
     let edits = draft.capture(host, |files| {
         // Kept on the host, so that a later run can still go back if this one is killed.
-        for (path, text, _) in good.iter().flat_map(|good| files_of(member, good)) {
-            files.file(
-                &paths::previous(&path),
-                Content::Generated(crate::secret::Secret::new(text)),
-                Permissions::root(0o600),
-            );
+        for File { path, text, .. } in good.iter().flatten() {
+            files.file(&paths::previous(path), Content::Generated(Secret::new(text)), Permissions::root(0o600));
         }
         turn.files.iter().for_each(|rendered| configure::write(files, member, rendered));
         if before
@@ -181,7 +191,8 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
             files.set_enabled(member.kind, true);
             files.amend_record("the hold ends", |record| record.cluster(member.kind.name).held = false);
         }
-        run_as_written(files.facts, member);
+        configure::isolate_if_urgent(files, member);
+        configure::run_as_written(files.facts, member);
     });
     let tidy = draft.capture(host, |files| configure::forget_previous(files, member));
     let fallback = good.map(|good| fallback(member, &before, &good, version_before));
@@ -201,12 +212,13 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     });
     let mut launch = member.launch();
     if turn.files.is_none() {
-        launch.client_listeners = client_listeners(before.text(&member.kind.env_file()).unwrap_or_default());
+        launch.client_listeners = client_listeners(&before.definition(member.kind));
     }
     Ok(Restart {
         member: id,
         launch,
         was_running: member.liveness != Liveness::Down,
+        allow_downtime: draft.given.request.allow_downtime,
         edits,
         tidy,
         old_peer_url,
@@ -215,51 +227,37 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
 }
 
 /// The files with which the member last worked: those saved by an interrupted restart, else those in place.
-fn last_good(member: &MemberState, facts: &HostFacts) -> Option<Rendered> {
-    let started = facts
-        .service(member.kind)
-        .process
-        .and_then(|process| process.started_with)
-        .filter(|_| member.liveness == Liveness::Serving);
-    let text = |path: String, running: Option<&String>| {
+fn last_good(member: &MemberState, facts: &HostFacts) -> Option<Vec<File>> {
+    let process = facts.service(member.kind).process.filter(|_| member.liveness == Liveness::Serving);
+    let started = process.and_then(|process| process.started_with).map(|started| started.files).unwrap_or_default();
+    let file = |path: String| {
         let in_place = facts.text(&path);
-        let proven = in_place.filter(|text| running == Some(&sha256(text)));
-        proven.or(facts.text(&paths::previous(&path))).or(in_place).map(str::to_owned)
+        let proven = in_place.filter(|text| started.get(&path) == Some(&sha256(text)));
+        let text = proven.or(facts.text(&paths::previous(&path))).or(in_place)?.to_owned();
+        Some(File { mode: facts.files.get(&path).map_or(0o640, |entry| entry.mode), path, text })
     };
-    Some(Rendered {
-        env: text(member.kind.env_file(), started.as_ref().map(|started| &started.env))?,
-        unit: text(member.kind.unit_file(), started.as_ref().map(|started| &started.unit))?,
-    })
+    let files: Vec<File> = member.runtime.paths().into_iter().map(file).collect::<Option<_>>()?;
+    // Going back is a start like any other.
+    settings::hazard(member, &settings::defined_by(member, facts, &files)).is_none().then_some(files)
 }
 
-fn files_of(member: &MemberState, rendered: &Rendered) -> [(String, String, u32); 2] {
-    [(member.kind.env_file(), rendered.env.clone(), 0o640), (member.kind.unit_file(), rendered.unit.clone(), 0o644)]
+fn differ(some: &[File], others: &[File]) -> bool {
+    some.iter().zip(others).any(|(one, other)| one.text != other.text)
 }
 
-fn client_listeners(env: &str) -> Vec<crate::facts::Address> {
-    env_file::parse(env).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls)).unwrap_or_default()
+fn client_listeners(definition: &Definition) -> Vec<Address> {
+    definition.settings.get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls)).unwrap_or_default()
 }
 
-fn fallback(member: &MemberState, before: &HostFacts, good: &Rendered, version: crate::version::Version) -> Fallback {
-    let write = |(path, text, mode)| Edit::Write {
-        path,
-        content: Content::Text(text),
-        permissions: Permissions::root(mode),
+fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Version) -> Fallback {
+    let write = |file: &File| Edit::Write {
+        path: file.path.clone(),
+        content: Content::Text(file.text.clone()),
+        permissions: Permissions::root(file.mode),
         before: None,
     };
-    let mut edits: Vec<Edit> = files_of(member, good).map(write).into();
+    let mut edits: Vec<Edit> = good.iter().map(write).collect();
     let user = before.service(member.kind).user.filter(|user| *user != member.user);
     edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
-    Fallback { edits, version, client_listeners: client_listeners(&good.env) }
-}
-
-/// The process as the restart will leave it.
-fn run_as_written(facts: &mut HostFacts, member: &MemberState) {
-    let text = |path: String| facts.text(&path).unwrap_or_default();
-    let (env, unit, ca) =
-        (text(member.kind.env_file()), text(member.kind.unit_file()), text(member.host.layout.ca().certificate));
-    let started_with =
-        facts.unit_release(member.kind).map(|_| Digests { unit: sha256(unit), env: sha256(env), ca: sha256(ca) });
-    let process = Process { invocation: "planned".into(), environment: env_file::parse(env), started_with };
-    facts.services.entry(member.kind.name).or_default().process = Some(process);
+    Fallback { edits, version, client_listeners: client_listeners(&settings::defined_by(member, before, good)) }
 }

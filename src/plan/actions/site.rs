@@ -1,9 +1,8 @@
 //! A site's own `template`, `file` and `command` tasks.
 
 use crate::facts::{Entry, EntryKind};
-use crate::host::edit::{Content, Permissions};
+use crate::host::edit::Permissions;
 use crate::host::paths;
-use crate::host::quote::shell;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Command, Op};
 use crate::playbook::SiteChange;
@@ -23,15 +22,9 @@ pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, SiteChange)]) ->
             require_not_managed(draft, task, host, path, job)?;
         }
         match job {
-            SiteChange::File { path, text, permissions } => draft.edit(host, |files| {
-                // A file that not everyone on the host may read is not shown in a diff either.
-                let content = if permissions.mode & 0o004 == 0 {
-                    Content::Private(Secret::new(text))
-                } else {
-                    Content::Text(text.clone())
-                };
+            SiteChange::File { path, content, permissions } => draft.edit(host, |files| {
                 files.dir_if_missing(paths::parent(path));
-                files.file(path, content, permissions.clone());
+                files.file(path, content.clone(), permissions.clone());
             }),
             SiteChange::Dir { path, permissions } => draft.edit(host, |files| files.dir(path, permissions.clone())),
             SiteChange::Link { path, target } => draft.edit(host, |files| {
@@ -61,8 +54,12 @@ fn command(
         return Ok(());
     }
     let why = creates.map_or("its `unless` check fails".to_owned(), |path| format!("{path} is missing"));
-    let op =
-        Op::Command(Command { action: "run", target: task.to_owned(), script: format!("sh -c {}", shell(script)) });
+    let op = Op::Command(Command {
+        action: "run",
+        target: task.to_owned(),
+        text: Secret::new(script),
+        variables: Vec::new(),
+    });
     draft.queue(host, Change { host: host.to_owned(), why, op });
     draft.edit(host, |files| {
         files
@@ -81,7 +78,7 @@ fn require_not_managed(draft: &Draft<'_>, task: &str, host: &str, path: &str, jo
     for member in draft.site.clusters.iter().filter_map(|state| state.member(host)) {
         let (storage, layout) = (member.storage(), &member.host.layout);
         managed.extend([storage.member_dir(), storage.wal_dir(), layout.releases_dir(), layout.backup_dir()]);
-        managed.extend([member.kind.env_file(), member.kind.unit_file()]);
+        managed.extend(member.runtime.paths());
         data_dirs.push(storage.data_dir);
     }
     // These take away all that is below the path.

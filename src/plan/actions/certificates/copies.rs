@@ -77,8 +77,7 @@ fn foreign_pairs(facts: &HostFacts, host: &Host) -> Vec<(Role, String, Pair)> {
         Some((role, other.to_owned(), host.layout.leaf(role, other)))
     });
     // A member that has not been restarted yet may still read its key under an older name.
-    let in_use =
-        |pair: &Pair| KINDS.iter().any(|kind| facts.environment(kind).values().any(|value| *value == pair.key));
+    let in_use = |pair: &Pair| KINDS.iter().any(|kind| facts.settings(kind).values().any(|value| *value == pair.key));
     named.filter(|(_, other, pair)| *other != host.name && !in_use(pair)).collect()
 }
 

@@ -169,10 +169,11 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
     let layout = &host.layout;
     let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
     let locked_out = KINDS.iter().any(|kind| {
-        let (service, unit) = (facts.service(kind), facts.text(&kind.unit_file()).unwrap_or_default());
+        let (service, unit) = (facts.service(kind), facts.runtime(kind).main_path());
         let Some(process) = service.process else { return false };
-        let in_group = unit.lines().any(|line| line.strip_prefix("SupplementaryGroups=") == Some(&layout.cert_group))
-            && process.started_with.is_some_and(|started| started.unit == sha256(unit));
+        let started = process.started_with.and_then(|mut started| started.files.remove(&unit));
+        let in_group =
+            started == facts.text(&unit).map(sha256) && facts.definition(kind).groups.contains(&layout.cert_group);
         !in_group && service.user.is_some_and(|user| user != "root" && user != layout.owner)
     });
     let in_place = facts.files.get(&layout.leaf(role, &host.name).key).filter(|_| role == Role::Member && locked_out);
@@ -243,7 +244,7 @@ fn incidental_names(site: &SiteState, host: &Host, facts: &HostFacts) -> BTreeSe
                 .take(PER_INTERFACE)
                 .map(|(_, address)| *address),
         );
-        let settings = facts.environment(state.kind);
+        let settings = facts.settings(state.kind);
         let urls = ["ETCD_LISTEN_PEER_URLS", "ETCD_INITIAL_ADVERTISE_PEER_URLS", "ETCD_ADVERTISE_CLIENT_URLS"]
             .into_iter()
             .filter_map(|name| settings.get(name));

@@ -110,7 +110,9 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
             Some(key) => files.file(&layout.ca().key, Content::Generated(key), Permissions::root(0o600)),
             None => files.permissions(&layout.ca().key, Permissions::root(0o600)),
         }
-        files.file(&layout.ca().certificate, Content::Generated(Secret::new(&bundle)), public.clone());
+        let changes_trust = host.is_member && before.has(&layout.ca().certificate);
+        let content = if changes_trust { Content::Trust } else { Content::Generated };
+        files.file(&layout.ca().certificate, content(Secret::new(&bundle)), public.clone());
         leaves.iter().cloned().for_each(|leaf| leaf.install(files, &public));
         copies::refresh(files, given, host, &before, trust, &replaced);
     });

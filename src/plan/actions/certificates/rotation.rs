@@ -8,13 +8,13 @@ use super::leaves::Renewal;
 use super::{check_served, copies, install, require_managed};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Operation, RotationStage};
+use crate::plan::Ending;
 use crate::plan::actions::roll::{self, PendingRestart};
 use crate::plan::actions::{clients, configure};
 use crate::plan::draft::Draft;
-use crate::plan::{Ending, Given};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS};
-use crate::state::{ClusterState, Liveness, SiteState};
+use crate::state::{ClusterState, Liveness};
 use crate::units::list;
 
 pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -113,8 +113,7 @@ fn require_no_hold_in_the_way(draft: &Draft<'_>, state: &ClusterState) -> Result
 
 /// After a lost link the run plans again, and must not begin a second rotation.
 fn was_finished_by_this_run(draft: &Draft<'_>) -> bool {
-    let Given { spec, baseline, seed, .. } = draft.given;
-    let before = SiteState::new(spec, baseline, &seed.nonce, false);
+    let before = draft.baseline();
     matches!(before.operation, Some(Operation::RotateCa(_))) || before.retired_cas != draft.site.retired_cas
 }
 

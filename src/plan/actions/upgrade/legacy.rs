@@ -9,6 +9,7 @@ use crate::host::v2;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, V2Check, VersionOp, v2_data};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
 use crate::state::MemberState;
 use crate::version::Version;
 
@@ -97,7 +98,7 @@ pub fn check_cleaned(draft: &mut Draft<'_>, route: &Route, release: Version) {
 }
 
 fn check(draft: &mut Draft<'_>, route: &Route, member: &MemberState, checker: Version, snapshot_count: Option<u64>) {
-    let (host, etcdutl) = (&member.host.name, member.host.layout.tool(checker, "etcdutl"));
+    let (host, etcdutl) = (&member.host.name, member.host.layout.tool(checker, Tool::Etcdutl));
     let check = V2Check { etcdutl, storage: member.storage(), ignores_keys: ignores_keys(member), snapshot_count };
     let why = if snapshot_count.is_some() { "no v2 keys or requests are left" } else { "it holds no v2 keys" };
     draft.queue(host, route.state.change(host, why, ClusterOp::Version(VersionOp::CheckV2(check))));

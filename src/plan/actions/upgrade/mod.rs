@@ -8,8 +8,9 @@ mod releases;
 use std::collections::BTreeSet;
 
 use self::goal::{Goal, Route};
+use super::configure;
 use super::roll::{self, PendingRestart};
-use super::{configure, snapshot};
+use super::snapshot::{self, Retention};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation};
 use crate::host::v2;
@@ -146,13 +147,11 @@ fn begin(draft: &mut Draft<'_>, goal: &Goal, routes: &[&Route]) -> Result<(), Re
         return Ok(());
     }
     phase(draft, "prepare the way back", |draft| {
-        // Retries must not push out the snapshot from before the first member moved.
-        for route in moving.iter().filter(|_| goal.was_begun) {
-            draft.update_cluster(&route.state, |state| {
-                state.members.iter_mut().for_each(|s| s.host.layout.backup_retention = None)
-            });
-        }
-        moving.iter().try_for_each(|route| snapshot::before(draft, &route.state, "the change of version", None))?;
+        // The way back is the snapshot from before the first member moved, and not that of a retry.
+        let retention = if goal.was_begun { Retention::PruneNothing } else { Retention::UntilNextUpgrade };
+        moving
+            .iter()
+            .try_for_each(|route| snapshot::before(draft, &route.state, "the change of version", retention))?;
         record(
             draft,
             "the target, for a run that has to finish this one",

@@ -9,6 +9,7 @@ use crate::host::paths;
 use crate::plan::actions::install;
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
+use crate::runtime::Tool;
 use crate::spec::{Host, KINDS};
 use crate::version::Version;
 
@@ -17,8 +18,8 @@ pub fn stage(draft: &mut Draft<'_>, route: &Route, cleaning: Option<Version>) ->
         let layout = &member.host.layout;
         // A release that was copied from an adopted host may have come without etcdutl, and is then installed afresh.
         draft.edit(&member.host.name, |files| {
-            if !files.facts.has(&layout.tool(checker, "etcdutl")) {
-                files.facts.files.remove(&layout.tool(checker, "etcdctl"));
+            if !files.facts.has(&layout.tool(checker, Tool::Etcdutl)) {
+                files.facts.files.remove(&layout.tool(checker, Tool::Etcdctl));
                 files.facts.loose_version = None;
             }
         });
@@ -48,7 +49,7 @@ pub fn prune(draft: &mut Draft<'_>, host: &Host, routes: &[Route]) {
     let previous: Vec<(Version, Version)> = previous.collect();
     draft.edit(&host.name, |files| {
         // A cluster that the inventory does not enable has no member, but has a unit.
-        running.extend(KINDS.iter().filter_map(|kind| files.facts.unit_release(kind)));
+        running.extend(KINDS.iter().filter_map(|kind| files.facts.definition(kind).release));
         for version in obsolete(&installed(files.facts, host), &running, &previous) {
             files.delete(&host.layout.release_dir(version), "no member runs it, or ran it last");
         }

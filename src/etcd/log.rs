@@ -1,22 +1,5 @@
 //! Finds out from a member's log why it failed.
 
-use crate::spec::Kind;
-
-/// The end of the log of the unit's latest start.
-///
-/// journald cannot tell the unit of a process that is already gone, so its last words are found by its ID.
-pub fn query(kind: &Kind) -> String {
-    format!(
-        r#"id=$(systemctl show -p InvocationID --value {0}); pid=$(systemctl show -p ExecMainPID --value {0})
-journalctl --sync 2>/dev/null || :
-set -- -b "_SYSTEMD_INVOCATION_ID=$id" + "INVOCATION_ID=$id" + "_PID=$pid" SYSLOG_IDENTIFIER=etcd
-[ -n "$id" ] || set -- -u {0}
-journalctl -q --no-pager -o cat -n 200 "$@"
-"#,
-        kind.unit()
-    )
-}
-
 /// The lines of a journal that are most likely to say what went wrong.
 pub fn telling_lines(journal: &str) -> Vec<String> {
     const LINES: usize = 12;

@@ -34,7 +34,7 @@ impl Default for Templates {
 }
 
 impl Templates {
-    pub(super) fn add(&mut self, name: &'static str, text: String, file: &Path) -> Result<(), Diagnostic> {
+    pub fn add(&mut self, name: &'static str, text: String, file: &Path) -> Result<(), Diagnostic> {
         self.files.insert(name, file.display().to_string());
         self.environment.add_template_owned(name, text).map_err(|error| self.problem(name, &error))
     }

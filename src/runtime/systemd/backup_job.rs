@@ -1,7 +1,8 @@
 //! The files of a cluster's scheduled backup job on a member, and the results that it leaves in them.
 
-use super::paths::{RUN_DIR, STATE_DIR, UNIT_DIR};
-use super::quote::shell;
+use super::{UNIT_DIR, UNITS};
+use crate::host::paths::{RUN_DIR, STATE_DIR};
+use crate::script::{Script, call};
 use crate::spec::Kind;
 use crate::units::Timestamp;
 
@@ -94,25 +95,17 @@ impl BackupJob {
         })
     }
 
-    /// Shell that uploads one file with the job's credentials, and prints its `s3://` address.
-    pub fn upload(&self, path: &str) -> String {
-        format!("set -a; . {}; /bin/sh {} upload {}", self.credentials_file(), self.script_file(), shell(path))
+    /// Uploads one file with the job's credentials, and prints its `s3://` address.
+    pub fn upload(&self, path: &str) -> Script {
+        call!(UNITS, "upload_backup", self.credentials_file(), self.script_file(), path)
     }
 
-    /// Shell that runs the job under its unit, and says why if it fails. Without `insist` it makes a backup only if
-    /// this tick has none.
-    pub fn trial(&self, insist: bool) -> String {
-        let (service, run_dir, proof) = (self.service(), &self.run_dir, self.proof_file());
-        format!(
-            r#"systemctl stop {service}; mkdir -p -m 700 {run_dir}; umask 077; rm -f {run_dir}/error; echo {seen} >{run_dir}/seen
-if ! systemctl start {service} 2>/dev/null; then
-  [ ! -s {run_dir}/error ] || cat {run_dir}/error >&2
-  echo 'see `journalctl -u {service}` there; the timer stays on, and the next `etcdform apply` tries again' >&2; exit 1
-fi
-cat {proven} | sha256sum >{proof}"#,
-            proven = self.proven_files().join(" "),
-            seen = if insist { "now" } else { "none" },
-        )
+    /// Runs the job under its unit, and says why if it fails. Without `insist` it makes a backup only if this tick
+    /// has none.
+    pub fn trial(&self, insist: bool) -> Script {
+        let seen = if insist { "now" } else { "none" };
+        call!(UNITS, "prove_backup_job", self.service(), self.run_dir, seen, self.proof_file())
+            .with(self.proven_files())
     }
 }
 

@@ -1,0 +1,63 @@
+//! From a command line to the playbook that it runs, and what it asks of that.
+
+use super::args::{ApplyArgs, CertsCommand, Command, Common, MemberCommand, PlaybookCommand};
+use super::backup::BackupCommand;
+use super::context::usage;
+use crate::plan::Request;
+use crate::playbook::{Action, Filter, Library};
+use crate::run::{Error, Order};
+use crate::snapshot;
+
+/// `None` for a command that changes nothing.
+pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
+    let about = |host: &String| Request { subject: Some(host.clone()), ..Request::default() };
+    let (name, request) = match command {
+        Command::Plan(args) => ("apply", applying(&args.apply)),
+        Command::Apply(args) => ("apply", applying(args)),
+        Command::Restart => ("restart", Request::default()),
+        Command::Upgrade { to, via } => ("upgrade", Request { to: *to, via: via.clone(), ..Request::default() }),
+        Command::Downgrade { to } => ("downgrade", Request { to: Some(*to), ..Request::default() }),
+        Command::Member(MemberCommand::Remove { host }) => ("member-remove", about(host)),
+        Command::Member(MemberCommand::Replace { host }) => ("member-replace", about(host)),
+        Command::Member(MemberCommand::Stop { host }) => ("member-stop", about(host)),
+        Command::Member(MemberCommand::Start { host }) => ("member-start", about(host)),
+        Command::Certs(CertsCommand::Rotate { ca: false, .. }) => ("certs-rotate", Request::default()),
+        Command::Certs(CertsCommand::Rotate { ca: true, clients_reloaded }) => {
+            ("certs-rotate-ca", Request { clients_reloaded: *clients_reloaded, ..Request::default() })
+        }
+        Command::Backup(BackupCommand::Create { out }) => {
+            out.iter().try_for_each(|path| snapshot::check_destination(path)).map_err(usage)?;
+            ("backup-create", Request { out: out.clone(), ..Request::default() })
+        }
+        Command::Restore(args) => ("restore", args.into()),
+        Command::Recover(args) => ("recover", args.into()),
+        Command::Defrag(args) => ("defrag", args.into()),
+        Command::Reset { purge } => ("reset", Request { purge: *purge, ..Request::default() }),
+        Command::Playbook(PlaybookCommand::Run { .. }) => ("", Request::default()),
+        _ => return Ok(None),
+    };
+    let library = Library::new(common.playbook_dir.clone()).map_err(usage)?;
+    let playbook = match command {
+        Command::Playbook(PlaybookCommand::Run { file }) => Library::playbook_at(file),
+        _ => library.playbook(name),
+    };
+    let playbook = playbook.map_err(usage)?;
+    let rebuilds = playbook.holds(|action| matches!(action, Action::Restore | Action::Recover));
+    let Common { cluster, allow_downtime, no_snapshot, limit, tags, skip_tags, .. } = common.clone();
+    Ok(Some(Order {
+        finishing: rebuilds.then(|| library.playbook("apply")).transpose().map_err(usage)?,
+        playbook,
+        templates: library.templates().map_err(usage)?,
+        filter: Filter { limit, tags, skip_tags },
+        request: Request { cluster, allow_downtime, no_snapshot, ..request },
+    }))
+}
+
+fn applying(args: &ApplyArgs) -> Request {
+    Request { prune: args.prune, prune_keys: args.prune_keys, new_cluster: args.new_cluster, ..Request::default() }
+}
+
+/// Whether it goes ahead only with `--yes` where no one can be asked.
+pub fn needs_consent(order: &Order) -> bool {
+    order.request.prune || order.playbook.holds(Action::needs_consent)
+}

@@ -1,0 +1,112 @@
+//! A member's settings as etcd reads them: from a config file alone, or else from flags over the environment.
+//!
+//! Whatever its source, a setting goes by the name of its variable.
+
+use serde_json::Value;
+
+use crate::host::env_file::Environment;
+use crate::host::paths;
+
+pub const CONFIG_FILE: &str = "ETCD_CONFIG_FILE";
+pub const QUOTA: &str = "ETCD_QUOTA_BACKEND_BYTES";
+/// etcd sends its peer traffic through these.
+pub const PROXIES: [&str; 6] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "all_proxy", "http_proxy", "https_proxy"];
+
+fn variable(flag: &str) -> String {
+    format!("ETCD_{}", flag.to_ascii_uppercase().replace('-', "_"))
+}
+
+/// The flags of a command line that starts etcd, possibly through a wrapper such as `nice`.
+pub fn from_command(words: &[String]) -> Environment {
+    let is_etcd = |word: &String| paths::file_name(word) == "etcd";
+    let program = words.iter().position(is_etcd).unwrap_or(0);
+    let mut words = words.iter().skip(program + 1).peekable();
+    let mut settings = Environment::new();
+    while let Some(word) = words.next() {
+        let Some(flag) = word.strip_prefix('-').map(|flag| flag.trim_start_matches('-')) else { continue };
+        // etcd takes nothing but flags, so a word that is none is the value of the one before it.
+        let is_value = |next: &&String| !next.starts_with('-') || next.parse::<i64>().is_ok();
+        let (name, value) =
+            flag.split_once('=').unwrap_or_else(|| (flag, words.next_if(is_value).map_or("true", |v| v)));
+        settings.insert(variable(name), value.to_owned());
+    }
+    settings
+}
+
+/// `None` if it is not YAML.
+pub fn from_config_file(text: &str) -> Option<Environment> {
+    let Value::Object(file) = serde_saphyr::from_str(text).ok()? else { return None };
+    let mut settings = Environment::new();
+    for (key, value) in &file {
+        let prefix = if key == "peer-transport-security" { "peer-" } else { "" };
+        let inner = value.as_object().into_iter().flatten().map(|(key, value)| (format!("{prefix}{key}"), value));
+        let all = inner.chain([(key.clone(), value)]);
+        settings.extend(all.filter_map(|(key, value)| Some((variable(&key), scalar(value)?))));
+    }
+    Some(settings)
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::Null | Value::Object(_) => None,
+        Value::String(text) => Some(text.clone()),
+        Value::Array(items) => Some(items.iter().filter_map(scalar).collect::<Vec<_>>().join(",")),
+        other => Some(other.to_string()),
+    }
+}
+
+/// The size at which a member refuses writes.
+pub fn quota(settings: &Environment) -> u64 {
+    const DEFAULT: u64 = 2 << 30;
+    match settings.get(QUOTA).and_then(|quota| quota.parse::<i64>().ok()) {
+        None | Some(0) => DEFAULT,
+        // A negative quota is none.
+        Some(quota) => u64::try_from(quota).unwrap_or(i64::MAX.unsigned_abs()),
+    }
+}
+
+pub fn listen_client_urls(settings: &Environment) -> &str {
+    settings.get("ETCD_LISTEN_CLIENT_URLS").map_or("http://localhost:2379", String::as_str)
+}
+
+/// As Go reads a boolean.
+pub fn is_true(value: &str) -> bool {
+    ["1", "t", "T", "true", "True", "TRUE"].contains(&value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(settings: Environment) -> Vec<String> {
+        settings.iter().map(|(name, value)| format!("{name}={value}")).collect()
+    }
+
+    #[test]
+    fn flags_are_read_in_every_form_that_go_accepts() {
+        let words = "nice -n 5 /opt/etcd -name a --force-new-cluster --quota-backend-bytes -1 --data-dir=/d=e";
+        let settings = from_command(&words.split(' ').map(str::to_owned).collect::<Vec<_>>());
+        assert_eq!(quota(&settings), i64::MAX.unsigned_abs());
+        assert_eq!(
+            lines(settings),
+            ["ETCD_DATA_DIR=/d=e", "ETCD_FORCE_NEW_CLUSTER=true", "ETCD_NAME=a", "ETCD_QUOTA_BACKEND_BYTES=-1"]
+        );
+    }
+
+    #[test]
+    fn a_config_file_gives_the_same_names_as_flags() {
+        let file = "name: a\nwal-dir:\ncipher-suites: [x, z]\nquota-backend-bytes: 9\n\
+                    client-transport-security: {cert-file: c}\npeer-transport-security: {cert-file: p}\n";
+        assert_eq!(
+            lines(from_config_file(file).unwrap()),
+            [
+                "ETCD_CERT_FILE=c",
+                "ETCD_CIPHER_SUITES=x,z",
+                "ETCD_NAME=a",
+                "ETCD_PEER_CERT_FILE=p",
+                "ETCD_QUOTA_BACKEND_BYTES=9"
+            ]
+        );
+        crate::fuzz::text(&[file], |text| from_config_file(text).is_some());
+    }
+}

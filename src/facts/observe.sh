@@ -1,0 +1,160 @@
+# shellcheck shell=sh disable=SC3013
+# Gathers a host's facts. It only reads, and starts few processes. dash and BusyBox have `test -ef`.
+#
+# The output is a series of sections. The last is a tar archive of the files whose contents matter.
+
+# observe_system JOB_PATH: comes first.
+observe_system() {
+  set +e
+  exec 2>/dev/null
+  contents='' presence='' main_pids='' newline='
+'
+  section system
+  uname -m
+  date +%s
+  id -u
+  read -r name </proc/sys/kernel/hostname
+  printf '%s\n' "$name" "${SSH_CONNECTION:-}"
+  [ ! -d /run/systemd/system ] || echo systemd
+  section tools
+  for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
+  (PATH=$1 && command -v rclone >/dev/null && echo rclone)
+  section addresses
+  if command -v ip >/dev/null; then
+    # Route look-ups: nothing is sent.
+    printf 'address show scope global\nroute get 8.8.8.8\nroute get 2001:4860:4860::8888\n' | ip -o -force -batch -
+  else
+    for address in $(hostname -I); do echo "0: - inet $address"; done
+  fi
+}
+
+# observe_accounts GROUP USER...
+observe_accounts() {
+  section groups
+  getent group root "$1"
+  shift
+  section users
+  getent passwd root "$@"
+}
+
+# observe_log CLUSTER WAL_DIR BYTES: the head of the last file, in hex.
+observe_log() {
+  last=
+  for log in "$2"/*.wal; do [ -e "$log" ] && last=$log; done
+  [ -n "$last" ] || return 0
+  section log "$1"
+  [ -f "$last" ] && [ ! -L "$last" ] && od -An -v -tx1 -N "$3" "$last"
+}
+
+# observe_processes DATABASE...: the units' main processes, all that are named like etcd, and any other that has one of
+# these files open.
+observe_processes() {
+  pids=$main_pids held=$newline
+  for comm in /proc/[0-9]*/comm; do
+    read -r name <"$comm" || continue
+    pid=${comm#/proc/}
+    case $name in etcd | etcd[-_.0-9]*) pids="$pids ${pid%/comm} " ;; esac
+  done
+  seen=' 0 '
+  for pid in $pids; do observe_process "$pid" "$@"; done
+  for database; do
+    case $held in *"$newline$database$newline"*) continue ;; esac
+    [ -e "$database" ] || continue
+    # etcd locks its database.
+    while read -r _ kind _ _ pid _; do
+      [ "$kind" = FLOCK ] && holds "$pid" "$database" && observe_process "$pid" "$@"
+    done </proc/locks
+  done
+}
+
+# observe_process PID DATABASE...: any user can start a process, so its text must not be able to open a section.
+observe_process() {
+  process=$1
+  shift
+  case $seen in *" $process "*) return ;; esac
+  seen="$seen$process "
+  section process "$process"
+  [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && echo host-network
+  for file; do
+    holds "$process" "$file" || continue
+    held=$held$file$newline
+    printf 'holds %s\n' "$file"
+  done
+  while read -r line; do printf 'cgroup %s\n' "$line"; done <"/proc/$process/cgroup"
+  section arguments "$process"
+  tr -d '\036' <"/proc/$process/cmdline"
+  section environment "$process"
+  tr -d '\036' <"/proc/$process/environ"
+}
+
+# holds PID FILE: true even if the process sees the file at another path, as one in a container does.
+holds() {
+  [ -e "$2" ] || return
+  for descriptor in "/proc/$1/fd"/*; do [ "$descriptor" -ef "$2" ] && return; done
+  return 1
+}
+
+# observe_member_host RUN_DIR ETCD FOLDER...
+observe_member_host() {
+  run=$1 etcd=$2
+  shift 2
+  section listening
+  ss -Hltn
+  section folders
+  for folder; do
+    printf '%s\n' "$folder"
+    while [ -n "$folder" ] && [ ! -d "$folder" ]; do folder=${folder%/*}; done
+    set -- "$@" "${folder:-/}"
+    shift
+  done
+  section free
+  stat -f -c '%a %S' "$@"
+  if [ -f "$etcd" ] && [ ! -L "$etcd" ]; then
+    section loose
+    (forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 timeout 10 "$etcd" --version)
+  fi
+  if [ -f "$run/lock" ] && ! { flock -ns 8 && flock -n 9; } 8<"$run/lock" 9<"$run/busy"; then
+    section locked
+    cat "$run/holder"
+  fi
+}
+
+# observe_check NUMBER COMMAND: a site's `unless`.
+observe_check() {
+  timeout 20 sh -c "$2" </dev/null >/dev/null || return 0
+  section passed "$1"
+  printf %s "$2"
+}
+
+want_contents() { for path; do [ -e "$path" ] || [ -L "$path" ] && contents=$contents$path$newline; done; }
+
+want_presence() { for path; do [ -e "$path" ] || [ -L "$path" ] && presence=$presence$path$newline; done; }
+
+# observe_files CERT_DIR RELEASES_DIR: all that was wanted, and what these folders hold. It comes last.
+observe_files() {
+  want_contents "$1"/*.pem
+  want_presence "$1"/.linked-* "$2"/* "$2"/*/etcd*
+  set -f
+  IFS=$newline
+  section links
+  set --
+  for path in $contents $presence; do [ -L "$path" ] && set -- "$@" "$path" && printf '%s\n' "$path"; done
+  section targets
+  [ $# = 0 ] || readlink "$@"
+  section entries
+  # shellcheck disable=SC2086 # One path on each line.
+  stat -L -c '%f %h %d:%i %U %G %s %n' $contents $presence
+  set --
+  for path in $contents; do [ -f "$path" ] && set -- "$@" "$path"; done
+  section archive
+  [ $# = 0 ] || tar -chPf - "$@"
+  exit 0
+}
+
+# read_process_file PID PATH: as that process sees it.
+read_process_file() {
+  case $2 in
+    /*) head -c 1048576 "/proc/$1/root$2" ;;
+    *) head -c 1048576 "/proc/$1/cwd/$2" ;;
+  esac
+}

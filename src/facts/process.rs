@@ -1,0 +1,149 @@
+//! A member's process: what it runs with, and what supervises it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::etcd::settings;
+use crate::host::env_file::{self, Environment};
+
+#[derive(Clone, Default)]
+pub struct Process {
+    pub pid: u32,
+    pub supervisor: Supervisor,
+    /// Differs from one start to the next.
+    pub invocation: String,
+    /// Its environment, with each flag or line of its config file under the name of its variable.
+    pub settings: Environment,
+    /// Absent when a unit that etcdform did not write started it.
+    pub started_with: Option<Digests>,
+}
+
+/// Its settings may hold secrets.
+impl fmt::Debug for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Process").field("pid", &self.pid).field("supervisor", &self.supervisor).finish_non_exhaustive()
+    }
+}
+
+/// SHA-256 of the files that etcd reads only when it starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Digests {
+    /// The runtime's files, by path.
+    pub files: BTreeMap<String, String>,
+    pub ca: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Supervisor {
+    /// The member's own runtime, through which etcdform can stop and start it.
+    #[default]
+    Runtime,
+    OtherUnit(String),
+    StaticPod,
+    Container,
+    Unknown,
+}
+
+impl fmt::Display for Supervisor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Runtime => f.write_str("its own unit"),
+            Self::OtherUnit(unit) => write!(f, "the unit {unit}"),
+            Self::StaticPod => f.write_str("the kubelet"),
+            Self::Container => f.write_str("a container runtime"),
+            Self::Unknown => f.write_str("something other than systemd"),
+        }
+    }
+}
+
+impl Supervisor {
+    /// By the innermost cgroup that says anything, since the host itself may be a container.
+    fn of(cgroup: &str) -> Self {
+        let is_container_id = |word: &str| word.len() == 64 && word.chars().all(|c| c.is_ascii_hexdigit());
+        let judge = |name: &str| match name {
+            _ if name.split(['-', '.', ':']).any(is_container_id) => {
+                Some(if cgroup.contains("kubepods") { Self::StaticPod } else { Self::Container })
+            }
+            _ if name.ends_with(".service") => Some(Self::OtherUnit(name.to_owned())),
+            _ => name.ends_with(".scope").then_some(Self::Unknown),
+        };
+        cgroup.rsplit('/').find_map(judge).unwrap_or(Self::Unknown)
+    }
+}
+
+/// A process that may be etcd, before it is known whose member it is.
+pub(super) struct Candidate {
+    pub process: Process,
+    /// The database files that it has open, as the host names them.
+    pub databases: Vec<String>,
+    pub shares_network: bool,
+}
+
+impl Candidate {
+    /// `None` for a process that has just exited.
+    pub fn read(pid: u32, about: &str, arguments: &str, environment: &str) -> Option<Self> {
+        let labelled = |label| about.lines().filter_map(move |line| line.strip_prefix(label));
+        let arguments: Vec<String> = arguments.split_terminator('\0').map(str::to_owned).collect();
+        arguments.first()?;
+        let variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
+        let mut settings: Environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
+        settings.extend(settings::from_command(&arguments));
+        // Under cgroup v1 only systemd's own hierarchy is sure to name the unit.
+        let cgroup = |hierarchy| labelled("cgroup ").find_map(|line| line.split_once(':')?.1.strip_prefix(hierarchy));
+        let supervisor = Supervisor::of(cgroup("name=systemd:").or_else(|| cgroup(":")).unwrap_or_default());
+        Some(Self {
+            process: Process { pid, supervisor, settings, ..Process::default() },
+            databases: labelled("holds ").map(str::to_owned).collect(),
+            shares_network: about.lines().any(|line| line == "host-network"),
+        })
+    }
+
+    pub fn client_ports(&self) -> impl Iterator<Item = u16> {
+        env_file::addresses(settings::listen_client_urls(&self.process.settings)).into_iter().map(|(_, port)| port)
+    }
+}
+
+impl Process {
+    pub fn config_file(&self) -> Option<&String> {
+        self.settings.get(settings::CONFIG_FILE).filter(|path| !path.is_empty())
+    }
+
+    /// With a config file, etcd ignores its other flags and variables.
+    pub(super) fn take_config_file(&mut self, text: &str) {
+        self.settings.retain(|name, _| !name.starts_with("ETCD_") || name == settings::CONFIG_FILE);
+        self.settings.extend(settings::from_config_file(text).unwrap_or_default());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_cgroup_names_the_supervisor() {
+        let id = "ab".repeat(32);
+        for (cgroup, expected) in [
+            (format!("/docker/{id}/system.slice/etcd3.service"), Supervisor::OtherUnit("etcd3.service".into())),
+            (format!("/kubepods.slice/kubepods-burstable.slice/cri-containerd-{id}.scope"), Supervisor::StaticPod),
+            (
+                format!("/system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:{id}"),
+                Supervisor::StaticPod,
+            ),
+            (format!("/system.slice/docker-{id}.scope"), Supervisor::Container),
+            ("/user.slice/user@0.service/session-1.scope".to_owned(), Supervisor::Unknown),
+            (String::new(), Supervisor::Unknown),
+        ] {
+            assert_eq!(Supervisor::of(&cgroup), expected, "{cgroup}");
+        }
+    }
+
+    #[test]
+    fn flags_beat_the_environment_and_a_config_file_beats_both() {
+        let read =
+            Candidate::read(7, "", "etcd\0--name=flag\0--config-file\0/c\0", "ETCD_NAME=env\0ETCD_A=1\0GOGC=5\0");
+        let mut process = read.unwrap().process;
+        assert_eq!(process.settings["ETCD_NAME"], "flag");
+        process.take_config_file("name: file\n");
+        assert_eq!(Vec::from_iter(process.settings.into_values()), ["/c", "file", "5"]);
+    }
+}

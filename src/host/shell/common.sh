@@ -1,0 +1,49 @@
+# shellcheck shell=sh
+# Helpers that every script has. POSIX shell has no local variables, so no function expects its own to outlive a call.
+
+# fail MESSAGE...: one line for each.
+fail() {
+  printf '%s\n' "$@" >&2
+  exit 1
+}
+
+# section NAME...: opens a part of a host's facts.
+section() { printf '\n\036%s\n' "$*"; }
+
+# relabel [-R] PATH...: gives new files the SELinux label of their place. Descriptor 8 is the lock's.
+relabel() {
+  if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon "$@" 8>&-; fi
+}
+
+# The login's proxy and ETCD* variables would steer etcd's programs.
+forget_inherited() {
+  for inherited in $(env | cut -s -d= -f1); do
+    case $inherited in
+      *[!A-Za-z0-9_]*) ;;
+      ETCD* | http_proxy | https_proxy | all_proxy | no_proxy | HTTP_PROXY | HTTPS_PROXY | ALL_PROXY | NO_PROXY)
+        unset "$inherited" ;;
+    esac
+  done
+}
+
+# as_user USER COMMAND...: chroot is in coreutils, whereas some systems lack setpriv.
+as_user() (
+  uid=$(id -u "$1") gid=$(id -g "$1")
+  shift
+  umask 077
+  exec chroot --userspec="$uid:$gid" --groups="$gid" / "$@"
+)
+
+# set_aside DATA_DIR WAL_DIR: renames a stopped member's data within its folder, which may be a mount point.
+# WAL_DIR is empty unless the log has a folder of its own. It goes first: without it etcd sees no data.
+set_aside() {
+  aside=set-aside-$(date -u +%Y%m%dT%H%M%SZ)-$$
+  if [ -n "$2" ] && [ -e "$2" ]; then
+    mv -T "$2" "$2.$aside"
+    sync "${2%/*}/"
+  fi
+  if [ -e "$1/member" ]; then
+    mv -T "$1/member" "$1/$aside"
+    sync "$1"
+  fi
+}

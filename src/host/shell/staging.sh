@@ -1,0 +1,79 @@
+# shellcheck shell=sh
+# Makes a member's new data in DATA_DIR/staging, and swaps it in. The service user owns that folder, so the work is
+# done as that user.
+
+# use_staging USER DATA_DIR SEPARATE_WAL: comes before the other functions here.
+use_staging() {
+  user=$1 data_dir=$2 wal=$3 staging=$2/staging
+  forget_inherited
+  export ETCDCTL_API=3
+}
+
+clear_staging() { rm -rf --one-file-system "$staging" ${wal:+"$wal.staging"}; }
+
+# Saves standard input.
+receive_snapshot() {
+  as_user "$user" mkdir "$staging"
+  # shellcheck disable=SC2016 # For the inner shell.
+  as_user "$user" sh -c 'cat >"$1"' sh "$staging/snapshot.db"
+}
+
+# check_received SHA256
+check_received() {
+  sum=$(as_user "$user" sha256sum "$staging/snapshot.db")
+  sum=${sum#\\}
+  [ "${sum%% *}" = "$1" ] || fail 'the snapshot changed after it was verified'
+}
+
+# snapshot_tool TOOL ARGUMENT...: leaves the output in $said.
+snapshot_tool() {
+  tool=$1
+  shift
+  said=$(as_user "$user" "$tool" snapshot "$@" 2>&1 </dev/null) || fail "$(printf '%s\n' "$said" | tail -n 3 | cut -c -400)"
+}
+
+# unpack_trial TOOL
+unpack_trial() { snapshot_tool "$1" restore "$staging/snapshot.db" --data-dir "$staging/trial"; }
+
+delete_trial() { as_user "$user" rm -r "$staging/trial"; }
+
+# unpack_snapshot TOOL REVISION FLAG...: REVISION is empty where the tool cannot move it.
+unpack_snapshot() {
+  tool=$1 revision=$2
+  shift 2
+  if [ -n "$revision" ]; then
+    snapshot_tool "$tool" status "$staging/snapshot.db" --write-out json
+    held=${said##*\"revision\":}
+    bump=$((revision - ${held%%[!0-9]*}))
+    [ "$bump" -gt 0 ] || bump=1000000000
+    set -- "$@" --bump-revision "$bump" --mark-compacted
+  fi
+  snapshot_tool "$tool" restore "$staging/snapshot.db" "$@"
+  as_user "$user" rm "$staging/snapshot.db"
+}
+
+copy_own_data() {
+  as_user "$user" mkdir -p "$staging/data"
+  as_user "$user" cp -a "$data_dir/member" "$staging/data/"
+  [ -z "$wal" ] || as_user "$user" cp -aT "$wal/." "$wal.staging"
+}
+
+mark_staged() {
+  sync -f "$staging" ${wal:+"$wal.staging"}
+  as_user "$user" touch "$staging/ready"
+  sync "$staging"
+}
+
+# After a power cut it carries on where it was. The log comes last: without it etcd sees no data.
+swap_data() {
+  [ -e "$staging/ready" ] || fail 'no new data is staged'
+  if [ -d "$staging/data/member" ]; then
+    set_aside "$data_dir" "$wal"
+    as_user "$user" mv -T "$staging/data/member" "$data_dir/member"
+    sync "$data_dir"
+  fi
+  if [ -n "$wal" ] && [ -d "$wal.staging" ]; then
+    as_user "$user" mv -T "$wal.staging" "$wal"
+    sync -f "$wal"
+  fi
+}

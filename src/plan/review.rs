@@ -1,0 +1,133 @@
+//! The guards that look at a plan as a whole. They run whichever tasks made it, so no tag or edit can skip them.
+
+use super::actions::{check, clients};
+use super::draft::Draft;
+use super::effects::{Effects, Membership};
+use super::{Change, Expectation};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::settings as etcd_settings;
+use crate::playbook::{Action, Bound, Instruction};
+use crate::refusal::{Reason, Refusal};
+use crate::state::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
+use crate::units::bytes;
+
+pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
+    for change in draft.plan.changes() {
+        let (Some(kind), effects) = (change.cluster(), change.effects()) else { continue };
+        let touches_process = effects.stops.is_some() || effects.starts.is_some() || effects.discards.is_some();
+        let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process);
+        observed.and_then(|facts| state::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
+        if let Some(state) = draft.site.cluster(kind).filter(|_| effects.starts.is_some()) {
+            require_safe_start(draft, state, change, &effects)?;
+        }
+    }
+    let live = draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live);
+    live.into_iter().try_for_each(|state| clients::require_not_outrun(draft, &state))
+}
+
+fn require_safe_start(
+    draft: &Draft<'_>,
+    state: &ClusterState,
+    change: &Change,
+    effects: &Effects,
+) -> Result<(), Refusal> {
+    // Members that join would be lost again at the next start of any other.
+    let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
+    for member in state.members.iter().filter(|member| joins || member.host.name == change.host) {
+        let Some(facts) = draft.hosts.get(&member.host.name).filter(|facts| facts.defines(state.kind)) else {
+            continue;
+        };
+        let next = facts.definition(state.kind);
+        settings::hazard(member, &next).map_or(Ok(()), |hazard| Err(Reason::Mismatch.because(hazard)))?;
+        if member.host.name == change.host {
+            require_room_in_quota(draft, member, etcd_settings::quota(&next.settings))?;
+        }
+    }
+    Ok(())
+}
+
+/// One member with too low a quota raises the alarm that stops the writes of all.
+fn require_room_in_quota(draft: &Draft<'_>, member: &MemberState, quota: u64) -> Result<(), Refusal> {
+    let Some(before) = draft.observed.cluster(member.kind) else { return Ok(()) };
+    let restored = draft.given.facts.disaster.snapshot.as_ref().map(|offered| offered.size);
+    // With every member down, only the files can tell.
+    let on_disk = || {
+        let databases = before.members.iter().filter(|other| other.is_established()).filter_map(|other| {
+            Some(draft.given.facts.hosts.get(&other.host.name)?.files.get(&other.storage().database())?.size)
+        });
+        databases.min()
+    };
+    let Some(size) = restored.or(before.health.db_size()).or_else(on_disk) else { return Ok(()) };
+    let in_force = before.members.iter().filter_map(|other| other.quota).min().filter(|_| restored.is_none());
+    if quota >= size.saturating_add(size / 20) || in_force.is_some_and(|in_force| quota >= in_force) {
+        return Ok(());
+    }
+    let (cluster, variable) = (member.kind.name, format!("{}quota_backend_bytes", member.kind.variable_prefix));
+    let way_out = if restored.is_some() { "" } else { ", or first shrink the database with `etcdform defrag`" };
+    Err(Reason::Unhealthy
+        .refuse(format!("a quota of {} would make {cluster} refuse every write", bytes(quota)))
+        .detail(format!("{} would start with that quota, and the database takes {}", member.host.name, bytes(size)))
+        .hint(format!("raise {variable}{way_out}")))
+}
+
+/// Refuses unfit hosts for a playbook that sets members up, even if its own check was left out.
+pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
+    let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
+    match task.work {
+        Instruction::Action(action) if sets_up.contains(&action) => check::require_fit(draft),
+        _ => Ok(()),
+    }
+}
+
+/// Says what each cluster must be like for the run to succeed.
+pub(super) fn expect(draft: &mut Draft<'_>, tasks: &[Bound]) {
+    let actions =
+        tasks.iter().filter_map(|task| if let Instruction::Action(action) = task.work { Some(action) } else { None });
+    let actions: Vec<Action> = actions.collect();
+    let holds = |wanted: &[Action]| actions.iter().any(|action| wanted.contains(action));
+    let request = draft.given.request;
+    let is_within_limit =
+        |host: &String| tasks.iter().any(|task| task.hosts.as_ref().is_none_or(|hosts| hosts.contains(host)));
+    let selected = draft.selected();
+    for state in draft.site.clusters.clone() {
+        let observed = draft.observed.cluster(state.kind).filter(|before| before.lifecycle == Lifecycle::Live);
+        let was_writable = observed.is_some_and(|before| before.has_member_list && before.health.alarms().is_empty());
+        let (name, quorum) = (state.kind.name, state.quorum());
+        let is_concerned = state.lifecycle == Lifecycle::Live && selected.iter().any(|other| other.kind == state.kind);
+        let must_serve = match () {
+            () if !is_concerned || holds(&[Action::Reset]) => false,
+            // A backup is worth the most when the cluster is sick, and a site's own tasks may be there to mend it.
+            () if actions.iter().all(|action| *action == Action::CreateBackup) => was_writable && actions.is_empty(),
+            // Members are stopped for maintenance, and started again, one at a time.
+            () => quorum.holds() || !holds(&[Action::StopMember, Action::StartMember]),
+        };
+        let is_due = |member: &&MemberState| {
+            let host = &member.host.name;
+            let runs = member.liveness == Liveness::Serving
+                || member.liveness == Liveness::Silent
+                    && member.is_established()
+                    && holds(&[Action::Roll, Action::StartStopped]);
+            runs && member.votes
+                && is_within_limit(host)
+                && request.subject.as_ref().is_none_or(|subject| subject == host)
+        };
+        let expectation = Expectation {
+            cluster: state.reference(None),
+            members: observed
+                .and_then(|before| Some(before.health.member_list()?.iter().map(|peer| peer.id).collect())),
+            alarms: observed.filter(|before| before.has_member_list).map(|before| before.health.alarms()),
+            serving: must_serve
+                .then(|| state.members.iter().filter(is_due).map(|member| member.host.name.clone()).collect()),
+        };
+        if must_serve && !quorum.holds() {
+            let problem = Diagnostic::new(format!("{name} has no quorum")).detail(quorum.summary());
+            draft.leave_undone(state.minding_holds(problem.hint("see `etcdform status`")));
+        }
+        for alarm in state.health.alarms().iter().filter(|_| is_concerned && !holds(&[Action::Reset])) {
+            if !draft.plan.ends_alarm(state.kind, alarm) {
+                draft.warn(crate::diagnose::alarm(name, alarm));
+            }
+        }
+        draft.plan.expectations.push(expectation);
+    }
+}

@@ -1,0 +1,96 @@
+//! What supervises a member. Only this module knows units, env files and the paths of programs.
+//!
+//! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
+
+pub mod batch;
+mod config;
+mod definition;
+pub mod intake;
+pub mod releases;
+pub mod staging;
+pub mod systemd;
+
+use std::fmt::Debug;
+
+pub use config::{File, MemberConfig};
+pub use definition::{Definition, HostFiles, Isolation, Source};
+pub use releases::Tool;
+
+use crate::diagnostic::Diagnostic;
+use crate::script::Script;
+use crate::spec::{Kind, Layout};
+use crate::templates::Templates;
+use crate::version::Version;
+
+/// The way to run one cluster's member on a host.
+pub trait Runtime: Debug + Sync {
+    /// What its supervisor calls the member, such as `etcd.service`.
+    fn service(&self) -> String;
+
+    /// Where `files` go.
+    fn paths(&self) -> Vec<String>;
+
+    /// The one of them that says what to run.
+    fn main_path(&self) -> String;
+
+    /// The files that define the member. A change to any of them takes a restart.
+    fn files(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<Vec<File>, Diagnostic>;
+
+    /// `etcdctl` with the host's certificate.
+    fn wrapper(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<String, Diagnostic>;
+
+    /// What the member would start with.
+    fn definition(&self, host: &dyn HostFiles) -> Definition;
+
+    /// What keeps the host's own environment from reaching the member.
+    fn isolation(&self, host: &dyn HostFiles) -> Isolation;
+
+    /// Where `give_initial_cluster` writes.
+    fn initial_cluster_path(&self) -> String;
+
+    /// A program of the member's release that can be run on the host.
+    fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String>;
+
+    /// Does not wait for the member.
+    fn start(&self) -> Script;
+
+    /// Returns when the process is gone. `listeners` are where it accepts clients.
+    fn stop(&self, listeners: &[(String, u16)]) -> Script;
+
+    /// As `stop`, for members that all stop together and so must not wait for each other.
+    fn kill(&self, listeners: &[(String, u16)]) -> Script;
+
+    fn require_stopped(&self) -> Script;
+
+    /// For the next start alone, so that a member which loses its data cannot bootstrap or rejoin by itself.
+    fn give_initial_cluster(&self, initial: &InitialCluster<'_>) -> Script;
+
+    fn forget_initial_cluster(&self) -> Script;
+
+    /// Its output is for `is_down`.
+    fn state(&self) -> Script;
+
+    /// Whether the member is stopped, failed, or waiting to be started again after a crash.
+    fn is_down(&self, state: &str) -> bool;
+
+    /// Its output is for `intake::read`.
+    fn intake(&self, peer_port: u16) -> Script;
+
+    /// The end of the log of the member's latest start.
+    fn logs(&self) -> Script;
+
+    /// What a person runs to read the log.
+    fn logs_command(&self) -> String;
+}
+
+/// The runtime of the members that etcdform starts.
+pub fn of(kind: &Kind) -> &'static dyn Runtime {
+    systemd::Systemd::of(kind)
+}
+
+/// The settings that only a member without data reads.
+pub struct InitialCluster<'a> {
+    pub members: &'a str,
+    /// Set for a bootstrap. A joiner learns the cluster's ID from its members.
+    pub token: Option<&'a str>,
+}

@@ -1,0 +1,80 @@
+//! etcd's programs on a host: a folder for each release, and links in `bin_dir`.
+
+use crate::host::paths;
+use crate::release::Archive;
+use crate::script::{Functions, Script, call};
+use crate::spec::Layout;
+use crate::version::Version;
+
+static RELEASES: Functions = Functions(include_str!("releases.sh"));
+const FOLDER: &str = "etcd-releases";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tool {
+    Etcd,
+    Etcdctl,
+    Etcdutl,
+}
+
+impl Tool {
+    pub const ALL: [Self; 3] = [Self::Etcd, Self::Etcdctl, Self::Etcdutl];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Etcd => "etcd",
+            Self::Etcdctl => "etcdctl",
+            Self::Etcdutl => "etcdutl",
+        }
+    }
+
+    pub fn is_in(self, version: Version) -> bool {
+        self != Self::Etcdutl || version >= Version::v3(5, 0)
+    }
+}
+
+impl Layout {
+    pub fn releases_dir(&self) -> String {
+        format!("{}/{FOLDER}", self.bin_dir)
+    }
+
+    pub fn release_dir(&self, version: Version) -> String {
+        format!("{}/{version}", self.releases_dir())
+    }
+
+    pub fn tool(&self, version: Version, tool: Tool) -> String {
+        format!("{}/{}", self.release_dir(version), tool.name())
+    }
+
+    /// In `bin_dir`: a link to the newest release in use, or the program itself where Kubespray put it.
+    pub fn linked_tool(&self, tool: Tool) -> String {
+        format!("{}/{}", self.bin_dir, tool.name())
+    }
+
+    /// `etcdctl` with the host's certificate.
+    pub fn wrapper(&self) -> String {
+        format!("{}/etcdctl.sh", self.bin_dir)
+    }
+}
+
+/// The release that a command line runs a program of.
+pub(super) fn named_in(command: &str) -> Option<Version> {
+    command.rsplit_once(&format!("/{FOLDER}/"))?.1.split_once('/')?.0.parse().ok()
+}
+
+/// Makes the release's folder from programs that are on the host.
+pub fn copy(dir: &str, version: Version, programs: &[String]) -> Script {
+    install(dir, version, call!(RELEASES, "copy_programs").with(programs))
+}
+
+/// Makes the release's folder from the archive on standard input.
+pub fn unpack(dir: &str, version: Version, archive: &Archive, compressed: bool) -> Script {
+    let binaries = || archive.binaries.iter();
+    let unpack = call!(RELEASES, "unpack_programs", if compressed { "-xzf" } else { "-xf" })
+        .with(binaries().map(|binary| &binary.entry));
+    let take = binaries().map(|binary| call!(RELEASES, "take_program", binary.entry, binary.name, binary.size));
+    install(dir, version, unpack + take.collect())
+}
+
+fn install(dir: &str, version: Version, fill: Script) -> Script {
+    call!(RELEASES, "begin_release", paths::parent(dir)) + fill + call!(RELEASES, "finish_release", dir, version)
+}

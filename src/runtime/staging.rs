@@ -1,0 +1,108 @@
+//! Scripts that make a member's new data beside its old, and then swap the two.
+//!
+//! The new data is made inside the data folder, which may be a mount point.
+
+use super::{Runtime, systemd};
+use crate::host::env_file::Environment;
+use crate::host::paths::Storage;
+use crate::host::record::Bootstrap;
+use crate::host::shell::STAGING;
+use crate::script::{Script, call};
+use crate::spec::Kind;
+
+/// A member's storage, with what it takes to work on it.
+#[derive(Clone, Debug)]
+pub struct Staging {
+    pub kind: &'static Kind,
+    pub runtime: &'static dyn Runtime,
+    pub storage: Storage,
+    pub user: String,
+    /// The path of the etcd program.
+    pub etcd: String,
+    pub quota_backend_bytes: u64,
+    /// From [`vital_settings`].
+    pub settings: Environment,
+}
+
+/// Those of a member's settings without which etcd may refuse to start on its data.
+pub fn vital_settings(mut all: Environment) -> Environment {
+    all.retain(|name, _| ["ETCD_UNSUPPORTED_ARCH", "ETCD_V2_DEPRECATION"].contains(&name.as_str()));
+    all
+}
+
+/// How a snapshot becomes one member's data.
+#[derive(Clone, Debug)]
+pub struct Unpacking {
+    /// `etcdutl`, or before 3.5 `etcdctl`.
+    pub tool: String,
+    pub name: String,
+    pub peer_url: String,
+    pub bootstrap: Bootstrap,
+    /// The revision to move to, where the tool can.
+    pub revision: Option<i64>,
+    /// Whether to prove first that this etcd can run on the snapshot.
+    pub trial: bool,
+}
+
+impl Staging {
+    fn begin(&self) -> Script {
+        call!(STAGING, "use_staging", self.user).with(self.storage.arguments())
+    }
+
+    fn delete_staged(&self) -> Script {
+        systemd::stop_alone(self.kind) + call!(STAGING, "clear_staging")
+    }
+
+    /// Deletes whatever was staged.
+    pub fn clear(&self) -> Script {
+        self.begin() + self.delete_staged()
+    }
+
+    /// Saves the snapshot that arrives on stdin.
+    pub fn receive(&self) -> Script {
+        self.clear() + call!(STAGING, "receive_snapshot")
+    }
+
+    /// Turns the received snapshot, which must have this digest, into staged data.
+    pub fn unpack(&self, unpacking: &Unpacking, sha256: &str) -> Script {
+        let mut script = self.begin() + call!(STAGING, "check_received", sha256);
+        if unpacking.trial {
+            script += call!(STAGING, "unpack_trial", unpacking.tool);
+            script += self.run_alone([format!("--data-dir={}/trial", self.storage.staging_dir())]);
+            script += call!(STAGING, "delete_trial");
+        }
+        let revision = unpacking.revision.map(|revision| revision.to_string()).unwrap_or_default();
+        let identity = [
+            format!("--name={}", unpacking.name),
+            format!("--initial-advertise-peer-urls={}", unpacking.peer_url),
+            format!("--initial-cluster={}", unpacking.bootstrap.initial_cluster()),
+            format!("--initial-cluster-token={}", unpacking.bootstrap.token),
+        ];
+        script += call!(STAGING, "unpack_snapshot", unpacking.tool, revision).with(self.folder_flags()).with(identity);
+        script + call!(STAGING, "mark_staged")
+    }
+
+    /// Stages a copy of the stopped member's data in which it is the cluster's only member.
+    pub fn fork(&self) -> Script {
+        let alone = self.run_alone(self.folder_flags().chain(["--force-new-cluster".to_owned()]));
+        let copy = self.runtime.require_stopped() + self.clear() + call!(STAGING, "copy_own_data");
+        copy + alone + call!(STAGING, "mark_staged")
+    }
+
+    /// Sets the member's data aside and moves the staged data in.
+    pub fn swap(&self) -> Script {
+        self.runtime.require_stopped() + self.begin() + call!(STAGING, "swap_data") + self.delete_staged()
+    }
+
+    fn folder_flags(&self) -> impl Iterator<Item = String> {
+        let wal = self.storage.separate_wal.as_ref().map(|wal| format!("--wal-dir={wal}.staging"));
+        [format!("--data-dir={}/data", self.storage.staging_dir())].into_iter().chain(wal)
+    }
+
+    fn run_alone(&self, flags: impl IntoIterator<Item = String>) -> Script {
+        // The member's own quota, or replaying the log would turn away writes that were acknowledged.
+        let quota = format!("--quota-backend-bytes={}", self.quota_backend_bytes);
+        let usual = [quota, "--heartbeat-interval=20".into(), "--election-timeout=200".into()];
+        systemd::run_alone(self.kind, &self.user, &self.settings, &self.etcd, flags.into_iter().chain(usual))
+    }
+}

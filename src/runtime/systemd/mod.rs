@@ -1,0 +1,232 @@
+//! A member as a systemd unit with an env file, laid out as Kubespray does it.
+
+pub mod backup_job;
+mod definition;
+mod observe;
+mod unit_file;
+
+use serde::Serialize;
+
+pub use self::observe::{Manager, Unit, observe_manager};
+use super::{Definition, File, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Tool};
+use crate::diagnostic::Diagnostic;
+use crate::host::env_file::Environment;
+use crate::host::paths::{self, RUN_DIR};
+use crate::host::quote::env_value;
+use crate::host::shell::FILES;
+use crate::script::{Functions, Script, call};
+use crate::spec::{KINDS, Kind, Layout};
+use crate::templates::Templates;
+use crate::version::Version;
+
+static MEMBER: Functions = Functions(include_str!("member.sh"));
+pub(super) static UNITS: Functions = Functions(include_str!("units.sh"));
+
+const UNIT_DIR: &str = "/etc/systemd/system";
+
+#[derive(Debug)]
+pub struct Systemd {
+    cluster: &'static str,
+}
+
+/// What the templates see.
+#[derive(Serialize)]
+struct Values<'a> {
+    #[serde(flatten)]
+    member: &'a MemberConfig<'a>,
+    run_dir: &'a str,
+    env_file: String,
+    unit_file: String,
+    bootstrap_file: String,
+    started_file: String,
+}
+
+impl Systemd {
+    pub fn of(kind: &Kind) -> &'static Self {
+        static ALL: [Systemd; 2] = [Systemd { cluster: KINDS[0].name }, Systemd { cluster: KINDS[1].name }];
+        ALL.iter().find(|runtime| runtime.cluster == kind.name).unwrap_or(&ALL[0])
+    }
+
+    fn unit_file(&self) -> String {
+        unit_path(&self.service())
+    }
+
+    fn env_file(&self) -> String {
+        format!("/etc/{}.env", self.cluster)
+    }
+
+    /// Where the unit notes the digests of the files that it starts with.
+    fn started_file(&self) -> String {
+        format!("{RUN_DIR}/{}.started", self.cluster)
+    }
+
+    fn isolation_file(&self) -> String {
+        format!("{}.d/etcdform.conf", self.unit_file())
+    }
+
+    fn values<'a>(&self, member: &'a MemberConfig<'a>) -> Values<'a> {
+        Values {
+            member,
+            run_dir: RUN_DIR,
+            env_file: self.env_file(),
+            unit_file: self.unit_file(),
+            bootstrap_file: self.initial_cluster_path(),
+            started_file: self.started_file(),
+        }
+    }
+}
+
+impl Runtime for Systemd {
+    fn service(&self) -> String {
+        format!("{}.service", self.cluster)
+    }
+
+    fn paths(&self) -> Vec<String> {
+        vec![self.env_file(), self.unit_file()]
+    }
+
+    fn main_path(&self) -> String {
+        self.unit_file()
+    }
+
+    fn files(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<Vec<File>, Diagnostic> {
+        let values = self.values(config);
+        Ok(vec![
+            File { path: self.env_file(), text: templates.render("etcd.env.j2", &values)?, mode: 0o640 },
+            File { path: self.unit_file(), text: templates.render("etcd.service.j2", &values)?, mode: 0o644 },
+        ])
+    }
+
+    fn wrapper(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<String, Diagnostic> {
+        templates.render("etcdctl.sh.j2", &self.values(config))
+    }
+
+    fn definition(&self, host: &dyn HostFiles) -> Definition {
+        definition::read(self, host)
+    }
+
+    fn isolation(&self, host: &dyn HostFiles) -> Isolation {
+        definition::isolation(self, host)
+    }
+
+    fn initial_cluster_path(&self) -> String {
+        format!("{RUN_DIR}/{}.bootstrap", self.cluster)
+    }
+
+    fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String> {
+        [layout.tool(version, tool), layout.linked_tool(tool)].into_iter().find(|path| host.has(path))
+    }
+
+    fn start(&self) -> Script {
+        call!(MEMBER, "start_unit", self.service())
+    }
+
+    fn stop(&self, listeners: &[(String, u16)]) -> Script {
+        call!(MEMBER, "stop_unit", self.service(), socket_filter(listeners))
+    }
+
+    fn kill(&self, listeners: &[(String, u16)]) -> Script {
+        call!(MEMBER, "kill_unit", self.service(), socket_filter(listeners))
+    }
+
+    fn require_stopped(&self) -> Script {
+        call!(MEMBER, "require_stopped", self.service())
+    }
+
+    fn give_initial_cluster(&self, initial: &InitialCluster<'_>) -> Script {
+        let mut text = format!("ETCD_INITIAL_CLUSTER={}\n", env_value(initial.members));
+        if let Some(token) = initial.token {
+            text += &format!("ETCD_INITIAL_CLUSTER_STATE=new\nETCD_INITIAL_CLUSTER_TOKEN={}\n", env_value(token));
+        }
+        call!(MEMBER, "write_run_file", self.initial_cluster_path(), text)
+    }
+
+    fn forget_initial_cluster(&self) -> Script {
+        call!(FILES, "delete_files", self.initial_cluster_path())
+    }
+
+    fn state(&self) -> Script {
+        call!(MEMBER, "show_unit", self.service())
+    }
+
+    fn is_down(&self, state: &str) -> bool {
+        let property = |name| state.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        match property("SubState=") {
+            "auto-restart" | "auto-restart-queued" => true,
+            "dead" | "failed" | "dead-before-auto-restart" | "failed-before-auto-restart" => {
+                matches!(property("Job="), "" | "0")
+            }
+            _ => false,
+        }
+    }
+
+    fn intake(&self, peer_port: u16) -> Script {
+        call!(MEMBER, "show_intake", self.service(), peer_port)
+    }
+
+    fn logs(&self) -> Script {
+        call!(MEMBER, "show_log", self.service())
+    }
+
+    fn logs_command(&self) -> String {
+        format!("journalctl -u {}", self.cluster)
+    }
+}
+
+/// For `ss`.
+fn socket_filter(listeners: &[(String, u16)]) -> String {
+    let sockets = listeners.iter().map(|(address, port)| match address.as_str() {
+        "0.0.0.0" | "::" => format!("sport = :{port}"),
+        _ if address.contains(':') => format!("src [{address}]:{port}"),
+        _ => format!("src {address}:{port}"),
+    });
+    if listeners.is_empty() { String::new() } else { format!("( {} )", sockets.collect::<Vec<_>>().join(" or ")) }
+}
+
+pub(super) fn unit_path(unit: &str) -> String {
+    format!("{UNIT_DIR}/{unit}")
+}
+
+pub(super) fn is_loaded_from(path: &str) -> bool {
+    path.starts_with(UNIT_DIR)
+}
+
+pub(super) fn is_unit(path: &str) -> bool {
+    paths::parent(path) == UNIT_DIR && [".service", ".timer", ".socket"].iter().any(|suffix| path.ends_with(suffix))
+}
+
+pub(super) fn is_drop_in(path: &str) -> bool {
+    is_loaded_from(path) && paths::parent(path).ends_with(".d")
+}
+
+fn alone_unit(kind: &Kind) -> String {
+    format!("etcdform-{}-alone.service", kind.name)
+}
+
+/// Runs etcd with no network until it has applied its whole log.
+pub(super) fn run_alone(
+    kind: &Kind,
+    user: &str,
+    settings: &Environment,
+    etcd: &str,
+    flags: impl Iterator<Item = String>,
+) -> Script {
+    let words = settings.iter().map(|(name, value)| format!("{name}={value}")).chain([etcd.to_owned()]).chain(flags);
+    call!(MEMBER, "run_alone", alone_unit(kind), user).with(words.map(|word| word.replace('$', "$$")))
+}
+
+/// Ends what a killed run left of `run_alone`.
+pub(super) fn stop_alone(kind: &Kind) -> Script {
+    call!(MEMBER, "stop_if_running", alone_unit(kind))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queued_start_is_not_a_crash_and_an_odd_reply_is_not_down() {
+        let states = ["SubState=dead\nJob=41\n", "SubState=dead\nJob=\n", "SubState=auto-restart\nJob=\n", ""];
+        assert_eq!(states.map(|state| Systemd::of(&KINDS[0]).is_down(state)), [false, true, true, false]);
+    }
+}

@@ -1,0 +1,81 @@
+//! Asks systemd about itself and about a member's unit, and reads its answers.
+
+use std::collections::BTreeMap;
+
+use super::backup_job::BackupJob;
+use super::definition::{MANAGER_SETTINGS, drop_in_dirs};
+use super::{Systemd, unit_file};
+use crate::host::env_file::Environment;
+use crate::script::{Functions, Script, call};
+
+static OBSERVE: Functions = Functions(include_str!("observe.sh"));
+
+pub fn observe_manager() -> Script {
+    call!(OBSERVE, "observe_manager", MANAGER_SETTINGS)
+}
+
+pub struct Manager {
+    pub version: Option<u32>,
+    pub environment: Environment,
+}
+
+fn property<'a>(shown: &'a str, name: &str) -> &'a str {
+    shown.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default()
+}
+
+impl Manager {
+    pub fn read(shown: &str) -> Self {
+        let version = property(shown, "Version").split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
+        Self {
+            version: version.and_then(|digits| digits.parse().ok()),
+            environment: unit_file::assignments(property(shown, "Environment")).collect(),
+        }
+    }
+}
+
+/// A member's unit as systemd has it loaded.
+pub struct Unit {
+    pub enabled: bool,
+    /// `None` if there is no such unit.
+    pub user: Option<String>,
+    pub crashing: bool,
+    pub main_pid: Option<u32>,
+    /// systemd's ID for this one start.
+    pub invocation: String,
+    /// The SHA-256 of each of the member's files as this start found it, and that of the CA.
+    pub started_with: Option<(BTreeMap<String, String>, String)>,
+    pub backup_timer_on: bool,
+}
+
+impl Systemd {
+    pub fn observe(&self, job: &BackupJob) -> Script {
+        call!(OBSERVE, "observe_unit", self.cluster, self.unit_file(), self.env_file(), self.started_file())
+            .with(drop_in_dirs(self))
+            + call!(OBSERVE, "observe_timer", self.cluster, job.timer_file())
+    }
+
+    /// `section` gives a part of the output of `observe` by its name.
+    pub fn read_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
+        let [unit, started, timer] =
+            ["unit", "started", "timer"].map(|name| section(&format!("{name} {}", self.cluster)).unwrap_or_default());
+        let (state, invocation) = (property(unit, "SubState"), property(unit, "InvocationID"));
+        let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
+        Unit {
+            enabled: property(unit, "UnitFileState") == "enabled",
+            user: (property(unit, "LoadState") == "loaded").then(|| user.to_owned()),
+            crashing: state.starts_with("auto-restart") || state == "failed",
+            main_pid: property(unit, "MainPID").parse().ok().filter(|pid| *pid != 0),
+            invocation: invocation.to_owned(),
+            started_with: self.digests(started, invocation),
+            backup_timer_on: property(timer, "ActiveState") == "active"
+                && property(timer, "UnitFileState") == "enabled",
+        }
+    }
+
+    fn digests(&self, started: &str, invocation: &str) -> Option<(BTreeMap<String, String>, String)> {
+        let mut words =
+            started.lines().filter_map(|line| line.trim_start_matches('\\').split(' ').next()).map(str::to_owned);
+        words.next().filter(|recorded| recorded == invocation)?;
+        Some(([(self.unit_file(), words.next()?), (self.env_file(), words.next()?)].into(), words.next()?))
+    }
+}

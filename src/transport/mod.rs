@@ -1,0 +1,48 @@
+//! The seam between etcdform and the hosts. A real run goes over SSH, and the simulation puts its own hosts here.
+
+mod over_ssh;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+pub use self::over_ssh::OverSsh;
+use crate::etcd::{self, Client, Login, Tls};
+use crate::script::Script;
+use crate::spec::Host;
+pub use crate::ssh::{Error, ErrorKind, Exit, Output, Process};
+use crate::units::Timestamp;
+
+/// A host name or address, and a port.
+pub type Address = (String, u16);
+
+#[async_trait(?Send)]
+pub trait Transport {
+    /// One result for each host, in order.
+    async fn connect(&self, hosts: &[&Host]) -> Vec<Result<Arc<dyn Link>, Error>>;
+
+    /// The workstation's time.
+    fn now(&self) -> Timestamp;
+}
+
+/// One host. Scripts run there as root, and connections start from there.
+#[async_trait]
+pub trait Link: Send + Sync {
+    /// Fails if the script prints more than `most_bytes`.
+    async fn run(&self, script: &Script, deadline: Duration, most_bytes: u64) -> Result<Output, Error>;
+
+    async fn spawn(&self, script: &Script) -> Result<Process, Error>;
+
+    /// Whether a TCP port accepts a connection.
+    async fn reach(&self, address: &Address) -> Result<(), Error>;
+
+    async fn etcd(&self, address: &Address, tls: &Tls, login: Option<&Login>) -> Result<Client, etcd::Error>;
+
+    /// The beginning of the body of a member's reply over plain HTTP.
+    async fn etcd_page(&self, address: &Address, tls: &Tls, path: &str) -> Result<String, etcd::Error>;
+
+    fn is_closed(&self) -> bool;
+
+    async fn close(&self);
+}
