@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/bench.
 # The jobs of scripts/bench. A job is a name in this list and three functions:
 # JOB_prepare (not timed, run before each of the others), JOB_floor and JOB_etcdform.
 # Where only a part of a side counts, the side writes that part's microseconds to $work/part.
@@ -65,7 +66,7 @@ hand_over_certificate() {
 }
 
 upload_and_start() {
-  local ip members= n
+  local ip members='' n
   ip=$(address_of "$1")
   for n in 1 2 3; do members+=,etcd$n=https://$(address_of "$n"):2380; done
   on_host "$1" "sudo tar -xz -C /usr/local/bin --strip-components=1 &&

@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2154  # scripts/bench sets its variables.
 # The jobs of scripts/bench as Kubespray does them: only its fact gathering and its etcd role, with the archive
 # already on the hosts. A job is two functions, JOB_kubespray_prepare and JOB_kubespray.
 

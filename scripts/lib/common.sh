@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2034  # Its variables are for the scripts.
 # Shared by the scripts. Source it; it runs nothing.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)

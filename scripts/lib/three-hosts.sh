@@ -1,3 +1,4 @@
+# shellcheck shell=bash disable=SC2154  # common.sh sets its variables.
 # What the demo and the benchmark share. Source it after common.sh.
 
 etcd_version=3.6.17

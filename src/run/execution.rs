@@ -54,7 +54,14 @@ impl Execution {
         Self { order, seed: Seed::new(nonce), holder, baseline: None, restoring: None, taken: Mutex::default() }
     }
 
+    fn check_filter(&self, session: &Session) -> Result<(), Error> {
+        let Order { filter, playbook, finishing, .. } = &self.order;
+        let checked = filter.check(playbook, finishing.as_ref(), &session.inventory, &session.spec);
+        checked.map_err(|problem| Exit::Usage.because(problem))
+    }
+
     pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
+        self.check_filter(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
         self.plan_for(session, &self.bind(session)?, &facts)
@@ -62,10 +69,7 @@ impl Execution {
 
     /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
     pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
-        self.order
-            .filter
-            .check(&self.order.playbook, self.order.finishing.as_ref(), &session.inventory, &session.spec)
-            .map_err(|problem| Exit::Usage.because(problem))?;
+self.check_filter(session)?;
         session.expendable.extend(self.order.request.subject.iter().chain(&self.order.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = session
