@@ -63,8 +63,7 @@ impl Worker<'_> {
     ) -> Result<String, Failure> {
         let series =
             Series { dir: &place.dir, cluster: cluster.kind.name, installation: &place.installation, occasion };
-        let access =
-            self.etcdctl_access(host, cluster, &place.ca_file).map_err(|error| Failure::new(error.to_string()))?;
+        let access = self.etcdctl_access(host, cluster).map_err(|error| Failure::new(error.to_string()))?;
         let name = series.name(&units::stamp(self.engine.transport.now()), &revision.unsigned_abs().to_string());
         let mut script = access + series.save(&place.etcdctl, &name);
         if occasion == Occasion::Change {
@@ -95,12 +94,19 @@ impl Worker<'_> {
     }
 
     /// Gives `etcdctl` the identity that etcdform itself uses.
-    fn etcdctl_access(&self, host: &str, cluster: &ClusterRef, ca_file: &str) -> Result<Script, etcd::Error> {
+    fn etcdctl_access(&self, host: &str, cluster: &ClusterRef) -> Result<Script, etcd::Error> {
         let (credential, login) = self.fleet().identity(host)?;
         let (address, port) = self.fleet().local_address(cluster.kind, host)?;
         let (certificate, key) = (credential.certificates_pem(), credential.key.pem());
-        let script =
-            call!(SNAPSHOTS, "lend_identity", RUN_DIR, certificate, key.expose(), ca_file, https_url(&address, port));
+        let script = call!(
+            SNAPSHOTS,
+            "lend_identity",
+            RUN_DIR,
+            certificate,
+            key.expose(),
+            self.fleet().trusted_pem(),
+            https_url(&address, port)
+        );
         Ok(script.with(login.iter().flat_map(|(user, password)| [user, password.expose()])))
     }
 }

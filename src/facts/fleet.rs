@@ -9,7 +9,7 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Client, Login, Tls, http};
 use crate::host::env_file;
 use crate::host::paths::Role;
-use crate::pki::{Certificate, Credential};
+use crate::pki::{Certificate, Credential, bundle};
 use crate::script::Script;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Address, Link, Process};
@@ -180,6 +180,11 @@ impl Fleet {
         let credential =
             credential.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no valid client certificate")))?;
         Ok((credential, access.login.clone()))
+    }
+
+    /// The CAs of all members, since one host's own file may be wrong.
+    pub fn trusted_pem(&self) -> String {
+        bundle(&self.access().trusted)
     }
 
     pub fn tls(&self, host: &str) -> Result<Tls, etcd::Error> {

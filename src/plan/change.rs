@@ -227,7 +227,6 @@ pub struct OnHost {
     pub dir: String,
     pub installation: String,
     pub etcdctl: String,
-    pub ca_file: String,
     /// How many snapshots from before a change are kept once the run has succeeded. `None` keeps all.
     pub keep: Option<usize>,
     /// Set for the snapshot before a change of version, which is kept until the next one: each member's host and

@@ -69,7 +69,7 @@ impl Execution {
 
     /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
     pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
-self.check_filter(session)?;
+        self.check_filter(session)?;
         session.expendable.extend(self.order.request.subject.iter().chain(&self.order.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = session

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Snapshot files on a host.
 
-# lend_identity RUN_DIR CERTIFICATE KEY CA_FILE ENDPOINT [USER PASSWORD]: gives etcdctl the identity that etcdform
+# lend_identity RUN_DIR CERTIFICATE KEY CAS ENDPOINT [USER PASSWORD]: gives etcdctl the identity that etcdform
 # itself uses, through the environment and files in memory.
 lend_identity() {
   forget_inherited
@@ -10,7 +10,8 @@ lend_identity() {
   trap 'rm -rf "$identity"' EXIT
   printf %s "$2" >"$identity/cert"
   printf %s "$3" >"$identity/key"
-  export ETCDCTL_CERT="$identity/cert" ETCDCTL_KEY="$identity/key" ETCDCTL_CACERT="$4" ETCDCTL_ENDPOINTS="$5"
+  printf %s "$4" >"$identity/ca"
+  export ETCDCTL_CERT="$identity/cert" ETCDCTL_KEY="$identity/key" ETCDCTL_CACERT="$identity/ca" ETCDCTL_ENDPOINTS="$5"
   [ $# = 5 ] || export ETCDCTL_USER="$6" ETCDCTL_PASSWORD="$7"
 }
 

@@ -46,6 +46,7 @@ pub fn stop(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         });
         let why = format!("held down until `etcdform member start {host}`");
         draft.queue(host, state.change(host, why, ClusterOp::Stop { member: id, edits, allow_downtime }));
+        draft.update_member(&member, |member| (member.held, member.liveness) = (true, Liveness::Down));
     }
     Ok(())
 }

@@ -88,7 +88,6 @@ impl Donor<'_> {
             dir: layout.backup_dir(),
             installation: draft.site.installation.clone(),
             etcdctl: self.etcdctl.clone(),
-            ca_file: layout.ca().certificate,
             keep: None,
             upgrade: None,
             uploader: None,
