@@ -1,0 +1,5 @@
+# etcdform defrag
+format: 1
+tasks:
+  - name: Defragment the members
+    action: defrag

@@ -1,0 +1,5 @@
+# etcdform downgrade
+format: 1
+tasks:
+  - name: Downgrade
+    action: downgrade

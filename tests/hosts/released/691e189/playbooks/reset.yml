@@ -1,0 +1,5 @@
+# etcdform reset
+format: 1
+tasks:
+  - name: Take etcd off the hosts
+    action: reset

@@ -1,0 +1,5 @@
+# etcdform restart
+format: 1
+tasks:
+  - name: Restart the members
+    action: restart

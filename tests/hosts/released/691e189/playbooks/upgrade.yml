@@ -1,0 +1,5 @@
+# etcdform upgrade
+format: 1
+tasks:
+  - name: Upgrade
+    action: upgrade
