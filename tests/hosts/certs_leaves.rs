@@ -93,10 +93,10 @@ fn only_faulty_leaves_are_reissued(lab: &Lab) {
 }
 
 fn a_disputed_ca_stops_everything(lab: &Lab) {
-    lab.host(4).write(&pem("ca"), DatedCa::new("stranger", 300).certificate);
+    lab.host(3).write(&pem("ca"), DatedCa::new("stranger", 300).certificate);
     lab.unchanged_by(|| {
         for (line, exit) in [("apply", 3), ("certs rotate", 3), ("certs rotate --ca -y", 3), ("certs status", 4)] {
-            lab.run(line).exits(exit).says("disagree").says("node1, node2, node3: OU=").says("node4: CN=stranger");
+            lab.run(line).exits(exit).says("disagree").says("node1, node2: OU=").says("node3: CN=stranger");
         }
     });
 }

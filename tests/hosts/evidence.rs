@@ -1,9 +1,11 @@
 //! Records and files that contradict the cluster that runs.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
-use crate::certs_support::{pem, with_a_client_host};
-use crate::lab::{ETCD, Host, Lab};
+use crate::certs_support::{DatedCa, pem, with_a_client_host};
+use crate::lab::{ETCD, Host, Lab, Outcome};
 
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
 
@@ -18,7 +20,10 @@ fn edit_record(host: &Host, edit: impl FnOnce(&mut Value)) {
 }
 
 pub fn fingerprint(host: &Host, file: &str) -> String {
-    host.sh(&format!("openssl x509 -in {file} -outform der | sha256sum | cut -d' ' -f1")).trim().to_owned()
+    let output = Outcome::of(
+        Command::new("openssl").args(["x509", "-noout", "-fingerprint", "-sha256", "-in"]).arg(host.path(file)),
+    );
+    output.succeeds().stdout.split('=').nth(1).unwrap().trim().replace(':', "").to_lowercase()
 }
 
 fn call_superseded(record: &mut Value) {
@@ -43,12 +48,9 @@ fn no_one_hosts_record_or_ca_outweighs_the_members_that_serve() {
 
     client.write(RECORD, &sound);
     edit_record(&client, |record| record["retired_cas"] = json!([fingerprint(&client, &pem("ca"))]));
-    client.sh(&format!(
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 -subj /CN=other \
-         -addext keyUsage=keyCertSign -keyout {} -out {}",
-        pem("ca-key"),
-        pem("ca")
-    ));
+    let other = DatedCa::new("other", 3650);
+    client.write(&pem("ca"), other.certificate);
+    client.write(&pem("ca-key"), other.key);
     lab.unchanged_by(|| lab.run("apply").succeeds().says("node4 holds another CA than the members"));
 
     client.sh(&format!("rm {} {} {RECORD}", pem("ca"), pem("ca-key")));

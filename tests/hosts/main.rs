@@ -26,6 +26,7 @@ mod partial_management;
 mod playbooks;
 mod preflight;
 mod recovering;
+mod released;
 mod restoring;
 mod rolling;
 mod running_settings;
