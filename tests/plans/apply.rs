@@ -1,6 +1,6 @@
 //! `apply`: bootstrap, growing, shrinking, reconfiguring and repairing.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 const EVENTS: &str = "etcd_events_cluster_enabled=true";
 const SETTING: &str = "etcd_max_wals=9";
@@ -40,12 +40,12 @@ plans! {
     prune_a_live_host: Story::founded(4).members(&[1, 2, 3]) => "apply --prune";
     prune_and_grow: Story::founded(3).power_off("host3").members(&[1, 2, 4]) => "apply --prune";
     prune_on_blank_hosts: Story::blank(3) => "apply --prune";
-    killed_after_the_first_founder: Story::blank(3).kill_during("apply", After::Start("host1")) => "apply";
-    killed_after_the_last_founder: Story::blank(3).kill_during("apply", After::Start("host3")) => "apply";
+    killed_after_the_first_founder: Story::blank(3).kill_during("apply", On::call("start_unit").host("host1")) => "apply";
+    killed_after_the_last_founder: Story::blank(3).kill_during("apply", On::call("start_unit").host("host3")) => "apply";
     killed_after_adding_a_learner:
-        Story::founded(3).members(&[1, 2, 3, 4]).kill_during("apply", After::MemberAdd) => "apply";
+        Story::founded(3).members(&[1, 2, 3, 4]).kill_during("apply", On::call("etcd.add_learner")) => "apply";
     killed_after_starting_a_learner:
-        Story::founded(3).members(&[1, 2, 3, 4]).kill_during("apply", After::Start("host4")) => "apply";
-    killed_with_a_member_stopped: Story::founded(3).set(SETTING).kill_during("apply", After::Stop("host2")) => "apply";
-    killed_between_restarts: Story::founded(3).set(SETTING).kill_during("apply", After::Start("host2")) => "apply";
+        Story::founded(3).members(&[1, 2, 3, 4]).kill_during("apply", On::call("start_unit").host("host4")) => "apply";
+    killed_with_a_member_stopped: Story::founded(3).set(SETTING).kill_during("apply", On::call("stop_unit|kill_unit").host("host2")).stop("host2") => "apply";
+    killed_between_restarts: Story::founded(3).set(SETTING).kill_during("apply", On::call("start_unit").host("host2")) => "apply";
 }

@@ -1,11 +1,11 @@
 //! `certs rotate`, with and without the CA.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 fn half_rotated() -> Story {
     Story::founded(3)
         .run("certs rotate --ca")
-        .kill_during("certs rotate --ca --clients-reloaded", After::Start("host2"))
+        .kill_during("certs rotate --ca --clients-reloaded", On::call("start_unit").host("host2"))
 }
 
 plans! {

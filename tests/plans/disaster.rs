@@ -1,6 +1,6 @@
 //! `restore` and `recover`.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 fn backed_up() -> Story {
     Story::founded(3).back_up()
@@ -11,7 +11,7 @@ fn all_reimaged() -> Story {
 }
 
 fn half_restored() -> Story {
-    backed_up().kill_during("restore $SNAPSHOT", After::Stop("host3"))
+    backed_up().kill_during("restore $SNAPSHOT", On::call("stop_unit|kill_unit").host("host3"))
 }
 
 fn majority_wiped() -> Story {
@@ -37,6 +37,6 @@ plans! {
     recover_with_a_majority_off: majority_off() => "recover";
     recover_without_the_lost_members: majority_off() => "recover --lost host2,host3";
     recover_without_a_survivor: majority_wiped().wipe("host1") => "recover";
-    recover_killed_after_the_stop: majority_wiped().kill_during("recover", After::Stop("host1")) => "recover";
-    apply_during_a_recovery: majority_wiped().kill_during("recover", After::Stop("host1")) => "apply";
+    recover_killed_after_the_stop: majority_wiped().kill_during("recover", On::call("stop_unit|kill_unit").host("host1")) => "recover";
+    apply_during_a_recovery: majority_wiped().kill_during("recover", On::call("stop_unit|kill_unit").host("host1")) => "apply";
 }

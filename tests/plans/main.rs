@@ -6,7 +6,7 @@ macro_rules! plans {
     ($($name:ident: $story:expr => $command:literal;)*) => {$(
         #[test]
         fn $name() {
-            let plan = $story.plan($command);
+            let plan = crate::outline::outline($command, &$story.attempt(concat!($command, " --dry-run")).json);
             let name = format!("{}-{}", module_path!().trim_start_matches("plans::"), stringify!($name));
             insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
                 insta::assert_snapshot!(name, plan);
@@ -21,7 +21,8 @@ mod disaster;
 mod maintenance;
 mod member;
 mod outline;
-mod story;
 mod version;
-#[path = "../simulation/world.rs"]
-mod world;
+// The simulation uses all of it, and is checked for dead code.
+#[allow(dead_code, unused_imports)]
+#[path = "../simulation/harness/mod.rs"]
+mod harness;

@@ -1,6 +1,6 @@
 //! `restart`, `backup create`, `defrag` and `reset`.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 plans! {
     restart: Story::founded(3) => "restart";
@@ -9,7 +9,7 @@ plans! {
     restart_with_a_member_stopped: Story::founded(3).stop("host3") => "restart";
     restart_with_a_member_off: Story::founded(3).power_off("host3") => "restart";
     restart_five_with_a_member_off: Story::founded(5).power_off("host3") => "restart";
-    restart_killed_with_a_member_stopped: Story::founded(3).kill_during("restart", After::Stop("host2")) => "restart";
+    restart_killed_with_a_member_stopped: Story::founded(3).kill_during("restart", On::call("stop_unit|kill_unit").host("host2")).stop("host2") => "restart";
     backup: Story::founded(3) => "backup create";
     backup_with_a_member_off: Story::founded(3).power_off("host2") => "backup create";
     backup_without_a_quorum: Story::founded(3).stop("host2").stop("host3") => "backup create";

@@ -1,6 +1,6 @@
 //! `member stop`, `start`, `replace` and `remove`.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 fn both_clusters() -> Story {
     Story::blank(3).set("etcd_events_cluster_enabled=true").run("apply")
@@ -27,7 +27,7 @@ plans! {
     replace_while_another_is_stopped: Story::founded(3).stop("host3") => "member replace host2";
     replace_a_lone_member: Story::founded(1) => "member replace host1";
     replace_killed_after_the_removal:
-        Story::founded(3).kill_during("member replace host2", After::MemberRemove) => "member replace host2";
+        Story::founded(3).kill_during("member replace host2", On::call("etcd.remove")) => "member replace host2";
     remove_a_live_member: Story::founded(3) => "member remove host2";
     remove_in_both_clusters: both_clusters() => "member remove host2";
     remove_a_member_that_is_off: Story::founded(3).power_off("host2") => "member remove host2";
@@ -36,7 +36,7 @@ plans! {
     remove_the_last_member: Story::founded(1) => "member remove host1";
     remove_again: Story::founded(3).run("member remove host2") => "member remove host2";
     remove_killed_after_the_removal:
-        Story::founded(3).kill_during("member remove host2", After::MemberRemove) => "member remove host2";
+        Story::founded(3).kill_during("member remove host2", On::call("etcd.remove")) => "member remove host2";
     removed_host_comes_back:
         Story::founded(3).power_off("host2").run("member remove host2").power_on("host2") => "apply";
 }

@@ -1,13 +1,13 @@
 //! `upgrade` and `downgrade`.
 
-use crate::story::{After, Story};
+use crate::harness::{On, Story};
 
 fn on(version: &str) -> Story {
     Story::blank(3).set(&format!("etcd_version={version}")).run("apply")
 }
 
 fn half_upgraded() -> Story {
-    on("3.6.14").kill_during("upgrade --to 3.7.1", After::Start("host2"))
+    on("3.6.14").kill_during("upgrade --to 3.7.1", On::call("start_unit").host("host2"))
 }
 
 plans! {

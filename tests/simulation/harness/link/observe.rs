@@ -1,0 +1,154 @@
+//! The shell functions that gather a host's facts, printing what the real ones print.
+
+use super::shell::{Outcome, Shell, sub_state};
+use crate::harness::model::World;
+use crate::harness::model::disk::{Body, Disk, Node, file_name};
+use crate::harness::model::host::{Host, State, assignments};
+
+impl Shell {
+    fn section(&mut self, name: &str, text: impl AsRef<[u8]>) {
+        self.print(["\n\x1e", name, "\n"].concat());
+        self.print(text);
+    }
+
+    pub(super) fn observe(&mut self, world: &mut World, function: &str, arguments: &[&str]) -> Outcome {
+        let now = world.now();
+        let host = world.host(&self.host);
+        let (address, disk) = (&host.address, &host.disk);
+        let there = |paths: &[&str]| -> Vec<String> {
+            paths.iter().filter(|path| disk.node(path).is_some()).map(|path| (*path).into()).collect()
+        };
+        match (function, arguments) {
+            ("observe_system", [_]) => {
+                self.section(
+                    "system",
+                    format!("x86_64\n{now}\n0\n{}\n192.0.2.200 5 {address} 22\nsystemd\n", self.host),
+                );
+                self.section("tools", "gzip\nsystemd-socket-activate\n");
+                let route = format!("192.0.2.254 dev eth0 src {address} uid 0");
+                self.section("addresses", format!("2: eth0 inet {address}/24 scope global eth0\n{route}\n"));
+            }
+            ("observe_accounts", _) => {
+                self.section("groups", host.groups.iter().map(|name| format!("{name}:x\n")).collect::<String>());
+                self.section("users", host.users.iter().map(|name| format!("{name}:x\n")).collect::<String>());
+            }
+            ("observe_log", [cluster, folder, length]) => {
+                if let Some(log) = disk.list(folder).last().and_then(|path| disk.read(path)) {
+                    self.section(&format!("log {cluster}"), hex::encode(&log[..length.parse().unwrap()]));
+                }
+            }
+            ("observe_processes", databases) => self.observe_processes(host, databases),
+            ("observe_member_host", [run_dir, _, folders @ ..]) => {
+                let socket = |(address, port)| format!("LISTEN 0 4096 {address}:{port} 0.0.0.0:*\n");
+                self.section("listening", host.ports().map(socket).collect::<String>());
+                self.section("folders", folders.join("\n") + "\n");
+                self.section("free", "26214400 4096\n".repeat(folders.len()));
+                if host.is_locked {
+                    self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
+                }
+            }
+            ("observe_check", _) => {}
+            ("observe_manager", files) => {
+                let variables: Vec<_> =
+                    host.manager_environment.iter().map(|(name, value)| format!("{name}={value}")).collect();
+                self.section("manager", format!("Version=252.38-1\nEnvironment={}\n", variables.join(" ")));
+                self.contents.extend(there(files));
+                self.contents.extend(files.iter().flat_map(|file| disk.list(&format!("{file}.d"))));
+            }
+            ("observe_unit", [cluster, unit_file, env_file, started, drop_in_dirs @ ..]) => {
+                for drop_in in drop_in_dirs.iter().flat_map(|folder| disk.list(folder)) {
+                    let settings = assignments(disk.text(&drop_in).unwrap_or_default());
+                    let files = settings.filter(|(name, _)| name == "EnvironmentFile").map(|(_, file)| file);
+                    self.contents.extend(files.flat_map(|file| there(&[file.trim_start_matches('-')])));
+                    self.contents.insert(drop_in);
+                }
+                if disk.has(unit_file) || disk.has(env_file) {
+                    let started = disk.text(started).unwrap_or_default().to_owned();
+                    self.observe_unit(host, cluster, file_name(unit_file));
+                    self.section(&format!("started {cluster}"), started);
+                }
+            }
+            ("observe_timer", [cluster, file]) if disk.has(file) => {
+                let is_active = matches!(host.unit(file_name(file)).state, State::Waiting);
+                let (state, enabled) =
+                    (if is_active { "active" } else { "inactive" }, file_state(host, file_name(file)));
+                self.section(&format!("timer {cluster}"), format!("ActiveState={state}\nUnitFileState={enabled}\n"));
+            }
+            ("observe_timer", _) => {}
+            ("want_contents", paths) => self.contents.extend(there(paths)),
+            ("want_presence", paths) => self.presence.extend(there(paths)),
+            ("observe_files", [certificates, releases]) => {
+                let (pems, others) =
+                    disk.list(certificates).into_iter().partition::<Vec<_>, _>(|path| path.ends_with(".pem"));
+                self.contents.extend(pems);
+                self.presence.extend(others.into_iter().filter(|path| file_name(path).starts_with(".linked-")));
+                self.presence.extend(disk.tree(releases).into_iter().filter(|path| !path.contains("/.")));
+                self.observe_files(disk);
+            }
+            _ => panic!("the simulation does not know `{function}` with {} arguments", arguments.len()),
+        }
+        Ok(())
+    }
+
+    fn observe_unit(&mut self, host: &mut Host, cluster: &str, name: &str) {
+        let (unit, pid) = (host.unit(name).clone(), host.process(name).map_or(0, |process| process.pid));
+        let (state, enabled) = (sub_state(&unit.state), file_state(host, name));
+        let user = unit.loaded.as_ref().and_then(|unit| unit.last("User")).unwrap_or_default();
+        let load = if unit.loaded.is_some() { "loaded" } else { "not-found" };
+        let mut shown =
+            format!("MainPID={pid}\nSubState={state}\nUnitFileState={enabled}\nUser={user}\nLoadState={load}\n");
+        shown += &format!("InvocationID={:032x}\n", unit.invocation);
+        for file in unit.loaded.iter().flat_map(|unit| unit.all("EnvironmentFile")) {
+            let (path, is_optional) = (file.trim_start_matches('-'), if file.starts_with('-') { "yes" } else { "no" });
+            shown += &format!("EnvironmentFiles={path} (ignore_errors={is_optional})\n");
+            self.contents.extend(host.disk.has(path).then(|| path.to_owned()));
+        }
+        self.section(&format!("unit {cluster}"), shown);
+    }
+
+    fn observe_processes(&mut self, host: &Host, databases: &[&str]) {
+        for (unit, process) in host.processes() {
+            let (pid, database) = (process.pid, format!("{}/snap/db", process.member_dir));
+            let holds = if databases.contains(&&*database) { format!("holds {database}\n") } else { String::new() };
+            self.section(&format!("process {pid}"), format!("host-network\n{holds}cgroup 0::/system.slice/{unit}\n"));
+            self.section(&format!("arguments {pid}"), process.command.join("\0") + "\0");
+            let variables = process.environment.iter().flat_map(|(name, value)| [name, "=", value, "\0"]);
+            self.section(&format!("environment {pid}"), variables.collect::<String>());
+        }
+    }
+
+    fn observe_files(&mut self, disk: &Disk) {
+        let (mut links, mut targets, mut entries) = (String::new(), String::new(), String::new());
+        let mut archive = tar::Builder::new(Vec::new());
+        for path in self.contents.union(&self.presence) {
+            if let Some(Node { body: Body::Link(target), .. }) = disk.node(path) {
+                links += &format!("{path}\n");
+                targets += &format!("{target}\n");
+            }
+            let Some((_, node @ Node { body, owner, group, mode, inode })) = disk.resolve(path) else { continue };
+            let (kind, bytes): (u32, &[u8]) = match body {
+                Body::Dir => (0o040_000, &[]),
+                Body::File(bytes) => (0o100_000, bytes),
+                _ => (0o100_000, &[]),
+            };
+            let names = if path.contains("ssl") { disk.names_of(node) } else { 1 };
+            entries += &format!("{:x} {names} 1:{inode} {owner} {group} {} {path}\n", kind | mode, bytes.len());
+            if matches!(body, Body::File(_)) && self.contents.contains(path) {
+                // `tar -P` keeps the leading slash, which this library would not.
+                let mut header = tar::Header::new_gnu();
+                header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+                header.set_size(bytes.len() as u64);
+                header.set_cksum();
+                archive.append(&header, bytes).unwrap();
+            }
+        }
+        self.section("links", links);
+        self.section("targets", targets);
+        self.section("entries", entries);
+        self.section("archive", archive.into_inner().unwrap());
+    }
+}
+
+fn file_state(host: &Host, unit: &str) -> &'static str {
+    if host.is_enabled(unit) { "enabled" } else { "disabled" }
+}

@@ -1,0 +1,107 @@
+//! etcd's files, as far as anything but etcd reads them: the write-ahead log, the bbolt database and snapshots.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::json;
+
+use super::data::{Data, Keyspace, Member, Replica};
+
+const PAGE: usize = 512;
+const DIGEST_BYTES: usize = 32;
+/// The value of the newest key opens with this, and holds the whole keyspace.
+const MARK: &[u8] = b"keyspace:";
+
+fn varint(mut value: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while value >= 0x80 {
+        bytes.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    bytes.push(value as u8);
+    bytes
+}
+
+/// A protobuf message whose fields, from 1 on, are these numbers.
+fn numbers(values: &[u64]) -> Vec<u8> {
+    (1..).zip(values).flat_map(|(field, value)| [vec![field << 3], varint(*value)].concat()).collect()
+}
+
+fn frame(kind: u64, payload: &[u8]) -> Vec<u8> {
+    let record = [&numbers(&[kind, 0])[..], &[0x1a], &varint(payload.len() as u64), payload].concat();
+    let padding = record.len().next_multiple_of(8) - record.len();
+    let top = if padding == 0 { 0 } else { 0x80 | padding as u64 };
+    [&(record.len() as u64 | top << 56).to_le_bytes()[..], &record, &vec![0; padding]].concat()
+}
+
+/// A checksum record, the IDs, the last entry and the hard state.
+pub fn log(data: &Data) -> Vec<u8> {
+    let Replica { term, index, .. } = data.replica;
+    let ids = frame(1, &numbers(&[data.member, data.cluster]));
+    [frame(4, &[]), ids, frame(2, &numbers(&[0, term, index])), frame(3, &numbers(&[term, 0, index])), vec![0; 128]]
+        .concat()
+}
+
+type Element = (Vec<u8>, Vec<u8>);
+
+fn leaf(elements: &[Element], flags: u32) -> Vec<u8> {
+    let mut page = [&[0; 8][..], &2_u16.to_le_bytes(), &(elements.len() as u16).to_le_bytes(), &[0; 4]].concat();
+    let mut contents = Vec::new();
+    for (index, (key, value)) in elements.iter().enumerate() {
+        let distance = 16 * (elements.len() - index) + contents.len();
+        page.extend([flags, distance as u32, key.len() as u32, value.len() as u32].map(u32::to_le_bytes).concat());
+        contents.extend([&key[..], value].concat());
+    }
+    [page, contents].concat()
+}
+
+fn stored(member: &Member) -> Element {
+    let Member { id, name, peer_url, client_url, is_learner } = member;
+    let value = json!({"id": id, "name": name, "peerURLs": [peer_url], "clientURLs": client_url.as_slice(), "isLearner": is_learner});
+    (format!("{id:x}").into(), value.to_string().into())
+}
+
+/// Two meta pages and one leaf, which holds each bucket inline.
+pub fn database(replica: &Replica) -> Vec<u8> {
+    const MAGIC_AND_VERSION: u64 = 2 << 32 | 0xED0C_DAED;
+    let keyspace = &replica.keyspace;
+    let revision = |main: i64| [&main.to_be_bytes()[..], b"_", &[0; 8]].concat();
+    let bucket = |name: &str, elements: &[Element]| (name.into(), [vec![0; 16], leaf(elements, 0)].concat());
+    let mut members: Vec<Element> = replica.members.iter().map(stored).collect();
+    members.sort();
+    let buckets = [
+        bucket("key", &[(revision(keyspace.revision), [MARK, &serde_json::to_vec(keyspace).unwrap()].concat())]),
+        bucket("members", &members),
+        bucket("meta", &[("finishedCompactRev".into(), revision(keyspace.compacted))]),
+    ];
+    let root = leaf(&buckets, 1);
+    let pages = 2 + root.len().div_ceil(PAGE);
+    let mut file = Vec::new();
+    for id in 0..2 {
+        file.extend([id, 4, MAGIC_AND_VERSION, PAGE as u64, 2, 0, 0, pages as u64, id].map(u64::to_le_bytes).concat());
+        file.resize(file.len().next_multiple_of(PAGE), 0);
+    }
+    file.extend(root);
+    file.resize(pages * PAGE, 0);
+    file
+}
+
+pub fn snapshot(replica: &Replica) -> Vec<u8> {
+    let file = database(replica);
+    [&file, digest(&SHA256, &file).as_ref()].concat()
+}
+
+/// `None` unless the snapshot matches its digest.
+pub fn keyspace_in(snapshot: &[u8]) -> Option<Keyspace> {
+    let (file, stated) = snapshot.split_last_chunk::<DIGEST_BYTES>()?;
+    let start = file.windows(MARK.len()).position(|window| window == MARK)? + MARK.len();
+    let keyspace = serde_json::Deserializer::from_slice(&file[start..]).into_iter().next()?.ok();
+    keyspace.filter(|_| digest(&SHA256, file).as_ref() == stated)
+}
+
+/// An ELF header for amd64, and then what `--version` prints.
+pub fn program(version: &str) -> Vec<u8> {
+    [&b"\x7fELF\x02\x01"[..], &[0; 12], &[62, 0], b"etcd Version: ", version.as_bytes()].concat()
+}
+
+pub fn version_of(program: &[u8]) -> Option<etcdform::version::Version> {
+    std::str::from_utf8(program).ok()?.split_once("etcd Version: ")?.1.parse().ok()
+}

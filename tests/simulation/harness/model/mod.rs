@@ -1,0 +1,159 @@
+//! Hosts, systemd and etcd in memory. It knows nothing of etcdform, and does what the real ones were seen to do.
+
+pub mod data;
+pub mod disk;
+pub mod formats;
+pub mod host;
+pub mod process;
+pub mod raft;
+pub mod requests;
+pub mod tls;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use self::data::Data;
+use self::host::{Host, State};
+use self::process::{Process, addresses};
+use self::raft::Quorum;
+
+pub const CLUSTERS: [&str; 2] = ["etcd", "etcd-events"];
+pub const CLIENT: &str = "client";
+pub const HOSTS: [&str; 6] = ["host1", "host2", "host3", "host4", "host5", "host6"];
+const EPOCH: i64 = 1_800_000_000;
+
+/// A unit on a host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub host: String,
+    pub unit: String,
+}
+
+impl Place {
+    pub fn new(host: &str, unit: &str) -> Self {
+        Self { host: host.to_owned(), unit: unit.to_owned() }
+    }
+}
+
+#[derive(Clone)]
+pub struct World {
+    pub hosts: BTreeMap<String, Host>,
+    pub clock: Duration,
+    pub quorums: Vec<Quorum>,
+    /// Makes the network's delays vary.
+    pub jitter: Option<fastrand::Rng>,
+    serial: u64,
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
+}
+
+pub fn unit_of(cluster: &str) -> String {
+    format!("{cluster}.service")
+}
+
+pub fn member_dir(cluster: &str) -> String {
+    format!("/var/lib/{cluster}/member")
+}
+
+impl Default for World {
+    fn default() -> Self {
+        let hosts = HOSTS.into_iter().chain([CLIENT]).zip(1..);
+        let hosts = hosts.map(|(name, number)| (name.to_owned(), Host::blank(&format!("192.0.2.{number}")))).collect();
+        Self { hosts, clock: Duration::ZERO, quorums: Vec::new(), jitter: None, serial: 100 }
+    }
+}
+
+impl World {
+    pub fn now(&self) -> i64 {
+        EPOCH + self.clock.as_secs() as i64
+    }
+
+    /// A number that nothing else in this world has.
+    pub fn serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.hosts.get_mut(name).unwrap()
+    }
+
+    pub fn host_at(&self, address: &str) -> Option<(&String, &Host)> {
+        self.hosts.iter().find(|(name, host)| host.address == address || *name == address)
+    }
+
+    /// The member that has this port of this host among the URLs of one setting.
+    pub fn listener(&self, address: &str, port: u16, setting: &str) -> Option<Place> {
+        let (name, host) = self.host_at(address)?;
+        let listens = |process: &Process| addresses(process.setting(setting)).any(|(_, own)| own == port);
+        host.processes().find(|(_, process)| listens(process)).map(|(unit, _)| Place::new(name, unit))
+    }
+
+    /// Of a member that is known to run.
+    pub fn process(&self, place: &Place) -> &Process {
+        self.hosts[&place.host].process(&place.unit).unwrap()
+    }
+
+    pub fn process_mut(&mut self, place: &Place) -> &mut Process {
+        let State::Running(process) = &mut self.host(&place.host).unit(&place.unit).state else { unreachable!() };
+        process
+    }
+
+    /// Of a member that is known to run.
+    pub fn data(&self, place: &Place) -> &Data {
+        self.hosts[&place.host].disk.data(&self.process(place).member_dir).unwrap()
+    }
+
+    pub fn data_mut(&mut self, place: &Place) -> &mut Data {
+        let member_dir = self.process(place).member_dir.clone();
+        self.host(&place.host).disk.data_mut(&member_dir).unwrap()
+    }
+
+    /// What a host's member would start from, whether or not it runs.
+    pub fn stored(&self, host: &str, cluster: &str) -> Option<&Data> {
+        self.hosts[host].disk.data(&member_dir(cluster))
+    }
+
+    /// More than one means a split brain.
+    pub fn quorums_of(&self, cluster: &str) -> impl Iterator<Item = &Quorum> + use<'_> {
+        let unit = unit_of(cluster);
+        self.quorums.iter().filter(move |quorum| quorum.leader.unit == unit)
+    }
+
+    pub fn power_off(&mut self, host: &str) {
+        self.host(host).power_off();
+        self.settle();
+    }
+
+    pub fn power_on(&mut self, host: &str) {
+        if !std::mem::replace(&mut self.host(host).is_on, true) {
+            // An enabled unit whose file is gone does not start.
+            self.hosts[host].enabled_units().iter().for_each(|unit| drop(self.start(host, unit)));
+        }
+    }
+
+    /// Deletes a member's data, and leaves it stopped.
+    pub fn wipe(&mut self, host: &str, cluster: &str) {
+        self.stop(host, &unit_of(cluster));
+        self.host(host).disk.remove(&member_dir(cluster));
+    }
+
+    /// Overwrites keys until the database meets its quota, if the cluster has a quorum.
+    pub fn fill(&mut self, cluster: &str) {
+        let Some(quorum) = self.quorums_of(cluster).next().cloned() else { return };
+        let room = self.process(&quorum.leader).quota().saturating_sub(self.data(&quorum.leader).bytes());
+        self.commit(&quorum, |replica| {
+            replica.keyspace.history_bytes += room;
+            replica.keyspace.revision += 1000;
+            replica.keyspace.no_space = true;
+        });
+    }
+
+    pub fn reimage(&mut self, name: &str) {
+        let host = self.host(name);
+        *host = Host { boot: host.boot + 1, session: host.session + 1, ..Host::blank(&host.address) };
+        self.settle();
+    }
+}

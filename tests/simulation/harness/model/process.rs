@@ -1,0 +1,205 @@
+//! How etcd starts: from the unit and the files that are on the disk at that moment.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use etcdform::version::Version;
+
+use super::data::{Data, Replica, initial_members};
+use super::host::{Definition, Environment, State, UNIT_DIR, words};
+use super::{Place, World, formats, sha256, tls};
+
+const RESTART_SECONDS: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Process {
+    pub pid: u64,
+    pub command: Vec<String>,
+    pub environment: Environment,
+    pub version: Version,
+    pub member_dir: String,
+    /// etcd reads its CA file once, as it starts.
+    pub cas: String,
+    pub since: Duration,
+    /// It has announced itself through raft. Until then its client port accepts connections and says nothing.
+    pub is_ready: bool,
+    pub leader: Option<u64>,
+    /// The peers that it has shaken hands with. Such a connection outlasts any change of certificates.
+    pub connected: BTreeSet<u64>,
+    /// For a joiner, how much of the leader's database has yet to arrive.
+    pub transfer_left: Duration,
+}
+
+/// The host and port of each URL in a list.
+pub fn addresses(urls: &str) -> impl Iterator<Item = (&str, u16)> {
+    urls.split(',').filter_map(|url| {
+        let (host, port) = url.split_once("://")?.1.rsplit_once(':')?;
+        Some((host, port.parse().ok()?))
+    })
+}
+
+impl Process {
+    pub fn setting(&self, name: &str) -> &str {
+        self.environment.get(name).map_or("", String::as_str)
+    }
+
+    pub fn quota(&self) -> u64 {
+        self.setting("ETCD_QUOTA_BACKEND_BYTES").parse().ok().filter(|quota| *quota > 0).unwrap_or(2 << 30)
+    }
+
+    pub fn listeners(&self) -> impl Iterator<Item = (&str, u16)> {
+        ["ETCD_LISTEN_CLIENT_URLS", "ETCD_LISTEN_PEER_URLS"].into_iter().flat_map(|name| addresses(self.setting(name)))
+    }
+
+    /// etcd sends even its peers' traffic through a proxy, and none here lets that pass.
+    pub fn is_behind_proxy(&self) -> bool {
+        let is_set = |name: &str| !self.setting(name).is_empty() || !self.setting(&name.to_lowercase()).is_empty();
+        is_set("HTTPS_PROXY") && self.setting("NO_PROXY") != "*"
+    }
+}
+
+impl World {
+    /// `systemctl start`
+    pub fn start(&mut self, host: &str, name: &str) -> Result<(), String> {
+        let unit = self.host(host).unit(name);
+        let definition = unit.loaded.clone().ok_or_else(|| format!("Unit {name} not found."))?;
+        if name.ends_with(".timer") {
+            unit.state = State::Waiting;
+        }
+        if matches!(unit.state, State::Running(_) | State::Waiting) {
+            return Ok(());
+        }
+        let pid = self.serial();
+        self.note_start(host, name, &definition, pid);
+        let (launched, again) = (self.launch(host, &definition, pid), self.clock + RESTART_SECONDS);
+        let unit = self.host(host).unit(name);
+        unit.invocation = pid;
+        (unit.state, unit.journal) = match launched {
+            Ok(process) => (State::Running(Box::new(process)), String::new()),
+            Err(why) => (State::AutoRestart(again), why),
+        };
+        self.settle();
+        Ok(())
+    }
+
+    /// `systemctl stop`
+    pub fn stop(&mut self, host: &str, unit: &str) {
+        self.host(host).unit(unit).state = State::Dead;
+        self.settle();
+    }
+
+    /// The unit's `ExecStartPre`, which writes down the digests of the files that it is given.
+    fn note_start(&mut self, host: &str, unit: &str, definition: &Definition, invocation: u64) {
+        let disk = &mut self.host(host).disk;
+        for command in definition.all("ExecStartPre").into_iter().map(words) {
+            let [_, _, script, _, files @ ..] = &command[..] else { panic!("{UNIT_DIR}/{unit} runs {command:?}") };
+            let digests = files.iter().filter_map(|file| Some(format!("{}  {file}\n", sha256(&disk.read(file)?))));
+            let text = format!("{invocation:032x}\n{}", digests.collect::<String>());
+            disk.write(script.rsplit('>').next().unwrap(), text);
+        }
+    }
+
+    fn launch(&mut self, name: &str, definition: &Definition, pid: u64) -> Result<Process, String> {
+        let host = &self.hosts[name];
+        let (environment, command) = (definition.environment(host)?, words(definition.last("ExecStart").unwrap_or("")));
+        let user = definition.last("User").unwrap_or("root").to_owned();
+        let version = command.first().and_then(|program| formats::version_of(&host.disk.read(program)?));
+        let version = version.filter(|_| host.users.contains(&user)).ok_or("Failed at step EXEC")?;
+        let file = |variable: &str| {
+            let path = environment.get(variable).map_or("", String::as_str);
+            host.disk.text(path).ok_or_else(|| format!("open {path}: no such file or directory"))
+        };
+        file("ETCD_CERT_FILE").and(file("ETCD_KEY_FILE"))?;
+        let mut process = Process {
+            cas: file("ETCD_TRUSTED_CA_FILE")?.to_owned(),
+            member_dir: format!("{}/member", environment["ETCD_DATA_DIR"]),
+            pid,
+            command,
+            environment,
+            version,
+            since: self.clock,
+            is_ready: false,
+            leader: None,
+            connected: BTreeSet::new(),
+            transfer_left: Duration::ZERO,
+        };
+        if !["", "write-only", "write-only-skip-check"].contains(&process.setting("ETCD_V2_DEPRECATION")) {
+            return Err("invalid value for ETCD_V2_DEPRECATION".into());
+        }
+        if host.disk.data(&process.member_dir).is_none() {
+            // Even a failed first start leaves the folder.
+            self.host(name).disk.make_dir(&process.member_dir);
+            let data = self.first_data(name, &process)?;
+            self.host(name).disk.put_data(&process.member_dir, data);
+        }
+        let host = self.host(name);
+        let data = host.disk.data_mut(&process.member_dir).unwrap();
+        require_version(&data.replica, version)?;
+        if process.setting("ETCD_FORCE_NEW_CLUSTER") == "true" {
+            data.force_new_cluster(pid);
+        }
+        if data.replica.index == 0 {
+            process.transfer_left = host.transfer_time;
+        }
+        Ok(process)
+    }
+
+    fn first_data(&self, host: &str, process: &Process) -> Result<Data, String> {
+        let (name, listed) = (process.setting("ETCD_NAME"), process.setting("ETCD_INITIAL_CLUSTER"));
+        let own_url = process.setting("ETCD_INITIAL_ADVERTISE_PEER_URLS");
+        let mut peers = initial_members(listed).filter_map(|(_, url)| self.peer_at(url));
+        let known = peers.find(|peer| self.can_shake_hands(host, process, peer)).map(|peer| self.data(&peer));
+        let own = known.and_then(|known| known.replica.members.iter().find(|member| member.peer_url == own_url));
+        if process.setting("ETCD_INITIAL_CLUSTER_STATE") != "existing" {
+            if let Some(own) = own.filter(|own| own.client_url.is_some()) {
+                return Err(format!("member {:x} has already been bootstrapped", own.id));
+            }
+            let data = Data::bootstrap(name, listed, process.setting("ETCD_INITIAL_CLUSTER_TOKEN"), process.pid);
+            return data
+                .ok_or_else(|| format!("couldn't find local name {name:?} in the initial cluster configuration"));
+        }
+        let Data { cluster, replica, .. } = known.ok_or("cannot fetch cluster info from peer urls")?;
+        let urls: BTreeSet<&str> = replica.members.iter().map(|member| &*member.peer_url).collect();
+        let own = own.filter(|_| urls == initial_members(listed).map(|(_, url)| url).collect());
+        let member = own.ok_or("error validating peerURLs: member count is unequal")?.id;
+        require_version(replica, process.version)?;
+        let replica = Replica::empty(replica.lineage, replica.members.clone());
+        Ok(Data { cluster: *cluster, member, birth: process.pid, replica, free_bytes: 0 })
+    }
+
+    /// The leaf is read afresh for each handshake.
+    pub fn served_chain(&self, host: &str, process: &Process) -> &str {
+        self.hosts[host].disk.text(process.setting("ETCD_CERT_FILE")).unwrap_or_default()
+    }
+
+    /// The handshake with a client that trusts `cas` and shows `chain`.
+    pub fn greet_client(&self, place: &Place, cas: &str, chain: &str) -> Result<(), &'static str> {
+        let process = self.process(place);
+        if !tls::trusts(cas, self.served_chain(&place.host, process), self.now()) {
+            return Err("invalid peer certificate: UnknownIssuer");
+        }
+        tls::trusts(&process.cas, chain, self.now()).then_some(()).ok_or("received fatal alert: UnknownCA")
+    }
+
+    /// It rises only while a joiner is being sent the database.
+    pub fn bytes_received(&self, place: &Place) -> u128 {
+        const BYTES_PER_MILLISECOND: u128 = 1000;
+        let spent = self.hosts[&place.host].transfer_time.saturating_sub(self.process(place).transfer_left);
+        spent.as_millis() * BYTES_PER_MILLISECOND
+    }
+
+    pub(super) fn can_shake_hands(&self, host: &str, process: &Process, peer: &Place) -> bool {
+        let other = self.process(peer);
+        !process.is_behind_proxy()
+            && !other.is_behind_proxy()
+            && tls::trusts(&process.cas, self.served_chain(&peer.host, other), self.now())
+            && tls::trusts(&other.cas, self.served_chain(host, process), self.now())
+    }
+}
+
+pub fn require_version(replica: &Replica, version: Version) -> Result<(), String> {
+    if replica.version.is_some_and(|agreed| version.series() < agreed) {
+        return Err("invalid downgrade; server version is lower than determined cluster version".into());
+    }
+    Ok(())
+}

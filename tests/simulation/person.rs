@@ -1,0 +1,126 @@
+//! Someone who brings the hosts back, runs `apply`, and does what the hints say until the clusters are whole.
+//!
+//! They know which data is really gone, and accept a loss of writes only where a majority's is.
+
+use std::collections::BTreeMap;
+
+use crate::harness::checker::Violation;
+use crate::harness::model::HOSTS;
+use crate::harness::{Run, Story};
+
+const MOST_COMMANDS: usize = 24;
+/// The options that a hint may ask for.
+const OPTIONS: [&str; 3] = ["--allow-downtime", "--clients-reloaded", "--new-ca"];
+
+impl Story {
+    /// As `mend`, for a scenario.
+    pub fn mended(mut self) -> Self {
+        let verdict = self.mend();
+        self.require(verdict);
+        self
+    }
+
+    pub fn mend(&mut self) -> Result<(), Violation> {
+        self.happen(|world| HOSTS.iter().for_each(|host| world.power_on(host)))?;
+        let wanted = self.members.clone();
+        // "List both old and new and apply; then drop the old and apply with --prune."
+        let is_voter = |host: &&str| {
+            self.clusters().iter().any(|cluster| self.checker.voter_on(&self.world, host, cluster).is_some())
+        };
+        let dropped: Vec<&str> =
+            HOSTS.into_iter().filter(is_voter).filter(|host| !wanted.iter().any(|kept| kept == host)).collect();
+        let is_led_to = |cluster: &&str| self.serving(cluster).iter().any(|host| !dropped.contains(host));
+        if !dropped.is_empty() && !self.clusters().iter().all(is_led_to) {
+            self.members.extend(dropped.into_iter().map(str::to_owned));
+            self.follow_hints()?;
+            self.members = wanted;
+        }
+        self.follow_hints()
+    }
+
+    fn follow_hints(&mut self) -> Result<(), Violation> {
+        self.told.push(format!("mending, for {:?}", self.members));
+        let mut tries: BTreeMap<String, usize> = BTreeMap::new();
+        let mut command = "apply".to_owned();
+        for _ in 0..MOST_COMMANDS {
+            let run = self.try_attempt(&command)?;
+            *tries.entry(command.clone()).or_default() += 1;
+            let advice: Vec<String> = advice(&command, &run).iter().filter_map(|line| self.accept(line)).collect();
+            if command == "apply" && run.exit == Some(0) && run.changes().is_empty() && advice.is_empty() {
+                return self.require_whole();
+            }
+            // What has not helped so far comes last, and `apply` shows what is still wrong.
+            let is_done = run.exit == Some(0) && command != "apply";
+            let choices = advice.into_iter().filter(|line| !is_done && *line != command);
+            let choices = choices.chain((command != "apply").then(|| "apply".to_owned()));
+            command = choices.min_by_key(|line| line != "apply" && tries.contains_key(line)).unwrap_or("apply".into());
+            if tries.get(&command) > Some(&8) {
+                break;
+            }
+        }
+        Err(Violation::NoWayBack("the hints lead in circles".into()))
+    }
+
+    /// The command as this person would type it, if they would.
+    fn accept(&self, line: &str) -> Option<String> {
+        let clusters = self.clusters();
+        let mut gone = clusters.iter().filter(|cluster| self.checker.is_beyond_repair(&self.world, cluster));
+        let has_survivor = |cluster: &str| {
+            HOSTS
+                .iter()
+                .any(|host| self.checker.voter_on(&self.world, host, cluster).is_some_and(|data| data.is_voter()))
+        };
+        let snapshot = |cluster: &str| self.snapshots.iter().rfind(|snapshot| snapshot.cluster == cluster);
+        let is_begun = clusters.iter().any(|cluster| self.checker.is_being_rebuilt(cluster));
+        let accepted = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["restore"] | ["restore", "SNAPSHOT"] => {
+                let latest = gone.filter(|cluster| !has_survivor(cluster)).find_map(|cluster| snapshot(cluster))?;
+                return Some(format!("restore {} --cluster {}", latest.path.display(), latest.cluster));
+            }
+            ["restore", ..] => is_begun || gone.next().is_some(),
+            ["recover", "--lost"] => false,
+            ["recover", ..] => is_begun || gone.any(|cluster| has_survivor(cluster)),
+            ["apply", "--new-cluster"] => {
+                let is_hopeless = |cluster: &&str| !has_survivor(cluster) && snapshot(cluster).is_none();
+                let cluster = gone.find(|cluster| is_hopeless(cluster))?;
+                return Some(format!("{line} --cluster {cluster}"));
+            }
+            ["member", "remove", host, ..] => {
+                HOSTS.contains(&host) && !self.members.iter().any(|member| member == host)
+            }
+            ["member", "start" | "replace", host, ..] => HOSTS.contains(&host),
+            ["upgrade" | "downgrade", "--to", version, ..] => version.starts_with('3'),
+            ["apply" | "certs", .., "--prune-keys" | "issue" | "status"] => false,
+            ["apply" | "upgrade" | "defrag" | "status" | "certs", ..] => true,
+            _ => false,
+        };
+        accepted.then(|| line.to_owned())
+    }
+
+    fn require_whole(&self) -> Result<(), Violation> {
+        let mut wanted: Vec<&str> = self.members.iter().map(String::as_str).collect();
+        wanted.sort_unstable();
+        for cluster in self.clusters() {
+            let (serving, replica) = (self.serving(cluster), &self.checker.truths[cluster].replica);
+            if serving != wanted || replica.voters().count() != wanted.len() || replica.members.len() != wanted.len() {
+                return Err(Violation::NoWayBack(format!(
+                    "nothing is left to do, but {cluster} is served by {serving:?}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Every command that a run's hints name, the most pressing first.
+fn advice(command: &str, run: &Run) -> Vec<String> {
+    let mut lines = Vec::new();
+    for hint in run.hints() {
+        let quoted = hint.split('`').skip(1).step_by(2).filter_map(|quoted| quoted.strip_prefix("etcdform "));
+        lines.extend(quoted.map(|line| line.replace('\'', "")));
+        let asked =
+            OPTIONS.iter().filter(|option| hint.contains(&format!("pass {option}")) && !command.contains(**option));
+        lines.extend(asked.map(|option| format!("{command} {option}")));
+    }
+    lines
+}

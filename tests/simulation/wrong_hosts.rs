@@ -1,0 +1,99 @@
+//! One host is wrong about a cluster that serves. It may stop a command, and never steers one.
+
+use serde_json::json;
+
+use crate::generator::lived_through;
+use crate::harness::checker::{CA_FILE, RECORD};
+use crate::harness::lies::Lie;
+use crate::harness::model::{CLIENT, World};
+use crate::harness::{Run, Story};
+
+const ALL: [&str; 3] = ["host1", "host2", "host3"];
+
+fn changes_only(run: &Run, liar: &str) -> bool {
+    run.done().iter().all(|change| change["host"] == liar)
+}
+
+fn assert_is_harmless(mut story: Story, liar: &str) {
+    let backup = story.attempt("backup create");
+    assert_eq!(backup.exit, Some(0), "{}", story.told.join("\n"));
+    let run = story.attempt("apply");
+    assert!(changes_only(&run, liar) && story.serving("etcd") == ALL, "{}", story.told.join("\n"));
+    assert!(liar != CLIENT || run.exit == Some(0), "{}", story.told.join("\n"));
+}
+
+macro_rules! lies {
+    ($($name:ident: $lie:ident;)*) => {$(
+        #[test]
+        fn $name() {
+            for liar in [CLIENT, "host1"] {
+                let mut story = Story::founded(3).lie(liar, Lie::$lie, &World::default());
+                story.told.push(format!("{liar} lies"));
+                assert_is_harmless(story, liar);
+            }
+        }
+    )*};
+}
+
+lies! {
+    calls_the_cluster_superseded: Superseded;
+    evicts_live_members: Evicted;
+    retires_the_real_ca: RetiredCa;
+    holds_a_foreign_ca: ForeignCa;
+    retires_the_real_ca_for_a_foreign_one: ReplacedCa;
+    claims_an_unfinished_restore: Restore;
+    claims_an_unfinished_recovery: Recovery;
+    claims_an_unfinished_rotation: Rotation;
+    claims_an_unfinished_upgrade: Upgrade;
+    names_another_cluster: OtherCluster;
+    names_another_installation: OtherInstallation;
+}
+
+#[test]
+fn has_the_files_from_before_a_change() {
+    let earlier = Story::founded(3).world;
+    for past in ["certs rotate --ca", "restore $SNAPSHOT", "recover"] {
+        let story = lived_through(Story::founded(3), past);
+        for liar in [CLIENT, "host2"] {
+            assert_is_harmless(story.clone().lie(liar, Lie::Stale, &earlier), liar);
+        }
+    }
+}
+
+#[test]
+fn a_restore_that_is_undone_by_hand_leaves_the_cluster_that_serves() {
+    let before = Story::founded(3).back_up();
+    let mut story = before.clone().run("restore $SNAPSHOT");
+    story.checker.forget("etcd");
+    let story = ALL.into_iter().fold(story, Story::stop).then(|world| {
+        for host in ALL {
+            let disk = &mut world.host(host).disk;
+            let aside = disk.list("/var/lib/etcd").into_iter().find(|path| path.contains("set-aside")).unwrap();
+            disk.rename(&aside, "/var/lib/etcd/member");
+        }
+    });
+    let story = ALL.into_iter().fold(story, Story::start).run("backup create").run("apply");
+    assert_eq!(
+        (story.checker.truths["etcd"].id, story.serving("etcd")),
+        (before.checker.truths["etcd"].id, ALL.into())
+    );
+}
+
+#[test]
+fn an_unfinished_upgrade_does_not_hide_a_changed_ca_file() {
+    let mut story = Story::founded(3).then(|world| {
+        for host in ALL {
+            let disk = &mut world.host(host).disk;
+            let mut record: serde_json::Value = serde_json::from_str(disk.text(RECORD).unwrap()).unwrap();
+            record["operation"] = json!({"command": "change-version", "direction": "up", "to": "3.6.14", "via": []});
+            disk.write(RECORD, record.to_string()).mode = 0o600;
+        }
+        let disk = &mut world.host("host2").disk;
+        let noted = disk.text("/run/etcdform/etcd.started").unwrap();
+        let ca = noted.lines().find(|line| line.ends_with(CA_FILE)).unwrap();
+        disk.write("/run/etcdform/etcd.started", noted.replace(ca, "earlier"));
+    });
+    let run = story.attempt("apply");
+    let restarts = run.done().iter().filter(|change| change["action"] == "restart");
+    assert_eq!(restarts.map(|change| &change["host"]).collect::<Vec<_>>(), ["host2"]);
+}
