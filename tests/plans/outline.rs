@@ -1,5 +1,7 @@
 //! A command's JSON as text that is the same on every run, and short enough to review.
 
+use std::sync::OnceLock;
+
 use indexmap::IndexMap;
 use regex::Regex;
 use serde_json::Value;
@@ -71,7 +73,15 @@ fn folded(run: &[&Value]) -> Vec<String> {
 }
 
 fn without_chance(text: &str) -> String {
-    let patterns = [(r"\b\d{4}-\d\d-\d\d(T[\d:]+Z)?", "<date>"), (r"\b[0-9a-f]{12,}\b", "<id>")];
-    let replace = |text: String, (pattern, name)| Regex::new(pattern).unwrap().replace_all(&text, name).into_owned();
-    patterns.into_iter().fold(text.to_owned(), replace)
+    let patterns = [
+        (r"\S+_manual\.db", "$$SNAPSHOT"),
+        (r"file://\S+/", "file://<mirror>/"),
+        (r"\b(entry|revision) \d+", "$1 <n>"),
+        (r"[\d.]+ KiB, into", "<size>, into"),
+        (r"\b\d{4}-\d\d-\d\d(T[\d:]+Z)?", "<date>"),
+        (r"\b[0-9a-f]{12,}\b", "<id>"),
+    ];
+    static COMPILED: OnceLock<[(Regex, &str); 6]> = OnceLock::new();
+    let compiled = COMPILED.get_or_init(|| patterns.map(|(pattern, name)| (Regex::new(pattern).unwrap(), name)));
+    compiled.iter().fold(text.to_owned(), |text, (pattern, name)| pattern.replace_all(&text, *name).into_owned())
 }

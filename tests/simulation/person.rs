@@ -4,11 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::checker::Violation;
-use crate::harness::model::HOSTS;
+use crate::harness::checker::{CA_FILE, Violation};
+use crate::harness::model::{CLIENT, HOSTS};
 use crate::harness::{Run, Story};
 
 const MOST_COMMANDS: usize = 24;
+const PAUSED: u8 = 5;
 /// The options that a hint may ask for.
 const OPTIONS: [&str; 3] = ["--allow-downtime", "--clients-reloaded", "--new-ca"];
 
@@ -49,12 +50,15 @@ impl Story {
             if command == "apply" && run.exit == Some(0) && run.changes().is_empty() && advice.is_empty() {
                 return self.require_whole();
             }
+            if run.says("move ca.pem and ca-key.pem away") {
+                self.move_wrong_cas_away()?;
+            }
             // What has not helped so far comes last, and `apply` shows what is still wrong.
             let is_done = run.exit == Some(0) && command != "apply";
-            let choices = advice.into_iter().filter(|line| !is_done && *line != command);
+            let choices = advice.into_iter().filter(|line| !is_done && (*line != command || run.exit == Some(PAUSED)));
             let choices = choices.chain((command != "apply").then(|| "apply".to_owned()));
             command = choices.min_by_key(|line| line != "apply" && tries.contains_key(line)).unwrap_or("apply".into());
-            if tries.get(&command) > Some(&8) {
+            if tries.get(&command) > Some(&6) {
                 break;
             }
         }
@@ -95,6 +99,19 @@ impl Story {
             _ => false,
         };
         accepted.then(|| line.to_owned())
+    }
+
+    /// The right one is that of a member which has been in a quorum, or else the first.
+    fn move_wrong_cas_away(&mut self) -> Result<(), Violation> {
+        let ca = |host: &str| self.world.hosts[host].disk.text(CA_FILE);
+        let hosts = || self.members.iter().map(String::as_str).chain([CLIENT]).filter(|host| ca(host).is_some());
+        let model = hosts().find(|host| self.checker.voter_on(&self.world, host, "etcd").is_some()).or(hosts().next());
+        let wrong: Vec<String> = hosts().filter(|host| ca(host) != model.and_then(ca)).map(str::to_owned).collect();
+        self.told.push(format!("the CA is moved away on {wrong:?}"));
+        let files = [CA_FILE, &CA_FILE.replace(".pem", "-key.pem")];
+        self.happen(|world| {
+            wrong.iter().for_each(|host| files.iter().for_each(|file| world.host(host).disk.remove(file)))
+        })
     }
 
     fn require_whole(&self) -> Result<(), Violation> {

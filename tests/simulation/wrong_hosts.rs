@@ -10,15 +10,24 @@ use crate::harness::{Run, Story};
 
 const ALL: [&str; 3] = ["host1", "host2", "host3"];
 
-fn changes_only(run: &Run, liar: &str) -> bool {
-    run.done().iter().all(|change| change["host"] == liar)
+/// The others may note an ID that they did not know, as long as they go on naming the real one.
+fn changes_only(story: &Story, run: &Run, liar: &str) -> bool {
+    let real = format!("\"{:x}\"", story.checker.truths["etcd"].id);
+    let is_honest = |host: &str| {
+        let record: serde_json::Value =
+            serde_json::from_str(story.world.hosts[host].disk.text(RECORD).unwrap()).unwrap();
+        let cluster = &record["clusters"]["etcd"];
+        cluster["id"] == real.trim_matches('"') && !cluster["superseded"].to_string().contains(&real)
+    };
+    let mut others = run.done().iter().filter(|change| change["host"] != liar);
+    others.all(|change| change["action"] == "record" && is_honest(change["host"].as_str().unwrap()))
 }
 
 fn assert_is_harmless(mut story: Story, liar: &str) {
     let backup = story.attempt("backup create");
     assert_eq!(backup.exit, Some(0), "{}", story.told.join("\n"));
     let run = story.attempt("apply");
-    assert!(changes_only(&run, liar) && story.serving("etcd") == ALL, "{}", story.told.join("\n"));
+    assert!(changes_only(&story, &run, liar) && story.serving("etcd") == ALL, "{}", story.told.join("\n"));
     assert!(liar != CLIENT || run.exit == Some(0), "{}", story.told.join("\n"));
 }
 
@@ -64,8 +73,9 @@ fn has_the_files_from_before_a_change() {
 fn a_restore_that_is_undone_by_hand_leaves_the_cluster_that_serves() {
     let before = Story::founded(3).back_up();
     let mut story = before.clone().run("restore $SNAPSHOT");
+    story = ALL.into_iter().fold(story, Story::stop);
     story.checker.forget("etcd");
-    let story = ALL.into_iter().fold(story, Story::stop).then(|world| {
+    let story = story.then(|world| {
         for host in ALL {
             let disk = &mut world.host(host).disk;
             let aside = disk.list("/var/lib/etcd").into_iter().find(|path| path.contains("set-aside")).unwrap();

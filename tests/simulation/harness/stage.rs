@@ -37,6 +37,8 @@ pub struct On {
     host: Option<String>,
     argument: Option<String>,
     skip: usize,
+    /// The last call that matched, where a request that is repeated counts once.
+    last: Option<String>,
 }
 
 impl On {
@@ -45,7 +47,7 @@ impl On {
     }
 
     pub fn turning_point() -> Self {
-        Self::call(TURNING_POINTS)
+        Self { last: Some(String::new()), ..Self::call(TURNING_POINTS) }
     }
 
     /// Names are separated by `|`.
@@ -71,7 +73,10 @@ impl On {
         let matches = (self.names.is_empty() || self.names.contains(&call.name))
             && self.host.as_ref().is_none_or(|host| *host == call.host)
             && self.argument.as_ref().is_none_or(|text| call.arguments.iter().any(|argument| argument.contains(text)));
-        matches && self.skip.checked_sub(1).map(|left| self.skip = left).is_none()
+        let is_new = |last: &mut String| std::mem::replace(last, format!("{call:?}")) != *last;
+        matches
+            && self.last.as_mut().is_none_or(is_new)
+            && self.skip.checked_sub(1).map(|left| self.skip = left).is_none()
     }
 }
 

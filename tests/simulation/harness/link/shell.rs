@@ -20,7 +20,7 @@ pub struct Shell {
     pub stdout: Vec<u8>,
     /// The folder in which a release, or a member's new data, is being made.
     pub(super) staging: String,
-    /// etcdctl's certificate, CA file and endpoint.
+    /// etcdctl's certificate, CAs and endpoint.
     pub(super) identity: [String; 3],
     pub(super) contents: BTreeSet<String>,
     pub(super) presence: BTreeSet<String>,

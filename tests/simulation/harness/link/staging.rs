@@ -93,9 +93,7 @@ impl Shell {
                 }
             }
 
-            ("lend_identity", [_, chain, _, ca_file, url]) => {
-                self.identity = [chain, ca_file, url].map(|text| (*text).into())
-            }
+            ("lend_identity", [_, chain, _, cas, url]) => self.identity = [chain, cas, url].map(|text| (*text).into()),
             ("save_snapshot", [etcdctl, _, path]) => self.save_snapshot(world, etcdctl, path)?,
             _ => return self.observe(world, function, arguments),
         }
@@ -123,9 +121,9 @@ impl Shell {
     }
 
     fn save_snapshot(&self, world: &mut World, etcdctl: &str, path: &str) -> Outcome {
-        let ([chain, ca_file, url], disk) = (&self.identity, &world.hosts[&self.host].disk);
+        let ([chain, cas, url], disk) = (&self.identity, &world.hosts[&self.host].disk);
         disk.read(etcdctl).ok_or_else(|| missing(etcdctl))?;
-        let (cas, (_, port)) = (disk.text(ca_file).ok_or_else(|| missing(ca_file))?, addresses(url).next().unwrap());
+        let (_, port) = addresses(url).next().unwrap();
         let member = world.listener(&self.host, port, "ETCD_LISTEN_CLIENT_URLS");
         let answers = |place: &_| world.process(place).is_ready && world.greet_client(place, cas, chain).is_ok();
         let snapshot =
