@@ -22,8 +22,8 @@ fn tell(seeds: Range<u64>) {
         let mut teller = Teller::new(seed);
         let lie = Lie::ALL[seed as usize / 2 % Lie::ALL.len()];
         let verdict = if seed % 2 == 0 { teller.tell_of_faults() } else { teller.tell_of_a_lie(lie) };
-        if let Err(violation) = verdict {
-            eprintln!("seed {seed}: {violation:?}");
+        eprintln!("seed {seed}: {verdict:?}");
+        if verdict.is_err() {
             failures.push((seed, teller.story.told.join("\n")));
         }
     }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use crate::harness::checker::{CA_FILE, Violation};
-use crate::harness::model::{CLIENT, HOSTS};
+use crate::harness::model::{CLIENT, CLUSTERS, HOSTS};
 use crate::harness::{Run, Story};
 
 const MOST_COMMANDS: usize = 24;
@@ -132,6 +132,9 @@ impl Story {
 /// Every command that a run's hints name, the most pressing first.
 fn advice(command: &str, run: &Run) -> Vec<String> {
     let mut lines = Vec::new();
+    if run.says("--cluster starts the other member alone") && !command.contains("--cluster") {
+        lines.extend(CLUSTERS.iter().rev().map(|cluster| format!("{command} --cluster {cluster}")));
+    }
     for hint in run.hints() {
         let quoted = hint.split('`').skip(1).step_by(2).filter_map(|quoted| quoted.strip_prefix("etcdform "));
         lines.extend(quoted.map(|line| line.replace('\'', "")));

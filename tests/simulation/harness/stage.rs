@@ -120,9 +120,9 @@ impl Stage {
         std::mem::replace(self, Self::new(World::default(), Checker::default(), Vec::new()))
     }
 
-    /// Where it varies, hosts that work at the same time take turns in another order.
+    /// Long, so that a wait takes few looks. Where it varies, hosts that work at the same time take turns in another order.
     pub fn latency(&mut self) -> Duration {
-        Duration::from_millis(self.world.jitter.as_mut().map_or(1, |rng| rng.u64(1..30)))
+        Duration::from_millis(self.world.jitter.as_mut().map_or(80, |rng| rng.u64(20..150)))
     }
 
     pub fn catch_up(&mut self) {
