@@ -57,7 +57,7 @@ impl Story {
             let is_done = run.exit == Some(0) && command != "apply";
             let choices = advice.into_iter().filter(|line| !is_done && (*line != command || run.exit == Some(PAUSED)));
             let choices = choices.chain((command != "apply").then(|| "apply".to_owned()));
-            command = choices.min_by_key(|line| line != "apply" && tries.contains_key(line)).unwrap_or("apply".into());
+            command = choices.min_by_key(|line| tries.get(line)).unwrap_or("apply".into());
             if tries.get(&command) > Some(&6) {
                 break;
             }
