@@ -141,6 +141,7 @@ fn advice(command: &str, run: &Run) -> Vec<String> {
         let asked =
             OPTIONS.iter().filter(|option| hint.contains(&format!("pass {option}")) && !command.contains(**option));
         lines.extend(asked.map(|option| format!("{command} {option}")));
+        lines.extend(hint.split_once("pass --lost ").map(|(_, hosts)| format!("{command} --lost {hosts}")));
     }
     lines
 }
