@@ -26,6 +26,8 @@ observe_system() {
   else
     for address in $(hostname -I); do echo "0: - inet $address"; done
   fi
+  # Debian 11's dash judges this call by the `set -e` that held when it began.
+  return 0
 }
 
 # observe_accounts GROUP USER...

@@ -1,7 +1,9 @@
 //! Runs etcdform's real commands against simulated hosts, with a checker that looks after every call.
 
 mod bootstrap;
+mod gate;
 mod generator;
+mod guards;
 mod harness;
 mod interruptions;
 mod members;

@@ -44,6 +44,10 @@ unstage() {
 '
   # shellcheck disable=SC2086 # One path on each line.
   rm -f $staged
+  # A folder for drop-ins may have been made for them alone.
+  for file in $staged; do
+    case $file in /etc/systemd/*.service.d/*) rmdir "${file%/*}" 2>/dev/null || : ;; esac
+  done
 }
 
 # stage STAGED PATH TEXT

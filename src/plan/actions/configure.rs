@@ -11,7 +11,7 @@ use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, Tool};
 use crate::state::settings;
-use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 /// Writes the files that take no restart. The rest are written as part of each member's restart.
@@ -35,6 +35,10 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             require_installed(draft, &member)?;
             record::before_configuring(draft, state, &member);
             draft.edit(&member.host.name, |files| {
+                // Or systemd could start it on its mended settings, behind the back of the join.
+                if state.lifecycle == Lifecycle::Live && member.disk == Disk::Blank {
+                    files.delete(&member.runtime.initial_cluster_path(), "its join gives it the members anew");
+                }
                 write(files, &member, &rendered);
                 if in_service {
                     forget_previous(files, &member);

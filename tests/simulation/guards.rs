@@ -1,0 +1,72 @@
+//! The guards that look at a whole plan, the snapshots that are kept, and waits.
+
+use std::time::Duration;
+
+use crate::harness::model::{CLIENT, World};
+use crate::harness::{On, Story};
+
+fn snapshots(story: &Story) -> Vec<String> {
+    let files = story.world.hosts.values().flat_map(|host| host.disk.list("/var/backups/etcdform"));
+    files.filter(|path| path.ends_with("_change.db")).collect()
+}
+
+#[test]
+fn no_tag_skips_the_check_that_an_api_server_keeps_an_endpoint() {
+    let manifest = |world: &mut World| {
+        let disk = &mut world.host(CLIENT).disk;
+        disk.make_dir("/etc/kubernetes/manifests");
+        disk.write("/etc/kubernetes/manifests/kube-apiserver.yaml", "- --etcd-servers=https://192.0.2.1:2379\n");
+    };
+    let mut story = Story::founded(3).then(manifest).set("etcd_client_port=2479");
+    for command in ["apply", "apply --skip-tags always"] {
+        let run = story.attempt(command);
+        assert_eq!((run.exit, run.reason()), (Some(3), "stranded"), "{run}");
+    }
+}
+
+#[test]
+fn a_member_is_not_started_under_a_drop_in_that_would_evict_the_others() {
+    const DROP_IN: &str = "/etc/systemd/system/etcd.service.d/recovery.conf";
+    let mut story = Story::founded(3).then(|world| {
+        world.host("host2").disk.write(DROP_IN, "[Service]\nEnvironment=ETCD_FORCE_NEW_CLUSTER=true\n");
+    });
+    let run = story.attempt("restart");
+    assert!(run.exit == Some(3) && run.says(DROP_IN), "{run}");
+}
+
+#[test]
+fn members_inherit_no_proxy() {
+    let story = Story::founded(3).then(|world| {
+        for host in world.hosts.values_mut() {
+            host.manager_environment.insert("HTTPS_PROXY".into(), "http://192.0.2.9:9".into());
+        }
+    });
+    assert_eq!(story.run("restart").serving("etcd").len(), 3);
+}
+
+#[test]
+fn failed_runs_prune_nothing_and_an_upgrades_snapshot_stays_until_the_next() {
+    let mut story = Story::founded(3).set("etcd_backup_retention_count=1").run("upgrade --to 3.7.1");
+    let of_the_upgrade = snapshots(&story);
+    story = story.run("restart").run("restart");
+    let kept = snapshots(&story);
+    assert!(kept.len() == 2 && kept.contains(&of_the_upgrade[0]), "{kept:?}");
+
+    for _ in 0..2 {
+        story = story.after(On::call("save_snapshot"), |world| world.stop("host3", "etcd.service"));
+        assert_eq!(story.attempt("restart --limit host1").exit, Some(1));
+        story = story.start("host3");
+    }
+    assert!(kept.iter().all(|name| snapshots(&story).contains(name)));
+
+    story = story.run("downgrade --to 3.6.14");
+    assert!(!snapshots(&story).contains(&of_the_upgrade[0]));
+}
+
+#[test]
+fn a_joiner_is_waited_for_as_long_as_it_takes_in_data() {
+    let slow = |world: &mut World| world.host("host4").transfer_time = Duration::from_secs(200);
+    let mut story = Story::founded(3).then(slow).members(&[1, 2, 3, 4]);
+    let run = story.attempt("apply");
+    assert!(run.exit == Some(0) && run.progress.iter().any(|line| line.contains("catching up")), "{run}");
+}
