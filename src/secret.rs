@@ -61,7 +61,8 @@ impl Secrets {
         ];
         let is_figure = ["true", "false"].contains(&value)
             || value.starts_with(|c: char| c.is_ascii_digit()) && value.chars().all(|c| "0123456789.hmns".contains(c));
-        let is_plain = name.starts_with("ETCDCTL_") || is_figure || PLAIN.iter().any(|ending| name.ends_with(ending));
+        let is_for_etcdctl = ["ETCDCTL_ENDPOINTS", "ETCDCTL_CACERT", "ETCDCTL_CERT", "ETCDCTL_KEY"].contains(&name);
+        let is_plain = is_for_etcdctl || is_figure || PLAIN.iter().any(|ending| name.ends_with(ending));
         self.hide(name, value) || !(name.starts_with("ETCD") && is_plain)
     }
 }

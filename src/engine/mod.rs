@@ -94,11 +94,16 @@ impl Engine<'_> {
             }
             Ok(())
         };
-        tokio::select! {
+        let outcome: Result<(), Vec<Failure>> = tokio::select! {
             biased;
             outcome = steps => outcome,
-            lost = self.lock.lost() => Err(vec![lost]),
+            lost = self.lock.lost() => return Err(vec![lost]),
+        };
+        if outcome.as_ref().is_err_and(|failures| failures.iter().all(|failure| failure.cause != Cause::LinkLost)) {
+            let taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            futures::future::join_all(taken.iter().map(|taken| self.prune_after_failure(taken))).await;
         }
+        outcome
     }
 
     /// Runs a script that may write, under the lock.
@@ -141,6 +146,7 @@ impl Worker<'_> {
             let Some(change) = group.first().filter(|_| index == 0 || !self.is_failing()) else { break };
             let outcome = async {
                 for change in group {
+                    self.expect_listeners(change);
                     self.gate.admit(change, self.grace()).await?;
                 }
                 self.announce(group, self.make(change, group)).await
@@ -148,6 +154,16 @@ impl Worker<'_> {
             outcome.await.inspect_err(|_| self.failing.store(true, Ordering::Relaxed))?;
         }
         Ok(())
+    }
+
+    /// A host that was blank has no address yet at which the gate could look for another cluster.
+    fn expect_listeners(&self, change: &Change) {
+        if let Op::Cluster(cluster, op) = &change.op
+            && let ClusterOp::Bootstrap { launch, .. } = op.as_ref()
+            && self.fleet().listeners(cluster.kind, &change.host).is_empty()
+        {
+            self.fleet().set_listeners(cluster.kind, &change.host, launch.client_listeners.clone());
+        }
     }
 
     /// `group` begins with `change`, and holds more only if they are edits.

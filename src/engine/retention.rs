@@ -1,4 +1,4 @@
-//! Prunes the snapshots from before changes. Only a run that has succeeded gets this far.
+//! Prunes the snapshots from before changes. A run that fails prunes only those of other failed runs.
 
 use std::collections::BTreeSet;
 
@@ -35,6 +35,12 @@ impl Engine<'_> {
             let problem = Diagnostic::new(format!("old snapshots of {} were not pruned", taken.cluster));
             (self.events)(Event::Warning(&problem.detail(failure.diagnostic.message)));
         }
+    }
+
+    /// The run's own failure is what matters, so one here is not reported.
+    pub(super) async fn prune_after_failure(&self, taken: &Taken) {
+        let surplus = |series: &Series<'_>, files: &BTreeSet<&str>| series.surplus_of_failures(files, taken.place.keep);
+        let _ = self.delete(taken, &taken.host, &taken.place.dir, surplus).await;
     }
 
     async fn delete(

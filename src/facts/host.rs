@@ -119,6 +119,8 @@ pub struct Service {
     pub process: Option<Process>,
     /// Keeps exiting and being started again.
     pub crashing: bool,
+    /// Its process may have appeared while the host was being observed.
+    pub is_starting: bool,
     /// The timer of its scheduled backups runs, and starts at boot.
     pub backup_timer_on: bool,
     pub data: Data,

@@ -190,6 +190,7 @@ fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service
         enabled: unit.enabled,
         user: unit.user,
         crashing: unit.crashing,
+        is_starting: unit.is_starting,
         backup_timer_on: unit.backup_timer_on,
         data,
         last_log_entry: None,

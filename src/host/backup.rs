@@ -158,6 +158,17 @@ impl Series<'_> {
         old.iter().chain(marks).map(|file| (*file).to_owned()).collect()
     }
 
+    /// Which to delete after a run has failed: only snapshots of other failed runs, so that they cannot fill the disk.
+    /// The oldest stays, since it is from before whatever the first of those runs did.
+    pub fn surplus_of_failures(&self, files: &BTreeSet<&str>, keep: Option<usize>) -> Vec<String> {
+        let has = |name: &str, mark: Mark| files.contains(mark.on(name).as_str());
+        let failed =
+            files.iter().filter(|name| self.includes(name) && has(name, Mark::Unfinished) && !has(name, Mark::Upgrade));
+        let later: Vec<&&str> = failed.skip(1).collect();
+        let old = later.into_iter().rev().skip(keep.unwrap_or(usize::MAX).max(1));
+        old.flat_map(|name| [(*name).to_owned(), Mark::Unfinished.on(name)]).collect()
+    }
+
     /// The marks that earlier changes of version than the one which took `own` left among a folder's files.
     pub fn earlier_upgrades<'f>(&self, files: &BTreeSet<&'f str>, own: &str) -> Vec<&'f str> {
         let is_earlier = |file: &&str| Mark::Upgrade.of(file).is_some_and(|name| self.includes(name) && name != own);

@@ -23,6 +23,9 @@ pub fn diff(edit: &Edit, secrets: &Secrets) -> Option<String> {
         let Some((name, value)) = env_file::parse(text).into_iter().next() else {
             return if secrets.are_in(text) { format!("{sign}{HIDDEN}") } else { line.to_owned() };
         };
+        if name == "Environment" && (sign == "-" || secrets.hide(&value, &value)) {
+            return format!("{sign}{name}={HIDDEN}");
+        }
         let was_found = sign == "-" && path.ends_with(".env") && wanted.get(&name) != Some(&value);
         let is_secret = if was_found { secrets.hide_found(&name, &value) } else { secrets.hide(&name, &value) };
         match is_secret || hidden.contains(&name) {
@@ -63,6 +66,8 @@ mod tests {
     #[test]
     fn a_vault_value_is_hidden_as_it_comes_changes_and_goes() {
         assert_eq!(changed_lines("", "A=\"x \\\"y\"\n", "x \"y"), ["+A=<hidden>"]);
+        assert_eq!(changed_lines("ETCDCTL_USER=root:x\n", "", ""), ["-ETCDCTL_USER=<hidden>"]);
+        assert_eq!(changed_lines("Environment=A=b\n", "", ""), ["-Environment=<hidden>"]);
         assert_eq!(changed_lines("ETCD_A=1\n", "ETCD_A=2\n", "2"), ["-ETCD_A=<hidden>", "+ETCD_A=<hidden>"]);
         assert_eq!(changed_lines("ETCD_A=was-vault\nB=7\n", "B=8\n", ""), ["-ETCD_A=<hidden>", "-B=<hidden>", "+B=8"]);
         assert_eq!(

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 
 use super::actions::snapshot;
 use super::files::Files;
+use super::review;
 use super::{Change, Ending, Given, Op, Plan, Step, Work};
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
@@ -28,7 +29,7 @@ pub struct Draft<'a> {
     pub steps_before_replan: Option<usize>,
     /// The clusters as the last whole step leaves them.
     pub settled: Vec<ClusterState>,
-    /// Why a step could not be given its snapshot.
+    /// Why a step is not safe, or could not be given its snapshot.
     refusal: Option<Refusal>,
     task: Option<&'a Bound>,
     /// The step being gathered, by lane.
@@ -240,7 +241,8 @@ impl<'a> Draft<'a> {
     pub fn push_step(&mut self, work: Work) {
         self.flush();
         for change in work.changes() {
-            let refusal = snapshot::before_change(self, change).err();
+            let refusal =
+                review::require_safe_now(self, change).and_then(|()| snapshot::before_change(self, change)).err();
             self.refusal = self.refusal.take().or(refusal);
         }
         self.settled.clone_from(&self.site.clusters);

@@ -2,13 +2,14 @@
 
 use super::actions::{check, clients};
 use super::draft::Draft;
-use super::effects::{Effects, Membership};
+use super::effects::Membership;
 use super::{Change, Expectation};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
-use crate::state::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
+use crate::runtime::Definition;
+use crate::state::{self, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
@@ -17,33 +18,33 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
         let touches_process = effects.stops.is_some() || effects.starts.is_some() || effects.discards.is_some();
         let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process);
         observed.and_then(|facts| state::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
-        if let Some(state) = draft.site.cluster(kind).filter(|_| effects.starts.is_some()) {
-            require_safe_start(draft, state, change, &effects)?;
+        // Members that join would be lost again at the next start of any other.
+        let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
+        for member in draft.site.cluster(kind).iter().filter(|_| joins).flat_map(|state| &state.members) {
+            next_start(draft, member).map_or(Ok(()), |next| require_no_hazard(member, &next))?;
         }
     }
     let live = draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live);
     live.into_iter().try_for_each(|state| clients::require_not_outrun(draft, &state))
 }
 
-fn require_safe_start(
-    draft: &Draft<'_>,
-    state: &ClusterState,
-    change: &Change,
-    effects: &Effects,
-) -> Result<(), Refusal> {
-    // Members that join would be lost again at the next start of any other.
-    let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
-    for member in state.members.iter().filter(|member| joins || member.host.name == change.host) {
-        let Some(facts) = draft.hosts.get(&member.host.name).filter(|facts| facts.defines(state.kind)) else {
-            continue;
-        };
-        let next = facts.definition(state.kind);
-        settings::hazard(member, &next).map_or(Ok(()), |hazard| Err(Reason::Mismatch.because(hazard)))?;
-        if member.host.name == change.host {
-            require_room_in_quota(draft, member, etcd_settings::quota(&next.settings))?;
-        }
-    }
-    Ok(())
+/// For a step as it is added, since a later task may mend what this start would still meet.
+pub(super) fn require_safe_now(draft: &Draft<'_>, change: &Change) -> Result<(), Refusal> {
+    let state =
+        change.cluster().and_then(|kind| draft.site.cluster(kind)).filter(|_| change.effects().starts.is_some());
+    let Some(member) = state.and_then(|state| state.member(&change.host)) else { return Ok(()) };
+    let Some(next) = next_start(draft, member) else { return Ok(()) };
+    require_no_hazard(member, &next)?;
+    require_room_in_quota(draft, member, etcd_settings::quota(&next.settings))
+}
+
+fn next_start(draft: &Draft<'_>, member: &MemberState) -> Option<Definition> {
+    let facts = draft.hosts.get(&member.host.name).filter(|facts| facts.defines(member.kind))?;
+    Some(facts.definition(member.kind))
+}
+
+fn require_no_hazard(member: &MemberState, next: &Definition) -> Result<(), Refusal> {
+    settings::hazard(member, next).map_or(Ok(()), |hazard| Err(Reason::Mismatch.because(hazard)))
 }
 
 /// One member with too low a quota raises the alarm that stops the writes of all.
@@ -58,7 +59,12 @@ fn require_room_in_quota(draft: &Draft<'_>, member: &MemberState, quota: u64) ->
         databases.min()
     };
     let Some(size) = restored.or(before.health.db_size()).or_else(on_disk) else { return Ok(()) };
-    let in_force = before.members.iter().filter_map(|other| other.quota).min().filter(|_| restored.is_none());
+    // A stopped member's quota is only that of its next start, so it counts only while none runs.
+    let runs = |other: &&MemberState| other.liveness != Liveness::Down;
+    let least = |only_running: bool| {
+        before.members.iter().filter(|other| !only_running || runs(other)).filter_map(|other| other.quota).min()
+    };
+    let in_force = least(true).or_else(|| least(false)).filter(|_| restored.is_none());
     if quota >= size.saturating_add(size / 20) || in_force.is_some_and(|in_force| quota >= in_force) {
         return Ok(());
     }

@@ -213,7 +213,7 @@ impl Matching<'_> {
         let recorded = recorded.filter(|host| !self.spec.host(host).is_some_and(has_moved_on));
         UnlistedMember {
             peer: peer.clone(),
-            host: holder.or(recorded).cloned(),
+            host: recorded.or(holder).cloned(),
             answers: self.health.report(peer.id).is_some(),
             serving: self.health.is_serving(peer.id),
             has_namesake: self.spec.host(&peer.name).is_some()

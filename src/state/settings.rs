@@ -55,6 +55,11 @@ pub fn defined_by(member: &MemberState, host: &HostFacts, files: &[File]) -> Def
     member.runtime.definition(&overlay)
 }
 
+/// The drop-in that goes with these files.
+pub fn isolation_for(member: &MemberState, host: &HostFacts, files: &[File]) -> File {
+    member.runtime.isolation(&Overlay { host, files: files.to_vec() }).file
+}
+
 /// `next` is what a restart would give. For a member that is stopped, that also stands for what it runs with.
 pub fn differences(member: &MemberState, host: &HostFacts, wanted: &Environment, next: &Definition) -> Vec<Difference> {
     let running = host.service(member.kind).process.map_or_else(|| next.settings.clone(), |process| process.settings);

@@ -72,7 +72,10 @@ fn a_drop_in_is_seen_and_nothing_is_inherited_from_systemd() {
     }
     lab.run("status").exits(4).says(&drop_in);
     lab.run("doctor").exits(4).says(&drop_in);
-    second.sh(&format!("rm {drop_in}; systemctl daemon-reload"));
+    // systemd still has it loaded.
+    second.sh(&format!("rm {drop_in}"));
+    lab.perform("restart --limit node2");
+    lab.assert_healthy();
 
     let closed_port = format!("{}:9", lab.host(1).ip);
     for host in lab.hosts() {
@@ -87,8 +90,9 @@ fn a_drop_in_is_seen_and_nothing_is_inherited_from_systemd() {
         let names = ["HTTPS_PROXY", "ETCD_FORCE_NEW_CLUSTER", "ETCDCTL_USER"];
         assert!(names.iter().all(|name| !environment.contains_key(*name)), "{environment:?}");
     }
+    let before = files(&lab, &[2], ETCD, "scheduled").len();
     second.sh("systemctl start etcdform-backup-etcd.service");
-    assert_eq!(files(&lab, &[1, 2, 3], ETCD, "scheduled").len(), 1);
+    assert_eq!(files(&lab, &[2], ETCD, "scheduled").len(), before + 1);
 }
 
 #[test]

@@ -35,6 +35,17 @@ fn a_member_is_not_started_under_a_drop_in_that_would_evict_the_others() {
 }
 
 #[test]
+fn a_held_member_is_not_started_with_a_quota_below_the_size() {
+    let story = Story::founded(3).then(|world| {
+        let quorum = world.quorums[0].clone();
+        world.commit(&quorum, |replica| replica.keyspace.live_bytes = 64 << 20);
+    });
+    let mut story = story.run("member stop host2").set("etcd_quota_backend_bytes=32M").run("apply --limit host2");
+    let run = story.attempt("member start host2");
+    assert!(run.exit == Some(3) && run.says("refuse every write"), "{run}");
+}
+
+#[test]
 fn members_inherit_no_proxy() {
     let story = Story::founded(3).then(|world| {
         for host in world.hosts.values_mut() {
@@ -45,19 +56,20 @@ fn members_inherit_no_proxy() {
 }
 
 #[test]
-fn failed_runs_prune_nothing_and_an_upgrades_snapshot_stays_until_the_next() {
+fn failed_runs_prune_only_their_own_kind_and_an_upgrades_snapshot_stays_until_the_next() {
     let mut story = Story::founded(3).set("etcd_backup_retention_count=1").run("upgrade --to 3.7.1");
     let of_the_upgrade = snapshots(&story);
     story = story.run("restart").run("restart");
     let kept = snapshots(&story);
     assert!(kept.len() == 2 && kept.contains(&of_the_upgrade[0]), "{kept:?}");
 
-    for _ in 0..2 {
+    for _ in 0..4 {
         story = story.after(On::call("save_snapshot"), |world| world.stop("host3", "etcd.service"));
         assert_eq!(story.attempt("restart --limit host1").exit, Some(1));
         story = story.start("host3");
     }
     assert!(kept.iter().all(|name| snapshots(&story).contains(name)));
+    assert_eq!(snapshots(&story).len(), 4, "of the failed runs, the first and the last keep theirs");
 
     story = story.run("downgrade --to 3.6.14");
     assert!(!snapshots(&story).contains(&of_the_upgrade[0]));

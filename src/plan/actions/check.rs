@@ -123,8 +123,11 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
     wanted.extend(render::metrics_urls(member).iter().filter_map(|url| env_file::address(url)));
     let service = facts.service(member.kind);
     // A unit that keeps crashing may have held its ports for the moment in which they were listed.
-    let own =
-        if service.process.is_some() || service.crashing { facts.settings(member.kind) } else { Default::default() };
+    let own = if service.process.is_some() || service.crashing || service.is_starting {
+        facts.settings(member.kind)
+    } else {
+        Default::default()
+    };
     let own: Vec<u16> = own
         .iter()
         .filter(|(name, _)| name.starts_with("ETCD_LISTEN_"))

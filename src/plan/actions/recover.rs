@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 
 use super::{configure, defrag, lost, record};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Data, Remains};
@@ -56,6 +57,7 @@ fn leave_alone(draft: &mut Draft<'_>, state: &ClusterState) {
         Diagnostic::new(format!("{name} {condition}, so it is left alone"))
             .hint("`etcdform apply` starts and rejoins members, and `etcdform member remove` drops one that is gone"),
     );
+    state.health.alarms().iter().for_each(|alarm| draft.leave_undone(diagnose::alarm(name, alarm)));
     if state.records.rebuild.is_some() {
         remember(draft, state, None, "the recovery is called off");
     }

@@ -256,7 +256,7 @@ fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Ve
         permissions: Permissions::root(file.mode),
         before: None,
     };
-    let mut edits: Vec<Edit> = good.iter().map(write).collect();
+    let mut edits: Vec<Edit> = good.iter().chain([&settings::isolation_for(member, before, good)]).map(write).collect();
     let user = before.service(member.kind).user.filter(|user| *user != member.user);
     edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
     Fallback { edits, version, client_listeners: client_listeners(&settings::defined_by(member, before, good)) }

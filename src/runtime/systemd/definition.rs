@@ -150,7 +150,8 @@ pub(super) fn isolation(runtime: &Systemd, host: &dyn HostFiles) -> Isolation {
 
     let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     // These are given for a first start alone, and a member that has its data ignores them.
-    let is_wanted = |name: &str| own.contains_key(name) || name.starts_with("ETCD_INITIAL_CLUSTER");
+    let is_given = |name: &str| own.contains_key(name) || open.get(name).is_some_and(|(_, file)| file.is_some());
+    let is_wanted = |name: &str| is_given(name) || name.starts_with("ETCD_INITIAL_CLUSTER");
     let handed_down = open.iter().filter(|(name, (_, file))| file.is_none() && name.starts_with("ETCD"));
     let names = handed_down.map(|(name, _)| name.as_str()).chain(PROXIES);
     let names: BTreeSet<&str> = names.filter(|name| is_name(name) && !is_wanted(name)).collect();
@@ -230,10 +231,11 @@ mod tests {
         let mut host = host(&[
             ("/etc/systemd/system.conf.d/p.conf", "[Manager]\nDefaultEnvironment=HTTPS_PROXY=p ETCD_A=lost ETCD_B=b\n"),
             ("/etc/etcd-events.env", "ETCD_A=own\nhttp_proxy=meant\n"),
+            ("/etc/systemd/system/etcd-events.service.d/p.conf", "[Service]\nEnvironment=no_proxy=meant\n"),
         ]);
         let Isolation { file, is_urgent } = isolation(runtime, &host);
         host.0.insert(file.path, file.text.clone());
-        assert_eq!(Vec::from_iter(read(runtime, &host).settings.into_keys()), ["ETCD_A", "http_proxy"]);
+        assert_eq!(Vec::from_iter(read(runtime, &host).settings.into_keys()), ["ETCD_A", "http_proxy", "no_proxy"]);
         assert_eq!((is_urgent, isolation(runtime, &host).file.text), (true, file.text));
     }
 }

@@ -3,6 +3,8 @@
 
 # start_unit UNIT: does not wait, since a unit of Type=notify is not started until it has a quorum.
 start_unit() {
+  # The start was judged by the files on the disk, and systemd may still hold a drop-in that is gone.
+  [ "$(systemctl show -p NeedDaemonReload --value "$1")" != yes ] || systemctl daemon-reload
   systemctl reset-failed "$1" 2>/dev/null || :
   systemctl start --no-block "$1"
 }

@@ -39,6 +39,7 @@ pub struct Unit {
     /// `None` if there is no such unit.
     pub user: Option<String>,
     pub crashing: bool,
+    pub is_starting: bool,
     pub main_pid: Option<u32>,
     /// systemd's ID for this one start.
     pub invocation: String,
@@ -64,6 +65,7 @@ impl Systemd {
             enabled: property(unit, "UnitFileState") == "enabled",
             user: (property(unit, "LoadState") == "loaded").then(|| user.to_owned()),
             crashing: state.starts_with("auto-restart") || state == "failed",
+            is_starting: state.starts_with("start"),
             main_pid: property(unit, "MainPID").parse().ok().filter(|pid| *pid != 0),
             invocation: invocation.to_owned(),
             started_with: self.digests(started, invocation),

@@ -132,7 +132,10 @@ impl Shell {
         let name = self.host.clone();
         let host = world.host(&name);
         match (function, arguments) {
-            ("start_unit", [unit]) => world.start(&name, unit)?,
+            ("start_unit", [unit]) => {
+                host.daemon_reload();
+                world.start(&name, unit)?
+            }
             ("restart_timers", units) => units.iter().try_for_each(|unit| world.start(&name, unit))?,
             ("stop_unit" | "kill_unit" | "stop_job" | "stop_if_running", [unit, ..]) => world.stop(&name, unit),
             ("require_stopped", [unit]) if host.process(unit).is_some() => {
