@@ -251,9 +251,7 @@ impl Checker {
             let keys = &replica.keyspace.keys;
             match self.truths.get(cluster).map(|truth| &truth.replica) {
                 Some(truth) if truth.lineage == replica.lineage => {
-                    if !keys.starts_with(&truth.keyspace.keys) {
-                        return Err(Violation::WriteLost);
-                    }
+                    keys.starts_with(&truth.keyspace.keys).then_some(()).ok_or(Violation::WriteLost)?;
                 }
                 Some(truth) => {
                     let allowed: Vec<_> = self.successors.iter().filter(|(name, _)| *name == cluster).collect();
