@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::finding::Diagnosis;
+
 /// A file (or `-e`, or an option's name) and a line in it, counted from 1.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Place {
@@ -24,18 +26,21 @@ impl fmt::Display for Place {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Diagnostic {
     pub message: String,
-    pub place: Option<Place>,
+    pub place: Option<Box<Place>>,
     pub details: Vec<String>,
     pub hint: Option<String>,
+    /// Set where the cause is known.
+    #[serde(flatten)]
+    pub diagnosis: Option<Box<Diagnosis>>,
 }
 
 impl Diagnostic {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), place: None, details: Vec::new(), hint: None }
+        Self { message: message.into(), place: None, details: Vec::new(), hint: None, diagnosis: None }
     }
 
     pub fn at(mut self, place: Place) -> Self {
-        self.place = Some(place);
+        self.place = Some(Box::new(place));
         self
     }
 

@@ -13,6 +13,7 @@ pub mod doctor;
 pub mod engine;
 pub mod etcd;
 pub mod facts;
+pub mod finding;
 #[cfg(test)]
 mod fuzz;
 pub mod host;

@@ -48,8 +48,8 @@ impl Reason {
         self.because(Diagnostic::new(message))
     }
 
-    pub fn because(self, diagnostic: Diagnostic) -> Refusal {
-        Refusal { reason: self, diagnostic: Box::new(diagnostic) }
+    pub fn because(self, diagnostic: impl Into<Diagnostic>) -> Refusal {
+        Refusal { reason: self, diagnostic: Box::new(diagnostic.into()) }
     }
 }
 

@@ -29,7 +29,7 @@ async fn examine(session: &mut Session, common: &Common) -> Result<Vec<Check>, E
     // A host whose key is refused is still not logged in to, but the others are examined.
     session.expendable.extend(session.spec.hosts.iter().map(|host| host.name.clone()));
     let facts = session.observe_what_answers().await?;
-    Ok(doctor::examine(&session.fleet, &session.spec, &facts, scope).await)
+    Ok(doctor::examine(&session.fleet, &session.spec, facts, scope).await)
 }
 
 fn text(checks: &[Check]) -> String {
@@ -37,6 +37,7 @@ fn text(checks: &[Check]) -> String {
         let status = match check.status {
             Status::Passed => style("ok").green(),
             Status::Skipped => style("skipped").dim(),
+            Status::Warned => style("warning").yellow(),
             Status::Failed => style("FAILED").red().bold(),
         };
         vec![check.name.to_owned(), status.to_string(), check.summary.clone()]
@@ -44,7 +45,7 @@ fn text(checks: &[Check]) -> String {
     let mut text = output::table(&["CHECK", "RESULT", ""], &checks.iter().map(row).collect::<Vec<_>>());
     for check in checks {
         for finding in &check.findings {
-            text += &format!("\n{}\n", output::labelled(check.name, &Style::new().yellow().bold(), finding));
+            text += &format!("\n{}\n", output::labelled(check.name, &Style::new().yellow().bold(), finding.text()));
         }
     }
     text

@@ -14,6 +14,9 @@ pub struct RestoreArgs {
     /// Make a new CA if no member has one any more
     #[arg(long)]
     new_ca: bool,
+    /// Accept a member's member/snap/db, which has no digest
+    #[arg(long)]
+    raw_database: bool,
     #[command(flatten)]
     recover: RecoverArgs,
 }
@@ -38,11 +41,12 @@ fn percent(text: &str) -> Result<u8, &'static str> {
 
 impl From<&RestoreArgs> for Request {
     fn from(args: &RestoreArgs) -> Self {
-        let RestoreArgs { snapshot, from_other_cluster, new_ca, recover } = args;
+        let RestoreArgs { snapshot, from_other_cluster, new_ca, raw_database, recover } = args;
         Self {
             snapshot: Some(snapshot.clone()),
             from_other_cluster: *from_other_cluster,
             new_ca: *new_ca,
+            raw_database: *raw_database,
             ..recover.into()
         }
     }

@@ -1,6 +1,6 @@
 //! `status`: each cluster and member, and what needs attention.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use console::{Style, style};
@@ -11,13 +11,16 @@ use super::context::{self, usage};
 use super::settings::SettingReport;
 use super::{output, prometheus};
 use crate::diagnose;
-use crate::diagnostic::Diagnostic;
+use crate::doctor::{self, Scope};
 use crate::etcd::Id;
+use crate::facts::Facts;
+use crate::finding::{Code, Finding};
 use crate::host::paths::Role;
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::BackupStatus;
+use crate::spec::Spec;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::transport::ErrorKind;
 use crate::units::{Timestamp, bytes, count};
@@ -47,7 +50,7 @@ pub(super) struct Report {
     pub site: String,
     pub observed_at: Timestamp,
     pub clusters: Vec<ClusterReport>,
-    pub findings: Vec<Diagnostic>,
+    pub findings: Vec<Finding>,
 }
 
 #[derive(Serialize)]
@@ -112,37 +115,21 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
         .map_err(usage)?;
     let templates = Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
     let (request, seed, began) = (Request::default(), Seed::new(String::new()), Instant::now());
+    let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit };
     loop {
-        let facts = session.observe_what_answers().await?;
-        let mut report = {
-            let given = Given {
-                spec: &session.spec,
-                facts: &facts,
-                baseline: &facts,
-                request: &request,
-                templates: &templates,
-                seed: &seed,
-            };
-            Report::new(given, common, limit.as_ref())
-        };
-        let mut waiting: Vec<String> = report
-            .clusters
-            .iter()
-            .flat_map(|cluster| {
-                let unready = cluster.members.iter().filter(|member| !member.ready);
-                unready.map(|member| format!("{} on {}: {}", cluster.name, member.host, member.state))
-            })
-            .collect();
-        // After a reboot a member may serve before its host takes logins.
-        let hosts = session.spec.members().map(|host| &host.name);
-        let silent = hosts.filter(|host| facts.unknown.contains_key(*host));
-        let silent = silent.filter(|host| limit.as_ref().is_none_or(|limit| limit.contains(*host)));
-        waiting.extend(silent.map(|host| format!("{host}: no answer over SSH")));
-        let Some(wait) = wait.filter(|_| !waiting.is_empty()) else { return Ok(report) };
-        if began.elapsed() >= wait {
-            report.findings.push(
-                Diagnostic::new(format!("not every member was ready after {} s", wait.as_secs())).details(waiting),
-            );
+        let mut facts = session.observe_what_answers().await?;
+        let waiting = wait.map(|_| awaited(&session.spec, &facts, &scope)).unwrap_or_default();
+        if waiting.is_empty() || wait.is_some_and(|wait| began.elapsed() >= wait) {
+            doctor::try_telling_paths(&session.fleet, &session.spec, &mut facts, &scope).await;
+            let (spec, facts) = (&session.spec, &facts);
+            let given = Given { spec, facts, baseline: facts, request: &request, templates: &templates, seed: &seed };
+            let mut report = Report::new(given, &scope);
+            report.findings.extend(wait.filter(|_| !waiting.is_empty()).map(|wait| {
+                let message = format!("not every member was ready after {} s", wait.as_secs());
+                Code::NotReadyInTime
+                    .for_person(message, "deal with the findings above, or wait longer")
+                    .details(waiting)
+            }));
             return Ok(report);
         }
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -151,25 +138,30 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
     }
 }
 
+/// What `--wait` is still waiting for.
+fn awaited(spec: &Spec, facts: &Facts, scope: &Scope<'_>) -> Vec<String> {
+    let (site, mut waiting) = (SiteState::new(spec, facts, "", false), Vec::new());
+    for cluster in scope.clusters(&site) {
+        let unready = cluster.members.iter().filter(|member| member.liveness != Liveness::Serving);
+        waiting.extend(unready.filter(|member| scope.covers(&member.host.name)).map(|member| {
+            format!("{} on {}: {}", cluster.kind.name, member.host.name, diagnose::condition(facts, cluster, member))
+        }));
+    }
+    // After a reboot a member may serve before its host takes logins.
+    let silent = spec.members().filter(|host| facts.unknown.contains_key(&host.name) && scope.covers(&host.name));
+    waiting.extend(silent.map(|host| format!("{}: no answer over SSH", host.name)));
+    waiting
+}
+
 impl Report {
-    fn new(given: Given<'_>, common: &Common, limit: Option<&BTreeSet<String>>) -> Self {
+    fn new(given: Given<'_>, scope: &Scope<'_>) -> Self {
         let Given { spec, facts, .. } = given;
         let site = SiteState::new(spec, facts, "", false);
-        let wanted = |cluster: &&ClusterState| {
-            common.cluster.as_ref().is_none_or(|name| name == cluster.kind.name)
-                && (cluster.spec.managed || cluster.lifecycle == Lifecycle::Live)
-        };
-        let clusters: Vec<&ClusterState> = site.clusters.iter().filter(wanted).collect();
-        let mut findings = diagnose::findings(spec, facts, &site, &clusters);
-        for cluster in clusters.iter().filter(|cluster| cluster.lifecycle == Lifecycle::Live) {
-            findings.extend(
-                BackupStatus::of(&cluster.spec, facts).iter().flat_map(|backups| backups.findings(&cluster.spec)),
-            );
-        }
+        let clusters = scope.clusters(&site);
+        let findings = diagnose::findings(spec, facts, &site, &clusters);
         let cluster = |cluster: &&ClusterState| {
             let (quorum, is_live) = (cluster.quorum(), cluster.lifecycle == Lifecycle::Live);
-            let members =
-                cluster.members.iter().filter(|member| limit.is_none_or(|limit| limit.contains(&member.host.name)));
+            let members = cluster.members.iter().filter(|member| scope.covers(&member.host.name));
             ClusterReport {
                 name: cluster.kind.name,
                 id: is_live.then_some(cluster.lineage.id),
@@ -195,7 +187,7 @@ impl Report {
         let findings = self
             .findings
             .iter()
-            .map(|finding| output::labelled("attention", &Style::new().yellow().bold(), finding) + "\n");
+            .map(|finding| output::labelled("attention", &Style::new().yellow().bold(), finding.text()) + "\n");
         let findings = Some(findings.collect::<String>()).filter(|text| !text.is_empty());
         self.clusters.iter().map(ClusterReport::text).chain(findings).collect::<Vec<_>>().join("\n")
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::{Check, Exam, NO_MEMBER};
-use crate::diagnostic::Diagnostic;
+use crate::diagnose;
+use crate::finding::{Code, Finding};
 use crate::host::shell::DATA;
 use crate::script::call;
 use crate::units::bytes;
@@ -19,6 +20,10 @@ const DEADLINE: Duration = Duration::from_secs(60);
 pub(super) fn space(exam: &Exam<'_>) -> Check {
     let (mut findings, mut least) = (Vec::new(), None::<u64>);
     for (state, member, facts) in exam.members() {
+        if let Some(fault) = diagnose::storage_fault(member, facts) {
+            findings.push(fault);
+            continue;
+        }
         let (host, cluster) = (&member.host.name, state.kind.name);
         // The rest of the quota for growth, and the size of the database for the copy that defragmenting makes.
         let room = member.quota.unwrap_or(member.spec.settings.quota_backend_bytes).max(state.db_size());
@@ -40,7 +45,7 @@ pub(super) fn space(exam: &Exam<'_>) -> Check {
                     bytes(free),
                     bytes(needed)
                 );
-                findings.push(Diagnostic::new(message).hint(format!("free some space, or {remedy}")));
+                findings.push(Code::LowSpace.for_person(message, format!("free some space, or {remedy}")));
             }
         }
     }
@@ -50,7 +55,11 @@ pub(super) fn space(exam: &Exam<'_>) -> Check {
 
 pub(super) async fn latency(exam: &Exam<'_>) -> Check {
     let on_host = async |host: &String| {
-        let members = exam.clusters.iter().filter_map(|state| state.member(host));
+        // A disk that is full, read-only or not mounted has a finding already.
+        let members = exam.members().into_iter().filter(|(_, member, facts)| {
+            member.host.name == *host && !member.is_unmounted() && diagnose::storage_fault(member, facts).is_none()
+        });
+        let members = members.map(|(_, member, _)| member);
         let folders: BTreeSet<String> = members
             .map(|member| member.storage().separate_wal.unwrap_or_else(|| member.spec.data_dir.clone()))
             .collect();
@@ -69,11 +78,10 @@ pub(super) async fn latency(exam: &Exam<'_>) -> Check {
     Check::new("fsync", passed, outcomes.into_iter().filter_map(Result::err)).skipped_if(slowest.is_none(), NO_MEMBER)
 }
 
-async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, Diagnostic> {
+async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, Finding> {
     let unmeasured = |why: &str| {
-        Diagnostic::new(format!("the disk under {folder} on {host} could not be timed"))
-            .detail(why)
-            .hint("check that it is mounted, writable and not full")
+        let message = format!("the disk under {folder} on {host} could not be timed");
+        Code::DiskError.for_person(message, "check that it is mounted, writable and not full").detail(why)
     };
     let said = exam.fleet.run(host, &call!(DATA, "time_syncs", folder, SAMPLES), DEADLINE).await;
     let said = said.map_err(|error| unmeasured(&error.diagnostic.message))?;
@@ -82,11 +90,9 @@ async fn measure(exam: &Exam<'_>, host: &str, folder: &str) -> Result<Duration, 
         return Ok(median);
     }
     let (took, wanted) = (milliseconds(median), milliseconds(SLOW));
-    Err(Diagnostic::new(format!(
-        "syncing a write under {folder} on {host} takes {took}, and etcd needs {wanted} or less"
-    ))
-    .detail("a slow disk causes timeouts and needless elections")
-    .hint("give etcd an SSD that nothing else writes to"))
+    let message = format!("syncing a write under {folder} on {host} takes {took}, and etcd needs {wanted} or less");
+    let finding = Code::SlowDisk.for_person(message, "give etcd an SSD that nothing else writes to");
+    Err(finding.detail("a slow disk causes timeouts and needless elections"))
 }
 
 /// Reads lines such as `2300 bytes (2.3 kB, 2.2 KiB) copied, 0.0012 s, 1.9 MB/s`.

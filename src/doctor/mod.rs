@@ -1,21 +1,22 @@
 //! Checks hosts and clusters, and says what to do about each fault. It leaves nothing behind on a host.
 
 mod disk;
-mod hashes;
+mod network;
 mod overwrite;
-mod peers;
 
 use std::collections::BTreeSet;
 
+use futures::future::join_all;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use crate::diagnose;
-use crate::diagnostic::Diagnostic;
+pub use self::network::{try_client_paths, try_peer_paths};
+use crate::diagnose::{self, Case};
+use crate::facts::paths::Port;
 use crate::facts::{Facts, Fleet, HostFacts};
-use crate::plan::{self};
+use crate::finding::{Code, Finding};
 use crate::spec::{Host, Spec};
-use crate::state::{ClusterState, Disk, Lifecycle, MemberState, SiteState};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::count;
 
 #[derive(Debug, Serialize)]
@@ -23,7 +24,7 @@ pub struct Check {
     pub name: &'static str,
     pub status: Status,
     pub summary: String,
-    pub findings: Vec<Diagnostic>,
+    pub findings: Vec<Finding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -32,18 +33,24 @@ pub enum Status {
     Passed,
     /// There was nothing to check it on.
     Skipped,
+    /// It has findings that are risks, not faults.
+    Warned,
     Failed,
 }
 
 impl Check {
     /// `passed` is the summary if there are no findings.
-    fn new(name: &'static str, passed: impl Into<String>, findings: impl IntoIterator<Item = Diagnostic>) -> Self {
-        let findings: IndexSet<Diagnostic> = findings.into_iter().collect();
+    fn new(name: &'static str, passed: impl Into<String>, findings: impl IntoIterator<Item = Finding>) -> Self {
+        let findings: IndexSet<Finding> = findings.into_iter().collect();
         let (status, summary) = match findings.len() {
             0 => (Status::Passed, passed.into()),
             number => (Status::Failed, count(number, "finding")),
         };
         Self { name, status, summary, findings: findings.into_iter().collect() }
+    }
+
+    fn into_warning(self) -> Self {
+        Self { status: if self.status == Status::Failed { Status::Warned } else { self.status }, ..self }
     }
 
     /// A check that looked at nothing has not passed.
@@ -74,27 +81,63 @@ const NO_HOST: &str = "no host could be examined";
 const NO_MEMBER: &str = "no member could be examined";
 const NOT_FOUNDED: &str = "no cluster has been founded yet";
 
-pub async fn examine(fleet: &Fleet, spec: &Spec, facts: &Facts, scope: Scope<'_>) -> Vec<Check> {
-    let site = SiteState::new(spec, facts, "", false);
-    let wanted = |state: &&ClusterState| {
-        scope.cluster.is_none_or(|name| name == state.kind.name)
-            && (state.spec.managed || state.lifecycle == Lifecycle::Live)
-    };
-    let exam = Exam { fleet, spec, facts, site: &site, clusters: site.clusters.iter().filter(wanted).collect(), scope };
-
-    let (peers, fsync) = tokio::join!(peers::check(&exam), disk::latency(&exam));
-    let mut checks =
-        vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), peers, disk::space(&exam), fsync];
-    checks.extend([exam.unlisted(), hashes::check(&exam).await, exam.zones(), overwrite::check(&exam), exam.health()]);
-    for finding in checks.iter_mut().flat_map(|check| &mut check.findings) {
-        finding.hint.get_or_insert_with(|| "correct this, then run `etcdform doctor` again".to_owned());
+impl Scope<'_> {
+    pub fn covers(&self, host: &str) -> bool {
+        self.hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
     }
+
+    pub fn clusters<'s>(&self, site: &'s SiteState) -> Vec<&'s ClusterState> {
+        let wanted = |state: &&ClusterState| {
+            self.cluster.is_none_or(|name| name == state.kind.name)
+                && (state.spec.managed || state.lifecycle == Lifecycle::Live)
+        };
+        site.clusters.iter().filter(wanted).collect()
+    }
+}
+
+/// For `status`: the paths from the control plane, and those between members if one runs without serving.
+pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
+    let site = SiteState::new(spec, facts, "", false);
+    let clusters = scope.clusters(&site);
+    let is_cut_off = |member: &MemberState| {
+        member.liveness == Liveness::Silent && member.disk == Disk::Current && member.last_words.is_none()
+    };
+    let suspects: Vec<&ClusterState> =
+        clusters.iter().copied().filter(|state| state.members.iter().any(is_cut_off)).collect();
+    let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_control_plane).collect();
+    let (peers, clients) =
+        tokio::join!(try_peer_paths(fleet, facts, &suspects, &|_| true), try_client_paths(fleet, &clusters, &clients));
+    facts.paths = [peers, clients].concat();
+}
+
+/// Adds all that no other command observes unasked.
+async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
+    let site = SiteState::new(spec, facts, "", false);
+    let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
+    let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
+    let (peers, clients) =
+        tokio::join!(try_peer_paths(fleet, facts, &clusters, &covers), try_client_paths(fleet, &clusters, &clients));
+    facts.paths = [peers, clients].concat();
+    let due = clusters.iter().map(|state| state.kind.name).filter(|name| !facts.comparisons.contains_key(name));
+    let compared = join_all(due.map(async |name| Some((name, facts.clusters.get(name)?.compare(fleet).await?)))).await;
+    facts.comparisons.extend(compared.into_iter().flatten());
+}
+
+pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<'_>) -> Vec<Check> {
+    look_closer(fleet, spec, &mut facts, &scope).await;
+    let site = SiteState::new(spec, &facts, "", false);
+    let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
+    let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
+    checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);
+    checks.extend([overwrite::check(&exam), exam.kubeadm()]);
+    let health = exam.health(&mut checks);
+    checks.push(health);
     checks
 }
 
 impl<'a> Exam<'a> {
     fn covers(&self, host: &str) -> bool {
-        self.scope.hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
+        self.scope.covers(host)
     }
 
     /// The hosts within the limit that answered.
@@ -114,7 +157,7 @@ impl<'a> Exam<'a> {
 
     fn login(&self) -> Check {
         let silent = self.facts.unknown.iter().filter(|(host, _)| self.covers(host));
-        let findings = silent.map(|(host, problem)| diagnose::unreachable(host, problem));
+        let findings = silent.map(|(host, problem)| diagnose::unreachable(host, problem, None));
         Check::new(
             "login",
             format!("SSH, and sudo where needed, work on {}", count(self.hosts().len(), "host")),
@@ -124,9 +167,17 @@ impl<'a> Exam<'a> {
 
     fn system(&self) -> Check {
         let (hosts, runs_etcd) = (self.hosts(), !self.clusters.is_empty());
-        let faults = hosts.iter().flat_map(|(host, facts)| plan::host_faults(host, facts, host.is_member && runs_etcd));
-        Check::new("system", "commands run as root; members have systemd and a supported processor", faults)
-            .skipped_if(hosts.is_empty(), NO_HOST)
+        let faults = hosts.iter().flat_map(|(host, facts)| {
+            let runs_etcd = host.is_member && runs_etcd;
+            let programs = diagnose::read_only_programs(host, facts).filter(|_| runs_etcd);
+            diagnose::host_faults(host, facts, runs_etcd).into_iter().chain(programs)
+        });
+        Check::new(
+            "system",
+            "commands run as root; members have systemd, the programs needed and writable folders",
+            faults,
+        )
+        .skipped_if(hosts.is_empty(), NO_HOST)
     }
 
     fn clock(&self) -> Check {
@@ -137,9 +188,58 @@ impl<'a> Exam<'a> {
 
     fn addresses(&self) -> Check {
         let members = self.members();
-        let faults = members.iter().flat_map(|(state, member, facts)| plan::member_faults(state, member, facts));
+        let faults = members.iter().flat_map(|(state, member, facts)| diagnose::member_faults(state, member, facts));
         Check::new("addresses", "each member has its address, its ports and room to start", faults)
             .skipped_if(members.is_empty(), NO_MEMBER)
+    }
+
+    fn open_paths(&self, port: Port) -> usize {
+        self.facts.paths.iter().filter(|tried| tried.port == port && tried.fault.is_none()).count()
+    }
+
+    fn peers(&self) -> Check {
+        let open = self.open_paths(Port::Peer);
+        Check::new(
+            "peers",
+            format!("{} between members are open", count(open, "path")),
+            diagnose::path_faults(self.facts, Port::Peer),
+        )
+        .skipped_if(open == 0, "no path between two members could be tried")
+    }
+
+    fn clients(&self) -> Check {
+        let open = self.open_paths(Port::Client);
+        let passed = format!("{} from client hosts to members are open", count(open, "path"));
+        Check::new("clients", passed, diagnose::path_faults(self.facts, Port::Client))
+            .skipped_if(open == 0, "no path from a client host to a member could be tried")
+    }
+
+    fn hashes(&self) -> Check {
+        let (mut agreed, mut findings) = (Vec::new(), Vec::new());
+        for state in &self.clusters {
+            findings.extend(diagnose::disagreement(Case { spec: self.spec, facts: self.facts, state }));
+            findings.extend(diagnose::not_compared(state).filter(|_| state.has_member_list));
+            agreed.extend(state.comparison.iter().flatten().filter(|hashes| hashes.by_member.len() > 1).map(
+                |hashes| {
+                    format!(
+                        "{} members of {} agree at revision {}",
+                        hashes.by_member.len(),
+                        state.kind.name,
+                        hashes.revision
+                    )
+                },
+            ));
+        }
+        Check::new("hashes", agreed.join("; "), findings)
+            .skipped_if(agreed.is_empty(), "no cluster has two members that answer")
+    }
+
+    fn kubeadm(&self) -> Check {
+        let members = self.members();
+        let risks = members.iter().filter_map(|(_, member, facts)| diagnose::kubeadm_reset_risk(member, facts));
+        Check::new("kubeadm", "`kubeadm reset` would touch no member's data", risks)
+            .skipped_if(!members.iter().any(|(.., facts)| facts.tools.contains("kubeadm")), "no member has kubeadm")
+            .into_warning()
     }
 
     fn unlisted(&self) -> Check {
@@ -160,20 +260,25 @@ impl<'a> Exam<'a> {
     }
 
     /// What `status` would report, apart from what has a check of its own. Blank hosts are no fault.
-    fn health(&self) -> Check {
+    fn health(&self, others: &mut [Check]) -> Check {
         let is_blank = |state: &&ClusterState| {
             matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
                 && state.members.iter().all(|member| member.disk == Disk::Blank)
         };
         let (blank, founded): (Vec<&ClusterState>, Vec<&ClusterState>) =
             self.clusters.iter().copied().partition(is_blank);
-        let mut elsewhere = self.unlisted().findings;
-        elsewhere.extend(self.facts.unknown.iter().map(|(host, problem)| diagnose::unreachable(host, problem)));
-        elsewhere.extend(self.facts.hosts.iter().filter_map(|(host, facts)| diagnose::clock_skew(host, facts)));
-
         let mut findings = diagnose::findings(self.spec, self.facts, self.site, &founded);
-        findings.retain(|finding| !elsewhere.contains(finding));
-        findings.extend(blank.iter().filter_map(|state| Some(*state.check(None).err()?.diagnostic)));
+        // Here a finding also lists what follows from it.
+        for told in others.iter_mut().flat_map(|check| &mut check.findings) {
+            let is_same = |finding: &mut Finding| finding.text().message == told.text().message;
+            if let Some(fuller) = findings.extract_if(.., is_same).last() {
+                *told = fuller;
+            }
+        }
+        // What is left of these is on hosts outside the limit.
+        findings.retain(|finding| finding.code() != Code::ClockSkew);
+        let doubts = blank.iter().filter_map(|state| state.check(None).err());
+        findings.extend(doubts.map(|refusal| Code::InventoryMismatch.of(*refusal.diagnostic)));
         Check::new("health", "every member is ready, with no alarm and no certificate about to expire", findings)
             .skipped_if(founded.is_empty(), NOT_FOUNDED)
     }

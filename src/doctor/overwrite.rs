@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{Check, Exam};
-use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
+use crate::finding::{Code, Remedy};
 use crate::state::{Disk, MemberState};
 
 pub(super) fn check(exam: &Exam<'_>) -> Check {
@@ -20,7 +20,7 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
             own.flat_map(|(_, member, facts)| signs(member, facts, exam.spec.certificates.managed)).collect();
         if !signs.is_empty() {
             findings.push(
-                Diagnostic::new(format!("another tool, probably Kubespray, has overwritten etcdform's files on {}", host.name))
+                Code::FilesOverwritten.finding(format!("another tool, probably Kubespray, has overwritten etcdform's files on {}", host.name), Remedy::apply())
                     .details(signs)
                     .hint("run `etcdform apply`; run Kubespray with `--skip-tags etcd` and the variables from `etcdform endpoints --format kubespray`"),
             );

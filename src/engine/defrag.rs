@@ -1,8 +1,7 @@
-//! Compacts, defragments, and ends the NOSPACE alarm.
+//! Compacts and defragments.
 
-use super::wait::{Try, poll};
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
-use crate::etcd::{self, Id, LARGEST_WRITE};
+use crate::etcd::{self, Id};
 use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef};
 use crate::script::call;
@@ -66,35 +65,6 @@ impl Worker<'_> {
             .hint("free some space")),
             _ => Ok(()),
         }
-    }
-
-    pub(super) async fn disarm(&self, cluster: &ClusterRef, quota: u64) -> Result<(), Failure> {
-        let name = cluster.kind.name;
-        poll(self.grace(), async || {
-            let live = self.look(cluster).await;
-            if let Some(full) = live
-                .health
-                .reports()
-                .map(|report| &report.status)
-                .find(|s| s.db_size > quota.saturating_sub(LARGEST_WRITE))
-            {
-                let (host, size) = (live.label(full.member), bytes(full.db_size));
-                return Err(Failure::new(format!(
-                    "{name} on {host} still takes {size}, and its quota is {}",
-                    bytes(quota)
-                ))
-                .detail("the alarm stays, since the next write could raise it again")
-                .hint(format!(
-                    "delete keys, or raise {}quota_backend_bytes and apply; then run `etcdform defrag` again",
-                    cluster.kind.variable_prefix
-                )));
-            }
-            Ok(match async { live.serving_client(None).await?.disarm_no_space().await }.await {
-                Ok(()) => Try::Done(()),
-                Err(error) => Try::Again(Failure::new(format!("the alarm of {name} was not ended")).detail(error)),
-            })
-        })
-        .await
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::diagnostic::Diagnostic;
 use crate::facts::FleetError;
+use crate::finding::Finding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -28,6 +29,12 @@ impl Cause {
     }
 }
 
+impl From<Finding> for Failure {
+    fn from(finding: Finding) -> Self {
+        Cause::Failed.because(finding.into())
+    }
+}
+
 impl Failure {
     pub fn new(message: impl Into<String>) -> Self {
         Cause::Failed.because(Diagnostic::new(message))
@@ -43,14 +50,27 @@ impl Failure {
         self.cause.because(self.diagnostic.detail(detail.to_string()))
     }
 
+    /// A cause that is known keeps its own remedy.
     pub fn hint(self, hint: impl Into<String>) -> Self {
+        if self.diagnostic.diagnosis.is_some() {
+            return self;
+        }
         self.cause.because(self.diagnostic.hint(hint))
     }
 
     /// Puts `headline` above the message.
     pub fn within(self, headline: &str) -> Self {
-        let Diagnostic { message, details, hint, place } = *self.diagnostic;
-        self.cause.because(Diagnostic { hint, place, ..Diagnostic::new(headline).detail(message).details(details) })
+        let Diagnostic { message, details, hint, place, diagnosis } = *self.diagnostic;
+        let text = Diagnostic::new(headline).detail(message).details(details);
+        self.cause.because(Diagnostic { hint, place, diagnosis, ..text })
+    }
+
+    /// Names the cause first below the message, and takes over its remedy.
+    pub(super) fn caused_by(mut self, cause: Finding) -> Self {
+        let Diagnostic { message, hint, diagnosis, .. } = cause.into();
+        self.diagnostic.details.insert(0, format!("cause: {message}"));
+        (self.diagnostic.hint, self.diagnostic.diagnosis) = (hint, diagnosis);
+        self
     }
 
     pub(super) fn after(self, waited: Duration) -> Self {

@@ -74,7 +74,12 @@ impl<'a> Live<'a> {
     pub async fn hand_over(&self, member: Id, also_leaving: &[Id]) -> Result<(), etcd::Error> {
         let rank = |id: &Id| {
             let applied = self.health.report(*id).map(|report| report.status.applied_index);
-            (!also_leaving.contains(id), self.cluster.hosts.contains_key(id), applied)
+            (
+                !self.cluster.unproven.contains(id),
+                !also_leaving.contains(id),
+                self.cluster.hosts.contains_key(id),
+                applied,
+            )
         };
         let successor =
             self.voters().into_iter().filter(|id| *id != member && self.health.is_serving(*id)).max_by_key(rank);

@@ -2,6 +2,7 @@
 //!
 //! Every change passes the gate.
 
+mod alarms;
 mod defrag;
 mod edits;
 mod failure;

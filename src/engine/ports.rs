@@ -8,15 +8,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::{Cause, Failure, Worker};
 use crate::diagnostic::Diagnostic;
+use crate::facts::paths::{NetworkPath, socket};
 use crate::facts::{Address, Fleet};
 use crate::host::shell::PORTS;
-use crate::plan::{CheckPorts, PeerPath};
+use crate::plan::CheckPorts;
 use crate::script::call;
-use crate::spec::https_url;
-use crate::transport::{ErrorKind, Process};
+use crate::transport::Process;
 use crate::units::list;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(4);
 const LISTEN_DEADLINE: Duration = Duration::from_secs(20);
 
 impl Worker<'_> {
@@ -25,8 +24,8 @@ impl Worker<'_> {
         let listener = if check.listen.is_empty() { None } else { probe.listen(host, &check.listen).await? };
         // Where nothing could be made to listen, a refusal would look like a firewall.
         let paths = check.paths.iter().filter(|path| listener.is_some() || path.to != host);
-        let verdicts = join_all(paths.map(|path| probe.try_path(path))).await;
-        let blocked: Vec<String> = verdicts.into_iter().flatten().filter_map(Result::err).collect();
+        let fault = async |path: &NetworkPath| Some(path.blocked(&path.connect(self.fleet()).await?.err()?));
+        let blocked: Vec<String> = join_all(paths.map(fault)).await.into_iter().flatten().collect();
         PortProbe::stop_listening(listener).await;
         if blocked.is_empty() {
             return Ok(());
@@ -40,7 +39,7 @@ impl Worker<'_> {
     }
 }
 
-/// Tries the network between hosts. It writes nothing, and so needs no lock.
+/// Opens ports on which etcd does not listen yet. It writes nothing, and so needs no lock.
 pub struct PortProbe<'a> {
     pub fleet: &'a Fleet,
 }
@@ -70,22 +69,4 @@ impl PortProbe<'_> {
             let _ = tokio::time::timeout(LISTEN_DEADLINE, listener.exit).await;
         }
     }
-
-    /// Whether the path is open, or how it is blocked. `None` if that cannot be told.
-    pub async fn try_path(&self, path: &PeerPath) -> Option<Result<(), String>> {
-        let link = self.fleet.link(&path.from).ok()?;
-        let why = match tokio::time::timeout(CONNECT_DEADLINE, link.reach(&path.address)).await {
-            Ok(Ok(())) => return Some(Ok(())),
-            Ok(Err(error)) if matches!(error.kind, ErrorKind::Refused | ErrorKind::TimedOut) => {
-                error.diagnostic.message
-            }
-            Ok(Err(_)) => return None,
-            Err(_) => format!("no answer within {} s", CONNECT_DEADLINE.as_secs()),
-        };
-        Some(Err(format!("{} cannot reach {} at {}: {why}", path.from, path.to, socket(&path.address))))
-    }
-}
-
-fn socket((host, port): &Address) -> String {
-    https_url(host, *port).replacen("https://", "", 1)
 }

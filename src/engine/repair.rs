@@ -2,6 +2,7 @@
 
 use super::start::with_log;
 use super::{Cause, Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
+use crate::etcd::Id;
 use crate::plan::{Change, ClusterRef, Launch, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};
@@ -17,10 +18,14 @@ impl Worker<'_> {
             }
             Repair::Fork(staging) => self.fork(host, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
-            Repair::Launch { launch, db_size, .. } => self.launch_rebuilt(change, cluster, launch, *db_size).await,
+            Repair::Launch { launch, db_size, has_moved, .. } => {
+                let member = self.launch_rebuilt(change, cluster, launch, *db_size).await?;
+                if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
+            }
             Repair::Compact => self.compact(cluster).await,
             Repair::Defragment { member, data_dir, .. } => self.defragment(change, cluster, *member, data_dir).await,
-            Repair::Disarm { quota } => self.disarm(cluster, *quota).await,
+            Repair::Disarm { quota } => self.disarm_no_space(cluster, *quota).await,
+            Repair::DisarmCorrupt => self.disarm_corrupt(cluster).await,
         }
     }
 
@@ -68,11 +73,11 @@ impl Worker<'_> {
         cluster: &ClusterRef,
         launch: &Launch,
         db_size: u64,
-    ) -> Result<(), Failure> {
+    ) -> Result<Id, Failure> {
         let host = &change.host;
         self.launch_if_down(change, cluster, launch).await?;
         match self.await_serving(change, cluster, db_size).await {
-            Ok(_) => Ok(()),
+            Ok(status) => Ok(status.member),
             Err(failure) => Err(with_log(self.fleet(), host, cluster, failure)
                 .await
                 .hint("mend the cause, and run the command again")),

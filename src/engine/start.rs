@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::wait::{Meter, Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Status};
 use crate::facts::{Fleet, Probe, Report};
@@ -24,6 +25,8 @@ pub(super) async fn is_down(fleet: &Fleet, host: &str, cluster: &ClusterRef) -> 
 /// Adds the lines of the member's log that may say why it failed.
 pub(super) async fn with_log(fleet: &Fleet, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
     let log = fleet.run_for_text(host, &cluster.runtime.logs(), SCRIPT_DEADLINE).await.unwrap_or_default();
+    let cause = diagnose::cause_of_failure(cluster.kind.name, host, cluster.runtime, &log);
+    let failure = cause.into_iter().fold(failure, Failure::caused_by);
     let lines = etcd::log::telling_lines(&log);
     let heading = (!lines.is_empty()).then(|| format!("from `{}` on {host}:", cluster.runtime.logs_command()));
     heading.into_iter().chain(lines.iter().map(|line| format!("  {line}"))).fold(failure, Failure::detail)

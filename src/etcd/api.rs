@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::{Id, KeyHash, Peer, Status};
+use super::{Alarm, Id, KeyHash, Peer, Status};
 use crate::secret::Secret;
 use crate::version::Version;
 
@@ -62,7 +62,7 @@ pub trait Api: Send + Sync {
     async fn defragment(&self, deadline: Duration) -> Result<(), Error>;
 
     /// Also ends the alarms of former members, which a snapshot or a recovery carries along.
-    async fn disarm_no_space(&self) -> Result<(), Error>;
+    async fn disarm(&self, alarm: Alarm) -> Result<(), Error>;
 
     /// Only the leader accepts this.
     async fn move_leader(&self, to: Id) -> Result<(), Error>;
@@ -80,6 +80,8 @@ pub enum Error {
     Unavailable(String),
 }
 
+const SILENCE: &str = "no answer within";
+
 impl Error {
     pub fn is_rejection(&self, message: &str) -> bool {
         matches!(self, Self::Rejected(text) if text == message)
@@ -91,6 +93,10 @@ impl Error {
     }
 
     pub fn silence(deadline: Duration) -> Self {
-        Self::Unavailable(format!("no answer within {} s", deadline.as_secs()))
+        Self::Unavailable(format!("{SILENCE} {} s", deadline.as_secs()))
+    }
+
+    pub fn is_silence(&self) -> bool {
+        matches!(self, Self::Unavailable(text) if text.starts_with(SILENCE))
     }
 }

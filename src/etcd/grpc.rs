@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
-use super::{Api, Client, Error, Id, KeyHash, Login, Peer, Status, Tls};
+use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Status, Tls};
 use crate::version::Version;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
@@ -111,6 +111,8 @@ impl Api for Grpc {
             Ok(_) => Ok(None),
             // etcd checks permissions only after it has reached the quorum.
             Err(Error::Denied(why)) => Ok(Some(why)),
+            // Likewise the CORRUPT alarm, under which some releases refuse reads too.
+            Err(error) if error.is_rejection("corrupt cluster") => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -174,13 +176,12 @@ impl Api for Grpc {
         within(deadline, self.0.clone().defragment()).await.map(drop)
     }
 
-    async fn disarm_no_space(&self) -> Result<(), Error> {
-        let raised = within(CHANGE_DEADLINE, self.0.clone().alarm(AlarmAction::Get, AlarmType::Nospace, None)).await?;
-        for alarm in raised.alarms() {
+    async fn disarm(&self, alarm: Alarm) -> Result<(), Error> {
+        let kind = if alarm == Alarm::NoSpace { AlarmType::Nospace } else { AlarmType::Corrupt };
+        for raised in within(CHANGE_DEADLINE, self.0.clone().alarm(AlarmAction::Get, kind, None)).await?.alarms() {
             let mut options = AlarmOptions::new();
-            options.with_member(alarm.member_id());
-            within(CHANGE_DEADLINE, self.0.clone().alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)))
-                .await?;
+            options.with_member(raised.member_id());
+            within(CHANGE_DEADLINE, self.0.clone().alarm(AlarmAction::Deactivate, kind, Some(options))).await?;
         }
         Ok(())
     }

@@ -28,12 +28,25 @@ pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: 
         let mut stream = tls.connect(stream, "http/1.1").await?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
         stream.flush().await?;
-        let mut reply = Vec::new();
-        // A close without TLS's own farewell is an error here, yet the reply is whole.
-        let ended = stream.take(4096).read_to_end(&mut reply).await;
-        if reply.is_empty() { ended.map(|_| reply) } else { Ok(reply) }
+        let (mut reply, mut stream) = (Vec::new(), stream.take(4096));
+        while !is_whole(&String::from_utf8_lossy(&reply)) {
+            match stream.read_buf(&mut reply).await {
+                // A close without TLS's own farewell is an error here, yet the reply is whole.
+                Err(error) if reply.is_empty() => return Err(error),
+                Ok(0) | Err(_) => break,
+                Ok(_) => {}
+            }
+        }
+        Ok(reply)
     };
     let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
     let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
     Ok(reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned()).unwrap_or_default())
+}
+
+/// The peer port closes a connection only seconds after its reply.
+fn is_whole(reply: &str) -> bool {
+    let Some((head, body)) = reply.split_once("\r\n\r\n") else { return false };
+    let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+    length.is_some_and(|length| body.len() >= length)
 }

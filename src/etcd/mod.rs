@@ -5,6 +5,7 @@ pub mod bolt;
 mod grpc;
 pub mod http;
 mod id;
+pub mod last_words;
 pub mod log;
 pub mod settings;
 mod tls;
@@ -59,7 +60,20 @@ impl Status {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    NoSpace,
+    Corrupt,
+}
+
+impl Alarm {
+    pub fn name(self) -> &'static str {
+        if self == Self::NoSpace { NO_SPACE } else { CORRUPT }
+    }
+}
+
 pub const NO_SPACE: &str = "NOSPACE";
+pub const CORRUPT: &str = "CORRUPT";
 /// etcd's default limit on one request.
 pub const LARGEST_WRITE: u64 = 3 << 19;
 

@@ -34,6 +34,8 @@ pub struct Offered {
     pub sha256: String,
     pub revision: Option<i64>,
     pub provenance: Option<Provenance>,
+    /// A member's own database file, which has no digest.
+    pub is_raw: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +88,12 @@ pub(super) async fn read_unfinished_bootstraps(fleet: &Fleet, spec: &Spec, facts
             }
         }
     }
+}
+
+pub(super) async fn database_revision(fleet: &Fleet, host: &str, storage: &Storage) -> Option<i64> {
+    let files = Files { fleet, host, storage };
+    let header = Header::newer(&files.part(0..Header::BYTES_OF_BOTH).await.ok()?)?;
+    bolt::revision(&header, &|range| Box::pin(files.part(range))).await.ok()?
 }
 
 struct Files<'a> {

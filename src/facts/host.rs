@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::{Process, Supervisor};
+use super::{Mounts, Process, Supervisor};
+use crate::etcd::last_words::LastWords;
+use crate::finding::{Code, Finding};
 use crate::host::edit::Permissions;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair};
@@ -13,6 +15,7 @@ use crate::pki::{Certificate, Credential, Key};
 use crate::runtime::{self, Definition, HostFiles, Runtime};
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
+use crate::units::list;
 use crate::version::Version;
 
 #[derive(Clone, Default)]
@@ -34,6 +37,12 @@ pub struct HostFacts {
     pub listening: Vec<(Option<IpAddr>, u16)>,
     /// Those of the optional programs that are installed.
     pub tools: BTreeSet<String>,
+    /// Programs that etcdform needs there, and that are not.
+    pub lacks: BTreeSet<String>,
+    /// For each member's name or address, the address from which this host would dial it. Read on members only.
+    pub sources: BTreeMap<String, IpAddr>,
+    /// Read on members only.
+    pub mounts: Mounts,
     pub users: BTreeSet<String>,
     pub groups: BTreeSet<String>,
     /// The paths that were asked about and exist.
@@ -126,6 +135,10 @@ pub struct Service {
     pub data: Data,
     /// Read only while a bootstrap is unfinished, and `None` if that fails.
     pub last_log_entry: Option<u64>,
+    /// What it said as it died, if it keeps dying.
+    pub last_words: Option<LastWords>,
+    /// Read only where the database may be all that is left of the cluster.
+    pub database_revision: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -175,6 +188,13 @@ impl HostFacts {
             groups: root,
             ..Self::default()
         }
+    }
+
+    pub fn lacking_programs(&self, host: &str) -> Option<Finding> {
+        let (programs, pronoun) = (list(&self.lacks), if self.lacks.len() == 1 { "it" } else { "them" });
+        (!self.lacks.is_empty()).then(|| {
+            Code::ProgramMissing.for_person(format!("{host} lacks {programs}"), format!("install {pronoun} there"))
+        })
     }
 
     /// A host whose addresses could not be listed gets the benefit of the doubt.

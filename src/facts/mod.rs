@@ -3,11 +3,16 @@
 mod cluster;
 mod disaster;
 mod fleet;
+mod hashes;
 mod host;
 pub mod legacy;
+mod mounts;
+pub mod paths;
 mod process;
 mod reply;
+mod routes;
 mod script;
+mod symptoms;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,7 +25,9 @@ pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
 pub use disaster::{Disaster, Offered, Provenance, Remains};
 pub use fleet::{Fleet, FleetError};
+pub use hashes::{Comparison, Hashes};
 pub use host::*;
+pub use mounts::Mounts;
 pub use process::{Digests, Process, Supervisor};
 pub use script::Wishes;
 
@@ -40,6 +47,10 @@ pub struct Facts {
     pub unknown: IndexMap<String, Diagnostic>,
     /// By cluster name.
     pub clusters: BTreeMap<&'static str, ClusterFacts>,
+    /// By cluster name. Only under an alarm, for `doctor`, and where a plan copies data or restarts a member.
+    pub comparisons: BTreeMap<&'static str, Comparison>,
+    /// Only those that a command has had a reason to try.
+    pub paths: Vec<paths::TriedPath>,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub local_ca: Option<LocalCa>,
@@ -121,9 +132,11 @@ pub async fn observe(
         }
     }
     fleet.learn_access(spec, &facts);
-    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind))).await;
+    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
+    let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, &mut facts));
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
     disaster::read_unfinished_bootstraps(fleet, spec, &mut facts).await;
+    symptoms::observe(fleet, spec, &mut facts).await;
     Ok(facts)
 }
 
@@ -138,7 +151,7 @@ async fn observe_host(
     let script = script::observe(spec, host, &places, wishes.get(&host.name).unwrap_or(&Wishes::default()));
     let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
-    let mut facts = reply::read(&reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;
+    let mut facts = reply::read(&host.name, &reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;
     // Few members have a config file, so it is not worth the work of looking for one in the first round trip.
     for process in facts.services.values_mut().filter_map(|service| service.process.as_mut()) {
         if let Some(script) = process.config_file().map(|path| script::read_process_file(process.pid, path)) {

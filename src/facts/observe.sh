@@ -3,7 +3,7 @@
 #
 # The output is a series of sections. The last is a tar archive of the files whose contents matter.
 
-# observe_system JOB_PATH: comes first.
+# observe_system JOB_PATH NEEDED_PROGRAMS ADDRESS...: comes first. It looks up the route to each address.
 observe_system() {
   set +e
   exec 2>/dev/null
@@ -18,16 +18,27 @@ observe_system() {
   [ ! -d /run/systemd/system ] || echo systemd
   section tools
   for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
-  (PATH=$1 && command -v rclone >/dev/null && echo rclone)
+  (PATH=$1 && for tool in rclone kubeadm; do command -v "$tool" >/dev/null && echo "$tool"; done)
+  section lacks
+  for tool in $2; do command -v "$tool" >/dev/null || echo "$tool"; done
+  shift 2
   section addresses
   if command -v ip >/dev/null; then
     # Route look-ups: nothing is sent.
-    printf 'address show scope global\nroute get 8.8.8.8\nroute get 2001:4860:4860::8888\n' | ip -o -force -batch -
+    { echo 'address show scope global' && printf 'route get %s\n' "$@"; } | ip -o -force -batch -
   else
     for address in $(hostname -I); do echo "0: - inet $address"; done
   fi
   # Debian 11's dash judges this call by the `set -e` that held when it began.
   return 0
+}
+
+# observe_routes NAME...: each name, followed by the route to it.
+observe_routes() {
+  for name; do
+    address=$(timeout 2 getent ahosts -- "$name") || continue
+    printf '%s %s\n' "$name" "$(ip -o route get "${address%% *}" 2>/dev/null)"
+  done
 }
 
 # observe_accounts GROUP USER...
@@ -102,6 +113,12 @@ observe_member_host() {
   shift 2
   section listening
   ss -Hltn
+  section real
+  realpath -m -- "$@"
+  section mounts
+  cat /proc/self/mountinfo
+  section fstab
+  [ ! -f /etc/fstab ] || while read -r line || [ -n "$line" ]; do printf '%s\n' "$line"; done </etc/fstab
   section folders
   for folder; do
     printf '%s\n' "$folder"
@@ -110,7 +127,7 @@ observe_member_host() {
     shift
   done
   section free
-  stat -f -c '%a %S' "$@"
+  stat -f -c '%a %S %d %c' "$@"
   if [ -f "$etcd" ] && [ ! -L "$etcd" ]; then
     section loose
     (forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 timeout 10 "$etcd" --version)

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use super::process::Candidate;
-use super::script::Place;
-use super::{Data, Digests, Entry, EntryKind, HostFacts, Process, Service, Supervisor};
+use super::script::{Place, WORLD};
+use super::{Data, Digests, Entry, EntryKind, HostFacts, Mounts, Process, Service, Supervisor, routes};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
@@ -32,6 +32,7 @@ impl<'a> Sections<'a> {
 
 /// `asked` spans the exchange on the workstation's clock.
 pub(super) fn read(
+    host: &str,
     reply: &[u8],
     places: &[Place],
     asked: RangeInclusive<Timestamp>,
@@ -70,6 +71,13 @@ pub(super) fn read(
             .map(|a| a.to_canonical()),
         listening: sections.lines("listening").filter_map(listener).collect(),
         tools: names("tools"),
+        lacks: names("lacks"),
+        sources: sections.lines("addresses").filter_map(routes::source).collect(),
+        mounts: Mounts::read(
+            sections.lines("folders").zip(sections.lines("real")),
+            sections.get("mounts").unwrap_or_default(),
+            sections.get("fstab").unwrap_or_default(),
+        ),
         users: names("users"),
         groups: names("groups"),
         files: sections.lines("entries").filter_map(entry).collect(),
@@ -97,7 +105,7 @@ pub(super) fn read(
         entry.kind == EntryKind::File && entry.text.is_none() && (*path == paths::RECORD || path.ends_with("/ca.pem"))
     };
     if let Some((path, _)) = facts.files.iter().find(unread).filter(|_| facts.is_root) {
-        return Err(garbled(&format!("the contents of {path}")));
+        return Err(facts.lacking_programs(host).map_or(garbled(&format!("the contents of {path}")), Diagnostic::from));
     }
     facts.record = facts.text(paths::RECORD).map(Record::parse).transpose()?;
     Ok(facts)
@@ -110,7 +118,8 @@ fn network(hostname: &str, sections: &Sections<'_>) -> Network {
         let after = |keys: &[&str]| -> Option<IpAddr> {
             words.iter().skip_while(|word| !keys.contains(word)).nth(1)?.split('/').next()?.parse().ok()
         };
-        match (after(&["inet", "inet6"]), after(&["src"])) {
+        let is_to_the_world = words.first().is_some_and(|to| WORLD.contains(to));
+        match (after(&["inet", "inet6"]), after(&["src"]).filter(|_| is_to_the_world)) {
             (Some(address), _) => {
                 network.addresses.push((words.get(1).copied().unwrap_or_default().to_owned(), address))
             }
@@ -133,9 +142,14 @@ fn listener(line: &str) -> Option<(Option<IpAddr>, u16)> {
     ))
 }
 
+/// A filesystem without a free inode is as full as one without a free block.
 fn free_space((folder, line): (&str, &str)) -> Option<(String, u64)> {
-    let (blocks, size) = line.split_once(' ')?;
-    Some((folder.to_owned(), blocks.parse::<u64>().ok()?.saturating_mul(size.parse().ok()?)))
+    let free = match line.split(' ').map(|number| number.parse().ok()).collect::<Option<Vec<u64>>>()?[..] {
+        [_, _, 0, inodes] if inodes > 0 => 0,
+        [blocks, size, ..] => blocks.saturating_mul(size),
+        _ => return None,
+    };
+    Some((folder.to_owned(), free))
 }
 
 fn entry(line: &str) -> Option<(String, Entry)> {
@@ -193,7 +207,7 @@ fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service
         is_starting: unit.is_starting,
         backup_timer_on: unit.backup_timer_on,
         data,
-        last_log_entry: None,
+        ..Service::default()
     }
 }
 
@@ -243,7 +257,7 @@ mod tests {
 
     fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<HostFacts, Diagnostic> {
         let storage = paths::Storage { data_dir: "/d".into(), separate_wal: None };
-        super::read(reply, &[Place { kind: &KINDS[0], storage, client_port: Some(22) }], asked, 1000)
+        super::read("cp1", reply, &[Place { kind: &KINDS[0], storage, client_port: Some(22) }], asked, 1000)
     }
 
     #[test]

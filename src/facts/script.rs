@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::routes;
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::wal;
 use crate::runtime::systemd::backup_job::{self, BackupJob};
@@ -11,6 +12,11 @@ use crate::script::{Functions, Script, call};
 use crate::spec::{Host, KINDS, Kind, Spec};
 
 static OBSERVE: Functions = Functions(include_str!("observe.sh"));
+
+/// Addresses far away, whose route is the default one. Nothing is sent to them.
+pub(super) const WORLD: [&str; 2] = ["8.8.8.8", "2001:4860:4860::8888"];
+const PROGRAMS_ON_CLIENTS: &str = "tar sha256sum";
+const PROGRAMS_ON_MEMBERS: &str = "tar sha256sum flock timeout realpath getent chroot";
 
 /// What a site's own tasks need to know about a host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,7 +51,9 @@ pub(super) fn places(spec: &Spec, host: &Host) -> Vec<Place> {
 
 pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     let layout = &host.layout;
-    let mut script = call!(OBSERVE, "observe_system", backup_job::PATH);
+    let programs = if host.is_member { PROGRAMS_ON_MEMBERS } else { PROGRAMS_ON_CLIENTS };
+    let peers = routes::known_beforehand(spec).into_iter().filter(|_| host.is_member);
+    let mut script = call!(OBSERVE, "observe_system", backup_job::PATH, programs).with(WORLD).with(peers);
     for Place { kind, storage, .. } in places {
         script += Systemd::of(kind).observe(&BackupJob::of(kind));
         script += call!(OBSERVE, "observe_log", kind.name, storage.wal_dir(), wal::HEAD_BYTES);
@@ -55,10 +63,14 @@ pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishe
     script += call!(OBSERVE, "observe_accounts", layout.cert_group, layout.owner).with(users);
     script += call!(OBSERVE, "observe_processes").with(places.iter().map(|place| place.storage.database()));
     if host.is_member {
-        let folders = places.iter().map(|place| place.storage.data_dir.clone());
+        let folders = places.iter().flat_map(|place| place.storage.folders()).cloned();
         script += systemd::observe_manager();
-        script += call!(OBSERVE, "observe_member_host", RUN_DIR, layout.linked_tool(Tool::Etcd))
-            .with(folders.chain([layout.releases_dir(), layout.backup_dir()]));
+        script += call!(OBSERVE, "observe_member_host", RUN_DIR, layout.linked_tool(Tool::Etcd)).with(folders.chain([
+            layout.releases_dir(),
+            layout.backup_dir(),
+            layout.cert_dir.clone(),
+            paths::STATE_DIR.into(),
+        ]));
     }
     for (index, check) in wishes.checks.iter().enumerate() {
         script += call!(OBSERVE, "observe_check", index, check);
@@ -93,4 +105,8 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
 
 pub(super) fn read_process_file(pid: u32, path: &str) -> Script {
     call!(OBSERVE, "read_process_file", pid, path)
+}
+
+pub(super) fn observe_routes(names: &BTreeSet<String>) -> Script {
+    call!(OBSERVE, "observe_routes").with(names)
 }

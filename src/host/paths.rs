@@ -101,6 +101,11 @@ impl Storage {
         Self { data_dir: member.data_dir.clone(), separate_wal: wal }
     }
 
+    /// The data folder, and the log's if it has one of its own.
+    pub fn folders(&self) -> impl Iterator<Item = &String> {
+        [&self.data_dir].into_iter().chain(&self.separate_wal)
+    }
+
     pub fn member_dir(&self) -> String {
         format!("{}/member", self.data_dir)
     }

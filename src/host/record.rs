@@ -50,6 +50,9 @@ pub struct ClusterRecord {
     /// This host's member was stopped on purpose.
     #[serde(skip_serializing_if = "is_default")]
     pub held: bool,
+    /// For each of this host's data folders that had a filesystem of its own, where that was mounted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: BTreeMap<String, String>,
     /// A restore or recovery that was begun. Only its own command may then touch the cluster.
     #[serde(skip_serializing_if = "is_default")]
     pub rebuild: Option<Rebuild>,

@@ -1,6 +1,6 @@
 //! The things that the engine can do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use super::VersionOp;
 use super::effects::{Interruption, Stop};
 use crate::digest;
 use crate::etcd::Id;
+use crate::facts::paths::NetworkPath;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::Occasion;
 use crate::host::edit::{Content, Edit, Permissions};
@@ -52,6 +53,8 @@ pub struct ClusterRef {
     pub lineage: Lineage,
     /// The inventory's host for each member that has one.
     pub hosts: BTreeMap<Id, String>,
+    /// The members whose data a majority does not confirm. None of them may lead while data is copied.
+    pub unproven: BTreeSet<Id>,
     /// Those of the member on the change's host.
     pub runtime: &'static dyn Runtime,
     pub peer_port: u16,
@@ -61,7 +64,14 @@ impl ClusterRef {
     /// For a cluster that the inventory does not enable.
     pub fn unknown(kind: &'static Kind) -> Self {
         let lineage = Lineage { id: Id::default(), evicted: Default::default() };
-        Self { kind, lineage, hosts: BTreeMap::new(), runtime: runtime::of(kind), peer_port: kind.peer_port }
+        Self {
+            kind,
+            lineage,
+            hosts: BTreeMap::new(),
+            unproven: BTreeSet::new(),
+            runtime: runtime::of(kind),
+            peer_port: kind.peer_port,
+        }
     }
 }
 
@@ -187,14 +197,7 @@ pub enum Origin {
 pub struct CheckPorts {
     /// Opened for the length of the check, since etcd is not running yet.
     pub listen: Vec<Address>,
-    pub paths: Vec<PeerPath>,
-}
-
-#[derive(Clone, Debug)]
-pub struct PeerPath {
-    pub from: String,
-    pub to: String,
-    pub address: Address,
+    pub paths: Vec<NetworkPath>,
 }
 
 /// A site's own command.
@@ -278,6 +281,7 @@ impl ClusterState {
         ClusterRef {
             lineage: self.lineage.clone(),
             hosts: self.members.iter().filter_map(known).collect(),
+            unproven: self.unproven(),
             runtime: own.map_or(usual.runtime, |member| member.runtime),
             peer_port: own.map_or(usual.peer_port, |member| member.addresses.peer_port),
             ..usual

@@ -260,16 +260,16 @@ impl<'a> Draft<'a> {
         self.taken.insert(precaution)
     }
 
-    pub fn note(&mut self, note: Diagnostic) {
-        add_once(&mut self.plan.notes, note);
+    pub fn note(&mut self, note: impl Into<Diagnostic>) {
+        add_once(&mut self.plan.notes, note.into());
     }
 
-    pub fn warn(&mut self, warning: Diagnostic) {
-        add_once(&mut self.plan.warnings, warning);
+    pub fn warn(&mut self, warning: impl Into<Diagnostic>) {
+        add_once(&mut self.plan.warnings, warning.into());
     }
 
-    pub fn leave_undone(&mut self, problem: Diagnostic) {
-        add_once(&mut self.plan.left_undone, problem);
+    pub fn leave_undone(&mut self, problem: impl Into<Diagnostic>) {
+        add_once(&mut self.plan.left_undone, problem.into());
     }
 
     pub fn replan(&mut self, why: String) {

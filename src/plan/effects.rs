@@ -13,6 +13,8 @@ pub struct Effects {
     pub starts: Option<Start>,
     pub changes_members: Option<Membership>,
     pub discards: Option<Loss>,
+    /// It makes a snapshot or a new member from a member's data.
+    pub copies_data: bool,
     /// It changes the CAs that a member trusts.
     pub changes_trust: bool,
     /// It runs a site's own command, which may do anything.
@@ -127,6 +129,12 @@ impl Effects {
         }
     }
 
+    /// Whether it would do harm if the members held different data.
+    pub fn relies_on_data(&self) -> bool {
+        let stops = matches!(self.stops, Some(Stop::Member { how: Interruption::Restart | Interruption::Hold, .. }));
+        stops || self.copies_data || matches!(self.changes_members, Some(Membership::Remove { votes: true, .. }))
+    }
+
     /// Whether the cluster must be found serving, with the expected members, once this is done.
     pub fn must_be_survived(&self) -> bool {
         match self.stops {
@@ -181,7 +189,8 @@ impl ClusterOp {
         let member =
             |id: &Id, how, allow_downtime: &bool| Some(Stop::Member { id: *id, how, allow_downtime: *allow_downtime });
         match self {
-            Self::Snapshot(_) | Self::Version(VersionOp::CheckV2(_) | VersionOp::Settle(_)) => none,
+            Self::Snapshot(_) => Effects { copies_data: true, ..none },
+            Self::Version(VersionOp::CheckV2(_) | VersionOp::Settle(_)) => none,
             Self::CheckServed { .. } => Effects { only_looks: true, ..none },
             Self::Version(VersionOp::Lower(_)) => Effects { discards: Some(Loss::NewerFormat), ..none },
             Self::Bootstrap { bootstrap, .. } => {
@@ -189,6 +198,7 @@ impl ClusterOp {
             }
             Self::Join { launch, joiner } => Effects {
                 stops: joiner.stop(),
+                copies_data: true,
                 changes_members: Some(Membership::Add { peer_url: launch.peer_url.clone(), is_new: joiner.is_blank() }),
                 discards: matches!(joiner, super::Joiner::Superseded(_)).then_some(Loss::SetAside),
                 ..starting
@@ -216,7 +226,8 @@ impl ClusterOp {
                 }
             }
             Self::Repair(repair) => match repair {
-                Repair::Unpack { .. } | Repair::Fork(_) | Repair::Disarm { .. } => none,
+                Repair::Unpack { .. } | Repair::Disarm { .. } | Repair::DisarmCorrupt => none,
+                Repair::Fork(_) => Effects { copies_data: true, ..none },
                 Repair::Halt { is_survivor: true, .. } => Effects { stops: Some(Stop::Survivor), ..none },
                 Repair::Halt { is_survivor: false, .. } => Effects { stops: Some(Stop::WholeCluster), ..none },
                 Repair::Swap { has_data, .. } => Effects { discards: has_data.then_some(Loss::SetAside), ..none },

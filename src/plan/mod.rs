@@ -11,13 +11,13 @@ mod outline;
 mod render;
 mod repair;
 mod review;
+mod soundness;
 mod version_flags;
 mod versioning;
 
 use std::sync::OnceLock;
 
 pub use actions::certificates;
-pub use actions::check::{host_faults, member_faults};
 pub use change::*;
 pub use diff::diff;
 pub use outline::{Ending, Expectation, Plan, Step, Work};
@@ -26,12 +26,14 @@ pub use repair::Repair;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
 use self::draft::{Draft, Rebuilding};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::pki::Authority;
 use crate::playbook::Bound;
 use crate::refusal::Refusal;
 use crate::spec::Spec;
+use crate::state::SiteState;
 use crate::templates::Templates;
 use crate::version::Version;
 
@@ -58,6 +60,8 @@ pub struct Request {
     pub lost: Vec<String>,
     pub from_other_cluster: bool,
     pub new_ca: bool,
+    /// The snapshot may be a member's own database file.
+    pub raw_database: bool,
     /// The share of a database, in percent, that must be free for `defrag` to bother.
     pub defrag_threshold: u8,
     /// `backup create --out`
@@ -98,6 +102,12 @@ pub struct Given<'a> {
 }
 
 pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
+    plan_tasks(given, tasks).map_err(|refusal| {
+        diagnose::explain(refusal, given.spec, given.facts, &SiteState::new(given.spec, given.facts, "", false))
+    })
+}
+
+fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     let mut draft = Draft::new(given);
     draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
     let mut planned = 0;

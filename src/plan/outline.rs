@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Change, ClusterOp, ClusterRef, Op, Repair};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::etcd::{Id, NO_SPACE};
+use crate::etcd::{CORRUPT, Id, NO_SPACE};
 use crate::secret::Secrets;
 use crate::spec::{Kind, Retries};
 
@@ -94,9 +94,11 @@ impl Plan {
 
     pub(super) fn ends_alarm(&self, kind: &Kind, alarm: &str) -> bool {
         self.changes().any(|change| match &change.op {
-            Op::Cluster(cluster, op) if cluster.kind == kind => {
-                alarm == NO_SPACE && matches!(op.as_ref(), ClusterOp::Repair(Repair::Disarm { .. }))
-            }
+            Op::Cluster(cluster, op) if cluster.kind == kind => match op.as_ref() {
+                ClusterOp::Repair(Repair::Disarm { .. }) => alarm == NO_SPACE,
+                ClusterOp::Repair(Repair::DisarmCorrupt) => alarm == CORRUPT,
+                _ => false,
+            },
             _ => false,
         })
     }

@@ -2,7 +2,7 @@
 
 use super::Given;
 use super::version_flags;
-use crate::facts::{Address, HostFacts};
+use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, MemberConfig, Tool};
@@ -22,15 +22,6 @@ pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts
         .runtime
         .wrapper(&config(given, member, facts), given.templates)
         .map_err(|problem| Reason::Usage.because(problem))
-}
-
-pub fn metrics_urls(member: &MemberState) -> Vec<String> {
-    let settings = &member.spec.settings;
-    let plain = |(host, port): Address| https_url(&host, port).replacen("https", "http", 1);
-    match settings.metrics_port.filter(|_| settings.listen_metrics_urls.is_empty()) {
-        Some(port) => member.addresses.listeners(port).into_iter().map(plain).collect(),
-        None => settings.listen_metrics_urls.clone(),
-    }
 }
 
 /// The group through which a service user who does not own the member's key reads it.
@@ -89,7 +80,7 @@ fn config<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> M
         client_url: &addresses.client_url,
         peer_url: &addresses.peer_url,
         local_url: https_url("127.0.0.1", addresses.client_port),
-        metrics_urls: metrics_urls(member),
+        metrics_urls: member.metrics_urls(),
         ca_file: layout.ca().certificate,
         cert_file: own.certificate,
         key_file: own.key,

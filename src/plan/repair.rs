@@ -32,6 +32,8 @@ pub enum Repair {
         db_size: u64,
         /// All of the rebuilt cluster's.
         members: BTreeSet<Id>,
+        /// Its data still has another peer URL for it.
+        has_moved: bool,
     },
     /// Drops the cluster's history on every member.
     Compact,
@@ -44,6 +46,8 @@ pub enum Repair {
     Disarm {
         quota: u64,
     },
+    /// Ends the CORRUPT alarm, provided that every member serves and they all agree.
+    DisarmCorrupt,
 }
 
 impl Repair {
@@ -56,7 +60,7 @@ impl Repair {
             Self::Launch { .. } => "launch",
             Self::Compact => "compact",
             Self::Defragment { .. } => "defragment",
-            Self::Disarm { .. } => "disarm",
+            Self::Disarm { .. } | Self::DisarmCorrupt => "disarm",
         }
     }
 

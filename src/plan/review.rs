@@ -3,7 +3,7 @@
 use super::actions::{check, clients};
 use super::draft::Draft;
 use super::effects::Membership;
-use super::{Change, Expectation};
+use super::{Change, Expectation, soundness};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
 use crate::playbook::{Action, Bound, Instruction};
@@ -14,6 +14,7 @@ use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
     for change in draft.plan.changes() {
+        soundness::require_sound(draft, change)?;
         let (Some(kind), effects) = (change.cluster(), change.effects()) else { continue };
         let touches_process = effects.stops.is_some() || effects.starts.is_some() || effects.discards.is_some();
         let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process);
@@ -94,6 +95,7 @@ pub(super) fn expect(draft: &mut Draft<'_>, tasks: &[Bound]) {
     let request = draft.given.request;
     let is_within_limit =
         |host: &String| tasks.iter().any(|task| task.hosts.as_ref().is_none_or(|hosts| hosts.contains(host)));
+    soundness::report(draft, holds(&[Action::Roll, Action::StartStopped, Action::Restart]));
     let selected = draft.selected();
     for state in draft.site.clusters.clone() {
         let observed = draft.observed.cluster(state.kind).filter(|before| before.lifecycle == Lifecycle::Live);
@@ -112,6 +114,7 @@ pub(super) fn expect(draft: &mut Draft<'_>, tasks: &[Bound]) {
             let runs = member.liveness == Liveness::Serving
                 || member.liveness == Liveness::Silent
                     && member.is_established()
+                    && member.last_words.as_ref().is_none_or(|words| !words.blames_data())
                     && holds(&[Action::Roll, Action::StartStopped]);
             runs && member.votes
                 && is_within_limit(host)

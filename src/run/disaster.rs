@@ -8,10 +8,17 @@ use crate::snapshot::{self, Located};
 use crate::state::{Disk, SiteState};
 
 /// Finds a snapshot and reads all of it.
-pub(super) async fn verified(text: &str, session: &Session, facts: &Facts) -> Result<(Located, Offered), Error> {
+pub(super) async fn verified(
+    text: &str,
+    allows_raw: bool,
+    session: &Session,
+    facts: &Facts,
+) -> Result<(Located, Offered), Error> {
     let (spec, fleet) = (&session.spec, &session.fleet);
     let located = snapshot::locate(text, spec, fleet, facts).await.map_err(|problem| Exit::Usage.because(problem))?;
-    let verified = located.verify(spec, fleet).await.map_err(|problem| Exit::Refused.because(problem))?;
+    let verified =
+        if allows_raw { located.verify_allowing_raw(spec, fleet).await } else { located.verify(spec, fleet).await };
+    let verified = verified.map_err(|problem| Exit::Refused.because(problem))?;
     let provenance = located.label.clone().map(|label| Provenance {
         cluster: label.cluster,
         installation: label.installation,
@@ -23,6 +30,7 @@ pub(super) async fn verified(text: &str, session: &Session, facts: &Facts) -> Re
         sha256: verified.sha256,
         revision: verified.revision,
         provenance,
+        is_raw: verified.is_raw,
     };
     Ok((located, offered))
 }

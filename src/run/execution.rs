@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use futures::future::try_join_all;
 
+use super::closer_look::CloserLook;
 use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, version};
 use crate::diagnostic::Diagnostic;
@@ -42,6 +43,7 @@ pub struct Execution {
     /// The snapshot to restore. It is verified once, and each host checks that it got the same.
     restoring: Option<(Located, Offered)>,
     taken: Mutex<Vec<Taken>>,
+    closer_look: CloserLook,
 }
 
 impl Execution {
@@ -51,7 +53,15 @@ impl Execution {
         if order.request.snapshot.is_some() && order.request.cluster.is_none() {
             order.request.cluster = KINDS.first().map(|kind| kind.name.to_owned());
         }
-        Self { order, seed: Seed::new(nonce), holder, baseline: None, restoring: None, taken: Mutex::default() }
+        Self {
+            order,
+            seed: Seed::new(nonce),
+            holder,
+            baseline: None,
+            restoring: None,
+            taken: Mutex::default(),
+            closer_look: CloserLook::default(),
+        }
     }
 
     fn check_filter(&self, session: &Session) -> Result<(), Error> {
@@ -82,11 +92,11 @@ impl Execution {
             (facts, tasks) = self.observe(session).await?;
         }
         if let Some(text) = &self.order.request.snapshot {
-            let (located, offered) = disaster::verified(text, session, &facts).await?;
+            let (located, offered) = disaster::verified(text, self.order.request.raw_database, session, &facts).await?;
             facts.disaster.snapshot = Some(offered.clone());
             self.restoring = Some((located, offered));
         }
-        let mut plan = self.plan_for(session, &tasks, &facts)?;
+        let mut plan = self.plan_with_care(session, &tasks, &mut facts).await?;
         if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
             plan.warnings.push(
                 Diagnostic::new(format!("another run holds the lock on {host}, so this plan may be out of date"))
@@ -134,6 +144,11 @@ impl Execution {
         let finishing = self.order.finishing.as_ref().map(bind).transpose()?.into_iter().flatten();
         let finishing = finishing.map(|task| Bound { is_finishing: true, ..task });
         Ok(bind(&self.order.playbook)?.into_iter().chain(finishing).collect())
+    }
+
+    async fn plan_with_care(&self, session: &Session, tasks: &[Bound], facts: &mut Facts) -> Result<Plan, Error> {
+        let plan = self.plan_for(session, tasks, facts)?;
+        if self.closer_look.take(session, &plan, facts).await { self.plan_for(session, tasks, facts) } else { Ok(plan) }
     }
 
     fn plan_for(&self, session: &Session, tasks: &[Bound], facts: &Facts) -> Result<Plan, Error> {
@@ -236,7 +251,7 @@ impl Execution {
     ) -> Result<Plan, Stop> {
         let lock = self.lock(session).await.map_err(|failure| Stop::Failures(vec![failure]))?;
         let locked = async {
-            let (facts, tasks) = self.observe(session).await.map_err(Stop::Error)?;
+            let (mut facts, tasks) = self.observe(session).await.map_err(Stop::Error)?;
             if let Some(host) = session.spec.members().find(|host| {
                 facts.hosts.contains_key(&host.name) != lock.covers(&host.name)
                     && session.fleet.needs_dialling(&host.name)
@@ -245,7 +260,7 @@ impl Execution {
                     Cause::LinkLost.because(Diagnostic::new(format!("{}: the link dropped", host.name))),
                 ]));
             }
-            let plan = self.plan_for(session, &tasks, &facts).map_err(Stop::Error)?;
+            let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
             fetch(session, &plan, archives).await.map_err(Stop::Error)?;
             let restoring = self.restoring.as_ref().map(|(located, _)| (located, &session.spec));

@@ -1,5 +1,6 @@
 //! One command from end to end: connect, observe, plan, lock, plan again, carry out.
 
+mod closer_look;
 mod disaster;
 mod error;
 mod execution;

@@ -79,6 +79,9 @@ pub trait Runtime: Debug + Sync {
     /// The end of the log of the member's latest start.
     fn logs(&self) -> Script;
 
+    /// As `logs`, but a member that keeps crashing and has just been started again gets a moment to do so.
+    fn last_words(&self) -> Script;
+
     /// What a person runs to read the log.
     fn logs_command(&self) -> String;
 }

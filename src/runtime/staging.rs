@@ -42,6 +42,8 @@ pub struct Unpacking {
     pub revision: Option<i64>,
     /// Whether to prove first that this etcd can run on the snapshot.
     pub trial: bool,
+    /// A member's own database file, which has no digest.
+    pub is_raw: bool,
 }
 
 impl Staging {
@@ -66,8 +68,12 @@ impl Staging {
     /// Turns the received snapshot, which must have this digest, into staged data.
     pub fn unpack(&self, unpacking: &Unpacking, sha256: &str) -> Script {
         let mut script = self.begin() + call!(STAGING, "check_received", sha256);
+        let without_digest = unpacking.is_raw.then_some("--skip-hash-check");
+        if unpacking.is_raw {
+            script += call!(STAGING, "check_pages", unpacking.tool);
+        }
         if unpacking.trial {
-            script += call!(STAGING, "unpack_trial", unpacking.tool);
+            script += call!(STAGING, "unpack_trial", unpacking.tool).with(without_digest);
             script += self.run_alone([format!("--data-dir={}/trial", self.storage.staging_dir())]);
             script += call!(STAGING, "delete_trial");
         }
@@ -78,7 +84,10 @@ impl Staging {
             format!("--initial-cluster={}", unpacking.bootstrap.initial_cluster()),
             format!("--initial-cluster-token={}", unpacking.bootstrap.token),
         ];
-        script += call!(STAGING, "unpack_snapshot", unpacking.tool, revision).with(self.folder_flags()).with(identity);
+        script += call!(STAGING, "unpack_snapshot", unpacking.tool, revision)
+            .with(self.folder_flags())
+            .with(identity)
+            .with(without_digest);
         script + call!(STAGING, "mark_staged")
     }
 

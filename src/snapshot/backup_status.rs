@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
+use crate::finding::{Code, Finding, Remedy};
 use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS};
 use crate::spec::Cluster;
 use crate::units::{Timestamp, list, rfc3339};
@@ -72,12 +72,12 @@ impl BackupStatus {
         }
     }
 
-    pub fn findings(&self, cluster: &Cluster) -> Vec<Diagnostic> {
+    pub fn findings(&self, cluster: &Cluster) -> Vec<Finding> {
         let (name, service) = (cluster.name(), BackupJob::of(cluster.kind).service());
         let mut findings = Vec::new();
         if !self.unscheduled.is_empty() {
             let message = format!("no backup timer for {name} is running on {}", list(&self.unscheduled));
-            findings.push(Diagnostic::new(message).hint("run `etcdform apply`"));
+            findings.push(Code::BackupTimerOff.finding(message, Remedy::apply()));
         }
         let trouble = match (&self.errors[..], &self.last_good) {
             ([_, ..], _) => format!("the scheduled backup of {name} failed"),
@@ -88,7 +88,7 @@ impl BackupStatus {
         let errors =
             self.errors.iter().map(|error| format!("{} at {}: {}", error.host, rfc3339(error.time), error.message));
         let hint = format!("see `journalctl -u {service}` on a member; `systemctl start {service}` tries again");
-        findings.push(Diagnostic::new(format!("{trouble}; {}", self.summary())).details(errors).hint(hint));
+        findings.push(Code::BackupFailed.for_person(format!("{trouble}; {}", self.summary()), hint).details(errors));
         findings
     }
 }
@@ -138,7 +138,12 @@ mod tests {
             host.files.insert((*path).to_owned(), entry);
         }
         let facts = Facts { now, hosts: [("a".to_owned(), host)].into(), ..Facts::default() };
-        BackupStatus::of(&cluster, &facts).unwrap().findings(&cluster).iter().map(ToString::to_string).collect()
+        BackupStatus::of(&cluster, &facts)
+            .unwrap()
+            .findings(&cluster)
+            .iter()
+            .map(|finding| finding.text().to_string())
+            .collect()
     }
 
     const GOOD: (&str, &str) = ("/var/lib/etcdform/backup-etcd/good", "86400 5 a.db\n");

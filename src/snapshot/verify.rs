@@ -19,6 +19,8 @@ pub struct Verified {
     pub sha256: String,
     /// From the file's contents, or else from its name.
     pub revision: Option<i64>,
+    /// A member's own database file, which has no digest.
+    pub is_raw: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,26 +44,39 @@ enum Flaw {
 impl Located {
     /// Reads all of it, and refuses one that is empty, truncated, damaged or not a snapshot.
     pub async fn verify(&self, spec: &Spec, fleet: &Fleet) -> Result<Verified, Diagnostic> {
-        self.verify_through(Some((spec, fleet))).await
+        self.verify_through(Some((spec, fleet)), false).await
+    }
+
+    /// As `verify`, but also accepts a member's own database file, if it is whole.
+    pub async fn verify_allowing_raw(&self, spec: &Spec, fleet: &Fleet) -> Result<Verified, Diagnostic> {
+        self.verify_through(Some((spec, fleet)), true).await
     }
 
     /// As `verify`, for a local file.
     pub async fn verify_alone(&self) -> Result<Verified, Diagnostic> {
-        self.verify_through(None).await
+        self.verify_through(None, false).await
     }
 
-    async fn verify_through(&self, reach: Reach<'_>) -> Result<Verified, Diagnostic> {
-        let (header, sha256) = check(self.open_through(reach).await?, self.size).await.map_err(|flaw| {
+    async fn verify_through(&self, reach: Reach<'_>, allows_raw: bool) -> Result<Verified, Diagnostic> {
+        let checked = match check(self.open_through(reach).await?, self.size).await {
+            Err(Flaw::Bare) if allows_raw => check_raw(self.open_through(reach).await?, self.size).await,
+            checked => checked,
+        };
+        let (header, sha256) = checked.map_err(|flaw| {
             let hint = match flaw {
                 Flaw::Unreadable(error) => return self.unreadable(error),
                 Flaw::Compressed => "unpack it first",
-                Flaw::Foreign | Flaw::Bare => "use a file from `etcdform backup create` or `etcdctl snapshot save`",
+                Flaw::Foreign => "use a file from `etcdform backup create` or `etcdctl snapshot save`",
+                Flaw::Bare => {
+                    "if it is a member's member/snap/db and no backup is newer, give `etcdform restore` --raw-database"
+                }
                 _ => "use another copy or an older backup; `etcdform backup list` shows them",
             };
             Diagnostic::new(format!("{} {flaw}", self.name)).hint(hint)
         })?;
         let stored = bolt::revision(&header, &|range| Box::pin(self.part(range, reach))).await?;
-        Ok(Verified { size: self.size, sha256, revision: stored.or(self.label.as_ref().map(|label| label.revision)) })
+        let revision = stored.or(self.label.as_ref().map(|label| label.revision));
+        Ok(Verified { size: self.size, sha256, revision, is_raw: self.size.is_multiple_of(header.page_size) })
     }
 }
 
@@ -97,5 +112,21 @@ async fn check(mut file: impl AsyncRead + Unpin, size: u64) -> Result<(Header, S
         return Err(Flaw::Damaged);
     }
     hash.update(&stated);
+    Ok((header, hex::encode(hash.finish())))
+}
+
+/// Only its length can be judged here. The host that unpacks it checks its pages.
+async fn check_raw(mut file: impl AsyncRead + Unpin, size: u64) -> Result<(Header, String), Flaw> {
+    let (mut chunk, mut hash) = (Vec::new(), Context::new(&SHA256));
+    (&mut file).take(Header::BYTES_OF_BOTH).read_to_end(&mut chunk).await?;
+    let header = Header::newer(&chunk).ok_or(Flaw::Foreign)?;
+    if size < header.size {
+        return Err(Flaw::Truncated { size, whole: header.size });
+    }
+    while !chunk.is_empty() {
+        hash.update(&chunk);
+        chunk.clear();
+        file.read_buf(&mut chunk).await?;
+    }
     Ok((header, hex::encode(hash.finish())))
 }

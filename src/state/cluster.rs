@@ -1,12 +1,14 @@
 //! One cluster: which it is, who its members are, and whether it serves.
 
+use std::collections::BTreeSet;
+
 use super::evidence::Evidence;
 use super::quorum::{Quorum, Voter};
 use super::veto::Veto;
 use super::{Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
-use crate::facts::{ClusterFacts, Facts, Health, Lineage, Report};
+use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Report};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Kind, Spec};
 use crate::version::Version;
@@ -19,6 +21,7 @@ pub struct ClusterState {
     pub lineage: Lineage,
     pub records: Records,
     pub health: Health,
+    pub comparison: Option<Comparison>,
     /// A quorum vouched for the member list, so each member's `peer` and the unlisted members are certain.
     pub has_member_list: bool,
     /// One for each member in the inventory, in its order.
@@ -79,6 +82,7 @@ impl ClusterState {
             records,
             has_member_list: health.member_list().is_some(),
             health,
+            comparison: facts.comparisons.get(kind.name).cloned(),
             members,
             unlisted_members,
             version,
@@ -98,6 +102,8 @@ impl ClusterState {
                 .hint("set etcd_auth_user to an etcd user with the root role, and etcd_auth_password if it logs in by password"));
         }
         let members = self.members.iter().filter(|member| Some(member.host.name.as_str()) != expendable);
+        // Or with two disks gone for good, neither member could be replaced before the other.
+        let members = members.filter(|member| expendable.is_none() || !member.is_unmounted());
         members.filter_map(|member| member.problem.clone()).next().map_or(Ok(()), Err)
     }
 
@@ -113,6 +119,28 @@ impl ClusterState {
         let unlisted_members =
             unlisted_members.map(|unlisted| Voter { label: unlisted.label(), healthy: unlisted.serving });
         Quorum { cluster: self.kind.name, voters: members.chain(unlisted_members).collect() }
+    }
+
+    /// How many voters it had when that was last known. The inventory may list hosts that never joined.
+    pub fn known_voters(&self) -> usize {
+        match self.health.last_known_member_list() {
+            Some(member_list) => member_list.iter().filter(|peer| !peer.is_learner).count(),
+            None if self.records.members.is_empty() => self.members.len(),
+            None => self.records.members.len(),
+        }
+    }
+
+    /// Members on hosts that the inventory no longer lists, and that therefore cannot be stopped.
+    pub fn outsiders(&self) -> BTreeSet<String> {
+        let recorded = self.records.members.keys().filter(|host| !self.records.removed.contains(*host));
+        let recorded = recorded.filter(|host| self.member(host).is_none() && !self.has_member_list).cloned();
+        self.unlisted_members.iter().map(UnlistedMember::label).chain(recorded).collect()
+    }
+
+    /// Whether no member is left at the address by which the others know it, so that none can ever reach another.
+    pub fn has_moved(&self) -> bool {
+        let established = || self.members.iter().filter(|member| member.is_established());
+        !self.has_member_list && established().count() > 1 && established().all(|member| member.has_left_address)
     }
 
     /// For a problem that comes of members being down: one that is only held needs starting, not repair.

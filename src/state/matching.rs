@@ -6,6 +6,8 @@ use super::address::outward;
 use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, UnlistedMember};
 use crate::etcd::{self, Peer};
 use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
+use crate::finding::Code;
+use crate::host::env_file;
 use crate::host::paths::{Role, Storage};
 use crate::host::wal::Owner;
 use crate::refusal::{Reason, Refusal};
@@ -51,6 +53,7 @@ pub(super) fn member(
     let mut members: Vec<MemberState> =
         listed().map(|(host, member)| matching.observe(host, member, version)).collect();
     matching.match_peers(&mut members);
+    members.iter_mut().for_each(|member| member.has_left_address = matching.has_left_address(member));
     matching.name(&mut members, sibling);
     let problems: Vec<_> = members.iter().map(|member| matching.problem(member, &members)).collect();
     members.iter_mut().zip(problems).for_each(|(member, problem)| member.problem = problem);
@@ -121,6 +124,8 @@ impl Matching<'_> {
             foreign_unit: current.is_some_and(|facts| {
                 facts.has(&facts.runtime(kind).main_path()) && facts.definition(kind).release.is_none()
             }),
+            last_words: service.last_words,
+            has_left_address: false,
             problem: None,
         }
     }
@@ -179,6 +184,19 @@ impl Matching<'_> {
         }
     }
 
+    fn has_left_address(&self, member: &MemberState) -> bool {
+        let Some(facts) = self.facts.hosts.get(&member.host.name).filter(|_| member.disk == Disk::Current) else {
+            return false;
+        };
+        let listed = member.peer.as_ref().and_then(|peer| peer.peer_urls.first().cloned());
+        let recorded = || Some(self.records.members.get(&member.host.name)?.peer_url.clone());
+        let configured = || facts.settings(self.kind).remove("ETCD_INITIAL_ADVERTISE_PEER_URLS");
+        let host_in = |url: &str| env_file::address(url).map(|(host, _)| host);
+        let known = listed.or_else(recorded).or_else(configured).and_then(|url| host_in(&url));
+        known != host_in(&member.addresses.peer_url)
+            && known.and_then(|host| host.parse().ok()).is_some_and(|address| !facts.can_bind(address))
+    }
+
     /// Live members keep their names. A new one takes its position's, or the next that is free.
     fn name(&self, members: &mut [MemberState], sibling: Option<&ClusterState>) {
         for member in members.iter_mut().filter(|member| member.name.is_empty()) {
@@ -232,6 +250,9 @@ impl Matching<'_> {
         if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind) {
             return Some(refusal);
         }
+        if let Some(refusal) = super::member::unmounted(member, facts) {
+            return Some(refusal);
+        }
         let settings = facts.settings(self.kind);
         let folder = |name: &str| settings.get(name).map(|folder| folder.trim_end_matches('/').to_owned());
         let used = folder("ETCD_DATA_DIR").map(|data_dir| Storage { data_dir, separate_wal: folder("ETCD_WAL_DIR") });
@@ -262,7 +283,7 @@ impl Matching<'_> {
             let claim = record.filter(|record| record.superseded.contains(&self.lineage.id)).map(|_| {
                 format!("its record says that a restore replaced {}; to keep the restored data, start {cluster} there and apply", self.lineage.id)
             });
-            return refuse(message, replace).map(|refusal| refusal.details(claim));
+            return Some(Reason::Mismatch.because(Code::ForeignData.for_person(message, replace).details(claim)));
         }
         if facts.service(self.kind).data.owner().is_some_and(|stored| Some(stored) != self.owner(&member.host)) {
             let message =

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::Addresses;
+use crate::etcd::last_words::LastWords;
 use crate::etcd::{Id, Peer};
-use crate::facts::HostFacts;
+use crate::facts::{Address, EntryKind, HostFacts};
+use crate::finding::Code;
 use crate::host::paths::{self, Storage};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Runtime;
-use crate::spec::{Host, Kind, Member};
+use crate::spec::{Host, Kind, Member, https_url};
 use crate::version::Version;
 
 #[derive(Clone, Debug)]
@@ -37,6 +39,10 @@ pub struct MemberState {
     pub held: bool,
     /// Runs under a unit that something else wrote.
     pub foreign_unit: bool,
+    /// What it said as it died, if it keeps dying.
+    pub last_words: Option<LastWords>,
+    /// The cluster knows it by an address that neither its host nor the inventory has any more.
+    pub has_left_address: bool,
     /// Why nothing can be planned for it.
     pub problem: Option<Refusal>,
 }
@@ -87,6 +93,20 @@ impl MemberState {
         self.peer.as_ref().filter(|peer| !peer.has_url(&self.addresses.peer_url))?.peer_urls.first().cloned()
     }
 
+    pub fn metrics_urls(&self) -> Vec<String> {
+        let settings = &self.spec.settings;
+        let plain = |(host, port): Address| https_url(&host, port).replacen("https", "http", 1);
+        match settings.metrics_port.filter(|_| settings.listen_metrics_urls.is_empty()) {
+            Some(port) => self.addresses.listeners(port).into_iter().map(plain).collect(),
+            None => settings.listen_metrics_urls.clone(),
+        }
+    }
+
+    pub fn is_unmounted(&self) -> bool {
+        let diagnosis = self.problem.as_ref().and_then(|problem| problem.diagnostic.diagnosis.as_ref());
+        diagnosis.is_some_and(|diagnosis| diagnosis.code == Code::NotMounted)
+    }
+
     pub fn storage(&self) -> Storage {
         Storage::of(&self.spec)
     }
@@ -94,11 +114,13 @@ impl MemberState {
     /// As a bootstrap or a join leaves it.
     pub fn become_voter(&mut self) {
         (self.disk, self.liveness, self.votes, self.peer) = (Disk::Current, Liveness::Serving, true, None);
+        (self.last_words, self.has_left_address) = (None, false);
     }
 
     /// As its removal leaves it.
     pub fn become_outsider(&mut self) {
         (self.liveness, self.votes, self.peer, self.id, self.problem) = (Liveness::Down, false, None, None, None);
+        self.last_words = None;
         if matches!(self.disk, Disk::Current | Disk::Foreign) {
             self.disk = Disk::Superseded;
         }
@@ -135,10 +157,34 @@ pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Opti
         Some(process) => format!("it is process {}", process.pid),
         None => format!("{} defines it", paths::static_pod_manifest(kind)),
     };
-    let refusal = Reason::Mismatch.refuse(format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name));
-    Some(
-        refusal
-            .detail(sign)
-            .hint("check that the inventory names the right hosts; if so, first stop it with the tool that runs it"),
-    )
+    let finding = Code::OtherSupervisor.for_person(
+        format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name),
+        "check that the inventory names the right hosts; if so, first stop it with the tool that runs it",
+    );
+    Some(Reason::Mismatch.because(finding.detail(sign)))
+}
+
+/// A folder whose disk is not mounted looks blank, or shows whatever was there before the disk.
+pub(super) fn unmounted(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
+    let (host, cluster, storage) = (&member.host.name, member.kind.name, member.storage());
+    // Data may be moved on purpose while a member is held.
+    if member.disk == Disk::Current && (member.liveness != Liveness::Down || member.held) {
+        return None;
+    }
+    let record = facts.record.as_ref().and_then(|record| record.clusters.get(cluster));
+    let (folder, point) = storage.folders().find_map(|folder| {
+        let dangling = facts.files.get(folder).filter(|entry| entry.kind == EntryKind::Other);
+        let missing = facts.mounts.missing(folder, record.and_then(|record| record.mounts.get(folder)));
+        Some((folder, missing.or(dangling.and_then(|entry| entry.link.as_ref()))?))
+    })?;
+    let finding = Code::NotMounted
+        .for_person(
+            format!("the disk for {folder} on {host} is not mounted"),
+            format!("mount the disk at {point} on {host}"),
+        )
+        .detail(format!(
+            "if it is gone for good, `etcdform member replace {host}` joins the host on the disk that is there"
+        ));
+    let moved = format!("if the data was moved on purpose, start {} there by hand", member.runtime.service());
+    Some(Reason::UnfitHost.because(finding.details((member.disk == Disk::Current).then_some(moved))))
 }

@@ -1,6 +1,7 @@
 //! What runs, with the inventory laid over it: which cluster the hosts hold, and where each member stands in it.
 
 mod address;
+mod agreement;
 mod cluster;
 mod evidence;
 mod identity;
@@ -15,6 +16,7 @@ pub mod veto;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use address::Addresses;
+pub use agreement::Agreement;
 use cluster::Choice;
 pub use cluster::ClusterState;
 pub use identity::Lifecycle;

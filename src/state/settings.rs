@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::MemberState;
-use crate::diagnostic::Diagnostic;
 use crate::etcd::settings::{self, PROXIES};
 use crate::facts::HostFacts;
+use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
 use crate::runtime::{Definition, File, HostFiles, Source};
 
@@ -88,21 +88,20 @@ impl Difference {
 }
 
 /// The settings that the member's own files give in vain, because another file overrides them.
-pub fn overridden(member: &MemberState, next: &Definition) -> Vec<Diagnostic> {
+pub fn overridden(member: &MemberState, next: &Definition) -> Vec<Finding> {
     let lost = next.own_settings.iter().filter(|(name, value)| next.settings.get(*name) != Some(value));
     let finding = |(name, _): (&String, _)| {
         let by = next.sources.get(name).map_or_else(|| "a drop-in".to_owned(), Source::to_string);
-        Diagnostic::new(format!(
-            "{by} on {} overrides the inventory's {name} for {}",
-            member.host.name, member.kind.name
-        ))
-        .hint("take the setting out of that file, and give it in the inventory")
+        Code::SettingOverridden.for_person(
+            format!("{by} on {} overrides the inventory's {name} for {}", member.host.name, member.kind.name),
+            "take the setting out of that file, and give it in the inventory",
+        )
     };
     lost.map(finding).collect()
 }
 
 /// Why starting the member would harm the cluster or its data, if it would.
-pub fn hazard(member: &MemberState, next: &Definition) -> Option<Diagnostic> {
+pub fn hazard(member: &MemberState, next: &Definition) -> Option<Finding> {
     let is_foreign = |name: &str| next.sources.get(name).is_some_and(|source| !matches!(source, Source::Own(_)));
     let is_changed = |name: &str| is_foreign(name) && next.settings.get(name) != next.own_settings.get(name);
     let folder = |name: &str| next.settings.get(name).map(|folder| folder.trim_end_matches('/'));
@@ -132,10 +131,12 @@ pub fn hazard(member: &MemberState, next: &Definition) -> Option<Diagnostic> {
     ];
     let (name, _, harm) = hazards.into_iter().find(|(_, applies, _)| *applies)?;
     let (source, host) = (next.sources.get(name)?, &member.host.name);
-    let hint = match source {
-        Source::Other(path) => format!("take {name} out of {path} on {host}, and run `systemctl daemon-reload` there"),
-        Source::Own(_) | Source::Inherited => "run `etcdform apply`".to_owned(),
+    let remedy = match source {
+        Source::Other(path) => {
+            Remedy::person(format!("take {name} out of {path} on {host}, and run `systemctl daemon-reload` there"))
+        }
+        Source::Own(_) | Source::Inherited => Remedy::apply(),
     };
     let message = format!("{source} on {host} sets {name}, so {} must not be started there", member.kind.name);
-    Some(Diagnostic::new(message).detail(harm).hint(hint))
+    Some(Code::UnsafeSetting.finding(message, remedy).detail(harm))
 }

@@ -21,7 +21,7 @@ pub fn make_disks_fast(lab: &Lab) {
 fn checks(outcome: &Outcome, status: &str) -> Vec<String> {
     let checks = outcome.json()["checks"].as_array().unwrap().clone();
     let findings = checks.iter().flat_map(|check| check["findings"].as_array().unwrap());
-    findings.for_each(|finding| assert!(finding["hint"].is_string(), "{finding}"));
+    findings.for_each(|finding| assert!(finding["hint"].is_string() && finding["remedy"].is_object(), "{finding}"));
     checks
         .iter()
         .filter(|check| check["status"] == status)
@@ -80,7 +80,7 @@ fn doctor_finds_a_member_whose_data_differs_and_one_that_the_inventory_lacks() {
     events.put("/doctor", "compacted");
     events.etcdctl(&format!("compact --physical {}", events.status().revision));
     let healthy = lab.unchanged_by(|| lab.run("doctor --json")).succeeds().says("3 members of etcd-events agree");
-    assert_eq!(checks(&healthy, "skipped"), ["zones"]);
+    assert_eq!(checks(&healthy, "skipped"), ["clients", "zones", "kubeadm"]);
 
     victim.systemctl("stop");
     victim.host.sh("LC_ALL=C sed -i s/the-right-value/the-wrong-value/g /var/lib/etcd/member/snap/db");

@@ -76,6 +76,8 @@ impl<'a> Gate<'a> {
     ) -> Result<Try<()>, Failure> {
         let (effects, cluster) = (change.effects(), live.cluster);
         let leaving = match (effects.stops, &effects.changes_members) {
+            // A joiner gets its data from the leader.
+            _ if effects.copies_data => live.health.leader().filter(|leader| cluster.unproven.contains(leader)),
             (Some(Stop::Member { id, .. }), _) | (_, &Some(Membership::Remove { id, .. })) => Some(id),
             _ => None,
         };

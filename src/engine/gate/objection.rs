@@ -81,7 +81,7 @@ impl Objection {
             Self::NoQuorum { summary } => {
                 Diagnostic::new(format!("{cluster} has no quorum")).detail(summary).hint(LOOK)
             }
-            Self::Alarm(alarm) => diagnose::alarm(cluster, &alarm),
+            Self::Alarm(alarm) => diagnose::alarm(cluster, &alarm).into(),
             Self::WriteRefused(error) => {
                 Diagnostic::new(format!("{cluster} does not accept a write")).detail(error.to_string()).hint(LOOK)
             }

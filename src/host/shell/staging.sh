@@ -32,8 +32,18 @@ snapshot_tool() {
   said=$(as_user "$user" "$tool" snapshot "$@" 2>&1 </dev/null) || fail "$(printf '%s\n' "$said" | tail -n 3 | cut -c -400)"
 }
 
-# unpack_trial TOOL
-unpack_trial() { snapshot_tool "$1" restore "$staging/snapshot.db" --data-dir "$staging/trial"; }
+# check_pages TOOL: `snapshot status` walks every page, and fails if any is lost, shared or out of order.
+check_pages() {
+  said=$(as_user "$user" "$1" snapshot status "$staging/snapshot.db" 2>&1 </dev/null) ||
+    fail 'the database is damaged:' "$(printf '%s\n' "$said" | head -n 3 | cut -c -400)"
+}
+
+# unpack_trial TOOL FLAG...
+unpack_trial() {
+  tool=$1
+  shift
+  snapshot_tool "$tool" restore "$staging/snapshot.db" --data-dir "$staging/trial" "$@"
+}
 
 delete_trial() { as_user "$user" rm -r "$staging/trial"; }
 

@@ -87,7 +87,7 @@ fn first_member(inventory: &Inventory) -> Result<HostId, Diagnostic> {
             None => "list the members in a group named `etcd`; `etcdform init` writes an example".to_owned(),
         };
         let mut error = Diagnostic::new("the group `etcd` has no hosts").hint(hint);
-        error.place = inventory.paths().first().map(|path| place_of(path));
+        error.place = inventory.paths().first().map(|path| place_of(path).into());
         error
     })
 }

@@ -155,7 +155,7 @@ impl<'a> Scope<'a> {
             }
             Err(failure) => {
                 let mut error = failure.into_error(&format!("`{name}` is needed to log in, but"));
-                error.place.get_or_insert_with(|| node.origin.place());
+                error.place.get_or_insert_with(|| node.origin.place().into());
                 self.error(error);
                 Found::Open
             }

@@ -45,7 +45,13 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
     let applied = |member: &MemberState| Some(state.health.report(member.id?)?.status.applied_index);
     let is_usable =
         |member: &&MemberState| member.is_established() && draft.allows(&member.host.name) && applied(member).is_some();
-    let answering: Vec<&MemberState> = state.members.iter().filter(is_usable).collect();
+    let (unproven, mut answering) = (state.unproven(), state.members.iter().filter(is_usable).collect::<Vec<_>>());
+    let asked = answering.len();
+    answering.retain(|member| member.id.is_none_or(|id| !unproven.contains(&id)));
+    if answering.is_empty() && asked > 0 {
+        let message = format!("the limit leaves only members of {name} whose data a majority does not confirm");
+        return Err(Reason::Unhealthy.refuse(message).hint("run it without --limit"));
+    }
     let serving: Vec<&MemberState> =
         answering.iter().copied().filter(|member| member.liveness == Liveness::Serving).collect();
     if !serving.is_empty() {

@@ -2,18 +2,12 @@
 
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Address, HostFacts};
-use crate::host::env_file;
+use crate::finding::Finding;
 use crate::plan::draft::Draft;
-use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
-use crate::spec::{Host, KINDS, Kind};
-use crate::state::{ClusterState, Disk, MemberState};
-use crate::units::{bytes, list};
-use crate::version::Arch;
-
-/// Two log files of 64 MB, which etcd allocates as it starts, and room to spare.
-const ROOM_TO_START: u64 = 192 << 20;
+use crate::spec::{KINDS, Kind};
+use crate::state::{ClusterState, Disk};
+use crate::units::list;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let clusters = draft.clusters()?;
@@ -41,10 +35,10 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             continue;
         }
         let facts = draft.host(&host.name)?;
-        faults.extend(host_faults(host, facts, host.is_member && !clusters.is_empty()));
+        faults.extend(diagnose::host_faults(host, facts, host.is_member && !clusters.is_empty()));
         for state in &clusters {
             let member = state.member(&host.name).filter(|member| !member.held);
-            faults.extend(member.into_iter().flat_map(|member| member_faults(state, member, facts)));
+            faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
         }
     }
     if faults.is_empty() { Ok(()) } else { Err(unfit(faults)) }
@@ -70,95 +64,16 @@ pub fn require_no_unlisted_cluster(draft: &Draft<'_>) -> Result<(), Refusal> {
     problem.map_or(Ok(()), |problem| Err(Reason::Mismatch.because(problem.detail("--cluster leaves it alone"))))
 }
 
-fn unfit(mut faults: Vec<Diagnostic>) -> Refusal {
+fn unfit(faults: Vec<Finding>) -> Refusal {
     if let ([_], Some(only)) = (&faults[..], faults.first()) {
         return Reason::UnfitHost.because(only.clone());
     }
-    let hints: Vec<String> = faults.iter_mut().filter_map(|fault| fault.hint.take()).collect();
-    let hints: indexmap::IndexSet<String> = hints.into_iter().collect();
+    let hints: indexmap::IndexSet<String> = faults.iter().filter_map(|fault| fault.text().hint.clone()).collect();
     let hint = hints.into_iter().collect::<Vec<_>>().join("; ");
     Reason::UnfitHost
         .refuse("the hosts are not ready for etcd")
-        .details(faults.iter().map(|fault| &fault.message))
+        .details(faults.iter().map(|fault| &fault.text().message))
         .hint(hint)
-}
-
-pub fn host_faults(host: &Host, facts: &HostFacts, runs_etcd: bool) -> Vec<Diagnostic> {
-    let name = &host.name;
-    let fault = |applies: bool, message: String, hint: &str| applies.then(|| Diagnostic::new(message).hint(hint));
-    [
-        fault(
-            !facts.is_root,
-            format!("commands on {name} do not run as root"),
-            "log in as root, or set ansible_become: true",
-        ),
-        fault(
-            runs_etcd && !facts.has_systemd,
-            format!("{name} does not run systemd"),
-            "members need a Linux host with systemd",
-        ),
-        fault(
-            runs_etcd && Arch::named(&facts.machine).is_none(),
-            format!("{name} is {}, for which etcd has no release", facts.machine),
-            "use amd64, arm64, ppc64le or s390x",
-        ),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
-}
-
-pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFacts) -> Vec<Diagnostic> {
-    let (host, cluster, addresses) = (&member.host.name, member.kind.name, &member.addresses);
-    let mut faults = Vec::new();
-    if addresses.listen.parse().is_ok_and(|address| !facts.can_bind(address)) {
-        let own = list(facts.network.addresses.iter().map(|(_, address)| address.to_string()));
-        let message =
-            format!("{host} does not have the address {} for {cluster} to listen on; it has {own}", addresses.listen);
-        faults.push(Diagnostic::new(message).hint("correct `ip`; an address in front of NAT belongs in `access_ip`"));
-    }
-
-    let mut wanted: Vec<Address> = addresses.listeners(addresses.client_port);
-    wanted.push((addresses.listen.clone(), addresses.peer_port));
-    wanted.extend(render::metrics_urls(member).iter().filter_map(|url| env_file::address(url)));
-    let service = facts.service(member.kind);
-    // A unit that keeps crashing may have held its ports for the moment in which they were listed.
-    let own = if service.process.is_some() || service.crashing || service.is_starting {
-        facts.settings(member.kind)
-    } else {
-        Default::default()
-    };
-    let own: Vec<u16> = own
-        .iter()
-        .filter(|(name, _)| name.starts_with("ETCD_LISTEN_"))
-        .flat_map(|(_, urls)| env_file::addresses(urls))
-        .map(|(_, port)| port)
-        .collect();
-    let taken = |(address, port): &&Address| {
-        let clashes =
-            |other: std::net::IpAddr| other.to_string() == *address || ["0.0.0.0", "::"].contains(&address.as_str());
-        !own.contains(port)
-            && facts.listening.iter().any(|(other, other_port)| other_port == port && other.is_none_or(clashes))
-    };
-    let ports: std::collections::BTreeSet<u16> = wanted.iter().filter(taken).map(|(_, port)| *port).collect();
-    faults.extend(ports.into_iter().map(|port| {
-        Diagnostic::new(format!("port {port}, which {cluster} needs, is already in use on {host}"))
-            .hint("`ss -ltnp` on the host shows what uses a port")
-    }));
-
-    let needed = ROOM_TO_START + state.db_size().saturating_mul(2);
-    if let Some(free) =
-        facts.free.get(&member.spec.data_dir).filter(|free| member.disk != Disk::Current && **free < needed)
-    {
-        let message = format!(
-            "{} on {host} has {} free, and a new member needs {}",
-            member.spec.data_dir,
-            bytes(*free),
-            bytes(needed)
-        );
-        faults.push(Diagnostic::new(message).hint("free some space"));
-    }
-    faults
 }
 
 /// Says what `apply` notices and deliberately leaves as it is.

@@ -4,6 +4,7 @@ use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
 use crate::facts::HostFacts;
+use crate::facts::paths::TriedPath;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Command, Op};
 use crate::refusal::{Reason, Refusal};
@@ -72,12 +73,16 @@ pub fn require_not_stranded(
 ) -> Result<(), Refusal> {
     let state = draft.current(state);
     for (client, listed) in api_servers(draft, &state) {
-        // For each other member that it lists, whether that one serves.
+        // For each other member that it lists, whether that one serves and can be reached from it.
         let (mut others, mut lists_leaver) = (Vec::new(), false);
         let members = state.members.iter().filter(|member| member.votes).map(|member| {
             let published = member.peer.iter().flat_map(|peer| peer.client_urls.clone());
             let urls: Vec<String> = published.chain([member.addresses.client_url.clone()]).collect();
-            (member.peer.as_ref(), Some(&member.host.name), urls, member.liveness == Liveness::Serving)
+            let is_blocked = draft.given.facts.paths.iter().any(|TriedPath { path, fault, .. }| {
+                let is_to_it = path.to == member.host.name && path.address.1 == member.addresses.client_port;
+                fault.is_some() && path.from == client.name && is_to_it
+            });
+            (member.peer.as_ref(), Some(&member.host.name), urls, member.liveness == Liveness::Serving && !is_blocked)
         });
         let unlisted_members =
             state.unlisted_members.iter().filter(|unlisted| !unlisted.peer.is_learner).map(|unlisted| {

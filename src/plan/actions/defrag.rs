@@ -1,7 +1,7 @@
 //! `defrag`: gives free pages back one member at a time, and ends a NOSPACE alarm.
 
 use crate::diagnostic::Diagnostic;
-use crate::etcd::{LARGEST_WRITE, NO_SPACE, Status, settings};
+use crate::etcd::{NO_SPACE, Status, settings};
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Repair};
 use crate::refusal::{Reason, Refusal};
@@ -87,15 +87,4 @@ fn require_quorum_without(draft: &mut Draft<'_>, state: &ClusterState, member: &
 pub(super) fn quota_in_force(draft: &Draft<'_>, member: &MemberState) -> u64 {
     let facts = draft.hosts.get(&member.host.name);
     facts.map_or(member.spec.settings.quota_backend_bytes, |facts| settings::quota(&facts.settings(member.kind)))
-}
-
-/// etcd never ends the NOSPACE alarm by itself, not even once its quota has been raised.
-pub(super) fn disarm_if_there_is_room(draft: &mut Draft<'_>, state: &ClusterState) {
-    let quota = state.members.iter().map(|member| quota_in_force(draft, member)).min().unwrap_or(0);
-    let has_room = state.db_size() <= quota.saturating_sub(LARGEST_WRITE) && state.health.alarms().contains(NO_SPACE);
-    if let Some(leader) = state.leader().filter(|leader| has_room && draft.allows(leader)) {
-        let disarm = ClusterOp::Repair(Repair::Disarm { quota });
-        draft.queue(state.kind.name, state.change(&leader, "the NOSPACE alarm, since the quota leaves room", disarm));
-        draft.flush();
-    }
 }

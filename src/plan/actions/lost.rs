@@ -15,7 +15,7 @@ use crate::units::list;
 pub fn check_names(draft: &Draft<'_>) -> Result<(), Refusal> {
     let mut known: BTreeSet<String> = draft.given.spec.members().map(|host| host.name.clone()).collect();
     for state in &draft.site.clusters {
-        known.extend(outsiders(state).into_iter().chain(state.records.removed.clone()));
+        known.extend(state.outsiders().into_iter().chain(state.records.removed.clone()));
         known.extend(state.records.members.keys().cloned());
     }
     let Some(name) = draft.given.request.lost.iter().find(|name| !known.contains(*name)) else { return Ok(()) };
@@ -25,19 +25,12 @@ pub fn check_names(draft: &Draft<'_>) -> Result<(), Refusal> {
         .hint(near.map_or(format!("the members are {}", list(&known)), |near| format!("did you mean {near}?"))))
 }
 
-/// Members on hosts that the inventory no longer lists, and that therefore cannot be stopped.
-fn outsiders(state: &ClusterState) -> BTreeSet<String> {
-    let recorded = state.records.members.keys().filter(|host| !state.records.removed.contains(*host));
-    let recorded = recorded.filter(|host| state.member(host).is_none() && !state.has_member_list).cloned();
-    state.unlisted_members.iter().map(|unlisted| unlisted.label()).chain(recorded).collect()
-}
-
 /// Refuses unless every member can be stopped or is named as lost. Returns those that cannot be stopped.
 pub fn require_named(draft: &Draft<'_>, state: &ClusterState, doing: &str) -> Result<Vec<String>, Refusal> {
     let (facts, named) = (draft.given.facts, &draft.given.request.lost);
     let hosts = || state.members.iter().map(|member| &member.host);
     let silent = hosts().map(|host| host.name.clone()).filter(|host| !facts.hosts.contains_key(host));
-    let gone: Vec<String> = silent.chain(outsiders(state)).collect();
+    let gone: Vec<String> = silent.chain(state.outsiders()).collect();
     // SSH may be all that is down. Going on without a member that serves would make two clusters.
     let quorum = state.quorum();
     let alive: Vec<&String> = gone.iter().filter(|host| quorum.is_healthy(host)).collect();
@@ -68,7 +61,7 @@ pub fn must_stay_off(gone: &[String], otherwise: &str) -> Diagnostic {
 /// Takes the members that the inventory no longer lists out of the cluster's memory.
 pub fn forget_outsiders(state: &mut ClusterState) {
     let recorded = state.records.members.keys().filter(|host| state.member(host).is_none()).cloned();
-    for host in recorded.chain(outsiders(state)).collect::<Vec<_>>() {
+    for host in recorded.chain(state.outsiders()).collect::<Vec<_>>() {
         state.records.members.remove(&host);
         state.records.removed.insert(host);
     }
@@ -84,6 +77,7 @@ pub fn options(draft: &Draft<'_>) -> String {
         request.cluster.as_ref().filter(|name| !is_implied(name)).map(|name| format!(" --cluster {name}")),
         (!request.lost.is_empty()).then(|| format!(" --lost {}", shell(&request.lost.join(",")))),
         request.from_other_cluster.then(|| " --from-other-cluster".into()),
+        request.raw_database.then(|| " --raw-database".into()),
         request.new_ca.then(|| " --new-ca".into()),
     ];
     options.into_iter().flatten().collect()

@@ -1,5 +1,6 @@
 //! What each playbook action needs changed. One file for each concern.
 
+mod alarms;
 mod backup;
 mod backup_policy;
 mod bootstrap;

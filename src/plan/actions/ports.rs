@@ -2,9 +2,10 @@
 
 use indexmap::IndexMap;
 
+use crate::facts::paths::NetworkPath;
 use crate::host::env_file;
 use crate::plan::draft::Draft;
-use crate::plan::{Change, CheckPorts, Op, PeerPath};
+use crate::plan::{Change, CheckPorts, Op};
 use crate::state::{ClusterState, Disk, Liveness, MemberState};
 
 pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
@@ -44,6 +45,6 @@ pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
     draft.flush();
 }
 
-fn path(from: &MemberState, to: &MemberState, peer_url: &str) -> Option<PeerPath> {
-    Some(PeerPath { from: from.host.name.clone(), to: to.host.name.clone(), address: env_file::address(peer_url)? })
+fn path(from: &MemberState, to: &MemberState, peer_url: &str) -> Option<NetworkPath> {
+    Some(NetworkPath { from: from.host.name.clone(), to: to.host.name.clone(), address: env_file::address(peer_url)? })
 }

@@ -1,6 +1,7 @@
 //! Keeps each host's record in step with what is known.
 
 use crate::diagnostic::Diagnostic;
+use crate::facts::Mounts;
 use crate::host::record::{ClusterRecord, MemberAddress};
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
@@ -40,6 +41,7 @@ fn identify(record: &mut ClusterRecord, state: &ClusterState) {
 
 pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in draft.clusters()?.iter().filter(|state| state.lifecycle == Lifecycle::Live && state.quorum().holds()) {
+        super::alarms::end_corrupt_if_they_agree(draft, state);
         let silent =
             state.members.iter().filter(|member| member.is_established() && member.liveness == Liveness::Silent);
         for host in silent.map(|member| &member.host.name) {
@@ -62,6 +64,7 @@ pub fn everywhere(draft: &mut Draft<'_>) {
     };
     for host in draft.given.spec.hosts.iter().filter(is_wanted).collect::<Vec<_>>() {
         draft.edit(&host.name, |files| {
+            let mounts = files.facts.mounts.clone();
             files.amend_record(
                 if host.is_member { "the clusters' IDs and members" } else { "the clusters' IDs" },
                 |record| {
@@ -73,11 +76,23 @@ pub fn everywhere(draft: &mut Draft<'_>) {
                         if let Some(member) = state.member(&host.name) {
                             cluster.held = member.held;
                             list_members(cluster, state);
+                            note_mounts(cluster, member, &mounts);
                         }
                     }
                 },
             );
         });
+    }
+}
+
+/// So that a disk which is not mounted is never taken for a wiped one.
+fn note_mounts(record: &mut ClusterRecord, member: &MemberState, mounts: &Mounts) {
+    if member.is_established() && member.problem.is_none() {
+        let storage = member.storage();
+        let under = storage
+            .folders()
+            .filter_map(|folder| Some((folder.clone(), mounts.under.get(folder)?.mount_point.clone())));
+        record.mounts = under.filter(|(_, point)| point != "/").collect();
     }
 }
 

@@ -4,15 +4,16 @@
 
 use std::collections::BTreeSet;
 
-use super::{configure, defrag, lost, record};
+use super::{certificates, configure, defrag, lost, record};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::etcd::last_words::{Fatal, LastWords};
 use crate::facts::{Data, Remains};
 use crate::host::env_file;
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::plan::draft::{Draft, Rebuilding};
-use crate::plan::{ClusterOp, Launch, Repair};
+use crate::plan::{ClusterOp, Launch, Repair, render};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, vital_settings};
@@ -88,6 +89,10 @@ struct Candidate<'a> {
     remains: &'a Remains,
 }
 
+fn is_damage(words: &LastWords) -> bool {
+    matches!(words.fatal, Fatal::DamagedDatabase | Fatal::DamagedLog)
+}
+
 /// The voters that still have their data, the newest first, and why each other member with data is unfit.
 fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<'a>>, Vec<String>) {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
@@ -103,6 +108,10 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
         };
         match remains(draft, member) {
             _ if draft.given.request.lost.contains(host) => unfit.push(format!("{host}: named in --lost")),
+            _ if state.outvoted().contains(&id) => unfit.push(format!("{host}: the others outvote its data")),
+            _ if member.last_words.as_ref().is_some_and(is_damage) => {
+                unfit.push(format!("{host}: its data is damaged"))
+            }
             Some(Ok(remains)) if votes(remains) => {
                 // A running member knows of commits that it writes down only as it stops.
                 let reported = report.map_or(0, |report| report.status.raft_index);
@@ -126,8 +135,14 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
             .details(unfit)
             .hint("bring a member back, or run `etcdform restore` with a backup"));
     };
+    if state.camps().values().filter(|camp| fit.iter().any(|candidate| camp.contains(&candidate.id))).count() > 1 {
+        return Err(Reason::Unhealthy
+            .refuse(format!("the survivors of {name} hold different data, and no majority says whose is right"))
+            .detail(list(fit.iter().map(|candidate| &candidate.member.host.name)))
+            .hint("name the damaged ones in --lost, or restore a backup"));
+    }
     // Once a recovery has stopped the members, only a recovery starts them again.
-    if state.records.rebuild.is_none() {
+    if state.records.rebuild.is_none() && !state.has_moved() {
         require_majority_gone(state, &fit, best.remains)?;
     }
     let gone = lost::require_named(draft, state, "recovering")?;
@@ -209,6 +224,10 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
     let intent = Rebuild::Recover(recovery.clone());
 
+    // An earlier run that got as far as blocking a cluster has issued them.
+    if member.has_left_address && draft.clusters().is_ok() {
+        certificates::issue(draft)?;
+    }
     draft.rebuild = Rebuilding::Planned;
     draft.flush();
     if fork {
@@ -236,18 +255,25 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     if fork || facts.service(kind).data == Data::None {
         draft.queue(host, repair(&after, "the old data is set aside", Repair::Swap { staging, has_data: fork }));
     }
+    // It starts with the files that it has, if it can. A change of settings is the business of `apply`.
+    let moved = member.has_left_address.then(|| render::member_files(draft.given, member, &facts)).transpose()?;
+    moved.iter().try_for_each(|_| configure::require_installed(draft, member))?;
     draft.edit(host, |files| {
+        moved.iter().for_each(|rendered| configure::write(files, member, rendered));
         files.set_enabled(kind, true);
         configure::isolate_if_urgent(files, member);
         configure::run_as_written(files.facts, member);
     });
-    // It starts with the files that it has. A change of settings is the business of `apply`.
-    let listening = facts.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
+    let listening =
+        draft.host(host)?.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
     let launch = Launch { client_listeners: listening.unwrap_or_default(), ..member.launch() };
+    let has_moved = member.has_left_address;
+    let why =
+        format!("as the only member{}", if has_moved { format!(", at {}", launch.peer_url) } else { String::new() });
     let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
     draft.queue(
         host,
-        repair(&after, "as the only member", Repair::Launch { launch, db_size, members: [recovery.member].into() }),
+        repair(&after, &why, Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved }),
     );
     draft.flush();
 
@@ -294,7 +320,7 @@ fn leave_only(state: &mut ClusterState, recovery: &Recovery) {
     state.lineage.evicted.clone_from(&state.records.evicted);
     for member in &mut state.members {
         if member.host.name == recovery.survivor {
-            let peer = member.peer.take();
+            let peer = member.peer.take().filter(|_| !member.has_left_address);
             member.become_voter();
             (member.peer, member.held) = (peer, false);
         } else {

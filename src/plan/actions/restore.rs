@@ -211,6 +211,13 @@ fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restorat
             .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
             .detail("every member stops, and any data that it has is kept in its data folder, as set-aside-DATE"),
     );
+    if offered.is_raw {
+        draft.warn(
+            Diagnostic::new(format!("{} is a raw database, which has no digest", offered.name))
+                .detail("its pages are checked before any member stops, but a changed value cannot be noticed")
+                .detail("it may lack the last moments of writes, which were only in the member's log"),
+        );
+    }
     if !can_bump(restoration.version) {
         draft.warn(
             Diagnostic::new(format!("etcd {} cannot move a restored revision forward", restoration.version))
@@ -329,6 +336,7 @@ fn replace_data(
             bootstrap: restoration.bootstrap.clone(),
             revision: can_bump(member.version).then_some(restoration.revision),
             trial: index == 0,
+            is_raw: offered.is_raw,
         };
         let why = format!("{}, into {}", bytes(offered.size), staging.storage.staging_dir());
         let unpack = Repair::Unpack { staging: staging.clone(), unpacking, sha256: offered.sha256.clone() };
@@ -383,7 +391,12 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
     draft.flush();
     for member in initial_members {
         let why = format!("as {}, with etcd {} at {}", member.name, member.version, member.addresses.peer_url);
-        let launch = Repair::Launch { launch: member.launch(), db_size, members: restoration.bootstrap.member_ids() };
+        let launch = Repair::Launch {
+            launch: member.launch(),
+            db_size,
+            members: restoration.bootstrap.member_ids(),
+            has_moved: false,
+        };
         draft.edit(&member.host.name, |files| configure::run_as_written(files.facts, member));
         draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));
         draft.update_member(member, |member| {

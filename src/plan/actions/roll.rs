@@ -1,6 +1,7 @@
 //! Starts and restarts members that have their data.
 
-use super::{certificates, configure, defrag};
+use super::{alarms, certificates, configure};
+use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::facts::{Address, HostFacts};
@@ -39,15 +40,24 @@ pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     converge(draft, |_| true)?;
-    draft.clusters()?.iter().for_each(|state| defrag::disarm_if_there_is_room(draft, state));
+    draft.clusters()?.iter().for_each(|state| alarms::end_no_space_if_there_is_room(draft, state));
     certificates::settle_key_permissions(draft);
     Ok(())
 }
 
 fn converge(draft: &mut Draft<'_>, wanted: impl Fn(&MemberState) -> bool) -> Result<(), Refusal> {
     for state in draft.clusters()? {
-        let mut turns = Vec::new();
+        let (mut turns, case) = (Vec::new(), Case { spec: draft.given.spec, facts: draft.given.facts, state: &state });
+        if state.lifecycle == Lifecycle::Live && state.has_moved() {
+            return Err(
+                Reason::NoQuorum.refuse(format!("starting the members of {} cannot make a quorum", state.kind.name))
+            );
+        }
         for member in candidates(draft, &state).into_iter().filter(&wanted) {
+            if let Some(damage) = diagnose::damage(case, &member) {
+                draft.leave_undone(damage);
+                continue;
+            }
             let rendered = render::member_files(draft.given, &member, draft.host(&member.host.name)?)?;
             let mut reasons = configure::restart_reasons(draft, &member, &rendered)?;
             reasons.extend((member.liveness == Liveness::Down).then(|| "it is not running".to_owned()));
@@ -201,6 +211,7 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
         *current = MemberState {
             liveness: Liveness::Serving,
             held: false,
+            last_words: None,
             foreign_unit: member.foreign_unit && turn.files.is_none(),
             ..member.clone()
         };

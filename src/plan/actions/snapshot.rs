@@ -95,13 +95,15 @@ impl Donor<'_> {
     }
 }
 
-/// Those of `members` that have etcdctl and room, in the same order. It is a refusal if only room is lacking.
+/// Those of `members` that are not outvoted and have etcdctl and room, in the same order. It is a refusal if only room is lacking.
 pub fn donors<'a>(
     draft: &Draft<'_>,
     state: &ClusterState,
     members: &[&'a MemberState],
 ) -> Result<Vec<Donor<'a>>, Refusal> {
+    let unproven = draft.observed.cluster(state.kind).map(ClusterState::unproven).unwrap_or_default();
     let equipped = |member: &&'a MemberState| {
+        member.id.is_none_or(|id| !unproven.contains(&id)).then_some(())?;
         let (facts, layout) = (draft.hosts.get(&member.host.name)?, &member.host.layout);
         let etcdctl = member.runtime.tool(facts, layout, member.version, Tool::Etcdctl)?;
         Some(Donor { member, etcdctl, free: facts.free.get(&layout.backup_dir()).copied().unwrap_or(u64::MAX) })

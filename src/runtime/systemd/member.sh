@@ -69,6 +69,13 @@ show_intake() {
   ss -Htin state established "( sport = :$2 or dport = :$2 )" 2>/dev/null || :
 }
 
+# await_crash UNIT: waits up to 2 s for the end of a process that systemd has started again after a crash.
+await_crash() {
+  [ "$(systemctl show -p NRestarts --value "$1")" != 0 ] || return 0
+  pid=$(systemctl show -p MainPID --value "$1") tries=20
+  while [ "$tries" != 0 ] && [ -d "/proc/$pid" ] && sleep 0.1; do tries=$((tries - 1)); done
+}
+
 # show_log UNIT: the end of the log of its latest start. journald cannot tell the unit of a process that is already
 # gone, so its last words are found by its ID.
 show_log() {

@@ -22,6 +22,8 @@ use crate::version::Version;
 static MEMBER: Functions = Functions(include_str!("member.sh"));
 pub(super) static UNITS: Functions = Functions(include_str!("units.sh"));
 
+/// The first that knows the `@system-service` set of system calls.
+pub const OLDEST_SYSTEMD: u32 = 239;
 const UNIT_DIR: &str = "/etc/systemd/system";
 
 #[derive(Debug)]
@@ -166,6 +168,10 @@ impl Runtime for Systemd {
 
     fn logs(&self) -> Script {
         call!(MEMBER, "show_log", self.service())
+    }
+
+    fn last_words(&self) -> Script {
+        call!(MEMBER, "await_crash", self.service()) + self.logs()
     }
 
     fn logs_command(&self) -> String {

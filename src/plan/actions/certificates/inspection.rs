@@ -86,7 +86,7 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
     let rotation =
         if let Some(Operation::RotateCa(rotation)) = &draft.site.operation { Some(rotation.stage) } else { None };
     let mut findings: IndexSet<Diagnostic> = match rotation {
-        Some(_) => draft.site.operation.iter().map(diagnose::unfinished).collect(),
+        Some(_) => draft.site.operation.iter().map(|operation| diagnose::unfinished(operation).into()).collect(),
         None => trust::agreed(&draft).err().map(|refusal| *refusal.diagnostic).into_iter().collect(),
     };
     let mut hosts = Vec::new();
@@ -124,7 +124,8 @@ impl<'a> Inspector<'a> {
         files.extend(self.plugin_copies());
 
         let expiring = self.trusted.iter().filter(|ca| self.relies_on(ca));
-        let expiring: Vec<Diagnostic> = expiring.filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now)).collect();
+        let expiring: Vec<Diagnostic> =
+            expiring.filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now)).map(Diagnostic::from).collect();
         let hint = match policy.managed {
             false => "with cert_management: none, replace the file yourself",
             true if self.trusted.iter().any(|ca| self.relies_on(ca) && ca.has_expired(self.now)) => "replace the CA",
@@ -183,7 +184,7 @@ impl<'a> Inspector<'a> {
         let pair = self.host.layout.leaf(role, &self.host.name);
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
         let required = match (spec.certificates.managed, role) {
-            (true, _) => leaves::required_names(spec, site, self.host, role),
+            (true, _) => leaves::required_names(spec, site, self.host, self.facts, role),
             (false, Role::Member) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),

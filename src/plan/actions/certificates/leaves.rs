@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::trust::Trust;
+use crate::diagnose;
 use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::edit::Permissions;
@@ -68,7 +69,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let (pair, policy) = (host.layout.leaf(role, &host.name), &spec.certificates);
     let key_permissions = key_permissions(host, role, facts);
     let held = facts.credential(&pair);
-    let required = required_names(spec, &draft.site, host, role);
+    let required = required_names(spec, &draft.site, host, facts, role);
     let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),
         _ => None,
@@ -180,8 +181,8 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
     in_place.map_or(wanted, |key| key.permissions())
 }
 
-/// The names without which a leaf is reissued. Only a member's own count, so growth reissues nothing.
-pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, role: Role) -> BTreeSet<Name> {
+/// The names without which a leaf is reissued. They are a member's own, so growth seldom reissues anything.
+pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts, role: Role) -> BTreeSet<Name> {
     if role != Role::Member {
         return BTreeSet::new();
     }
@@ -190,6 +191,7 @@ pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, role: Role) ->
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
     names.extend(members.map(|member| member.addresses.listen.clone()));
+    names.extend(diagnose::source_addresses(site, host, facts).keys().map(IpAddr::to_string));
     names
         .iter()
         .map(|name| Name::of(name))

@@ -4,14 +4,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcdform::etcd::{Api, Error, Id, KeyHash, Peer, Status, Tls};
+use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Status, Tls};
 use etcdform::pki::{Certificate, bundle};
 use etcdform::transport::Address;
 use etcdform::version::Version;
 use futures::stream::{self, BoxStream};
 
 use super::HostLink;
-use crate::harness::model::data::Member;
+use crate::harness::model::data::{Flaw, Member, Replica};
 use crate::harness::model::requests::{Answer, Refusal};
 use crate::harness::model::{Place, World, formats};
 use crate::harness::stage::Call;
@@ -178,6 +178,7 @@ impl Api for Connection {
             let since = usize::try_from(keyspace.revision - revision);
             let since = since.map_err(|_| Refusal::Rejected("mvcc: required revision is a future revision"))?;
             keyspace.keys[..keyspace.keys.len().saturating_sub(since)].hash(&mut hasher);
+            world.data(place).flaw.filter(|flaw| *flaw == Flaw::WrongValue).map(|_| &place.host).hash(&mut hasher);
             Ok(KeyHash { value: hasher.finish() as u32, span: keyspace.compacted..=revision })
         })
         .await
@@ -229,10 +230,9 @@ impl Api for Connection {
         self.change("defragment", "", World::defragment).await
     }
 
-    async fn disarm_no_space(&self) -> Result<(), Error> {
-        let disarm =
-            |world: &mut World, place: &Place| world.propose(place, |replica| replica.keyspace.no_space = false);
-        self.change("disarm_no_space", "", disarm).await
+    async fn disarm(&self, alarm: Alarm) -> Result<(), Error> {
+        let end = |replica: &mut Replica| replica.keyspace.no_space &= alarm != Alarm::NoSpace;
+        self.change("disarm", alarm.name(), |world, place| world.propose(place, end)).await
     }
 
     async fn move_leader(&self, to: Id) -> Result<(), Error> {

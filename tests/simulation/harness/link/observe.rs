@@ -19,14 +19,15 @@ impl Shell {
             paths.iter().filter(|path| disk.node(path).is_some()).map(|path| (*path).into()).collect()
         };
         match (function, arguments) {
-            ("observe_system", [_]) => {
+            ("observe_system", [_, _, destinations @ ..]) => {
                 self.section(
                     "system",
                     format!("x86_64\n{now}\n0\n{}\n192.0.2.200 5 {address} 22\nsystemd\n", self.host),
                 );
                 self.section("tools", "gzip\nsystemd-socket-activate\n");
-                let route = format!("192.0.2.254 dev eth0 src {address} uid 0");
-                self.section("addresses", format!("2: eth0 inet {address}/24 scope global eth0\n{route}\n"));
+                let reachable = destinations.iter().filter(|to| !to.contains(':'));
+                let routes: String = reachable.map(|to| format!("{to} dev eth0 src {address} uid 0\n")).collect();
+                self.section("addresses", format!("2: eth0 inet {address}/24 scope global eth0\n{routes}"));
             }
             ("observe_accounts", _) => {
                 self.section("groups", host.groups.iter().map(|name| format!("{name}:x\n")).collect::<String>());
@@ -41,13 +42,22 @@ impl Shell {
             ("observe_member_host", [run_dir, _, folders @ ..]) => {
                 let socket = |(address, port)| format!("LISTEN 0 4096 {address}:{port} 0.0.0.0:*\n");
                 self.section("listening", host.ports().map(socket).collect::<String>());
+                let free = |folder: &&str| {
+                    if host.is_full && folder.starts_with("/var/lib/etcd") { "0 4096\n" } else { "26214400 4096\n" }
+                };
+                let mounts = ["/"].into_iter().chain(host.mounts.iter().map(String::as_str));
+                self.section(
+                    "mounts",
+                    mounts.map(|point| format!("1 0 8:1 / {point} rw - ext4 /dev/a rw\n")).collect::<String>(),
+                );
+                self.section("real", folders.join("\n") + "\n");
                 self.section("folders", folders.join("\n") + "\n");
-                self.section("free", "26214400 4096\n".repeat(folders.len()));
+                self.section("free", folders.iter().map(free).collect::<String>());
                 if host.is_locked {
                     self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
                 }
             }
-            ("observe_check", _) => {}
+            ("observe_check" | "observe_routes", _) => {}
             ("observe_manager", files) => {
                 let variables: Vec<_> =
                     host.manager_environment.iter().map(|(name, value)| format!("{name}={value}")).collect();

@@ -66,7 +66,7 @@ impl Shell {
                 let received = disk.read(&staged("snapshot.db")).filter(|bytes| sha256(bytes) == *sum);
                 received.ok_or("the snapshot changed after it was verified")?;
             }
-            ("unpack_trial", [tool]) => {
+            ("unpack_trial", [tool, ..]) => {
                 let flags =
                     [&format!("--data-dir={staging}/trial"), "--name=a", "--initial-cluster=a=http://localhost"];
                 self.restore(disk, tool, "", &flags, serial)?;

@@ -17,6 +17,15 @@ pub struct Data {
     pub replica: Replica,
     /// Pages that only a defragmentation gives back.
     pub free_bytes: u64,
+    pub flaw: Option<Flaw>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    /// The member serves, and only its hash shows it.
+    WrongValue,
+    /// The member dies as it starts.
+    BadPages,
 }
 
 /// The state that raft keeps alike on all members.
@@ -79,7 +88,7 @@ impl Data {
         let cluster = hashed(&ids.into_iter().flat_map(u64::to_be_bytes).collect::<Vec<_>>());
         let member = members.iter().find(|member| member.name == name)?.id;
         let replica = Replica { index: members.len() as u64, term: 1, ..Replica::empty(cluster, members) };
-        Some(Self { cluster, member, birth, replica, free_bytes: 0 })
+        Some(Self { cluster, member, birth, replica, free_bytes: 0, flaw: None })
     }
 
     /// What `--force-new-cluster` does, at every start. A lone member's history goes on unforked.

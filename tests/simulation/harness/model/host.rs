@@ -30,6 +30,10 @@ pub struct Host {
     /// Ports that something other than etcd listens on.
     pub listeners: BTreeSet<u16>,
     pub is_locked: bool,
+    /// Mount points other than the root.
+    pub mounts: BTreeSet<String>,
+    /// The disk under its data has no room, so no member starts.
+    pub is_full: bool,
 }
 
 #[derive(Clone, Default)]
@@ -128,6 +132,8 @@ impl Host {
             transfer_time: Duration::ZERO,
             listeners: BTreeSet::new(),
             is_locked: false,
+            mounts: BTreeSet::new(),
+            is_full: false,
         }
     }
 

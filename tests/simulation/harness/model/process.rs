@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use etcdform::version::Version;
 
-use super::data::{Data, Replica, initial_members};
+use super::data::{Data, Flaw, Replica, initial_members};
 use super::host::{Definition, Environment, State, UNIT_DIR, words};
 use super::{Place, World, formats, sha256, tls};
 
@@ -126,6 +126,12 @@ impl World {
         if !["", "write-only", "write-only-skip-check"].contains(&process.setting("ETCD_V2_DEPRECATION")) {
             return Err("invalid value for ETCD_V2_DEPRECATION".into());
         }
+        if host.is_full {
+            return Err("panic: failed to create WAL: no space left on device".into());
+        }
+        if host.disk.data(&process.member_dir).is_some_and(|data| data.flaw == Some(Flaw::BadPages)) {
+            return Err("panic: freepages: failed to get all reachable pages".into());
+        }
         if host.disk.data(&process.member_dir).is_none() {
             // Even a failed first start leaves the folder.
             self.host(name).disk.make_dir(&process.member_dir);
@@ -164,7 +170,7 @@ impl World {
         let member = own.ok_or("error validating peerURLs: member count is unequal")?.id;
         require_version(replica, process.version)?;
         let replica = Replica::empty(replica.lineage, replica.members.clone());
-        Ok(Data { cluster: *cluster, member, birth: process.pid, replica, free_bytes: 0 })
+        Ok(Data { cluster: *cluster, member, birth: process.pid, replica, free_bytes: 0, flaw: None })
     }
 
     /// The leaf is read afresh for each handshake.

@@ -1,0 +1,104 @@
+//! Certificates that expire, or that lack an address from which their member dials.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::Causes;
+use crate::facts::{Facts, HostFacts};
+use crate::finding::{Code, Finding, Remedy};
+use crate::host::env_file;
+use crate::host::paths::Role;
+use crate::pki::{Certificate, Name};
+use crate::spec::{CertificatePolicy, Host, Spec};
+use crate::state::SiteState;
+use crate::units::{Timestamp, list};
+
+pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &SiteState) {
+    let (policy, now) = (&spec.certificates, facts.now);
+    let members: Vec<&String> = spec.members().map(|host| &host.name).collect();
+    for (host, observed) in spec.hosts.iter().filter_map(|host| Some((host, facts.hosts.get(&host.name)?))) {
+        let leaf = |role| {
+            let path = host.layout.leaf(role, &host.name).certificate;
+            Some((observed.certificates(&path).into_iter().next()?, path, role))
+        };
+        let leaves: Vec<(Certificate, String, Role)> = host.roles().filter_map(leaf).collect();
+        // In a bundle the host's own issuer counts, such as an intermediate that its root outlasts.
+        let rank = |ca: &Certificate| (leaves.first().is_some_and(|(leaf, ..)| leaf.is_signed_by(ca)), ca.not_after);
+        let ca = observed.certificates(&host.layout.ca().certificate).into_iter().max_by_key(rank);
+        if let Some((finding, ca)) = ca.and_then(|ca| Some((ca_expiry(&ca, policy, now)?, ca))) {
+            causes.blame(if ca.has_expired(now) { &members } else { &[] }, finding);
+        }
+        for (leaf, path, role) in leaves.iter().filter(|(leaf, ..)| is_due(leaf, policy, now)) {
+            let message = format!("{path} on {} {}", host.name, expiry(leaf, now));
+            let finding = match policy.managed {
+                true => Code::CertificateExpiry.finding(message, Remedy::apply()).hint("`etcdform apply` renews it"),
+                false => Code::CertificateExpiry.for_person(message, "replace it; etcd needs no restart"),
+            };
+            let own = [&host.name];
+            causes.blame(if leaf.has_expired(now) && *role != Role::Node { &own } else { &[] }, finding);
+        }
+        if let Some(finding) = uncovered_sources(spec, site, host, observed) {
+            causes.blame(&[&host.name], finding);
+        }
+    }
+}
+
+fn is_due(certificate: &Certificate, policy: &CertificatePolicy, now: Timestamp) -> bool {
+    certificate.days_left(now) < i64::from(policy.renew_before_days)
+}
+
+fn expiry(certificate: &Certificate, now: Timestamp) -> String {
+    match certificate.days_left(now) {
+        ..0 => "has expired".to_owned(),
+        days => format!("expires in {days} days"),
+    }
+}
+
+pub fn ca_expiry(ca: &Certificate, policy: &CertificatePolicy, now: Timestamp) -> Option<Finding> {
+    let remedy = match (policy.managed, ca.has_expired(now)) {
+        (false, _) => Remedy::person("replace it, then run `etcdform apply`"),
+        (true, false) => Remedy::command(["certs", "rotate", "--ca"]),
+        (true, true) => Remedy::command(["certs", "rotate", "--ca", "--allow-downtime"]),
+    };
+    is_due(ca, policy, now)
+        .then(|| Code::CaExpiry.finding(format!("the CA {} {}", ca.label(), expiry(ca, now)), remedy))
+}
+
+/// Each address from which a host dials other members, with those members' hosts.
+pub fn source_addresses<'a>(site: &'a SiteState, host: &Host, facts: &HostFacts) -> BTreeMap<IpAddr, Vec<&'a String>> {
+    let mut sources: BTreeMap<IpAddr, Vec<&String>> = BTreeMap::new();
+    for other in site.clusters.iter().flat_map(|state| &state.members).filter(|other| other.host.name != host.name) {
+        let name = env_file::address(&other.addresses.peer_url).map(|(name, _)| name);
+        if let Some(source) = name.and_then(|name| facts.sources.get(&name)).filter(|_| host.is_member) {
+            let peers = sources.entry(*source).or_default();
+            peers.extend([&other.host.name].into_iter().filter(|name| !peers.contains(name)).collect::<Vec<_>>());
+        }
+    }
+    sources
+}
+
+/// Connections that are open stay so, which is why all seems well until the next restart.
+pub fn uncovered_sources(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts) -> Option<Finding> {
+    let path = host.layout.leaf(Role::Member, &host.name).certificate;
+    let leaf = facts.certificates(&path).into_iter().next()?;
+    // etcd lets a certificate without addresses pass, and looks up the names of one that has some.
+    let has_names = leaf.names.iter().any(|name| matches!(name, Name::Dns(name) if name != "localhost"));
+    let is_skipped = site.clusters.iter().all(|state| {
+        let mut settings = facts.settings(state.kind).into_iter();
+        settings.any(|(name, value)| name.ends_with("PEER_SKIP_CLIENT_SAN_VERIFICATION") && value == "true")
+    });
+    if leaf.names.is_empty() || is_skipped || has_names && !spec.certificates.managed {
+        return None;
+    }
+    let mut sources = source_addresses(site, host, facts);
+    sources.retain(|source, _| !leaf.covers(&Name::Ip(*source)));
+    let lacking = list(sources.keys().map(IpAddr::to_string));
+    let remedy = match spec.certificates.managed {
+        true => Remedy::apply(),
+        false => Remedy::person(format!("add {lacking} to {path}")),
+    };
+    let message = format!("{} dials other members from {lacking}, which its certificate lacks", host.name);
+    let paths =
+        sources.iter().map(|(source, peers)| format!("{} will turn away new connections from {source}", list(peers)));
+    (!sources.is_empty()).then(|| Code::SourceAddressNotInCertificate.finding(message, remedy).details(paths))
+}

@@ -1,0 +1,222 @@
+//! A cluster as a whole, and the order in which its members' faults are told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Case, Causes, data, member, quorum};
+use crate::diagnostic::Diagnostic;
+use crate::facts::HostFacts;
+use crate::finding::{Code, Finding, Remedy};
+use crate::host::env_file;
+use crate::host::record::Operation;
+use crate::refusal::{Reason, Refusal};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::units::list;
+
+pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
+    let (state, name) = (case.state, case.state.kind.name);
+    match &state.lifecycle {
+        Lifecycle::Blocked(refusal) => return blocked(causes, case, refusal),
+        Lifecycle::Bootstrapping(_) => {
+            causes.add(state.members.iter().filter_map(|member| member::obstacle(case, member)));
+            let finding = Code::NotFounded.finding(format!("{name} has not been founded"), Remedy::apply());
+            return causes.add([finding.hint("run `etcdform apply`, or `etcdform restore` to bring back a backup")]);
+        }
+        Lifecycle::Live => {}
+    }
+    if let Some(denial) = state.check(None).err().filter(|refusal| refusal.reason == Reason::Denied) {
+        let hosts: Vec<&String> = state.members.iter().map(|member| &member.host.name).collect();
+        causes.blame(&hosts, Code::AccessDenied.of(*denial.diagnostic));
+    }
+    members(causes, case);
+    causes.add(unlisted_members(state));
+    causes.add(mixed_versions(state));
+    causes.add(case.facts.hosts.iter().filter_map(|(client, facts)| stale_endpoints(state, client, facts)));
+}
+
+fn blocked(causes: &mut Causes, case: Case<'_>, refusal: &Refusal) {
+    let unmounted: Vec<&MemberState> = case.state.members.iter().filter(|member| member.is_unmounted()).collect();
+    for member in &unmounted {
+        member::obstacle(case, member).into_iter().for_each(|cause| causes.blame(&[&member.host.name], cause));
+    }
+    let away = case.state.members.iter().filter(|member| member.is_unmounted() || member.disk == Disk::Unknown);
+    let away: Vec<&String> = away.map(|member| &member.host.name).collect();
+    let has_log = case.facts.hosts.values().any(|host| host.service(case.state.kind).data.owner().is_some());
+    let own = |code: Code| code.of((*refusal.diagnostic).clone());
+    let finding = match (refusal.reason, &case.state.records.rebuild) {
+        (_, Some(begun)) => Code::Unfinished
+            .finding(&refusal.diagnostic.message, Remedy::line(begun.again()))
+            .hint(format!("finish it with `{}`", begun.again())),
+        (Reason::Remembered, _) if causes.fold(&away, &format!("no member of {} has data", case.state.kind.name)) => {
+            return;
+        }
+        (Reason::Remembered, _) => quorum::database_left(case).unwrap_or_else(|| own(Code::AllDataLost)),
+        _ => quorum::database_left(case)
+            .filter(|_| away.is_empty() && !has_log)
+            .unwrap_or_else(|| own(Code::ClusterInDoubt)),
+    };
+    causes.add([finding]);
+}
+
+/// First what a person must clear away, then what brings the quorum back, then what needs one.
+fn members(causes: &mut Causes, case: Case<'_>) {
+    let (state, quorum) = (case.state, case.state.quorum());
+    let mut unready = Vec::new();
+    for member in &state.members {
+        let host = [&member.host.name];
+        match member::obstacle(case, member) {
+            Some(obstacle) => {
+                let message = obstacle.text().message.clone();
+                causes.blame(&host, obstacle);
+                if member.liveness != Liveness::Serving {
+                    causes.fold_under(&message, &member::not_ready(case, member));
+                }
+            }
+            None if member.liveness != Liveness::Serving => unready.push(member),
+            None => {}
+        }
+    }
+    if let Some(mut cause) = (!quorum.holds()).then(|| quorum::beyond_starting(case)).flatten() {
+        let damaged = unready.iter().filter_map(|member| member::damage(case, member));
+        cause = damaged.fold(cause, |cause, damage| cause.detail(&damage.text().message));
+        unready.iter().for_each(|member| cause.fold(&member::not_ready(case, member)));
+        return causes.add([cause]);
+    }
+
+    let (damaged, others): (Vec<_>, Vec<_>) =
+        unready.into_iter().partition(|member| member::damage(case, member).is_some());
+    let mut idle: Vec<(&MemberState, Option<Finding>)> =
+        others.into_iter().map(|member| (member, member::idleness(case, member))).collect();
+    // Members that start come before those that join, which need a quorum.
+    idle.sort_by_key(|(member, _)| (!member.held, member.needs_joining()));
+    let (joining, starting): (Vec<_>, Vec<_>) =
+        idle.into_iter().partition(|(member, _)| member.needs_joining() && !member.held);
+    let mut silent = Vec::new();
+    for (member, finding) in starting {
+        match finding {
+            Some(finding) => causes.blame(&[&member.host.name], finding),
+            None => silent.push(member),
+        }
+    }
+    for member in damaged {
+        member::damage(case, member).into_iter().for_each(|damage| causes.blame(&[&member.host.name], damage));
+    }
+    let kept_down: Vec<&String> = silent.iter().filter(|m| m.last_words.is_some()).map(|m| &m.host.name).collect();
+    data::diagnose(case).into_iter().for_each(|finding| causes.blame(&kept_down, finding));
+    causes.add(joining.into_iter().filter_map(|(_, finding)| finding));
+
+    if !quorum.holds() {
+        let (name, hosts) = (state.kind.name, state.members.iter().map(|member| &member.host.name).collect::<Vec<_>>());
+        if !causes.fold(&hosts, &format!("{name} has no quorum: {}", quorum.summary())) {
+            let task = "see the members' journals; if a majority is gone for good, run `etcdform recover`";
+            causes.add([Code::NoQuorum.for_person(format!("{name} has no quorum"), task).detail(quorum.summary())]);
+        }
+    }
+    for member in silent {
+        // Without a quorum, a member that runs is only waiting for the others.
+        if !causes.fold(&[&member.host.name], &member::not_ready(case, member)) && quorum.holds() {
+            causes.add([member::silence(case, member)]);
+        }
+    }
+    for (member, facts) in
+        state.members.iter().filter_map(|member| Some((member, case.facts.hosts.get(&member.host.name)?)))
+    {
+        member::next_start(case, member, facts).into_iter().for_each(|finding| causes.blame(&[], finding));
+    }
+}
+
+pub fn unlisted_members(state: &ClusterState) -> impl Iterator<Item = Finding> {
+    state.unlisted_members.iter().map(|unlisted| {
+        let message = format!("{} is a member of {} but is not in the inventory", unlisted.label(), state.kind.name);
+        Code::UnlistedMember.for_person(message, "add it, or run `etcdform apply --prune`")
+    })
+}
+
+/// A superseded cluster that has a quorum again takes writes that the real one never sees.
+pub(super) fn split_brain(Case { facts, state, .. }: Case<'_>) -> Option<Finding> {
+    let probes = facts.clusters.get(state.kind.name)?.probes.iter().filter(|probe| probe.remote.is_none());
+    let revived = probes.filter(|probe| {
+        let superseded = state.member(&probe.from).is_some_and(|member| member.disk == Disk::Superseded);
+        superseded && probe.report().is_some_and(|report| report.serving)
+    });
+    let hosts: Vec<&String> = revived.map(|probe| &probe.from).collect();
+    (!hosts.is_empty()).then(|| {
+        let (name, hosts) = (state.kind.name, list(hosts));
+        let message = format!("EMERGENCY: an old {name} cluster is serving on {hosts}, beside the current one");
+        Code::SplitBrain
+            .finding(message, Remedy::apply())
+            .detail("clients that list both are splitting their writes between the two")
+            .hint("run `etcdform apply` now: it stops those members, sets their data aside and rejoins them")
+    })
+}
+
+fn mixed_versions(state: &ClusterState) -> Option<Finding> {
+    let versions: BTreeSet<_> =
+        state.members.iter().filter(|member| member.disk == Disk::Current).map(|member| member.version).collect();
+    let (oldest, newest) = versions.first().zip(versions.last()).filter(|_| versions.len() > 1)?;
+    let message = format!(
+        "{} runs mixed versions, so an upgrade or downgrade is unfinished: {}",
+        state.kind.name,
+        list(versions.iter().map(ToString::to_string))
+    );
+    let choice = format!("run `etcdform upgrade --to {newest}`, or `etcdform downgrade --to {oldest}`");
+    Some(Code::MixedVersions.for_person(message, choice))
+}
+
+pub fn upgrade_due(state: &ClusterState) -> Option<Diagnostic> {
+    let wanted = state.spec.version.filter(|wanted| *wanted > state.version);
+    let due = wanted.map(|wanted| {
+        let message = format!(
+            "{} runs {}, and the inventory asks for {wanted}; apply never changes a running version",
+            state.kind.name, state.version
+        );
+        Diagnostic::new(message).hint("run `etcdform upgrade`")
+    });
+    due.or_else(|| mixed_versions(state).map(Diagnostic::from))
+}
+
+/// Whether an API server's endpoint is one of a member's URLs. Loopback reaches a member on the same host.
+pub fn leads_to(endpoint: &str, urls: &[String], same_host: bool) -> bool {
+    let Some((host, port)) = env_file::address(endpoint) else { return false };
+    let local = same_host && ["127.0.0.1", "localhost", "::1"].contains(&host.as_str());
+    urls.iter().filter_map(|url| env_file::address(url)).any(|own| own.1 == port && (local || own.0 == host))
+}
+
+fn stale_endpoints(state: &ClusterState, client: &String, facts: &HostFacts) -> Option<Finding> {
+    let mut stale = facts.api_server_endpoints(state.kind)?;
+    let listed = state.members.iter().filter(|member| member.votes).map(|member| {
+        let published = member.peer.iter().flat_map(|peer| peer.client_urls.clone());
+        (Some(&member.host.name), published.chain([member.addresses.client_url.clone()]).collect::<Vec<_>>())
+    });
+    let unlisted = state.unlisted_members.iter().map(|other| (other.host.as_ref(), other.peer.client_urls.clone()));
+    let members: Vec<_> = listed.chain(unlisted).collect();
+    stale.retain(|endpoint| !members.iter().any(|(host, urls)| leads_to(endpoint, urls, *host == Some(client))));
+    let (name, endpoints) = (state.kind.name, list(&stale));
+    let message = format!("the API server on {client} lists endpoints that are not members of {name}: {endpoints}");
+    let task = "update kube-apiserver.yaml from `etcdform endpoints --format apiserver`";
+    (!stale.is_empty()).then(|| Code::StaleEndpoints.for_person(message, task))
+}
+
+/// The zones whose loss would cost the cluster its quorum.
+pub fn zone_risks(state: &ClusterState) -> Vec<Finding> {
+    let mut zones: BTreeMap<&String, usize> = BTreeMap::new();
+    for zone in state.members.iter().filter_map(|member| member.host.labels.get("zone")) {
+        *zones.entry(zone).or_default() += 1;
+    }
+    let size = state.members.len();
+    let risky = zones.into_iter().filter(|(_, members)| size > 1 && (size - members) * 2 <= size);
+    let risk = |(zone, members)| {
+        format!("losing zone {zone} would cost {} its quorum: {members} of {size} members are there", state.kind.name)
+    };
+    risky.map(|zone| Code::ZoneRisk.for_person(risk(zone), "spread the members over three zones")).collect()
+}
+
+pub fn unfinished(operation: &Operation) -> Finding {
+    let what = match operation {
+        Operation::RotateCa(_) => "a rotation of the CA",
+        Operation::ChangeVersion(_) => "a change of version",
+    };
+    let command = operation.command();
+    Code::Unfinished
+        .finding(format!("{what} was begun and is not finished"), Remedy::line(&command))
+        .hint(format!("finish it with `{command}`"))
+}

@@ -1,0 +1,85 @@
+//! From what a member said as it died to the cause and its remedy.
+
+use super::host::disk_full;
+use crate::etcd::last_words::{Fatal, LastWords};
+use crate::finding::{Code, Finding, Remedy};
+use crate::runtime::Runtime;
+
+/// `replace` is the way to give this member fresh data.
+pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &LastWords, replace: Remedy) -> Finding {
+    let message = |what: &str| format!("{cluster} on {host} {what}");
+    let person = |code: Code, what: &str, task: &str| code.for_person(message(what), task);
+    let finding = match words.fatal {
+        Fatal::OlderData => Code::OlderData
+            .finding(message("has older data than it once had, as after a rollback of its disk"), replace),
+        Fatal::DamagedDatabase => Code::DamagedData.finding(message("has a damaged database"), replace),
+        Fatal::DamagedLog => Code::DamagedData.finding(message("has a damaged log"), replace),
+        Fatal::Inconsistent => {
+            Code::DataDiffers.finding(message("holds other data than the members that serve"), replace)
+        }
+        Fatal::DiskFull => disk_full(host, &format!("the data of {cluster}")),
+        Fatal::ReadOnly => person(
+            Code::ReadOnlyFilesystem,
+            "cannot write to a read-only filesystem",
+            "mount it read-write, after `dmesg` has shown that no disk error is behind this",
+        ),
+        Fatal::DiskError => person(
+            Code::DiskError,
+            "gets errors from its disk",
+            &format!("see `dmesg`, and mend or change the disk; then run `etcdform member replace {host}`"),
+        ),
+        Fatal::PortInUse => {
+            person(Code::PortInUse, "finds a port in use", "stop what uses it, which `ss -ltnp` on the host shows")
+        }
+        Fatal::AddressMissing => {
+            Code::AddressMissing.finding(message("is set to listen on an address that the host lacks"), Remedy::apply())
+        }
+        Fatal::FileMissing => Code::FileMissing.finding(message("lacks a file"), Remedy::apply()),
+        Fatal::PermissionDenied => person(
+            Code::PermissionDenied,
+            "may not open one of its files",
+            "give the data folder to the service user with `chown -R`; `etcdform apply` mends etcdform's own files",
+        ),
+        Fatal::BadSetting => person(
+            Code::BadSetting,
+            "refuses a setting",
+            "correct it in the inventory, or in the drop-in that gives it, and run `etcdform apply`",
+        ),
+        Fatal::VersionTooOld => person(
+            Code::VersionTooOld,
+            "runs an older version than the cluster accepts",
+            &format!(
+                "run `etcdform upgrade`, or `etcdform member replace {host}` for a member of the cluster's version"
+            ),
+        ),
+        Fatal::OutOfMemory => person(
+            Code::OutOfMemory,
+            "runs out of memory",
+            "raise `memory_max` in etcd_resources and run `etcdform apply`, or give the host more memory",
+        ),
+        Fatal::Other => person(
+            Code::MemberCrashing,
+            "keeps crashing",
+            &format!(
+                "see `{}` on {host}; if its data is at fault, run `etcdform member replace {host}`",
+                runtime.logs_command()
+            ),
+        ),
+    };
+    finding.detail(format!("its last words: {}", words.line))
+}
+
+/// For a run in which a member failed to start. `None` where the run's own hint is the better one.
+pub fn cause_of_failure(cluster: &str, host: &str, runtime: &dyn Runtime, log: &str) -> Option<Finding> {
+    let words = LastWords::of(log)?;
+    let replace = Remedy::command(["member", "replace", host, "--cluster", cluster]);
+    match words.fatal {
+        Fatal::Other | Fatal::FileMissing | Fatal::AddressMissing | Fatal::BadSetting | Fatal::VersionTooOld => None,
+        // Its own log cannot say on which side the damage is.
+        Fatal::Inconsistent => Some(Code::DataDiffers.finding(
+            format!("{cluster} on {host} and another member hold different data"),
+            Remedy::command(["doctor"]),
+        )),
+        _ => Some(cause_of_death(cluster, host, runtime, &words, replace)),
+    }
+}

@@ -1,0 +1,60 @@
+//! What costs too much to observe for every command, and is observed once a plan shows that it matters.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use futures::future::join_all;
+
+use super::Session;
+use crate::doctor;
+use crate::facts::{Comparison, Facts};
+use crate::plan::Plan;
+use crate::plan::effects::Membership;
+use crate::spec::Host;
+use crate::state::{ClusterState, SiteState};
+
+/// The members are compared once in a run, since each reads its whole database for that.
+#[derive(Default)]
+pub(super) struct CloserLook(Mutex<BTreeMap<&'static str, Comparison>>);
+
+impl CloserLook {
+    fn known(&self) -> MutexGuard<'_, BTreeMap<&'static str, Comparison>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds to the facts. True if that found a fault, so that the plan must be made again.
+    pub async fn take(&self, session: &Session, plan: &Plan, facts: &mut Facts) -> bool {
+        let relies_on_data = |name: &str| {
+            plan.shown_changes().any(|change| {
+                change.cluster().is_some_and(|kind| kind.name == name) && change.effects().relies_on_data()
+            })
+        };
+        let due =
+            facts.clusters.iter().filter(|(name, _)| relies_on_data(name) && !facts.comparisons.contains_key(*name));
+        let compare = due.map(async |(name, cluster)| {
+            let known = self.known().get(name).cloned();
+            Some((*name, if let Some(known) = known { known } else { cluster.compare(&session.fleet).await? }))
+        });
+        let compared: Vec<(&'static str, Comparison)> = join_all(compare).await.into_iter().flatten().collect();
+        let differ = compared.iter().any(|(_, comparison)| !comparison.as_ref().is_ok_and(|hashes| hashes.agree()));
+        self.known().extend(compared.clone());
+        facts.comparisons.extend(compared);
+
+        if plan
+            .shown_changes()
+            .any(|change| matches!(change.effects().changes_members, Some(Membership::Remove { .. })))
+        {
+            let site = SiteState::new(&session.spec, facts, "", false);
+            let clusters: Vec<&ClusterState> = site.clusters.iter().collect();
+            let has_api_server = |host: &&Host| {
+                let observed = facts.hosts.get(&host.name);
+                observed.is_some_and(|observed| {
+                    clusters.iter().any(|state| observed.api_server_endpoints(state.kind).is_some())
+                })
+            };
+            let clients: Vec<&Host> = session.spec.hosts.iter().filter(has_api_server).collect();
+            facts.paths = doctor::try_client_paths(&session.fleet, &clusters, &clients).await;
+        }
+        differ || facts.paths.iter().any(|tried| tried.fault.is_some())
+    }
+}
