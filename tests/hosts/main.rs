@@ -30,6 +30,7 @@ mod released;
 mod restoring;
 mod rolling;
 mod running_settings;
+mod sick;
 mod ssh_apply;
 mod ssh_links;
 mod ssh_login;

@@ -8,6 +8,7 @@ mod harness;
 mod interruptions;
 mod members;
 mod person;
+mod remedies;
 mod sabotage;
 mod wrong_hosts;
 
