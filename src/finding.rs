@@ -30,7 +30,7 @@ codes! {
     UnsafeSetting, SettingOverridden, SettingInherited, FileMissing, PermissionDenied, OutOfMemory, VersionTooOld,
     OtherSupervisor, InventoryMismatch,
     // A host and its disks.
-    HostUnreachable, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
+    HostUnreachable, RecordDamaged, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed,
     // The network.
     AddressMissing, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,

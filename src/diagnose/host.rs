@@ -33,6 +33,11 @@ pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterS
 
 /// What the login itself suggests comes before `task`.
 pub fn unreachable(host: &str, problem: &Diagnostic, task: Option<String>) -> Finding {
+    // It answers, and has said what is wrong.
+    if problem.diagnosis.is_some() {
+        return Code::HostUnreachable
+            .of(Diagnostic { message: format!("on {host}, {}", problem.message), ..problem.clone() });
+    }
     let tasks: Vec<String> = problem.hint.clone().into_iter().chain(task).collect();
     let hint = if tasks.is_empty() { "bring the host back".to_owned() } else { tasks.join("; ") };
     let message = format!("{host} cannot be reached: {}", problem.message);

@@ -34,11 +34,18 @@ pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &
         Fatal::AddressMissing => {
             Code::AddressMissing.finding(message("is set to listen on an address that the host lacks"), Remedy::apply())
         }
-        Fatal::FileMissing => Code::FileMissing.finding(message("lacks a file"), Remedy::apply()),
+        Fatal::FileMissing => Code::FileMissing.finding(message("lacks a file, or cannot use one"), Remedy::apply()),
+        Fatal::DamagedProgram => person(
+            Code::MemberCrashing,
+            "has a damaged program",
+            &format!("delete its version's folder in bin_dir/etcd-releases on {host}, and run `etcdform apply`"),
+        ),
         Fatal::PermissionDenied => person(
             Code::PermissionDenied,
             "may not open one of its files",
-            "give the data folder to the service user with `chown -R`; `etcdform apply` mends etcdform's own files",
+            &format!(
+                "if that file is in its data folder, `chown -R` the folder on {host} to the unit's user; otherwise run `etcdform apply`"
+            ),
         ),
         Fatal::BadSetting => person(
             Code::BadSetting,

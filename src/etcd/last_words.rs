@@ -17,6 +17,8 @@ pub enum Fatal {
     AddressMissing,
     PermissionDenied,
     FileMissing,
+    /// Go reports its own faults, so a death by such a signal means that the program itself is damaged.
+    DamagedProgram,
     BadSetting,
     VersionTooOld,
     OutOfMemory,
@@ -90,7 +92,8 @@ const PHRASES: &[(Fatal, &[&str])] = &[
             "unsupported compaction mode",
         ],
     ),
-    (Fatal::FileMissing, &["no such file or directory"]),
+    (Fatal::DamagedProgram, &["status=11/segv", "exec format error"]),
+    (Fatal::FileMissing, &["no such file or directory", "failed to find any pem data", "private key does not match"]),
 ];
 
 /// Warnings do not count: a member that runs may log any of the phrases about another.
@@ -103,7 +106,8 @@ fn is_fatal(line: &str) -> bool {
         "unexpected fault address",
         "flag provided but not defined",
     ];
-    const PARTS: [&str; 6] = [
+    const PARTS: [&str; 7] = [
+        "status=11/SEGV",
         " C | ",
         "failed to verify flags",
         "error verifying flags",
@@ -184,6 +188,8 @@ mod tests {
                 Some(Fatal::FileMissing),
             ),
             ("etcd.service: Failed with result 'oom-kill'.".into(), Some(Fatal::OutOfMemory)),
+            ("etcd.service: Main process exited, code=killed, status=11/SEGV".into(), Some(Fatal::DamagedProgram)),
+            (zap("fatal", "tls: failed to find any PEM data in key input"), Some(Fatal::FileMissing)),
             ("Stopped etcd.".into(), None),
         ];
         for (log, expected) in cases {

@@ -9,7 +9,8 @@ pub fn telling_lines(journal: &str) -> Vec<String> {
         lines = journal.lines().collect();
     }
     // A panic's reason stands above its long stack trace.
-    let panic = lines.iter().position(|line| line.starts_with("panic:") || line.starts_with(r#"{"level":"panic""#));
+    let openings = ["panic:", r#"{"level":"panic""#, "unexpected fault address", "fatal error:"];
+    let panic = lines.iter().position(|line| openings.iter().any(|opening| line.starts_with(opening)));
     let first = panic.unwrap_or(lines.len().saturating_sub(LINES));
     let shorten = |line: &str| line.split(r#","stacktrace""#).next().unwrap_or(line).chars().take(400).collect();
     lines.into_iter().skip(first).take(LINES).map(shorten).collect()

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::rebuild::Rebuild;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::finding::Code;
 use crate::version::Version;
 
 const FORMAT: u32 = 1;
@@ -216,7 +217,8 @@ impl Record {
         }
         let path = super::paths::RECORD;
         let damaged = |problem: String| {
-            Diagnostic::new(format!("{path} is damaged: {problem}")).hint("move it away; `apply` writes it again")
+            let task = format!("move {path} away on that host; `etcdform apply` writes it again");
+            Diagnostic::from(Code::RecordDamaged.for_person(format!("{path} is damaged: {problem}"), task))
         };
         let header: Header = serde_json::from_str(text).map_err(|error| damaged(error.to_string()))?;
         if header.format > FORMAT {

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::harness::Story;
+use crate::harness::checker::RECORD;
 use crate::harness::model::data::Flaw;
 use crate::harness::model::{World, member_dir};
 
@@ -148,6 +149,16 @@ fn two_disks_that_are_gone_for_good_can_be_replaced() {
     assert!(story.attempt("member replace host2").says("member remove host3"));
     story = story.run("member remove host3").run("member replace host2").run("member replace host3");
     assert_eq!(story.serving("etcd").len(), 5);
+}
+
+#[test]
+fn a_host_whose_record_is_damaged_is_not_lost() {
+    let mut story = Story::founded(3).stop("host1").stop("host2").then(|world| {
+        ["host1", "host2"].into_iter().for_each(|host| _ = world.host(host).disk.write(RECORD, ""));
+    });
+    assert_eq!(story.attempt("status").list("findings")[0]["code"], "record-damaged");
+    let run = story.attempt("recover --lost host1,host2");
+    assert!(run.exit == Some(3) && run.says("is damaged"), "{run}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::diagnose;
 use crate::diagnostic::{self, Diagnostic};
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
@@ -31,6 +32,11 @@ pub fn require_named(draft: &Draft<'_>, state: &ClusterState, doing: &str) -> Re
     let hosts = || state.members.iter().map(|member| &member.host);
     let silent = hosts().map(|host| host.name.clone()).filter(|host| !facts.hosts.contains_key(host));
     let gone: Vec<String> = silent.chain(state.outsiders()).collect();
+    // A host that answers with a fault of its own is not lost, and may hold the newest data.
+    let faulty = facts.unknown.iter().find(|(host, problem)| gone.contains(host) && problem.diagnosis.is_some());
+    if let Some((host, problem)) = faulty {
+        return Err(Reason::UnfitHost.because(diagnose::unreachable(host, problem, None)));
+    }
     // SSH may be all that is down. Going on without a member that serves would make two clusters.
     let quorum = state.quorum();
     let alive: Vec<&String> = gone.iter().filter(|host| quorum.is_healthy(host)).collect();

@@ -23,8 +23,10 @@ pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
                 continue;
             }
             let check = checks.entry(host.clone()).or_default();
+            // One that keeps crashing takes its port again at any moment.
+            let service = draft.given.facts.hosts.get(host).map(|facts| facts.service(state.kind));
             let running =
-                draft.given.facts.hosts.get(host).is_some_and(|facts| facts.service(state.kind).process.is_some());
+                service.is_some_and(|service| service.process.is_some() || service.crashing || service.is_starting);
             if !running {
                 check.listen.push((newcomer.addresses.listen.clone(), newcomer.addresses.peer_port));
                 check.paths.extend(others().filter_map(|other| path(other, newcomer, &newcomer.addresses.peer_url)));

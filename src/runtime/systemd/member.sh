@@ -86,7 +86,8 @@ show_log() {
   else
     set -- -u "$1"
   fi
-  journalctl -q --no-pager -o cat -n 200 "$@"
+  # The reason for a crash stands above the stack of every goroutine.
+  journalctl -q --no-pager -o cat -n 3000 "$@"
 }
 
 # write_run_file PATH TEXT
