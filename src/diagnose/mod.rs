@@ -116,7 +116,10 @@ pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -
     let mut causes = findings(spec, facts, site, &site.clusters.iter().collect::<Vec<_>>());
     causes.retain(|finding| CAUSES.contains(&finding.code()));
     let Some(first) = causes.first() else { return refusal };
-    let mut explained = refusal.details(causes.iter().map(|cause| format!("cause: {}", cause.text().message)));
+    // The cause may be beyond mending, and then the refusal's own hint is the way out.
+    let otherwise = refusal.diagnostic.hint.as_ref().map(|hint| format!("if that cannot be mended: {hint}"));
+    let mut explained =
+        refusal.details(causes.iter().map(|cause| format!("cause: {}", cause.text().message)).chain(otherwise));
     explained.diagnostic.diagnosis = Some(Box::new(first.diagnosis.clone()));
     explained.diagnostic.hint.clone_from(&first.text().hint);
     explained
