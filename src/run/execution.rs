@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use futures::future::try_join_all;
+use tokio::time::Instant;
 
 use super::closer_look::CloserLook;
 use super::outcome::error_of;
@@ -16,7 +18,7 @@ use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::Archive;
 use crate::snapshot::Located;
 use crate::spec::KINDS;
-use crate::state::SiteState;
+use crate::state::{ClusterState, SiteState};
 use crate::templates::Templates;
 use crate::units;
 use crate::version::{Arch, Version};
@@ -117,6 +119,24 @@ impl Execution {
         Ok((facts, tasks))
     }
 
+    /// A script goes on after its link is lost, and may just have started a member. A plan made at once would count
+    /// that member as down, and refuse to restart the next.
+    async fn observe_once_started(&self, session: &mut Session, waits: bool) -> Result<(Facts, Vec<Bound>), Error> {
+        const START: Duration = Duration::from_secs(30);
+        let began = Instant::now();
+        loop {
+            let (facts, tasks) = self.observe(session).await?;
+            let is_starting = || {
+                let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
+                site.clusters.iter().any(ClusterState::awaits_a_member)
+            };
+            if !waits || began.elapsed() >= START || !is_starting() {
+                return Ok((facts, tasks));
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
+
     /// Observes again if the first look shows that more hosts, or more files, matter.
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let facts = session.observe().await?;
@@ -193,6 +213,7 @@ impl Execution {
         let mut archives = BTreeMap::new();
         let mut reconnections = session.spec.retries.count;
         let stages = async {
+            let mut is_resuming = false;
             fetch(session, preview, &mut archives).await.map_err(Stop::Error)?;
             for _ in 0..MOST_STAGES {
                 let (done, began) = {
@@ -200,7 +221,7 @@ impl Execution {
                     (outcome.done.iter().map(|(_, change)| change.clone()).collect::<Vec<_>>(), outcome.began)
                 };
                 let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
-                match self.stage(session, approve, &mut archives, &track).await {
+                match self.stage(session, approve, std::mem::take(&mut is_resuming), &mut archives, &track).await {
                     Ok(plan) if matches!(plan.ending, Ending::Replan(_)) && !plan.is_empty() => {}
                     Err(Stop::Failures(failures))
                         if reconnections > 0 && failures.iter().any(|failure| failure.cause == Cause::LinkLost) =>
@@ -214,6 +235,7 @@ impl Execution {
                             &Diagnostic::new("a link was lost; connecting and observing again").details(lost),
                         ));
                         session.reconnect().await.map_err(Stop::Error)?;
+                        is_resuming = true;
                     }
                     outcome => return outcome,
                 }
@@ -246,12 +268,13 @@ impl Execution {
         &self,
         session: &mut Session,
         approve: impl Fn(&Plan) -> Result<(), Diagnostic>,
+        is_resuming: bool,
         archives: &mut BTreeMap<(Version, Arch), Archive>,
         events: Events<'_>,
     ) -> Result<Plan, Stop> {
         let lock = self.lock(session).await.map_err(|failure| Stop::Failures(vec![failure]))?;
         let locked = async {
-            let (mut facts, tasks) = self.observe(session).await.map_err(Stop::Error)?;
+            let (mut facts, tasks) = self.observe_once_started(session, is_resuming).await.map_err(Stop::Error)?;
             if let Some(host) = session.spec.members().find(|host| {
                 facts.hosts.contains_key(&host.name) != lock.covers(&host.name)
                     && session.fleet.needs_dialling(&host.name)

@@ -143,6 +143,14 @@ impl ClusterState {
         !self.has_member_list && established().count() > 1 && established().all(|member| member.has_left_address)
     }
 
+    /// Whether a voter runs beside a quorum, without serving yet and without a sign that it never will.
+    pub fn awaits_a_member(&self) -> bool {
+        let is_starting = |member: &MemberState| {
+            member.is_established() && member.liveness == Liveness::Silent && member.last_words.is_none()
+        };
+        self.has_member_list && self.members.iter().any(is_starting)
+    }
+
     /// For a problem that comes of members being down: one that is only held needs starting, not repair.
     pub fn minding_holds(&self, problem: Diagnostic) -> Diagnostic {
         match self.members.iter().find(|member| member.held && member.votes) {

@@ -1,6 +1,6 @@
 //! Whole commands over awkward or failing SSH.
 
-use crate::lab::{CERT_DIR, Host, Lab};
+use crate::lab::{CERT_DIR, ETCD, Host, Lab};
 use crate::ssh_support::{authorize, configure_sshd, logged, new_key};
 
 #[test]
@@ -58,6 +58,15 @@ fn a_run_goes_on_after_its_link_drops_in_the_middle_of_a_command() {
 
     let load = lab.load();
     drop_link_at(&lab.host(3), "systemctl", "*start*|*stop*");
+    // The run is back, and plans again, while the member that it restarted is still out of the others' reach.
+    let cut_off = "mkdir /cut-off || exit 0; nft add table inet late; \
+        nft 'add chain inet late input { type filter hook input priority 0; }'; \
+        nft add rule inet late input tcp sport 2380 drop; nft add rule inet late input tcp dport 2380 drop; \
+        systemd-run --on-active=8 --timer-property=AccuracySec=1s nft delete table inet late";
+    lab.host(3).write("/root/cut-off", cut_off);
+    lab.host(3)
+        .write("/etc/systemd/system/etcd.service.d/late.conf", "[Service]\nExecStartPre=+/bin/sh /root/cut-off\n");
+    lab.move_leader(ETCD, 1);
     lab.inventory.set("etcd_max_wals", 7);
     lab.run("apply").succeeds();
     assert!(lab.host(3).exists("/dropped-at-systemctl"));

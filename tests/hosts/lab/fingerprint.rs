@@ -40,7 +40,9 @@ impl Fingerprint {
             let name = entry.file_name().to_string_lossy().into_owned();
             let path = format!("{shown_as}/{name}");
             let Ok(file) = entry.metadata() else { continue };
-            if RESTLESS.contains(&path.as_str()) || !name.starts_with(name_prefix) {
+            // systemd deletes a unit's private folder in the background, some time after the unit has stopped.
+            let is_restless = RESTLESS.contains(&path.as_str()) || path.starts_with("/var/tmp/systemd-private-");
+            if is_restless || !name.starts_with(name_prefix) {
                 continue;
             }
             let mut state = format!("{}:{} {:o}", file.uid(), file.gid(), file.mode());
