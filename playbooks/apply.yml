@@ -31,6 +31,9 @@ tasks:
   - name: Restart members whose settings changed
     action: roll
     tags: [configure, restart]
+  - name: Give the API servers the members
+    action: set_endpoints
+    tags: [members, clients]
   - name: Reload clients
     action: reload_clients
     tags: [certificates, clients]

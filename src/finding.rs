@@ -32,9 +32,12 @@ codes! {
     // A host and its disks.
     HostUnreachable, RecordDamaged, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed,
+    // kubeadm and the kubelet.
+    ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers,
     // The network.
     AddressMissing, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
     SourceAddressNotInCertificate, StaleEndpoints,
+    MissingEndpoints,
     // Certificates and backups.
     CaExpiry, CertificateExpiry, BackupTimerOff, BackupFailed,
 }

@@ -18,6 +18,7 @@ pub mod finding;
 mod fuzz;
 pub mod host;
 pub mod inventory;
+pub mod kubernetes;
 pub mod pki;
 pub mod plan;
 pub mod playbook;

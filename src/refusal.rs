@@ -35,6 +35,8 @@ pub enum Reason {
     Stranded,
     /// A limit, tag or edited playbook left out a step that this one needs.
     MissingStep,
+    /// It is for kubeadm to do.
+    KubeadmsJob,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

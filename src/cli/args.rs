@@ -36,7 +36,7 @@ pub enum Command {
     Apply(ApplyArgs),
     /// Show the health of the clusters and their members
     Status(StatusArgs),
-    /// Show the settings that clients need
+    /// Show the settings that clients need, or give the API servers the members
     Endpoints(EndpointsArgs),
     /// Restart the members one at a time, keeping quorum
     Restart,

@@ -28,7 +28,8 @@ async fn examine(session: &mut Session, common: &Common) -> Result<Vec<Check>, E
     let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(context::usage)? };
     // A host whose key is refused is still not logged in to, but the others are examined.
     session.expendable.extend(session.spec.hosts.iter().map(|host| host.name.clone()));
-    let facts = session.observe_what_answers().await?;
+    let mut facts = session.observe_what_answers().await?;
+    session.read_kubeadm_config(&mut facts, false).await;
     Ok(doctor::examine(&session.fleet, &session.spec, facts, scope).await)
 }
 

@@ -21,6 +21,9 @@ pub struct EndpointsArgs {
     /// Who is to read the settings. --limit HOST chooses whose certificate they name
     #[arg(long, value_enum, default_value_t = Format::Plain)]
     format: Format,
+    /// Put the members into each API server's --etcd-servers, restarting one API server at a time
+    #[arg(long, conflicts_with = "format")]
+    pub apply: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -40,6 +43,8 @@ enum Format {
 struct Settings {
     clusters: Vec<(&'static Kind, Vec<String>)>,
     client: Client,
+    /// kubeadm runs the members beside its API servers.
+    is_stacked: bool,
 }
 
 /// The TLS files on one host.
@@ -97,7 +102,8 @@ async fn observe(session: &mut Session, common: &Common) -> Result<Settings, Err
     }
     let client = Client::choose(&session.spec, &facts, limit.as_ref())
         .ok_or_else(|| context::usage(Diagnostic::new("no host has a client certificate")))?;
-    Ok(Settings { clusters, client })
+    let is_stacked = session.spec.members().any(|host| host.layout.kubeadm.is_some() && host.is_control_plane);
+    Ok(Settings { clusters, client, is_stacked })
 }
 
 /// Only voters serve clients. One that the inventory has dropped is left out, since it is about to go.
@@ -177,6 +183,11 @@ impl Settings {
     fn kubeadm(&self) -> Vec<String> {
         let Client { ca_file, cert_file, key_file, .. } = &self.client;
         let mut lines = vec!["apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration".to_owned()];
+        if let Some(urls) = self.servers().filter(|_| self.is_stacked) {
+            lines.push("apiServer:\n  extraArgs:\n    - name: etcd-servers".to_owned());
+            lines.push(format!("      value: {}", yaml(urls.join(","))));
+            return lines;
+        }
         if let Some(urls) = self.servers() {
             lines.push("etcd:\n  external:\n    endpoints:".to_owned());
             lines.extend(urls.iter().map(|url| format!("      - {}", yaml(url))));

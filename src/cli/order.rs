@@ -14,6 +14,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
     let (name, request) = match command {
         Command::Plan(args) => ("apply", applying(&args.apply)),
         Command::Apply(args) => ("apply", applying(args)),
+        Command::Endpoints(args) if args.apply => ("endpoints", Request { sets_endpoints: true, ..Request::default() }),
         Command::Restart => ("restart", Request::default()),
         Command::Upgrade { to, via } => ("upgrade", Request { to: *to, via: via.clone(), ..Request::default() }),
         Command::Downgrade { to } => ("downgrade", Request { to: Some(*to), ..Request::default() }),

@@ -44,7 +44,8 @@ fn summary(plan: &Plan) -> String {
             disrupted.entry(disruption).or_default().push((&change.host, change.cluster().map(|kind| kind.name)));
         }
     }
-    let stops = [Disruption::Restart, Disruption::Stop].iter().any(|stop| disrupted.contains_key(stop));
+    let stops =
+        [Disruption::Restart, Disruption::Stop, Disruption::ApiServer].iter().any(|stop| disrupted.contains_key(stop));
     let told = disrupted.iter().filter_map(|(disruption, places)| tell(*disruption, places));
     let told: Vec<String> = (!stops).then(|| "no restarts".to_owned()).into_iter().chain(told).collect();
     let (changes, hosts) = (count(plan.shown_changes().count(), "change"), count(hosts.len(), "host"));
@@ -63,6 +64,7 @@ fn tell(disruption: Disruption, places: &[(&String, Option<&str>)]) -> Option<St
         Disruption::Discard(Loss::NewerFormat) => "storage downgraded".to_owned(),
         Disruption::Discard(Loss::SetAside) => format!("the data of {members} set aside"),
         Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),
+        Disruption::ApiServer => count(places.len(), "API server restart"),
         Disruption::Trust => "the trusted CAs changed".to_owned(),
         Disruption::Bootstrap | Disruption::Add | Disruption::Command => return None,
     })
@@ -142,7 +144,7 @@ pub fn change_json(task: &str, change: &Change, diffs: Option<&Secrets>) -> Valu
     let (action, target) = change.describe();
     let cluster = change.cluster().map(|kind| kind.name);
     let mut value = json!({"task": task, "host": change.host, "cluster": cluster, "action": action, "target": target, "why": change.why});
-    if let (Op::Cluster(..), [_, ..]) = (&change.op, change.edits()) {
+    if let (Op::Cluster(..) | Op::RestartApiServer(_), [_, ..]) = (&change.op, change.edits()) {
         value["files"] = change
             .edits()
             .iter()

@@ -120,6 +120,7 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
         let mut facts = session.observe_what_answers().await?;
         let waiting = wait.map(|_| awaited(&session.spec, &facts, &scope)).unwrap_or_default();
         if waiting.is_empty() || wait.is_some_and(|wait| began.elapsed() >= wait) {
+            session.read_kubeadm_config(&mut facts, false).await;
             doctor::try_telling_paths(&session.fleet, &session.spec, &mut facts, &scope).await;
             let (spec, facts) = (&session.spec, &facts);
             let given = Given { spec, facts, baseline: facts, request: &request, templates: &templates, seed: &seed };

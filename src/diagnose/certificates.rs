@@ -79,7 +79,7 @@ pub fn source_addresses<'a>(site: &'a SiteState, host: &Host, facts: &HostFacts)
 
 /// Connections that are open stay so, which is why all seems well until the next restart.
 pub fn uncovered_sources(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts) -> Option<Finding> {
-    let path = host.layout.leaf(Role::Member, &host.name).certificate;
+    let path = host.layout.leaf(Role::Peer, &host.name).certificate;
     let leaf = facts.certificates(&path).into_iter().next()?;
     // etcd lets a certificate without addresses pass, and looks up the names of one that has some.
     let has_names = leaf.names.iter().any(|name| matches!(name, Name::Dns(name) if name != "localhost"));

@@ -2,11 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Case, Causes, data, member, quorum};
+use super::{Case, Causes, data, kubernetes, member, quorum};
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::finding::{Code, Finding, Remedy};
-use crate::host::env_file;
 use crate::host::record::Operation;
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
@@ -18,6 +16,10 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
         Lifecycle::Blocked(refusal) => return blocked(causes, case, refusal),
         Lifecycle::Bootstrapping(_) => {
             causes.add(state.members.iter().filter_map(|member| member::obstacle(case, member)));
+            if state.members.iter().any(MemberState::is_kubeadms) {
+                let task = "run `kubeadm init`, or `etcdform restore` to bring back a backup";
+                return causes.add([Code::NotFounded.for_person(format!("{name} has not been founded"), task)]);
+            }
             let finding = Code::NotFounded.finding(format!("{name} has not been founded"), Remedy::apply());
             return causes.add([finding.hint("run `etcdform apply`, or `etcdform restore` to bring back a backup")]);
         }
@@ -30,7 +32,7 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
     members(causes, case);
     causes.add(unlisted_members(state));
     causes.add(mixed_versions(state));
-    causes.add(case.facts.hosts.iter().filter_map(|(client, facts)| stale_endpoints(state, client, facts)));
+    causes.add(case.facts.hosts.iter().filter_map(|(client, facts)| kubernetes::endpoints(case, client, facts)));
 }
 
 fn blocked(causes: &mut Causes, case: Case<'_>, refusal: &Refusal) {
@@ -172,28 +174,6 @@ pub fn upgrade_due(state: &ClusterState) -> Option<Diagnostic> {
         Diagnostic::new(message).hint("run `etcdform upgrade`")
     });
     due.or_else(|| mixed_versions(state).map(Diagnostic::from))
-}
-
-/// Whether an API server's endpoint is one of a member's URLs. Loopback reaches a member on the same host.
-pub fn leads_to(endpoint: &str, urls: &[String], same_host: bool) -> bool {
-    let Some((host, port)) = env_file::address(endpoint) else { return false };
-    let local = same_host && ["127.0.0.1", "localhost", "::1"].contains(&host.as_str());
-    urls.iter().filter_map(|url| env_file::address(url)).any(|own| own.1 == port && (local || own.0 == host))
-}
-
-fn stale_endpoints(state: &ClusterState, client: &String, facts: &HostFacts) -> Option<Finding> {
-    let mut stale = facts.api_server_endpoints(state.kind)?;
-    let listed = state.members.iter().filter(|member| member.votes).map(|member| {
-        let published = member.peer.iter().flat_map(|peer| peer.client_urls.clone());
-        (Some(&member.host.name), published.chain([member.addresses.client_url.clone()]).collect::<Vec<_>>())
-    });
-    let unlisted = state.unlisted_members.iter().map(|other| (other.host.as_ref(), other.peer.client_urls.clone()));
-    let members: Vec<_> = listed.chain(unlisted).collect();
-    stale.retain(|endpoint| !members.iter().any(|(host, urls)| leads_to(endpoint, urls, *host == Some(client))));
-    let (name, endpoints) = (state.kind.name, list(&stale));
-    let message = format!("the API server on {client} lists endpoints that are not members of {name}: {endpoints}");
-    let task = "update kube-apiserver.yaml from `etcdform endpoints --format apiserver`";
-    (!stale.is_empty()).then(|| Code::StaleEndpoints.for_person(message, task))
 }
 
 /// The zones whose loss would cost the cluster its quorum.

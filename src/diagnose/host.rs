@@ -139,7 +139,7 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
 
 fn taken_ports(member: &MemberState, facts: &HostFacts) -> BTreeSet<u16> {
     let addresses = &member.addresses;
-    let mut wanted: Vec<Address> = addresses.listeners(addresses.client_port);
+    let mut wanted: Vec<Address> = addresses.client_listeners();
     wanted.push((addresses.listen.clone(), addresses.peer_port));
     wanted.extend(member.metrics_urls().iter().filter_map(|url| env_file::address(url)));
     let service = facts.service(member.kind);
@@ -172,7 +172,7 @@ pub fn clock_skew(host: &str, facts: &HostFacts) -> Option<Finding> {
 pub fn kubeadm_reset_risk(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     const KUBEADM_DATA_DIR: &str = "/var/lib/etcd";
     let (host, variable) = (&member.host.name, member.kind.variable_prefix);
-    (facts.tools.contains("kubeadm") && member.spec.data_dir == KUBEADM_DATA_DIR).then(|| {
+    (facts.tools.contains("kubeadm") && !member.is_kubeadms() && member.spec.data_dir == KUBEADM_DATA_DIR).then(|| {
         Code::KubeadmResetRisk.for_person(
             format!("{host} has kubeadm, and `kubeadm reset` there can empty {KUBEADM_DATA_DIR}"),
             format!(

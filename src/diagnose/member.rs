@@ -1,6 +1,6 @@
 //! Why one member does not serve, or will not start again.
 
-use super::{Case, cause_of_death, host};
+use super::{Case, cause_of_death, host, kubernetes};
 use crate::etcd::last_words::Fatal;
 use crate::facts::{Data, Facts, HostFacts};
 use crate::finding::{Code, Finding, Remedy};
@@ -52,7 +52,7 @@ pub fn damage(case: Case<'_>, member: &MemberState) -> Option<Finding> {
         return None;
     }
     let (cluster, host) = (member.kind.name, &member.host.name);
-    Some(cause_of_death(cluster, host, member.runtime, words, replacement(case, host)))
+    Some(cause_of_death(cluster, host, &*member.runtime, words, replacement(case, host)))
 }
 
 /// What stands in a member's way that neither starting it nor joining it would mend.
@@ -61,7 +61,10 @@ pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> 
         return Some(Code::InventoryMismatch.of((*problem.diagnostic).clone()));
     }
     let facts = case.facts.hosts.get(&member.host.name)?;
-    let fault = host::storage_fault(member, facts);
+    if member.lacks_manifest {
+        return Some(kubernetes::absent_manifest(case.state, member));
+    }
+    let fault = host::storage_fault(member, facts).or_else(|| kubernetes::kubelet_fault(member, facts));
     if fault.is_some() || member.liveness == Liveness::Serving || member.held {
         return fault;
     }
@@ -69,8 +72,8 @@ pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> 
     // A disk that was full when it died has room by now, and systemd is about to start it again.
     let is_outside = |fatal| !matches!(fatal, Fatal::DiskFull | Fatal::AddressMissing | Fatal::FileMissing);
     let words = member.last_words.as_ref().filter(|words| !words.blames_data() && is_outside(words.fatal));
-    let death =
-        words.map(|words| cause_of_death(member.kind.name, &member.host.name, member.runtime, words, Remedy::apply()));
+    let death = words
+        .map(|words| cause_of_death(member.kind.name, &member.host.name, &*member.runtime, words, Remedy::apply()));
     host::member_faults(case.state, member, facts).into_iter().next().or_else(hazard).or(death)
 }
 
@@ -100,7 +103,7 @@ pub(super) fn idleness(case: Case<'_>, member: &MemberState) -> Option<Finding> 
             )
         }
         Some(words) if words.fatal != Fatal::DiskFull => {
-            Some(cause_of_death(member.kind.name, host, member.runtime, words, Remedy::apply()))
+            Some(cause_of_death(member.kind.name, host, &*member.runtime, words, Remedy::apply()))
         }
         _ => (member.liveness == Liveness::Down).then(|| Code::MemberStopped.finding(message, Remedy::apply())),
     }

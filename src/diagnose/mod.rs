@@ -6,6 +6,7 @@ mod certificates;
 mod cluster;
 mod data;
 mod host;
+mod kubernetes;
 mod last_words;
 mod member;
 mod network;
@@ -14,11 +15,12 @@ mod quorum;
 use indexmap::IndexSet;
 
 pub use self::certificates::{ca_expiry, source_addresses, uncovered_sources};
-pub use self::cluster::{leads_to, unfinished, unlisted_members, upgrade_due, zone_risks};
+pub use self::cluster::{unfinished, unlisted_members, upgrade_due, zone_risks};
 pub use self::data::{alarm, disagreement, not_compared};
 pub use self::host::{
     clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, unreachable,
 };
+pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints};
 pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
@@ -85,6 +87,8 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     cases().for_each(|case| cluster::diagnose(&mut causes, case));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     causes.add(site.operation.iter().map(unfinished));
+    causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));
+    causes.add(kubernetes::kubeadm_config(spec, facts, site));
     causes.add(site.disputes.iter().map(|dispute| Code::ClientHostDisputed.of(dispute.diagnostic.clone())));
     for state in clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live) {
         causes.add(BackupStatus::of(&state.spec, facts).iter().flat_map(|backups| backups.findings(&state.spec)));
@@ -94,7 +98,9 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
 
 /// Adds to a refusal that comes of a sick cluster the causes that the refusal itself cannot see.
 pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -> Refusal {
-    const CAUSES: [Code; 12] = [
+    const CAUSES: [Code; 14] = [
+        Code::KubeletStopped,
+        Code::ManifestMissing,
         Code::NotMounted,
         Code::DiskFull,
         Code::ReadOnlyFilesystem,

@@ -15,6 +15,7 @@ use crate::diagnose::{self, Case};
 use crate::facts::paths::Port;
 use crate::facts::{Facts, Fleet, HostFacts};
 use crate::finding::{Code, Finding};
+use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::spec::{Host, Spec};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::count;
@@ -129,7 +130,7 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
     let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
     let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
     checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);
-    checks.extend([overwrite::check(&exam), exam.kubeadm()]);
+    checks.extend([overwrite::check(&exam), exam.kubeadm(), exam.api_servers()]);
     let health = exam.health(&mut checks);
     checks.push(health);
     checks
@@ -237,8 +238,22 @@ impl<'a> Exam<'a> {
     fn kubeadm(&self) -> Check {
         let members = self.members();
         let risks = members.iter().filter_map(|(_, member, facts)| diagnose::kubeadm_reset_risk(member, facts));
-        Check::new("kubeadm", "`kubeadm reset` would touch no member's data", risks)
+        let passed = match members.iter().any(|(_, member, _)| member.is_kubeadms()) {
+            true => "the members are kubeadm's own",
+            false => "`kubeadm reset` would touch no member's data",
+        };
+        Check::new("kubeadm", passed, risks)
             .skipped_if(!members.iter().any(|(.., facts)| facts.tools.contains("kubeadm")), "no member has kubeadm")
+            .into_warning()
+    }
+
+    fn api_servers(&self) -> Check {
+        let is_unmanaged = |_: &&&ClusterState| !self.spec.manages_api_server_endpoints;
+        let risks =
+            self.clusters.iter().filter(is_unmanaged).filter_map(|state| diagnose::local_endpoints(state, self.facts));
+        let has_any = self.facts.hosts.values().any(|facts| facts.has(API_SERVER_MANIFEST));
+        Check::new("endpoints", "no API server depends on the member beside it alone", risks)
+            .skipped_if(!has_any, "no host has an API server's manifest")
             .into_warning()
     }
 

@@ -11,7 +11,7 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
     let mut members = exam.members();
     members.retain(|(state, member, facts)| {
         let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(state.kind.name));
-        state.spec.managed && member.disk == Disk::Current && is_recorded
+        state.spec.managed && !member.is_kubeadms() && member.disk == Disk::Current && is_recorded
     });
     let mut findings = Vec::new();
     for (host, _) in exam.hosts() {

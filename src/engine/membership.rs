@@ -33,8 +33,13 @@ impl Worker<'_> {
         let initial_cluster = initial_cluster(&member_list, &own, &launch.name);
         let caught_up = async {
             if blank {
-                self.launch_blank(change, cluster, launch, &InitialCluster { members: &initial_cluster, token: None })
-                    .await?;
+                self.launch_blank(
+                    change,
+                    cluster,
+                    launch,
+                    &InitialCluster { members: &initial_cluster, token: None, files: &launch.files },
+                )
+                .await?;
             } else {
                 self.launch(change, cluster, launch, Script::default()).await?;
             }
@@ -165,7 +170,7 @@ impl Worker<'_> {
             return failure;
         }
         // Disabled too, or after a reboot it would fail every few seconds.
-        let disable = batch::script([&Edit::Disable(cluster.runtime.service())]);
+        let disable = batch::script([&cluster.runtime.enabling(false)]);
         let stop = self.stop_script(host, cluster) + cluster.runtime.forget_initial_cluster() + disable;
         let stopped = self.run(host, stop, SCRIPT_DEADLINE).await;
         let failure = failure.detail(format!("it was withdrawn, and {} is as it was", cluster.kind.name));

@@ -3,6 +3,7 @@
 //! Every change passes the gate.
 
 mod alarms;
+mod api_server;
 mod defrag;
 mod edits;
 mod failure;
@@ -178,6 +179,8 @@ impl Worker<'_> {
                 self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await
             }
             Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await,
+            Op::RestartApiServer(restart) => self.restart_api_server(host, restart).await,
+            Op::UpdateKubeadmConfig(update) => self.update_kubeadm_config(update).await,
             Op::Cluster(cluster, op) => Box::pin(self.on_cluster(change, cluster, op)).await,
         }
     }

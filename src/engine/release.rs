@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::{Failure, SCRIPT_DEADLINE, Worker};
+use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::plan::{Change, Origin, Release};
 use crate::release::Archive;
 use crate::runtime::releases;
@@ -13,6 +13,15 @@ impl Worker<'_> {
         let installed = match origin {
             Origin::Copies(files) => {
                 self.run(&change.host, releases::copy(dir, *version, files), SCRIPT_DEADLINE).await.map(drop)
+            }
+            Origin::Image(pod) => {
+                let taken =
+                    self.run(&change.host, releases::take_from_image(dir, *version, pod), TRANSFER_DEADLINE).await;
+                let hint =
+                    "put the image on the host or in its registry; etcd_image_tag names another tag for etcd_version";
+                return taken
+                    .map(drop)
+                    .map_err(|failure| failure.within(&format!("{} cannot be used", pod.image)).hint(hint));
             }
             Origin::Archive { arch, host_has_gzip } => match self.engine.archives.get(&(*version, *arch)) {
                 Some(archive) => self.send_archive(change, release, archive, *host_has_gzip).await,

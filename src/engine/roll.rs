@@ -4,7 +4,7 @@ use futures::future::join_all;
 
 use super::start::{is_down, with_log};
 use super::wait::{Try, poll};
-use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of, api_server};
 use crate::etcd::Id;
 use crate::facts::Address;
 use crate::host::edit::Edit;
@@ -92,6 +92,10 @@ impl Worker<'_> {
         let Turn { change, cluster, restart } = turn;
         let (host, launch) = (&change.host, &restart.launch);
         let moves = restart.old_peer_url.is_some();
+        let mut dependents = Vec::new();
+        for (host, api_server) in &restart.dependents {
+            dependents.extend(api_server::is_ready(self.fleet(), host, api_server).await.then_some((host, api_server)));
+        }
         if moves && batch.has_quorum {
             self.readdress(cluster, restart.member, &launch.peer_url).await?;
         }
@@ -115,7 +119,13 @@ impl Worker<'_> {
         if moves && !batch.has_quorum {
             self.readdress(cluster, restart.member, &launch.peer_url).await?;
         }
-        self.tidy(turn).await
+        self.tidy(turn).await?;
+        // Or the next member would take its own API server out while this one is still unavailable.
+        for (host, api_server) in dependents {
+            self.progress(change, "waiting for the API server");
+            self.await_api_server(host, api_server).await?;
+        }
+        Ok(())
     }
 
     /// One script, which runs to its end on the host even if this process is killed.
@@ -124,7 +134,7 @@ impl Worker<'_> {
         // The running process still needs its data folder as it is.
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
         let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
-        let script = batch::script(first) + self.stop_script(host, turn.cluster) + batch::script(later);
+        let script = batch::with_stop(first, self.stop_script(host, turn.cluster)) + batch::script(later);
         self.run(host, script + turn.cluster.runtime.start(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(kind, host, listeners.to_vec());
         Ok(())

@@ -25,7 +25,7 @@ pub(super) async fn is_down(fleet: &Fleet, host: &str, cluster: &ClusterRef) -> 
 /// Adds the lines of the member's log that may say why it failed.
 pub(super) async fn with_log(fleet: &Fleet, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
     let log = fleet.run_for_text(host, &cluster.runtime.logs(), SCRIPT_DEADLINE).await.unwrap_or_default();
-    let cause = diagnose::cause_of_failure(cluster.kind.name, host, cluster.runtime, &log);
+    let cause = diagnose::cause_of_failure(cluster.kind.name, host, &*cluster.runtime, &log);
     let failure = cause.into_iter().fold(failure, Failure::caused_by);
     let lines = etcd::log::telling_lines(&log);
     let heading = (!lines.is_empty()).then(|| format!("from `{}` on {host}:", cluster.runtime.logs_command()));
@@ -97,7 +97,11 @@ impl Worker<'_> {
     ) -> Result<(), Failure> {
         let host = &change.host;
         if blank {
-            let initial = InitialCluster { members: &bootstrap.initial_cluster(), token: Some(&bootstrap.token) };
+            let initial = InitialCluster {
+                members: &bootstrap.initial_cluster(),
+                token: Some(&bootstrap.token),
+                files: &launch.files,
+            };
             self.launch_blank(change, cluster, launch, &initial).await?;
         } else {
             self.launch_if_down(change, cluster, launch).await?;

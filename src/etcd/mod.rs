@@ -9,6 +9,7 @@ pub mod last_words;
 pub mod log;
 pub mod settings;
 mod tls;
+pub mod version_flags;
 
 use serde::Serialize;
 

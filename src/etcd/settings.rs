@@ -8,11 +8,18 @@ use crate::host::env_file::Environment;
 use crate::host::paths;
 
 pub const CONFIG_FILE: &str = "ETCD_CONFIG_FILE";
+pub const FORCE_NEW_CLUSTER: &str = "ETCD_FORCE_NEW_CLUSTER";
 pub const QUOTA: &str = "ETCD_QUOTA_BACKEND_BYTES";
 /// etcd sends its peer traffic through these.
 pub const PROXIES: [&str; 6] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "all_proxy", "http_proxy", "https_proxy"];
 
-fn variable(flag: &str) -> String {
+/// `None` for a variable that etcd has no flag for.
+pub fn flag(variable: &str) -> Option<String> {
+    let bare = variable.strip_prefix("ETCD_").filter(|bare| *bare != "UNSUPPORTED_ARCH")?;
+    Some(bare.to_ascii_lowercase().replace('_', "-"))
+}
+
+pub fn variable(flag: &str) -> String {
     format!("ETCD_{}", flag.to_ascii_uppercase().replace('-', "_"))
 }
 

@@ -105,7 +105,10 @@ impl ClusterFacts {
     pub fn health(&self, lineage: &Lineage) -> Health {
         let included =
             |probe: &&Probe| probe.report().is_some_and(|r| lineage.includes(r.status.cluster, r.status.member));
-        Health { probes: self.probes.iter().filter(included).cloned().collect() }
+        let all = Health { probes: self.probes.iter().filter(included).cloned().collect(), seceded: Vec::new() };
+        let has_seceded = |probe: &Probe| probe.report().is_some_and(|report| all.has_seceded(report));
+        let (seceded, probes) = all.probes.iter().cloned().partition(has_seceded);
+        Health { probes, seceded }
     }
 }
 
@@ -160,9 +163,25 @@ async fn report(client: &Client) -> Result<Report, etcd::Error> {
 #[derive(Clone, Debug, Default)]
 pub struct Health {
     probes: Vec<Probe>,
+    seceded: Vec<Probe>,
 }
 
 impl Health {
+    /// Whether a member serves as a cluster of its own, beside a quorum that still counts it. The first member of a
+    /// kubeadm cluster does that under its old IDs when it starts without its data.
+    fn has_seceded(&self, report: &Report) -> bool {
+        let lists = |report: &Report, id: Id| report.members.iter().flatten().any(|peer| peer.id == id);
+        let own = report.status.member;
+        let is_alone = report.serving && report.members.iter().flatten().all(|peer| peer.id == own);
+        let others = || self.reports().filter(|other| other.serving && other.status.member != own);
+        is_alone && others().filter(|other| lists(other, own)).count() > 1
+    }
+
+    /// The answers of such members, which count for nothing else.
+    pub fn seceded(&self) -> impl Iterator<Item = &Report> {
+        self.seceded.iter().filter_map(Probe::report)
+    }
+
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
         self.probes.iter().filter_map(Probe::report)
     }

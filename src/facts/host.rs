@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::{Mounts, Process, Supervisor};
 use crate::etcd::last_words::LastWords;
@@ -11,7 +12,9 @@ use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
 use crate::host::wal;
+use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
 use crate::pki::{Certificate, Credential, Key};
+use crate::runtime::static_pod::StaticPod;
 use crate::runtime::{self, Definition, HostFiles, Runtime};
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
@@ -24,6 +27,7 @@ pub struct HostFacts {
     pub machine: String,
     pub is_root: bool,
     pub has_systemd: bool,
+    pub runs_kubelet: bool,
     /// Read on members only.
     pub systemd_version: Option<u32>,
     /// What systemd gives to every unit. Read on members only.
@@ -122,6 +126,8 @@ impl Entry {
 /// One cluster's unit and data on a host.
 #[derive(Clone, Debug, Default)]
 pub struct Service {
+    /// Set where the member is a static pod, and not a unit.
+    pub pod: Option<Arc<StaticPod>>,
     pub enabled: bool,
     /// The unit's `User=`, where there is a unit.
     pub user: Option<String>,
@@ -242,8 +248,17 @@ impl HostFacts {
         self.services.get(kind.name).cloned().unwrap_or_default()
     }
 
-    pub fn runtime(&self, kind: &Kind) -> &'static dyn Runtime {
-        runtime::of(kind)
+    pub fn pod(&self, kind: &Kind) -> Option<Arc<StaticPod>> {
+        self.services.get(kind.name)?.pod.clone()
+    }
+
+    pub fn runtime(&self, kind: &Kind) -> Arc<dyn Runtime> {
+        self.pod(kind).map_or_else(|| runtime::of(kind), |pod| pod)
+    }
+
+    /// The manifest that the member would start with next.
+    pub fn next_manifest(&self, kind: &Kind) -> Option<Manifest> {
+        Manifest::parse(self.text(&paths::static_pod_manifest(kind))?)
     }
 
     /// What the member would start with next.
@@ -277,13 +292,10 @@ impl HostFacts {
 
     /// The endpoints that `kube-apiserver.yaml` lists for a cluster, where there is one.
     pub fn api_server_endpoints(&self, kind: &Kind) -> Option<Vec<String>> {
-        let lines = self.text(paths::API_SERVER_MANIFEST)?.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let flag = if kind.api_resource.is_some() { "--etcd-servers-overrides=" } else { "--etcd-servers=" };
-        let values = lines.filter_map(|line| line.split_once(flag)?.1.split(['"', '\'', ' ']).next());
-        let urls = values.flat_map(|value| value.split(',')).filter_map(|entry| match kind.api_resource {
-            Some(resource) => entry.strip_prefix(resource)?.strip_prefix('#'),
-            None => Some(entry),
-        });
-        Some(urls.flat_map(|urls| urls.split(';')).filter(|url| !url.is_empty()).map(str::to_owned).collect())
+        let lines = self.text(API_SERVER_MANIFEST)?.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let flag = format!("--{}=", endpoints::flag(kind));
+        // Of a flag that is given twice, the API server takes the endpoints of both.
+        let values = lines.filter_map(|line| line.split_once(&flag)?.1.split(['"', '\'', ' ']).next());
+        Some(values.flat_map(|value| endpoints::read(kind, value)).collect())
     }
 }

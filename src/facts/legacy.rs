@@ -9,7 +9,7 @@ use super::{Facts, Fleet};
 use crate::etcd;
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
-use crate::runtime::Tool;
+use crate::runtime::{Runtime, Tool};
 use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
 
@@ -47,7 +47,9 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
         legacy.auth_enabled = async { fleet.client(kind, host).await?.auth_enabled().await }.await.ok();
     }
     if version >= v2::FIRST_CHECKER {
-        let script = v2::check(&spec.host(host)?.layout.tool(version, Tool::Etcdutl), &Storage::of(member));
+        let (layout, observed) = (&spec.host(host)?.layout, facts.hosts.get(host)?);
+        let in_image = observed.pod(kind).and_then(|pod| pod.tool(observed, layout, version, Tool::Etcdutl));
+        let script = v2::check(&in_image.unwrap_or_else(|| layout.tool(version, Tool::Etcdutl)), &Storage::of(member));
         let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
         legacy.v2_traces = v2::read(&output).ok();
     }

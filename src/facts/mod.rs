@@ -1,13 +1,16 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
 mod cluster;
+mod completion;
 mod disaster;
 mod fleet;
 mod hashes;
 mod host;
+mod kubeadm_config;
 pub mod legacy;
 mod mounts;
 pub mod paths;
+mod pods;
 mod process;
 mod reply;
 mod routes;
@@ -23,10 +26,12 @@ use indexmap::IndexMap;
 
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
+pub use completion::complete;
 pub use disaster::{Disaster, Offered, Provenance, Remains};
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
+pub use kubeadm_config::KubeadmConfig;
 pub use mounts::Mounts;
 pub use process::{Digests, Process, Supervisor};
 pub use script::Wishes;
@@ -53,6 +58,7 @@ pub struct Facts {
     pub paths: Vec<paths::TriedPath>,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
+    pub kubeadm_config: KubeadmConfig,
     pub local_ca: Option<LocalCa>,
     pub disaster: Disaster,
     /// Nothing was observed: every host is taken to be blank.
@@ -115,20 +121,28 @@ impl LocalCa {
     }
 }
 
-/// Reads every host in one round trip each, then asks every member.
+/// Reads every host in one round trip each, then asks every member. Hosts that turn out to keep their files elsewhere
+/// complete `spec`, and cost a second round trip.
 pub async fn observe(
     transport: &dyn Transport,
     fleet: &Fleet,
-    spec: &Spec,
+    spec: &mut Spec,
     wishes: &BTreeMap<String, Wishes>,
 ) -> Result<Facts, Diagnostic> {
+    const MOST_ROUNDS: usize = 3;
     let mut facts = Facts { now: transport.now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
-    let observe = |host| observe_host(transport, fleet, spec, host, wishes);
-    let replies = join_all(spec.hosts.iter().map(observe)).await;
-    for (host, reply) in spec.hosts.iter().zip(replies) {
-        match reply {
-            Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
-            Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
+    for _ in 0..MOST_ROUNDS {
+        let observe = |host| observe_host(transport, fleet, spec, host, wishes);
+        let replies = join_all(spec.hosts.iter().map(observe)).await;
+        (facts.hosts, facts.unknown) = Default::default();
+        for (host, reply) in spec.hosts.iter().zip(replies) {
+            match reply {
+                Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
+                Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
+            }
+        }
+        if !complete(spec, &facts.hosts) {
+            break;
         }
     }
     fleet.learn_access(spec, &facts);

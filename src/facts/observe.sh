@@ -18,7 +18,7 @@ observe_system() {
   [ ! -d /run/systemd/system ] || echo systemd
   section tools
   for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
-  (PATH=$1 && for tool in rclone kubeadm; do command -v "$tool" >/dev/null && echo "$tool"; done)
+  (PATH=$1 && for tool in rclone kubeadm kubectl; do command -v "$tool" >/dev/null && echo "$tool"; done)
   section lacks
   for tool in $2; do command -v "$tool" >/dev/null || echo "$tool"; done
   shift 2
@@ -66,7 +66,7 @@ observe_processes() {
   for comm in /proc/[0-9]*/comm; do
     read -r name <"$comm" || continue
     pid=${comm#/proc/}
-    case $name in etcd | etcd[-_.0-9]*) pids="$pids ${pid%/comm} " ;; esac
+    case $name in etcd | etcd[-_.0-9]*) pids="$pids ${pid%/comm} " ;; kubelet) section kubelet ;; esac
   done
   seen=' 0 '
   for pid in $pids; do observe_process "$pid" "$@"; done
@@ -88,16 +88,35 @@ observe_process() {
   seen="$seen$process "
   section process "$process"
   [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && echo host-network
+  holds_data='' in_pod=''
   for file; do
     holds "$process" "$file" || continue
-    held=$held$file$newline
+    held=$held$file$newline holds_data=yes
     printf 'holds %s\n' "$file"
   done
-  while read -r line; do printf 'cgroup %s\n' "$line"; done <"/proc/$process/cgroup"
+  while read -r line; do
+    printf 'cgroup %s\n' "$line"
+    case $line in *kubepods*) in_pod=yes ;; esac
+  done <"/proc/$process/cgroup"
+  [ -z "$in_pod" ] || observe_container "$process" "$holds_data"
   section arguments "$process"
   tr -d '\036' <"/proc/$process/cmdline"
   section environment "$process"
   tr -d '\036' <"/proc/$process/environ"
+}
+
+# observe_container PID HOLDS_DATA: when it started and when its CA file changed. Its programs may be run as root, so
+# they count only if it has a member's data open.
+observe_container() {
+  read -r uptime _ </proc/uptime
+  read -r status <"/proc/$1/stat"
+  ca=$(tr '\0' '\n' <"/proc/$1/cmdline" | sed -n 's/^--trusted-ca-file=//p' | tail -n 1)
+  printf 'times %s %s %s %s\n' "$(date +%s.%N)" "$uptime" "$(printf %s "${status##*) }" | cut -d' ' -f20)" \
+    "$(stat -L -c %.9Y "/proc/$1/root$ca")"
+  [ -n "$2" ] || return 0
+  folder=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]')
+  folder=/proc/$1/root${folder%/*}
+  for tool in etcd etcdctl etcdutl; do [ ! -f "$folder/$tool" ] || printf 'program %s\n' "$folder/$tool"; done
 }
 
 # holds PID FILE: true even if the process sees the file at another path, as one in a container does.
@@ -146,6 +165,9 @@ observe_check() {
 }
 
 want_contents() { for path; do [ -e "$path" ] || [ -L "$path" ] && contents=$contents$path$newline; done; }
+
+# want_manifests FOLDER: all that the kubelet loads.
+want_manifests() { want_contents "$1"/*; }
 
 want_presence() { for path; do [ -e "$path" ] || [ -L "$path" ] && presence=$presence$path$newline; done; }
 

@@ -77,6 +77,28 @@ pub(super) struct Candidate {
     /// The database files that it has open, as the host names them.
     pub databases: Vec<String>,
     pub shares_network: bool,
+    pub container: Container,
+}
+
+/// What is known only of a process in a pod.
+#[derive(Clone, Default)]
+pub(super) struct Container {
+    /// etcd's programs, as the host reaches them.
+    pub programs: Vec<String>,
+    /// The variables that its flags stand for.
+    pub flags: Vec<String>,
+    /// In clock ticks since the boot.
+    pub start: u64,
+    /// Its CA file was written after it started, so it has not read that.
+    pub has_newer_ca: bool,
+}
+
+/// Reads `NOW UPTIME START CA_WRITTEN`. Linux counts a process's start in hundredths of a second.
+fn times(line: &str) -> Option<(u64, bool)> {
+    let [now, uptime, start, written] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let seconds = |text: &str| text.parse::<f64>().ok();
+    let started = seconds(now)? - seconds(uptime)? + seconds(start)? / 100.0;
+    Some((start.parse().ok()?, seconds(written).is_some_and(|written| written > started)))
 }
 
 impl Candidate {
@@ -87,13 +109,17 @@ impl Candidate {
         arguments.first()?;
         let variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
         let mut settings: Environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
-        settings.extend(settings::from_command(&arguments));
+        let flags = settings::from_command(&arguments);
+        settings.extend(flags.clone());
+        let (start, has_newer_ca) = labelled("times ").find_map(times).unwrap_or_default();
+        let programs = labelled("program ").map(str::to_owned).collect();
         // Under cgroup v1 only systemd's own hierarchy is sure to name the unit.
         let cgroup = |hierarchy| labelled("cgroup ").find_map(|line| line.split_once(':')?.1.strip_prefix(hierarchy));
         let supervisor = Supervisor::of(cgroup("name=systemd:").or_else(|| cgroup(":")).unwrap_or_default());
         Some(Self {
             process: Process { pid, supervisor, settings, ..Process::default() },
             databases: labelled("holds ").map(str::to_owned).collect(),
+            container: Container { programs, flags: flags.into_keys().collect(), start, has_newer_ca },
             shares_network: about.lines().any(|line| line == "host-network"),
         })
     }

@@ -5,9 +5,9 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::process::Candidate;
+use super::process::{Candidate, Container};
 use super::script::{Place, WORLD};
-use super::{Data, Digests, Entry, EntryKind, HostFacts, Mounts, Process, Service, Supervisor, routes};
+use super::{Data, Digests, Entry, EntryKind, HostFacts, Mounts, Process, Service, Supervisor, pods, routes};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
@@ -71,6 +71,7 @@ pub(super) fn read(
             .map(|a| a.to_canonical()),
         listening: sections.lines("listening").filter_map(listener).collect(),
         tools: names("tools"),
+        runs_kubelet: sections.get("kubelet").is_some(),
         lacks: names("lacks"),
         sources: sections.lines("addresses").filter_map(routes::source).collect(),
         mounts: Mounts::read(
@@ -99,10 +100,13 @@ pub(super) fn read(
     }
     let archive = archive.get(LAST.len()..).unwrap_or_default();
     read_contents(archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
+    pods::unpark(&mut facts);
     facts.services = places.iter().map(|place| (place.kind.name, service(place, &sections, &facts))).collect();
     // Taking an unread file for a missing one could lead to a second CA or a second cluster.
     let unread = |(path, entry): &(&String, &Entry)| {
-        entry.kind == EntryKind::File && entry.text.is_none() && (*path == paths::RECORD || path.ends_with("/ca.pem"))
+        entry.kind == EntryKind::File
+            && entry.text.is_none()
+            && (*path == paths::RECORD || path.ends_with("/ca.pem") || path.ends_with("/ca.crt"))
     };
     if let Some((path, _)) = facts.files.iter().find(unread).filter(|_| facts.is_root) {
         return Err(facts.lacking_programs(host).map_or(garbled(&format!("the contents of {path}")), Diagnostic::from));
@@ -199,8 +203,9 @@ fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service
         let head = hex::decode(head.split_whitespace().collect::<String>()).unwrap_or_default();
         wal::owner(&head).map_or(Data::Unreadable, Data::Of)
     });
-    Service {
-        process: process(place, &unit, sections, facts),
+    let (process, container) = process(place, &unit, sections, facts).unzip();
+    let mut service = Service {
+        process,
         enabled: unit.enabled,
         user: unit.user,
         crashing: unit.crashing,
@@ -208,11 +213,13 @@ fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service
         backup_timer_on: unit.backup_timer_on,
         data,
         ..Service::default()
-    }
+    };
+    pods::recognise(place.kind, facts, &mut service, container.unwrap_or_default());
+    service
 }
 
 /// The process that has the member's database open, else its unit's, else an etcd that listens on its client port.
-fn process(place: &Place, unit: &Unit, sections: &Sections<'_>, facts: &HostFacts) -> Option<Process> {
+fn process(place: &Place, unit: &Unit, sections: &Sections<'_>, facts: &HostFacts) -> Option<(Process, Container)> {
     let read = |(name, about): (&&str, &&str)| {
         let pid = name.strip_prefix("process ")?.parse().ok()?;
         let [arguments, environment] = ["arguments", "environment"].map(|part| sections.get(&format!("{part} {pid}")));
@@ -233,14 +240,15 @@ fn process(place: &Place, unit: &Unit, sections: &Sections<'_>, facts: &HostFact
     let own_unit = Supervisor::OtherUnit(Systemd::of(place.kind).service());
     let is_own = is_main(&found) || unit.main_pid.is_some() && found.process.supervisor == own_unit;
     if !is_own {
-        return Some(found.process.clone());
+        return Some((found.process.clone(), found.container.clone()));
     }
-    Some(Process {
+    let process = Process {
         supervisor: Supervisor::Runtime,
         invocation: unit.invocation.clone(),
         started_with: unit.started_with.clone().map(|(files, ca)| Digests { files, ca }),
         ..found.process.clone()
-    })
+    };
+    Some((process, Container::default()))
 }
 
 #[cfg(test)]

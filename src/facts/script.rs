@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::routes;
+use super::{pods, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::wal;
+use crate::kubernetes::{ADMIN_KUBECONFIG, CERTIFICATE_DIRS, KUBESPRAY_CONFIGURATION, MANIFEST_DIR};
+use crate::runtime::static_pod::{self, ImagePod, StaticPod};
 use crate::runtime::systemd::backup_job::{self, BackupJob};
 use crate::runtime::systemd::{self, Systemd};
 use crate::runtime::{self, Tool};
 use crate::script::{Functions, Script, call};
-use crate::spec::{Host, KINDS, Kind, Spec};
+use crate::spec::{Host, KINDS, Kind, KubeadmPki, Spec};
 
 static OBSERVE: Functions = Functions(include_str!("observe.sh"));
 
@@ -80,7 +82,9 @@ pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishe
 
 fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     let layout = &host.layout;
-    let mut contents: Vec<String> = [paths::RECORD, paths::API_SERVER_MANIFEST].map(str::to_owned).into();
+    let mut contents = vec![paths::RECORD.to_owned()];
+    contents.extend(pods::manifests().into_iter().flat_map(|manifest| [static_pod::parked(&manifest), manifest]));
+    contents.extend(layout.kubeadm.iter().flat_map(KubeadmPki::files));
     contents.extend(paths::SYSTEM_TRUST.map(str::to_owned));
     contents.extend(paths::PLUGIN_DIRS.iter().flat_map(|dir| paths::PLUGIN_FILES.map(|file| format!("{dir}/{file}"))));
     contents.push(layout.wrapper());
@@ -89,16 +93,21 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     presence.extend([layout.releases_dir(), layout.backup_dir(), paths::STATE_DIR.to_owned()]);
     presence.extend(Tool::ALL.map(|tool| layout.linked_tool(tool)));
     presence.extend(wishes.presence.iter().cloned());
+    presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into(), ImagePod::manifest()]);
+    presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));
     for Place { kind, storage, .. } in places {
         let (runtime, job) = (runtime::of(kind), BackupJob::of(kind));
         contents.extend(runtime.paths().into_iter().flat_map(|file| [paths::previous(&file), file]));
         contents.extend(job.observed_files());
         presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);
         presence.extend([storage.data_dir.clone(), storage.member_dir(), storage.database()]);
-        presence.extend([runtime.initial_cluster_path(), paths::static_pod_manifest(kind)]);
+        presence.extend([runtime.initial_cluster_path(), static_pod::held(&paths::static_pod_manifest(kind))]);
+        contents.extend(layout.kubeadm.iter().flat_map(|_| StaticPod::observed_files(kind)));
         presence.extend(storage.separate_wal.iter().map(|wal| paths::parent(wal).to_owned()));
     }
+    let manifests = layout.kubeadm.iter().map(|_| call!(OBSERVE, "want_manifests", MANIFEST_DIR));
     call!(OBSERVE, "want_contents").with(contents)
+        + manifests.collect()
         + call!(OBSERVE, "want_presence").with(presence)
         + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir())
 }

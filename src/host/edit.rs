@@ -103,7 +103,7 @@ pub enum Edit {
     /// Stops the backup job or its timer. A member is stopped only by an operation on its cluster.
     StopJob(String),
     ForgetFailure(String),
-    /// Starts a timer, or starts it again with its new schedule.
+    /// Starts a timer or a guard, or starts it again with its new files.
     Arm(String),
     RebuildSystemTrust,
 }

@@ -1,12 +1,13 @@
 //! Where things are on a host. Most follow Kubespray, so that what users built around it keeps working.
 
-use crate::spec::{Host, Kind, Layout, Member};
+use crate::kubernetes::MANIFEST_DIR;
+pub use crate::spec::Pair;
+use crate::spec::{Host, Kind, KubeadmPki, Layout, Member};
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
 /// Gone after a reboot: the lock, bootstrap settings, and what each process started with.
 pub const RUN_DIR: &str = "/run/etcdform";
-pub const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 
 /// Where Kubespray may have added the CA to the system's trust store.
 pub const SYSTEM_TRUST: [&str; 5] = [
@@ -25,32 +26,63 @@ pub const PLUGIN_FILES: [&str; 3] = ["ca_cert.crt", "cert.crt", "key.pem"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Member,
+    /// Only where a member shows its peers another certificate than its clients.
+    Peer,
     Admin,
     Node,
 }
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Member, Self::Admin, Self::Node];
+    pub const ALL: [Self; 4] = [Self::Member, Self::Peer, Self::Admin, Self::Node];
+    /// Those that Kubespray's file names begin with.
+    pub const IN_FILE_NAMES: [Self; 3] = [Self::Member, Self::Admin, Self::Node];
+
+    pub fn serves(self) -> bool {
+        matches!(self, Self::Member | Self::Peer)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Member => "member",
+            Self::Peer => "peer",
             Self::Admin => "admin",
             Self::Node => "node",
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pair {
-    pub certificate: String,
-    pub key: String,
+impl KubeadmPki {
+    /// As kubeadm names them in its `certificatesDir`.
+    pub fn under(folder: &str) -> Self {
+        Self::around(&format!("{folder}/etcd/ca.crt"))
+    }
+
+    pub fn around(ca: &str) -> Self {
+        let pair = |stem: &str| Pair { certificate: format!("{stem}.crt"), key: format!("{stem}.key") };
+        let (folder, stem) = (parent(ca), ca.strip_suffix(".crt").or(ca.strip_suffix(".pem")).unwrap_or(ca));
+        Self {
+            ca: Pair { certificate: ca.to_owned(), ..pair(stem) },
+            server: pair(&format!("{folder}/server")),
+            peer: pair(&format!("{folder}/peer")),
+            health_check: pair(&format!("{folder}/healthcheck-client")),
+            api_server: pair(&format!("{}/apiserver-etcd-client", parent(folder))),
+        }
+    }
+
+    pub fn files(&self) -> Vec<String> {
+        let pairs = [&self.ca, &self.server, &self.peer, &self.health_check, &self.api_server];
+        pairs.into_iter().flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]).collect()
+    }
 }
 
 impl Host {
     /// The leaf certificates that this host gets.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
-        Role::ALL.into_iter().filter(|role| if *role == Role::Node { self.is_client } else { self.is_member })
+        Role::ALL.into_iter().filter(|role| match role {
+            Role::Node => self.is_client,
+            Role::Peer => self.is_member && self.layout.kubeadm.as_ref().is_some_and(|pki| pki.peer != pki.server),
+            Role::Member | Role::Admin => self.is_member,
+        })
     }
 }
 
@@ -60,7 +92,7 @@ impl Layout {
     }
 
     pub fn ca(&self) -> Pair {
-        self.pair("ca")
+        self.kubeadm.as_ref().map_or_else(|| self.pair("ca"), |pki| pki.ca.clone())
     }
 
     /// The CA that an unfinished rotation is moving to.
@@ -69,7 +101,14 @@ impl Layout {
     }
 
     pub fn leaf(&self, role: Role, host: &str) -> Pair {
-        self.pair(&format!("{}-{host}", role.name()))
+        match (&self.kubeadm, role) {
+            (None, Role::Peer) => self.leaf(Role::Member, host),
+            (None, _) => self.pair(&format!("{}-{host}", role.name())),
+            (Some(pki), Role::Member) => pki.server.clone(),
+            (Some(pki), Role::Peer) => pki.peer.clone(),
+            (Some(pki), Role::Admin) => pki.health_check.clone(),
+            (Some(pki), Role::Node) => pki.api_server.clone(),
+        }
     }
 
     pub fn backup_dir(&self) -> String {
@@ -79,7 +118,7 @@ impl Layout {
 
 /// Where the kubelet would run this cluster's member from.
 pub fn static_pod_manifest(kind: &Kind) -> String {
-    format!("/etc/kubernetes/manifests/{}.yaml", kind.name)
+    format!("{MANIFEST_DIR}/{}.yaml", kind.name)
 }
 
 /// The copy of a unit or env file that is kept while a restart is under way.

@@ -27,6 +27,9 @@ pub struct Record {
     /// The endpoints that the reload command last ran for. Cleared when a TLS file changes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reloaded_for: Option<String>,
+    /// etcd's CA or data was replaced under this host's API server, which has not been restarted since.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub api_server_restart_due: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -207,6 +210,7 @@ impl Record {
             retired_cas: BTreeSet::new(),
             operation: None,
             reloaded_for: None,
+            api_server_restart_due: false,
         }
     }
 

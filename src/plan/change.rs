@@ -16,8 +16,9 @@ use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
 use crate::pki::{Authority, Certificate, Key, Request};
+use crate::runtime::static_pod::{ApiServer, ImagePod};
 use crate::runtime::systemd::backup_job::BackupJob;
-use crate::runtime::{self, Runtime};
+use crate::runtime::{self, File, Runtime};
 use crate::secret::Secret;
 use crate::spec::{KeyKind, Kind};
 use crate::state::{ClusterState, MemberState};
@@ -43,7 +44,26 @@ pub enum Op {
         job: BackupJob,
         insist: bool,
     },
+    RestartApiServer(Box<ApiServerRestart>),
+    UpdateKubeadmConfig(Box<KubeadmConfigUpdate>),
     Cluster(ClusterRef, Box<ClusterOp>),
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiServerRestart {
+    pub api_server: ApiServer,
+    /// Its new manifest, which is taken back unless it becomes ready.
+    pub edit: Option<Edit>,
+    /// By host, the other API servers. One of them must be ready, if there are any.
+    pub stand_ins: Vec<(String, ApiServer)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct KubeadmConfigUpdate {
+    /// The ClusterConfiguration before and after, as if it were a file.
+    pub edit: Edit,
+    /// By host. Any of them will do.
+    pub api_servers: Vec<(String, ApiServer)>,
 }
 
 /// The cluster that a change is meant for, and no other that may answer at its addresses.
@@ -56,7 +76,7 @@ pub struct ClusterRef {
     /// The members whose data a majority does not confirm. None of them may lead while data is copied.
     pub unproven: BTreeSet<Id>,
     /// Those of the member on the change's host.
-    pub runtime: &'static dyn Runtime,
+    pub runtime: Arc<dyn Runtime>,
     pub peer_port: u16,
 }
 
@@ -190,6 +210,7 @@ pub enum Origin {
     },
     /// The programs that an adopted member already runs.
     Copies(Vec<String>),
+    Image(Box<ImagePod>),
 }
 
 /// Proves that a newcomer's peer ports can be reached, and that it reaches the others'.
@@ -247,6 +268,8 @@ pub struct Launch {
     pub version: Version,
     pub client_listeners: Vec<Address>,
     pub storage: Storage,
+    /// For a joiner whose files are written only as it starts.
+    pub files: Vec<File>,
 }
 
 #[derive(Clone, Debug)]
@@ -262,6 +285,8 @@ pub struct Restart {
     /// The peer URL that the cluster still knows it by.
     pub old_peer_url: Option<String>,
     pub fallback: Option<Fallback>,
+    /// By host, the API servers that have no other member, and are waited for afterwards.
+    pub dependents: Vec<(String, ApiServer)>,
 }
 
 /// What to go back to if the member does not return.
@@ -282,7 +307,7 @@ impl ClusterState {
             lineage: self.lineage.clone(),
             hosts: self.members.iter().filter_map(known).collect(),
             unproven: self.unproven(),
-            runtime: own.map_or(usual.runtime, |member| member.runtime),
+            runtime: own.map_or(&usual.runtime, |member| &member.runtime).clone(),
             peer_port: own.map_or(usual.peer_port, |member| member.addresses.peer_port),
             ..usual
         }
@@ -299,7 +324,8 @@ impl MemberState {
             name: self.name.clone(),
             peer_url: self.addresses.peer_url.clone(),
             version: self.version,
-            client_listeners: self.addresses.listeners(self.addresses.client_port),
+            client_listeners: self.addresses.client_listeners(),
+            files: Vec::new(),
             storage: self.storage(),
         }
     }
@@ -319,6 +345,8 @@ impl Change {
             Op::CheckPorts(_) => ("check-ports", "peer ports".to_owned()),
             Op::Command(command) => (command.action, command.target.clone()),
             Op::ProveBackups { job, .. } => ("run", job.service()),
+            Op::RestartApiServer(_) => ("restart-apiserver", "kube-apiserver".to_owned()),
+            Op::UpdateKubeadmConfig(update) => ("update", update.edit.describe().1.to_owned()),
             Op::Cluster(cluster, op) => {
                 let target = match op.as_ref() {
                     ClusterOp::TakeDown(TakeDown::Halt, _) => cluster.runtime.service(),
@@ -336,6 +364,8 @@ impl Change {
     pub fn edits(&self) -> &[Edit] {
         match &self.op {
             Op::Edit(edit) => std::slice::from_ref(edit),
+            Op::RestartApiServer(restart) => restart.edit.as_slice(),
+            Op::UpdateKubeadmConfig(update) => std::slice::from_ref(&update.edit),
             Op::Cluster(_, op) => match op.as_ref() {
                 ClusterOp::Restart(Restart { edits, .. }) | ClusterOp::Stop { edits, .. } => edits,
                 ClusterOp::Repair(Repair::Halt { edits, .. }) => edits,

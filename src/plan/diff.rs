@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::etcd::settings;
 use crate::host::edit::{Content, Edit};
 use crate::host::env_file;
 use crate::secret::{HIDDEN, Secrets};
@@ -23,6 +24,15 @@ pub fn diff(edit: &Edit, secrets: &Secrets) -> Option<String> {
         let Some((name, value)) = env_file::parse(text).into_iter().next() else {
             return if secrets.are_in(text) { format!("{sign}{HIDDEN}") } else { line.to_owned() };
         };
+        if let Some(flag) = name.rsplit_once("- --").map(|(_, flag)| flag) {
+            let variable = settings::variable(flag);
+            let is_gone = sign == "-" && !after.contains(text);
+            let is_secret =
+                if is_gone { secrets.hide_found(&variable, &value) } else { secrets.hide(&variable, &value) };
+            let is_address = value.starts_with("https://") && !secrets.hide(&variable, &value);
+            let opening = text.split('=').next().unwrap_or_default();
+            return if is_secret && !is_address { format!("{sign}{opening}={HIDDEN}") } else { line.to_owned() };
+        }
         if name == "Environment" && (sign == "-" || secrets.hide(&value, &value)) {
             return format!("{sign}{name}={HIDDEN}");
         }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
-use super::actions::snapshot;
+use super::actions::{api_servers, snapshot};
 use super::files::Files;
 use super::review;
-use super::{Change, Ending, Given, Op, Plan, Step, Work};
+use super::{Change, ClusterRef, Ending, Given, Op, Plan, Step, Work};
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
+use crate::facts::{HostFacts, KubeadmConfig};
 use crate::host::edit::Edit;
 use crate::host::record::Operation;
 use crate::playbook::Bound;
@@ -23,6 +23,7 @@ pub struct Draft<'a> {
     pub site: SiteState,
     /// As it was before any change.
     pub observed: SiteState,
+    pub kubeadm_config: KubeadmConfig,
     pub plan: Plan,
     pub rebuild: Rebuilding,
     /// Set once the plan ends in a new observation. Later steps are only a forecast.
@@ -53,6 +54,7 @@ impl<'a> Draft<'a> {
             given,
             hosts: given.facts.hosts.clone(),
             observed: site.clone(),
+            kubeadm_config: given.facts.kubeadm_config.clone(),
             site,
             plan: Plan { secrets: given.spec.secrets.clone(), ..Plan::default() },
             rebuild: Rebuilding::None,
@@ -98,7 +100,10 @@ impl<'a> Draft<'a> {
     /// Whether the task can work on this host. One that did not answer is reported.
     pub fn reaches(&mut self, host: &str) -> bool {
         let is_lost = self.given.request.lost.iter().any(|lost| lost == host) && !self.hosts.contains_key(host);
-        if is_lost || !self.concerns(host) {
+        // Anything put there now would be in the way of `kubeadm join`.
+        let members = || self.site.clusters.iter().filter_map(|state| state.member(host));
+        let awaits_kubeadm = members().next().is_some() && members().all(|member| member.lacks_manifest);
+        if is_lost || awaits_kubeadm || !self.concerns(host) {
             return false;
         }
         if let Some(problem) = self.given.facts.unknown.get(host) {
@@ -217,7 +222,16 @@ impl<'a> Draft<'a> {
         ops.filter_map(|(op, _)| if let Op::Edit(edit) = op { Some(edit) } else { None }).collect()
     }
 
-    pub fn queue(&mut self, lane: &str, change: Change) {
+    /// A host outside the inventory has no member from which to know its runtime.
+    pub fn on_host(&self, cluster: ClusterRef, host: &str) -> ClusterRef {
+        let runtime = self.given.facts.hosts.get(host).map(|facts| facts.runtime(cluster.kind));
+        ClusterRef { runtime: runtime.unwrap_or(cluster.runtime), ..cluster }
+    }
+
+    pub fn queue(&mut self, lane: &str, mut change: Change) {
+        if let Op::Cluster(cluster, _) = &mut change.op {
+            *cluster = self.on_host(cluster.clone(), &change.host);
+        }
         self.lanes.entry(lane.to_owned()).or_default().push(change);
     }
 
@@ -244,6 +258,7 @@ impl<'a> Draft<'a> {
             let refusal =
                 review::require_safe_now(self, change).and_then(|()| snapshot::before_change(self, change)).err();
             self.refusal = self.refusal.take().or(refusal);
+            api_servers::warn_of_outage(self, change);
         }
         self.settled.clone_from(&self.site.clusters);
         self.plan.steps.push(Step {

@@ -17,6 +17,7 @@ pub struct Effects {
     pub copies_data: bool,
     /// It changes the CAs that a member trusts.
     pub changes_trust: bool,
+    pub restarts_api_server: bool,
     /// It runs a site's own command, which may do anything.
     pub is_opaque: bool,
     /// It only looks, so a failure in it leaves the hosts as they were.
@@ -93,6 +94,7 @@ pub enum Disruption {
     Remove,
     Discard(Loss),
     Trust,
+    ApiServer,
     Command,
 }
 
@@ -114,7 +116,11 @@ impl Effects {
             Membership::Remove { .. } => Some(Disruption::Remove),
             Membership::Rebuilt(_) => None,
         });
-        let others = [self.changes_trust.then_some(Disruption::Trust), self.is_opaque.then_some(Disruption::Command)];
+        let others = [
+            self.changes_trust.then_some(Disruption::Trust),
+            self.restarts_api_server.then_some(Disruption::ApiServer),
+            self.is_opaque.then_some(Disruption::Command),
+        ];
         [stop, membership, self.discards.map(Disruption::Discard)].into_iter().chain(others).flatten().collect()
     }
 
@@ -151,7 +157,8 @@ impl Change {
         let none = Effects::default();
         match &self.op {
             Op::Edit(edit) => Effects { changes_trust: changes_trust(edit), ..none },
-            Op::Issue(_) | Op::Release(_) | Op::ProveBackups { .. } => none,
+            Op::Issue(_) | Op::Release(_) | Op::ProveBackups { .. } | Op::UpdateKubeadmConfig(_) => none,
+            Op::RestartApiServer(_) => Effects { restarts_api_server: true, ..none },
             Op::CheckPorts(_) => Effects { only_looks: true, ..none },
             Op::Command(_) => Effects { is_opaque: true, ..none },
             Op::Cluster(_, op) => op.effects(),

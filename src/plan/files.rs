@@ -5,7 +5,7 @@ use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
 use crate::host::record::Record;
-use crate::runtime::File;
+use crate::runtime::{File, Guard};
 use crate::secret::Secret;
 use crate::spec::Kind;
 
@@ -114,9 +114,24 @@ impl<'a> Files<'a> {
         if std::mem::replace(&mut self.facts.services.entry(kind.name).or_default().enabled, enabled) == enabled {
             return;
         }
-        match enabled {
-            true => self.push(Edit::Enable(self.facts.runtime(kind).service()), "starts at boot"),
-            false => self.push(Edit::Disable(self.facts.runtime(kind).service()), "stays down at boot"),
+        let (edit, why) =
+            (self.facts.runtime(kind).enabling(enabled), if enabled { "starts at boot" } else { "stays down at boot" });
+        self.push(edit, why);
+    }
+
+    pub fn guard(&mut self, Guard { unit, files }: Guard) {
+        if files.iter().any(|file| self.facts.text(&file.path) != Some(&file.text)) {
+            files.iter().for_each(|file| self.runtime_file(file));
+            self.push(Edit::Enable(unit.clone()), "starts at boot");
+            self.push(Edit::Arm(unit), "keeps a member without data from founding a cluster");
+        }
+    }
+
+    pub fn remove_guard(&mut self, Guard { unit, files }: Guard, why: &str) {
+        if files.iter().any(|file| self.facts.has(&file.path)) {
+            self.push(Edit::StopJob(unit.clone()), why);
+            self.push(Edit::Disable(unit), why);
+            files.iter().for_each(|file| self.delete(&file.path, why));
         }
     }
 

@@ -12,7 +12,6 @@ mod render;
 mod repair;
 mod review;
 mod soundness;
-mod version_flags;
 mod versioning;
 
 use std::sync::OnceLock;
@@ -53,6 +52,8 @@ pub struct Request {
     pub prune_keys: bool,
     pub new_cluster: bool,
     pub clients_reloaded: bool,
+    /// `endpoints --apply`
+    pub sets_endpoints: bool,
     pub purge: bool,
     /// What `restore` was given.
     pub snapshot: Option<String>,
@@ -110,6 +111,7 @@ pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
 fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     let mut draft = Draft::new(given);
     draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
+    draft.plan.warnings.extend(given.spec.overruled.iter().cloned());
     let mut planned = 0;
     for task in tasks {
         if task.is_finishing && draft.rebuild != Rebuilding::Done || draft.plan.ending != Ending::Complete {

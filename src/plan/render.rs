@@ -1,7 +1,7 @@
 //! The values that the templates are given, and the files that they make for one member.
 
 use super::Given;
-use super::version_flags;
+use crate::etcd::version_flags;
 use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::refusal::{Reason, Refusal};
@@ -13,7 +13,7 @@ use crate::version::{Arch, Version};
 pub fn member_files(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<Vec<File>, Refusal> {
     member
         .runtime
-        .files(&config(given, member, facts), given.templates)
+        .files(&config(given, member, facts), facts, given.templates)
         .map_err(|problem| Reason::Usage.because(problem))
 }
 
@@ -33,6 +33,10 @@ fn key_group(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Optio
     (member.user != *owner && member.user != "root").then(|| group.clone())
 }
 
+fn running_version(given: Given<'_>, member: &MemberState) -> Option<Version> {
+    given.facts.clusters.get(member.kind.name)?.on(&member.host.name)?.report()?.status.version
+}
+
 fn writable(member: &MemberState) -> Vec<String> {
     let storage = member.storage();
     let logs = member.spec.settings.extra.get("ETCD_LOG_OUTPUTS").into_iter().flat_map(|outputs| outputs.split(','));
@@ -41,7 +45,7 @@ fn writable(member: &MemberState) -> Vec<String> {
     [storage.data_dir.clone()].into_iter().chain(beside.map(|path| paths::parent(path).to_owned())).collect()
 }
 
-fn config<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> MemberConfig<'a> {
+fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> MemberConfig<'a> {
     const RECENT_SYSTEMD: u32 = 252;
     let (kind, layout, addresses, settings) =
         (member.kind, &member.host.layout, &member.addresses, &member.spec.settings);
@@ -71,15 +75,11 @@ fn config<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> M
         resources: &member.spec.resources,
         spelled,
         data_dir: &member.spec.data_dir,
-        listen_client_urls: addresses
-            .listeners(addresses.client_port)
-            .iter()
-            .map(|(host, port)| https_url(host, *port))
-            .collect(),
+        listen_client_urls: addresses.client_listeners().iter().map(|(host, port)| https_url(host, *port)).collect(),
         listen_peer_url: https_url(&addresses.listen, addresses.peer_port),
         client_url: &addresses.client_url,
         peer_url: &addresses.peer_url,
-        local_url: https_url("127.0.0.1", addresses.client_port),
+        local_url: addresses.local_url(),
         metrics_urls: member.metrics_urls(),
         ca_file: layout.ca().certificate,
         cert_file: own.certificate,
@@ -99,5 +99,9 @@ fn config<'a>(given: Given<'_>, member: &'a MemberState, facts: &HostFacts) -> M
             .any(|port| port < 1024),
         // Well above the time for which etcd drains its clients.
         stop_seconds: (settings.election_timeout_ms / 250).max(60),
+        named: member.named_settings(),
+        current_version: running_version(given, member).unwrap_or(member.version),
+        image_tag: given.spec.cluster(kind.name).and_then(|cluster| cluster.image_tag.as_deref()),
+        cleaning_snapshot_count: member.cleaning_snapshot_count,
     }
 }

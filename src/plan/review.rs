@@ -1,6 +1,6 @@
 //! The guards that look at a plan as a whole. They run whichever tasks made it, so no tag or edit can skip them.
 
-use super::actions::{check, clients};
+use super::actions::{check, clients, kubeadm};
 use super::draft::Draft;
 use super::effects::Membership;
 use super::{Change, Expectation, soundness};
@@ -80,6 +80,10 @@ fn require_room_in_quota(draft: &Draft<'_>, member: &MemberState, quota: u64) ->
 /// Refuses unfit hosts for a playbook that sets members up, even if its own check was left out.
 pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
     let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
+    let prepares = [Action::CheckHosts, Action::CreateUsers, Action::InstallRelease, Action::IssueCertificates];
+    if matches!(task.work, Instruction::Action(action) if sets_up.contains(&action) || prepares.contains(&action)) {
+        kubeadm::require_founded(draft)?;
+    }
     match task.work {
         Instruction::Action(action) if sets_up.contains(&action) => check::require_fit(draft),
         _ => Ok(()),

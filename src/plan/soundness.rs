@@ -4,7 +4,7 @@ use super::draft::Draft;
 use super::effects::{Effects, Interruption, Membership, Stop};
 use super::{Change, Op};
 use crate::diagnose::{self, Case};
-use crate::finding::Finding;
+use crate::finding::{Code, Finding};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{Agreement, ClusterState, Lifecycle};
 
@@ -20,6 +20,13 @@ pub(super) fn require_sound(draft: &Draft<'_>, change: &Change) -> Result<(), Re
         && effects.starts.is_some()
     {
         return member.problem.clone().map_or(Ok(()), Err);
+    }
+    if let Some((member, observed)) = state.member(&change.host).zip(observed) {
+        // Without its kubelet a pod can still be stopped, but a copy of its manifest would start it again.
+        let matters = |fault: &Finding| {
+            effects.starts.is_some() || effects.stops.is_some() && fault.code() == Code::ManifestCopied
+        };
+        refuse(Reason::UnfitHost, diagnose::kubelet_fault(member, observed).filter(matters))?;
     }
     if is_restart(&effects) {
         let uncovered = host

@@ -20,6 +20,7 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "certs-rotate.yml",
     "defrag.yml",
     "downgrade.yml",
+    "endpoints.yml",
     "member-remove.yml",
     "member-replace.yml",
     "member-start.yml",

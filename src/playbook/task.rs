@@ -23,6 +23,7 @@ pub enum Action {
     Join,
     Roll,
     ReloadClients,
+    SetEndpoints,
     Prune,
     Record,
     ScheduleBackups,

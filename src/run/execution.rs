@@ -75,6 +75,7 @@ impl Execution {
     pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
         self.check_filter(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
+        crate::facts::complete(&mut session.spec, &facts.hosts);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
         self.plan_for(session, &self.bind(session)?, &facts)
     }
@@ -112,6 +113,11 @@ impl Execution {
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
         facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
+        let writes_it =
+            |action| matches!(action, Action::Record | Action::SetEndpoints | Action::Upgrade | Action::Downgrade);
+        if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(writes_it)) {
+            session.read_kubeadm_config(&mut facts, self.order.request.sets_endpoints).await;
+        }
         if self.order.playbook.holds(|action| action == Action::Recover) {
             let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
             disaster::read_remains(session, &site, &mut facts).await;

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::{Error, Exit};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{self, Facts, Fleet, Wishes};
+use crate::facts::{self, Facts, Fleet, KubeadmConfig, Wishes};
 use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
 use crate::release::Store;
@@ -53,6 +53,14 @@ impl Session {
         Err(Exit::Failed.because_of(by_cause(
             facts.unknown.iter().filter(|(host, _)| self.spec.host(host).is_some_and(|host| host.is_member)),
         )))
+    }
+
+    /// Only where kubeadm could undo something: it runs the members, or `sets_endpoints` for its API servers.
+    pub async fn read_kubeadm_config(&self, facts: &mut Facts, sets_endpoints: bool) {
+        let runs_members = self.spec.members().any(|host| host.layout.kubeadm.is_some());
+        if runs_members || sets_endpoints || self.spec.manages_api_server_endpoints {
+            facts.kubeadm_config = KubeadmConfig::observe(&self.fleet, &self.spec, facts).await;
+        }
     }
 
     pub async fn observe_what_answers(&mut self) -> Result<Facts, Error> {
@@ -111,7 +119,7 @@ impl Session {
     }
 
     async fn gather(&mut self) -> Result<Facts, Error> {
-        let facts = facts::observe(self.transport.as_ref(), &self.fleet, &self.spec, &self.wishes)
+        let facts = facts::observe(self.transport.as_ref(), &self.fleet, &mut self.spec, &self.wishes)
             .await
             .map_err(|problem| Exit::Usage.because(problem))?;
         self.gathered = facts.hosts.iter().map(|(host, facts)| (host.clone(), facts.network.clone())).collect();

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::static_pod;
 use super::systemd::{self, UNITS};
 use crate::digest;
 use crate::host::edit::{Edit, Permissions};
@@ -39,6 +40,11 @@ fn octal(mode: u32) -> String {
 }
 
 pub fn script<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> Script {
+    with_stop(edits, Script::default())
+}
+
+/// Runs `stop` as late as it can: after all else, but before a manifest is replaced, which a running pod would notice.
+pub fn with_stop<'a>(edits: impl IntoIterator<Item = &'a Edit>, stop: Script) -> Script {
     let edits: Vec<&Edit> = edits.into_iter().collect();
     // Of several writes to one path only the last is kept, since they would share a staging name.
     let path_of = |edit| file(edit).map(|file| file.path);
@@ -57,13 +63,17 @@ pub fn script<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> Script {
         script += call!(FILES, "ensure_dir", STATE_DIR, octal(0o700));
     }
     script += stage(&files);
-    script += edits.iter().filter_map(|edit| commit(edit)).collect();
+    let is_manifest = |path: &str| static_pod::is_member_manifest(path);
+    let (manifests, files): (Vec<File<'_>>, Vec<File<'_>>) = files.into_iter().partition(|file| is_manifest(file.path));
+    script +=
+        edits.iter().filter(|edit| !path_of(edit).is_some_and(is_manifest)).filter_map(|edit| commit(edit)).collect();
     if !files.is_empty() {
         let folders: BTreeSet<&str> = files.iter().map(|file| paths::parent(file.path)).collect();
         script += call!(FILES, "relabel_files").with(files.iter().map(|file| file.path));
         script += call!(FILES, "sync_paths").with(folders);
     }
-    script + tell_systemd(&edits)
+    let manifests = manifests.iter().map(|file| static_pod::put_in_place(&staged(file.path), file.path));
+    script + tell_systemd(&edits) + stop + manifests.collect()
 }
 
 fn prepare(edit: &Edit) -> Option<Script> {
@@ -115,6 +125,7 @@ fn commit(edit: &Edit) -> Option<Script> {
         Edit::Link { path, target } => call!(FILES, "make_link", staged(path), path, target),
         Edit::HardLink { path, source } => call!(FILES, "make_hard_link", staged(path), path, source),
         Edit::Pin { path, source } => call!(FILES, "pin_file", path, source),
+        Edit::Delete(path) if static_pod::is_member_manifest(path) => static_pod::delete(path),
         Edit::Delete(path) => call!(FILES, "delete_files", path),
         Edit::DeleteTree(path) => call!(FILES, "delete_tree", path),
         Edit::HandOver { storage, user } => {

@@ -46,4 +46,13 @@ pub struct MemberConfig<'a> {
     pub uses_tmp: bool,
     pub low_port: bool,
     pub stop_seconds: u64,
+    /// The rest is for a runtime that changes the files which it finds, and uses no template.
+    #[serde(skip)]
+    pub named: Environment,
+    #[serde(skip)]
+    pub current_version: Version,
+    #[serde(skip)]
+    pub image_tag: Option<&'a str>,
+    #[serde(skip)]
+    pub cleaning_snapshot_count: Option<u64>,
 }

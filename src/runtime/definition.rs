@@ -57,3 +57,9 @@ pub struct Isolation {
     /// Whether the member would inherit something now, and not only might some day.
     pub is_urgent: bool,
 }
+
+/// A unit that runs beside the member.
+pub struct Guard {
+    pub unit: String,
+    pub files: Vec<File>,
+}

@@ -1,4 +1,4 @@
-//! What supervises a member. Only this module knows units, env files and the paths of programs.
+//! What supervises a member. Only this module knows units, env files, pods and the paths of programs.
 //!
 //! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
 
@@ -8,24 +8,31 @@ mod definition;
 pub mod intake;
 pub mod releases;
 pub mod staging;
+pub mod static_pod;
 pub mod systemd;
 
 use std::fmt::Debug;
+use std::sync::Arc;
 
 pub use config::{File, MemberConfig};
-pub use definition::{Definition, HostFiles, Isolation, Source};
+pub use definition::{Definition, Guard, HostFiles, Isolation, Source};
 pub use releases::Tool;
 
+use self::static_pod::ImagePod;
 use crate::diagnostic::Diagnostic;
+use crate::host::edit::Edit;
 use crate::script::Script;
 use crate::spec::{Kind, Layout};
 use crate::templates::Templates;
 use crate::version::Version;
 
 /// The way to run one cluster's member on a host.
-pub trait Runtime: Debug + Sync {
+pub trait Runtime: Debug + Send + Sync {
     /// What its supervisor calls the member, such as `etcd.service`.
     fn service(&self) -> String;
+
+    /// The systemd unit under which it runs.
+    fn unit(&self) -> String;
 
     /// Where `files` go.
     fn paths(&self) -> Vec<String>;
@@ -34,7 +41,12 @@ pub trait Runtime: Debug + Sync {
     fn main_path(&self) -> String;
 
     /// The files that define the member. A change to any of them takes a restart.
-    fn files(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<Vec<File>, Diagnostic>;
+    fn files(
+        &self,
+        config: &MemberConfig<'_>,
+        host: &dyn HostFiles,
+        templates: &Templates,
+    ) -> Result<Vec<File>, Diagnostic>;
 
     /// `etcdctl` with the host's certificate.
     fn wrapper(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<String, Diagnostic>;
@@ -43,7 +55,13 @@ pub trait Runtime: Debug + Sync {
     fn definition(&self, host: &dyn HostFiles) -> Definition;
 
     /// What keeps the host's own environment from reaching the member.
-    fn isolation(&self, host: &dyn HostFiles) -> Isolation;
+    fn isolation(&self, host: &dyn HostFiles) -> Option<Isolation>;
+
+    /// What keeps a member without its data from founding a cluster, where its own files do not.
+    fn guard(&self) -> Option<Guard>;
+
+    /// Has the member start at boot, or stay down.
+    fn enabling(&self, enabled: bool) -> Edit;
 
     /// Where `give_initial_cluster` writes.
     fn initial_cluster_path(&self) -> String;
@@ -51,7 +69,13 @@ pub trait Runtime: Debug + Sync {
     /// A program of the member's release that can be run on the host.
     fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String>;
 
-    /// Does not wait for the member.
+    /// Where the member runs from an image: the pod that proves the image for a version, and gives its programs.
+    fn image(&self, version: Version, tag: Option<&str>, nonce: &str) -> Option<ImagePod>;
+
+    /// The programs in the member's container, while that runs.
+    fn running_programs(&self) -> &[String];
+
+    /// Does not wait for the member to serve.
     fn start(&self) -> Script;
 
     /// Returns when the process is gone. `listeners` are where it accepts clients.
@@ -87,8 +111,18 @@ pub trait Runtime: Debug + Sync {
 }
 
 /// The runtime of the members that etcdform starts.
-pub fn of(kind: &Kind) -> &'static dyn Runtime {
-    systemd::Systemd::of(kind)
+pub fn of(kind: &Kind) -> Arc<dyn Runtime> {
+    Arc::new(systemd::Systemd::of(kind))
+}
+
+/// Picks out the sockets at these addresses, for `ss`.
+fn socket_filter(listeners: &[(String, u16)]) -> String {
+    let sockets = listeners.iter().map(|(address, port)| match address.as_str() {
+        "0.0.0.0" | "::" => format!("sport = :{port}"),
+        _ if address.contains(':') => format!("src [{address}]:{port}"),
+        _ => format!("src {address}:{port}"),
+    });
+    if listeners.is_empty() { String::new() } else { format!("( {} )", sockets.collect::<Vec<_>>().join(" or ")) }
 }
 
 /// The settings that only a member without data reads.
@@ -96,4 +130,6 @@ pub struct InitialCluster<'a> {
     pub members: &'a str,
     /// Set for a bootstrap. A joiner learns the cluster's ID from its members.
     pub token: Option<&'a str>,
+    /// The member's files, for a runtime that keeps these settings among them.
+    pub files: &'a [File],
 }

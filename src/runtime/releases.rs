@@ -1,5 +1,6 @@
 //! etcd's programs on a host: a folder for each release, and links in `bin_dir`.
 
+use super::static_pod::ImagePod;
 use crate::host::paths;
 use crate::release::Archive;
 use crate::script::{Functions, Script, call};
@@ -64,6 +65,11 @@ pub(super) fn named_in(command: &str) -> Option<Version> {
 /// Makes the release's folder from programs that are on the host.
 pub fn copy(dir: &str, version: Version, programs: &[String]) -> Script {
     install(dir, version, call!(RELEASES, "copy_programs").with(programs))
+}
+
+/// Makes the release's folder from an image, which the kubelet must therefore be able to run.
+pub fn take_from_image(dir: &str, version: Version, pod: &ImagePod) -> Script {
+    install(dir, version, pod.copy_programs(dir))
 }
 
 /// Makes the release's folder from the archive on standard input.

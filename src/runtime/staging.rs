@@ -2,6 +2,8 @@
 //!
 //! The new data is made inside the data folder, which may be a mount point.
 
+use std::sync::Arc;
+
 use super::{Runtime, systemd};
 use crate::host::env_file::Environment;
 use crate::host::paths::Storage;
@@ -14,7 +16,7 @@ use crate::spec::Kind;
 #[derive(Clone, Debug)]
 pub struct Staging {
     pub kind: &'static Kind,
-    pub runtime: &'static dyn Runtime,
+    pub runtime: Arc<dyn Runtime>,
     pub storage: Storage,
     pub user: String,
     /// The path of the etcd program.

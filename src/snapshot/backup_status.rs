@@ -113,6 +113,7 @@ mod tests {
     /// One member, whose timer runs, with these result files.
     fn findings(now: Timestamp, files: &[(&str, &str)]) -> Vec<String> {
         let member = Member {
+            names_data_dir: false,
             host: "a".into(),
             name: None,
             listen: None,

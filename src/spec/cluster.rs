@@ -48,6 +48,8 @@ pub struct Cluster {
     /// False for `etcd_cluster_setup: false`: certificates only.
     pub managed: bool,
     pub version: Option<Version>,
+    /// `etcd_image_tag`, for static pods.
+    pub image_tag: Option<String>,
     pub restart_throttle: usize,
     pub backup_policy: Option<BackupPolicy>,
     /// In the order of the `etcd` group.
@@ -79,6 +81,8 @@ pub struct Member {
     pub client_url: Option<String>,
     pub peer_url: Option<String>,
     pub data_dir: String,
+    /// False where `data_dir` is only the default.
+    pub names_data_dir: bool,
     pub service_user: Option<String>,
     pub settings: Settings,
     pub resources: Resources,
@@ -112,6 +116,9 @@ pub struct Settings {
     pub tracing: Option<Tracing>,
     /// `etcd_extra_vars`. Names are shell identifiers; values have no line break or NUL.
     pub extra: BTreeMap<String, String>,
+    /// Those of all the above that the inventory itself sets, by etcd's variable for each.
+    #[serde(skip)]
+    pub named: BTreeMap<String, String>,
 }
 
 impl Default for Settings {
@@ -136,6 +143,7 @@ impl Default for Settings {
             watch_progress_notify_interval: "5s".into(),
             tracing: None,
             extra: BTreeMap::new(),
+            named: BTreeMap::new(),
         }
     }
 }

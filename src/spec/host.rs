@@ -25,7 +25,7 @@ pub struct Host {
 }
 
 /// Paths are absolute, with no `.` or `..` part, control character or trailing slash.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub bin_dir: String,
     pub config_dir: String,
@@ -35,6 +35,23 @@ pub struct Layout {
     pub backup_prefix: String,
     /// How many snapshots from before a change to keep. `None` keeps all.
     pub backup_retention: Option<usize>,
+    /// Set where the certificates are laid out by kubeadm, and not as Kubespray does it.
+    pub kubeadm: Option<KubeadmPki>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KubeadmPki {
+    pub ca: Pair,
+    pub server: Pair,
+    pub peer: Pair,
+    pub health_check: Pair,
+    pub api_server: Pair,
 }
 
 /// What the inventory says about logging in. ssh_config fills the gaps.

@@ -28,6 +28,20 @@ pub struct Spec {
     pub retries: Retries,
     pub proxy: Proxy,
     pub secrets: Secrets,
+    pub deployment: Option<Deployment>,
+    /// `etcd_manage_apiserver_endpoints`
+    pub manages_api_server_endpoints: bool,
+    /// What the inventory asks for in vain, because it is kubeadm's to decide.
+    pub overruled: Vec<Diagnostic>,
+}
+
+/// `etcd_deployment_type`
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deployment {
+    /// systemd units, which etcdform writes.
+    Host,
+    /// Static pods, which kubeadm writes.
+    Kubeadm,
 }
 
 impl Spec {
@@ -57,6 +71,15 @@ pub struct CertificatePolicy {
     pub ca_dir: Option<PathBuf>,
     /// Who etcdform is to a cluster that has etcd's own authentication on.
     pub identity: Identity,
+    pub named: NamedInPolicy,
+}
+
+/// The parts of the policy that are the inventory's own, and not defaults.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NamedInPolicy {
+    pub alt_names: bool,
+    pub lifetime: bool,
+    pub key: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,8 @@ use crate::facts::{Address, HostFacts};
 use crate::host::env_file::{self, Environment};
 use crate::spec::{Host, Kind, Member, https_url};
 
+const COVER_LOOPBACK: [&str; 3] = ["127.0.0.1", "0.0.0.0", "::"];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Addresses {
     /// An address, or for a host that was not observed possibly its SSH name.
@@ -14,6 +16,8 @@ pub struct Addresses {
     pub peer_port: u16,
     pub client_url: String,
     pub peer_url: String,
+    /// Where it accepts clients, if that is not for etcdform to choose.
+    given_client_listeners: Option<Vec<Address>>,
 }
 
 /// The first address in a setting's URLs that other hosts could use, else the first.
@@ -36,6 +40,9 @@ impl Addresses {
         let settings = facts.map(|facts| facts.settings(kind)).unwrap_or_default();
         let (peer, client) =
             (outward(&settings, "ETCD_LISTEN_PEER_URLS"), outward(&settings, "ETCD_LISTEN_CLIENT_URLS"));
+        if let Some(own) = facts.filter(|facts| facts.pod(kind).is_some()).and_then(|_| Self::in_use(&settings)) {
+            return own;
+        }
         let port = |given: Option<u16>, url: &Option<String>, used: &Option<Address>| {
             given.or(used.as_ref().map(|(_, port)| *port)).or_else(|| Some(env_file::address(url.as_ref()?)?.1))
         };
@@ -63,12 +70,40 @@ impl Addresses {
             listen: text(listen),
             client_port,
             peer_port,
+            given_client_listeners: None,
         }
+    }
+
+    fn in_use(settings: &Environment) -> Option<Self> {
+        let url = |name: &str| {
+            let (all, wanted) = (settings.get(name)?, outward(settings, name));
+            all.split(',').find(|url| env_file::address(url) == wanted).map(str::to_owned)
+        };
+        let (listen, peer_port) = outward(settings, "ETCD_LISTEN_PEER_URLS")?;
+        Some(Self {
+            listen,
+            client_port: outward(settings, "ETCD_LISTEN_CLIENT_URLS")?.1,
+            peer_port,
+            client_url: url("ETCD_ADVERTISE_CLIENT_URLS")?,
+            peer_url: url("ETCD_INITIAL_ADVERTISE_PEER_URLS")?,
+            given_client_listeners: Some(env_file::addresses(settings.get("ETCD_LISTEN_CLIENT_URLS")?)),
+        })
+    }
+
+    pub fn client_listeners(&self) -> Vec<Address> {
+        self.given_client_listeners.clone().unwrap_or_else(|| self.listeners(self.client_port))
+    }
+
+    /// How tools on its own host reach it.
+    pub fn local_url(&self) -> String {
+        let listeners = self.client_listeners();
+        let loopback = listeners.iter().find(|(address, _)| COVER_LOOPBACK.contains(&address.as_str()));
+        loopback.map_or_else(|| self.client_url.clone(), |(_, port)| https_url("127.0.0.1", *port))
     }
 
     /// Its own address, and loopback for tools on the host.
     pub fn listeners(&self, port: u16) -> Vec<Address> {
-        let covers_loopback = ["127.0.0.1", "0.0.0.0", "::"].contains(&self.listen.as_str());
+        let covers_loopback = COVER_LOOPBACK.contains(&self.listen.as_str());
         let loopback = (!covers_loopback).then(|| ("127.0.0.1".to_owned(), port));
         [(self.listen.clone(), port)].into_iter().chain(loopback).collect()
     }

@@ -6,13 +6,13 @@ use super::address::outward;
 use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, UnlistedMember};
 use crate::etcd::{self, Peer};
 use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
-use crate::finding::Code;
+use crate::finding::{Code, Remedy};
 use crate::host::env_file;
 use crate::host::paths::{Role, Storage};
 use crate::host::wal::Owner;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime;
-use crate::spec::{Cluster, Host, Kind, Member, Spec};
+use crate::spec::{Cluster, Deployment, Host, Kind, Member, Spec};
 use crate::version::Version;
 
 pub(super) struct Matched {
@@ -101,7 +101,7 @@ impl Matching<'_> {
         let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
         MemberState {
             kind,
-            runtime: facts.map_or(runtime::of(kind), |facts| facts.runtime(kind)),
+            runtime: facts.map_or_else(|| runtime::of(kind), |facts| facts.runtime(kind)),
             quota: current.map(|_| etcd::settings::quota(&settings)),
             host: host.clone(),
             spec: member.clone(),
@@ -122,8 +122,12 @@ impl Matching<'_> {
             // Observation beats the record: a member that someone has started is no longer held.
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
             foreign_unit: current.is_some_and(|facts| {
-                facts.has(&facts.runtime(kind).main_path()) && facts.definition(kind).release.is_none()
+                facts.pod(kind).is_none()
+                    && facts.has(&facts.runtime(kind).main_path())
+                    && facts.definition(kind).release.is_none()
             }),
+            lacks_manifest: host.layout.kubeadm.is_some() && facts.is_some_and(|facts| facts.pod(kind).is_none()),
+            cleaning_snapshot_count: None,
             last_words: service.last_words,
             has_left_address: false,
             problem: None,
@@ -239,6 +243,34 @@ impl Matching<'_> {
         }
     }
 
+    fn other_deployment(&self, member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
+        let (runs, named) = match (self.spec.deployment?, facts.pod(self.kind)) {
+            (Deployment::Host, Some(_)) => ("a static pod", "host"),
+            (Deployment::Kubeadm, None) if facts.defines(self.kind) => ("a systemd unit", "kubeadm"),
+            _ => return None,
+        };
+        let (cluster, host) = (self.kind.name, &member.host.name);
+        let message = format!("{cluster} on {host} is {runs}, but etcd_deployment_type is {named}");
+        Some(Reason::Mismatch.refuse(message).hint("correct etcd_deployment_type, or leave it out"))
+    }
+
+    fn secession(&self, member: &MemberState) -> Option<Refusal> {
+        let own = self.health.seceded().find(|report| Some(report.status.member) == member.id)?.status.revision;
+        let others = self.health.reports().map(|report| report.status.revision).max()?;
+        let (cluster, host) = (self.kind.name, &member.host.name);
+        let remedy = match own <= others {
+            true => Remedy::command(["member", "replace", host, "--cluster", cluster]),
+            false => Remedy::person(format!(
+                "find out whose data is right; to keep the others', run `etcdform member replace {host}`"
+            )),
+        };
+        let finding = Code::SplitBrain
+            .finding(format!("EMERGENCY: {cluster} on {host} serves as a cluster of its own"), remedy)
+            .detail(format!("it is at revision {own}, and the other members are at {others}"))
+            .detail("its clients see other data, and their writes reach no other member");
+        Some(Reason::Mismatch.because(finding))
+    }
+
     fn problem(&self, member: &MemberState, all: &[MemberState]) -> Option<Refusal> {
         let (host, cluster, prefix) = (&member.host.name, self.kind.name, self.kind.variable_prefix);
         let facts = self.facts.hosts.get(host)?;
@@ -248,6 +280,9 @@ impl Matching<'_> {
         let others = || all.iter().filter(|other| other.host.name != *host);
 
         if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind) {
+            return Some(refusal);
+        }
+        if let Some(refusal) = self.other_deployment(member, facts).or_else(|| self.secession(member)) {
             return Some(refusal);
         }
         if let Some(refusal) = super::member::unmounted(member, facts) {

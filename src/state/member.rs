@@ -1,12 +1,14 @@
 //! One member of one cluster: what it should be, and what it is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::Addresses;
 use crate::etcd::last_words::LastWords;
-use crate::etcd::{Id, Peer};
+use crate::etcd::{Id, Peer, version_flags};
 use crate::facts::{Address, EntryKind, HostFacts};
 use crate::finding::Code;
+use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Runtime;
@@ -16,7 +18,7 @@ use crate::version::Version;
 #[derive(Clone, Debug)]
 pub struct MemberState {
     pub kind: &'static Kind,
-    pub runtime: &'static dyn Runtime,
+    pub runtime: Arc<dyn Runtime>,
     pub host: Host,
     pub spec: Member,
     pub name: String,
@@ -39,6 +41,10 @@ pub struct MemberState {
     pub held: bool,
     /// Runs under a unit that something else wrote.
     pub foreign_unit: bool,
+    /// kubeadm runs the members, and has written no manifest for this one.
+    pub lacks_manifest: bool,
+    /// Set while an upgrade cleans its log of v2 requests.
+    pub cleaning_snapshot_count: Option<u64>,
     /// What it said as it died, if it keeps dying.
     pub last_words: Option<LastWords>,
     /// The cluster knows it by an address that neither its host nor the inventory has any more.
@@ -100,6 +106,19 @@ impl MemberState {
             Some(port) => self.addresses.listeners(port).into_iter().map(plain).collect(),
             None => settings.listen_metrics_urls.clone(),
         }
+    }
+
+    /// Whether its files are kubeadm's, and so are changed no more than the inventory asks.
+    pub fn is_kubeadms(&self) -> bool {
+        self.host.layout.kubeadm.is_some()
+    }
+
+    /// The settings that the inventory itself gives it.
+    pub fn named_settings(&self) -> Environment {
+        let metrics = Some(self.metrics_urls().join(",")).filter(|urls| !urls.is_empty());
+        let derived = version_flags::tracing(&self.name, &self.spec.settings).into_iter();
+        let derived = derived.chain(metrics.map(|urls| ("LISTEN_METRICS_URLS", urls)));
+        derived.map(|(bare, value)| (format!("ETCD_{bare}"), value)).chain(self.spec.settings.named.clone()).collect()
     }
 
     pub fn is_unmounted(&self) -> bool {

@@ -2,10 +2,12 @@
 
 mod address;
 mod agreement;
+pub mod api_servers;
 mod cluster;
 mod evidence;
 mod identity;
 mod installation;
+pub mod kubeadm_config;
 mod matching;
 mod member;
 pub mod quorum;

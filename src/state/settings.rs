@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::MemberState;
-use crate::etcd::settings::{self, PROXIES};
+use crate::etcd::settings::{self, FORCE_NEW_CLUSTER, PROXIES};
 use crate::facts::HostFacts;
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
 use crate::runtime::{Definition, File, HostFiles, Source};
-
-const FORCE_NEW_CLUSTER: &str = "ETCD_FORCE_NEW_CLUSTER";
 
 /// One setting on which the three do not agree. `None` is not set.
 #[derive(Clone, PartialEq, Eq)]
@@ -51,13 +49,13 @@ impl HostFiles for Overlay<'_> {
 /// What the member would start with, once it has these files and is kept from inheriting the host's environment.
 pub fn defined_by(member: &MemberState, host: &HostFacts, files: &[File]) -> Definition {
     let mut overlay = Overlay { host, files: files.to_vec() };
-    overlay.files.push(member.runtime.isolation(&overlay).file);
+    overlay.files.extend(member.runtime.isolation(&overlay).map(|isolation| isolation.file));
     member.runtime.definition(&overlay)
 }
 
 /// The drop-in that goes with these files.
-pub fn isolation_for(member: &MemberState, host: &HostFacts, files: &[File]) -> File {
-    member.runtime.isolation(&Overlay { host, files: files.to_vec() }).file
+pub fn isolation_for(member: &MemberState, host: &HostFacts, files: &[File]) -> Option<File> {
+    Some(member.runtime.isolation(&Overlay { host, files: files.to_vec() })?.file)
 }
 
 /// `next` is what a restart would give. For a member that is stopped, that also stands for what it runs with.

@@ -80,7 +80,7 @@ fn doctor_finds_a_member_whose_data_differs_and_one_that_the_inventory_lacks() {
     events.put("/doctor", "compacted");
     events.etcdctl(&format!("compact --physical {}", events.status().revision));
     let healthy = lab.unchanged_by(|| lab.run("doctor --json")).succeeds().says("3 members of etcd-events agree");
-    assert_eq!(checks(&healthy, "skipped"), ["clients", "zones", "kubeadm"]);
+    assert_eq!(checks(&healthy, "skipped"), ["clients", "zones", "kubeadm", "endpoints"]);
 
     victim.systemctl("stop");
     victim.host.sh("LC_ALL=C sed -i s/the-right-value/the-wrong-value/g /var/lib/etcd/member/snap/db");

@@ -24,7 +24,7 @@ fn a_bad_value_is_refused_by_name() {
         ("etcd_cert_alt_names: [10.0.0.0/8]", "`etcd_cert_alt_names` cannot be `10.0.0.0/8`"),
         ("etcd_cert_alt_names: [192.0.2.300]", "DNS name"),
         ("etcd_deployment_type: docker", "`docker`"),
-        ("etcd_deployment_type: kubeadm", "`kubeadm`"),
+        ("etcd_deployment_type: kubadm", "`kubadm`"),
         ("etcd_version: 3.3.27", "from 3.4.0 on"),
         ("etcd_secure_client: maybe", "true or false"),
         ("etcd_peer_port: 70000", "65535"),

@@ -57,7 +57,9 @@ pub(super) fn before(
         is_stopped(live, host)?;
     }
     if relies_on_members(effects) {
-        has_members(live, expected)?;
+        // Removing a member that has made itself a cluster of its own is the cure for that.
+        let leaving = if let Some(Membership::Remove { id, .. }) = effects.changes_members { Some(id) } else { None };
+        has_members(live, expected, leaving)?;
     }
     Ok(())
 }
@@ -65,14 +67,14 @@ pub(super) fn before(
 /// Whether the plan's member list is part of why the step is right. A new list is only checked afterwards.
 fn relies_on_members(effects: &Effects) -> bool {
     let makes_the_list = matches!(effects.changes_members, Some(Membership::Bootstrap(_) | Membership::Rebuilt(_)));
-    effects.changes_trust || effects.must_be_survived() && !makes_the_list
+    effects.changes_trust || effects.restarts_api_server || effects.must_be_survived() && !makes_the_list
 }
 
 pub(super) async fn after(live: &Live<'_>, expected: &Expected) -> Result<(), Objection> {
     if live.health.member_list().is_none() {
         return Err(Objection::NoQuorum { summary: live.quorum().summary() });
     }
-    has_members(live, expected)?;
+    has_members(live, expected, None)?;
     let alarms = live.health.alarms();
     let is_new = |alarm: &&String| expected.alarms.as_ref().is_some_and(|known| !known.contains(*alarm));
     if let Some(alarm) = alarms.iter().find(is_new) {
@@ -135,10 +137,12 @@ fn is_stopped(live: &Live<'_>, host: &str) -> Result<(), Objection> {
 }
 
 /// Asks every member that serves, since one that has made itself a cluster of its own keeps the ID.
-fn has_members(live: &Live<'_>, expected: &Expected) -> Result<(), Objection> {
+fn has_members(live: &Live<'_>, expected: &Expected, leaving: Option<Id>) -> Result<(), Objection> {
     let Some(members) = &expected.members else { return Ok(()) };
     let has_arrived = |peer: &Peer, url: &String| peer.has_url(url) && !peer.is_learner;
-    for listed in live.health.reports().filter(|report| report.serving).filter_map(|report| report.members.as_ref()) {
+    let seceded = live.health.seceded().filter(|report| Some(report.status.member) != leaving);
+    let serving = live.health.reports().filter(|report| report.serving).chain(seceded);
+    for listed in serving.filter_map(|report| report.members.as_ref()) {
         let gone = members.iter().filter(|id| listed.iter().all(|peer| peer.id != **id)).map(|id| live.label(*id));
         let awaited = expected.arrivals.iter().filter(|url| !listed.iter().any(|peer| has_arrived(peer, url)));
         let new = listed

@@ -14,11 +14,12 @@ use self::checks::Expected;
 pub(super) use self::objection::Objection;
 use super::live::Live;
 use super::wait::{Try, poll};
-use super::{Cause, Failure, all_of, start};
+use super::{Cause, Failure, all_of, api_server, start};
+use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Facts, Fleet};
 use crate::plan::effects::{Effects, Membership, Stop};
-use crate::plan::{Change, ClusterRef, Expectation, Op, Plan};
+use crate::plan::{ApiServerRestart, Change, ClusterRef, Expectation, Op, Plan};
 
 /// Enough for a member that has just been started, or given a new certificate, to find the others.
 const SETTLING: Duration = Duration::from_secs(30);
@@ -58,13 +59,36 @@ impl<'a> Gate<'a> {
             Op::Cluster(cluster, _) => vec![cluster],
             _ => self.expectations.iter().filter(|one| one.serving.is_some()).map(|one| &one.cluster).collect(),
         };
-        let Effects { stops, changes_members, discards, changes_trust, .. } = &effects;
-        let is_guarded = stops.is_some() || changes_members.is_some() || discards.is_some() || *changes_trust;
+        let Effects { stops, changes_members, discards, changes_trust, restarts_api_server, .. } = &effects;
+        let is_guarded = stops.is_some()
+            || changes_members.is_some()
+            || discards.is_some()
+            || *changes_trust
+            || *restarts_api_server;
         for cluster in clusters.into_iter().filter(|_| is_guarded) {
             poll(patience, async || self.admit_now(&Live::observe(self.fleet, cluster).await, change, &[]).await)
                 .await?;
         }
-        Ok(())
+        match &change.op {
+            Op::RestartApiServer(restart) => {
+                poll(patience, async || Ok(self.has_stand_in(&change.host, restart).await)).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The last API server that is ready is not stopped.
+    async fn has_stand_in(&self, host: &str, restart: &ApiServerRestart) -> Try<()> {
+        for (other, stand_in) in &restart.stand_ins {
+            if api_server::is_ready(self.fleet, other, stand_in).await {
+                return Try::Done(());
+            }
+        }
+        if restart.stand_ins.is_empty() || !api_server::is_ready(self.fleet, host, &restart.api_server).await {
+            return Try::Done(());
+        }
+        let problem = Diagnostic::new(format!("the API server on {host} is the only one that is ready"));
+        Try::Again(Cause::Refused.because(problem.hint("mend the others first, or pass --allow-downtime")))
     }
 
     /// Whether a change may begin in the cluster as it was just seen. If so, its member no longer leads.

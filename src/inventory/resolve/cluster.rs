@@ -3,13 +3,14 @@
 use super::reader::{Field, Scope, agreed};
 use super::values::{self, Parsed};
 use super::{backup, host, settings};
-use crate::spec::{Cluster, KINDS, Kind, Member, Resources};
+use crate::spec::{Cluster, Deployment, KINDS, Kind, Member, Resources};
 
 /// A host's variables as one cluster sees them.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub scope: Scope<'a>,
     pub kind: &'static Kind,
+    pub deployment: Option<Deployment>,
 }
 
 pub fn own_name(kind: &Kind, setting: &str) -> String {
@@ -37,30 +38,38 @@ impl<'a> View<'a> {
 }
 
 /// The clusters that the inventory turns on.
-pub fn read_all(members: &[Scope]) -> Vec<Cluster> {
+pub fn read_all(members: &[Scope], deployment: Option<Deployment>) -> Vec<Cluster> {
     let flag = |name: String| agreed(members, &[name], |field| field.parse(values::boolean)) == Some(true);
     // As in Kubespray, `setup` alone builds a cluster that the API server does not use yet.
     let is_on = |kind: &&Kind| {
         kind.api_resource.is_none() || flag(own_name(kind, "cluster_enabled")) | flag(own_name(kind, "cluster_setup"))
     };
-    KINDS.iter().filter(is_on).map(|kind| read(members, kind)).collect()
+    KINDS.iter().filter(is_on).map(|kind| read(members, kind, deployment)).collect()
 }
 
-fn read(members: &[Scope], kind: &'static Kind) -> Cluster {
+fn read(members: &[Scope], kind: &'static Kind, deployment: Option<Deployment>) -> Cluster {
     let names = |setting| inherited_names(kind, setting);
     let throttle = agreed(members, &names("restart_throttle"), |field| field.parse(values::number(1..=i64::MAX)));
     Cluster {
         kind,
         managed: agreed(members, &names("cluster_setup"), |field| field.parse(values::boolean)).unwrap_or(true),
         version: agreed(members, &names("version"), |field| field.parse(values::version)),
+        image_tag: members.iter().find_map(|member| image_tag(*member)),
         restart_throttle: throttle.unwrap_or(1),
         backup_policy: agreed(members, &[own_name(kind, "backup_policy")], backup::read),
-        members: members.iter().map(|&scope| member(View { scope, kind })).collect(),
+        members: members.iter().map(|&scope| member(View { scope, kind, deployment })).collect(),
     }
 }
 
+/// Only static pods use it, so a value that cannot be read is no error.
+fn image_tag(scope: Scope) -> Option<String> {
+    const NAME: &str = "etcd_image_tag";
+    let node = scope.run.evaluator.resolve(scope.host, NAME, scope.run.catalog().variable(scope.host, NAME)?).ok()?;
+    values::word("._-")(node.scalar()?.trim()).ok()
+}
+
 fn member(view: View) -> Member {
-    let View { scope, kind } = view;
+    let View { scope, kind, .. } = view;
     let (ip, access_ip) = if host::is_ipv6_only(scope) { ("ip6", "access_ip6") } else { ("ip", "access_ip") };
     // Kubespray has both clusters listen on `etcd_address`.
     let [own_address, address] = inherited_names(kind, "address");
@@ -79,6 +88,7 @@ fn member(view: View) -> Member {
         client_url: view.own("client_url").and_then(|field| field.parse(values::member_url)),
         peer_url: view.own("peer_url").and_then(|field| field.parse(values::member_url)),
         data_dir: scope.or_default(&own_name(kind, "data_dir"), values::own_folder),
+        names_data_dir: view.own("data_dir").is_some(),
         service_user: view.get("service_user", values::account),
         settings: settings::read(view),
         resources: view.inherited("resources").as_ref().map(resources).unwrap_or_default(),

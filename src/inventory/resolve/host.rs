@@ -80,6 +80,7 @@ fn layout(scope: Scope) -> Layout {
         cert_group: scope.or_default("etcd_cert_group", values::account),
         backup_prefix: scope.or_default("etcd_backup_prefix", values::path),
         backup_retention: scope.or_default("etcd_backup_retention_count", values::retention),
+        kubeadm: None,
     }
 }
 

@@ -33,15 +33,18 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
     let is_used = |host: &HostId| catalog.is_in(*host, groups::MEMBERS) || host::is_client(run.scope(*host));
     let used: Vec<HostId> = (0..catalog.hosts.len()).filter(is_used).collect();
 
-    members.iter().copied().for_each(site::check_deployment);
+    let deployment = site::deployment(&members);
     let bastion = host::bastion(&run);
     let spec = Spec {
         site: site::name(&members),
         hosts: used.iter().map(|host| host::read(run.scope(*host), bastion.as_ref())).collect(),
-        clusters: cluster::read_all(&members),
+        clusters: cluster::read_all(&members, deployment),
         certificates: site::certificates(&members),
         retries: site::retries(&members),
         proxy: site::proxy(first),
+        deployment,
+        manages_api_server_endpoints: site::manages_api_server_endpoints(&members),
+        overruled: Vec::new(),
         secrets: run.secrets.take(),
     };
     clashes::check(&members, &spec.clusters, &spec.hosts);

@@ -21,12 +21,13 @@ const PER_CLUSTER: &str = "access_address address backup_policy client_port clie
 /// Each follows `etcd_`.
 const GENERAL: &str = "auth_password auth_user backup_prefix backup_retention_count binary_checksum binary_checksums \
     ca_dir cert_alt_ips cert_alt_names cert_dir cert_group cert_renew_before client_reload_command config_dir \
-    deployment_type download_url events_cluster_enabled kubeadm_enabled labels owner retries";
+    deployment_type download_url events_cluster_enabled image_tag kubeadm_enabled labels \
+    manage_apiserver_endpoints owner retries";
 
 /// Kubespray's, with no meaning here. Each follows `etcd_`.
 const IGNORED: &str = "access_addresses backup_directory blkio_weight ca_cert_file cacert cert cert_file \
     client_cert_serial cpu_limit digest_checksum endpoints events_access_addresses events_access_addresses_list \
-    events_access_addresses_semicolon events_peer_addresses host hosts image_repo image_tag key key_file memory_limit \
+    events_access_addresses_semicolon events_peer_addresses host hosts image_repo key key_file memory_limit \
     metrics_addresses metrics_service_labels node_cert_hosts peer_addresses script_dir servers snapshot \
     supported_versions";
 

@@ -1,10 +1,13 @@
 //! What goes into a member's env file.
 
+use std::collections::BTreeMap;
+
 use super::cluster::{View, inherited_names, own_name};
 use super::reader::Field;
 use super::values;
 use crate::diagnostic::Diagnostic;
-use crate::spec::{Settings, Tracing, https_url};
+use crate::etcd;
+use crate::spec::{Deployment, Settings, Tracing, https_url};
 
 pub const WAL_DIR: &str = "ETCD_WAL_DIR";
 const METRICS_LISTENERS: &str = "ETCD_LISTEN_METRICS_URLS";
@@ -38,10 +41,14 @@ pub fn read(view: View) -> Settings {
             .unwrap_or(default.watch_progress_notify_interval),
         tracing: tracing(view),
         extra: default.extra,
+        named: default.named,
     };
     if let Some(extra) = view.inherited("extra_vars") {
         let is_own = extra.name == own_name(view.kind, "extra_vars");
         for (name, field) in extra.entries() {
+            // Under kubeadm, Kubespray takes these as the names of flags.
+            let is_flag = view.deployment == Some(Deployment::Kubeadm) && !name.contains(char::is_uppercase);
+            let name = if is_flag { etcd::settings::variable(&name) } else { name };
             match name.as_str() {
                 // Two clusters cannot share these.
                 METRICS_LISTENERS | WAL_DIR if !is_own => {}
@@ -52,7 +59,36 @@ pub fn read(view: View) -> Settings {
         }
     }
     check_timing(view, &settings);
+    settings.named = named(view, &settings);
     settings
+}
+
+/// The metrics listeners are left out, since they depend on the member's address.
+fn named(view: View, settings: &Settings) -> BTreeMap<String, String> {
+    let all = [
+        ("heartbeat_interval", "HEARTBEAT_INTERVAL", settings.heartbeat_interval_ms.to_string()),
+        ("election_timeout", "ELECTION_TIMEOUT", settings.election_timeout_ms.to_string()),
+        ("snapshot_count", "SNAPSHOT_COUNT", settings.snapshot_count.to_string()),
+        ("quota_backend_bytes", "QUOTA_BACKEND_BYTES", settings.quota_backend_bytes.to_string()),
+        ("max_request_bytes", "MAX_REQUEST_BYTES", settings.max_request_bytes.to_string()),
+        ("compaction_retention", "AUTO_COMPACTION_RETENTION", settings.compaction_retention.clone()),
+        ("max_snapshots", "MAX_SNAPSHOTS", settings.max_snapshots.to_string()),
+        ("max_wals", "MAX_WALS", settings.max_wals.to_string()),
+        ("log_level", "LOG_LEVEL", settings.log_level.clone()),
+        ("metrics", "METRICS", settings.metrics.clone()),
+        ("tls_cipher_suites", "CIPHER_SUITES", settings.tls_cipher_suites.join(",")),
+        ("secure_client", "CLIENT_CERT_AUTH", settings.secure_client.to_string()),
+        ("peer_client_auth", "PEER_CLIENT_CERT_AUTH", settings.peer_client_auth.to_string()),
+        ("experimental_initial_corrupt_check", "INITIAL_CORRUPT_CHECK", settings.initial_corrupt_check.to_string()),
+        (
+            "experimental_watch_progress_notify_interval",
+            "WATCH_PROGRESS_NOTIFY_INTERVAL",
+            settings.watch_progress_notify_interval.clone(),
+        ),
+    ];
+    let given = all.into_iter().filter(|(setting, _, value)| view.inherited(setting).is_some() && !value.is_empty());
+    let extra = settings.extra.clone().into_iter().filter(|(name, _)| name != WAL_DIR);
+    given.map(|(_, bare, value)| (format!("ETCD_{bare}"), value)).chain(extra).collect()
 }
 
 fn check_timing(view: View, settings: &Settings) {

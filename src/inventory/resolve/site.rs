@@ -10,7 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::inventory::groups;
 use crate::inventory::read::text::expand_home;
 use crate::secret::Secret;
-use crate::spec::{CertificatePolicy, Identity, KeyKind, Proxy, Retries};
+use crate::spec::{CertificatePolicy, Deployment, Identity, KeyKind, NamedInPolicy, Proxy, Retries};
 
 /// What the members agree on, or else the default.
 fn shared<T: PartialEq>(members: &[Scope], name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
@@ -33,10 +33,29 @@ pub fn name(members: &[Scope]) -> String {
     name.unwrap_or_else(|| shared_or_default(members, "cluster_name", &parse))
 }
 
-pub fn check_deployment(member: Scope) {
-    let hint = "etcdform runs etcd as a systemd service, which Kubespray calls `etcd_deployment_type: host`";
-    member.get("etcd_deployment_type", |kind| if kind == "host" { Ok(()) } else { Err(hint.to_owned()) });
-    member.get("etcd_kubeadm_enabled", |text| if values::boolean(text)? { Err(hint.to_owned()) } else { Ok(()) });
+pub fn deployment(members: &[Scope]) -> Option<Deployment> {
+    let parse = |kind: &str| match kind {
+        "host" => Ok(Deployment::Host),
+        "kubeadm" => Ok(Deployment::Kubeadm),
+        _ => Err("write `host` for systemd units, or `kubeadm` for its static pods".to_owned()),
+    };
+    let named = shared(members, "etcd_deployment_type", parse);
+    // Kubespray's older switch, which wins there too.
+    if shared(members, "etcd_kubeadm_enabled", values::boolean) == Some(true) {
+        Some(Deployment::Kubeadm)
+    } else {
+        named
+    }
+}
+
+/// The control plane's hosts are a natural place for it, so their word counts too.
+pub fn manages_api_server_endpoints(members: &[Scope]) -> bool {
+    let control_plane = members
+        .first()
+        .into_iter()
+        .flat_map(|Scope { run, .. }| run.catalog().group(groups::CONTROL_PLANE).map(|host| run.scope(host)));
+    let scopes: Vec<Scope> = members.iter().copied().chain(control_plane).collect();
+    shared(&scopes, "etcd_manage_apiserver_endpoints", values::boolean) == Some(true)
 }
 
 pub fn certificates(members: &[Scope]) -> CertificatePolicy {
@@ -52,6 +71,7 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
             };
         }
     }
+    let is_named = |name: &str| members.iter().any(|member| member.field(name).is_some());
     let lifetime_days = shared_or_default(members, "certificates_duration", values::days(1));
     CertificatePolicy {
         managed: shared(members, "cert_management", values::one_of(&["script", "none"]))
@@ -63,6 +83,11 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
         renew_before_days: renewal(members, lifetime_days),
         ca_dir: shared(members, "etcd_ca_dir", values::line).as_deref().map(expand_home),
         identity: identity(members),
+        named: NamedInPolicy {
+            alt_names: is_named("etcd_cert_alt_names"),
+            lifetime: is_named("certificates_duration"),
+            key: is_named("certificates_key_size"),
+        },
     }
 }
 

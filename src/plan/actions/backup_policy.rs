@@ -17,7 +17,7 @@ use crate::runtime::Tool;
 use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS, PATH};
 use crate::secret::Secret;
 use crate::snapshot::s3_folder;
-use crate::spec::{BackupPolicy, Identity, Kind, Spec, https_url};
+use crate::spec::{BackupPolicy, Identity, Kind, Spec};
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -109,6 +109,8 @@ struct Values<'a> {
     cluster: &'a str,
     name: &'a str,
     member_unit: String,
+    /// Set for a static pod, which runs while this file is there.
+    manifest: Option<String>,
     schedule: &'a str,
     keep: Option<usize>,
     s3: Option<Remote<'a>>,
@@ -159,7 +161,8 @@ impl Rendered {
         let values = Values {
             cluster,
             name: &job.name,
-            member_unit: member.runtime.service(),
+            member_unit: member.runtime.unit(),
+            manifest: member.is_kubeadms().then(|| member.runtime.main_path()),
             schedule: &policy.schedule,
             keep: policy.max_backups,
             s3: policy.s3.as_ref().map(|s3| Remote {
@@ -170,7 +173,7 @@ impl Rendered {
             }),
             deadline_seconds: DEADLINE_SECONDS,
             path: PATH,
-            local_url: https_url("127.0.0.1", member.addresses.client_port),
+            local_url: member.addresses.local_url(),
             ca_file: member.host.layout.ca().certificate,
             cert_file: identity.certificate,
             key_file: identity.key,

@@ -6,7 +6,7 @@ use crate::finding::Finding;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{KINDS, Kind};
-use crate::state::{ClusterState, Disk};
+use crate::state::{ClusterState, Disk, Lifecycle, MemberState};
 use crate::units::list;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -37,7 +37,7 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         let facts = draft.host(&host.name)?;
         faults.extend(diagnose::host_faults(host, facts, host.is_member && !clusters.is_empty()));
         for state in &clusters {
-            let member = state.member(&host.name).filter(|member| !member.held);
+            let member = state.member(&host.name).filter(|member| !member.held && !member.lacks_manifest);
             faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
         }
     }
@@ -123,6 +123,12 @@ fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
                 .detail("Kubespray's etcd role would overwrite the units and reissue the certificates")
                 .hint("from now on run Kubespray with `--skip-tags etcd` and the variables from `etcdform endpoints --format kubespray`"),
         );
+    }
+    let is_new = |member: &MemberState| member.is_kubeadms() && !state.records.members.contains_key(&member.host.name);
+    if state.lifecycle == Lifecycle::Live && state.members.iter().all(is_new) {
+        let message =
+            "this adopts kubeadm's static pods, which stay kubeadm's: only settings that the inventory names change";
+        draft.note(Diagnostic::new(message));
     }
     if let Some(operation) = &draft.site.operation {
         draft.note(diagnose::unfinished(operation));

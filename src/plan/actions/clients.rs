@@ -1,6 +1,6 @@
 //! What the clusters' clients need: a reload when their files or endpoints change, and an endpoint that exists.
 
-use crate::diagnose;
+use super::api_servers;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
 use crate::facts::HostFacts;
@@ -10,26 +10,22 @@ use crate::plan::{Change, Command, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
+use crate::state::api_servers::leads_to;
 use crate::state::{ClusterState, Liveness};
 use crate::units::list;
 
-/// The inventory's members that have joined. While none has, clients still depend on those outside it.
-fn endpoints(state: &ClusterState) -> Vec<String> {
-    let joined = state.members.iter().filter(|member| member.votes).map(|member| member.addresses.client_url.clone());
-    let joined: Vec<String> = joined.collect();
-    if joined.is_empty() {
-        state.unlisted_members.iter().flat_map(|unlisted| unlisted.peer.client_urls.clone()).collect()
-    } else {
-        joined
-    }
+/// A rotation of the CA chooses for itself when the API servers restart.
+pub fn refresh(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    reload(draft)?;
+    if draft.site.is_rotating_ca() { Ok(()) } else { api_servers::restart_due(draft) }
 }
 
 /// Runs `etcd_client_reload_command`, one host at a time, wherever it has not run since the last change.
 pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let variable = |state: &ClusterState| format!("{}ENDPOINTS", state.kind.variable_prefix.to_uppercase());
-    let assignment = |state: &ClusterState| format!("{}={}", variable(state), endpoints(state).join(","));
+    let assignment = |state: &ClusterState| format!("{}={}", variable(state), state.client_endpoints().join(","));
     let variables: Vec<String> = draft.site.clusters.iter().map(assignment).collect();
-    let mut endpoints: Vec<String> = draft.site.clusters.iter().flat_map(endpoints).collect();
+    let mut endpoints: Vec<String> = draft.site.clusters.iter().flat_map(ClusterState::client_endpoints).collect();
     endpoints.sort();
     let endpoints = endpoints.join(",");
 
@@ -55,13 +51,13 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 }
 
 /// The endpoints that each API server lists. One on a host that has left the inventory goes with its host.
-fn api_servers<'a>(draft: &Draft<'a>, state: &ClusterState) -> Vec<(&'a Host, Vec<String>)> {
+fn listings<'a>(draft: &Draft<'a>, state: &ClusterState) -> Vec<(&'a Host, Vec<String>)> {
     let hosts = draft.given.spec.hosts.iter().filter(|host| host.is_member || host.is_client);
     hosts.filter_map(|host| Some((host, draft.hosts.get(&host.name)?.api_server_endpoints(state.kind)?))).collect()
 }
 
 fn reaches(client: &Host, listed: &[String], member_host: Option<&String>, urls: &[String]) -> bool {
-    listed.iter().any(|endpoint| diagnose::leads_to(endpoint, urls, member_host == Some(&client.name)))
+    listed.iter().any(|endpoint| leads_to(endpoint, urls, member_host == Some(&client.name)))
 }
 
 /// Refuses to remove the last member that an API server knows of, or the last of them that serves.
@@ -72,7 +68,7 @@ pub fn require_not_stranded(
     label: &str,
 ) -> Result<(), Refusal> {
     let state = draft.current(state);
-    for (client, listed) in api_servers(draft, &state) {
+    for (client, listed) in listings(draft, &state) {
         // For each other member that it lists, whether that one serves and can be reached from it.
         let (mut others, mut lists_leaver) = (Vec::new(), false);
         let members = state.members.iter().filter(|member| member.votes).map(|member| {
@@ -98,9 +94,12 @@ pub fn require_not_stranded(
             }
         }
         let is_last = others.is_empty() || state.health.is_serving(leaving.id) && !others.contains(&true);
-        if lists_leaver && is_last {
+        // kubeadm's API server leaves with its member, and a managed one without a working endpoint has nothing to lose.
+        let goes_along = client.name == label && client.layout.kubeadm.is_some();
+        let is_mended_later = draft.given.spec.manages_api_server_endpoints && !state.health.is_serving(leaving.id);
+        if lists_leaver && is_last && !goes_along && !is_mended_later {
             return Err(stranding(&format!("removing {label}"), client, &state, &listed).hint(
-                "give it members that stay, from `etcdform endpoints --format apiserver`; new ones join by `etcdform apply` without --prune",
+                "give it members that stay, by `etcdform endpoints --apply` or from `etcdform endpoints --format apiserver`; new ones join by `etcdform apply` without --prune",
             ));
         }
     }
@@ -119,7 +118,7 @@ pub fn require_not_outrun(draft: &Draft<'_>, state: &ClusterState) -> Result<(),
         let process = facts?.service(state.kind).process?;
         Some(process.settings.get("ETCD_ADVERTISE_CLIENT_URLS")?.split(',').map(str::to_owned).collect())
     };
-    for (client, listed) in api_servers(draft, state) {
+    for (client, listed) in listings(draft, state) {
         let (mut loses_one, mut keeps_one) = (false, false);
         for member in state.members.iter().filter(|member| member.votes) {
             let host = &member.host.name;

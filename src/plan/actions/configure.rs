@@ -29,9 +29,13 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 && (state.lifecycle == Lifecycle::Live || member.liveness != Liveness::Down);
             let waits = in_service
                 && (member.liveness == Liveness::Down || !restart_reasons(draft, &member, &rendered)?.is_empty());
+            // Also beside a restart, so that it does not depend on that succeeding.
+            draft.edit(&member.host.name, |files| guard(files, &member));
             if waits {
                 continue;
             }
+            // A pod restarts as its manifest changes, so a joiner's is written only with its start.
+            let rendered = if member.is_kubeadms() && member.needs_joining() { Vec::new() } else { rendered };
             require_installed(draft, &member)?;
             record::before_configuring(draft, state, &member);
             draft.edit(&member.host.name, |files| {
@@ -68,31 +72,55 @@ pub fn etcdctl_wrapper(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 /// Everything on the host that makes this member what the inventory says. The member is stopped, or needs no restart.
 pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
-    let (kind, storage) = (member.kind, member.storage());
-    let own = Permissions { owner: member.user.clone(), group: None, mode: 0o700 };
-    let user_before = files.facts.service(kind).user;
-    if member.is_established() && member.user != "root" && user_before.as_ref() != Some(&member.user) {
-        files.push(
-            Edit::HandOver { storage: storage.clone(), user: member.user.clone() },
-            format!("now runs as {}", member.user),
-        );
+    let kind = member.kind;
+    if member.is_kubeadms() {
+        let changed = rendered.iter().filter(|file| files.facts.text(&file.path) != Some(&file.text));
+        changed.collect::<Vec<_>>().into_iter().for_each(|file| files.runtime_file(file));
+    } else {
+        let user_before = files.facts.service(kind).user;
+        if member.is_established() && member.user != "root" && user_before.as_ref() != Some(&member.user) {
+            let hand_over = Edit::HandOver { storage: member.storage(), user: member.user.clone() };
+            files.push(hand_over, format!("now runs as {}", member.user));
+        }
+        data_folders(files, member);
+        rendered.iter().for_each(|file| files.runtime_file(file));
     }
-    files.dir(&storage.data_dir, own.clone());
-    if let Some(parent) = storage.separate_wal.as_deref().map(paths::parent).filter(|parent| !files.facts.has(parent)) {
-        files.dir(parent, own);
-    }
-    rendered.iter().for_each(|file| files.runtime_file(file));
-    files.runtime_file(&member.runtime.isolation(files.facts).file);
+    member.runtime.isolation(files.facts).iter().for_each(|isolation| files.runtime_file(&isolation.file));
+    guard(files, member);
     files.facts.services.entry(kind.name).or_default().user = Some(member.user.clone());
     files.set_enabled(kind, !member.held);
 }
 
-/// For a start that leaves the member's own files as they are.
-pub fn isolate_if_urgent(files: &mut Files<'_>, member: &MemberState) {
-    let isolation = member.runtime.isolation(files.facts);
-    if isolation.is_urgent {
+pub fn data_folders(files: &mut Files<'_>, member: &MemberState) {
+    let (storage, own) = (member.storage(), Permissions { owner: member.user.clone(), group: None, mode: 0o700 });
+    if !member.is_kubeadms() || !files.facts.has(&storage.data_dir) {
+        files.dir(&storage.data_dir, own.clone());
+    }
+    if let Some(parent) = storage.separate_wal.as_deref().map(paths::parent).filter(|parent| !files.facts.has(parent)) {
+        files.dir(parent, own);
+    }
+}
+
+fn guard(files: &mut Files<'_>, member: &MemberState) {
+    member.runtime.guard().into_iter().for_each(|guard| files.guard(guard));
+}
+
+/// What any start needs, even one that leaves the member's own files as they are.
+pub fn protect(files: &mut Files<'_>, member: &MemberState) {
+    if let Some(isolation) = member.runtime.isolation(files.facts).filter(|isolation| isolation.is_urgent) {
         files.runtime_file(&isolation.file);
     }
+    guard(files, member);
+}
+
+/// The files that a joiner gets only as it starts.
+pub fn at_first_start(draft: &mut Draft<'_>, member: &MemberState) -> Result<Vec<File>, Refusal> {
+    if !member.is_kubeadms() || member.disk == Disk::Current {
+        return Ok(Vec::new());
+    }
+    let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
+    draft.capture(&member.host.name, |files| rendered.iter().for_each(|file| files.runtime_file(file)));
+    Ok(rendered)
 }
 
 pub fn are_in_place(files: &[File], facts: &HostFacts) -> bool {
@@ -103,7 +131,7 @@ pub fn are_in_place(files: &[File], facts: &HostFacts) -> bool {
 pub fn run_as_written(facts: &mut HostFacts, member: &MemberState) {
     let digest = |path: &str| sha256(facts.text(path).unwrap_or_default());
     let definition = facts.definition(member.kind);
-    let started_with = definition.release.map(|_| Digests {
+    let started_with = (definition.release.is_some() || member.is_kubeadms()).then(|| Digests {
         files: member.runtime.paths().into_iter().map(|path| (path.clone(), digest(&path))).collect(),
         ca: digest(&member.host.layout.ca().certificate),
     });
@@ -130,7 +158,7 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
     if !facts.users.contains(&member.user) {
         return missing(format!("the user {}", member.user), "create_users");
     }
-    if !facts.has(&layout.tool(member.version, Tool::Etcd)) {
+    if !member.is_kubeadms() && !facts.has(&layout.tool(member.version, Tool::Etcd)) {
         return missing(format!("the release {}", member.version), "install_release");
     }
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
@@ -151,7 +179,7 @@ pub fn require_configured(draft: &Draft<'_>, state: &ClusterState, member: &Memb
     require_installed(draft, member)?;
     let facts = draft.host(&member.host.name)?;
     let rendered = render::member_files(draft.given, member, facts)?;
-    if are_in_place(&rendered, facts) {
+    if member.is_kubeadms() || are_in_place(&rendered, facts) {
         return Ok(());
     }
     Err(Reason::MissingStep
@@ -173,7 +201,11 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File
     reasons.extend((!changed.is_empty()).then(|| format!("{} changed", list(changed))));
     let unit = rendered.iter().find(|file| file.path == member.runtime.main_path());
     let is_outdated = unit.is_some_and(|unit| started.files.get(&unit.path) != Some(&sha256(&unit.text)));
-    reasons.extend(is_outdated.then(|| "its unit changed".to_owned()));
+    match (is_outdated, member.is_kubeadms()) {
+        (true, false) => reasons.push("its unit changed".into()),
+        (true, true) if reasons.is_empty() => reasons.push("its manifest changed".into()),
+        _ => {}
+    }
     // A rotation under way decides for itself when members take up a new CA.
     if !draft.site.is_rotating_ca() && trusts_outdated_ca(member, facts) {
         reasons.push("the CA file changed".into());

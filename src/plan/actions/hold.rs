@@ -13,6 +13,9 @@ fn subject(draft: &Draft<'_>, state: &ClusterState) -> Result<MemberState, Refus
     let member = super::remove::subject_member(draft, state)?;
     let (host, cluster) = (&member.host.name, state.kind.name);
     draft.host(host)?;
+    if member.lacks_manifest && member.problem.is_none() {
+        return Err(Reason::KubeadmsJob.because(crate::diagnose::absent_manifest(state, &member)));
+    }
     if member.is_established() {
         return Ok(member);
     }
@@ -85,7 +88,7 @@ pub fn start(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             files.amend_record("the hold ends", |record| record.cluster(cluster).held = false);
         });
         if member.liveness == Liveness::Down {
-            draft.edit(host, |files| configure::isolate_if_urgent(files, &member));
+            draft.edit(host, |files| configure::protect(files, &member));
             draft.queue(host, state.change(host, "asked for", ClusterOp::Start));
         }
         if !can_serve {

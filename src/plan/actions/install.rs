@@ -1,12 +1,15 @@
 //! The service user and the etcd programs.
 
-use crate::facts::{Entry, EntryKind};
+use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::Permissions;
+use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Op, Origin, Release};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
+use crate::runtime::static_pod::ImagePod;
 use crate::spec::Host;
+use crate::state::MemberState;
 use crate::units::bytes;
 use crate::version::{Arch, Version};
 
@@ -27,6 +30,7 @@ pub fn releases(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in &clusters {
         for member in draft.reachable_members(state) {
             release(draft, &member.host, member.version)?;
+            draft.edit(&member.host.name, |files| files.delete(&ImagePod::manifest(), "a power cut left it"));
         }
     }
     if !clusters.is_empty() {
@@ -37,27 +41,90 @@ pub fn releases(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 /// Puts a release on a host beside any others. No member's version changes.
 pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(), Refusal> {
-    let (layout, facts) = (&host.layout, draft.host(&host.name)?);
-    if [Tool::Etcd, Tool::Etcdctl].into_iter().all(|tool| facts.has(&layout.tool(version, tool))) {
-        return Ok(());
+    let facts = draft.host(&host.name)?;
+    match [Tool::Etcd, Tool::Etcdctl].into_iter().all(|tool| facts.has(&host.layout.tool(version, tool))) {
+        true => Ok(()),
+        false => put(draft, host, version, Need::Programs),
     }
+}
+
+/// As `release`, for a version that a member is about to run. An image may be gone although its programs are there.
+pub fn runnable(draft: &mut Draft<'_>, member: &MemberState, version: Version) -> Result<(), Refusal> {
+    match member.is_kubeadms() && member.version != version {
+        true => put(draft, &member.host, version, Need::Image),
+        false => release(draft, &member.host, version),
+    }
+}
+
+/// As `release`, with etcdutl. An image, or the programs of an adopted host, may have come without it.
+pub fn with_etcdutl(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(), Refusal> {
+    if host.layout.kubeadm.is_some() {
+        release(draft, host, version)?;
+    }
+    match draft.host(&host.name)?.has(&host.layout.tool(version, Tool::Etcdutl)) {
+        true => Ok(()),
+        false => put(draft, host, version, Need::Archive),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    /// From wherever they are nearest.
+    Programs,
+    Image,
+    Archive,
+}
+
+/// Programs of this version that are on the host already, and where.
+fn at_hand(
+    draft: &Draft<'_>,
+    host: &Host,
+    facts: &HostFacts,
+    version: Version,
+) -> Option<(Vec<(Tool, String)>, String)> {
+    let layout = &host.layout;
+    let is_loose = |tool: &Tool| facts.files.get(&layout.linked_tool(*tool)).is_some_and(Entry::is_plain_file);
+    let loose = Tool::ALL.into_iter().filter(is_loose).map(|tool| (tool, layout.linked_tool(tool))).collect();
+    let loose = (facts.loose_version == Some(version)).then(|| (loose, layout.bin_dir.clone()));
+    let running = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
+    let in_containers = running.filter(|member| member.version == version).map(|member| {
+        let find = |tool: Tool| {
+            let mut programs = member.runtime.running_programs().iter();
+            Some((tool, programs.find(|path| paths::file_name(path) == tool.name())?.clone()))
+        };
+        (Tool::ALL.into_iter().filter_map(find).collect::<Vec<_>>(), "its container".to_owned())
+    });
+    loose
+        .into_iter()
+        .chain(in_containers)
+        .find(|(found, _)| matches!(found[..], [(Tool::Etcd, _), (Tool::Etcdctl, _), ..]))
+}
+
+fn put(draft: &mut Draft<'_>, host: &Host, version: Version, need: Need) -> Result<(), Refusal> {
+    let (layout, facts) = (&host.layout, draft.host(&host.name)?);
     if let Some(free) = facts.free.get(&layout.releases_dir()).filter(|free| **free < ROOM_FOR_RELEASE) {
         let message =
             format!("{} on {} has {} free, too little for etcd {version}", layout.bin_dir, host.name, bytes(*free));
         return Err(Reason::UnfitHost.refuse(message).hint(format!("free {}", bytes(ROOM_FOR_RELEASE))));
     }
-    let is_loose = |tool: &Tool| facts.files.get(&layout.linked_tool(*tool)).is_some_and(Entry::is_plain_file);
-    let loose: Vec<Tool> = Tool::ALL.into_iter().filter(is_loose).collect();
-    let (origin, tools, why) = if facts.loose_version == Some(version)
-        && loose.starts_with(&[Tool::Etcd, Tool::Etcdctl])
-    {
-        let copies = loose.iter().map(|tool| layout.linked_tool(*tool)).collect();
-        (Origin::Copies(copies), loose, format!("etcd {version}, copied from {}", layout.bin_dir))
+    let image = draft.site.clusters.iter().find_map(|state| {
+        state.member(&host.name)?.runtime.image(version, state.spec.image_tag.as_deref(), &draft.given.seed.nonce)
+    });
+    let all = || Tool::ALL.into_iter().filter(|tool| tool.is_in(version));
+    let copies = at_hand(draft, host, facts, version).filter(|_| need == Need::Programs);
+    let (origin, tools, why): (_, Vec<Tool>, _) = if let Some((found, place)) = copies {
+        let (tools, paths) = found.into_iter().unzip();
+        (Origin::Copies(paths), tools, format!("etcd {version}, copied from {place}"))
+    } else if let Some(pod) = image.filter(|_| need != Need::Archive) {
+        // Until an image has been seen, it is taken to hold every program.
+        let is_seen = facts.has(&layout.tool(version, Tool::Etcd));
+        let why = format!("etcd {version}, from the image {}, which must run here", pod.image);
+        (Origin::Image(Box::new(pod)), all().filter(|_| !is_seen).collect(), why)
     } else {
         let unknown =
             || Reason::UnfitHost.refuse(format!("etcd has no release for {}, which {} is", facts.machine, host.name));
         let arch = Arch::named(&facts.machine).ok_or_else(unknown)?;
-        let tools = Tool::ALL.into_iter().filter(|tool| tool.is_in(version)).collect();
+        let tools = all().collect();
         (
             Origin::Archive { arch, host_has_gzip: facts.tools.contains("gzip") },
             tools,

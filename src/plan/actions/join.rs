@@ -1,9 +1,9 @@
 //! Adds members as learners, one at a time. A member that lost its data is removed first.
 
-use super::{configure, ports, remove};
+use super::{configure, kubeadm, ports, remove};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Joiner};
+use crate::plan::{ClusterOp, Joiner, Launch};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
@@ -11,6 +11,7 @@ use crate::units::list;
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (mut growing, mut waiting) = (Vec::new(), Vec::new());
     for state in draft.clusters()?.into_iter().filter(|state| state.lifecycle == Lifecycle::Live) {
+        kubeadm::report_absent_manifests(draft, &state)?;
         let joiners = joiners(draft, &state);
         if joiners.is_empty() {
             continue;
@@ -51,7 +52,7 @@ fn without_quorum(draft: &mut Draft<'_>, state: &ClusterState, joiners: &[Member
     if quorum.holds() {
         draft.replan(format!("{hosts} can join {cluster} once it is serving and its member list can be read"));
         for member in joiners {
-            queue(draft, state, member);
+            queue(draft, state, member)?;
             draft.update_member(member, MemberState::become_voter);
         }
         return Ok(());
@@ -69,13 +70,13 @@ fn add(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
         if member.peer.is_none() {
             require_room(&draft.current(state), host)?;
         }
-        queue(draft, state, &member);
+        queue(draft, state, &member)?;
         draft.update_member(&member, MemberState::become_voter);
     }
     Ok(())
 }
 
-fn queue(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) {
+fn queue(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
     let host = &member.host.name;
     let (joiner, aside) = match (member.disk, member.id) {
         (Disk::Current, Some(id)) => (Joiner::Learner(id), ""),
@@ -89,7 +90,9 @@ fn queue(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) {
         _ => (Joiner::Blank, ""),
     };
     let why = format!("as {}, with etcd {} at {}{aside}", member.name, member.version, member.addresses.peer_url);
-    draft.queue(state.kind.name, state.change(host, why, ClusterOp::Join { launch: member.launch(), joiner }));
+    let launch = Launch { files: configure::at_first_start(draft, member)?, ..member.launch() };
+    draft.queue(state.kind.name, state.change(host, why, ClusterOp::Join { launch, joiner }));
+    Ok(())
 }
 
 /// etcd adds no member while a voter is down or another learner is waiting.

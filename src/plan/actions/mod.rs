@@ -1,6 +1,7 @@
 //! What each playbook action needs changed. One file for each concern.
 
 mod alarms;
+pub(super) mod api_servers;
 mod backup;
 mod backup_policy;
 mod bootstrap;
@@ -12,6 +13,7 @@ mod defrag;
 mod hold;
 mod install;
 mod join;
+pub(super) mod kubeadm;
 mod lost;
 mod ports;
 mod record;
@@ -45,7 +47,8 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::PruneDead => remove::prune_dead(draft),
         Action::Join => join::plan(draft),
         Action::Roll => roll::changed(draft),
-        Action::ReloadClients => clients::reload(draft),
+        Action::ReloadClients => clients::refresh(draft),
+        Action::SetEndpoints => api_servers::set_endpoints(draft),
         Action::Prune => remove::prune(draft),
         Action::ScheduleBackups => backup_policy::plan(draft),
         Action::CreateBackup => backup::create(draft),

@@ -11,7 +11,9 @@ use crate::state::{ClusterState, Disk, Liveness, MemberState};
 pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
     let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();
     for state in clusters {
-        let is_new = |member: &&MemberState| matches!(member.disk, Disk::Blank | Disk::Superseded) && !member.held;
+        let is_new = |member: &&MemberState| {
+            matches!(member.disk, Disk::Blank | Disk::Superseded) && !member.held && !member.lacks_manifest
+        };
         for newcomer in state.members.iter().filter(is_new) {
             let host = &newcomer.host.name;
             let others =

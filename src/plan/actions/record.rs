@@ -50,6 +50,9 @@ pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
     }
     everywhere(draft);
+    if draft.selected().first().is_some_and(|state| state.kind.api_resource.is_none()) {
+        super::kubeadm::keep_config_in_step(draft, Default::default());
+    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{certificates, configure, defrag, lost, record};
+use super::{api_servers, certificates, configure, defrag, install, lost, record};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
@@ -170,7 +170,10 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
                 )
             }))
             .detail("every member's data is kept in its data folder, as set-aside-DATE")
-            .hint("afterwards restart every API server, whose cache may be ahead of the recovered data"),
+            .hint(match best.member.is_kubeadms() {
+                true => "the API servers are restarted afterwards; restart any other client that keeps a cache",
+                false => "afterwards restart every API server, whose cache may be ahead of the recovered data",
+            }),
     );
     if !gone.is_empty() {
         draft.warn(lost::must_stay_off(
@@ -219,6 +222,12 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let (kind, host) = (state.kind, &recovery.survivor);
     let missing = || Reason::Unreachable.refuse(format!("the recovery of {} needs {host}", kind.name));
     let member = state.member(host).ok_or_else(missing)?;
+    if member.lacks_manifest {
+        return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
+    }
+    if member.is_kubeadms() {
+        install::release(draft, &member.host, member.version)?;
+    }
     let facts = draft.host(host)?.clone();
     let staging = staging(draft, member)?;
     let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
@@ -238,6 +247,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         draft.queue(host, repair(state, "the survivor", Repair::Halt { edits, is_survivor: true }));
         draft.flush();
     }
+    api_servers::note_all_due(draft);
     remember(draft, state, Some(&intent), "the recovery");
     for other in state.members.iter().filter(|other| other.host.name != *host) {
         lost::halt(draft, state, &other.host.name, "it is no longer a member");
@@ -261,7 +271,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     draft.edit(host, |files| {
         moved.iter().for_each(|rendered| configure::write(files, member, rendered));
         files.set_enabled(kind, true);
-        configure::isolate_if_urgent(files, member);
+        configure::protect(files, member);
         configure::run_as_written(files.facts, member);
     });
     let listening =
@@ -298,12 +308,16 @@ fn staging(draft: &Draft<'_>, member: &MemberState) -> Result<Staging, Refusal> 
             .refuse(format!("{} has the newest data of {}, but no unit", member.host.name, member.kind.name))
             .hint(format!("put {} back", member.runtime.main_path())));
     };
-    let released = facts.definition(member.kind).release.map(|version| layout.tool(version, Tool::Etcd));
+    let released = member
+        .is_kubeadms()
+        .then_some(member.version)
+        .or(facts.definition(member.kind).release)
+        .map(|version| layout.tool(version, Tool::Etcd));
     Ok(Staging {
         kind: member.kind,
-        runtime: member.runtime,
+        runtime: member.runtime.clone(),
         storage: member.storage(),
-        user,
+        user: if member.is_kubeadms() { member.user.clone() } else { user },
         etcd: released.unwrap_or_else(|| layout.linked_tool(Tool::Etcd)),
         quota_backend_bytes: defrag::quota_in_force(draft, member),
         settings: vital_settings(facts.settings(member.kind)),

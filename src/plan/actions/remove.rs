@@ -1,6 +1,6 @@
 //! Takes members out of a cluster.
 
-use super::{clients, retire};
+use super::{api_servers, clients, retire};
 use crate::diagnostic::{self, Diagnostic};
 use crate::etcd::{Id, Peer};
 use crate::facts::HostFacts;
@@ -95,16 +95,24 @@ pub fn subject(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if !clusters.iter().any(knows) {
         return Err(no_such_member(clusters.first(), name));
     }
+    clusters.iter().try_for_each(|state| require_member_list(state, name))?;
+    if draft.given.spec.manages_api_server_endpoints {
+        let mut remaining = clusters.clone();
+        remaining.iter_mut().for_each(|state| state.members.retain(|member| member.host.name != name));
+        api_servers::point_at(draft, &remaining)?;
+    }
     for state in &clusters {
-        require_member_list(state, name)?;
         if let Some(member) = state.member(name) {
             require_identified(state, member)?;
             member.peer.iter().try_for_each(|peer| clients::require_not_stranded(draft, state, peer, name))?;
             self::member(draft, state, member, "asked for")?;
-            draft.note(
-                Diagnostic::new(format!("{name} is still in the inventory"))
-                    .hint("take it out, or the next `etcdform apply` joins it again"),
-            );
+            let hint = match member.is_kubeadms() {
+                true => {
+                    "run `kubeadm reset` there and `kubectl delete node`; then take it out, or have kubeadm join it again"
+                }
+                false => "take it out, or the next `etcdform apply` joins it again",
+            };
+            draft.note(Diagnostic::new(format!("{name} is still in the inventory")).hint(hint));
         } else {
             let mut named = state.unlisted_members.iter().filter(|unlisted| goes_by(state, unlisted, name));
             named.try_for_each(|unlisted| self::unlisted(draft, state, unlisted))?;

@@ -6,12 +6,11 @@
 use std::collections::BTreeSet;
 
 use super::snapshot::{self, Retention};
-use super::{certificates, check, configure, install, lost, record};
+use super::{api_servers, certificates, check, configure, install, lost, record};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Health, Offered};
-use crate::host::edit::Permissions;
-use crate::host::paths;
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Bootstrap, InitialMember};
@@ -44,7 +43,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     lost::check_names(draft)?;
     let gone = lost::require_named(draft, &state, "restoring")?;
     claim(draft, &state, offered)?;
-    let members: Vec<&MemberState> = state.members.iter().filter(|member| member.disk != Disk::Unknown).collect();
+    let members = participants(&state);
+    require_manifests(&state, &members)?;
     let resumed = resumable(draft, &state, &members, offered);
     let restoration = resumed.clone().unwrap_or_else(|| begin(draft, &state, &members, offered));
     // An earlier stage of this very run finished it.
@@ -87,6 +87,28 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     launch(draft, &draft.current(&state), &restoration, offered.size)?;
     advise_on_others(draft, &state);
     Ok(())
+}
+
+/// A host that kubeadm has not set up joins through kubeadm afterwards.
+fn participants(state: &ClusterState) -> Vec<&MemberState> {
+    state.members.iter().filter(|member| member.disk != Disk::Unknown && !member.lacks_manifest).collect()
+}
+
+/// A member whose manifest was only moved away would bring the old cluster's data back with it.
+fn require_manifests(state: &ClusterState, participants: &[&MemberState]) -> Result<(), Refusal> {
+    let mut lacking = state.members.iter().filter(|member| member.lacks_manifest);
+    if let Some(member) = lacking.clone().find(|member| member.disk == Disk::Current) {
+        return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
+    }
+    match lacking.next().filter(|_| participants.is_empty()) {
+        Some(member) => Err(Reason::KubeadmsJob
+            .refuse(format!("no host has a manifest for {}, so nothing could run the restored data", state.kind.name))
+            .hint(format!(
+                "on {}, put /etc/kubernetes/pki back and run `kubeadm init --config FILE`; then restore",
+                member.host.name
+            ))),
+        None => Ok(()),
+    }
 }
 
 /// Refuses another cluster's backup. Hosts that remember nothing become the installation that made it.
@@ -316,15 +338,15 @@ fn replace_data(
     restoration: &Restoration,
     offered: &Offered,
 ) -> Result<(), Refusal> {
-    let waiting: Vec<&MemberState> = state.members.iter().filter(|member| member.needs_joining()).collect();
+    let waiting: Vec<&MemberState> = participants(state).into_iter().filter(|member| member.needs_joining()).collect();
     let mut swaps = Vec::new();
     for (index, member) in waiting.iter().enumerate() {
+        // From 3.6 on, etcdctl no longer restores.
+        if member.is_kubeadms() && member.version >= Version::v3(6, 0) {
+            install::with_etcdutl(draft, &member.host, member.version)?;
+        }
         let (host, staging) = (&member.host.name, staging(draft, member, offered)?);
-        draft.edit(host, |files| {
-            let own = Permissions { owner: member.user.clone(), group: None, mode: 0o700 };
-            let log = staging.storage.separate_wal.as_deref().map(paths::parent).filter(|dir| !files.facts.has(dir));
-            log.into_iter().chain([member.spec.data_dir.as_str()]).for_each(|dir| files.dir(dir, own.clone()));
-        });
+        draft.edit(host, |files| configure::data_folders(files, member));
         let layout = &member.host.layout;
         // Before 3.5 there is no etcdutl. An adopted 3.5 may lack it too, and its etcdctl still restores.
         let etcdutl = Some(layout.tool(member.version, Tool::Etcdutl))
@@ -345,6 +367,7 @@ fn replace_data(
         let why = if has_data { "the old data is set aside" } else { "it has none" };
         swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap { staging, has_data })));
     }
+    api_servers::note_all_due(draft);
     remember(draft, state, restoration);
     // All are down before any is replaced, so that two clusters never serve at once.
     waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
@@ -367,7 +390,7 @@ fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result
     let settings = settings::defined_by(member, facts, &render::member_files(draft.given, member, facts)?).own_settings;
     Ok(Staging {
         kind: member.kind,
-        runtime: member.runtime,
+        runtime: member.runtime.clone(),
         storage,
         user: member.user.clone(),
         etcd: member.host.layout.tool(member.version, Tool::Etcd),
@@ -377,8 +400,7 @@ fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result
 }
 
 fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration, db_size: u64) -> Result<(), Refusal> {
-    let initial_members: Vec<&MemberState> =
-        state.members.iter().filter(|member| member.disk != Disk::Unknown).collect();
+    let initial_members = participants(state);
     for member in &initial_members {
         let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
         draft.edit(&member.host.name, |files| {

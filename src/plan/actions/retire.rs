@@ -31,6 +31,7 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
     };
     let storage = state.spec.member(name).or(state.spec.members.first()).map(Storage::of);
     let (cluster, scope) = (state.reference(Some(name)), Scope::FormerMember(remove::former_id(draft, state, name)));
+    let cluster = draft.on_host(cluster, name);
     draft.edit(name, |files| {
         storage.iter().for_each(|storage| take_down(files, &cluster, scope, TakeDown::SetAside(storage.clone())));
         if files.facts.record.is_some() {
@@ -47,7 +48,7 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
         }
     });
     if let Some(member) = state.member(name) {
-        draft.update_member(member, |member| member.held = false);
+        draft.update_member(member, |member| (member.held, member.lacks_manifest) = (false, member.is_kubeadms()));
     }
     let is_vacant = draft.hosts.get(name).is_some_and(|facts| KINDS.iter().all(|kind| !facts.hosts(kind)));
     if spec.certificates.managed && is_vacant {
@@ -114,11 +115,13 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
     let (layout, ca_key) = (&host.layout, host.layout.ca().key);
     let Some(facts) = draft.hosts.get(&host.name) else { return };
     let is_unneeded_leaf = |path: &&String| {
-        let mut roles = Role::ALL.into_iter().filter(|role| *role != Role::Node || !host.is_client);
+        let mut roles = Role::IN_FILE_NAMES.into_iter().filter(|role| *role != Role::Node || !host.is_client);
         roles.any(|role| paths::file_name(path).starts_with(&format!("{}-", role.name())))
     };
     let mut doomed: Vec<String> =
         facts.entries_in(&layout.cert_dir).map(|(path, _)| path).filter(is_unneeded_leaf).cloned().collect();
+    let of_kubeadm = layout.kubeadm.iter().flat_map(|pki| [&pki.server, &pki.peer, &pki.health_check]);
+    doomed.extend(of_kubeadm.flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]));
     doomed.extend([layout.next_ca().key, layout.next_ca().certificate]);
     if holds_the_only_ca_key(draft, host, facts) {
         draft.warn(
@@ -128,7 +131,8 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
     } else {
         doomed.push(ca_key);
         // With no trace of this CA, the host can serve another site.
-        doomed.extend((!host.is_member && !host.is_client).then(|| layout.ca().certificate));
+        doomed
+            .extend((!host.is_member && !host.is_client && layout.kubeadm.is_none()).then(|| layout.ca().certificate));
     }
     draft.edit(&host.name, |files| doomed.iter().for_each(|path| files.delete(path, WHY)));
 }
@@ -143,12 +147,16 @@ fn holds_the_only_ca_key(draft: &Draft<'_>, host: &Host, facts: &HostFacts) -> b
 /// Stops a member that is in no serving cluster, does `disposal` to its data, and removes its files.
 pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disposal: TakeDown) {
     const WHY: &str = "it is in no cluster";
-    let (kind, runtime) = (cluster.kind, cluster.runtime);
+    let (kind, runtime) = (cluster.kind, &cluster.runtime);
     backup_policy::remove(files, kind, WHY);
     if files.facts.has(&runtime.main_path()) {
         files.push_on_cluster(cluster, ClusterOp::TakeDown(TakeDown::Halt, scope), WHY);
-        files.set_enabled(kind, false);
+        // A pod stays down by having no manifest.
+        if files.facts.pod(kind).is_none() {
+            files.set_enabled(kind, false);
+        }
     }
+    runtime.guard().into_iter().for_each(|guard| files.remove_guard(guard, WHY));
     let why = match &disposal {
         TakeDown::Purge(storage) if files.facts.has(&storage.data_dir) => {
             Some("its data, and any that was set aside, is gone for good")
@@ -163,7 +171,7 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
         files.delete(&paths::previous(&path), WHY);
         files.delete(&path, WHY);
     }
-    files.delete(&runtime.isolation(files.facts).file.path, WHY);
+    runtime.isolation(files.facts).iter().for_each(|isolation| files.delete(&isolation.file.path, WHY));
     files.delete(&runtime.initial_cluster_path(), WHY);
     files.facts.services.remove(kind.name);
 }

@@ -1,6 +1,6 @@
 //! Starts and restarts members that have their data.
 
-use super::{alarms, certificates, configure};
+use super::{alarms, api_servers, certificates, configure};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
@@ -11,6 +11,7 @@ use crate::plan::draft::Draft;
 use crate::plan::render;
 use crate::plan::{ClusterOp, Fallback, Restart, Work};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::static_pod::ApiServer;
 use crate::runtime::{Definition, File};
 use crate::secret::Secret;
 use crate::state::settings;
@@ -182,6 +183,11 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     let no_id =
         || Reason::Mismatch.refuse(format!("{host} has no data for {}", state.kind.name)).hint("run `etcdform apply`");
     let id = member.id.ok_or_else(no_id)?;
+    let dependents = api_servers::dependents(draft, &draft.current(state), host).into_iter().filter_map(|client| {
+        let facts = draft.hosts.get(&client).filter(|facts| facts.tools.contains("kubectl"))?;
+        Some((client, ApiServer::on(facts)?))
+    });
+    let dependents = dependents.collect();
     let version_before = draft.current(state).member(host).map_or(member.version, |current| current.version);
     if turn.files.is_some() {
         configure::require_installed(draft, member)?;
@@ -201,7 +207,7 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
             files.set_enabled(member.kind, true);
             files.amend_record("the hold ends", |record| record.cluster(member.kind.name).held = false);
         }
-        configure::isolate_if_urgent(files, member);
+        configure::protect(files, member);
         configure::run_as_written(files.facts, member);
     });
     let tidy = draft.capture(host, |files| configure::forget_previous(files, member));
@@ -234,6 +240,7 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
         tidy,
         old_peer_url,
         fallback,
+        dependents,
     })
 }
 
@@ -267,8 +274,8 @@ fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Ve
         permissions: Permissions::root(file.mode),
         before: None,
     };
-    let mut edits: Vec<Edit> = good.iter().chain([&settings::isolation_for(member, before, good)]).map(write).collect();
-    let user = before.service(member.kind).user.filter(|user| *user != member.user);
+    let mut edits: Vec<Edit> = good.iter().chain(&settings::isolation_for(member, before, good)).map(write).collect();
+    let user = before.service(member.kind).user.filter(|user| *user != member.user && !member.is_kubeadms());
     edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
     Fallback { edits, version, client_listeners: client_listeners(&settings::defined_by(member, before, good)) }
 }

@@ -8,14 +8,18 @@ mod unit_file;
 use serde::Serialize;
 
 pub use self::observe::{Manager, Unit, observe_manager};
-use super::{Definition, File, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Tool};
+use super::static_pod::ImagePod;
+use super::{
+    Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Tool, socket_filter,
+};
 use crate::diagnostic::Diagnostic;
+use crate::host::edit::Edit;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, RUN_DIR};
 use crate::host::quote::env_value;
 use crate::host::shell::FILES;
 use crate::script::{Functions, Script, call};
-use crate::spec::{KINDS, Kind, Layout};
+use crate::spec::{Kind, Layout};
 use crate::templates::Templates;
 use crate::version::Version;
 
@@ -44,9 +48,8 @@ struct Values<'a> {
 }
 
 impl Systemd {
-    pub fn of(kind: &Kind) -> &'static Self {
-        static ALL: [Systemd; 2] = [Systemd { cluster: KINDS[0].name }, Systemd { cluster: KINDS[1].name }];
-        ALL.iter().find(|runtime| runtime.cluster == kind.name).unwrap_or(&ALL[0])
+    pub fn of(kind: &Kind) -> Self {
+        Self { cluster: kind.name }
     }
 
     fn unit_file(&self) -> String {
@@ -83,6 +86,10 @@ impl Runtime for Systemd {
         format!("{}.service", self.cluster)
     }
 
+    fn unit(&self) -> String {
+        self.service()
+    }
+
     fn paths(&self) -> Vec<String> {
         vec![self.env_file(), self.unit_file()]
     }
@@ -91,7 +98,12 @@ impl Runtime for Systemd {
         self.unit_file()
     }
 
-    fn files(&self, config: &MemberConfig<'_>, templates: &Templates) -> Result<Vec<File>, Diagnostic> {
+    fn files(
+        &self,
+        config: &MemberConfig<'_>,
+        _: &dyn HostFiles,
+        templates: &Templates,
+    ) -> Result<Vec<File>, Diagnostic> {
         let values = self.values(config);
         Ok(vec![
             File { path: self.env_file(), text: templates.render("etcd.env.j2", &values)?, mode: 0o640 },
@@ -107,8 +119,24 @@ impl Runtime for Systemd {
         definition::read(self, host)
     }
 
-    fn isolation(&self, host: &dyn HostFiles) -> Isolation {
-        definition::isolation(self, host)
+    fn isolation(&self, host: &dyn HostFiles) -> Option<Isolation> {
+        Some(definition::isolation(self, host))
+    }
+
+    fn guard(&self) -> Option<Guard> {
+        None
+    }
+
+    fn enabling(&self, enabled: bool) -> Edit {
+        if enabled { Edit::Enable(self.service()) } else { Edit::Disable(self.service()) }
+    }
+
+    fn image(&self, _: Version, _: Option<&str>, _: &str) -> Option<ImagePod> {
+        None
+    }
+
+    fn running_programs(&self) -> &[String] {
+        &[]
     }
 
     fn initial_cluster_path(&self) -> String {
@@ -177,16 +205,6 @@ impl Runtime for Systemd {
     fn logs_command(&self) -> String {
         format!("journalctl -u {}", self.cluster)
     }
-}
-
-/// For `ss`.
-fn socket_filter(listeners: &[(String, u16)]) -> String {
-    let sockets = listeners.iter().map(|(address, port)| match address.as_str() {
-        "0.0.0.0" | "::" => format!("sport = :{port}"),
-        _ if address.contains(':') => format!("src [{address}]:{port}"),
-        _ => format!("src {address}:{port}"),
-    });
-    if listeners.is_empty() { String::new() } else { format!("( {} )", sockets.collect::<Vec<_>>().join(" or ")) }
 }
 
 pub(super) fn unit_path(unit: &str) -> String {

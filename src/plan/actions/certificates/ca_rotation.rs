@@ -175,7 +175,11 @@ impl CaRotation {
         if let Some(bridge) = bridge {
             let until = rfc3339(bridge.not_after);
             let message = format!("a client that keeps running still trusts the old CA, and works until {until}");
-            draft.note(Diagnostic::new(message).hint("restart kube-apiserver and the like before then"));
+            let hint = match draft.given.spec.members().any(|host| host.layout.kubeadm.is_some()) {
+                true => "restart any client other than the API servers before then",
+                false => "restart kube-apiserver and the like before then",
+            };
+            draft.note(Diagnostic::new(message).hint(hint));
         }
     }
 

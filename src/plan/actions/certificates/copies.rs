@@ -5,6 +5,7 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
+use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::plan::Given;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
@@ -65,7 +66,9 @@ pub fn refresh(
             }
         }
     }
-    other_hosts_files(files, given, host, trust, replaced.contains(&node.certificate));
+    if layout.kubeadm.is_none() {
+        other_hosts_files(files, given, host, trust, replaced.contains(&node.certificate));
+    }
 }
 
 /// Pairs in the certificate folder that are named for another host.
@@ -73,7 +76,7 @@ fn foreign_pairs(facts: &HostFacts, host: &Host) -> Vec<(Role, String, Pair)> {
     let keys = facts.entries_in(&host.layout.cert_dir).filter(|(_, entry)| entry.is_plain_file());
     let named = keys.filter_map(|(path, _)| {
         let (role, other) = paths::file_name(path).strip_suffix("-key.pem")?.split_once('-')?;
-        let role = Role::ALL.into_iter().find(|known| known.name() == role)?;
+        let role = Role::IN_FILE_NAMES.into_iter().find(|known| known.name() == role)?;
         Some((role, other.to_owned(), host.layout.leaf(role, other)))
     });
     // A member that has not been restarted yet may still read its key under an older name.
@@ -93,7 +96,7 @@ fn other_hosts_files(files: &mut Files<'_>, given: Given<'_>, host: &Host, trust
     };
     for (role, other, pair) in foreign_pairs(files.facts, host) {
         // kubeadm names one pair for every control-plane host, so here the API server may be reading this one.
-        let named = files.facts.text(paths::API_SERVER_MANIFEST).is_some_and(|manifest| manifest.contains(&pair.key));
+        let named = files.facts.text(API_SERVER_MANIFEST).is_some_and(|manifest| manifest.contains(&pair.key));
         let shared =
             role == Role::Node && host.is_control_plane && spec.host(&other).is_none_or(|other| other.is_control_plane);
         let failing = files.facts.credential(&pair).is_none_or(|held| {

@@ -11,6 +11,7 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
+use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::pki::{Certificate, Name};
 use crate::plan::Given;
 use crate::plan::actions::configure;
@@ -38,7 +39,7 @@ pub struct HostReport {
 #[derive(Serialize)]
 pub struct FileReport {
     pub path: String,
-    /// `ca`, `member`, `admin`, `node`, `copy` for a network plugin's, or `other`.
+    /// `ca`, `member`, `peer`, `admin`, `node`, `copy` for a network plugin's, or `other`.
     pub role: &'static str,
     pub certificate: Option<Details>,
     pub problems: Vec<String>,
@@ -185,7 +186,7 @@ impl<'a> Inspector<'a> {
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
         let required = match (spec.certificates.managed, role) {
             (true, _) => leaves::required_names(spec, site, self.host, self.facts, role),
-            (false, Role::Member) => leaves::dialled_names(site, self.host),
+            (false, Role::Member | Role::Peer) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
         };
@@ -193,7 +194,7 @@ impl<'a> Inspector<'a> {
         if let Some(leaf) = self.facts.certificates(&pair.certificate).first() {
             let lacking = list(required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string));
             problems.extend((!lacking.is_empty()).then(|| format!("lacks {lacking}")));
-            problems.extend((role == Role::Member && !leaf.serves).then(|| "not valid for a server".to_owned()));
+            problems.extend((role.serves() && !leaf.serves).then(|| "not valid for a server".to_owned()));
         }
         Some(self.file(&pair.certificate, role.name(), problems))
     }
@@ -223,7 +224,7 @@ impl<'a> Inspector<'a> {
 
     /// The rest of the certificate folder. Only a pair that the API server names has to be good.
     fn other_files(&self, listed: &[FileReport]) -> Vec<FileReport> {
-        let manifest = self.facts.text(paths::API_SERVER_MANIFEST).unwrap_or_default();
+        let manifest = self.facts.text(API_SERVER_MANIFEST).unwrap_or_default();
         let mut reports = Vec::new();
         for (path, entry) in self.facts.entries_in(&self.host.layout.cert_dir) {
             let Some(stem) = path.strip_suffix(".pem").filter(|stem| !stem.ends_with("-key")) else { continue };

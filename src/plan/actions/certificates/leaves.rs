@@ -46,14 +46,14 @@ impl Leaf {
     }
 
     pub fn heals_member(&self) -> bool {
-        matches!(self, Self::Issued { issue: Issue { role: Role::Member, .. }, was_usable: false, .. })
+        matches!(self, Self::Issued { issue: Issue { role: Role::Member | Role::Peer, .. }, was_usable: false, .. })
     }
 
-    pub fn install(self, files: &mut Files<'_>, public: &Permissions) {
+    pub fn install(self, files: &mut Files<'_>, host: &Host) {
         match self {
             Self::Issued { issue, why, .. } => files.issue(issue, why),
             Self::Kept { pair, key_permissions } => {
-                files.permissions(&pair.certificate, public.clone());
+                files.permissions(&pair.certificate, public(host, files.facts, &pair.certificate));
                 files.permissions(&pair.key, key_permissions);
             }
         }
@@ -104,14 +104,17 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     // Certificates are public, so a client host must also hold the key, or it could claim any user's.
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
+    // kubeadm may have been given more names, by which clients reach the member.
+    let inherited = previous.iter().filter(|_| host.layout.kubeadm.is_some()).flat_map(|leaf| leaf.names.clone());
+    let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let common_name = user.cloned().or(in_use).unwrap_or_else(|| usual.clone());
-    if common_name != usual {
+    if common_name != usual && host.layout.kubeadm.is_none() {
         why += &format!("; for the name {common_name}");
     }
     let mut names = required;
-    if role == Role::Member {
-        names.extend(incidental_names(&draft.site, host, facts));
+    if role.serves() {
+        names.extend(incidental_names(&draft.site, host, facts).into_iter().chain(inherited));
     }
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
     let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file());
@@ -121,9 +124,9 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let issue = Issue {
         role,
         authority,
-        request: Request { common_name, names, serves: role == Role::Member, lifetime_days: policy.lifetime_days },
+        request: Request { common_name, names, serves: role.serves(), lifetime_days: policy.lifetime_days },
         key: kept.map_or(KeySource::New(key_kind(spec, host, role)), |held| KeySource::Kept(held.key)),
-        certificate_permissions: Permissions::new("root", &host.layout.cert_group, 0o644),
+        certificate_permissions: public(host, facts, &pair.certificate),
         key_permissions,
         pair,
     };
@@ -137,7 +140,7 @@ fn key_kind(spec: &Spec, host: &Host, role: Role) -> KeyKind {
         offers("_RSA_") && !offers("_ECDSA_")
     });
     match spec.certificates.key {
-        KeyKind::EcdsaP256 if role == Role::Member && needs_rsa => KeyKind::Rsa2048,
+        KeyKind::EcdsaP256 if role.serves() && needs_rsa => KeyKind::Rsa2048,
         kind => kind,
     }
 }
@@ -161,13 +164,26 @@ pub fn fault(
     } else if !missing.is_empty() {
         Some(format!("it lacks {}", list(missing)))
     } else {
-        (!leaf.authenticates || role == Role::Member && !leaf.serves).then(|| "it is not valid for its use".to_owned())
+        (!leaf.authenticates || role.serves() && !leaf.serves).then(|| "it is not valid for its use".to_owned())
     }
+}
+
+/// Under kubeadm a file keeps the permissions that it has.
+pub fn as_kubeadm_has(host: &Host, facts: &HostFacts, path: &str, usual: Permissions) -> Permissions {
+    let in_place = facts.files.get(path).filter(|entry| host.layout.kubeadm.is_some() && entry.is_plain_file());
+    in_place.map_or(usual, |entry| entry.permissions())
+}
+
+pub fn public(host: &Host, facts: &HostFacts, certificate: &str) -> Permissions {
+    as_kubeadm_has(host, facts, certificate, Permissions::new("root", &host.layout.cert_group, 0o644))
 }
 
 /// A member's key is read again at every handshake, so it keeps its owner while a running member depends on that.
 pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permissions {
     let layout = &host.layout;
+    if layout.kubeadm.is_some() {
+        return as_kubeadm_has(host, facts, &layout.leaf(role, &host.name).key, Permissions::root(0o600));
+    }
     let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
     let locked_out = KINDS.iter().any(|kind| {
         let (service, unit) = (facts.service(kind), facts.runtime(kind).main_path());
@@ -183,7 +199,7 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
 
 /// The names without which a leaf is reissued. They are a member's own, so growth seldom reissues anything.
 pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts, role: Role) -> BTreeSet<Name> {
-    if role != Role::Member {
+    if !role.serves() {
         return BTreeSet::new();
     }
     let mut names: Vec<String> = vec!["localhost".into()];
@@ -191,7 +207,9 @@ pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFa
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
     names.extend(members.map(|member| member.addresses.listen.clone()));
-    names.extend(diagnose::source_addresses(site, host, facts).keys().map(IpAddr::to_string));
+    if host.layout.leaf(role, &host.name) == host.layout.leaf(Role::Peer, &host.name) {
+        names.extend(diagnose::source_addresses(site, host, facts).keys().map(IpAddr::to_string));
+    }
     names
         .iter()
         .map(|name| Name::of(name))

@@ -17,6 +17,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::plan::ClusterOp;
+use crate::plan::actions::api_servers;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
@@ -84,15 +85,18 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
     let (layout, given) = (&host.layout, draft.given);
     let before = draft.host(&host.name)?.clone();
     let leaves = leaves::decide(draft, host, trust, renewal)?;
-    let public = Permissions::new("root", &layout.cert_group, 0o644);
     let mut unknown_links = Vec::new();
     draft.edit(&host.name, |files| {
-        if host.is_member {
-            files.user(&layout.owner);
+        if layout.kubeadm.is_some() {
+            [&layout.config_dir, &layout.cert_dir].into_iter().for_each(|folder| files.dir_if_missing(folder));
+        } else {
+            if host.is_member {
+                files.user(&layout.owner);
+            }
+            files.group(&layout.cert_group);
+            files.dir(&layout.config_dir, Permissions::root(0o755));
+            files.dir(&layout.cert_dir, Permissions::root(0o755));
         }
-        files.group(&layout.cert_group);
-        files.dir(&layout.config_dir, Permissions::root(0o755));
-        files.dir(&layout.cert_dir, Permissions::root(0o755));
         if files.facts.record.is_none() {
             files.amend_record("the installation's ID", |_| {});
         }
@@ -106,14 +110,24 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
         if host.client_reload_command.is_some() && client_files.iter().any(|path| replaced.contains(path)) {
             files.amend_record("a reload is due", |record| record.reloaded_for = None);
         }
-        match trust.key_for_members().filter(|_| host.is_member) {
-            Some(key) => files.file(&layout.ca().key, Content::Generated(key), Permissions::root(0o600)),
-            None => files.permissions(&layout.ca().key, Permissions::root(0o600)),
+        if before.has(&layout.ca().certificate) && replaced.contains(&layout.ca().certificate) {
+            api_servers::note_restart_due(files, host);
+        }
+        let private = leaves::as_kubeadm_has(host, &before, &layout.ca().key, Permissions::root(0o600));
+        // Under kubeadm the site has chosen which hosts hold the key. Only a new CA's goes to every member.
+        let may_hold_key = host.is_member && (layout.kubeadm.is_none() || replaced.contains(&layout.ca().certificate));
+        match trust.key_for_members().filter(|_| may_hold_key) {
+            Some(key) => files.file(&layout.ca().key, Content::Generated(key), private),
+            None => files.permissions(&layout.ca().key, private),
         }
         let changes_trust = host.is_member && before.has(&layout.ca().certificate);
         let content = if changes_trust { Content::Trust } else { Content::Generated };
-        files.file(&layout.ca().certificate, content(Secret::new(&bundle)), public.clone());
-        leaves.iter().cloned().for_each(|leaf| leaf.install(files, &public));
+        files.file(
+            &layout.ca().certificate,
+            content(Secret::new(&bundle)),
+            leaves::public(host, &before, &layout.ca().certificate),
+        );
+        leaves.iter().cloned().for_each(|leaf| leaf.install(files, host));
         copies::refresh(files, given, host, &before, trust, &replaced);
     });
     for warning in unknown_links {

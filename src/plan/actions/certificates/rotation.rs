@@ -6,11 +6,12 @@
 use super::ca_rotation::CaRotation;
 use super::leaves::Renewal;
 use super::{check_served, copies, install, require_managed};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Operation, RotationStage};
 use crate::plan::Ending;
 use crate::plan::actions::roll::{self, PendingRestart};
-use crate::plan::actions::{clients, configure};
+use crate::plan::actions::{api_servers, clients, configure};
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS};
@@ -42,6 +43,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             }
             install(draft, &rotation.spreading_trust(), Renewal::Postponed)?;
             restart_for_trust(draft, "to trust both CAs")?;
+            api_servers::restart_due(draft)?;
             rotation.record(draft, RotationStage::AwaitingTrust);
             let step = "restart every program that talks to etcd, kube-apiserver included";
             if !clients_follow(draft, vouched, "the new ca.pem, which holds both CAs", step)? {
@@ -63,6 +65,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     install(draft, &rotation.trusting_new(), Renewal::NewKeys)?;
     restart_for_trust(draft, "to drop the old CA")?;
     clients::reload(draft)?;
+    api_servers::restart_due(draft)?;
     rotation.advise(draft);
     rotation.finish(draft);
     Ok(())
@@ -79,6 +82,11 @@ fn require_ready(draft: &Draft<'_>) -> Result<(), Refusal> {
     }
     draft.require_hosts(&spec.hosts, "rotating the CA")?;
     let clusters = draft.live_clusters()?;
+    for state in &clusters {
+        if let Some(member) = state.members.iter().find(|member| member.lacks_manifest) {
+            return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
+        }
+    }
     clusters.iter().try_for_each(|state| require_no_hold_in_the_way(draft, state))?;
     // A member that etcdform does not restart would go on trusting only the old CA.
     for (host, kind) in draft.hosts.iter().flat_map(|host| KINDS.iter().map(move |kind| (host, kind))) {
@@ -135,7 +143,16 @@ fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
 }
 
 fn without_reload_command<'a>(draft: &Draft<'a>) -> Vec<&'a Host> {
-    draft.given.spec.hosts.iter().filter(|host| host.is_client && host.client_reload_command.is_none()).collect()
+    let follows = |host: &Host| {
+        draft.hosts.get(&host.name).is_some_and(|facts| api_servers::is_restarted_by_etcdform(host, facts))
+    };
+    draft
+        .given
+        .spec
+        .hosts
+        .iter()
+        .filter(|host| host.is_client && host.client_reload_command.is_none() && !follows(host))
+        .collect()
 }
 
 /// Reloads the clients that have a command for it. Returns false, and pauses, if a person must see to the rest.

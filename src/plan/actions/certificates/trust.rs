@@ -198,7 +198,7 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
             .values()
             .map(|(held, hosts)| format!("{}: {}", list(hosts), list(held.iter().map(Certificate::label))));
         return Err(Reason::Certificates.refuse("the hosts disagree about the CA").details(lines).hint(
-            "check the inventory; then move ca.pem and ca-key.pem away on the hosts that have the wrong one, and apply",
+            "check the inventory; then move the CA's certificate and key away on the hosts that have the wrong one, and apply",
         ));
     }
     Ok(holders.into_values().next().map(|(held, _)| held))

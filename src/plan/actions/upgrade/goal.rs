@@ -126,6 +126,8 @@ fn fault(state: &ClusterState, member: &MemberState) -> Option<(String, String)>
     let alarms = member.id.and_then(|id| state.health.report(id)).map(|report| report.status.errors.join(", "));
     let (what, hint) = if member.held {
         ("is held down".to_owned(), format!("run `etcdform member start {host}`"))
+    } else if member.lacks_manifest {
+        ("has no manifest".to_owned(), "see `etcdform status`".to_owned())
     } else if !member.is_established() {
         ("has not joined".to_owned(), apply())
     } else if member.foreign_unit {

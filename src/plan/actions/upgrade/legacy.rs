@@ -74,6 +74,7 @@ pub fn while_cleaning(member: &MemberState) -> MemberState {
     let settings = &mut member.spec.settings;
     settings.extra.retain(|name, _| ![ENABLE_V2, "ETCD_SNAPSHOT_COUNT"].contains(&name.as_str()));
     settings.snapshot_count = CLEANING_SNAPSHOT_COUNT;
+    member.cleaning_snapshot_count = Some(CLEANING_SNAPSHOT_COUNT);
     member
 }
 

@@ -8,15 +8,16 @@ mod releases;
 use std::collections::BTreeSet;
 
 use self::goal::{Goal, Route};
-use super::configure;
 use super::roll::{self, PendingRestart};
 use super::snapshot::{self, Retention};
+use super::{configure, kubeadm};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation};
 use crate::host::v2;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, VersionOp, render};
 use crate::refusal::Refusal;
+use crate::state::kubeadm_config::Occasion;
 use crate::state::{Liveness, MemberState};
 use crate::version::Version;
 
@@ -177,6 +178,7 @@ fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
         if goal.change.direction == Direction::Up {
             draft.given.spec.members().for_each(|host| releases::prune(draft, host, &goal.routes));
         }
+        kubeadm::keep_config_in_step(draft, Occasion { changed_version: true, ..Occasion::default() });
         record(draft, "the change of version is finished", None);
         Ok(())
     })

@@ -9,26 +9,19 @@ use crate::host::paths;
 use crate::plan::actions::install;
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
-use crate::runtime::Tool;
 use crate::spec::{Host, KINDS};
 use crate::version::Version;
 
 pub fn stage(draft: &mut Draft<'_>, route: &Route, cleaning: Option<Version>) -> Result<(), Refusal> {
-    for (member, checker) in cleaning.into_iter().flat_map(|release| legacy::checkers(route, release)) {
-        let layout = &member.host.layout;
-        // A release that was copied from an adopted host may have come without etcdutl, and is then installed afresh.
-        draft.edit(&member.host.name, |files| {
-            if !files.facts.has(&layout.tool(checker, Tool::Etcdutl)) {
-                files.facts.files.remove(&layout.tool(checker, Tool::Etcdctl));
-                files.facts.loose_version = None;
-            }
-        });
-        install::release(draft, &member.host, checker)?;
+    let checkers: Vec<_> = cleaning.into_iter().flat_map(|release| legacy::checkers(route, release)).collect();
+    // An image comes first, since it may bring the checker along.
+    for (member, checker) in checkers.iter().filter(|(member, _)| !member.is_kubeadms()) {
+        install::with_etcdutl(draft, &member.host, *checker)?;
     }
     for member in &route.state.members {
-        route.steps.iter().try_for_each(|step| install::release(draft, &member.host, *step))?;
+        route.steps.iter().try_for_each(|step| install::runnable(draft, member, *step))?;
     }
-    Ok(())
+    checkers.iter().try_for_each(|(member, checker)| install::with_etcdutl(draft, &member.host, *checker))
 }
 
 pub fn link_tools(draft: &mut Draft<'_>) {

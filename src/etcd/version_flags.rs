@@ -47,11 +47,16 @@ const REMOVED: [&str; 3] = ["ETCD_ENABLE_V2", "ETCD_EXPERIMENTAL_ENABLE_V2V3", "
 
 /// The inventory's version-dependent settings and its extra ones, as `version` reads them.
 pub fn for_version(version: Version, name: &str, settings: &Settings, carried: &Environment) -> Environment {
+    let given = carried.iter().chain(&settings.extra).map(|(variable, value)| (variable.clone(), value.clone()));
+    respell(version, own(version, name, settings).into_iter().chain(given))
+}
+
+/// Settings of any version, as `version` reads them. A later one overrides an earlier one, however either is spelled.
+pub fn respell(version: Version, settings: impl IntoIterator<Item = (String, String)>) -> Environment {
     let modern = version >= Version::v3(6, 0);
     let mut spelled = Environment::new();
     let mut gates: BTreeMap<String, String> = BTreeMap::new();
-    let given = carried.iter().chain(&settings.extra).map(|(variable, value)| (variable.clone(), value.clone()));
-    for (variable, value) in own(version, name, settings).into_iter().chain(given) {
+    for (variable, value) in settings {
         let bare = variable.strip_prefix(EXPERIMENTAL).or(variable.strip_prefix("ETCD_")).unwrap_or_default();
         if variable == GATES_VARIABLE {
             let listed = value.split(',').filter_map(|gate| gate.split_once('='));
@@ -65,6 +70,7 @@ pub fn for_version(version: Version, name: &str, settings: &Settings, carried: &
             spelled.insert(variable, value);
         }
     }
+    gates.retain(|_, value| !value.is_empty());
     if !modern {
         spelled.extend(
             GATES.iter().filter_map(|(switch, gate)| Some((format!("{EXPERIMENTAL}{switch}"), gates.remove(*gate)?))),
@@ -76,20 +82,24 @@ pub fn for_version(version: Version, name: &str, settings: &Settings, carried: &
     spelled
 }
 
+/// Each name lacks its `ETCD_`.
+pub fn tracing(name: &str, settings: &Settings) -> Vec<(&'static str, String)> {
+    let Some(tracing) = &settings.tracing else { return Vec::new() };
+    vec![
+        ("ENABLE_DISTRIBUTED_TRACING", "true".to_owned()),
+        ("DISTRIBUTED_TRACING_ADDRESS", tracing.address.clone()),
+        ("DISTRIBUTED_TRACING_SERVICE_NAME", tracing.service_name.clone()),
+        ("DISTRIBUTED_TRACING_INSTANCE_ID", name.to_owned()),
+        ("DISTRIBUTED_TRACING_SAMPLING_RATE", tracing.sampling_rate.to_string()),
+    ]
+}
+
 fn own(version: Version, name: &str, settings: &Settings) -> Vec<(String, String)> {
     let mut own = vec![
         ("INITIAL_CORRUPT_CHECK", settings.initial_corrupt_check.to_string()),
         ("WATCH_PROGRESS_NOTIFY_INTERVAL", settings.watch_progress_notify_interval.clone()),
     ];
-    if let Some(tracing) = &settings.tracing {
-        own.extend([
-            ("ENABLE_DISTRIBUTED_TRACING", "true".to_owned()),
-            ("DISTRIBUTED_TRACING_ADDRESS", tracing.address.clone()),
-            ("DISTRIBUTED_TRACING_SERVICE_NAME", tracing.service_name.clone()),
-            ("DISTRIBUTED_TRACING_INSTANCE_ID", name.to_owned()),
-            ("DISTRIBUTED_TRACING_SAMPLING_RATE", tracing.sampling_rate.to_string()),
-        ]);
-    }
+    own.extend(tracing(name, settings));
     if version < Version::v3(5, 0) {
         own.push(("LOGGER", "zap".to_owned()));
     }

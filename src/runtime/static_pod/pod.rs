@@ -1,0 +1,60 @@
+//! Any static pod: where its manifest is parked, and the scripts that stop and start it.
+
+use crate::host::paths;
+use crate::host::quote::unit_argument;
+use crate::script::{Functions, Script, call};
+
+pub(super) static POD: Functions = Functions(include_str!("pod.sh"));
+
+#[derive(Clone, Debug)]
+pub(super) struct Pod {
+    pub manifest: String,
+    pub name: String,
+    pub container: String,
+    pub program: &'static str,
+    /// Words that tell its process from another of the same program.
+    pub marks: Vec<String>,
+}
+
+/// A file beside a manifest that the kubelet ignores, and that `kubeadm reset` clears away with it.
+pub(super) fn beside(manifest: &str, ending: &str) -> String {
+    format!("{}/.{}.{ending}", paths::parent(manifest), paths::file_name(manifest))
+}
+
+/// Where the manifest of a stopped pod is.
+pub fn parked(manifest: &str) -> String {
+    beside(manifest, "parked")
+}
+
+/// While this file exists, a parked manifest stays parked at boot.
+pub fn held(manifest: &str) -> String {
+    beside(manifest, "held")
+}
+
+impl Pod {
+    /// Comes before any other call on the pod.
+    pub fn choose(&self) -> Script {
+        let logs = format!("/var/log/pods/kube-system_{}-*/{}/*.log", self.name, self.container);
+        call!(POD, "use_pod", self.manifest, parked(&self.manifest), logs, self.program).with(&self.marks)
+    }
+
+    /// The unit that puts a parked manifest back at boot.
+    pub fn resumer(&self) -> String {
+        let (manifest, parked) = (&self.manifest, parked(&self.manifest));
+        format!(
+            "# Written by etcdform while it has this static pod stopped.\n\
+             [Unit]\n\
+             Description=Put {manifest} back\n\
+             Before=kubelet.service\n\
+             ConditionPathExists={parked}\n\
+             ConditionPathExists=!{manifest}\n\
+             ConditionPathExists=!{}\n\n\
+             [Service]\n\
+             Type=oneshot\n\
+             ExecStart=/bin/sh -c 'mv -nT \"$$1\" \"$$2\"' sh {} {}\n",
+            held(manifest),
+            unit_argument(&parked),
+            unit_argument(manifest)
+        )
+    }
+}
