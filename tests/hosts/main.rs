@@ -19,6 +19,7 @@ mod faults;
 mod founding;
 mod growing;
 mod harness;
+mod kubeadm;
 mod member_removal;
 mod member_repair;
 mod member_support;

@@ -77,6 +77,17 @@ impl Lab {
         self.boot_more(count, "debian12")
     }
 
+    pub fn add_hosts_with_image(&mut self, count: u8, image: &str) -> Vec<u8> {
+        self.boot_more(count, image)
+    }
+
+    /// Runs `scripts/kubeadm` on this lab. Needs `have(&["kubeadm"])`, and hosts with that image.
+    #[track_caller]
+    pub fn kubeadm(&self, arguments: &str) {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kubeadm"));
+        Outcome::of(command.arg(self.site.number.to_string()).args(arguments.split(' '))).succeeds();
+    }
+
     fn boot_more(&mut self, count: u8, image: &str) -> Vec<u8> {
         let numbers: Vec<u8> = (1..).skip(self.hosts.len()).take(count.into()).collect();
         Outcome::of(self.site.script("boot", &numbers).env("IMAGE", image)).succeeds();
@@ -324,4 +335,6 @@ fn print_journals(host: &Host) {
             eprint!("--- {unit} on {}\n{tail}", host.name);
         }
     }
+    let pods = "tail --verbose --lines 6 /var/log/pods/*/etcd/*.log /var/log/pods/*/kube-apiserver/*.log | cut -c -300";
+    eprint!("{}", host.try_sh(pods).stdout);
 }

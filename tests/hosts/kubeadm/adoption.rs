@@ -1,0 +1,42 @@
+//! First contact, and what stays kubeadm's job.
+
+use super::fixture::{ApiServerPod, Cluster, MANIFESTS, PKI};
+
+/// The processes, and the content, owner and mode of kubeadm's files.
+fn kubeadms_own(cluster: &Cluster) -> (Vec<Option<u32>>, Vec<String>) {
+    let files = format!("find {PKI} {MANIFESTS}/* -type f -printf '%p %u:%g %m ' -exec sha256sum {{}} ';' | sort");
+    let mut pids = cluster.pids();
+    pids.extend(cluster.api_servers().iter().map(ApiServerPod::pid));
+    (pids, cluster.members().iter().map(|member| member.host.sh(&files)).collect())
+}
+
+pub fn a_fresh_cluster_is_healthy(cluster: &mut Cluster) {
+    let before = kubeadms_own(cluster);
+    cluster.lab.run("status").succeeds().says("3 of 3 ready");
+    cluster.lab.run("doctor").succeeds();
+    cluster.lab.run("certs status").succeeds();
+    assert_eq!(kubeadms_own(cluster), before);
+}
+
+pub fn adopting_changes_nothing(cluster: &mut Cluster) {
+    let before = kubeadms_own(cluster);
+    assert_eq!(cluster.lab.converge("apply").hosts_that_did("restart"), [""; 0]);
+    assert_eq!(kubeadms_own(cluster), before);
+    for member in cluster.members() {
+        member.host.sh("test -x /opt/etcdform/bin/etcdctl; test ! -e /etc/systemd/system/etcd.service");
+    }
+}
+
+pub fn resetting_and_growing_are_left_to_kubeadm(cluster: &mut Cluster) {
+    let before = kubeadms_own(cluster);
+    cluster.lab.run("reset --yes").exits(3).says("kubeadm reset");
+
+    cluster.lab.add_hosts(1);
+    cluster.lab.inventory.members(&[1, 2, 3, 4]);
+    cluster.lab.run("apply --yes").exits(3).says("kubeadm join");
+    cluster.lab.inventory.members(&[1, 2, 3]);
+
+    assert!(!cluster.lab.host(4).exists("/var/lib/etcd"));
+    assert_eq!(kubeadms_own(cluster), before);
+    cluster.assert_healthy();
+}

@@ -1,0 +1,89 @@
+//! etcd in kubeadm's static pods. A cluster is costly, so each test takes one through many steps.
+
+mod adoption;
+mod certs;
+mod data;
+mod endpoints;
+mod fixture;
+mod interruption;
+mod kubeadm_afterwards;
+mod members;
+mod settings;
+mod versions;
+mod writer;
+
+use fixture::Cluster;
+
+use crate::lab::have;
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_stacked_cluster_is_adopted_and_changed_while_its_api_servers_serve() {
+    if !have(&["kubeadm"]) {
+        return;
+    }
+    Cluster::stacked()
+        .step(adoption::a_fresh_cluster_is_healthy)
+        .step(adoption::adopting_changes_nothing)
+        .step(endpoints::a_plan_names_the_api_server_that_goes_out)
+        .step(settings::a_setting_becomes_a_flag)
+        .step(endpoints::every_api_server_gets_every_member)
+        .step(members::a_restart_fails_no_request)
+        .step(versions::an_upgrade_fails_no_request)
+        .step(data::every_api_server_shows_what_was_restored)
+        .step(adoption::resetting_and_growing_are_left_to_kubeadm);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn an_external_cluster_is_maintained_and_repaired() {
+    if !have(&["kubeadm"]) {
+        return;
+    }
+    Cluster::external()
+        .step(members::have_the_first_manifest_name_only_itself)
+        .step(adoption::a_fresh_cluster_is_healthy)
+        .step(adoption::adopting_changes_nothing)
+        .step(members::a_member_without_data_founds_nothing_and_rejoins)
+        .step(settings::a_fatal_setting_is_taken_back)
+        .step(members::a_stopped_member_stays_down_through_a_reboot)
+        .step(members::a_member_is_replaced)
+        .step(data::space_is_reclaimed)
+        .step(data::backups_are_made_by_hand_and_by_timer)
+        .step(certs::an_issued_pair_is_accepted)
+        .step(certs::leaves_are_rotated)
+        .step(certs::an_interrupted_ca_rotation_is_finished)
+        .step(data::an_interrupted_restore_is_finished)
+        .step(data::one_survivor_is_enough)
+        .step(versions::an_absent_image_stops_no_member)
+        .step(versions::an_interrupted_upgrade_is_finished)
+        .step(versions::a_downgrade_changes_the_image)
+        .step(members::a_member_is_removed);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn sweep_of_a_stacked_cluster_that_kubeadm_then_upgrades_and_grows() {
+    if !have(&["kubeadm"]) {
+        return;
+    }
+    Cluster::stacked()
+        .step(adoption::adopting_changes_nothing)
+        .step(members::a_member_without_data_founds_nothing_and_rejoins)
+        .step(settings::a_fatal_setting_is_taken_back)
+        .step(settings::a_setting_becomes_a_flag)
+        .step(endpoints::an_api_server_that_stays_down_gets_its_manifest_back)
+        .step(endpoints::every_api_server_gets_every_member)
+        .step(members::a_stopped_member_stays_down_through_a_reboot)
+        .step(members::a_member_is_replaced)
+        .step(certs::leaves_are_rotated)
+        .step(certs::the_ca_is_rotated_without_a_pause)
+        .step(certs::an_interrupted_ca_rotation_is_finished)
+        .step(data::an_interrupted_restore_is_finished)
+        .step(data::one_survivor_is_enough)
+        .step(versions::an_upgrade_changes_the_image)
+        .step(versions::a_downgrade_changes_the_image)
+        .step(versions::an_interrupted_upgrade_is_finished)
+        .step(kubeadm_afterwards::its_upgrade_keeps_the_changes)
+        .step(kubeadm_afterwards::its_join_inherits_the_changes);
+}
