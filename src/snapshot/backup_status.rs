@@ -129,8 +129,15 @@ mod tests {
         };
         let backup_policy = Some(BackupPolicy { schedule: "daily".into(), max_backups: None, s3: None });
         let members = vec![member];
-        let cluster =
-            Cluster { kind: &KINDS[0], managed: true, version: None, restart_throttle: 1, backup_policy, members };
+        let cluster = Cluster {
+            kind: &KINDS[0],
+            managed: true,
+            version: None,
+            image_tag: None,
+            restart_throttle: 1,
+            backup_policy,
+            members,
+        };
         let mut host = HostFacts::blank();
         host.services.entry("etcd").or_default().backup_timer_on = true;
         for (path, text) in files {

@@ -196,7 +196,7 @@ mod tests {
     }
 
     fn next(host: &Host, name: &str) -> String {
-        let definition = read(Systemd::of(&KINDS[1]), host);
+        let definition = read(&Systemd::of(&KINDS[1]), host);
         definition.settings.get(name).map(|value| format!("{value} {}", definition.sources[name])).unwrap_or_default()
     }
 
@@ -226,7 +226,7 @@ mod tests {
 
     #[test]
     fn isolation_drops_what_is_inherited_and_keeps_what_the_inventory_gives() {
-        let runtime = Systemd::of(&KINDS[1]);
+        let runtime = &Systemd::of(&KINDS[1]);
         assert!(!isolation(runtime, &host(&[])).is_urgent);
         let mut host = host(&[
             ("/etc/systemd/system.conf.d/p.conf", "[Manager]\nDefaultEnvironment=HTTPS_PROXY=p ETCD_A=lost ETCD_B=b\n"),

@@ -251,6 +251,6 @@ mod tests {
     #[test]
     fn a_queued_start_is_not_a_crash_and_an_odd_reply_is_not_down() {
         let states = ["SubState=dead\nJob=41\n", "SubState=dead\nJob=\n", "SubState=auto-restart\nJob=\n", ""];
-        assert_eq!(states.map(|state| Systemd::of(&KINDS[0]).is_down(state)), [false, true, true, false]);
+        assert_eq!(states.map(|state| Systemd::of(&crate::spec::KINDS[0]).is_down(state)), [false, true, true, false]);
     }
 }
