@@ -42,14 +42,18 @@ pub fn kubelet_fault(member: &MemberState, facts: &HostFacts) -> Option<Finding>
         let message = format!("the kubelet is not running on {host}, so {} cannot start there", member.kind.name);
         return Some(Code::KubeletStopped.for_person(message, "start it, or see `journalctl -u kubelet` there"));
     }
-    let own = paths::static_pod_manifest(member.kind);
+    manifest_copy(host, facts, &paths::static_pod_manifest(member.kind), pod.manifest())
+}
+
+/// Another file that defines the same pod as the one at `own`.
+pub fn manifest_copy(host: &str, facts: &HostFacts, own: &str, pod: &Manifest) -> Option<Finding> {
     let is_copy = |path: &&str| {
         let manifest = facts.text(path).filter(|_| *path != own && !paths::file_name(path).starts_with('.'));
-        manifest.and_then(Manifest::parse).is_some_and(|other| other.name() == pod.manifest().name())
+        manifest.and_then(Manifest::parse).is_some_and(|other| other.name() == pod.name())
     };
     let copy = facts.paths_in(MANIFEST_DIR).into_iter().find(is_copy)?;
     let finding = Code::ManifestCopied.for_person(
-        format!("{copy} on {host} defines the same pod as {}", paths::file_name(&own)),
+        format!("{copy} on {host} defines the same pod as {}", paths::file_name(own)),
         format!("move it out of {MANIFEST_DIR}"),
     );
     Some(finding.detail("the kubelet loads every file there, so it may run either"))

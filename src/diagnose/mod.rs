@@ -20,7 +20,7 @@ pub use self::data::{alarm, disagreement, not_compared};
 pub use self::host::{
     clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, unreachable,
 };
-pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints};
+pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints, manifest_copy};
 pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};

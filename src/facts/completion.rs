@@ -114,6 +114,8 @@ fn complete_host(host: &mut Host, facts: Option<&HostFacts>, usual: &KubeadmPki,
     if host.is_member && facts.map_or(is_stacked, runs_control_plane) {
         (host.is_client, host.is_control_plane) = (true, true);
     }
+    // kubeadm's guide to an external cluster leaves the API servers' pair here, to be copied from.
+    host.is_client |= facts.is_some_and(|facts| facts.has(&pki.api_server.certificate));
     let layout = &mut host.layout;
     layout.cert_dir = paths::parent(&pki.ca.certificate).to_owned();
     layout.config_dir = paths::parent(&layout.cert_dir).to_owned();

@@ -33,6 +33,8 @@ pub(super) fn recognise(kind: &Kind, facts: &HostFacts, service: &mut Service, c
     let path = paths::static_pod_manifest(kind);
     let is_pod = match &service.process {
         Some(process) => process.supervisor == Supervisor::StaticPod,
+        // etcdform disables its own unit to hold a member down, which must not revive a manifest that was left over.
+        None if Systemd::of(kind).definition(facts).release.is_some() => false,
         None => !service.enabled || !facts.has(&Systemd::of(kind).main_path()),
     };
     let manifest = facts.text(&path).filter(|_| is_pod).and_then(Manifest::parse);

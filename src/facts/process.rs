@@ -60,9 +60,12 @@ impl Supervisor {
     /// By the innermost cgroup that says anything, since the host itself may be a container.
     fn of(cgroup: &str) -> Self {
         let is_container_id = |word: &str| word.len() == 64 && word.chars().all(|c| c.is_ascii_hexdigit());
+        // A pod that was made through the API has dashes or underscores in its ID.
+        let is_static_id = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count() == 32;
+        let is_static_pod = cgroup.contains("kubepods") && cgroup.split("pod").skip(1).any(is_static_id);
         let judge = |name: &str| match name {
             _ if name.split(['-', '.', ':']).any(is_container_id) => {
-                Some(if cgroup.contains("kubepods") { Self::StaticPod } else { Self::Container })
+                Some(if is_static_pod { Self::StaticPod } else { Self::Container })
             }
             _ if name.ends_with(".service") => Some(Self::OtherUnit(name.to_owned())),
             _ => name.ends_with(".scope").then_some(Self::Unknown),
@@ -147,12 +150,18 @@ mod tests {
 
     #[test]
     fn the_innermost_cgroup_names_the_supervisor() {
-        let id = "ab".repeat(32);
+        let (id, pod) = ("ab".repeat(32), "c1".repeat(16));
+        let tenant = "0a1b2c3d_0a1b_0a1b_0a1b_0a1b2c3d4e5f";
         for (cgroup, expected) in [
             (format!("/docker/{id}/system.slice/etcd3.service"), Supervisor::OtherUnit("etcd3.service".into())),
-            (format!("/kubepods.slice/kubepods-burstable.slice/cri-containerd-{id}.scope"), Supervisor::StaticPod),
             (
-                format!("/system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:{id}"),
+                format!("/kubepods.slice/kubepods-burstable-pod{pod}.slice/cri-containerd-{id}.scope"),
+                Supervisor::StaticPod,
+            ),
+            (format!("/kubepods/burstable/pod{pod}/{id}"), Supervisor::StaticPod),
+            (format!("/kubepods.slice/kubepods-pod{tenant}.slice/crio-{id}.scope"), Supervisor::Container),
+            (
+                format!("/system.slice/containerd.service/kubepods-pod{pod}.slice:cri-containerd:{id}"),
                 Supervisor::StaticPod,
             ),
             (format!("/system.slice/docker-{id}.scope"), Supervisor::Container),

@@ -105,9 +105,10 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
         contents.extend(layout.kubeadm.iter().flat_map(|_| StaticPod::observed_files(kind)));
         presence.extend(storage.separate_wal.iter().map(|wal| paths::parent(wal).to_owned()));
     }
-    let manifests = layout.kubeadm.iter().map(|_| call!(OBSERVE, "want_manifests", MANIFEST_DIR));
+    let has_pods = layout.kubeadm.is_some() || host.is_control_plane;
+    let manifests = has_pods.then(|| call!(OBSERVE, "want_manifests", MANIFEST_DIR));
     call!(OBSERVE, "want_contents").with(contents)
-        + manifests.collect()
+        + manifests.unwrap_or_default()
         + call!(OBSERVE, "want_presence").with(presence)
         + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir())
 }

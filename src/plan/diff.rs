@@ -19,19 +19,40 @@ pub fn diff(edit: &Edit, secrets: &Secrets) -> Option<String> {
     let wanted = env_file::parse(after);
     let hidden: BTreeSet<&String> =
         wanted.iter().filter(|(name, value)| secrets.hide(name, value)).map(|(name, _)| name).collect();
+    let mut entry_name = None;
     let masked = |line: &str| {
         let (sign, text) = line.split_at_checked(1).unwrap_or((line, ""));
+        let is_gone = sign == "-" && !after.contains(text);
+        // A manifest and the ConfigMap give a setting in two lines.
+        match text.split_once(": ").map(|(key, value)| (key, key.trim_start_matches([' ', '-']), scalar(value))) {
+            Some((_, "name", name)) => {
+                entry_name = Some(if name.contains(char::is_lowercase) && !name.contains('_') {
+                    settings::variable(&name)
+                } else {
+                    name
+                })
+            }
+            Some((opening, "value", value)) => {
+                let is_secret = entry_name.as_ref().is_none_or(|name| is_hidden(secrets, name, &value, is_gone));
+                return if is_secret { format!("{sign}{opening}: {HIDDEN}") } else { line.to_owned() };
+            }
+            Some((opening, key, value)) if !key.contains('=') && secrets.hide("", &value) => {
+                return if secrets.are_in(opening) {
+                    format!("{sign}{HIDDEN}")
+                } else {
+                    format!("{sign}{opening}: {HIDDEN}")
+                };
+            }
+            _ if sign == "@" => entry_name = None,
+            _ => {}
+        }
         let Some((name, value)) = env_file::parse(text).into_iter().next() else {
             return if secrets.are_in(text) { format!("{sign}{HIDDEN}") } else { line.to_owned() };
         };
         if let Some(flag) = name.rsplit_once("- --").map(|(_, flag)| flag) {
-            let variable = settings::variable(flag);
-            let is_gone = sign == "-" && !after.contains(text);
-            let is_secret =
-                if is_gone { secrets.hide_found(&variable, &value) } else { secrets.hide(&variable, &value) };
-            let is_address = value.starts_with("https://") && !secrets.hide(&variable, &value);
+            let is_secret = is_hidden(secrets, &settings::variable(flag), &scalar(&value), is_gone);
             let opening = text.split('=').next().unwrap_or_default();
-            return if is_secret && !is_address { format!("{sign}{opening}={HIDDEN}") } else { line.to_owned() };
+            return if is_secret { format!("{sign}{opening}={HIDDEN}") } else { line.to_owned() };
         }
         if name == "Environment" && (sign == "-" || secrets.hide(&value, &value)) {
             return format!("{sign}{name}={HIDDEN}");
@@ -46,6 +67,16 @@ pub fn diff(edit: &Edit, secrets: &Secrets) -> Option<String> {
     };
     let (header, body) = (diff.lines().take(2).map(str::to_owned), diff.lines().skip(2).map(masked));
     Some(header.chain(body).map(|line| line + "\n").collect())
+}
+
+/// A value in a manifest, as the program gets it.
+fn scalar(written: &str) -> String {
+    let unquoted = serde_json::from_str(written).unwrap_or_else(|_| written.trim_matches(['"', '\'']).to_owned());
+    unquoted.replace("$$", "$")
+}
+
+fn is_hidden(secrets: &Secrets, name: &str, value: &str, is_gone: bool) -> bool {
+    secrets.hide(name, value) || is_gone && !value.starts_with("https://") && secrets.hide_found(name, value)
 }
 
 #[cfg(test)]
@@ -71,6 +102,18 @@ mod tests {
             ),
             ["-HTTPS_PROXY=<hidden>", "+ETCD_DISCOVERY_PASSWORD=<hidden>", " ETCDCTL_KEY=/k"]
         );
+    }
+
+    #[test]
+    fn a_manifests_value_is_judged_by_the_name_above_it() {
+        let entry = |name: &str, value: &str| format!("- name: {name}\n  value: {value}\n");
+        let last = |name, value, vault| changed_lines("", &entry(name, value), vault).pop().unwrap();
+        assert_eq!(last("max-wals", "\"7\"", ""), "+  value: \"7\"");
+        assert_eq!(last("DB_PASSWORD", "x", ""), "+  value: <hidden>");
+        assert_eq!(last("HTTPS_PROXY", "http://me:x@proxy", ""), "+  value: <hidden>");
+        assert_eq!(last("A", "\"a$$b\"", "a$b"), "+  value: <hidden>");
+        assert_eq!(changed_lines(&entry("A", "was-vault"), "", ""), ["-- name: A", "-  value: <hidden>"]);
+        assert_eq!(changed_lines("", "- --a=x$$y\n", "x$y"), ["+- --a=<hidden>"]);
     }
 
     #[test]

@@ -62,6 +62,12 @@ pub fn amend(
     amendment
 }
 
+/// etcd's own settings about tokens hold none.
+fn is_secret(secrets: &Secrets, name: &str, value: &str) -> bool {
+    let is_etcds = name.starts_with("ETCD_") && name.contains("_TOKEN");
+    secrets.hide(if is_etcds { "" } else { name }, value)
+}
+
 /// The value on which all agree.
 fn shared<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     let first = values.next()?;
@@ -124,8 +130,8 @@ impl Amendment {
         let respelled = usual.keys().filter(|name| !stated.contains_key(*name) && is_outdated).cloned();
         for name in named.chain(respelled).collect::<BTreeSet<_>>() {
             match shared(running.iter().map(|own| own.get(&name))) {
-                Some(Some(value)) if secrets.are_in(value) && usual.get(&name) != Some(value) => {
-                    self.omitted.push(format!("{name} is from a vault, and every node can read the ConfigMap"));
+                Some(Some(value)) if is_secret(secrets, &name, value) && usual.get(&name) != Some(value) => {
+                    self.omitted.push(format!("{name} may hold a secret, and every node can read the ConfigMap"));
                 }
                 Some(Some(value)) => drop(wanted.insert(name, value.clone())),
                 Some(None) => drop(wanted.remove(&name)),

@@ -301,10 +301,11 @@ impl Matching<'_> {
                 false => ("data", format!("{prefix}data_dir"), used.data_dir, wanted.data_dir),
                 true => ("log", format!("ETCD_WAL_DIR in {prefix}extra_vars"), used.wal_dir(), wanted.wal_dir()),
             };
+            let then = if member.is_kubeadms() { "change the hostPath in its parked manifest, " } else { "" };
             return refuse(
                 format!("{cluster} on {host} keeps its {what} in {was}, but the inventory puts it in {is}"),
                 format!(
-                    "put {variable} back as it was; to move the folder, run `etcdform member stop {host}`, move it, apply, and start the member"
+                    "put {variable} back as it was; to move the folder, run `etcdform member stop {host}`, move it, {then}apply, and start the member"
                 ),
             );
         }

@@ -1,6 +1,7 @@
 //! Restarts API servers that run as static pods: to list the members, or to forget what they had read.
 
 use super::{clients, kubeadm};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit};
@@ -77,14 +78,12 @@ pub(super) fn point_at(draft: &mut Draft<'_>, clusters: &[ClusterState]) -> Resu
 
 /// The hosts with an API server that the task may change. One that does not answer is reported.
 fn hosts<'a>(draft: &mut Draft<'a>) -> Vec<&'a Host> {
-    let (spec, subject) = (draft.given.spec, &draft.given.request.subject);
-    let candidates = spec.hosts.iter().filter(|host| host.is_member || host.is_client);
+    let candidates = draft.given.spec.hosts.iter().filter(|host| host.is_member || host.is_client);
     let mut found = Vec::new();
     for host in candidates.filter(|host| draft.allows(&host.name)).collect::<Vec<_>>() {
-        let is_excused = subject.as_ref() == Some(&host.name) || draft.given.request.lost.contains(&host.name);
         match draft.hosts.get(&host.name) {
             Some(facts) => found.extend(facts.has(API_SERVER_MANIFEST).then_some(host)),
-            None if host.is_control_plane && !is_excused => draft.leave_undone(
+            None if host.is_control_plane && !is_excused(draft, host) => draft.leave_undone(
                 Diagnostic::new(format!("{} does not answer, so its API server keeps its endpoints", host.name))
                     .hint("run `etcdform endpoints --apply` once it is back"),
             ),
@@ -98,6 +97,14 @@ fn hosts<'a>(draft: &mut Draft<'a>) -> Vec<&'a Host> {
 pub(super) fn is_restarted_by_etcdform(host: &Host, facts: &HostFacts) -> bool {
     let is_equipped = ApiServer::on(facts).is_some() && facts.runs_kubelet && facts.tools.contains("kubectl");
     host.layout.kubeadm.is_some() && host.client_reload_command.is_none() && is_equipped
+}
+
+/// Whether that holds for every API server that the inventory knows of, and it knows of one.
+pub(super) fn all_are_restarted_by_etcdform(draft: &Draft<'_>) -> bool {
+    let mut hosts =
+        draft.given.spec.hosts.iter().filter(|host| host.is_control_plane && !is_excused(draft, host)).peekable();
+    hosts.peek().is_some()
+        && hosts.all(|host| draft.hosts.get(&host.name).is_some_and(|facts| is_restarted_by_etcdform(host, facts)))
 }
 
 /// In the record, so that a killed run cannot forget it.
@@ -149,8 +156,13 @@ fn queue_restart(
             .refuse(format!("the API server on {name} cannot be restarted, since the host {lack}"))
             .hint("mend that, or leave the host out with --limit"));
     }
-    let others = draft.hosts.iter().filter(|(other, _)| *other != name);
-    let others: Vec<_> = others.filter_map(|(other, facts)| Some((other.clone(), ApiServer::on(facts)?))).collect();
+    let copy =
+        ApiServer::manifest(facts).and_then(|own| diagnose::manifest_copy(name, facts, API_SERVER_MANIFEST, &own));
+    if let Some(copy) = copy {
+        return Err(Reason::UnfitHost.because(copy));
+    }
+    let is_unguarded = together || draft.given.request.allow_downtime;
+    let others = if together { Vec::new() } else { stand_ins(draft, name)? };
     let permissions = facts.files.get(API_SERVER_MANIFEST).map(|entry| entry.permissions());
     let edit = manifest.zip(permissions).and_then(|(text, permissions)| {
         draft.capture(name, |files| files.file(API_SERVER_MANIFEST, Content::Text(text), permissions)).pop()
@@ -158,7 +170,7 @@ fn queue_restart(
     if others.is_empty() && !together {
         draft.warn(Diagnostic::new(format!("the only API server, on {name}, is unavailable while it restarts")));
     }
-    let stand_ins = if together || draft.given.request.allow_downtime { Vec::new() } else { others };
+    let stand_ins = if is_unguarded { Vec::new() } else { others };
     let restart =
         ApiServerRestart { api_server, edit: edit.filter(|edit| matches!(edit, Edit::Write { .. })), stand_ins };
     draft.queue(name, Change { host: name.clone(), why, op: Op::RestartApiServer(Box::new(restart)) });
@@ -169,6 +181,30 @@ fn queue_restart(
         }
     });
     Ok(())
+}
+
+/// The API servers that may serve while the one on `name` restarts. A worker's word for that does not count.
+fn stand_ins(draft: &Draft<'_>, name: &str) -> Result<Vec<(String, ApiServer)>, Refusal> {
+    let others = || draft.given.spec.hosts.iter().filter(|host| host.name != name);
+    let api_server = |host: &Host| Some((host.name.clone(), ApiServer::on(draft.hosts.get(&host.name)?)?));
+    let found: Vec<_> =
+        others().filter(|host| host.is_control_plane || host.is_member).filter_map(api_server).collect();
+    let is_silent = |host: &&Host| host.is_control_plane && !draft.hosts.contains_key(&host.name);
+    let silent: Vec<_> =
+        others().filter(is_silent).filter(|host| !is_excused(draft, host)).map(|host| &host.name).collect();
+    if found.is_empty() && !silent.is_empty() && !draft.given.request.allow_downtime {
+        return Err(Reason::UnfitHost
+            .refuse(format!("the API server on {name} may be the only one that serves, so it is not restarted"))
+            .detail(format!("no answer from {}", list(silent)))
+            .hint("bring another back first, or pass --allow-downtime"));
+    }
+    Ok(found)
+}
+
+/// Whether the command was told that the host is gone, or is about it.
+fn is_excused(draft: &Draft<'_>, host: &Host) -> bool {
+    let request = draft.given.request;
+    request.subject.as_ref() == Some(&host.name) || request.lost.contains(&host.name)
 }
 
 /// The hosts whose API servers can do nothing while this member is down.

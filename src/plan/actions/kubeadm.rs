@@ -102,7 +102,7 @@ fn advise(draft: &mut Draft<'_>, before: &ClusterConfiguration, amendment: &Amen
     if before.etcd_value("imageTag").is_none() && amendment.configuration.etcd_value("imageTag").is_some() {
         let message =
             format!("{CONFIG_MAP} now names etcd's image, so `kubeadm upgrade` no longer changes its version");
-        draft.note(Diagnostic::new(message).hint("from now on use `etcdform upgrade` for that"));
+        draft.note(Diagnostic::new(message).hint("from now on use `etcdform upgrade` for that, and set etcd_version"));
     }
     let is_kubesprays = draft.given.spec.deployment == Some(Deployment::Kubeadm)
         || draft.hosts.values().any(|facts| facts.has(KUBESPRAY_CONFIGURATION));

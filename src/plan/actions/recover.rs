@@ -170,7 +170,7 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
                 )
             }))
             .detail("every member's data is kept in its data folder, as set-aside-DATE")
-            .hint(match best.member.is_kubeadms() {
+            .hint(match super::api_servers::all_are_restarted_by_etcdform(draft) {
                 true => "the API servers are restarted afterwards; restart any other client that keeps a cache",
                 false => "afterwards restart every API server, whose cache may be ahead of the recovered data",
             }),

@@ -10,6 +10,7 @@ use super::{api_servers, certificates, check, configure, install, lost, record};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::facts::HostFacts;
 use crate::facts::{Health, Offered};
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
@@ -349,8 +350,12 @@ fn replace_data(
         draft.edit(host, |files| configure::data_folders(files, member));
         let layout = &member.host.layout;
         // Before 3.5 there is no etcdutl. An adopted 3.5 may lack it too, and its etcdctl still restores.
+        // An image that has not been seen yet may lack it as well.
+        let is_doubtful = |facts: &HostFacts, tool: &str| {
+            member.is_kubeadms() && member.version < Version::v3(6, 0) && facts.is_planned(tool)
+        };
         let etcdutl = Some(layout.tool(member.version, Tool::Etcdutl))
-            .filter(|tool| draft.hosts.get(host).is_some_and(|facts| facts.has(tool)));
+            .filter(|tool| draft.hosts.get(host).is_some_and(|facts| facts.has(tool) && !is_doubtful(facts, tool)));
         let unpacking = Unpacking {
             tool: etcdutl.unwrap_or_else(|| layout.tool(member.version, Tool::Etcdctl)),
             name: member.name.clone(),

@@ -150,13 +150,13 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     let (kind, runtime) = (cluster.kind, &cluster.runtime);
     backup_policy::remove(files, kind, WHY);
     if files.facts.has(&runtime.main_path()) {
-        files.push_on_cluster(cluster, ClusterOp::TakeDown(TakeDown::Halt, scope), WHY);
-        // A pod stays down by having no manifest.
-        if files.facts.pod(kind).is_none() {
+        // A stopped pod comes back at boot unless it is held first. By then its data may be gone.
+        if files.facts.pod(kind).is_some() {
             files.set_enabled(kind, false);
         }
+        files.push_on_cluster(cluster, ClusterOp::TakeDown(TakeDown::Halt, scope), WHY);
+        files.set_enabled(kind, false);
     }
-    runtime.guard().into_iter().for_each(|guard| files.remove_guard(guard, WHY));
     let why = match &disposal {
         TakeDown::Purge(storage) if files.facts.has(&storage.data_dir) => {
             Some("its data, and any that was set aside, is gone for good")
@@ -171,6 +171,7 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
         files.delete(&paths::previous(&path), WHY);
         files.delete(&path, WHY);
     }
+    runtime.guard().into_iter().for_each(|guard| files.remove_guard(guard, WHY));
     runtime.isolation(files.facts).iter().for_each(|isolation| files.delete(&isolation.file.path, WHY));
     files.delete(&runtime.initial_cluster_path(), WHY);
     files.facts.services.remove(kind.name);

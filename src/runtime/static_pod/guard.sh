@@ -5,12 +5,17 @@
 #
 # kubeadm's manifest lets etcd found a cluster whenever it finds no data, and changing the manifest takes a restart. So
 # this parks the manifest instead, and `etcdform apply` then joins the member afresh. It ends once this file is gone,
-# as after `kubeadm reset`.
+# as after `kubeadm reset`. If the data was only on a disk that is mounted late, the manifest is put back.
 manifest=$2 parked=$3 data_dir=$4 wal_dir=$5
+held=${parked%.parked}.held note=$parked.mounts
+
+has_log() {
+  for log in "$wal_dir"/*.wal; do [ ! -e "$log" ] || return 0; done
+  return 1
+}
 
 would_found() {
-  [ -e "$manifest" ] || return 1
-  for log in "$wal_dir"/*.wal; do [ ! -e "$log" ] || return 1; done
+  if [ ! -e "$manifest" ] || has_log; then return 1; fi
   # A manifest that names another folder was moved to restored data by hand.
   ! grep -q -e initial-cluster-state=existing "$manifest" && grep -qE -e "$(pattern "$data_dir")" "$manifest"
 }
@@ -31,10 +36,32 @@ running_member() {
   return 1
 }
 
+# The mounts that the two folders are on, or would be made on.
+mounts() {
+  for folder in "$data_dir" "$wal_dir"; do
+    until [ -e "${folder:-/}" ]; do folder=${folder%/*}; done
+    findmnt --noheadings --output TARGET,SOURCE --target "${folder:-/}"
+  done
+}
+
+# Only data that arrives with a mount is whole. Any other may still be on its way, in a copy that a person has begun.
+resume_once_mounted() {
+  now=$(mounts)
+  [ "$now" != "$(cat "$note")" ] || return 0
+  if ! has_log || [ ! -e "$data_dir/member/snap/db" ]; then
+    printf '%s\n' "$now" >"$note"
+  elif rm "$note" && [ ! -e "$held" ] && mv -nT "$parked" "$manifest"; then
+    echo "the data is mounted now, so $manifest is back"
+  fi
+}
+
 while [ -e "$0" ]; do
+  [ ! -e "$note" ] || resume_once_mounted
   if would_found; then
     if running_member; then tail --pid "$pid" --sleep-interval 0.05 --follow /dev/null; fi
+    before=$(mounts)
     if would_found && mv -fT "$manifest" "$parked"; then
+      printf '%s\n' "$before" >"$note"
       echo "$wal_dir holds no log, so $manifest was moved to $parked; run \`etcdform apply\`"
       # A kubelet that has not reached an API server since it started ignores that a manifest is gone.
       [ "$1" = once ] || systemctl try-restart --no-block kubelet.service

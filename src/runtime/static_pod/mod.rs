@@ -256,4 +256,5 @@ pub(super) fn delete(manifest: &str) -> Script {
     call!(crate::host::shell::FILES, "delete_files", manifest, parked(manifest), held(manifest))
         + pod.choose()
         + call!(POD, "forget_resumer")
+        + call!(POD, "forget_guards_note")
 }

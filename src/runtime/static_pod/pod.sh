@@ -13,14 +13,14 @@ use_pod() {
   resumer=${resumer%.*}.service
 }
 
-# find_pod: leaves the process's ID in $pid.
+# find_pod: leaves the process's ID in $pid. Only a static pod has an ID without dashes, so no tenant's can pass for it.
 find_pod() {
   for comm in /proc/[0-9]*/comm; do
     read -r process 2>/dev/null <"$comm" || continue
     case $process in "$program"*) ;; *) continue ;; esac
     pid=${comm#/proc/}
     pid=${pid%/comm}
-    if [ "/proc/$pid/ns/net" -ef /proc/self/ns/net ] && grep -qs kubepods "/proc/$pid/cgroup"; then
+    if [ "/proc/$pid/ns/net" -ef /proc/self/ns/net ] && grep -qsE 'kubepods.*pod[0-9a-f]{32}' "/proc/$pid/cgroup"; then
       [ "$mark_count" != 0 ] || return 0
       if found=$(grep -csxzF -e "$marks" "/proc/$pid/cmdline") && [ "$found" -ge "$mark_count" ]; then return 0; fi
     fi
@@ -41,10 +41,14 @@ resume_at_boot() {
 
 forget_resumer() { rm -f "/etc/systemd/system/$resumer" "/etc/systemd/system/multi-user.target.wants/$resumer"; }
 
+# The guard puts back only a manifest that it has parked itself.
+forget_guards_note() { rm -f "$parked.mounts"; }
+
 # stop_pod CLIENT_SOCKETS PEER_SOCKETS DRAIN_TICKS KILL_TICKS: returns when the process is gone. The first two are
 # filters for ss, or empty. A tick is a twentieth of a second.
 stop_pod() {
   cgroups=
+  forget_guards_note
   if [ -e "$manifest" ]; then
     cgroups=$(pod_cgroups)
     mv -fT "$manifest" "$parked"
@@ -117,6 +121,7 @@ has_run() {
 
 # start_pod: returns when the process has appeared, has ended, or is not to be expected any more.
 start_pod() {
+  forget_guards_note
   # A manifest that is in place wins over a parked one, since kubeadm or a person has put it there since.
   if [ -e "$manifest" ]; then rm -f "$parked"; else mv -T "$parked" "$manifest"; fi
   sync "${manifest%/*}"
@@ -166,6 +171,7 @@ show_pod_log() {
 # park_manifest STAGED MANIFEST PARKED: the kubelet would restart a pod whose manifest changed in place, unguarded.
 park_manifest() {
   [ ! -e "$2" ] || fail "$2 is in use, so it was not replaced"
+  rm -f "$3.mounts"
   mv -fT "$1" "$3"
   relabel "$3"
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use super::fixture::{ApiServerPod, Cluster, PKI, extra_arg, sorted_urls};
+use super::fixture::{ApiServerPod, Cluster, MANIFESTS, PKI, extra_arg, sorted_urls};
 use crate::lab::{ETCD, Lab, Member, have};
 
 const OUTAGE: &str = "the API server on node1";
@@ -25,6 +25,15 @@ pub fn every_api_server_gets_every_member(cluster: &mut Cluster) {
     assert_eq!(configured, Some(cluster.client_urls()));
     assert_eq!(cluster.pids(), pids);
     cluster.lab.run("restart --dry-run").succeeds().never_says(OUTAGE);
+}
+
+pub fn a_copy_of_an_api_servers_manifest_is_refused(cluster: &mut Cluster) {
+    let (host, copy) = (cluster.lab.host(2), format!("{MANIFESTS}/kube-apiserver.yaml.bak"));
+    // The kubelet would restart the pod if it took the copy.
+    host.sh(&format!("kill -STOP $(systemctl show -P MainPID kubelet); cp {MANIFESTS}/kube-apiserver.yaml {copy}"));
+    let refused = cluster.lab.run("endpoints --apply --dry-run");
+    host.sh(&format!("rm {copy}; kill -CONT $(systemctl show -P MainPID kubelet)"));
+    refused.exits(3).says(&copy);
 }
 
 pub fn an_api_server_that_stays_down_gets_its_manifest_back(cluster: &mut Cluster) {

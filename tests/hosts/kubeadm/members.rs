@@ -51,6 +51,28 @@ pub fn a_member_without_data_founds_nothing_and_rejoins(cluster: &mut Cluster) {
     assert_ne!(first.status().member_id, before.member_id);
 }
 
+pub fn a_disk_that_is_mounted_late_is_waited_for(cluster: &mut Cluster) {
+    let first = cluster.etcd(1);
+    let id = first.status().member_id;
+    let take_data_away = |how: &str| {
+        let pid = first.pid().unwrap();
+        first.host.sh(&format!("kill -STOP {pid}; {how}; kill -KILL {pid}"));
+        wait_until("the guard has parked the manifest", || first.manifest().is_none() && first.pid().is_none());
+    };
+
+    take_data_away("mv /var/lib/etcd /var/lib/disk");
+    first.host.sh("mkdir -p /var/lib/etcd && mount --bind /var/lib/disk /var/lib/etcd");
+    assert_eq!(first.status().member_id, id);
+
+    // Data that is merely put there may be a copy under way.
+    take_data_away("umount -l /var/lib/etcd");
+    first.host.sh("mv -T /var/lib/disk /var/lib/etcd; sleep 1");
+    assert_eq!(first.manifest(), None);
+    cluster.lab.converge("apply");
+    cluster.assert_healthy();
+    assert_eq!(first.status().member_id, id);
+}
+
 pub fn a_stopped_member_stays_down_through_a_reboot(cluster: &mut Cluster) {
     let (lab, held) = (&cluster.lab, cluster.etcd(2));
     let id = held.status().member_id;

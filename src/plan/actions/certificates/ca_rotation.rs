@@ -8,6 +8,7 @@ use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::host::record::{Operation, Rotation, RotationStage};
 use crate::pki::{self, Authority, Certificate};
+use crate::plan::actions::api_servers;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
@@ -175,7 +176,7 @@ impl CaRotation {
         if let Some(bridge) = bridge {
             let until = rfc3339(bridge.not_after);
             let message = format!("a client that keeps running still trusts the old CA, and works until {until}");
-            let hint = match draft.given.spec.members().any(|host| host.layout.kubeadm.is_some()) {
+            let hint = match api_servers::all_are_restarted_by_etcdform(draft) {
                 true => "restart any client other than the API servers before then",
                 false => "restart kube-apiserver and the like before then",
             };

@@ -143,8 +143,12 @@ fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
 }
 
 fn without_reload_command<'a>(draft: &Draft<'a>) -> Vec<&'a Host> {
+    let lists_api_servers = draft.given.spec.hosts.iter().any(|host| host.is_control_plane);
     let follows = |host: &Host| {
-        draft.hosts.get(&host.name).is_some_and(|facts| api_servers::is_restarted_by_etcdform(host, facts))
+        // An external member only keeps the API servers' pair. It stands for them unless they are listed themselves.
+        let only_keeps_pair = host.layout.kubeadm.is_some() && host.is_member && !host.is_control_plane;
+        only_keeps_pair && lists_api_servers
+            || draft.hosts.get(&host.name).is_some_and(|facts| api_servers::is_restarted_by_etcdform(host, facts))
     };
     draft
         .given
