@@ -253,7 +253,10 @@ impl HostFacts {
     }
 
     pub fn runtime(&self, kind: &Kind) -> Arc<dyn Runtime> {
-        self.pod(kind).map_or_else(|| runtime::of(kind), |pod| pod)
+        match self.pod(kind) {
+            Some(pod) => pod,
+            None => runtime::of(kind),
+        }
     }
 
     /// The manifest that the member would start with next.

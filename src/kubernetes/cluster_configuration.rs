@@ -16,7 +16,7 @@ pub enum Component {
 }
 
 impl Component {
-    fn keys<'a>(self, last: &'a str) -> Vec<&'a str> {
+    fn keys(self, last: &str) -> Vec<&str> {
         match self {
             Self::Etcd => vec!["etcd", "local", last],
             Self::ApiServer => vec!["apiServer", last],

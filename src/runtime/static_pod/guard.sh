@@ -26,7 +26,8 @@ pattern() { printf 'path"?: *["'\'']?%s/?(["'\'',}[:space:]]|$)' "$(printf %s "$
 # A member that still runs may hold the last copy of the data, so it is left to end by itself.
 running_member() {
   for comm in /proc/[0-9]*/comm; do
-    read -r name 2>/dev/null <"$comm" && [ "${name#etcd}" != "$name" ] || continue
+    read -r name 2>/dev/null <"$comm" || continue
+    case $name in etcd*) ;; *) continue ;; esac
     pid=${comm#/proc/}
     pid=${pid%/comm}
     if grep -qs kubepods "/proc/$pid/cgroup" && readlink "/proc/$pid/fd"/* | grep -qE '/member/snap/db \(deleted\)$'; then

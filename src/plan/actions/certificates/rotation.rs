@@ -142,12 +142,15 @@ fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// An external member of kubeadm's that has the API servers' pair. It stands for them unless the inventory lists them.
+fn only_keeps_pair(host: &Host) -> bool {
+    host.layout.kubeadm.is_some() && host.is_member && !host.is_control_plane
+}
+
 fn without_reload_command<'a>(draft: &Draft<'a>) -> Vec<&'a Host> {
     let lists_api_servers = draft.given.spec.hosts.iter().any(|host| host.is_control_plane);
     let follows = |host: &Host| {
-        // An external member only keeps the API servers' pair. It stands for them unless they are listed themselves.
-        let only_keeps_pair = host.layout.kubeadm.is_some() && host.is_member && !host.is_control_plane;
-        only_keeps_pair && lists_api_servers
+        only_keeps_pair(host) && lists_api_servers
             || draft.hosts.get(&host.name).is_some_and(|facts| api_servers::is_restarted_by_etcdform(host, facts))
     };
     draft
@@ -166,8 +169,15 @@ fn clients_follow(draft: &mut Draft<'_>, vouched: bool, what: &str, step: &str) 
     if manual.is_empty() || vouched {
         return Ok(true);
     }
+    let hosts = list(manual.iter().map(|host| &host.name));
+    let task = match manual.iter().all(|host| only_keeps_pair(host)) {
+        true => {
+            format!("copy etcd/ca.crt and apiserver-etcd-client.* from {hosts} to the API servers, and restart those")
+        }
+        false => format!("on {hosts}, {step}"),
+    };
     let pause = Diagnostic::new(format!("the CA rotation waits until etcd's clients use {what}"))
-        .detail(format!("on {}, {step}", list(manual.iter().map(|host| &host.name))))
+        .detail(task)
         .detail("give the same to every client whose files came from `etcdform certs issue`")
         .hint("then run `etcdform certs rotate --ca --clients-reloaded`");
     draft.plan.ending = Ending::Paused(Box::new(pause));
