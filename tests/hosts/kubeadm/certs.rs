@@ -107,12 +107,11 @@ pub fn the_ca_is_rotated_without_a_pause(cluster: &mut Cluster) {
 
 pub fn an_interrupted_ca_rotation_is_finished(cluster: &mut Cluster) {
     rotate_ca_with(cluster, |line| {
-        let outcome = kill_then_cut_power(&cluster.lab, line, A_RESTART_BEGINS, A_RESTART_BEGINS);
+        let mut line = line.to_owned();
         if cluster.api_servers().is_empty() {
-            outcome.exits(5).says("copy etcd/ca.crt");
-            cluster.lab.perform(&format!("{line} --clients-reloaded"));
-        } else {
-            outcome.succeeds();
+            cluster.lab.run(&format!("{line} --yes")).exits(5).says("copy etcd/ca.crt");
+            line += " --clients-reloaded";
         }
+        kill_then_cut_power(&cluster.lab, &line, A_RESTART_BEGINS, A_RESTART_BEGINS);
     });
 }

@@ -82,7 +82,7 @@ pub fn every_api_server_shows_what_was_restored(cluster: &mut Cluster) {
 
 pub fn an_interrupted_restore_is_finished(cluster: &mut Cluster) {
     restore_with(cluster, |line| {
-        kill_then_cut_power(&cluster.lab, line, r"stop etcd \.\.\.", r"replace-data etcd \.\.\.").succeeds();
+        kill_then_cut_power(&cluster.lab, line, r"stop etcd \.\.\.", r"replace-data etcd \.\.\.")
     });
 }
 

@@ -92,7 +92,7 @@ impl Cluster {
         serde_saphyr::from_str(&self.api_server(1).kubectl(get)).unwrap()
     }
 
-    /// Asserts that exactly the inventory's members vote and serve, each from its manifest, and that the API servers serve.
+    /// Asserts that exactly the inventory's members vote and serve, each from its manifest, and every API server.
     #[track_caller]
     pub fn assert_healthy(&self) {
         let (members, token) = (self.members(), time::OffsetDateTime::now_utc().unix_timestamp_nanos().to_string());

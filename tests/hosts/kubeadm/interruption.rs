@@ -12,20 +12,18 @@ pub const A_RESTART_BEGINS: &str = r"restart etcd \.\.\.";
 /// How long after its line a step is given to move the manifest out. Not every step does.
 const AIM: Duration = Duration::from_secs(2);
 
-/// Kills the command at one line, cuts a host's power at a line of the next run, and then runs it to its end.
+/// Kills the command at one line, cuts a host's power at a line of the next run, and then has it finish.
 #[track_caller]
-pub fn kill_then_cut_power(lab: &Lab, line: &str, kill_at: &str, cut_at: &str) -> Outcome {
+pub fn kill_then_cut_power(lab: &Lab, line: &str, kill_at: &str, cut_at: &str) {
     let line = format!("{line} --yes");
     run_until(lab, &line, kill_at).0.kill();
 
     let (run, victim) = run_until(lab, &line, cut_at);
     victim.reboot();
-    let outcome = run.finish();
-    if outcome.ok() {
-        return outcome;
+    if !run.finish().ok() {
+        lab.hosts().iter().for_each(Host::wait_for_lock);
+        wait_for(&format!("`{line}` is no longer refused"), || unless_refused(lab.run(&line))).succeeds();
     }
-    lab.hosts().iter().for_each(Host::wait_for_lock);
-    wait_for(&format!("`{line}` is no longer refused"), || unless_refused(lab.run(&line)))
 }
 
 /// A run may be refused while members come back.

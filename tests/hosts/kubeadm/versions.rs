@@ -38,7 +38,7 @@ pub fn an_upgrade_fails_no_request(cluster: &mut Cluster) {
 }
 
 pub fn an_interrupted_upgrade_is_finished(cluster: &mut Cluster) {
-    kill_then_cut_power(&cluster.lab, &format!("upgrade --to {V3_6}"), A_RESTART_BEGINS, A_RESTART_BEGINS).succeeds();
+    kill_then_cut_power(&cluster.lab, &format!("upgrade --to {V3_6}"), A_RESTART_BEGINS, A_RESTART_BEGINS);
     assert_all_run(cluster, V3_6);
     cluster.lab.run("plan --exit-code").succeeds();
 }
