@@ -39,7 +39,7 @@ codes! {
     SourceAddressNotInCertificate, StaleEndpoints,
     MissingEndpoints,
     // Certificates and backups.
-    CaExpiry, CertificateExpiry, BackupTimerOff, BackupFailed,
+    CaExpiry, CertificateExpiry, CertificateUnusable, BackupTimerOff, BackupFailed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]

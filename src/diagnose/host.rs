@@ -25,10 +25,19 @@ pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterS
         let task = match (clusters.iter().any(is_down), without_quorum) {
             (false, _) => None,
             (true, true) => Some("bring the host back, or name it in `etcdform recover --lost`".to_owned()),
+            (true, false) if clusters.iter().all(|state| has_left(state, host)) => {
+                Some("bring the host back, or take it out of the inventory".to_owned())
+            }
             (true, false) => Some(format!("bring the host back, or run `etcdform member remove {host}`")),
         };
         causes.blame(&[host], unreachable(host, problem, task));
     }
+}
+
+fn has_left(state: &ClusterState, host: &str) -> bool {
+    state.has_member_list
+        && state.unlisted_members.is_empty()
+        && state.member(host).is_none_or(|member| member.peer.is_none())
 }
 
 /// What the login itself suggests comes before `task`.

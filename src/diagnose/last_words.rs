@@ -3,7 +3,7 @@
 use super::host::disk_full;
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::finding::{Code, Finding, Remedy};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, static_pod};
 
 /// `replace` is the way to give this member fresh data.
 pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &LastWords, replace: Remedy) -> Finding {
@@ -45,6 +45,14 @@ pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &
             "may not open one of its files",
             &format!(
                 "if that file is in its data folder, `chown -R` the folder on {host} to the unit's user; otherwise run `etcdform apply`"
+            ),
+        ),
+        Fatal::BadSetting if static_pod::is_member_manifest(&runtime.main_path()) => person(
+            Code::BadSetting,
+            "refuses a setting",
+            &format!(
+                "correct it in {} on {host}; if the inventory gives it, correct it there and apply",
+                runtime.main_path()
             ),
         ),
         Fatal::BadSetting => person(

@@ -9,6 +9,10 @@ use crate::state::{Disk, MemberState};
 
 pub(super) fn check(exam: &Exam<'_>) -> Check {
     let mut members = exam.members();
+    let why_none = match members.iter().any(|(_, member, _)| member.is_kubeadms()) {
+        true => "these members' files are kubeadm's",
+        false => "etcdform has not set up or adopted any member yet",
+    };
     members.retain(|(state, member, facts)| {
         let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(state.kind.name));
         state.spec.managed && !member.is_kubeadms() && member.disk == Disk::Current && is_recorded
@@ -27,7 +31,7 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
         }
     }
     Check::new("overwrite", "no other tool has replaced a unit or taken over the certificates", findings)
-        .skipped_if(members.is_empty(), "etcdform has not set up or adopted any member yet")
+        .skipped_if(members.is_empty(), why_none)
 }
 
 fn signs(member: &MemberState, facts: &HostFacts, manages_certificates: bool) -> Vec<String> {

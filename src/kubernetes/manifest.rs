@@ -137,10 +137,19 @@ impl Manifest {
         self.words().iter().map(|word| expand(&word.text, |name| variables.get(name).cloned())).collect()
     }
 
-    /// The value of the last `--NAME=VALUE`, which is how kubeadm writes every flag.
+    /// The word that gives a flag its last value: `--NAME=VALUE`, or the word after `--NAME`.
+    pub fn word_of(&self, name: &str) -> Option<String> {
+        let (flag, opening, words) = (format!("--{name}"), format!("--{name}="), self.command_line());
+        let gives_value =
+            |[before, word]: &&[String; 2]| word.starts_with(&opening) || *before == flag && !word.starts_with('-');
+        let pairs: Vec<[String; 2]> =
+            [String::new()].into_iter().chain(words.clone()).zip(words).map(Into::into).collect();
+        pairs.iter().rfind(gives_value).map(|[_, word]| word.clone())
+    }
+
     pub fn flag(&self, name: &str) -> Option<String> {
-        let opening = format!("--{name}=");
-        self.command_line().iter().rev().find_map(|word| word.strip_prefix(&opening)).map(str::to_owned)
+        let word = self.word_of(name)?;
+        Some(word.strip_prefix(&format!("--{name}=")).unwrap_or(&word).to_owned())
     }
 
     /// Replaces the flag however it is written, or with `None` removes it.
@@ -223,6 +232,13 @@ spec:
         change(&mut manifest);
         assert_eq!(Manifest::parse(manifest.text()).unwrap(), manifest);
         manifest
+    }
+
+    #[test]
+    fn a_flag_may_be_split_over_two_items() {
+        let manifest = Manifest::parse(POD).unwrap();
+        assert_eq!(manifest.flag("log-level").as_deref(), Some("info"));
+        assert_eq!(manifest.word_of("name").as_deref(), Some("--name=cp1"));
     }
 
     #[test]

@@ -102,7 +102,11 @@ impl Amendment {
     fn data_dir(&mut self, pods: &[(&MemberState, &HostFacts)]) {
         let stated = self.configuration.etcd_value("dataDir").unwrap_or("/var/lib/etcd").trim_end_matches('/');
         let folders = pods.iter().map(|(member, _)| &member.spec.data_dir);
-        if let Some(folder) = shared(folders).filter(|folder| *folder != stated) {
+        let folder = shared(folders);
+        if folder.is_none() {
+            self.omitted.push(format!("the data folder differs between the members, and kubeadm gives each {stated}"));
+        }
+        if let Some(folder) = folder.filter(|folder| *folder != stated) {
             self.configuration.set_etcd_value("dataDir", folder);
             self.note("dataDir", Some(folder));
             self.for_kubespray.insert("etcd_data_dir".into(), folder.as_str().into());

@@ -7,6 +7,7 @@ use crate::etcd::settings::{self, FORCE_NEW_CLUSTER, PROXIES};
 use crate::facts::HostFacts;
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
+use crate::runtime::static_pod;
 use crate::runtime::{Definition, File, HostFiles, Source};
 
 /// One setting on which the three do not agree. `None` is not set.
@@ -133,6 +134,11 @@ pub fn hazard(member: &MemberState, next: &Definition) -> Option<Finding> {
         Source::Other(path) => {
             Remedy::person(format!("take {name} out of {path} on {host}, and run `systemctl daemon-reload` there"))
         }
+        // etcdform leaves a pod's volumes as they are.
+        Source::Own(path) if member.is_kubeadms() && name.ends_with("_DIR") => Remedy::person(format!(
+            "change the hostPath in {path} on {host} to the inventory's folder; while the member is stopped, that file is {}",
+            static_pod::parked(path)
+        )),
         Source::Own(_) | Source::Inherited => Remedy::apply(),
     };
     let message = format!("{source} on {host} sets {name}, so {} must not be started there", member.kind.name);

@@ -42,7 +42,7 @@ impl std::fmt::Debug for StaticPod {
 impl StaticPod {
     /// `None` unless the manifest runs etcd as kubeadm's does: by flags, on a folder of the host.
     pub fn new(kind: &Kind, manifest: Manifest) -> Option<Self> {
-        let (name, data_dir) = (manifest.flag("name")?, manifest.flag("data-dir")?);
+        let data_dir = manifest.flag("data-dir")?;
         let separate_wal = manifest.flag("wal-dir").map(|folder| manifest.host_path(&folder));
         let storage = Storage {
             data_dir: manifest.host_path(&data_dir)?,
@@ -53,7 +53,7 @@ impl StaticPod {
             name: manifest.name().into(),
             container: manifest.container_name().into(),
             program: "etcd",
-            marks: vec![format!("--name={name}"), format!("--data-dir={data_dir}")],
+            marks: vec![manifest.word_of("name")?, manifest.word_of("data-dir")?],
         };
         Some(Self { cluster: kind.name, manifest, pod, storage, programs: Vec::new() })
     }
@@ -237,7 +237,7 @@ impl Runtime for StaticPod {
 }
 
 /// Whether a member's manifest goes here. It is written only while its pod is stopped, and to its parked place.
-pub(super) fn is_member_manifest(path: &str) -> bool {
+pub fn is_member_manifest(path: &str) -> bool {
     KINDS.iter().any(|kind| paths::static_pod_manifest(kind) == path)
 }
 

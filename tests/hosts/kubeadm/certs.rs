@@ -57,6 +57,17 @@ pub fn an_issued_pair_is_accepted(cluster: &mut Cluster) {
     }
 }
 
+pub fn a_lost_certificate_is_named_and_issued_again(cluster: &mut Cluster) {
+    let (lab, host, peer) = (&cluster.lab, cluster.lab.host(3), format!("{PKI}/etcd/peer.crt"));
+    let self_signed = format!("openssl req -x509 -new -subj /CN=node3 -days 400 -key {PKI}/etcd/peer.key -out {peer}");
+    for (damage, words) in [(format!("rm {peer}"), "is missing on node3"), (self_signed, "is not from a CA")] {
+        host.sh(&damage);
+        lab.run("status").exits(4).says(&peer).says(words);
+        lab.converge("apply");
+    }
+    cluster.assert_healthy();
+}
+
 pub fn leaves_are_rotated(cluster: &mut Cluster) {
     let serial = |leaf: &Path| first_certificate(&std::fs::read_to_string(leaf).unwrap()).serial;
     let (ca, before) = (ca_of(&cluster.lab.host(1)), constants(cluster));

@@ -53,6 +53,7 @@ fn an_external_cluster_is_maintained_and_repaired() {
         .step(data::space_is_reclaimed)
         .step(data::backups_are_made_by_hand_and_by_timer)
         .step(certs::an_issued_pair_is_accepted)
+        .step(certs::a_lost_certificate_is_named_and_issued_again)
         .step(certs::leaves_are_rotated)
         .step(certs::an_interrupted_ca_rotation_is_finished)
         .step(data::an_interrupted_restore_is_finished)
