@@ -51,9 +51,22 @@ pub struct Cluster {
     /// `etcd_image_tag`, for static pods.
     pub image_tag: Option<String>,
     pub restart_throttle: usize,
+    /// `etcd_peer_tls`
+    pub peer_tls: Option<bool>,
+    /// `etcd_client_tls`
+    pub client_tls: Option<ClientTls>,
     pub backup_policy: Option<BackupPolicy>,
     /// In the order of the `etcd` group.
     pub members: Vec<Member>,
+}
+
+/// What a member's client listeners speak, in the order in which a cluster moves to TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientTls {
+    Plain,
+    Both,
+    Tls,
 }
 
 impl Cluster {
@@ -86,6 +99,8 @@ pub struct Member {
     pub service_user: Option<String>,
     pub settings: Settings,
     pub resources: Resources,
+    /// The unit of another name that runs it, or that runs the other members. Only observation sets this.
+    pub other_unit: Option<String>,
 }
 
 /// `https://HOST:PORT`, with an IPv6 address in brackets.

@@ -42,6 +42,8 @@ pub enum Deployment {
     Host,
     /// Static pods, which kubeadm writes.
     Kubeadm,
+    /// Containers, which Kubespray starts. They are only looked at.
+    Docker,
 }
 
 impl Spec {
@@ -80,6 +82,8 @@ pub struct NamedInPolicy {
     pub alt_names: bool,
     pub lifetime: bool,
     pub key: bool,
+    /// `cert_management: none`
+    pub unmanaged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -246,6 +246,7 @@ impl Matching<'_> {
     fn other_deployment(&self, member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
         let (runs, named) = match (self.spec.deployment?, facts.pod(self.kind)) {
             (Deployment::Host, Some(_)) => ("a static pod", "host"),
+            (Deployment::Docker, Some(_)) => ("a static pod", "docker"),
             (Deployment::Kubeadm, None) if facts.defines(self.kind) => ("a systemd unit", "kubeadm"),
             _ => return None,
         };

@@ -3,7 +3,7 @@
 use super::reader::{Field, Scope, agreed};
 use super::values::{self, Parsed};
 use super::{backup, host, settings};
-use crate::spec::{Cluster, Deployment, KINDS, Kind, Member, Resources};
+use crate::spec::{ClientTls, Cluster, Deployment, KINDS, Kind, Member, Resources};
 
 /// A host's variables as one cluster sees them.
 #[derive(Clone, Copy)]
@@ -56,8 +56,19 @@ fn read(members: &[Scope], kind: &'static Kind, deployment: Option<Deployment>) 
         version: agreed(members, &names("version"), |field| field.parse(values::version)),
         image_tag: members.iter().find_map(|member| image_tag(*member)),
         restart_throttle: throttle.unwrap_or(1),
+        peer_tls: agreed(members, &names("peer_tls"), |field| field.parse(values::boolean)),
+        client_tls: agreed(members, &names("client_tls"), |field| field.parse(client_tls)),
         backup_policy: agreed(members, &[own_name(kind, "backup_policy")], backup::read),
         members: members.iter().map(|&scope| member(View { scope, kind, deployment })).collect(),
+    }
+}
+
+fn client_tls(text: &str) -> Parsed<ClientTls> {
+    match values::boolean(text) {
+        Ok(true) => Ok(ClientTls::Tls),
+        Ok(false) => Ok(ClientTls::Plain),
+        Err(_) if text.eq_ignore_ascii_case("both") => Ok(ClientTls::Both),
+        Err(_) => Err("write true, false, or `both` to serve TLS and plain HTTP while clients move".to_owned()),
     }
 }
 
@@ -92,6 +103,7 @@ fn member(view: View) -> Member {
         service_user: view.get("service_user", values::account),
         settings: settings::read(view),
         resources: view.inherited("resources").as_ref().map(resources).unwrap_or_default(),
+        other_unit: None,
     }
 }
 

@@ -10,13 +10,14 @@ use crate::inventory::read::listing::HostId;
 use crate::spec::KINDS;
 
 /// Each follows `etcd_` or `etcd_events_`.
-const PER_CLUSTER: &str = "access_address address backup_policy client_port client_url cluster_setup \
+const PER_CLUSTER: &str = "access_address address backup_policy client_port client_tls client_url cluster_setup \
     compaction_retention data_dir election_timeout experimental_distributed_tracing_address \
     experimental_distributed_tracing_sample_rate experimental_distributed_tracing_service_name \
     experimental_enable_distributed_tracing experimental_initial_corrupt_check \
     experimental_watch_progress_notify_interval extra_vars heartbeat_interval listen_metrics_urls log_level \
-    max_request_bytes max_snapshots max_wals member_name metrics metrics_port peer_client_auth peer_port peer_url \
-    quota_backend_bytes resources restart_throttle secure_client service_user snapshot_count tls_cipher_suites version";
+    max_request_bytes max_snapshots max_wals member_name metrics metrics_port peer_client_auth peer_port peer_tls \
+    peer_url quota_backend_bytes resources restart_throttle secure_client service_user snapshot_count tls_cipher_suites \
+    version";
 
 /// Each follows `etcd_`.
 const GENERAL: &str = "auth_password auth_user backup_prefix backup_retention_count binary_checksum binary_checksums \

@@ -37,7 +37,8 @@ pub fn deployment(members: &[Scope]) -> Option<Deployment> {
     let parse = |kind: &str| match kind {
         "host" => Ok(Deployment::Host),
         "kubeadm" => Ok(Deployment::Kubeadm),
-        _ => Err("write `host` for systemd units, or `kubeadm` for its static pods".to_owned()),
+        "docker" => Ok(Deployment::Docker),
+        _ => Err("write `host` for systemd units, `kubeadm` for its static pods, or `docker`".to_owned()),
     };
     let named = shared(members, "etcd_deployment_type", parse);
     // Kubespray's older switch, which wins there too.
@@ -73,9 +74,10 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
     }
     let is_named = |name: &str| members.iter().any(|member| member.field(name).is_some());
     let lifetime_days = shared_or_default(members, "certificates_duration", values::days(1));
+    let unmanaged =
+        shared(members, "cert_management", values::one_of(&["script", "none"])).is_some_and(|how| how == "none");
     CertificatePolicy {
-        managed: shared(members, "cert_management", values::one_of(&["script", "none"]))
-            .is_none_or(|how| how != "none"),
+        managed: !unmanaged,
         alt_names: alt_names.into_iter().collect(),
         alt_ips: alt_ips.into_iter().collect(),
         lifetime_days,
@@ -87,6 +89,7 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
             alt_names: is_named("etcd_cert_alt_names"),
             lifetime: is_named("certificates_duration"),
             key: is_named("certificates_key_size"),
+            unmanaged,
         },
     }
 }
