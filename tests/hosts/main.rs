@@ -2,6 +2,7 @@
 
 pub mod kubespray_fixture;
 pub mod lab;
+pub mod others;
 
 mod addresses;
 mod adoption;

@@ -33,7 +33,7 @@ pub fn download_url() -> String {
     format!("file://{}/etcd/{archive}", home().display())
 }
 
-/// Whether these parts of `scripts/setup` are there: etcd versions, `debian11`, `kubernetes`, `kubeadm` or `rclone`.
+/// Whether these parts of `scripts/setup` are there: etcd versions, images such as `kubeadm`, or tools.
 /// If not, the test is reported as skipped and should return; in CI it fails.
 #[must_use]
 pub fn have(parts: &[&str]) -> bool {

@@ -9,7 +9,7 @@ use super::host::Host;
 use super::member::BOTH;
 
 /// What a login or a running system writes by itself.
-const RESTLESS: [&str; 3] = ["/var/log", "/var/lib/sudo", "/var/lib/systemd"];
+const RESTLESS: [&str; 4] = ["/var/log", "/var/lib/postgresql", "/var/lib/sudo", "/var/lib/systemd"];
 
 /// Keys are like `node1 /etc/etcd.env`, `node1 etcd pid`, `node1 etcd members` and `node1 etcd revision`.
 #[derive(Clone, Debug, Default)]

@@ -1,7 +1,8 @@
 //! Clients that write and watch in the background, as API servers do.
 
 use std::collections::HashSet;
-use std::io;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -11,12 +12,15 @@ use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tonic::transport::{Endpoint, Uri};
 
+use super::host::Host;
 use super::member::{Cluster, Member};
 use super::outcome::Outcome;
 use super::wait::{wait_for, wait_until};
@@ -33,6 +37,73 @@ pub enum Credentials {
     Once,
 }
 
+/// How a client talks to a member. The files are a CA, a certificate and its key, on this machine.
+#[derive(Clone, Debug)]
+pub enum Access {
+    Plain,
+    Tls([PathBuf; 3]),
+    /// Plain HTTP while the member serves it, and TLS otherwise. The files need not exist until then.
+    Either([PathBuf; 3]),
+}
+
+impl Access {
+    /// The files to connect with now; `None` for plain HTTP.
+    pub fn files_for(&self, address: SocketAddr) -> Option<[PathBuf; 3]> {
+        match self {
+            Self::Plain => None,
+            Self::Either(_) if http_get(address, "/version").is_some() => None,
+            Self::Tls(files) | Self::Either(files) => Some(files.clone()),
+        }
+    }
+}
+
+/// The body of a 200 over plain HTTP.
+pub fn http_get(address: SocketAddr, path: &str) -> Option<String> {
+    let mut stream = std::net::TcpStream::connect_timeout(&address, WRITE_TIMEOUT).ok()?;
+    stream.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response).ok()?;
+    let (head, body) = response.split_once("\r\n\r\n")?;
+    (head.split(' ').nth(1) == Some("200")).then(|| body.into())
+}
+
+/// A member that can be put under load.
+pub trait Target {
+    fn host(&self) -> &Host;
+    fn cluster(&self) -> Cluster;
+    /// Where it listens, the name in its certificate, and how to talk to it.
+    fn route(&self) -> (SocketAddr, ServerName<'static>, Access);
+    /// `None` if it is not running.
+    fn etcdctl_if_running(&self, arguments: &str) -> Option<Outcome>;
+}
+
+impl Target for Member {
+    fn host(&self) -> &Host {
+        &self.host
+    }
+
+    fn cluster(&self) -> Cluster {
+        self.cluster
+    }
+
+    fn route(&self) -> (SocketAddr, ServerName<'static>, Access) {
+        let url = url::Url::parse(&self.client_url()).unwrap();
+        // A name resolves only on the hosts, so it is never looked up here.
+        let ip: IpAddr = url.host_str().unwrap().trim_matches(['[', ']']).parse().unwrap_or(self.host.ip.into());
+        let name = match url.host_str().map(|host| ServerName::try_from(host.to_owned())) {
+            Some(Ok(name)) => name,
+            _ => ip.into(),
+        };
+        let files = self.tls_files().map(|path| self.host.path(&path));
+        (SocketAddr::new(ip, url.port().unwrap()), name, Access::Tls(files))
+    }
+
+    fn etcdctl_if_running(&self, arguments: &str) -> Option<Outcome> {
+        self.pid().map(|_| self.try_etcdctl(arguments))
+    }
+}
+
 struct Acknowledged {
     cluster: Cluster,
     key: String,
@@ -40,9 +111,9 @@ struct Acknowledged {
 }
 
 /// One writer and one open watch for each member.
-pub struct Load {
+pub struct Load<T = Member> {
     runtime: Runtime,
-    members: Vec<Member>,
+    members: Vec<T>,
     prefix: String,
     acknowledged: Arc<Mutex<Vec<Acknowledged>>>,
     started: Instant,
@@ -55,19 +126,19 @@ pub struct LoadReport {
     pub longest_stall: Duration,
 }
 
-impl Load {
+impl<T: Target> Load<T> {
     /// Returns once each cluster has taken a write.
     #[track_caller]
-    pub fn start(members: Vec<Member>, credentials: Credentials) -> Self {
+    pub fn start(members: Vec<T>, credentials: Credentials) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let prefix = format!("/load/{}/", time::OffsetDateTime::now_utc().unix_timestamp_nanos());
         let acknowledged = Arc::default();
         for member in &members {
             let client = runtime.block_on(connect(member, credentials));
-            let keys = format!("{prefix}{}/", member.host.name);
+            let keys = format!("{prefix}{}/", member.host().name);
             let work = futures::future::join(
                 watch(client.clone(), keys.clone()),
-                write(client, keys, member.cluster, Arc::clone(&acknowledged)),
+                write(client, keys, member.cluster(), Arc::clone(&acknowledged)),
             );
             runtime.spawn(async { timeout(LONGEST_LOAD, work).await });
         }
@@ -83,7 +154,7 @@ impl Load {
         let since = Instant::now();
         wait_until("every cluster takes the load's writes", || {
             let writes = self.acknowledged.lock().unwrap();
-            let written = |member: &Member| writes.iter().any(|w| w.cluster == member.cluster && w.at > since);
+            let written = |member: &T| writes.iter().any(|w| w.cluster == member.cluster() && w.at > since);
             self.members.iter().all(written)
         });
     }
@@ -95,14 +166,14 @@ impl Load {
         drop(self.runtime);
         let writes = self.acknowledged.lock().unwrap();
         let mut longest_stall = Duration::ZERO;
-        for cluster in super::BOTH {
-            let members: Vec<_> = self.members.iter().filter(|member| member.cluster == cluster).collect();
-            if members.is_empty() {
-                continue;
-            }
+        let mut clusters: Vec<_> = self.members.iter().map(T::cluster).collect();
+        clusters.sort_by_key(|cluster| cluster.name);
+        clusters.dedup();
+        for cluster in clusters {
+            let members: Vec<_> = self.members.iter().filter(|member| member.cluster() == cluster).collect();
             let listing = wait_for(&format!("{} lists the load's keys", cluster.name), || {
                 let list = format!("get --prefix --keys-only {}", self.prefix);
-                members.iter().filter(|m| m.pid().is_some()).map(|m| m.try_etcdctl(&list)).find(Outcome::ok)
+                members.iter().filter_map(|member| member.etcdctl_if_running(&list)).find(Outcome::ok)
             });
             let stored: HashSet<_> = listing.stdout.lines().collect();
             let mut previous = self.started;
@@ -135,25 +206,27 @@ async fn watch(mut client: Client, key: String) {
     }
 }
 
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
 /// A client that connects again whenever it has to.
-async fn connect(member: &Member, credentials: Credentials) -> Client {
-    let files = member.tls_files().map(|path| member.host.path(&path));
-    let first = tls_config(&files).unwrap_or_else(|| panic!("cannot read {files:?}"));
-    let url = url::Url::parse(&member.client_url()).unwrap();
-    // A name resolves only on the hosts, so it is never looked up here.
-    let ip = url.host_str().unwrap().trim_matches(['[', ']']).parse().unwrap_or(member.host.ip.into());
-    let address = std::net::SocketAddr::new(ip, url.port().unwrap());
-    let name = match url.host_str().map(|host| ServerName::try_from(host.to_owned())) {
-        Some(Ok(name)) => name,
-        _ => ip.into(),
+async fn connect(member: &impl Target, credentials: Credentials) -> Client {
+    let (address, name, access) = member.route();
+    let first = match &access {
+        Access::Plain => None,
+        Access::Tls(files) => Some(tls_config(files).unwrap_or_else(|| panic!("cannot read {files:?}"))),
+        Access::Either(files) => tls_config(files),
     };
     let connector = tower::service_fn(move |_: Uri| {
-        let fresh = (credentials == Credentials::AtEachConnection).then(|| tls_config(&files)).flatten();
-        let (tls, name) = (TlsConnector::from(fresh.unwrap_or_else(|| first.clone())), name.clone());
+        let (name, access, first) = (name.clone(), access.clone(), first.clone());
         async move {
+            let files = spawn_blocking(move || access.files_for(address)).await?;
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            Ok::<_, io::Error>(TokioIo::new(tls.connect(name, stream).await?))
+            let Some(files) = files else { return Ok(TokioIo::new(Box::new(stream) as Box<dyn Stream>)) };
+            let fresh = (credentials == Credentials::AtEachConnection).then(|| tls_config(&files)).flatten();
+            let tls = TlsConnector::from(fresh.or(first).ok_or(io::ErrorKind::NotFound)?);
+            Ok::<_, io::Error>(TokioIo::new(Box::new(tls.connect(name, stream).await?) as Box<dyn Stream>))
         }
     });
     let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap().connect_timeout(WRITE_TIMEOUT);

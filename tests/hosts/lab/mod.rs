@@ -23,7 +23,7 @@ pub use assets::{V3_4, V3_5, V3_5_EARLY, V3_6, V3_7, have};
 pub use fingerprint::Fingerprint;
 pub use host::{Host, quote};
 pub use inventory::Inventory;
-pub use load::{Credentials, Load, LoadReport};
+pub use load::{Access, Credentials, Load, LoadReport, Target, http_get};
 pub use member::{BOTH, CERT_DIR, Cluster, ETCD, EVENTS, Listed, Member, Status};
 pub use outcome::{Change, Outcome};
 pub use running::Running;
@@ -86,6 +86,18 @@ impl Lab {
     pub fn kubeadm(&self, arguments: &str) {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kubeadm"));
         Outcome::of(command.arg(self.site.number.to_string()).args(arguments.split(' '))).succeeds();
+    }
+
+    /// Runs `scripts/others` on this lab.
+    #[track_caller]
+    pub fn others(&self, arguments: &str) {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/others"));
+        Outcome::of(command.arg(self.site.number.to_string()).args(shlex::split(arguments).unwrap())).succeeds();
+    }
+
+    /// Where the scripts keep what belongs to this lab.
+    pub fn folder(&self) -> PathBuf {
+        self.site.dir.clone()
     }
 
     fn boot_more(&mut self, count: u8, image: &str) -> Vec<u8> {
@@ -328,7 +340,7 @@ impl Drop for Lab {
 }
 
 fn print_journals(host: &Host) {
-    for unit in [ETCD.name, EVENTS.name, ApiServer::UNIT] {
+    for unit in [ETCD.name, EVENTS.name, ApiServer::UNIT, "kv-store", "patroni"] {
         let tail =
             host.try_sh(&format!("journalctl --quiet --output cat --lines 6 --unit {unit} | cut -c -260")).stdout;
         if !tail.is_empty() {
