@@ -31,7 +31,7 @@ codes! {
     OtherSupervisor, InventoryMismatch,
     // A host and its disks.
     HostUnreachable, RecordDamaged, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
-    LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed,
+    LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
     // kubeadm and the kubelet.
     ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers,
     // The network.

@@ -81,6 +81,7 @@ fn status_text(report: &Inspection) -> String {
     let findings: String =
         report.findings.iter().map(|finding| output::labelled("attention", &attention, finding) + "\n").collect();
     let mut parts: Vec<String> = report.hosts.iter().map(host_text).collect();
+    parts.extend((!report.uses_tls).then(|| "The members are unencrypted, and have no certificates.\n".to_owned()));
     parts.extend((!findings.is_empty()).then_some(findings));
     parts.join("\n")
 }

@@ -11,7 +11,7 @@ use super::{order, output, preview, terminal};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::engine::Event;
-use crate::plan::Plan;
+use crate::plan::{Ending, Plan};
 use crate::playbook::Playbook;
 use crate::run::{Error, Execution, Exit, Order, Outcome, Session};
 use crate::units::count;
@@ -43,7 +43,7 @@ pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit
     };
     session.fleet.close().await;
     let plan = plan?;
-    let pending = !plan.is_empty() || plan.upgrade_due;
+    let pending = !plan.is_empty() || plan.upgrade_due || !plan.closes_plain_listeners.is_empty();
     match dry_run(&plan, common)? {
         Exit::Done if args.exit_code && pending => Ok(Exit::Attention),
         exit => Ok(exit),
@@ -58,6 +58,11 @@ fn dry_run(plan: &Plan, common: &Common) -> Result<Exit, Error> {
         output::result(&preview::text(plan, common.diff))
     };
     plan.warnings.iter().for_each(output::warning);
+    if let Ending::Paused(pause) = &plan.ending
+        && plan.is_empty()
+    {
+        say_paused(pause);
+    }
     output::errors(&Exit::Failed.because_of(plan.left_undone.clone()));
     Ok(if plan.left_undone.is_empty() { printed } else { Exit::Failed })
 }
@@ -147,8 +152,10 @@ fn report(shown: &Plan, outcome: &Outcome, began: Instant, common: &Common) -> E
         output::result(&format!("{} {changes} in {:.1} s\n", verdict.bold(), began.elapsed().as_secs_f32()));
     }
     error.iter().for_each(output::errors);
-    if let Some(pause) = outcome.pause() {
-        output::say(&output::labelled("paused", &Style::new().for_stderr().yellow().bold(), pause));
-    }
+    outcome.pause().into_iter().for_each(say_paused);
     exit
+}
+
+fn say_paused(pause: &Diagnostic) {
+    output::say(&output::labelled("paused", &Style::new().for_stderr().yellow().bold(), pause));
 }

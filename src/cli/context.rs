@@ -58,10 +58,13 @@ pub fn open(common: &Common) -> Result<Session, Error> {
     Ok(Session::new(inventory, resolved, Box::new(OverSsh(ssh::Dialer::new(options, prompter))), store))
 }
 
-pub fn init(args: &init::InitArgs, common: &Common) -> Result<Exit, Error> {
+pub async fn init(args: &init::InitArgs, common: &Common) -> Result<Exit, Error> {
     let [path] = &common.inventory[..] else {
         return Err(usage(Diagnostic::new("init writes one file").hint("give -i once")));
     };
+    if args.from_hosts {
+        return super::discovery::run(args, path, common).await;
+    }
     let text = init::write(args, path).map_err(usage)?;
     Ok(if common.json { output::json(&serde_json::json!({"written": path})) } else { output::result(&text) })
 }

@@ -17,51 +17,70 @@ pub struct InitArgs {
     /// Turn on the second cluster, for Kubernetes events
     #[arg(long)]
     pub events: bool,
+    /// Describe the cluster that these hosts run, finding its other members from them
+    #[arg(long, requires = "hosts", conflicts_with = "events")]
+    pub from_hosts: bool,
     /// Replace the file if it exists
     #[arg(long)]
     pub force: bool,
 }
 
-/// Writes the inventory to `path`, whole or not at all, and returns what to tell the user.
+/// Writes the starter inventory to `path`, and returns what to tell the user.
 pub fn write(args: &InitArgs, path: &Path) -> Result<String, Diagnostic> {
-    let place = Place { file: path.display().to_string(), line: None };
-    let failed = |error: io::Error| {
-        match error.kind() {
-            io::ErrorKind::AlreadyExists => Diagnostic::new("the file exists, and was left as it is")
-                .hint("name another with -i, or replace it with --force"),
-            _ => Diagnostic::new(format!("cannot write the inventory: {error}")).hint("name another file with -i"),
-        }
-        .at(place.clone())
-    };
-    if path.is_dir() {
-        let hint = format!("name a file, such as -i {}", path.join("hosts.yml").display());
-        return Err(Diagnostic::new("this is a folder").at(place).hint(hint));
-    }
-    let text = contents(args)?;
-    check(&text, failed)?;
-
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    std::fs::create_dir_all(folder).map_err(|error| failed(io::Error::other(error)))?;
-    // Created as any other file is, so that the umask decides who can read it.
-    let mut staged =
-        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path)).map_err(failed)?;
-    staged.write_all(text.as_bytes()).map_err(failed)?;
-    if args.force { staged.persist(path) } else { staged.persist_noclobber(path) }
-        .map_err(|error| failed(error.error))?;
-
-    let quoted = shlex::try_quote(&place.file).unwrap_or_default();
-    let option = if path == Path::new("inventory.yml") { String::new() } else { format!(" -i {quoted}") };
+    save(&contents(args)?, path, args.force)?;
+    let (place, option) = (path.display(), inventory_option(path));
     let edit = if args.hosts.is_empty() { "Put your own hosts in it, then" } else { "Next" };
     Ok(format!(
         "Wrote {place}. {edit}:\n  etcdform plan{option} --offline   # preview, without connecting\n  etcdform apply{option}            # build it\n"
     ))
 }
 
+pub(super) fn inventory_option(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text == "inventory.yml" { String::new() } else { format!(" -i {}", shlex::try_quote(&text).unwrap_or_default()) }
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> Diagnostic {
+    match error.kind() {
+        io::ErrorKind::AlreadyExists => Diagnostic::new("the file exists, and was left as it is")
+            .hint("name another with -i, or replace it with --force"),
+        _ => Diagnostic::new(format!("cannot write the inventory: {error}")).hint("name another file with -i"),
+    }
+    .at(Place { file: path.display().to_string(), line: None })
+}
+
+pub(super) fn require_free(path: &Path, force: bool) -> Result<(), Diagnostic> {
+    if path.is_dir() {
+        let hint = format!("name a file, such as -i {}", path.join("hosts.yml").display());
+        let place = Place { file: path.display().to_string(), line: None };
+        return Err(Diagnostic::new("this is a folder").at(place).hint(hint));
+    }
+    if !force && path.symlink_metadata().is_ok() {
+        return Err(cannot_write(path, &io::ErrorKind::AlreadyExists.into()));
+    }
+    Ok(())
+}
+
+/// Whole or not at all.
+pub(super) fn save(text: &str, path: &Path, force: bool) -> Result<(), Diagnostic> {
+    let failed = |error: io::Error| cannot_write(path, &error);
+    require_free(path, force)?;
+    check(text, failed)?;
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    std::fs::create_dir_all(folder).map_err(|error| failed(io::Error::other(error)))?;
+    // Created as any other file is, so that the umask decides who can read it.
+    let mut staged =
+        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path)).map_err(failed)?;
+    staged.write_all(text.as_bytes()).map_err(failed)?;
+    if force { staged.persist(path) } else { staged.persist_noclobber(path) }.map(drop).map_err(|e| failed(e.error))
+}
+
 fn contents(args: &InitArgs) -> Result<String, Diagnostic> {
     let mut names = Vec::new();
     let mut members = String::new();
     for host in &args.hosts {
-        let (name, line) = member(host)?;
+        let login = login(host)?;
+        let (line, name) = (host_line(&login.host, &login.variables()), login.host);
         if names.contains(&name) {
             return Err(Diagnostic::new(format!("`{name}` is given twice")).hint("each member needs a host of its own"));
         }
@@ -76,8 +95,29 @@ fn contents(args: &InitArgs) -> Result<String, Diagnostic> {
     Ok(text.replace("etcd_events_cluster_enabled: false", &format!("etcd_events_cluster_enabled: {}", args.events)))
 }
 
-/// A host's name, and its line in the inventory.
-fn member(argument: &str) -> Result<(&str, String), Diagnostic> {
+/// `[USER@]HOST[:PORT]`, with nothing in it that YAML or a template would read.
+#[derive(Clone)]
+pub(super) struct Login {
+    pub user: Option<String>,
+    pub host: String,
+    pub port: Option<String>,
+}
+
+impl Login {
+    pub fn variables(&self) -> Vec<String> {
+        let user = self.user.iter().map(|user| format!("ansible_user: \"{user}\""));
+        user.chain(self.port.iter().map(|port| format!("ansible_port: \"{port}\""))).collect()
+    }
+}
+
+pub(super) fn host_line(name: &str, variables: &[String]) -> String {
+    let body = if variables.is_empty() { String::new() } else { format!(" {{{}}}", variables.join(", ")) };
+    let is_bare = name.starts_with(|c: char| c.is_ascii_alphabetic()) && !name.contains(':')
+        || name.parse::<std::net::Ipv4Addr>().is_ok();
+    if is_bare { format!("    {name}:{body}\n") } else { format!("    \"{name}\":{body}\n") }
+}
+
+pub(super) fn login(argument: &str) -> Result<Login, Diagnostic> {
     let (user, address) = argument.rsplit_once('@').map_or((None, argument), |(user, address)| (Some(user), address));
     let (host, port) = match address.rsplit_once(':') {
         Some((host, port)) if !host.contains(':') || host.ends_with(']') => (host, Some(port)),
@@ -95,12 +135,7 @@ fn member(argument: &str) -> Result<(&str, String), Diagnostic> {
         let error = Diagnostic::new(format!("`{}` is not a host", argument.escape_debug()));
         return Err(error.hint("write it like cp1.example, ops@192.0.2.11 or cp1.example:2222"));
     }
-    let variables =
-        [user.map(|user| format!("ansible_user: \"{user}\"")), port.map(|port| format!("ansible_port: \"{port}\""))];
-    let variables: Vec<String> = variables.into_iter().flatten().collect();
-    let body = if variables.is_empty() { String::new() } else { format!(" {{{}}}", variables.join(", ")) };
-    let key = if host.contains(':') { format!("\"{host}\"") } else { host.to_owned() };
-    Ok((host, format!("    {key}:{body}\n")))
+    Ok(Login { user: user.map(str::to_owned), host: host.to_owned(), port: port.map(str::to_owned) })
 }
 
 /// Reads the text as every other command will, so that `init` never leaves a file that they refuse.

@@ -5,6 +5,7 @@ mod backup;
 mod certs;
 mod change;
 mod context;
+mod discovery;
 mod doctor;
 pub mod embedded;
 mod endpoints;
@@ -53,7 +54,7 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         };
     }
     match command {
-        Command::Init(args) => context::init(&args, common),
+        Command::Init(args) => context::init(&args, common).await,
         Command::Inventory => context::show_inventory(common),
         Command::Status(args) => status::show(&args, common).await,
         Command::Doctor => doctor::run(common).await,

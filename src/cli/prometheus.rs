@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 
 use super::status::{ClusterReport, MemberReport, Report};
+use crate::spec::ClientTls;
 
 type Labels<'a> = [(&'static str, &'a str)];
 
@@ -37,6 +38,8 @@ impl Metrics {
         let labels = [("site", site), ("cluster", cluster.name)];
         self.flag("cluster_has_quorum", "Whether a majority serves.", &labels, cluster.has_quorum);
         self.add("cluster_failures_tolerated", "Members that may still fail.", &labels, cluster.failures_tolerated);
+        let is_encrypted = cluster.peer_tls.zip(cluster.client_tls).map(|tls| u8::from(tls == (true, ClientTls::Tls)));
+        self.known("cluster_encrypted", "Whether peers and clients must use TLS.", &labels, is_encrypted);
         for alarm in ["NOSPACE", "CORRUPT"] {
             let labels = [&labels[..], &[("alarm", alarm)]].concat();
             self.flag(

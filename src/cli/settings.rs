@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::output;
+use crate::etcd::version_flags;
 use crate::plan::{self, Given};
 use crate::secret::HIDDEN;
 use crate::state::MemberState;
@@ -42,7 +43,11 @@ impl SettingReport {
             let next_from = source.map(|source| source.to_string());
             Self { wanted: show(&wanted), running: show(&running), next: show(&next), next_from, name: name.clone() }
         };
-        settings::differences(member, facts, &wanted, &facts.definition(member.kind)).into_iter().map(report).collect()
+        let mut differences = settings::differences(member, facts, &wanted, &facts.definition(member.kind));
+        // Until it is adopted, a member is held only to what the inventory names.
+        let named = version_flags::respell(member.version, member.named_settings());
+        differences.retain(|setting| !member.is_unadopted() || named.contains_key(&setting.name));
+        differences.into_iter().map(report).collect()
     }
 }
 

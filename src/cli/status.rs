@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use console::{Style, style};
+use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::args::Common;
@@ -20,10 +21,10 @@ use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::BackupStatus;
-use crate::spec::Spec;
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
+use crate::spec::{ClientTls, Spec};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, SiteState, TlsStage};
 use crate::transport::ErrorKind;
-use crate::units::{Timestamp, bytes, count};
+use crate::units::{Timestamp, bytes, count, list};
 use crate::version::Version;
 
 #[derive(clap::Args)]
@@ -61,6 +62,10 @@ pub(super) struct ClusterReport {
     pub leader: Option<String>,
     pub failures_tolerated: usize,
     pub alarms: Vec<String>,
+    /// Whether every member's peers use TLS. Absent if no member's settings are known.
+    pub peer_tls: Option<bool>,
+    /// The least that any member asks of its clients.
+    pub client_tls: Option<ClientTls>,
     pub members: Vec<MemberReport>,
     /// Members that the inventory does not list.
     pub unlisted: Vec<crate::etcd::Peer>,
@@ -76,6 +81,8 @@ pub(super) struct MemberReport {
     pub ready: bool,
     pub state: &'static str,
     pub is_leader: bool,
+    /// What runs it, unless that is etcdform's unit or kubeadm's pod.
+    pub run_by: Option<String>,
     pub version: Option<Version>,
     pub client_url: String,
     pub peer_url: String,
@@ -163,6 +170,7 @@ impl Report {
         let cluster = |cluster: &&ClusterState| {
             let (quorum, is_live) = (cluster.quorum(), cluster.lifecycle == Lifecycle::Live);
             let members = cluster.members.iter().filter(|member| scope.covers(&member.host.name));
+            let tls = TlsStage::least(&cluster.members);
             ClusterReport {
                 name: cluster.kind.name,
                 id: is_live.then_some(cluster.lineage.id),
@@ -170,6 +178,8 @@ impl Report {
                 leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
                 alarms: cluster.health.alarms().into_iter().collect(),
+                peer_tls: tls.map(|tls| tls.peer == PeerTls::Tls),
+                client_tls: tls.map(|tls| tls.client),
                 members: members.map(|member| MemberReport::new(given, cluster, member)).collect(),
                 unlisted: cluster.unlisted_members.iter().map(|unlisted| unlisted.peer.clone()).collect(),
                 backups: BackupStatus::of(&cluster.spec, facts),
@@ -217,7 +227,21 @@ impl ClusterReport {
         };
         let settings =
             super::settings::text(self.members.iter().map(|member| (member.host.as_str(), &member.settings[..])));
-        format!("{line}\n{members}{settings}  {backups}\n")
+        let supervisors: IndexSet<&String> = self.members.iter().filter_map(|member| member.run_by.as_ref()).collect();
+        let run_by = (!supervisors.is_empty()).then(|| format!("not adopted: run by {}", list(supervisors)));
+        let lines = self.exposure().into_iter().chain(run_by.as_deref().map(output::printable)).chain([backups]);
+        format!("{line}\n{members}{settings}{}", lines.map(|line| format!("  {line}\n")).collect::<String>())
+    }
+
+    fn exposure(&self) -> Option<String> {
+        let clients = match self.client_tls {
+            Some(ClientTls::Plain) => Some("clients use plain HTTP"),
+            Some(ClientTls::Both) => Some("clients may use plain HTTP"),
+            Some(ClientTls::Tls) | None => None,
+        };
+        let parts: Vec<&str> =
+            (self.peer_tls == Some(false)).then_some("peers use plain HTTP").into_iter().chain(clients).collect();
+        (!parts.is_empty()).then(|| format!("{}: {}", style("unencrypted").yellow().bold(), parts.join(", and ")))
     }
 }
 
@@ -244,6 +268,12 @@ impl MemberReport {
             ready: member.liveness == Liveness::Serving,
             state: diagnose::condition(facts, cluster, member),
             is_leader: member.id.is_some() && member.id == cluster.health.leader(),
+            run_by: facts.hosts.get(&member.host.name).filter(|_| member.is_unadopted()).map(|facts| {
+                match facts.other_supervisor(member.kind) {
+                    Some(supervisor) => supervisor.to_string(),
+                    None => format!("another tool's {}", member.runtime.service()),
+                }
+            }),
             version: status
                 .and_then(|status| status.version)
                 .or((member.disk == Disk::Current).then_some(member.version)),

@@ -63,7 +63,9 @@ fn unusable(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts) -> Op
         }
         let chain = facts.certificates(&pair.certificate);
         let is_trusted = trusted.iter().any(|ca| chain.iter().any(|link| link.is_signed_by(ca)));
-        (!is_trusted && !trusted.is_empty() && !chain.is_empty())
+        // A site's clients may trust another CA than the one that its members check them by.
+        let may_differ = host.layout.adopted.is_some() && role == Role::Member;
+        (!is_trusted && !may_differ && !trusted.is_empty() && !chain.is_empty())
             .then(|| format!("{} on {} is not from a CA in {ca}", pair.certificate, host.name))
     })?;
     Some(match spec.certificates.managed {

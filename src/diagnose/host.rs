@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Causes;
 use crate::diagnostic::Diagnostic;
+use crate::etcd::Url;
 use crate::facts::{Address, Facts, HostFacts};
 use crate::finding::{Code, Finding};
 use crate::host::env_file;
@@ -148,7 +149,7 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
 
 fn taken_ports(member: &MemberState, facts: &HostFacts) -> BTreeSet<u16> {
     let addresses = &member.addresses;
-    let mut wanted: Vec<Address> = addresses.client_listeners();
+    let mut wanted: Vec<Address> = addresses.client_listeners().iter().map(Url::address).collect();
     wanted.push((addresses.listen.clone(), addresses.peer_port));
     wanted.extend(member.metrics_urls().iter().filter_map(|url| env_file::address(url)));
     let service = facts.service(member.kind);

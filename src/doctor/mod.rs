@@ -130,7 +130,7 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
     let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
     let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
     checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);
-    checks.extend([overwrite::check(&exam), exam.kubeadm(), exam.api_servers()]);
+    checks.extend([overwrite::check(&exam), exam.package(), exam.kubeadm(), exam.api_servers()]);
     let health = exam.health(&mut checks);
     checks.push(health);
     checks
@@ -245,6 +245,14 @@ impl<'a> Exam<'a> {
         Check::new("kubeadm", passed, risks)
             .skipped_if(!members.iter().any(|(.., facts)| facts.tools.contains("kubeadm")), "no member has kubeadm")
             .into_warning()
+    }
+
+    fn package(&self) -> Check {
+        let members = self.members();
+        let beside = members.iter().filter(|(_, member, _)| !member.is_unadopted());
+        let dangers = beside.filter_map(|(_, member, facts)| crate::state::packaged(member, facts));
+        Check::new("package", "purging a package would touch no data of etcdform's members", dangers)
+            .skipped_if(members.is_empty(), NO_MEMBER)
     }
 
     fn api_servers(&self) -> Check {

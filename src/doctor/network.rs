@@ -8,7 +8,7 @@ use crate::engine::PortProbe;
 use crate::facts::paths::{NetworkPath, Port, TriedPath};
 use crate::facts::{Address, Facts, Fleet};
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, Liveness, MemberState};
+use crate::state::{ClusterState, Disk, Liveness, MemberState, PeerTls};
 
 /// Every path to a member that runs, or whose port can be borrowed, with one end on a host that `covers` accepts.
 pub async fn try_peer_paths(
@@ -38,7 +38,8 @@ pub async fn try_peer_paths(
         };
         let open = members.iter().filter(|(_, member)| runs(member) || is_idle(member) && listener.is_some());
         let paths = open.flat_map(|(state, member)| {
-            diagnose::peer_paths(state, member).into_iter().map(|path| (path, runs(member)))
+            let tls = member.running_tls.filter(|_| runs(member)).map(|tls| tls.peer == PeerTls::Tls);
+            diagnose::peer_paths(state, member).into_iter().map(move |path| (path, tls))
         });
         let paths =
             paths.filter(|(path, _)| facts.hosts.contains_key(&path.from) && (covers(&path.from) || covers(host)));
@@ -49,15 +50,15 @@ pub async fn try_peer_paths(
     join_all(facts.hosts.keys().map(to)).await.concat()
 }
 
-/// Each path comes with whether etcd is at its end. The quality of a route is the same for both clusters.
-async fn try_paths_to_one_host(fleet: &Fleet, paths: Vec<(NetworkPath, bool)>) -> Vec<TriedPath> {
+/// Each path comes with whether the member at its end, if one runs, speaks TLS. The quality of a route is the same for both clusters.
+async fn try_paths_to_one_host(fleet: &Fleet, paths: Vec<(NetworkPath, Option<bool>)>) -> Vec<TriedPath> {
     let paths = &paths;
-    let try_path = async |(index, (path, speaks_etcd)): (usize, &(NetworkPath, bool))| {
+    let try_path = async |(index, (path, member_tls)): (usize, &(NetworkPath, Option<bool>))| {
         let mut tried = path.clone().try_port(fleet, Port::Peer).await?;
         let is_same_route =
-            |(other, _): &(NetworkPath, bool)| other.from == path.from && other.address.0 == path.address.0;
+            |(other, _): &(NetworkPath, Option<bool>)| other.from == path.from && other.address.0 == path.address.0;
         if tried.fault.is_none() && paths.iter().position(is_same_route) == Some(index) {
-            tried.fault = path.try_quality(fleet, *speaks_etcd).await;
+            tried.fault = path.try_quality(fleet, *member_tls).await;
         }
         Some(tried)
     };

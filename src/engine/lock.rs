@@ -3,7 +3,7 @@
 //! The lock is a `flock` held by a shell that ends when its heartbeat does, so a killed run leaves none behind.
 //! Each command under it also holds a second, shared lock, and the next holder waits for those to finish.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -25,6 +25,8 @@ const BUSY_SECONDS: u64 = 180;
 pub struct Lock {
     token: String,
     hosts: BTreeSet<String>,
+    /// Set for a run that writes nothing on the hosts: the folder that it locks on each, in place of a file.
+    folders: BTreeMap<String, String>,
     /// The first host on which the lock ended unasked.
     lost: watch::Sender<Option<String>>,
     release: watch::Sender<bool>,
@@ -33,16 +35,23 @@ pub struct Lock {
 
 impl Lock {
     /// Locks the hosts in name order. `token` is the run's, and `holder` says who runs what.
-    pub async fn acquire(fleet: &Fleet, hosts: BTreeSet<String>, token: &str, holder: &str) -> Result<Self, Failure> {
+    pub async fn acquire(
+        fleet: &Fleet,
+        hosts: BTreeSet<String>,
+        folders: BTreeMap<String, String>,
+        token: &str,
+        holder: &str,
+    ) -> Result<Self, Failure> {
         let mut lock = Self {
             token: token.to_owned(),
             hosts,
+            folders,
             lost: watch::Sender::new(None),
             release: watch::Sender::new(false),
             keepers: JoinSet::new(),
         };
         for host in lock.hosts.clone() {
-            match take(fleet, &host, token, holder).await {
+            match take(fleet, &host, lock.folders.get(&host), token, holder).await {
                 Ok(process) => {
                     drop(lock.keepers.spawn(keep(process, host, lock.lost.clone(), lock.release.subscribe())))
                 }
@@ -61,7 +70,11 @@ impl Lock {
 
     /// Wraps a script so that it runs only while this run holds the host's lock.
     pub(super) fn fence(&self, host: &str, script: Script) -> Script {
-        if self.covers(host) { call!(LOCK, "enter_lock", RUN_DIR, self.token) + script } else { script }
+        if self.covers(host) && !self.folders.contains_key(host) {
+            call!(LOCK, "enter_lock", RUN_DIR, self.token) + script
+        } else {
+            script
+        }
     }
 
     pub(super) async fn lost(&self) -> Failure {
@@ -77,9 +90,25 @@ impl Lock {
     }
 }
 
-async fn take(fleet: &Fleet, host: &str, token: &str, holder: &str) -> Result<Process, Failure> {
-    let script =
-        call!(LOCK, "hold_lock", RUN_DIR, token, holder.replace(char::is_control, " "), EXPIRY_SECONDS, BUSY_SECONDS);
+async fn take(
+    fleet: &Fleet,
+    host: &str,
+    folder: Option<&String>,
+    token: &str,
+    holder: &str,
+) -> Result<Process, Failure> {
+    let script = match folder {
+        Some(folder) => call!(LOCK, "hold_folder", folder, EXPIRY_SECONDS),
+        None => call!(
+            LOCK,
+            "hold_lock",
+            RUN_DIR,
+            token,
+            holder.replace(char::is_control, " "),
+            EXPIRY_SECONDS,
+            BUSY_SECONDS
+        ),
+    };
     let mut process = fleet.spawn(host, &script).await.map_err(|error| Failure::on(host, error))?;
     let mut line = String::new();
     let mut reader = BufReader::new((&mut process.stdout).take(1024));

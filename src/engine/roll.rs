@@ -5,8 +5,7 @@ use futures::future::join_all;
 use super::start::{is_down, with_log};
 use super::wait::{Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of, api_server};
-use crate::etcd::Id;
-use crate::facts::Address;
+use crate::etcd::{Id, Url};
 use crate::host::edit::Edit;
 use crate::plan::{Change, ClusterOp, ClusterRef, Fallback, Op, Restart};
 use crate::runtime::batch;
@@ -129,7 +128,7 @@ impl Worker<'_> {
     }
 
     /// One script, which runs to its end on the host even if this process is killed.
-    async fn cycle(&self, turn: Turn<'_>, edits: &[Edit], listeners: &[Address]) -> Result<(), Failure> {
+    async fn cycle(&self, turn: Turn<'_>, edits: &[Edit], listeners: &[Url]) -> Result<(), Failure> {
         let (host, kind) = (&turn.change.host, turn.cluster.kind);
         // The running process still needs its data folder as it is.
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });

@@ -13,7 +13,6 @@ use crate::host::shell::SNAPSHOTS;
 use crate::plan::{Change, ClusterRef, Destination, OnHost, Snapshot};
 use crate::script::{Script, call};
 use crate::snapshot::Download;
-use crate::spec::https_url;
 use crate::units;
 
 impl Worker<'_> {
@@ -95,18 +94,10 @@ impl Worker<'_> {
 
     /// Gives `etcdctl` the identity that etcdform itself uses.
     fn etcdctl_access(&self, host: &str, cluster: &ClusterRef) -> Result<Script, etcd::Error> {
-        let (credential, login) = self.fleet().identity(host)?;
-        let (address, port) = self.fleet().local_address(cluster.kind, host)?;
-        let (certificate, key) = (credential.certificates_pem(), credential.key.pem());
-        let script = call!(
-            SNAPSHOTS,
-            "lend_identity",
-            RUN_DIR,
-            certificate,
-            key.expose(),
-            self.fleet().trusted_pem(),
-            https_url(&address, port)
-        );
+        let ((credential, login), url) = (self.fleet().identity(host), self.fleet().local_url(cluster.kind, host)?);
+        let pair = credential.map(|credential| [credential.certificates_pem(), credential.key.pem().expose().into()]);
+        let script = call!(SNAPSHOTS, "lend_identity", RUN_DIR).with(pair.unwrap_or_default());
+        let script = script.with([self.fleet().trusted_pem(host), url.to_string()]);
         Ok(script.with(login.iter().flat_map(|(user, password)| [user, password.expose()])))
     }
 }

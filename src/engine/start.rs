@@ -9,7 +9,7 @@ use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Status};
-use crate::facts::{Fleet, Probe, Report};
+use crate::facts::{Address, Fleet, Probe, Report};
 use crate::host::record::Bootstrap;
 use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef, Launch};
@@ -33,14 +33,20 @@ pub(super) async fn with_log(fleet: &Fleet, host: &str, cluster: &ClusterRef, fa
 }
 
 impl Worker<'_> {
+    fn client_sockets(&self, host: &str, cluster: &ClusterRef) -> Vec<Address> {
+        let listeners = self.fleet().listeners(cluster.kind, host).into_iter();
+        // ss takes no names.
+        listeners.map(|url| url.on_loopback().filter(|_| url.host == "localhost").unwrap_or(url).address()).collect()
+    }
+
     pub(super) fn stop_script(&self, host: &str, cluster: &ClusterRef) -> Script {
         self.fleet().hang_up();
-        cluster.runtime.stop(&self.fleet().listeners(cluster.kind, host))
+        cluster.runtime.stop(&self.client_sockets(host, cluster))
     }
 
     pub(super) fn kill_script(&self, host: &str, cluster: &ClusterRef) -> Script {
         self.fleet().hang_up();
-        cluster.runtime.kill(&self.fleet().listeners(cluster.kind, host))
+        cluster.runtime.kill(&self.client_sockets(host, cluster))
     }
 
     /// Starts a member that is in no quorum yet. `prepare` runs while it is stopped.

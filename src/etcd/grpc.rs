@@ -43,11 +43,11 @@ async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, etcd
 
 struct Grpc(etcd_client::Client);
 
-pub async fn connect<S>(stream: S, tls: &Tls, login: Option<&Login>) -> Result<Client, Error>
+pub async fn connect<S>(stream: S, tls: Option<&Tls>, login: Option<&Login>) -> Result<Client, Error>
 where
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
-    let handshake = tokio::time::timeout(DEADLINE, tls.connect(stream, "h2")).await;
+    let handshake = tokio::time::timeout(DEADLINE, super::tls::open(stream, tls, "h2")).await;
     let mut stream = Some(handshake.map_err(|_| Error::silence(DEADLINE))?.map_err(|e| Error::transport(&e))?);
     let connector = tower::service_fn(move |_| {
         std::future::ready(stream.take().map(TokioIo::new).ok_or_else(|| io::Error::other("the connection closed")))

@@ -23,9 +23,9 @@ pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
 }
 
 /// The beginning of the body of a plain HTTP reply.
-pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: &Tls, path: &str) -> Result<String, Error> {
+pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error> {
     let exchange = async {
-        let mut stream = tls.connect(stream, "http/1.1").await?;
+        let mut stream = super::tls::open(stream, tls, "http/1.1").await?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
         stream.flush().await?;
         let (mut reply, mut stream) = (Vec::new(), stream.take(4096));

@@ -9,10 +9,12 @@ pub mod last_words;
 pub mod log;
 pub mod settings;
 mod tls;
+mod url;
 pub mod version_flags;
 
 use serde::Serialize;
 
+pub use self::url::Url;
 pub use api::{Api, Client, Error, Login};
 pub use grpc::connect;
 pub use id::Id;

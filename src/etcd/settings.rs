@@ -10,6 +10,12 @@ use crate::host::paths;
 pub const CONFIG_FILE: &str = "ETCD_CONFIG_FILE";
 pub const FORCE_NEW_CLUSTER: &str = "ETCD_FORCE_NEW_CLUSTER";
 pub const QUOTA: &str = "ETCD_QUOTA_BACKEND_BYTES";
+pub const DATA_DIR: &str = "ETCD_DATA_DIR";
+pub const WAL_DIR: &str = "ETCD_WAL_DIR";
+pub const LISTEN_CLIENT_URLS: &str = "ETCD_LISTEN_CLIENT_URLS";
+pub const ADVERTISE_CLIENT_URLS: &str = "ETCD_ADVERTISE_CLIENT_URLS";
+pub const LISTEN_PEER_URLS: &str = "ETCD_LISTEN_PEER_URLS";
+pub const ADVERTISE_PEER_URLS: &str = "ETCD_INITIAL_ADVERTISE_PEER_URLS";
 /// etcd sends its peer traffic through these.
 pub const PROXIES: [&str; 6] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "all_proxy", "http_proxy", "https_proxy"];
 
@@ -47,10 +53,39 @@ pub fn from_config_file(text: &str) -> Option<Environment> {
     for (key, value) in &file {
         let prefix = if key == "peer-transport-security" { "peer-" } else { "" };
         let inner = value.as_object().into_iter().flatten().map(|(key, value)| (format!("{prefix}{key}"), value));
-        let all = inner.chain([(key.clone(), value)]);
-        settings.extend(all.filter_map(|(key, value)| Some((variable(&key), scalar(value)?))));
+        settings.extend(inner.chain([(key.clone(), value)]).filter_map(|(key, value)| as_flag(&key, value)));
     }
     Some(settings)
+}
+
+/// A config file names a few settings otherwise, and counts time in nanoseconds.
+fn as_flag(key: &str, value: &Value) -> Option<(String, String)> {
+    const IN_OWN_UNITS: [&str; 4] = ["heartbeat-interval", "election-timeout", "auth-token-ttl", "proxy-"];
+    let flag = match key {
+        "peer-allowed-cn" => "peer-cert-allowed-cn",
+        "peer-allowed-hostname" => "peer-cert-allowed-hostname",
+        "allowed-hostname" => "client-cert-allowed-hostname",
+        other => other,
+    };
+    let is_duration = ["-time", "-timeout", "-interval", "-duration"].iter().any(|end| key.ends_with(end))
+        && !IN_OWN_UNITS.iter().any(|start| key.starts_with(start));
+    Some((variable(flag), scalar(value)? + if is_duration && value.is_number() { "ns" } else { "" }))
+}
+
+/// Fills in where a member listens and what it is called, as etcd does when it is not told.
+pub fn add_default_identity(settings: &mut Environment) {
+    let defaults = [
+        ("ETCD_NAME", "default"),
+        (LISTEN_CLIENT_URLS, "http://localhost:2379"),
+        (ADVERTISE_CLIENT_URLS, "http://localhost:2379"),
+        (LISTEN_PEER_URLS, "http://localhost:2380"),
+        (ADVERTISE_PEER_URLS, "http://localhost:2380"),
+    ];
+    // etcd ignores an empty variable.
+    settings.retain(|name, value| !name.starts_with("ETCD_") || !value.is_empty());
+    for (name, value) in defaults {
+        settings.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    }
 }
 
 fn scalar(value: &Value) -> Option<String> {

@@ -1,4 +1,4 @@
-//! Mutual TLS to a member.
+//! TLS to a member.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -11,26 +11,29 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use crate::pki::{Certificate, Credential};
 
 /// The settings for one connection.
 #[derive(Debug)]
 pub struct Tls {
-    pub credential: Credential,
+    /// A member need not ask for one.
+    pub credential: Option<Credential>,
     pub trusted: Vec<Certificate>,
     verifier: Arc<Verifier>,
 }
 
 impl Tls {
-    pub fn new(trusted: &[Certificate], credential: Credential) -> Self {
+    /// A `pinned` leaf is accepted whoever issued it.
+    pub fn new(trusted: &[Certificate], pinned: &[Certificate], credential: Option<Credential>) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().map(|ca| CertificateDer::from(ca.der())));
         let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
         Self {
             credential,
             trusted: trusted.to_vec(),
-            verifier: Arc::new(Verifier { roots, algorithms, served: OnceLock::new() }),
+            verifier: Arc::new(Verifier { roots, pinned: pinned.to_vec(), algorithms, served: OnceLock::new() }),
         }
     }
 
@@ -44,22 +47,37 @@ impl Tls {
         self.verifier.served.get_or_init(|| certificate.der().to_vec());
     }
 
-    pub(super) async fn connect<S>(&self, stream: S, protocol: &str) -> io::Result<TlsStream<S>>
+    async fn connect<S>(&self, stream: S, protocol: &str) -> io::Result<TlsStream<S>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let chain = self.credential.certificates().map(|link| CertificateDer::from(link.der().to_vec())).collect();
-        let mut config = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+        let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(self.verifier.clone())
-            .with_client_auth_cert(chain, self.credential.key.der())
-            .map_err(io::Error::other)?;
+            .with_custom_certificate_verifier(self.verifier.clone());
+        let mut config = match &self.credential {
+            Some(credential) => {
+                let chain = credential.certificates().map(|link| CertificateDer::from(link.der().to_vec())).collect();
+                builder.with_client_auth_cert(chain, credential.key.der()).map_err(io::Error::other)?
+            }
+            None => builder.with_no_client_auth(),
+        };
         config.alpn_protocols = vec![protocol.into()];
         // With a server name etcd reads its certificate file afresh, as it does for its clients.
         let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
+    }
+}
+
+/// The stream as it is, or after a handshake.
+pub(super) async fn open<S>(stream: S, tls: Option<&Tls>, protocol: &str) -> io::Result<Either<TlsStream<S>, S>>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    match tls {
+        Some(tls) => tls.connect(stream, protocol).await.map(Either::Left),
+        None => Ok(Either::Right(stream)),
     }
 }
 
@@ -68,6 +86,7 @@ impl Tls {
 #[derive(Debug)]
 struct Verifier {
     roots: RootCertStore,
+    pinned: Vec<Certificate>,
     algorithms: WebPkiSupportedAlgorithms,
     served: OnceLock<Vec<u8>>,
 }
@@ -82,6 +101,9 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         self.served.get_or_init(|| leaf.to_vec());
+        if self.pinned.iter().any(|pinned| pinned.der() == leaf.as_ref()) {
+            return Ok(ServerCertVerified::assertion());
+        }
         let leaf = ParsedCertificate::try_from(leaf)?;
         rustls::client::verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, chain, now, self.algorithms.all)?;
         Ok(ServerCertVerified::assertion())

@@ -106,6 +106,26 @@ fn own(version: Version, name: &str, settings: &Settings) -> Vec<(String, String
     own.into_iter().map(|(bare, value)| (format!("ETCD_{bare}"), value)).collect()
 }
 
+/// Settings of any version under names that do not depend on it, with a variable for each gate that has had one.
+pub fn neutral(settings: &Environment) -> Environment {
+    let mut neutral = Environment::new();
+    for (variable, value) in respell(Version::v3(6, 0), settings.clone()) {
+        if variable != GATES_VARIABLE {
+            neutral.insert(variable, value);
+            continue;
+        }
+        let mut others = Vec::new();
+        for (gate, value) in value.split(',').filter_map(|gate| gate.split_once('=')) {
+            match GATES.iter().find(|(_, known)| *known == gate) {
+                Some((switch, _)) => drop(neutral.insert(format!("ETCD_{switch}"), value.to_owned())),
+                None => others.push(format!("{gate}={value}")),
+            }
+        }
+        neutral.extend((!others.is_empty()).then(|| (variable, others.join(","))));
+    }
+    neutral
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

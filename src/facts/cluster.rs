@@ -7,11 +7,9 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::Fleet;
-use crate::etcd::{self, Client, Id, Peer, Status};
-use crate::host::env_file;
+use crate::etcd::{self, Client, Id, Peer, Status, Url};
 use crate::pki::Certificate;
 use crate::spec::Kind;
-use crate::transport::Address;
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
@@ -25,7 +23,7 @@ pub struct Probe {
     pub from: String,
     /// Set when the member runs on another host, one that SSH does not reach.
     pub remote: Option<Id>,
-    pub address: Address,
+    pub url: Url,
     pub served: Option<Certificate>,
     pub answer: Result<Report, etcd::Error>,
 }
@@ -64,8 +62,10 @@ impl ClusterFacts {
         let listed =
             reports().flat_map(|(probe, report)| report.members.iter().flatten().map(move |peer| (probe, peer)));
         let remote = listed.filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(probe, peer)| {
-            let address = env_file::address(peer.client_urls.first()?)?;
-            Some(Probe::ask(fleet, &probe.from, Some(peer.id), address))
+            let urls = peer.client_urls.iter().filter_map(|url| Url::parse(url));
+            // Loopback would lead to the asking host's own member.
+            let url = urls.min_by_key(|url| (url.is_loopback(), url.is_tls != probe.url.is_tls))?;
+            Some(Probe::ask(fleet, &probe.from, Some(peer.id), url))
         });
         let remote = join_all(remote.collect::<Vec<_>>()).await;
         probes.extend(remote);
@@ -114,25 +114,25 @@ impl ClusterFacts {
 
 impl Probe {
     pub async fn local(fleet: &Fleet, kind: &'static Kind, host: &str) -> Self {
-        match fleet.local_address(kind, host) {
-            Ok(address) => Self::ask(fleet, host, None, address).await,
+        match fleet.local_url(kind, host) {
+            Ok(url) => Self::ask(fleet, host, None, url).await,
             Err(error) => {
-                Self { from: host.into(), remote: None, address: Address::default(), served: None, answer: Err(error) }
+                Self { from: host.into(), remote: None, url: Url::default(), served: None, answer: Err(error) }
             }
         }
     }
 
-    async fn ask(fleet: &Fleet, from: &str, remote: Option<Id>, address: Address) -> Self {
-        let tls = fleet.tls(from);
+    async fn ask(fleet: &Fleet, from: &str, remote: Option<Id>, url: Url) -> Self {
+        let tls = fleet.tls(from, url.is_tls);
         let answer = async {
-            let client = fleet.dial(from, &address, tls.as_ref().map_err(Clone::clone)?).await?;
-            report(&client).await.inspect(|_| fleet.keep(from, &address, client))
+            let client = fleet.dial(from, &url, tls.as_ref().map_err(Clone::clone)?.as_ref()).await?;
+            report(&client).await.inspect(|_| fleet.keep(from, &url, client))
         };
         let answer = answer.await;
         if let Err(error) = &answer {
-            tracing::debug!("{from}: no answer from {}:{}: {error}", address.0, address.1);
+            tracing::debug!("{from}: no answer from {url}: {error}");
         }
-        Self { from: from.to_owned(), remote, address, served: tls.ok().and_then(|tls| tls.served()), answer }
+        Self { from: from.to_owned(), remote, url, served: tls.ok().flatten().and_then(|tls| tls.served()), answer }
     }
 
     pub fn report(&self) -> Option<&Report> {
@@ -141,9 +141,9 @@ impl Probe {
 
     /// A connection to the same member.
     pub async fn client(&self, fleet: &Fleet) -> Result<Client, etcd::Error> {
-        match fleet.take_kept(&self.from, &self.address) {
+        match fleet.take_kept(&self.from, &self.url) {
             Some(client) => Ok(client),
-            None => fleet.dial(&self.from, &self.address, &fleet.tls(&self.from)?).await,
+            None => fleet.dial(&self.from, &self.url, fleet.tls(&self.from, self.url.is_tls)?.as_ref()).await,
         }
     }
 }

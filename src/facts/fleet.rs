@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use super::Facts;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::{self, Client, Login, Tls, http};
-use crate::host::env_file;
+use crate::etcd::{self, Client, Login, Tls, Url, http, settings};
 use crate::host::paths::Role;
 use crate::pki::{Certificate, Credential, bundle};
 use crate::script::Script;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
-use crate::transport::{self, Address, Link, Process};
+use crate::transport::{self, Link, Process};
 use crate::version::Version;
 
 /// A client host is any Kubernetes worker, and must not be able to fill the workstation's memory.
@@ -47,12 +46,14 @@ struct Opened {
 #[derive(Default)]
 struct Access {
     trusted: Vec<Certificate>,
+    /// The leaves of adopted members, which may be from a CA that no host has.
+    pinned: BTreeMap<String, Certificate>,
     credentials: BTreeMap<String, Credential>,
     login: Option<Login>,
     /// The connection of the latest probe from each host to each address, which saves the next call a handshake.
-    kept: BTreeMap<(String, Address), Client>,
+    kept: BTreeMap<(String, Url), Client>,
     /// Where each member listens for clients, by cluster and host.
-    listeners: BTreeMap<(&'static str, String), Vec<Address>>,
+    listeners: BTreeMap<(&'static str, String), Vec<Url>>,
 }
 
 impl Fleet {
@@ -121,19 +122,29 @@ impl Fleet {
             for certificate in observed.certificates(&host.layout.ca().certificate) {
                 access.trust(certificate);
             }
+            let shown = observed.certificates(&host.layout.leaf(Role::Member, &host.name).certificate);
+            let shown = shown.into_iter().next().filter(|_| host.layout.adopted.is_some());
+            access.pinned.extend(shown.map(|leaf| (host.name.clone(), leaf)));
             for kind in &KINDS {
-                if let Some(urls) = observed.settings(kind).get("ETCD_LISTEN_CLIENT_URLS") {
-                    access.listeners.insert((kind.name, host.name.clone()), env_file::addresses(urls));
+                let is_isolated = observed.service(kind).process.is_some_and(|process| process.has_own_network);
+                let name = if is_isolated { settings::ADVERTISE_CLIENT_URLS } else { settings::LISTEN_CLIENT_URLS };
+                if let Some(urls) = observed.settings(kind).get(name) {
+                    access.listeners.insert((kind.name, host.name.clone()), Url::list(urls));
                 }
             }
-            let own = [Role::Admin, Role::Member]
+            let cas = observed.certificates(&host.layout.ca().certificate);
+            // An adopted member's own pairs may be made for a server alone, or come from another CA than its clients'.
+            let will_do = |own: &Credential| {
+                host.layout.adopted.is_none() || own.leaf.authenticates && own.leaf.leads_to(&own.chain, &cas)
+            };
+            let own = [Role::Admin, Role::Member, Role::Peer]
                 .into_iter()
                 .filter_map(|role| observed.credential(&host.layout.leaf(role, &host.name)));
             // Even an expired one gets far enough to see the member's certificate.
-            let own = own.min_by_key(|own| own.leaf.has_expired(facts.now));
+            let own = own.filter(will_do).min_by_key(|own| own.leaf.has_expired(facts.now));
             let is_other_user = |own: &Credential| user.is_some_and(|user| *user != own.leaf.common_name);
             if own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
-                lacking.push((host.name.clone(), observed.certificates(&host.layout.ca().certificate)));
+                lacking.push((host.name.clone(), cas));
             }
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
         }
@@ -152,11 +163,11 @@ impl Fleet {
         access.credentials.insert(host.to_owned(), credential);
     }
 
-    pub fn set_listeners(&self, kind: &'static Kind, host: &str, addresses: Vec<Address>) {
-        self.access().listeners.insert((kind.name, host.to_owned()), addresses);
+    pub fn set_listeners(&self, kind: &'static Kind, host: &str, urls: Vec<Url>) {
+        self.access().listeners.insert((kind.name, host.to_owned()), urls);
     }
 
-    pub fn listeners(&self, kind: &'static Kind, host: &str) -> Vec<Address> {
+    pub fn listeners(&self, kind: &'static Kind, host: &str) -> Vec<Url> {
         self.access().listeners.get(&(kind.name, host.to_owned())).cloned().unwrap_or_default()
     }
 
@@ -166,30 +177,38 @@ impl Fleet {
     }
 
     /// Where a host reaches its own member.
-    pub fn local_address(&self, kind: &'static Kind, host: &str) -> Result<Address, etcd::Error> {
-        let listeners = self.listeners(kind, host);
-        let loopback = listeners.iter().find(|(address, _)| ["127.0.0.1", "0.0.0.0", "::"].contains(&address.as_str()));
-        let address = loopback.map(|(_, port)| ("127.0.0.1".to_owned(), *port)).or_else(|| listeners.first().cloned());
-        address.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no settings for {}", kind.name)))
+    pub fn local_url(&self, kind: &'static Kind, host: &str) -> Result<Url, etcd::Error> {
+        let mut listeners = self.listeners(kind, host);
+        let access = self.access();
+        if !access.credentials.contains_key(host) && listeners.iter().any(|url| !url.is_tls) {
+            listeners.retain(|url| !url.is_tls);
+        }
+        let url = Url::nearest(&listeners);
+        url.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no settings for {}", kind.name)))
     }
 
     /// The certificate and password with which etcdform speaks to etcd from this host.
-    pub fn identity(&self, host: &str) -> Result<(Credential, Option<Login>), etcd::Error> {
+    pub fn identity(&self, host: &str) -> (Option<Credential>, Option<Login>) {
+        let access = self.access();
+        (access.credentials.get(host).cloned(), access.login.clone())
+    }
+
+    /// The CAs of all members, since one host's own file may be wrong. Empty for a member that is known by its leaf,
+    /// which need not name the address that its own host dials.
+    pub fn trusted_pem(&self, host: &str) -> String {
+        let access = self.access();
+        if access.pinned.contains_key(host) { String::new() } else { bundle(&access.trusted) }
+    }
+
+    /// The settings for a connection from this host, or `None` for a plain one.
+    pub fn tls(&self, host: &str, is_tls: bool) -> Result<Option<Tls>, etcd::Error> {
         let access = self.access();
         let credential = access.credentials.get(host).cloned();
-        let credential =
-            credential.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no valid client certificate")))?;
-        Ok((credential, access.login.clone()))
-    }
-
-    /// The CAs of all members, since one host's own file may be wrong.
-    pub fn trusted_pem(&self) -> String {
-        bundle(&self.access().trusted)
-    }
-
-    pub fn tls(&self, host: &str) -> Result<Tls, etcd::Error> {
-        let (credential, _) = self.identity(host)?;
-        Ok(Tls::new(&self.access().trusted, credential))
+        if is_tls && credential.is_none() && !access.pinned.contains_key(host) {
+            return Err(etcd::Error::Unavailable(format!("{host} has no valid client certificate")));
+        }
+        let pinned: Vec<Certificate> = access.pinned.values().cloned().collect();
+        Ok(is_tls.then(|| Tls::new(&access.trusted, &pinned, credential)))
     }
 
     fn link_to_etcd(&self, from: &str) -> Result<&dyn Link, etcd::Error> {
@@ -197,17 +216,17 @@ impl Fleet {
     }
 
     /// Connects to any member from the host `from`.
-    pub async fn dial(&self, from: &str, address: &Address, tls: &Tls) -> Result<Client, etcd::Error> {
+    pub async fn dial(&self, from: &str, url: &Url, tls: Option<&Tls>) -> Result<Client, etcd::Error> {
         let login = self.access().login.clone();
-        self.link_to_etcd(from)?.etcd(address, tls, login.as_ref()).await
+        self.link_to_etcd(from)?.etcd(&url.address(), tls, login.as_ref()).await
     }
 
-    pub(super) fn keep(&self, from: &str, address: &Address, client: Client) {
-        self.access().kept.insert((from.to_owned(), address.clone()), client);
+    pub(super) fn keep(&self, from: &str, url: &Url, client: Client) {
+        self.access().kept.insert((from.to_owned(), url.clone()), client);
     }
 
-    pub(super) fn take_kept(&self, from: &str, address: &Address) -> Option<Client> {
-        self.access().kept.remove(&(from.to_owned(), address.clone()))
+    pub(super) fn take_kept(&self, from: &str, url: &Url) -> Option<Client> {
+        self.access().kept.remove(&(from.to_owned(), url.clone()))
     }
 
     /// A member that is told to stop waits for its clients, and etcdform must not be one of them.
@@ -216,12 +235,14 @@ impl Fleet {
     }
 
     pub async fn page(&self, kind: &'static Kind, host: &str, path: &str) -> Result<String, etcd::Error> {
-        self.link_to_etcd(host)?.etcd_page(&self.local_address(kind, host)?, &self.tls(host)?, path).await
+        let url = self.local_url(kind, host)?;
+        self.link_to_etcd(host)?.etcd_page(&url.address(), self.tls(host, url.is_tls)?.as_ref(), path).await
     }
 
     /// Connects to a host's own member.
     pub async fn client(&self, kind: &'static Kind, host: &str) -> Result<Client, etcd::Error> {
-        self.dial(host, &self.local_address(kind, host)?, &self.tls(host)?).await
+        let url = self.local_url(kind, host)?;
+        self.dial(host, &url, self.tls(host, url.is_tls)?.as_ref()).await
     }
 
     pub async fn cluster_version(&self, kind: &'static Kind, host: &str) -> Result<Version, etcd::Error> {

@@ -15,7 +15,8 @@ use crate::host::wal;
 use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
 use crate::pki::{Certificate, Credential, Key};
 use crate::runtime::static_pod::StaticPod;
-use crate::runtime::{self, Definition, HostFiles, Runtime};
+use crate::runtime::systemd::{Former, Systemd};
+use crate::runtime::{Definition, HostFiles, Runtime};
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
 use crate::units::list;
@@ -58,6 +59,8 @@ pub struct HostFacts {
     pub locked_by: Option<String>,
     /// By cluster name.
     pub services: BTreeMap<&'static str, Service>,
+    /// Members that run here, in other places than any cluster's. Read on members only.
+    pub strays: Vec<Process>,
     /// The version of `bin_dir/etcd` where that is a file, as Kubespray installs it.
     pub loose_version: Option<Version>,
     /// The `unless` commands of a site's tasks that succeeded.
@@ -128,6 +131,8 @@ impl Entry {
 pub struct Service {
     /// Set where the member is a static pod, and not a unit.
     pub pod: Option<Arc<StaticPod>>,
+    /// Set where the member can be adopted from a unit of another name, or from Docker.
+    pub former: Option<Former>,
     pub enabled: bool,
     /// The unit's `User=`, where there is a unit.
     pub user: Option<String>,
@@ -255,8 +260,25 @@ impl HostFacts {
     pub fn runtime(&self, kind: &Kind) -> Arc<dyn Runtime> {
         match self.pod(kind) {
             Some(pod) => pod,
-            None => runtime::of(kind),
+            None => Arc::new(self.systemd(kind)),
         }
+    }
+
+    pub fn systemd(&self, kind: &Kind) -> Systemd {
+        Systemd::after(kind, self.services.get(kind.name).and_then(|service| service.former.clone()))
+    }
+
+    /// Whether a unit that etcdform wrote, or a manifest that it may change, is in place.
+    pub fn has_own_definition(&self, kind: &Kind) -> bool {
+        self.pod(kind).is_some() || self.definition(kind).release.is_some()
+    }
+
+    /// Whether a unit that something else wrote runs the member, or would.
+    pub fn has_foreign_unit(&self, kind: &Kind) -> bool {
+        let service = self.service(kind);
+        let is_defined = service.user.is_some() || self.has(&self.runtime(kind).main_path());
+        is_defined && !self.has_own_definition(kind)
+            || service.former.is_some() && self.other_supervisor(kind).is_some()
     }
 
     /// The manifest that the member would start with next.
@@ -288,8 +310,11 @@ impl HostFacts {
     /// What runs the member, or would start it again, if etcdform cannot stop and start it through that.
     pub fn other_supervisor(&self, kind: &Kind) -> Option<Supervisor> {
         let running = self.service(kind).process.map(|process| process.supervisor);
-        let dormant =
-            || (self.has(&paths::static_pod_manifest(kind)) && !self.defines(kind)).then_some(Supervisor::StaticPod);
+        let dormant = || {
+            let unit = self.systemd(kind).other_unit().filter(|_| !self.has_own_definition(kind)).cloned();
+            let has_manifest = self.has(&paths::static_pod_manifest(kind)) && !self.defines(kind);
+            unit.map(Supervisor::OtherUnit).or(has_manifest.then_some(Supervisor::StaticPod))
+        };
         running.or_else(dormant).filter(|supervisor| *supervisor != Supervisor::Runtime)
     }
 

@@ -4,12 +4,15 @@ mod cluster;
 mod completion;
 mod disaster;
 mod fleet;
+mod former;
 mod hashes;
 mod host;
 mod kubeadm_config;
 pub mod legacy;
 mod mounts;
+mod origin;
 pub mod paths;
+mod plain_clients;
 mod pods;
 mod process;
 mod reply;
@@ -26,13 +29,15 @@ use indexmap::IndexMap;
 
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
-pub use completion::complete;
+pub use completion::{complete, kept};
 pub use disaster::{Disaster, Offered, Provenance, Remains};
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
 pub use kubeadm_config::KubeadmConfig;
 pub use mounts::Mounts;
+pub use origin::Origin;
+pub use plain_clients::PlainClients;
 pub use process::{Digests, Process, Supervisor};
 pub use script::Wishes;
 
@@ -56,6 +61,8 @@ pub struct Facts {
     pub comparisons: BTreeMap<&'static str, Comparison>,
     /// Only those that a command has had a reason to try.
     pub paths: Vec<paths::TriedPath>,
+    /// By cluster name. Only where a plan closes the plain listeners.
+    pub plain_clients: BTreeMap<&'static str, PlainClients>,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub kubeadm_config: KubeadmConfig,
@@ -129,7 +136,7 @@ pub async fn observe(
     spec: &mut Spec,
     wishes: &BTreeMap<String, Wishes>,
 ) -> Result<Facts, Diagnostic> {
-    const MOST_ROUNDS: usize = 3;
+    const MOST_ROUNDS: usize = 4;
     let mut facts = Facts { now: transport.now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
     for _ in 0..MOST_ROUNDS {
         let observe = |host| observe_host(transport, fleet, spec, host, wishes);
@@ -166,11 +173,22 @@ async fn observe_host(
     let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
     let mut facts = reply::read(&host.name, &reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;
-    // Few members have a config file, so it is not worth the work of looking for one in the first round trip.
-    for process in facts.services.values_mut().filter_map(|service| service.process.as_mut()) {
+    let is_own = |kind| facts.service(kind).process.is_some() && facts.has_own_definition(kind);
+    if !host.is_member || spec.clusters.iter().all(|cluster| is_own(cluster.kind)) {
+        facts.strays.clear();
+    }
+    let members =
+        facts.services.values_mut().filter_map(|service| Some((service.pod.is_some(), service.process.as_mut()?)));
+    for (is_pod, process) in members.chain(facts.strays.iter_mut().map(|process| (false, process))) {
+        // Few members have a config file, so it is not worth the work of looking for one in the first round trip.
         if let Some(script) = process.config_file().map(|path| script::read_process_file(process.pid, path)) {
             process.take_config_file(&fleet.run_for_text(&host.name, &script, HOST_DEADLINE).await.unwrap_or_default());
         }
+        process.origin.take_if(|_| is_pod || process.started_with.is_some());
+        if let Some(origin) = process.origin.as_ref().filter(|origin| origin.has_database()) {
+            origin.complete(&mut process.settings);
+        }
     }
+    facts.strays.retain(Process::is_member);
     Ok(facts)
 }

@@ -21,7 +21,7 @@ pub struct Filesystem {
 }
 
 /// The kernel and fstab write a space in a path as `\040`.
-fn unescape(path: &str) -> String {
+pub(super) fn unescape(path: &str) -> String {
     let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
     escapes.iter().fold(path.to_owned(), |path, (escape, text)| path.replace(escape, text))
 }

@@ -7,7 +7,7 @@
 observe_system() {
   set +e
   exec 2>/dev/null
-  contents='' presence='' main_pids='' newline='
+  contents='' presence='' main_pids='' own_pids='' newline='
 '
   section system
   uname -m
@@ -78,7 +78,16 @@ observe_processes() {
       [ "$kind" = FLOCK ] && holds "$pid" "$database" && observe_process "$pid" "$@"
     done </proc/locks
   done
+  [ "$seen" = ' 0 ' ] || return 0
+  # The program may have any name.
+  while read -r _ kind _ _ pid _; do
+    [ "$kind" = FLOCK ] && [ -n "$(databases_of "$pid")" ] && observe_process "$pid" "$@"
+  done </proc/locks
+  return 0
 }
+
+# databases_of PID: as that process names them.
+databases_of() { readlink "/proc/$1/fd"/* | grep '/member/snap/db$'; }
 
 # observe_process PID DATABASE...: any user can start a process, so its text must not be able to open a section.
 observe_process() {
@@ -103,6 +112,27 @@ observe_process() {
   tr -d '\036' <"/proc/$process/cmdline"
   section environment "$process"
   tr -d '\036' <"/proc/$process/environ"
+  case $own_pids in *" $process "*) ;; *) observe_origin "$process" ;; esac
+}
+
+# observe_origin PID: for a process that etcdform did not start, where its files are and which shells started it.
+observe_origin() {
+  program=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]')
+  section origin "$1"
+  printf 'program %s\nfolder %s\n' "$program" "$(readlink "/proc/$1/cwd" | tr -d '[:cntrl:]')"
+  printf 'database %s\n' "$(databases_of "$1" | head -n 1 | tr -d '[:cntrl:]')"
+  for tool in etcdctl etcdutl; do [ ! -f "/proc/$1/root${program%/*}/$tool" ] || echo "beside $tool"; done
+  parent=$1
+  for _ in 1 2 3 4; do
+    read -r status <"/proc/$parent/stat" || break
+    status=${status##*) ? }
+    parent=${status%% *}
+    case $(readlink "/proc/$parent/exe") in
+      */sh | */?ash | */busybox | */su | */sudo | */runuser) echo "launcher $parent" ;;
+      *) break ;;
+    esac
+  done
+  [ "/proc/$1/ns/mnt" -ef /proc/self/ns/mnt ] || tr -d '\036' <"/proc/$1/mountinfo" | sed 's/^/mount /'
 }
 
 # observe_container PID HOLDS_DATA: when it started and when its CA file changed. Its programs may be run as root, so
@@ -147,7 +177,8 @@ observe_member_host() {
   done
   section free
   stat -f -c '%a %S %d %c' "$@"
-  if [ -f "$etcd" ] && [ ! -L "$etcd" ]; then
+  # A script there would start a member, or a container, whatever it was asked.
+  if [ -f "$etcd" ] && [ ! -L "$etcd" ] && [ "$(head -c 2 "$etcd")" != '#!' ]; then
     section loose
     (forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 timeout 10 "$etcd" --version)
   fi

@@ -72,12 +72,12 @@ impl NetworkPath {
         Some(TriedPath { path: self, port, fault: first.err().filter(|_| !is_open).map(PathFault::Blocked) })
     }
 
-    /// For an open path. With `speaks_etcd`, a member is there to take a large request.
-    pub async fn try_quality(&self, fleet: &Fleet, speaks_etcd: bool) -> Option<PathFault> {
+    /// For an open path. With `member_tls`, a member is there to take a large request, with TLS or without.
+    pub async fn try_quality(&self, fleet: &Fleet, member_tls: Option<bool>) -> Option<PathFault> {
         if let Some(loss) = self.loss(fleet).await {
             return Some(loss);
         }
-        (speaks_etcd && self.drops_large_packets(fleet).await == Some(true)).then_some(PathFault::DropsLargePackets)
+        (self.drops_large_packets(fleet, member_tls?).await == Some(true)).then_some(PathFault::DropsLargePackets)
     }
 
     /// TCP sends a lost first packet again after one second, so a connection that takes that much longer than the
@@ -104,11 +104,11 @@ impl NetworkPath {
     }
 
     /// Whether a small request is answered while one of many full packets twice is not.
-    async fn drops_large_packets(&self, fleet: &Fleet) -> Option<bool> {
-        let (link, tls) = (fleet.link(&self.from).ok()?, fleet.tls(&self.from).ok()?);
+    async fn drops_large_packets(&self, fleet: &Fleet, is_tls: bool) -> Option<bool> {
+        let (link, tls) = (fleet.link(&self.from).ok()?, fleet.tls(&self.from, is_tls).ok()?);
         let ask = async |padding: usize| {
             let page = format!("{}?{}", etcd::http::VERSION_PAGE, "x".repeat(padding));
-            link.etcd_page(&self.address, &tls, &page).await
+            link.etcd_page(&self.address, tls.as_ref(), &page).await
         };
         let stalls = async || ask(32 << 10).await.is_err_and(|error| error.is_silence());
         if !stalls().await {
@@ -116,8 +116,9 @@ impl NetworkPath {
         }
         let (again, small) = tokio::join!(stalls(), ask(1));
         // The certificates alone may fill a packet, so a member that answers its own host will do as well.
-        let own =
-            async || fleet.link(&self.to).ok()?.etcd_page(&self.address, &tls, etcd::http::VERSION_PAGE).await.ok();
+        let own = async || {
+            fleet.link(&self.to).ok()?.etcd_page(&self.address, tls.as_ref(), etcd::http::VERSION_PAGE).await.ok()
+        };
         Some(again && (small.is_ok() || own().await.is_some()))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::Origin;
 use crate::etcd::settings;
 use crate::host::env_file::{self, Environment};
 
@@ -16,6 +17,14 @@ pub struct Process {
     pub settings: Environment,
     /// Absent when a unit that etcdform did not write started it.
     pub started_with: Option<Digests>,
+    /// Known only then.
+    pub origin: Option<Origin>,
+    /// Its listeners' addresses mean nothing on the host.
+    pub has_own_network: bool,
+    /// Set if Docker runs it.
+    pub container: Option<String>,
+    /// It is in a pod that was made through the API, and so is some workload's own.
+    pub is_workload: bool,
 }
 
 /// Its settings may hold secrets.
@@ -56,10 +65,13 @@ impl fmt::Display for Supervisor {
     }
 }
 
+fn is_container_id(word: &str) -> bool {
+    word.len() == 64 && word.chars().all(|c| c.is_ascii_hexdigit())
+}
+
 impl Supervisor {
     /// By the innermost cgroup that says anything, since the host itself may be a container.
     fn of(cgroup: &str) -> Self {
-        let is_container_id = |word: &str| word.len() == 64 && word.chars().all(|c| c.is_ascii_hexdigit());
         // A pod that was made through the API has dashes or underscores in its ID.
         let is_static_id = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count() == 32;
         let is_static_pod = cgroup.contains("kubepods") && cgroup.split("pod").skip(1).any(is_static_id);
@@ -67,6 +79,8 @@ impl Supervisor {
             _ if name.split(['-', '.', ':']).any(is_container_id) => {
                 Some(if is_static_pod { Self::StaticPod } else { Self::Container })
             }
+            // Any user can make a unit for their own systemd.
+            _ if name.ends_with(".service") && cgroup.contains("/user@") => Some(Self::Unknown),
             _ if name.ends_with(".service") => Some(Self::OtherUnit(name.to_owned())),
             _ => name.ends_with(".scope").then_some(Self::Unknown),
         };
@@ -118,9 +132,23 @@ impl Candidate {
         let programs = labelled("program ").map(str::to_owned).collect();
         // Under cgroup v1 only systemd's own hierarchy is sure to name the unit.
         let cgroup = |hierarchy| labelled("cgroup ").find_map(|line| line.split_once(':')?.1.strip_prefix(hierarchy));
-        let supervisor = Supervisor::of(cgroup("name=systemd:").or_else(|| cgroup(":")).unwrap_or_default());
+        let cgroup = cgroup("name=systemd:").or_else(|| cgroup(":")).unwrap_or_default();
+        let supervisor = Supervisor::of(cgroup);
+        let is_container = supervisor == Supervisor::Container;
+        let mut words = cgroup.rsplit(['/', '-', '.', ':']).skip_while(|word| !is_container_id(word));
+        let container = words.next().filter(|_| is_container && words.next() == Some("docker")).map(str::to_owned);
+        let is_workload = is_container && cgroup.contains("kubepods");
+        let has_own_network = is_container && !about.lines().any(|line| line == "host-network");
         Some(Self {
-            process: Process { pid, supervisor, settings, ..Process::default() },
+            process: Process {
+                pid,
+                supervisor,
+                settings,
+                container,
+                is_workload,
+                has_own_network,
+                ..Process::default()
+            },
             databases: labelled("holds ").map(str::to_owned).collect(),
             container: Container { programs, flags: flags.into_keys().collect(), start, has_newer_ca },
             shares_network: about.lines().any(|line| line == "host-network"),
@@ -133,6 +161,11 @@ impl Candidate {
 }
 
 impl Process {
+    /// Whether it is a member that serves its own data, which a proxy or a gateway does not.
+    pub fn is_member(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is_etcd(&self.settings))
+    }
+
     pub fn config_file(&self) -> Option<&String> {
         self.settings.get(settings::CONFIG_FILE).filter(|path| !path.is_empty())
     }

@@ -7,7 +7,9 @@ use std::ops::RangeInclusive;
 
 use super::process::{Candidate, Container};
 use super::script::{Place, WORLD};
-use super::{Data, Digests, Entry, EntryKind, HostFacts, Mounts, Process, Service, Supervisor, pods, routes};
+use super::{
+    Data, Digests, Entry, EntryKind, HostFacts, Mounts, Origin, Process, Service, Supervisor, former, pods, routes,
+};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
@@ -86,6 +88,7 @@ pub(super) fn read(
         record: None,
         locked_by: sections.get("locked").map(|holder| holder.lines().nth(1).unwrap_or("another run").to_owned()),
         services: BTreeMap::new(),
+        strays: Vec::new(),
         loose_version: sections.lines("loose").find_map(|line| line.strip_prefix("etcd Version: ")?.parse().ok()),
         passed_checks: sections
             .0
@@ -101,7 +104,17 @@ pub(super) fn read(
     let archive = archive.get(LAST.len()..).unwrap_or_default();
     read_contents(archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
     pods::unpark(&mut facts);
-    facts.services = places.iter().map(|place| (place.kind.name, service(place, &sections, &facts))).collect();
+    let candidates = candidates(&sections);
+    facts.services =
+        places.iter().map(|place| (place.kind.name, service(place, &sections, &candidates, &facts))).collect();
+    let is_known = |pid| facts.services.values().any(|service| service.process.as_ref().is_some_and(|p| p.pid == pid));
+    let strays = candidates.into_iter().map(|candidate| candidate.process).filter(|process| {
+        !is_known(process.pid) && !process.is_workload && process.origin.as_ref().is_some_and(Origin::has_database)
+    });
+    facts.strays = strays.collect();
+    // Only the inventory's users are looked up, and an adopted member may run as another.
+    let running = facts.services.values().filter(|service| service.process.is_some());
+    facts.users.extend(running.filter_map(|service| service.user.clone()));
     // Taking an unread file for a missing one could lead to a second CA or a second cluster.
     let unread = |(path, entry): &(&String, &Entry)| {
         entry.kind == EntryKind::File
@@ -197,17 +210,17 @@ fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>, most_bytes
     Ok(())
 }
 
-fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service {
+fn service(place: &Place, sections: &Sections<'_>, candidates: &[Candidate], facts: &HostFacts) -> Service {
     let unit = Systemd::of(place.kind).read_unit(|name| sections.get(name));
     let data = sections.get(&format!("log {}", place.kind.name)).map_or(Data::None, |head| {
         let head = hex::decode(head.split_whitespace().collect::<String>()).unwrap_or_default();
         wal::owner(&head).map_or(Data::Unreadable, Data::Of)
     });
-    let (process, container) = process(place, &unit, sections, facts).unzip();
+    let (process, container) = process(place, &unit, candidates, facts).unzip();
     let mut service = Service {
         process,
         enabled: unit.enabled,
-        user: unit.user,
+        user: unit.user.clone(),
         crashing: unit.crashing,
         is_starting: unit.is_starting,
         backup_timer_on: unit.backup_timer_on,
@@ -215,30 +228,55 @@ fn service(place: &Place, sections: &Sections<'_>, facts: &HostFacts) -> Service
         ..Service::default()
     };
     pods::recognise(place.kind, facts, &mut service, container.unwrap_or_default());
+    if service.pod.is_none() {
+        let other = Systemd::of(place.kind).read_other_unit(|name| sections.get(name));
+        former::recognise(place.kind, facts, &mut service, &unit, place.other_unit.as_ref().map(|name| (name, other)));
+    }
     service
 }
 
-/// The process that has the member's database open, else its unit's, else an etcd that listens on its client port.
-fn process(place: &Place, unit: &Unit, sections: &Sections<'_>, facts: &HostFacts) -> Option<(Process, Container)> {
+fn candidates(sections: &Sections<'_>) -> Vec<Candidate> {
     let read = |(name, about): (&&str, &&str)| {
         let pid = name.strip_prefix("process ")?.parse().ok()?;
-        let [arguments, environment] = ["arguments", "environment"].map(|part| sections.get(&format!("{part} {pid}")));
-        Candidate::read(pid, about, arguments?, environment?)
+        let [arguments, environment, origin] =
+            ["arguments", "environment", "origin"].map(|part| sections.get(&format!("{part} {pid}")));
+        let mut candidate = Candidate::read(pid, about, arguments?, environment?)?;
+        candidate.process.origin =
+            origin.map(|text| Origin::read(pid, text, sections.get("mounts").unwrap_or_default()));
+        Some(candidate)
     };
-    let candidates: Vec<Candidate> = sections.0.iter().filter_map(read).collect();
+    sections.0.iter().filter_map(read).collect()
+}
+
+/// The process that has the member's database open, else its unit's, else an etcd that listens on its client port.
+fn process(place: &Place, unit: &Unit, candidates: &[Candidate], facts: &HostFacts) -> Option<(Process, Container)> {
     let is_main = |candidate: &&Candidate| Some(candidate.process.pid) == unit.main_pid;
     let holding = || candidates.iter().filter(|candidate| candidate.databases.contains(&place.storage.database()));
     let port = place.client_port.filter(|port| facts.listening.iter().any(|(_, open)| open == port));
     let listens = |candidate: &&Candidate| {
+        // A config file is read later, and may give any port.
         candidate.shares_network
             && candidate.databases.is_empty()
+            && candidate.process.config_file().is_none()
             && candidate.client_ports().any(|own| Some(own) == port)
     };
-    let found = holding().find(is_main).or_else(|| holding().next());
-    let found = found.or_else(|| candidates.iter().find(is_main)).or_else(|| candidates.iter().find(listens))?;
-
     let own_unit = Supervisor::OtherUnit(Systemd::of(place.kind).service());
-    let is_own = is_main(&found) || unit.main_pid.is_some() && found.process.supervisor == own_unit;
+    // The unit's main process may be a script that only starts the member.
+    let is_launcher = |main: &Candidate| main.process.origin.as_ref().is_some_and(|origin| !origin.has_database());
+    let launched = |candidate: &&Candidate| {
+        let has_database = candidate.process.origin.as_ref().is_some_and(Origin::has_database);
+        has_database && (candidate.process.supervisor == own_unit || listens(candidate))
+    };
+    let main = candidates.iter().find(is_main);
+    let main = main.filter(|main| is_launcher(main)).and_then(|_| candidates.iter().find(launched)).or(main);
+    let found = holding().find(is_main).or_else(|| holding().next());
+    let found = found.or(main).or_else(|| candidates.iter().find(listens))?;
+
+    let is_own = match &found.process.supervisor {
+        // etcdform's name for the unit may be only an alias of another.
+        unit_name @ Supervisor::OtherUnit(_) => unit.main_pid.is_some() && *unit_name == own_unit,
+        _ => is_main(&found),
+    };
     if !is_own {
         return Some((found.process.clone(), found.container.clone()));
     }
@@ -265,7 +303,13 @@ mod tests {
 
     fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<HostFacts, Diagnostic> {
         let storage = paths::Storage { data_dir: "/d".into(), separate_wal: None };
-        super::read("cp1", reply, &[Place { kind: &KINDS[0], storage, client_port: Some(22) }], asked, 1000)
+        super::read(
+            "cp1",
+            reply,
+            &[Place { kind: &KINDS[0], storage, client_port: Some(22), other_unit: None }],
+            asked,
+            1000,
+        )
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::runtime::systemd::backup_job::{self, BackupJob};
 use crate::runtime::systemd::{self, Systemd};
 use crate::runtime::{self, Tool};
 use crate::script::{Functions, Script, call};
-use crate::spec::{Host, KINDS, Kind, KubeadmPki, Spec};
+use crate::spec::{AdoptedPki, Host, KINDS, Kind, KubeadmPki, Spec};
 
 static OBSERVE: Functions = Functions(include_str!("observe.sh"));
 
@@ -34,6 +34,7 @@ pub(super) struct Place {
     pub storage: Storage,
     /// `None` if the inventory puts no member of this cluster here.
     pub client_port: Option<u16>,
+    pub other_unit: Option<String>,
 }
 
 /// A host that has left the inventory is taken to keep its data where the others do.
@@ -46,6 +47,7 @@ pub(super) fn places(spec: &Spec, host: &Host) -> Vec<Place> {
             kind,
             storage: model.map_or_else(|| Storage { data_dir: kind.data_dir.into(), separate_wal: None }, Storage::of),
             client_port: own.map(|member| member.client_port.unwrap_or(kind.client_port)),
+            other_unit: own.and_then(|member| member.other_unit.clone()),
         }
     };
     KINDS.iter().map(place).collect()
@@ -56,8 +58,9 @@ pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishe
     let programs = if host.is_member { PROGRAMS_ON_MEMBERS } else { PROGRAMS_ON_CLIENTS };
     let peers = routes::known_beforehand(spec).into_iter().filter(|_| host.is_member);
     let mut script = call!(OBSERVE, "observe_system", backup_job::PATH, programs).with(WORLD).with(peers);
-    for Place { kind, storage, .. } in places {
+    for Place { kind, storage, other_unit, .. } in places {
         script += Systemd::of(kind).observe(&BackupJob::of(kind));
+        script += other_unit.iter().map(|unit| Systemd::of(kind).observe_other(unit)).collect();
         script += call!(OBSERVE, "observe_log", kind.name, storage.wal_dir(), wal::HEAD_BYTES);
     }
     let members = spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
@@ -85,6 +88,7 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     let mut contents = vec![paths::RECORD.to_owned()];
     contents.extend(pods::manifests().into_iter().flat_map(|manifest| [static_pod::parked(&manifest), manifest]));
     contents.extend(layout.kubeadm.iter().flat_map(KubeadmPki::files));
+    contents.extend(layout.adopted.iter().flat_map(AdoptedPki::files));
     contents.extend(paths::SYSTEM_TRUST.map(str::to_owned));
     contents.extend(paths::PLUGIN_DIRS.iter().flat_map(|dir| paths::PLUGIN_FILES.map(|file| format!("{dir}/{file}"))));
     contents.push(layout.wrapper());
@@ -95,8 +99,11 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     presence.extend(wishes.presence.iter().cloned());
     presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into(), ImagePod::manifest()]);
     presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));
-    for Place { kind, storage, .. } in places {
+    presence.extend(paths::PACKAGE_SCRIPTS.map(str::to_owned));
+    for Place { kind, storage, other_unit, .. } in places {
         let (runtime, job) = (runtime::of(kind), BackupJob::of(kind));
+        contents.push(Systemd::of(kind).predecessor_path());
+        contents.extend(other_unit.as_deref().map(systemd::retirement_path));
         contents.extend(runtime.paths().into_iter().flat_map(|file| [paths::previous(&file), file]));
         contents.extend(job.observed_files());
         presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);

@@ -2,12 +2,15 @@
 
 use crate::kubernetes::MANIFEST_DIR;
 pub use crate::spec::Pair;
-use crate::spec::{Host, Kind, KubeadmPki, Layout, Member};
+use crate::spec::{AdoptedPki, Host, Kind, KubeadmPki, Layout, Member};
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
 /// Gone after a reboot: the lock, bootstrap settings, and what each process started with.
 pub const RUN_DIR: &str = "/run/etcdform";
+
+/// The scripts with which Debian's packages of etcd delete its data as they are purged.
+pub const PACKAGE_SCRIPTS: [&str; 2] = ["/var/lib/dpkg/info/etcd-server.postrm", "/var/lib/dpkg/info/etcd.postrm"];
 
 /// Where Kubespray may have added the CA to the system's trust store.
 pub const SYSTEM_TRUST: [&str; 5] = [
@@ -75,12 +78,29 @@ impl KubeadmPki {
     }
 }
 
+impl AdoptedPki {
+    /// Where the usual tools put a CA's key.
+    pub fn key_places(ca: &str) -> [String; 2] {
+        let stem = ca.strip_suffix(".crt").or(ca.strip_suffix(".pem")).unwrap_or(ca);
+        [format!("{stem}.key"), format!("{stem}-key.pem")]
+    }
+
+    pub fn files(&self) -> Vec<String> {
+        let leaves = [&self.server, &self.peer].map(|pair| [pair.certificate.clone(), pair.key.clone()]);
+        let ca = self.ca.iter().map(|ca| &ca.certificate);
+        let keys = ca.clone().flat_map(|ca| Self::key_places(ca));
+        leaves.into_iter().flatten().chain(ca.chain(&self.peer_ca).cloned()).chain(keys).collect()
+    }
+}
+
 impl Host {
     /// The leaf certificates that this host gets.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         Role::ALL.into_iter().filter(|role| match role {
             Role::Node => self.is_client,
-            Role::Peer => self.is_member && self.layout.kubeadm.as_ref().is_some_and(|pki| pki.peer != pki.server),
+            Role::Peer => {
+                self.is_member && self.layout.leaf(*role, &self.name) != self.layout.leaf(Role::Member, &self.name)
+            }
             Role::Member | Role::Admin => self.is_member,
         })
     }
@@ -92,7 +112,19 @@ impl Layout {
     }
 
     pub fn ca(&self) -> Pair {
-        self.kubeadm.as_ref().map_or_else(|| self.pair("ca"), |pki| pki.ca.clone())
+        let given = self.kubeadm.as_ref().map(|pki| &pki.ca).or_else(|| self.adopted.as_ref()?.ca.as_ref());
+        given.cloned().unwrap_or_else(|| self.pair("ca"))
+    }
+
+    /// The file with the CAs that a leaf must come from.
+    pub fn ca_for(&self, role: Role) -> String {
+        let for_peers = self.adopted.as_ref().and_then(|pki| pki.peer_ca.clone()).filter(|_| role == Role::Peer);
+        for_peers.unwrap_or_else(|| self.ca().certificate)
+    }
+
+    /// Whether someone else laid the certificates out, so that they keep their permissions and names.
+    pub fn has_given_pki(&self) -> bool {
+        self.kubeadm.is_some() || self.adopted.is_some()
     }
 
     /// The CA that an unfinished rotation is moving to.
@@ -101,6 +133,9 @@ impl Layout {
     }
 
     pub fn leaf(&self, role: Role, host: &str) -> Pair {
+        if let Some(pki) = self.adopted.as_ref().filter(|_| role.serves()) {
+            return if role == Role::Member { pki.server.clone() } else { pki.peer.clone() };
+        }
         match (&self.kubeadm, role) {
             (None, Role::Peer) => self.leaf(Role::Member, host),
             (None, _) => self.pair(&format!("{}-{host}", role.name())),

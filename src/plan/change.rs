@@ -8,7 +8,7 @@ use super::Repair;
 use super::VersionOp;
 use super::effects::{Interruption, Stop};
 use crate::digest;
-use crate::etcd::Id;
+use crate::etcd::{Id, Url};
 use crate::facts::paths::NetworkPath;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::Occasion;
@@ -266,7 +266,7 @@ pub struct Launch {
     pub name: String,
     pub peer_url: String,
     pub version: Version,
-    pub client_listeners: Vec<Address>,
+    pub client_listeners: Vec<Url>,
     pub storage: Storage,
     /// For a joiner whose files are written only as it starts.
     pub files: Vec<File>,
@@ -277,6 +277,8 @@ pub struct Restart {
     pub member: Id,
     pub launch: Launch,
     pub was_running: bool,
+    /// It takes the member over from another tool's unit.
+    pub adopts: bool,
     pub allow_downtime: bool,
     /// Made only when its turn comes, so that a bad setting never waits on a member's disk for a reboot.
     pub edits: Vec<Edit>,
@@ -294,7 +296,7 @@ pub struct Restart {
 pub struct Fallback {
     pub edits: Vec<Edit>,
     pub version: Version,
-    pub client_listeners: Vec<Address>,
+    pub client_listeners: Vec<Url>,
 }
 
 impl ClusterState {

@@ -30,6 +30,8 @@ pub struct Draft<'a> {
     pub steps_before_replan: Option<usize>,
     /// The clusters as the last whole step leaves them.
     pub settled: Vec<ClusterState>,
+    /// What a person must do once all tasks are done.
+    pub pause: Option<Diagnostic>,
     /// Why a step is not safe, or could not be given its snapshot.
     refusal: Option<Refusal>,
     task: Option<&'a Bound>,
@@ -60,6 +62,7 @@ impl<'a> Draft<'a> {
             rebuild: Rebuilding::None,
             steps_before_replan: None,
             settled: Vec::new(),
+            pause: None,
             refusal: None,
             task: None,
             lanes: IndexMap::new(),
@@ -285,6 +288,13 @@ impl<'a> Draft<'a> {
 
     pub fn leave_undone(&mut self, problem: impl Into<Diagnostic>) {
         add_once(&mut self.plan.left_undone, problem.into());
+    }
+
+    pub fn pause_at_end(&mut self, problem: Diagnostic) {
+        self.pause = Some(match self.pause.take() {
+            Some(first) => first.detail(problem.message),
+            None => problem,
+        });
     }
 
     pub fn replan(&mut self, why: String) {

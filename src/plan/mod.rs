@@ -130,6 +130,9 @@ fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     if draft.rebuild == Rebuilding::Planned && !rest.is_empty() {
         draft.replan("the tasks of `etcdform apply` follow, once the cluster serves".into());
     }
+    if let Some(pause) = draft.pause.take().filter(|_| draft.plan.ending == Ending::Complete) {
+        draft.plan.ending = Ending::Paused(Box::new(pause));
+    }
     Ok(forecast(draft, rest))
 }
 

@@ -24,6 +24,8 @@ pub struct Plan {
     /// What stays wrong even after every change, such as a host that did not answer. The command then fails.
     pub left_undone: Vec<Diagnostic>,
     pub upgrade_due: bool,
+    /// The clusters whose plain listeners it closes, unless they turn out to have clients.
+    pub closes_plain_listeners: Vec<&'static str>,
 }
 
 /// One cluster as the plan found it, and as it must be for the run to succeed.

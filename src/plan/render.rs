@@ -1,12 +1,13 @@
 //! The values that the templates are given, and the files that they make for one member.
 
 use super::Given;
-use crate::etcd::version_flags;
+use crate::etcd::{Url, version_flags};
 use crate::facts::HostFacts;
-use crate::host::paths::{self, Role};
+use crate::host::paths::{self, Pair, Role};
+use crate::pki::{Certificate, Name};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, MemberConfig, Tool};
-use crate::spec::https_url;
+use crate::spec::AdoptedPki;
 use crate::state::MemberState;
 use crate::version::{Arch, Version};
 
@@ -27,10 +28,42 @@ pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts
 /// The group through which a service user who does not own the member's key reads it.
 fn key_group(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Option<String> {
     let layout = &member.host.layout;
-    let existing =
-        facts.files.get(&layout.leaf(Role::Member, &member.host.name).key).filter(|_| !given.spec.certificates.managed);
+    member.tls_files().first()?;
+    let is_given = !given.spec.certificates.managed || layout.adopted.is_some();
+    let existing = facts.files.get(&layout.leaf(Role::Member, &member.host.name).key).filter(|_| is_given);
     let (owner, group) = existing.map_or((&layout.owner, &layout.cert_group), |key| (&key.owner, &key.group));
     (member.user != *owner && member.user != "root").then(|| group.clone())
+}
+
+/// The certificate that tools on the host show. A site that makes its own need not have made an admin's.
+pub fn admin_pair(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Pair {
+    let [admin, own, peer] =
+        [Role::Admin, Role::Member, Role::Peer].map(|role| member.host.layout.leaf(role, &member.host.name));
+    let is_for_servers_alone = facts.certificates(&own.certificate).first().is_some_and(|leaf| !leaf.authenticates);
+    match given.spec.certificates.managed || facts.has(&admin.key) {
+        true => admin,
+        false if is_for_servers_alone => peer,
+        false => own,
+    }
+}
+
+/// How tools on the host reach the member. An adopted one's certificate may not cover loopback.
+pub fn local_url(member: &MemberState, facts: &HostFacts) -> String {
+    let (layout, url) = (&member.host.layout, member.addresses.local_url());
+    let leaf = facts.certificates(&layout.leaf(Role::Member, &member.host.name).certificate).into_iter().next();
+    let is_refused =
+        |leaf: Certificate| Url::parse(&url).is_some_and(|url| url.is_tls && !leaf.covers(&Name::of(&url.host)));
+    if layout.adopted.is_some() && leaf.is_some_and(is_refused) { member.addresses.client_url.clone() } else { url }
+}
+
+/// The file of CAs for tools on the host. A certificate from no CA that the host has stands for itself.
+pub fn ca_file(member: &MemberState) -> String {
+    let layout = &member.host.layout;
+    match &layout.adopted {
+        Some(AdoptedPki { ca: None, server, .. }) => server.certificate.clone(),
+        _ if member.tls_files().is_empty() => "/dev/null".to_owned(),
+        _ => layout.ca().certificate,
+    }
 }
 
 fn running_version(given: Given<'_>, member: &MemberState) -> Option<Version> {
@@ -50,9 +83,7 @@ fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> M
     let (kind, layout, addresses, settings) =
         (member.kind, &member.host.layout, &member.addresses, &member.spec.settings);
     let own = layout.leaf(Role::Member, &member.host.name);
-    let admin = Some(layout.leaf(Role::Admin, &member.host.name));
-    let admin =
-        admin.filter(|admin| given.spec.certificates.managed || facts.has(&admin.key)).unwrap_or_else(|| own.clone());
+    let (admin, tls_files) = (admin_pair(given, member, facts), member.tls_files());
     let mut spelled = version_flags::for_version(member.version, &member.name, settings, &member.carried);
     if let Some(arch @ (Arch::Arm64 | Arch::S390x)) =
         Arch::named(&facts.machine).filter(|_| member.version < Version::v3(5, 0))
@@ -61,7 +92,7 @@ fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> M
     }
     let writable = writable(member);
     let uses = |roots: &[&str]| {
-        let mut paths = writable.iter().chain([&layout.bin_dir, &layout.cert_dir]);
+        let mut paths = writable.iter().chain([&layout.bin_dir, &layout.cert_dir]).chain(&tls_files);
         paths.any(|path| roots.iter().any(|root| format!("{path}/").starts_with(root)))
     };
     MemberConfig {
@@ -75,13 +106,14 @@ fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> M
         resources: &member.spec.resources,
         spelled,
         data_dir: &member.spec.data_dir,
-        listen_client_urls: addresses.client_listeners().iter().map(|(host, port)| https_url(host, *port)).collect(),
-        listen_peer_url: https_url(&addresses.listen, addresses.peer_port),
-        client_url: &addresses.client_url,
+        listen_client_urls: addresses.listen_client_urls.clone(),
+        listen_peer_url: addresses.listen_peer_urls.join(","),
+        client_url: addresses.advertised.join(","),
         peer_url: &addresses.peer_url,
-        local_url: addresses.local_url(),
+        local_url: local_url(member, facts),
         metrics_urls: member.metrics_urls(),
-        ca_file: layout.ca().certificate,
+        tls: member.tls_settings(),
+        ca_file: ca_file(member),
         cert_file: own.certificate,
         key_file: own.key,
         admin_cert_file: admin.certificate,

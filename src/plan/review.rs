@@ -1,23 +1,35 @@
 //! The guards that look at a plan as a whole. They run whichever tasks made it, so no tag or edit can skip them.
 
+use std::collections::BTreeSet;
+
 use super::actions::{check, clients, kubeadm};
 use super::draft::Draft;
-use super::effects::Membership;
-use super::{Change, Expectation, soundness};
+use super::effects::{Effects, Interruption, Loss, Membership, Stop};
+use super::{Change, ClusterOp, Expectation, Op, soundness};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
+use crate::facts::HostFacts;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Definition;
+use crate::spec::Deployment;
 use crate::state::{self, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
+    let mut adopted = BTreeSet::new();
     for change in draft.plan.changes() {
         soundness::require_sound(draft, change)?;
         let (Some(kind), effects) = (change.cluster(), change.effects()) else { continue };
         let touches_process = effects.stops.is_some() || effects.starts.is_some() || effects.discards.is_some();
-        let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process);
+        if matches!(&change.op, Op::Cluster(_, op) if matches!(op.as_ref(), ClusterOp::Restart(restart) if restart.adopts))
+        {
+            adopted.insert((kind.name, &change.host));
+        }
+        let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process && !only_pauses(&effects));
+        let is_adopted =
+            |facts: &&HostFacts| facts.service(kind).former.is_some() && adopted.contains(&(kind.name, &change.host));
+        let observed = observed.filter(|facts| !is_adopted(facts));
         observed.and_then(|facts| state::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
         // Members that join would be lost again at the next start of any other.
         let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
@@ -27,6 +39,30 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
     }
     let live = draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live);
     live.into_iter().try_for_each(|state| clients::require_not_outrun(draft, &state))
+}
+
+/// Compacting and defragmenting go through etcd's API, whatever runs it.
+fn only_pauses(effects: &Effects) -> bool {
+    matches!(effects.stops, Some(Stop::Member { how: Interruption::Pause, .. }))
+        || effects.discards == Some(Loss::History)
+}
+
+/// Refuses any action that would write on a host whose member etcdform may only look at.
+fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> {
+    if action == Action::Defrag || action == Action::CreateBackup && draft.given.request.out.is_some() {
+        return Ok(());
+    }
+    let selected = draft.selected();
+    let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.read_only.clone());
+    let as_named = (draft.given.spec.deployment == Some(Deployment::Docker)).then(|| {
+        Reason::Mismatch
+            .refuse("etcd_deployment_type is docker, and etcdform only looks at such members")
+            .hint("set it to host, and `etcdform apply` runs them as systemd units")
+    });
+    match (refusal.or(as_named), action) {
+        (Some(refusal), Action::CreateBackup) => Err(refusal.hint("save the backup on this machine with --out FILE")),
+        (refusal, _) => refusal.map_or(Ok(()), Err),
+    }
 }
 
 /// For a step as it is added, since a later task may mend what this start would still meet.
@@ -79,6 +115,9 @@ fn require_room_in_quota(draft: &Draft<'_>, member: &MemberState, quota: u64) ->
 
 /// Refuses unfit hosts for a playbook that sets members up, even if its own check was left out.
 pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
+    if let Instruction::Action(action) = task.work {
+        require_changeable(draft, action)?;
+    }
     let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
     let prepares = [Action::CheckHosts, Action::CreateUsers, Action::InstallRelease, Action::IssueCertificates];
     if matches!(task.work, Instruction::Action(action) if sets_up.contains(&action) || prepares.contains(&action)) {

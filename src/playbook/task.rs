@@ -192,6 +192,10 @@ impl Playbook {
         self.tasks.iter().any(|task| matches!(task.module, Module::Action(action) if wanted(action)))
     }
 
+    pub fn holds_only(&self, wanted: impl Fn(Action) -> bool) -> bool {
+        self.tasks.iter().all(|task| matches!(task.module, Module::Action(action) if wanted(action)))
+    }
+
     pub(super) fn parse(text: &str, file: &Path) -> Result<Self, Diagnostic> {
         let place = |line| Place { file: file.display().to_string(), line };
         let raw: RawPlaybook = serde_saphyr::from_str(text).map_err(|error| {

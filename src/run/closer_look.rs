@@ -7,19 +7,22 @@ use futures::future::join_all;
 
 use super::Session;
 use crate::doctor;
-use crate::facts::{Comparison, Facts};
+use crate::facts::{Comparison, Facts, PlainClients};
 use crate::plan::Plan;
 use crate::plan::effects::Membership;
-use crate::spec::Host;
+use crate::spec::{Host, KINDS, Kind};
 use crate::state::{ClusterState, SiteState};
 
-/// The members are compared once in a run, since each reads its whole database for that.
+/// The members are compared, and their clients watched, only once in a run, since both take a while.
 #[derive(Default)]
-pub(super) struct CloserLook(Mutex<BTreeMap<&'static str, Comparison>>);
+pub(super) struct CloserLook {
+    comparisons: Mutex<BTreeMap<&'static str, Comparison>>,
+    plain_clients: Mutex<BTreeMap<&'static str, PlainClients>>,
+}
 
 impl CloserLook {
     fn known(&self) -> MutexGuard<'_, BTreeMap<&'static str, Comparison>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.comparisons.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds to the facts. True if that found a fault, so that the plan must be made again.
@@ -55,6 +58,19 @@ impl CloserLook {
             let clients: Vec<&Host> = session.spec.hosts.iter().filter(has_api_server).collect();
             facts.paths = doctor::try_client_paths(&session.fleet, &clusters, &clients).await;
         }
-        differ || facts.paths.iter().any(|tried| tried.fault.is_some())
+        self.watch_clients(session, plan, facts).await;
+        differ || !plan.closes_plain_listeners.is_empty() || facts.paths.iter().any(|tried| tried.fault.is_some())
+    }
+
+    async fn watch_clients(&self, session: &Session, plan: &Plan, facts: &mut Facts) {
+        let known = || self.plain_clients.lock().unwrap_or_else(PoisonError::into_inner);
+        let due = KINDS
+            .iter()
+            .filter(|kind| plan.closes_plain_listeners.contains(&kind.name) && !known().contains_key(kind.name));
+        let seen: &Facts = facts;
+        let watch = async |kind: &'static Kind| (kind.name, PlainClients::observe(&session.fleet, kind, seen).await);
+        let watched = join_all(due.map(watch)).await;
+        known().extend(watched);
+        facts.plain_clients.clone_from(&known());
     }
 }

@@ -17,7 +17,7 @@ use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::Archive;
 use crate::snapshot::Located;
-use crate::spec::KINDS;
+use crate::spec::{Host, KINDS};
 use crate::state::{ClusterState, SiteState};
 use crate::templates::Templates;
 use crate::units;
@@ -194,7 +194,23 @@ impl Execution {
         let hosts =
             session.spec.members().map(|host| host.name.clone()).filter(|host| session.fleet.link(host).is_ok());
         let holder = format!("{}, since {}", self.holder, units::rfc3339(session.transport.now()));
-        Lock::acquire(&session.fleet, hosts.collect(), &self.seed.nonce, &holder).await
+        Lock::acquire(&session.fleet, hosts.collect(), self.folders_to_lock(session), &self.seed.nonce, &holder).await
+    }
+
+    /// Where a command that only looks would otherwise leave the first of etcdform's files on a host.
+    fn folders_to_lock(&self, session: &Session) -> BTreeMap<String, String> {
+        let Order { playbook, request, .. } = &self.order;
+        let only_looks = |action| action == Action::Defrag || action == Action::CreateBackup && request.out.is_some();
+        let Some(facts) = self.baseline.as_ref().filter(|_| playbook.holds_only(only_looks)) else {
+            return BTreeMap::new();
+        };
+        let folder = |host: &Host| {
+            let facts = facts.hosts.get(&host.name).filter(|facts| facts.record.is_none())?;
+            let members = session.spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
+            let folder = members.map(|member| member.data_dir.as_str()).find(|folder| facts.has(folder));
+            Some((host.name.clone(), folder.unwrap_or("/run").to_owned()))
+        };
+        session.spec.members().filter_map(folder).collect()
     }
 
     /// Locks, plans again, and carries that plan out, provided that it holds no disruption which `preview` lacked.

@@ -28,10 +28,12 @@ pub struct MemberConfig<'a> {
     pub data_dir: &'a str,
     pub listen_client_urls: Vec<String>,
     pub listen_peer_url: String,
-    pub client_url: &'a str,
+    pub client_url: String,
     pub peer_url: &'a str,
     pub local_url: String,
     pub metrics_urls: Vec<String>,
+    /// Each of etcd's variables for TLS, with its value.
+    pub tls: Vec<(String, String)>,
     pub ca_file: String,
     pub cert_file: String,
     pub key_file: String,

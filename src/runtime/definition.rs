@@ -24,6 +24,7 @@ pub trait HostFiles {
 pub struct Definition {
     /// The release that it starts, if etcdform wrote the definition.
     pub release: Option<Version>,
+    pub program: Option<String>,
     /// The groups that the process is put in, besides its user's own.
     pub groups: Vec<String>,
     /// Its whole environment, with each flag under the name of its variable.

@@ -62,6 +62,12 @@ pub(super) fn named_in(command: &str) -> Option<Version> {
     command.rsplit_once(&format!("/{FOLDER}/"))?.1.split_once('/')?.0.parse().ok()
 }
 
+/// The `bin_dir` that a program of etcd's is in, by itself or in its release's folder.
+pub fn bin_dir_of(program: &str) -> Option<String> {
+    let folder = program.strip_suffix("/etcd").filter(|folder| folder.starts_with('/'))?;
+    Some(folder.rsplit_once(&format!("/{FOLDER}/")).map_or(folder, |(folder, _)| folder).to_owned())
+}
+
 /// Makes the release's folder from programs that are on the host.
 pub fn copy(dir: &str, version: Version, programs: &[String]) -> Script {
     install(dir, version, call!(RELEASES, "copy_programs").with(programs))

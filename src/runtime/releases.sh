@@ -11,7 +11,12 @@ begin_release() {
   cd "$staging" || exit
 }
 
-copy_programs() { cp "$@" .; }
+# copy_programs ETCD OTHER...: the first may have any name.
+copy_programs() {
+  cp "$1" etcd
+  shift
+  cp "$@" .
+}
 
 # unpack_programs TAR_FLAGS ENTRY...: from standard input.
 unpack_programs() {

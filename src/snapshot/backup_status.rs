@@ -113,6 +113,8 @@ mod tests {
     /// One member, whose timer runs, with these result files.
     fn findings(now: Timestamp, files: &[(&str, &str)]) -> Vec<String> {
         let member = Member {
+            other_unit: None,
+            adopted: None,
             names_data_dir: false,
             host: "a".into(),
             name: None,
@@ -130,6 +132,8 @@ mod tests {
         let backup_policy = Some(BackupPolicy { schedule: "daily".into(), max_backups: None, s3: None });
         let members = vec![member];
         let cluster = Cluster {
+            peer_tls: None,
+            client_tls: None,
             kind: &KINDS[0],
             managed: true,
             version: None,

@@ -101,6 +101,17 @@ pub struct Member {
     pub resources: Resources,
     /// The unit of another name that runs it, or that runs the other members. Only observation sets this.
     pub other_unit: Option<String>,
+    /// Set where another tool built the cluster, by observation alone.
+    pub adopted: Option<Adopted>,
+}
+
+/// What a member of an adopted cluster keeps.
+#[derive(Clone, Debug, Default)]
+pub struct Adopted {
+    /// The settings that the inventory does not name, and that differ from etcdform's defaults.
+    pub settings: BTreeMap<String, String>,
+    /// Its `ETCD_*_FILE` settings for certificates, keys and CAs.
+    pub tls_files: BTreeMap<String, String>,
 }
 
 /// `https://HOST:PORT`, with an IPv6 address in brackets.

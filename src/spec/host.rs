@@ -37,6 +37,18 @@ pub struct Layout {
     pub backup_retention: Option<usize>,
     /// Set where the certificates are laid out by kubeadm, and not as Kubespray does it.
     pub kubeadm: Option<KubeadmPki>,
+    /// Set where an adopted member has its certificates in other places again.
+    pub adopted: Option<AdoptedPki>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AdoptedPki {
+    /// `None` if the member checks no certificate.
+    pub ca: Option<Pair>,
+    /// Set if its peers have another CA file than its clients.
+    pub peer_ca: Option<String>,
+    pub server: Pair,
+    pub peer: Pair,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,9 +2,12 @@
 
 use std::net::IpAddr;
 
+use super::{PeerTls, TlsStage};
+use crate::etcd::Url;
+use crate::etcd::settings::{ADVERTISE_CLIENT_URLS, ADVERTISE_PEER_URLS, LISTEN_CLIENT_URLS, LISTEN_PEER_URLS};
 use crate::facts::{Address, HostFacts};
 use crate::host::env_file::{self, Environment};
-use crate::spec::{Host, Kind, Member, https_url};
+use crate::spec::{ClientTls, Host, Kind, Member, https_url};
 
 const COVER_LOOPBACK: [&str; 3] = ["127.0.0.1", "0.0.0.0", "::"];
 
@@ -14,10 +17,15 @@ pub struct Addresses {
     pub listen: String,
     pub client_port: u16,
     pub peer_port: u16,
+    /// Of `advertised`, the one for new clients.
     pub client_url: String,
     pub peer_url: String,
-    /// Where it accepts clients, if that is not for etcdform to choose.
-    given_client_listeners: Option<Vec<Address>>,
+    /// These three are text, since an adopted member may also have a Unix socket.
+    pub advertised: Vec<String>,
+    pub listen_client_urls: Vec<String>,
+    pub listen_peer_urls: Vec<String>,
+    /// They are another tool's choice, and the inventory does not contradict it.
+    pub are_kept: bool,
 }
 
 /// The first address in a setting's URLs that other hosts could use, else the first.
@@ -40,7 +48,10 @@ impl Addresses {
         let settings = facts.map(|facts| facts.settings(kind)).unwrap_or_default();
         let (peer, client) =
             (outward(&settings, "ETCD_LISTEN_PEER_URLS"), outward(&settings, "ETCD_LISTEN_CLIENT_URLS"));
-        if let Some(own) = facts.filter(|facts| facts.pod(kind).is_some()).and_then(|_| Self::in_use(&settings)) {
+        let is_kept = |own: &Self| {
+            facts.is_some_and(|facts| facts.pod(kind).is_some() || member.adopted.is_some() && own.suit(member, facts))
+        };
+        if let Some(own) = Self::in_use(&settings).filter(is_kept) {
             return own;
         }
         let port = |given: Option<u16>, url: &Option<String>, used: &Option<Address>| {
@@ -64,41 +75,83 @@ impl Addresses {
             let host = member.advertise.clone().or(advertised.map(|(host, _)| host));
             given.clone().unwrap_or_else(|| https_url(host.as_ref().unwrap_or(&reachable), port))
         };
-        Self {
-            client_url: url(&member.client_url, "ETCD_ADVERTISE_CLIENT_URLS", client_port),
-            peer_url: url(&member.peer_url, "ETCD_INITIAL_ADVERTISE_PEER_URLS", peer_port),
-            listen: text(listen),
+        let (listen, client_url) = (text(listen), url(&member.client_url, ADVERTISE_CLIENT_URLS, client_port));
+        let mut addresses = Self {
+            advertised: vec![client_url.clone()],
+            client_url,
+            peer_url: url(&member.peer_url, ADVERTISE_PEER_URLS, peer_port),
+            listen_client_urls: Vec::new(),
+            listen_peer_urls: vec![https_url(&listen, peer_port)],
+            listen,
             client_port,
             peer_port,
-            given_client_listeners: None,
-        }
+            are_kept: false,
+        };
+        addresses.listen_client_urls =
+            addresses.listeners(client_port).iter().map(|(host, port)| https_url(host, *port)).collect();
+        addresses
     }
 
     fn in_use(settings: &Environment) -> Option<Self> {
-        let url = |name: &str| {
-            let (all, wanted) = (settings.get(name)?, outward(settings, name));
-            all.split(',').find(|url| env_file::address(url) == wanted).map(str::to_owned)
-        };
-        let (listen, peer_port) = outward(settings, "ETCD_LISTEN_PEER_URLS")?;
+        let all =
+            |name: &str| Some(settings.get(name)?.split(',').map(|url| url.trim().to_owned()).collect::<Vec<_>>());
+        let (listen, peer_port) = outward(settings, LISTEN_PEER_URLS)?;
         Some(Self {
             listen,
-            client_port: outward(settings, "ETCD_LISTEN_CLIENT_URLS")?.1,
+            client_port: outward(settings, LISTEN_CLIENT_URLS)?.1,
             peer_port,
-            client_url: url("ETCD_ADVERTISE_CLIENT_URLS")?,
-            peer_url: url("ETCD_INITIAL_ADVERTISE_PEER_URLS")?,
-            given_client_listeners: Some(env_file::addresses(settings.get("ETCD_LISTEN_CLIENT_URLS")?)),
+            client_url: for_others(&all(ADVERTISE_CLIENT_URLS)?)?,
+            peer_url: for_others(&all(ADVERTISE_PEER_URLS)?)?,
+            advertised: all(ADVERTISE_CLIENT_URLS)?,
+            listen_client_urls: all(LISTEN_CLIENT_URLS)?,
+            listen_peer_urls: all(LISTEN_PEER_URLS)?,
+            are_kept: true,
         })
     }
 
-    pub fn client_listeners(&self) -> Vec<Address> {
-        self.given_client_listeners.clone().unwrap_or_else(|| self.listeners(self.client_port))
+    /// Whether the host still has them, and all that the inventory names is among them.
+    fn suit(&self, member: &Member, facts: &HostFacts) -> bool {
+        let is_anywhere = self.listen.parse::<IpAddr>().is_ok_and(|address| address.is_unspecified());
+        let known: Vec<Address> =
+            self.advertised.iter().chain([&self.peer_url]).filter_map(|url| env_file::address(url)).collect();
+        let is_known = |name: &String| known.iter().any(|(host, _)| host == name);
+        let is_advertised = |url: &String| env_file::address(url).is_some_and(|address| known.contains(&address));
+        let is_own = |address: String| match is_anywhere {
+            true => is_known(&address) || known.iter().all(|(host, _)| host.parse::<IpAddr>().is_err()),
+            false => address == self.listen,
+        };
+        let is_bound = self.listen.parse().ok().is_none_or(|address| facts.can_bind(address));
+        let is_in_container = facts.services.values().flat_map(|service| &service.process).any(|p| p.has_own_network);
+        is_in_container
+            || is_bound
+                && member.listen.is_none_or(|address| is_own(address.to_string()))
+                && member.advertise.as_ref().is_none_or(is_known)
+                && member.client_port.is_none_or(|port| port == self.client_port)
+                && member.peer_port.is_none_or(|port| port == self.peer_port)
+                && member.client_url.iter().chain(&member.peer_url).all(is_advertised)
+    }
+
+    pub(super) fn set_schemes(&mut self, stage: TlsStage) {
+        let for_peers = if stage.peer == PeerTls::Tls { ClientTls::Tls } else { ClientTls::Plain };
+        self.peer_url = with_schemes(std::slice::from_ref(&self.peer_url), for_peers).concat();
+        if (ClientTls::of(&parsed(&self.listen_peer_urls)) == ClientTls::Plain) == (stage.peer == PeerTls::Tls) {
+            self.listen_peer_urls = with_schemes(&self.listen_peer_urls, for_peers);
+        }
+        if ClientTls::of(&self.client_listeners()) != stage.client {
+            self.listen_client_urls = with_schemes(&self.listen_client_urls, stage.client);
+            self.advertised = with_schemes(&self.advertised, stage.client);
+            for_others(&self.advertised).into_iter().for_each(|url| self.client_url = url);
+        }
+    }
+
+    pub fn client_listeners(&self) -> Vec<Url> {
+        parsed(&self.listen_client_urls)
     }
 
     /// How tools on its own host reach it.
     pub fn local_url(&self) -> String {
-        let listeners = self.client_listeners();
-        let loopback = listeners.iter().find(|(address, _)| COVER_LOOPBACK.contains(&address.as_str()));
-        loopback.map_or_else(|| self.client_url.clone(), |(_, port)| https_url("127.0.0.1", *port))
+        let nearest = Url::nearest(&self.client_listeners()).filter(Url::is_loopback);
+        nearest.map_or_else(|| self.client_url.clone(), |url| url.to_string())
     }
 
     /// Its own address, and loopback for tools on the host.
@@ -109,6 +162,29 @@ impl Addresses {
     }
 }
 
+fn parsed(urls: &[String]) -> Vec<Url> {
+    urls.iter().filter_map(|url| Url::parse(url)).collect()
+}
+
+/// The one that another host would best use.
+fn for_others(urls: &[String]) -> Option<String> {
+    let ranked = urls.iter().filter_map(|text| Some((text, Url::parse(text)?)));
+    ranked.min_by_key(|(_, url)| (url.is_loopback(), !url.is_tls)).map(|(text, _)| text.clone())
+}
+
+/// etcd tells the two schemes apart on one port.
+fn with_schemes(urls: &[String], wanted: ClientTls) -> Vec<String> {
+    let has_tls_port = |plain: &Url| parsed(urls).iter().any(|url| url.is_tls && url.host == plain.host);
+    let convert = |text: &String| match (Url::parse(text), wanted) {
+        (Some(url), ClientTls::Tls) if !url.is_tls && has_tls_port(&url) => Vec::new(),
+        (Some(url), ClientTls::Tls) if !url.is_tls => vec![url.with_tls(true).to_string()],
+        (Some(url), ClientTls::Plain) if url.is_tls => vec![url.with_tls(false).to_string()],
+        (Some(url), ClientTls::Both) => [false, true].map(|is_tls| url.with_tls(is_tls).to_string()).into(),
+        _ => vec![text.clone()],
+    };
+    urls.iter().flat_map(convert).collect::<indexmap::IndexSet<_>>().into_iter().collect()
+}
+
 /// The default route's address, else the one that SSH arrived on.
 fn natural_address(host: &Host, facts: &HostFacts) -> Option<IpAddr> {
     let network = &facts.network;
@@ -117,4 +193,20 @@ fn natural_address(host: &Host, facts: &HostFacts) -> Option<IpAddr> {
     let assigned = || network.addresses.iter().map(|(_, address)| *address).find(fits);
     let observed = !network.hostname.is_empty();
     routed.or(facts.arrival.filter(fits)).or_else(assigned).or(observed.then_some([127, 0, 0, 1].into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listeners_gain_a_scheme_and_lose_the_other_on_their_own_ports() {
+        let convert = |urls: &str, wanted| {
+            with_schemes(&urls.split(',').map(str::to_owned).collect::<Vec<_>>(), wanted).join(",")
+        };
+        let both = convert("http://a:1,unix://s:0", ClientTls::Both);
+        assert_eq!(both, "http://a:1,https://a:1,unix://s:0");
+        assert_eq!(convert(&both, ClientTls::Tls), "https://a:1,unix://s:0");
+        assert_eq!(convert("http://a:1,https://a:2,http://b:1", ClientTls::Tls), "https://a:2,https://b:1");
+    }
 }

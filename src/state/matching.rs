@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::address::outward;
-use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, UnlistedMember};
+use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, TlsStage, UnlistedMember, tls};
 use crate::etcd::{self, Peer};
-use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
+use crate::facts::{Data, Facts, Health, HostFacts, Lineage, kept};
 use crate::finding::{Code, Remedy};
 use crate::host::env_file;
 use crate::host::paths::{Role, Storage};
@@ -48,18 +48,32 @@ pub(super) fn member(
         .filter_map(|(host, _)| matching.version(host));
     // In the middle of an upgrade only the lower version is sure to be accepted.
     let running = running.chain(health.reports().filter_map(|report| report.status.version)).min();
+    let is_version_known = running.or(cluster.version).is_some();
     let version = running.or(cluster.version).or(sibling.map(|sibling| sibling.version)).unwrap_or(Version::DEFAULT);
 
     let mut members: Vec<MemberState> =
         listed().map(|(host, member)| matching.observe(host, member, version)).collect();
+    // A blank host is matched by its peer URL, whose scheme has to be known first.
+    tls::assign(cluster, &mut members, false, false);
     matching.match_peers(&mut members);
+    let is_whole = tls::is_whole(&members) && members.iter().filter(|m| m.peer.is_some()).count() == member_list.len();
+    tls::assign(cluster, &mut members, is_whole, false);
     members.iter_mut().for_each(|member| member.has_left_address = matching.has_left_address(member));
     matching.name(&mut members, sibling);
+    members.iter_mut().for_each(keep_settings);
+    members.iter_mut().for_each(|member| member.read_only = matching.read_only(member, is_version_known));
     let problems: Vec<_> = members.iter().map(|member| matching.problem(member, &members)).collect();
     members.iter_mut().zip(problems).for_each(|(member, problem)| member.problem = problem);
     let unlisted_members =
         member_list.iter().filter(|peer| members.iter().all(|member| member.peer.as_ref() != Some(peer)));
     Matched { unlisted_members: unlisted_members.map(|peer| matching.unlisted(peer)).collect(), members, version }
+}
+
+fn keep_settings(member: &mut MemberState) {
+    let named = member.named_settings();
+    if let Some(adopted) = &mut member.spec.adopted {
+        kept::apply(&mut adopted.settings, &named, member.version, &mut member.spec.settings);
+    }
 }
 
 impl Matching<'_> {
@@ -107,6 +121,8 @@ impl Matching<'_> {
             spec: member.clone(),
             name: settings.get("ETCD_NAME").cloned().unwrap_or_default(),
             addresses: Addresses::resolve(kind, host, member, facts, ports.next().map(|(_, port)| port)),
+            tls: TlsStage::of(&settings).unwrap_or(TlsStage::COMPLETE),
+            running_tls: TlsStage::of(&settings),
             user: user.unwrap_or_else(|| self.usual_user(host, facts)),
             version: current.and_then(|_| self.version(host)).unwrap_or(version),
             // Dropping the v2 API is the business of an upgrade, which checks that nothing uses it.
@@ -121,11 +137,8 @@ impl Matching<'_> {
             liveness: if facts.is_some() && service.process.is_none() { Liveness::Down } else { Liveness::Silent },
             // Observation beats the record: a member that someone has started is no longer held.
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
-            foreign_unit: current.is_some_and(|facts| {
-                facts.pod(kind).is_none()
-                    && facts.has(&facts.runtime(kind).main_path())
-                    && facts.definition(kind).release.is_none()
-            }),
+            foreign_unit: current.is_some_and(|facts| facts.has_foreign_unit(kind)),
+            read_only: None,
             lacks_manifest: host.layout.kubeadm.is_some() && facts.is_some_and(|facts| facts.pod(kind).is_none()),
             cleaning_snapshot_count: None,
             last_words: service.last_words,
@@ -181,6 +194,18 @@ impl Matching<'_> {
                     peer.peer_urls.first().inspect(|url| member.addresses.peer_url.clone_from(url));
                     peer.client_urls.first().inspect(|url| member.addresses.client_url.clone_from(url));
                 }
+            }
+            // etcd reads its own peer URL only at its first start, so another tool's files may say anything.
+            let is_named = member.spec.peer_url.is_some() || member.spec.advertise.is_some();
+            let is_open = member.addresses.are_kept || !member.is_placed() && member.running_tls.is_none();
+            if let Some(peer) =
+                peer.filter(|_| member.spec.adopted.is_some() && member.id.is_some() && is_open && !is_named)
+                && !peer
+                    .peer_urls
+                    .iter()
+                    .any(|url| env_file::address(url) == env_file::address(&member.addresses.peer_url))
+            {
+                peer.peer_urls.first().inspect(|url| member.addresses.peer_url.clone_from(url));
             }
             if member.id.is_some_and(|id| self.health.is_serving(id)) {
                 member.liveness = Liveness::Serving;
@@ -255,6 +280,19 @@ impl Matching<'_> {
         Some(Reason::Mismatch.refuse(message).hint("correct etcd_deployment_type, or leave it out"))
     }
 
+    fn read_only(&self, member: &MemberState, is_version_known: bool) -> Option<Refusal> {
+        let (host, cluster) = (&member.host.name, self.kind.name);
+        let facts = self.facts.hosts.get(host).filter(|_| member.disk == Disk::Current)?;
+        let (service, is_converted) = (facts.service(self.kind), self.spec.deployment == Some(Deployment::Host));
+        if member.foreign_unit && !is_version_known {
+            let message = format!("{cluster} on {host} is stopped, and which version wrote its data is not known");
+            return Some(Reason::Mismatch.refuse(message).hint("start it with its own unit, or set etcd_version"));
+        }
+        let can_adopt = service.former.as_ref().is_some_and(|former| former.container.is_none() || is_converted);
+        let is_strange = !facts.has_own_definition(self.kind) && service.process.is_some();
+        super::member::run_by_something_else(host, facts, self.kind).filter(|_| is_strange && !can_adopt)
+    }
+
     fn secession(&self, member: &MemberState) -> Option<Refusal> {
         let own = self.health.seceded().find(|report| Some(report.status.member) == member.id)?.status.revision;
         let others = self.health.reports().map(|report| report.status.revision).max()?;
@@ -280,7 +318,9 @@ impl Matching<'_> {
             format!("if it is not needed, `etcdform member replace {host}` sets it aside and joins the host afresh");
         let others = || all.iter().filter(|other| other.host.name != *host);
 
-        if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind) {
+        let is_understood =
+            member.disk == Disk::Current && (member.read_only.is_some() || facts.service(self.kind).former.is_some());
+        if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind).filter(|_| !is_understood) {
             return Some(refusal);
         }
         if let Some(refusal) = self.other_deployment(member, facts).or_else(|| self.secession(member)) {
@@ -328,6 +368,10 @@ impl Matching<'_> {
             return refuse(message, format!("put its own data back; {replace}"));
         }
         if let Some(twin) = others().find(|other| other.id.is_some() && other.id == member.id) {
+            // Each installation of the package starts a cluster of one, and all of those have the same IDs.
+            if let Some(finding) = super::member::packaged(member, facts).filter(|_| self.member_list.len() == 1) {
+                return Some(Reason::UnfitHost.because(finding));
+            }
             return refuse(
                 format!("{host} and {} hold the data of one and the same member of {cluster}", twin.host.name),
                 replace,
@@ -353,7 +397,8 @@ impl Matching<'_> {
             );
             return refuse(message, "check the host's `ip` and `access_ip`".into());
         }
-        let live = member.old_peer_url().filter(|_| member.foreign_unit)?;
+        let moves = |live: &String| env_file::address(live) != env_file::address(&member.addresses.peer_url);
+        let live = member.old_peer_url().filter(|live| member.foreign_unit && moves(live))?;
         refuse(
             format!("adopting {host} would move its member of {cluster} from {live} to {}", member.addresses.peer_url),
             "make the inventory match the live address; it can be changed once the cluster is adopted".into(),

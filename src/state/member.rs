@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Addresses;
+use super::{Addresses, TlsStage};
 use crate::etcd::last_words::LastWords;
 use crate::etcd::{Id, Peer, version_flags};
 use crate::facts::{Address, EntryKind, HostFacts};
-use crate::finding::Code;
+use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
 use crate::refusal::{Reason, Refusal};
@@ -23,6 +23,10 @@ pub struct MemberState {
     pub spec: Member,
     pub name: String,
     pub addresses: Addresses,
+    /// What it is to run with now, which during a move to TLS is the next step.
+    pub tls: TlsStage,
+    /// What it runs with, or would start with. `None` without data.
+    pub running_tls: Option<TlsStage>,
     pub user: String,
     /// What it runs, or will be given.
     pub version: Version,
@@ -41,6 +45,8 @@ pub struct MemberState {
     pub held: bool,
     /// Runs under a unit that something else wrote.
     pub foreign_unit: bool,
+    /// Why it can be looked at, backed up and defragmented, but not changed.
+    pub read_only: Option<Refusal>,
     /// kubeadm runs the members, and has written no manifest for this one.
     pub lacks_manifest: bool,
     /// Set while an upgrade cleans its log of v2 requests.
@@ -121,6 +127,11 @@ impl MemberState {
         derived.map(|(bare, value)| (format!("ETCD_{bare}"), value)).chain(self.spec.settings.named.clone()).collect()
     }
 
+    /// Whether another tool still runs it, so that a command which only looks must leave no file on its host.
+    pub fn is_unadopted(&self) -> bool {
+        self.foreign_unit || self.read_only.is_some()
+    }
+
     pub fn is_unmounted(&self) -> bool {
         let diagnosis = self.problem.as_ref().and_then(|problem| problem.diagnostic.diagnosis.as_ref());
         diagnosis.is_some_and(|diagnosis| diagnosis.code == Code::NotMounted)
@@ -133,7 +144,7 @@ impl MemberState {
     /// As a bootstrap or a join leaves it.
     pub fn become_voter(&mut self) {
         (self.disk, self.liveness, self.votes, self.peer) = (Disk::Current, Liveness::Serving, true, None);
-        (self.last_words, self.has_left_address) = (None, false);
+        (self.last_words, self.has_left_address, self.running_tls) = (None, false, Some(self.tls));
     }
 
     /// As its removal leaves it.
@@ -176,10 +187,22 @@ pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Opti
         Some(process) => format!("it is process {}", process.pid),
         None => format!("{} defines it", paths::static_pod_manifest(kind)),
     };
-    let finding = Code::OtherSupervisor.for_person(
-        format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name),
-        "check that the inventory names the right hosts; if so, first stop it with the tool that runs it",
-    );
+    let message = format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name);
+    let finding = match facts.service(kind).former {
+        Some(former) if former.container.is_some() => Code::OtherSupervisor.for_person(
+            format!("{} on {host} is run by Docker, not by etcdform", kind.name),
+            "set etcd_deployment_type: host, and `etcdform apply` turns its container into a systemd unit",
+        ),
+        Some(_) => Code::OtherSupervisor.finding(message, Remedy::apply()).hint("`etcdform apply` adopts it"),
+        None if facts.has_own_definition(kind) => Code::OtherSupervisor.for_person(
+            message,
+            "check that the inventory names the right hosts; if so, first stop it with the tool that runs it",
+        ),
+        None => Code::OtherSupervisor.for_person(
+            message,
+            "change it with the tool that runs it; or give it a systemd unit of its own, which `etcdform apply` adopts",
+        ),
+    };
     Some(Reason::Mismatch.because(finding.detail(sign)))
 }
 
@@ -206,4 +229,19 @@ pub(super) fn unmounted(member: &MemberState, facts: &HostFacts) -> Option<Refus
         ));
     let moved = format!("if the data was moved on purpose, start {} there by hand", member.runtime.service());
     Some(Reason::UnfitHost.because(finding.details((member.disk == Disk::Current).then_some(moved))))
+}
+
+/// The danger that Debian's package of etcd is to a member which it does not run.
+pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
+    let script = paths::PACKAGE_SCRIPTS.into_iter().find(|path| facts.has(path))?;
+    let (host, stem) = (&member.host.name, script.trim_end_matches(".postrm"));
+    let package = paths::file_name(stem);
+    let task = match member.disk == Disk::Current && !member.foreign_unit {
+        true => format!("on {host}, run `rm -f {stem}.prerm {script}`, and only then `dpkg --purge {package}`"),
+        false => format!(
+            "if its data is not needed, run `dpkg --purge {package}` on {host}; to adopt its cluster, start that first"
+        ),
+    };
+    let finding = Code::DistributionPackage.for_person(format!("{host} has the package {package} installed"), task);
+    Some(finding.detail("purging it stops etcd.service, and deletes the user etcd and all of /var/lib/etcd"))
 }

@@ -13,6 +13,7 @@ mod member;
 pub mod quorum;
 mod records;
 pub mod settings;
+pub mod tls;
 pub mod veto;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,8 +23,9 @@ pub use agreement::Agreement;
 use cluster::Choice;
 pub use cluster::ClusterState;
 pub use identity::Lifecycle;
-pub use member::{Disk, Liveness, MemberState, UnlistedMember, run_by_something_else};
+pub use member::{Disk, Liveness, MemberState, UnlistedMember, packaged, run_by_something_else};
 pub use records::Records;
+pub use tls::{PeerTls, TlsStage};
 use veto::{Dispute, Disputed};
 
 use crate::facts::Facts;

@@ -67,8 +67,9 @@ pub fn differences(member: &MemberState, host: &HostFacts, wanted: &Environment,
     let is_for_etcd = |name: &&String| name.starts_with("ETCD_") || PROXIES.contains(&name.as_str());
     let names =
         running.keys().chain(next.settings.keys()).filter(is_for_etcd).chain(written.keys()).chain(wanted.keys());
-    // A member that has its data ignores the first, and the second are for people.
-    let matters = |name: &&String| !name.starts_with("ETCD_INITIAL_") && !name.starts_with("ETCDCTL_");
+    // A member that has its data ignores the first, and the others are for people and for etcdform.
+    let matters =
+        |name: &&String| !["ETCD_INITIAL_", "ETCDCTL_", "ETCDFORM_"].iter().any(|start| name.starts_with(start));
     let compare = |name: &String| Difference {
         name: name.clone(),
         wanted: wanted.get(name).cloned(),

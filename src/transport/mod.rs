@@ -37,10 +37,11 @@ pub trait Link: Send + Sync {
     /// Whether a TCP port accepts a connection.
     async fn reach(&self, address: &Address) -> Result<(), Error>;
 
-    async fn etcd(&self, address: &Address, tls: &Tls, login: Option<&Login>) -> Result<Client, etcd::Error>;
+    /// Without `tls`, it speaks plain HTTP.
+    async fn etcd(&self, address: &Address, tls: Option<&Tls>, login: Option<&Login>) -> Result<Client, etcd::Error>;
 
     /// The beginning of the body of a member's reply over plain HTTP.
-    async fn etcd_page(&self, address: &Address, tls: &Tls, path: &str) -> Result<String, etcd::Error>;
+    async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error>;
 
     fn is_closed(&self) -> bool;
 

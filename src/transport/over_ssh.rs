@@ -53,11 +53,11 @@ impl Link for SshLink {
         self.0.tunnel(address, *port).await.map(drop)
     }
 
-    async fn etcd(&self, address: &Address, tls: &Tls, login: Option<&Login>) -> Result<Client, etcd::Error> {
+    async fn etcd(&self, address: &Address, tls: Option<&Tls>, login: Option<&Login>) -> Result<Client, etcd::Error> {
         etcd::connect(self.tunnel(address).await?, tls, login).await
     }
 
-    async fn etcd_page(&self, address: &Address, tls: &Tls, path: &str) -> Result<String, etcd::Error> {
+    async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error> {
         etcd::http::get(self.tunnel(address).await?, tls, path).await
     }
 

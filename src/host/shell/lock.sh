@@ -32,3 +32,14 @@ enter_lock() {
   read -r holder <"$1/holder"
   [ "$holder" = "$2" ] || fail 'another run has taken the lock'
 }
+
+# hold_folder FOLDER EXPIRY_SECONDS: as hold_lock, for a run that must leave no file behind.
+hold_folder() {
+  exec 9<"$1"
+  if flock -w 2 9; then
+    echo held
+    while timeout "$2" sh -c 'read -r beat' 9>&-; do :; done
+  else
+    echo 'taken by a backup or a defragmentation'
+  fi
+}

@@ -11,7 +11,16 @@ lend_identity() {
   printf %s "$2" >"$identity/cert"
   printf %s "$3" >"$identity/key"
   printf %s "$4" >"$identity/ca"
-  export ETCDCTL_CERT="$identity/cert" ETCDCTL_KEY="$identity/key" ETCDCTL_CACERT="$identity/ca" ETCDCTL_ENDPOINTS="$5"
+  export ETCDCTL_ENDPOINTS="$5"
+  if [ "${5%%:*}" = https ]; then
+    [ -z "$2" ] || export ETCDCTL_CERT="$identity/cert" ETCDCTL_KEY="$identity/key"
+    # Without CAs, etcdform has just checked the member on this host by its own certificate.
+    if [ -n "$4" ]; then
+      export ETCDCTL_CACERT="$identity/ca"
+    else
+      export ETCDCTL_INSECURE_TRANSPORT=false ETCDCTL_INSECURE_SKIP_TLS_VERIFY=true
+    fi
+  fi
   [ $# = 5 ] || export ETCDCTL_USER="$6" ETCDCTL_PASSWORD="$7"
 }
 

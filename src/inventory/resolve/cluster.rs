@@ -104,6 +104,7 @@ fn member(view: View) -> Member {
         settings: settings::read(view),
         resources: view.inherited("resources").as_ref().map(resources).unwrap_or_default(),
         other_unit: None,
+        adopted: None,
     }
 }
 

@@ -81,6 +81,7 @@ fn layout(scope: Scope) -> Layout {
         backup_prefix: scope.or_default("etcd_backup_prefix", values::path),
         backup_retention: scope.or_default("etcd_backup_retention_count", values::retention),
         kubeadm: None,
+        adopted: None,
     }
 }
 

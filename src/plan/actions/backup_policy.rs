@@ -7,10 +7,11 @@ use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
 use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::paths::{self, Pair, Role};
+use crate::host::paths;
 use crate::host::quote::{env_value, shell};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
+use crate::plan::render;
 use crate::plan::{Change, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
@@ -55,7 +56,7 @@ fn install(
             draft.leave_undone(lack);
             continue;
         }
-        let rendered = Rendered::new(draft, member, policy, &job, identity(draft, member)?)?;
+        let rendered = Rendered::new(draft, member, policy, &job)?;
         draft.edit(host, |files| rendered.write(files, state.kind, &job));
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
@@ -93,14 +94,6 @@ fn lack(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy) -> Resul
 /// The link, so that an upgrade leaves the job as it is.
 fn etcdctl(member: &MemberState) -> String {
     member.host.layout.linked_tool(Tool::Etcdctl)
-}
-
-/// The certificate that the job shows to etcd. An admin certificate is issued in the name of `etcd_auth_user`.
-fn identity(draft: &Draft<'_>, member: &MemberState) -> Result<Pair, Refusal> {
-    let (host, layout) = (&member.host.name, &member.host.layout);
-    let admin = layout.leaf(Role::Admin, host);
-    let exists = draft.given.spec.certificates.managed || draft.host(host)?.has(&admin.key);
-    Ok(if exists { admin } else { layout.leaf(Role::Member, host) })
 }
 
 /// What the templates are given. No secret is among it, since their output is shown in diffs.
@@ -148,15 +141,11 @@ struct Rendered {
 }
 
 impl Rendered {
-    fn new(
-        draft: &Draft<'_>,
-        member: &MemberState,
-        policy: &BackupPolicy,
-        job: &BackupJob,
-        identity: Pair,
-    ) -> Result<Self, Refusal> {
+    fn new(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy, job: &BackupJob) -> Result<Self, Refusal> {
         let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
-        let installation = &draft.site.installation;
+        let (installation, facts) = (&draft.site.installation, draft.host(&member.host.name)?);
+        // An admin certificate is issued in the name of `etcd_auth_user`.
+        let identity = render::admin_pair(draft.given, member, facts);
         let series = Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled };
         let values = Values {
             cluster,
@@ -173,8 +162,8 @@ impl Rendered {
             }),
             deadline_seconds: DEADLINE_SECONDS,
             path: PATH,
-            local_url: member.addresses.local_url(),
-            ca_file: member.host.layout.ca().certificate,
+            local_url: render::local_url(member, facts),
+            ca_file: render::ca_file(member),
             cert_file: identity.certificate,
             key_file: identity.key,
             etcdctl: etcdctl(member),

@@ -6,7 +6,7 @@ use crate::finding::Finding;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{KINDS, Kind};
-use crate::state::{ClusterState, Disk, Lifecycle, MemberState};
+use crate::state::{ClusterState, Disk, Lifecycle, MemberState, packaged};
 use crate::units::list;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -28,6 +28,7 @@ pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 /// Each host and member is judged once in a plan, by the first task that may change it.
 pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (clusters, mut faults) = (draft.clusters()?, Vec::new());
+    clusters.iter().try_for_each(super::tls_move::check)?;
     for host in &draft.given.spec.hosts {
         let is_used =
             (host.is_member || host.is_client) && draft.concerns(&host.name) && draft.hosts.contains_key(&host.name);
@@ -39,6 +40,7 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         for state in &clusters {
             let member = state.member(&host.name).filter(|member| !member.held && !member.lacks_manifest);
             faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
+            faults.extend(member.filter(|member| member.disk != Disk::Current).and_then(|m| packaged(m, facts)));
         }
     }
     if faults.is_empty() { Ok(()) } else { Err(unfit(faults)) }
@@ -93,6 +95,12 @@ fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
     }
     for member in &state.members {
         let host = &member.host.name;
+        let adopted = MemberState { foreign_unit: false, ..member.clone() };
+        if let Some(danger) =
+            draft.hosts.get(host).filter(|_| member.disk == Disk::Current).and_then(|facts| packaged(&adopted, facts))
+        {
+            draft.warn(danger);
+        }
         if member.held {
             draft.note(
                 Diagnostic::new(format!("{host} is held down"))
@@ -117,13 +125,7 @@ fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
             draft.warn(Diagnostic::new(message).hint("make the member's key readable by its group"));
         }
     }
-    if state.members.iter().any(|member| member.foreign_unit) {
-        draft.note(
-            Diagnostic::new("this adopts members that another tool set up; their CA, names, data and version are kept")
-                .detail("Kubespray's etcd role would overwrite the units and reissue the certificates")
-                .hint("from now on run Kubespray with `--skip-tags etcd` and the variables from `etcdform endpoints --format kubespray`"),
-        );
-    }
+    super::adoption::explain(draft, state);
     let is_new = |member: &MemberState| member.is_kubeadms() && !state.records.members.contains_key(&member.host.name);
     if state.lifecycle == Lifecycle::Live && state.members.iter().all(is_new) {
         let message =

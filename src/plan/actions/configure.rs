@@ -4,7 +4,7 @@ use super::record;
 use crate::digest::sha256;
 use crate::facts::{Digests, HostFacts, Process};
 use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::paths::{self, Role};
+use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::render;
@@ -21,7 +21,9 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         for member in draft.reachable_members(state) {
             let rendered = render::member_files(draft.given, &member, draft.host(&member.host.name)?)?;
             let next = settings::defined_by(&member, draft.host(&member.host.name)?, &rendered);
-            for problem in settings::hazard(&member, &next).into_iter().chain(settings::overridden(&member, &next)) {
+            let problems = settings::hazard(&member, &next).into_iter().chain(settings::overridden(&member, &next));
+            // An adoption takes the other unit's drop-ins away.
+            for problem in problems.filter(|_| !member.foreign_unit) {
                 draft.warn(problem);
             }
             let in_service = member.is_established()
@@ -144,12 +146,13 @@ pub fn forget_previous(files: &mut Files<'_>, member: &MemberState) {
     for path in member.runtime.paths() {
         files.delete(&paths::previous(&path), "no restart is under way");
     }
+    files.delete(&files.facts.systemd(member.kind).predecessor_path(), "no adoption is under way");
 }
 
 /// Refuses to write a unit whose user, program or certificates will not be there.
 pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), Refusal> {
     let (host, layout) = (&member.host.name, &member.host.layout);
-    let (facts, pair) = (draft.host(host)?, layout.leaf(Role::Member, host));
+    let facts = draft.host(host)?;
     let missing = |what: String, action: &str| {
         Err(Reason::MissingStep
             .refuse(format!("{} on {host} needs {what}", member.kind.name))
@@ -162,10 +165,7 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
         return missing(format!("the release {}", member.version), "install_release");
     }
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
-    match [layout.ca().certificate, pair.certificate, pair.key]
-        .into_iter()
-        .find(|path| !facts.has(path) && !taken_on_trust)
-    {
+    match member.tls_files().into_iter().find(|path| !facts.has(path) && !taken_on_trust) {
         Some(path) if draft.given.spec.certificates.managed => missing(path, "issue_certificates"),
         Some(path) => Err(Reason::Certificates
             .refuse(format!("{path} is missing on {host}"))
@@ -192,6 +192,9 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File
     let facts = draft.host(&member.host.name)?;
     let Some(process) = facts.service(member.kind).process else { return Ok(Vec::new()) };
     let Some(started) = &process.started_with else { return Ok(vec!["it runs under another tool's unit".into()]) };
+    if let Some(step) = member.running_tls.and_then(|before| member.tls.step_from(before)) {
+        return Ok(vec![step.into()]);
+    }
     let mut reasons = Vec::new();
     reasons.extend(member.old_peer_url().map(|old| format!("it moves from {old} to {}", member.addresses.peer_url)));
     let next = settings::defined_by(member, facts, rendered);
@@ -214,6 +217,7 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File
 }
 
 pub fn trusts_outdated_ca(member: &MemberState, facts: &HostFacts) -> bool {
-    let started = facts.service(member.kind).process.and_then(|process| process.started_with);
+    let uses_ca = |process: &Process| process.settings.keys().any(|name| name.ends_with("_TRUSTED_CA_FILE"));
+    let started = facts.service(member.kind).process.filter(uses_ca).and_then(|process| process.started_with);
     started.zip(facts.text(&member.host.layout.ca().certificate)).is_some_and(|(started, ca)| started.ca != sha256(ca))
 }

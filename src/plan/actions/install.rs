@@ -94,8 +94,13 @@ fn at_hand(
         };
         (Tool::ALL.into_iter().filter_map(find).collect::<Vec<_>>(), "its container".to_owned())
     });
+    let members = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
+    let of_processes = members.filter(|member| member.foreign_unit && member.version == version).filter_map(|member| {
+        Some((facts.service(member.kind).process?.origin?.programs(), "the member that runs".to_owned()))
+    });
     loose
         .into_iter()
+        .chain(of_processes)
         .chain(in_containers)
         .find(|(found, _)| matches!(found[..], [(Tool::Etcd, _), (Tool::Etcdctl, _), ..]))
 }
@@ -148,8 +153,11 @@ pub fn link_tools(draft: &mut Draft<'_>) {
     for host in draft.reachable_hosts() {
         let members: Vec<_> = draft.site.clusters.iter().filter_map(|state| state.member(&host.name)).collect();
         let Some(version) = members.iter().map(|member| member.version).max() else { continue };
-        // A unit that is not etcdform's starts `bin_dir/etcd`, and must not be handed another version by it.
-        if members.iter().any(|member| member.foreign_unit && member.version != version) {
+        // A unit that is not etcdform's starts `bin_dir/etcd`, and must not be handed another program by it.
+        let is_other_program = draft.hosts.get(&host.name).is_some_and(|facts| {
+            facts.has(&host.layout.linked_tool(Tool::Etcd)) && facts.loose_version != Some(version)
+        });
+        if members.iter().any(|member| member.foreign_unit && (member.version != version || is_other_program)) {
             continue;
         }
         draft.edit(&host.name, |files| {

@@ -1,5 +1,6 @@
 //! What each playbook action needs changed. One file for each concern.
 
+mod adoption;
 mod alarms;
 pub(super) mod api_servers;
 mod backup;
@@ -25,6 +26,7 @@ mod retire;
 mod roll;
 mod site;
 pub(super) mod snapshot;
+mod tls_move;
 mod upgrade;
 
 use super::draft::Draft;

@@ -8,9 +8,9 @@ use super::{api_servers, certificates, configure, defrag, install, lost, record}
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::etcd::Url;
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::facts::{Data, Remains};
-use crate::host::env_file;
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, Launch, Repair, render};
@@ -274,8 +274,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         configure::protect(files, member);
         configure::run_as_written(files.facts, member);
     });
-    let listening =
-        draft.host(host)?.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls));
+    let listening = draft.host(host)?.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| Url::list(urls));
     let launch = Launch { client_listeners: listening.unwrap_or_default(), ..member.launch() };
     let has_moved = member.has_left_address;
     let why =

@@ -1,18 +1,20 @@
 //! Starts and restarts members that have their data.
 
-use super::{alarms, api_servers, certificates, configure};
+use super::{adoption, alarms, api_servers, certificates, configure, install, tls_move};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
-use crate::facts::{Address, HostFacts};
+use crate::etcd::Url;
+use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::{env_file, paths};
+use crate::host::env_file::Environment;
+use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::render;
 use crate::plan::{ClusterOp, Fallback, Restart, Work};
 use crate::refusal::{Reason, Refusal};
+use crate::runtime::File;
 use crate::runtime::static_pod::ApiServer;
-use crate::runtime::{Definition, File};
 use crate::secret::Secret;
 use crate::state::settings;
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
@@ -41,6 +43,21 @@ pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     converge(draft, |_| true)?;
+    for state in draft.clusters()? {
+        while tls_move::advance(draft, &state) {
+            converge(draft, |member| member.kind == state.kind)?;
+        }
+    }
+    // These wait for the members that use the programs and the listeners.
+    let members = || draft.observed.clusters.iter().flat_map(|state| &state.members);
+    let has_moved = |before: &MemberState| {
+        let now = draft.site.cluster(before.kind).and_then(|state| state.member(&before.host.name));
+        now.is_some_and(|now| now.foreign_unit != before.foreign_unit || now.tls != before.tls)
+    };
+    if members().any(has_moved) {
+        install::link_tools(draft);
+        configure::etcdctl_wrapper(draft)?;
+    }
     draft.clusters()?.iter().for_each(|state| alarms::end_no_space_if_there_is_room(draft, state));
     certificates::settle_key_permissions(draft);
     Ok(())
@@ -192,8 +209,11 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     if turn.files.is_some() {
         configure::require_installed(draft, member)?;
     }
-    let good = turn.files.as_ref().and_then(|files| last_good(member, &before).filter(|good| differ(good, files)));
+    let predecessor = adoption::predecessor(member, &before).filter(|_| turn.files.is_some());
+    let replacing = turn.files.as_ref().filter(|_| predecessor.is_none());
+    let good = replacing.and_then(|files| last_good(member, &before).filter(|good| differ(good, files)));
     let edits = draft.capture(host, |files| {
+        predecessor.iter().for_each(|predecessor| adoption::begin(files, member, predecessor));
         // Kept on the host, so that a later run can still go back if this one is killed.
         for File { path, text, .. } in good.iter().flatten() {
             files.file(&paths::previous(path), Content::Generated(Secret::new(text)), Permissions::root(0o600));
@@ -211,13 +231,17 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
         configure::run_as_written(files.facts, member);
     });
     let tidy = draft.capture(host, |files| configure::forget_previous(files, member));
-    let fallback = good.map(|good| fallback(member, &before, &good, version_before));
+    let fallback = match &predecessor {
+        Some(predecessor) => adoption::fallback(member, &before, predecessor, version_before),
+        None => good.map(|good| fallback(member, &before, &good, version_before)),
+    };
     let old_peer_url = member.old_peer_url().filter(|_| turn.files.is_some());
     draft.update_member(member, |current| {
         *current = MemberState {
             liveness: Liveness::Serving,
             held: false,
             last_words: None,
+            running_tls: if turn.files.is_some() { Some(member.tls) } else { member.running_tls },
             foreign_unit: member.foreign_unit && turn.files.is_none(),
             ..member.clone()
         };
@@ -229,12 +253,16 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     });
     let mut launch = member.launch();
     if turn.files.is_none() {
-        launch.client_listeners = client_listeners(&before.definition(member.kind));
+        // Another tool's unit may give its settings in a way that only the process shows.
+        let settings =
+            if member.foreign_unit { before.settings(member.kind) } else { before.definition(member.kind).settings };
+        launch.client_listeners = client_listeners(&settings);
     }
     Ok(Restart {
         member: id,
         launch,
         was_running: member.liveness != Liveness::Down,
+        adopts: predecessor.is_some(),
         allow_downtime: draft.given.request.allow_downtime,
         edits,
         tidy,
@@ -263,8 +291,8 @@ fn differ(some: &[File], others: &[File]) -> bool {
     some.iter().zip(others).any(|(one, other)| one.text != other.text)
 }
 
-fn client_listeners(definition: &Definition) -> Vec<Address> {
-    definition.settings.get("ETCD_LISTEN_CLIENT_URLS").map(|urls| env_file::addresses(urls)).unwrap_or_default()
+fn client_listeners(settings: &Environment) -> Vec<Url> {
+    settings.get("ETCD_LISTEN_CLIENT_URLS").map(|urls| Url::list(urls)).unwrap_or_default()
 }
 
 fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Version) -> Fallback {
@@ -277,5 +305,9 @@ fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Ve
     let mut edits: Vec<Edit> = good.iter().chain(&settings::isolation_for(member, before, good)).map(write).collect();
     let user = before.service(member.kind).user.filter(|user| *user != member.user && !member.is_kubeadms());
     edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
-    Fallback { edits, version, client_listeners: client_listeners(&settings::defined_by(member, before, good)) }
+    Fallback {
+        edits,
+        version,
+        client_listeners: client_listeners(&settings::defined_by(member, before, good).settings),
+    }
 }

@@ -35,6 +35,15 @@ pub fn before_change(draft: &mut Draft<'_>, change: &Change) -> Result<(), Refus
     if effects.stops == Some(Stop::WholeCluster) && !state.quorum().holds() {
         return Ok(());
     }
+    // `defrag` leaves no file on another tool's hosts.
+    if effects.stops.is_none()
+        && effects.changes_members.is_none()
+        && state.members.iter().any(MemberState::is_unadopted)
+    {
+        let message = format!("no snapshot of {} is taken before {event}, since it is not adopted", state.kind.name);
+        draft.warn(Diagnostic::new(message).hint("take one with `etcdform backup create --out FILE`"));
+        return Ok(());
+    }
     let leaving = effects.changes_members.is_some().then_some(change.host.as_str());
     take(draft, &state.clone(), event, leaving, Retention::Usual)
 }

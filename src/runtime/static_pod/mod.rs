@@ -135,6 +135,7 @@ impl Runtime for StaticPod {
         let manifest = self.manifest_on(host);
         let settings = self.as_on_host(render::settings_in(&manifest));
         Definition {
+            program: None,
             release: manifest.image_tag().and_then(version_in),
             groups: Vec::new(),
             sources: settings.keys().map(|name| (name.clone(), Source::Own(self.main_path()))).collect(),

@@ -106,6 +106,13 @@ impl<'a> Service<'a> {
     }
 }
 
+/// Whether a drop-in says what runs, as whom, or with which of etcd's settings.
+pub(super) fn defines_member(runtime: &Systemd, host: &dyn HostFiles, drop_in: &str) -> bool {
+    let service = Service::read(runtime, host, [drop_in]);
+    service.0.iter().any(|(_, key, _)| ["ExecStart", "ExecStop", "Type", "User"].contains(&key.as_str()))
+        || service.settings(host, Environment::new()).keys().any(|name| name.starts_with("ETCD_"))
+}
+
 /// A path, or those that match one `*` in its last part.
 fn matching<'a>(host: &'a dyn HostFiles, pattern: &'a str) -> Vec<&'a str> {
     let Some((start, end)) = pattern.split_once('*') else { return vec![pattern] };
@@ -125,6 +132,7 @@ pub(super) fn read(runtime: &Systemd, host: &dyn HostFiles) -> Definition {
     let whole = Service::read(runtime, host, [unit.as_str()].into_iter().chain(drop_ins(runtime, host)));
     let mut definition = Definition {
         release: own.list("ExecStart").first().and_then(|(_, command)| releases::named_in(command)),
+        program: own.list("ExecStart").first().and_then(|(_, command)| unit_file::words(command).into_iter().next()),
         groups: own.list("SupplementaryGroups").into_iter().flat_map(|(_, value)| unit_file::words(value)).collect(),
         own_settings: own.settings(host, Environment::new()).into_iter().map(|(name, (v, _))| (name, v)).collect(),
         ..Definition::default()

@@ -13,7 +13,29 @@ start_unit() {
 stop_unit() {
   hasten_stop "$1" "$2" 500
   # 5 is a unit that systemd does not know.
-  systemctl stop "$1" || [ $? = 5 ]
+  stop_alone "$1" || [ $? = 5 ]
+}
+
+# stop_alone [OPTION] UNIT: a unit that requires this one, such as Patroni's, would stop too and not come back.
+stop_alone() { systemctl stop --job-mode=ignore-requirements "$@"; }
+
+# on_either_unit FUNCTION UNIT FORMER_UNIT RETIREMENT_FILE
+on_either_unit() { if [ -e "$4" ]; then "$1" "$2"; else "$1" "$3"; fi; }
+
+# remove_container UNIT ID CLIENT_SOCKETS: the unit is told first, or it would start the member again.
+remove_container() {
+  pid=$(docker inspect --type container --format '{{.State.Pid}}' "$2" 2>/dev/null) || return 0
+  docker update --restart=no "$2" >/dev/null
+  stop_alone --no-block "$1" || [ $? = 5 ]
+  docker stop --time 60 "$2" >/dev/null 2>&1 &
+  tries=500
+  while [ -n "$3" ] && [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
+    ss -tK state established "$3" >/dev/null 2>&1 || break
+    tries=$((tries - 1))
+  done
+  wait $! || :
+  docker rm --force "$2" >/dev/null 2>&1 || ! docker inspect "$2" >/dev/null 2>&1 ||
+    fail "the container $2 cannot be removed"
 }
 
 # kill_unit UNIT CLIENT_SOCKETS: for members that stop together, whose leader would wait many seconds for a successor
@@ -37,7 +59,7 @@ hasten_stop() {
   pid=$(systemctl show -p MainPID --value "$1")
   [ "$pid" != 0 ] || return 0
   peers=$(peer_sockets "$pid") tries=$3
-  systemctl stop --no-block "$1"
+  stop_alone --no-block "$1"
   while [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
     ss -tK state established "$2" >/dev/null 2>&1 || break
     if [ -n "$peers" ] && listening=$(ss -Hltn "$peers" 2>/dev/null) && [ -z "$listening" ]; then

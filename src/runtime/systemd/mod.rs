@@ -3,11 +3,13 @@
 pub mod backup_job;
 mod definition;
 mod observe;
+mod predecessor;
 mod unit_file;
 
 use serde::Serialize;
 
 pub use self::observe::{Manager, Unit, observe_manager};
+pub use self::predecessor::{Former, Predecessor, retirement_path};
 use super::static_pod::ImagePod;
 use super::{
     Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Tool, socket_filter,
@@ -33,6 +35,8 @@ const UNIT_DIR: &str = "/etc/systemd/system";
 #[derive(Debug)]
 pub struct Systemd {
     cluster: &'static str,
+    /// Set until the member has been adopted from it.
+    former: Option<Former>,
 }
 
 /// What the templates see.
@@ -49,7 +53,25 @@ struct Values<'a> {
 
 impl Systemd {
     pub fn of(kind: &Kind) -> Self {
-        Self { cluster: kind.name }
+        Self::after(kind, None)
+    }
+
+    pub fn after(kind: &Kind, former: Option<Former>) -> Self {
+        Self { cluster: kind.name, former }
+    }
+
+    /// Runs a script about the member's unit on the former one instead, unless that has been retired.
+    fn on_either(&self, function: &'static str) -> Script {
+        match self.other_unit() {
+            Some(other) => call!(MEMBER, "on_either_unit", function, self.service(), other, retirement_path(other)),
+            None => Script::call(&MEMBER, function, vec![self.service()]),
+        }
+    }
+
+    fn stop_former(&self, listeners: &[(String, u16)]) -> Script {
+        let Some(Former { unit, container, .. }) = &self.former else { return Script::default() };
+        let removal = container.iter().map(|id| call!(MEMBER, "remove_container", unit, id, socket_filter(listeners)));
+        removal.collect::<Script>() + call!(MEMBER, "stop_unit", unit, socket_filter(listeners))
     }
 
     fn unit_file(&self) -> String {
@@ -148,11 +170,11 @@ impl Runtime for Systemd {
     }
 
     fn start(&self) -> Script {
-        call!(MEMBER, "start_unit", self.service())
+        self.on_either("start_unit")
     }
 
     fn stop(&self, listeners: &[(String, u16)]) -> Script {
-        call!(MEMBER, "stop_unit", self.service(), socket_filter(listeners))
+        self.stop_former(listeners) + call!(MEMBER, "stop_unit", self.service(), socket_filter(listeners))
     }
 
     fn kill(&self, listeners: &[(String, u16)]) -> Script {
@@ -176,7 +198,7 @@ impl Runtime for Systemd {
     }
 
     fn state(&self) -> Script {
-        call!(MEMBER, "show_unit", self.service())
+        self.on_either("show_unit")
     }
 
     fn is_down(&self, state: &str) -> bool {
@@ -195,15 +217,16 @@ impl Runtime for Systemd {
     }
 
     fn logs(&self) -> Script {
-        call!(MEMBER, "show_log", self.service())
+        self.on_either("show_log")
     }
 
     fn last_words(&self) -> Script {
-        call!(MEMBER, "await_crash", self.service()) + self.logs()
+        self.on_either("await_crash") + self.logs()
     }
 
     fn logs_command(&self) -> String {
-        format!("journalctl -u {}", self.cluster)
+        let other = self.other_unit().map(|unit| format!(" -u {unit}"));
+        format!("journalctl -u {}{}", self.cluster, other.unwrap_or_default())
     }
 }
 

@@ -41,6 +41,8 @@ pub struct Unit {
     pub crashing: bool,
     pub is_starting: bool,
     pub main_pid: Option<u32>,
+    /// Whether it and its user are still there once it has stopped.
+    pub is_lasting: bool,
     /// systemd's ID for this one start.
     pub invocation: String,
     /// The SHA-256 of each of the member's files as this start found it, and that of the CA.
@@ -55,10 +57,23 @@ impl Systemd {
             + call!(OBSERVE, "observe_timer", self.cluster, job.timer_file())
     }
 
+    /// A unit of another name, which may run the member.
+    pub fn observe_other(&self, unit: &str) -> Script {
+        call!(OBSERVE, "observe_state", format!("other-unit {}", self.cluster), unit)
+    }
+
+    pub fn read_other_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
+        self.read([section(&format!("other-unit {}", self.cluster)).unwrap_or_default(), "", ""])
+    }
+
     /// `section` gives a part of the output of `observe` by its name.
     pub fn read_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
-        let [unit, started, timer] =
-            ["unit", "started", "timer"].map(|name| section(&format!("{name} {}", self.cluster)).unwrap_or_default());
+        self.read(
+            ["unit", "started", "timer"].map(|name| section(&format!("{name} {}", self.cluster)).unwrap_or_default()),
+        )
+    }
+
+    fn read(&self, [unit, started, timer]: [&str; 3]) -> Unit {
         let (state, invocation) = (property(unit, "SubState"), property(unit, "InvocationID"));
         let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
         Unit {
@@ -67,6 +82,7 @@ impl Systemd {
             crashing: state.starts_with("auto-restart") || state == "failed",
             is_starting: state.starts_with("start"),
             main_pid: property(unit, "MainPID").parse().ok().filter(|pid| *pid != 0),
+            is_lasting: property(unit, "Transient") != "yes" && property(unit, "DynamicUser") != "yes",
             invocation: invocation.to_owned(),
             started_with: self.digests(started, invocation),
             backup_timer_on: property(timer, "ActiveState") == "active"

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# What systemd knows of a member. These go with facts/observe.sh, and add to its $contents and $main_pids.
+# What systemd knows of a member. These go with facts/observe.sh, and add to its $contents and lists of IDs.
 
 # observe_manager SETTINGS_FILE...: its version, and the environment that it gives to every unit.
 observe_manager() {
@@ -13,22 +13,35 @@ observe_unit() {
   cluster=$1 unit_file=$2 env_file=$3 started=$4
   shift 4
   # Read from the disk, since the next daemon-reload takes up what systemd has not loaded yet.
+  is_defined=
   for folder; do
+    [ ! -e "${folder%.d}" ] || is_defined=yes
     for file in "$folder"/*.conf; do want_unit "$file"; done
   done
-  [ -e "$unit_file" ] || [ -e "$env_file" ] || return 0
-  shown=$(systemctl show -p MainPID,SubState,UnitFileState,User,InvocationID,LoadState,EnvironmentFiles "${unit_file##*/}") || exit 1
-  section unit "$cluster"
-  printf '%s\n' "$shown"
+  [ -n "$is_defined" ] || [ -e "$env_file" ] || return 0
+  observe_state "unit $cluster" "${unit_file##*/}"
   rest=$shown
   while [ "${rest#*EnvironmentFiles=/}" != "$rest" ]; do
     rest=${rest#*EnvironmentFiles=/}
     want_contents "/${rest%% (ignore_errors=*}"
   done
-  pid=${shown#*MainPID=}
-  main_pids="${main_pids:-} ${pid%%[!0-9]*} "
   section started "$cluster"
-  [ ! -f "$started" ] || while read -r line; do printf '%s\n' "$line"; done <"$started"
+  [ -f "$started" ] || return 0
+  while read -r line; do
+    printf '%s\n' "$line"
+    case $shown in *"InvocationID=${line:-none}"*) own_pids="${own_pids:-} $pid " ;; esac
+  done <"$started"
+}
+
+# observe_state SECTION UNIT: sets $shown and $pid.
+observe_state() {
+  shown=$(systemctl show -p MainPID,SubState,UnitFileState,User,InvocationID,LoadState,EnvironmentFiles \
+    -p Transient,DynamicUser -- "$2") || exit 1
+  section "$1"
+  printf '%s\n' "$shown"
+  pid=${shown#*MainPID=}
+  pid=${pid%%[!0-9]*}
+  main_pids="${main_pids:-} $pid "
 }
 
 # want_unit FILE: a drop-in, and the files that it takes variables from.

@@ -26,7 +26,11 @@ verify_units() (
 enable_units() { systemctl -q --no-reload enable "$@"; }
 
 # disable_unit UNIT_FILE
-disable_unit() { [ ! -e "$1" ] || systemctl -q --no-reload disable "${1##*/}"; }
+disable_unit() {
+  # A package keeps its unit in another folder.
+  [ -e "$1" ] || systemctl cat "${1##*/}" >/dev/null 2>&1 || return 0
+  systemctl -q --no-reload disable "${1##*/}"
+}
 
 reload_units() { systemctl daemon-reload; }
 

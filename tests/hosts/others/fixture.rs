@@ -155,10 +155,6 @@ impl Etcd {
         Self { access: Access::Tls(files), ..self }
     }
 
-    pub fn on_port(self, port: u16) -> Self {
-        Self { port, ..self }
-    }
-
     fn address(&self) -> SocketAddr {
         (self.host.ip, self.port).into()
     }

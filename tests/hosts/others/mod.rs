@@ -1,3 +1,8 @@
 //! Clusters that etcdform did not build: in Docker, from Debian's package, under Patroni, and by hand.
 
-pub mod fixture;
+mod by_hand;
+mod docker;
+mod fixture;
+mod looking;
+mod package;
+mod patroni;

@@ -16,15 +16,20 @@ use crate::pki::{Certificate, Name};
 use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
-use crate::spec::Host;
-use crate::state::MemberState;
+use crate::spec::{ClientTls, Host};
+use crate::state::{ClusterState, MemberState};
 use crate::units::{Timestamp, count, list, rfc3339};
+
+const UNTRUSTED: &str = "not from a CA in ca.pem";
+const NO_CLIENT: &str = "not valid for a client";
 
 #[derive(Serialize)]
 pub struct Inspection {
     pub healthy: bool,
     /// How far an unfinished CA rotation is.
     pub rotation: Option<RotationStage>,
+    /// False where every member speaks plain HTTP, and so has no certificates.
+    pub uses_tls: bool,
     pub hosts: Vec<HostReport>,
     pub findings: Vec<Diagnostic>,
 }
@@ -90,16 +95,16 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
         Some(_) => draft.site.operation.iter().map(|operation| diagnose::unfinished(operation).into()).collect(),
         None => trust::agreed(&draft).err().map(|refusal| *refusal.diagnostic).into_iter().collect(),
     };
-    let mut hosts = Vec::new();
+    let (mut hosts, uses_tls) = (Vec::new(), draft.site.clusters.iter().any(ClusterState::needs_certificates));
     for host in given.spec.hosts.iter().filter(|host| wanted(&host.name)) {
         if let Some(facts) = given.facts.hosts.get(&host.name) {
-            hosts.push(Inspector::new(&draft, host, facts).report(&mut findings));
+            hosts.extend(uses_tls.then(|| Inspector::new(&draft, host, facts).report(&mut findings)));
         } else if let Some(problem) = given.facts.unknown.get(&host.name) {
             let message = format!("{} cannot be reached: {}", host.name, problem.message);
             findings.insert(Diagnostic { message, ..problem.clone() });
         }
     }
-    Inspection { healthy: findings.is_empty(), rotation, hosts, findings: findings.into_iter().collect() }
+    Inspection { healthy: findings.is_empty(), rotation, uses_tls, hosts, findings: findings.into_iter().collect() }
 }
 
 struct Inspector<'a> {
@@ -128,7 +133,8 @@ impl<'a> Inspector<'a> {
         let expiring: Vec<Diagnostic> =
             expiring.filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now)).map(Diagnostic::from).collect();
         let hint = match policy.managed {
-            false => "with cert_management: none, replace the file yourself",
+            false if policy.named.unmanaged => "with cert_management: none, replace the file yourself",
+            false => "replace the file yourself, or set etcd_ca_dir and run `etcdform apply`",
             true if self.trusted.iter().any(|ca| self.relies_on(ca) && ca.has_expired(self.now)) => "replace the CA",
             true => "run `etcdform apply`",
         };
@@ -141,6 +147,7 @@ impl<'a> Inspector<'a> {
         let clusters = self.draft.selected();
         let members = clusters.iter().filter_map(|state| state.member(name));
         let running = members.filter(|member| self.facts.service(member.kind).process.is_some());
+        let running = running.filter(|member| member.running_tls.is_none_or(|tls| tls.client != ClientTls::Plain));
         let served: Vec<ServedReport> = running.map(|member| self.served(member)).collect();
         for report in served.iter().filter(|report| !report.problems.is_empty()) {
             let message = format!("{} on {name}: {}", report.cluster, list(&report.problems));
@@ -168,6 +175,9 @@ impl<'a> Inspector<'a> {
 
     fn authorities(&self) -> Vec<FileReport> {
         let path = self.host.layout.ca().certificate;
+        if self.host.layout.adopted.as_ref().is_some_and(|pki| pki.ca.is_none()) {
+            return Vec::new();
+        }
         if self.trusted.is_empty() {
             return vec![self.file(&path, "ca", vec![self.absence(&path)])];
         }
@@ -177,20 +187,36 @@ impl<'a> Inspector<'a> {
             let problems = missed.then(|| "a rotation has dropped this CA".to_owned()).into_iter().collect();
             FileReport { certificate: Some(Details::of(ca, self.now)), ..self.file(&path, "ca", problems) }
         };
-        self.trusted.iter().map(report).collect()
+        let for_peers = self.host.layout.adopted.iter().filter_map(|pki| pki.peer_ca.as_ref());
+        let for_peers = for_peers.map(|path| {
+            let expiry = self.facts.certificates(path).first().and_then(|ca| self.expiry(ca));
+            self.file(path, "ca", expiry.into_iter().collect())
+        });
+        self.trusted.iter().map(report).chain(for_peers).collect()
     }
 
     fn own_leaf(&self, role: Role) -> Option<FileReport> {
         let (spec, site) = (self.draft.given.spec, &self.draft.site);
         let pair = self.host.layout.leaf(role, &self.host.name);
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
+        let is_given = self.host.layout.adopted.is_some();
         let required = match (spec.certificates.managed, role) {
+            (_, Role::Admin | Role::Node) if is_given && !self.facts.has(&pair.certificate) => return None,
+            // Its clients may check no name, or another than it advertises.
+            (false, _) if is_given => BTreeSet::new(),
             (true, _) => leaves::required_names(spec, site, self.host, self.facts, role),
             (false, Role::Member | Role::Peer) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
         };
         let mut problems = self.leaf_problems(&pair.certificate, &pair.key);
+        // A member that serves with it shows that it will do. Its clients and peers may trust other CAs than it does.
+        problems.retain(|problem| {
+            !(is_given
+                && !spec.certificates.managed
+                && role.serves()
+                && [UNTRUSTED, NO_CLIENT].contains(&problem.as_str()))
+        });
         if let Some(leaf) = self.facts.certificates(&pair.certificate).first() {
             let lacking = list(required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string));
             problems.extend((!lacking.is_empty()).then(|| format!("lacks {lacking}")));
@@ -199,16 +225,19 @@ impl<'a> Inspector<'a> {
         Some(self.file(&pair.certificate, role.name(), problems))
     }
 
+    fn expiry(&self, certificate: &Certificate) -> Option<String> {
+        let window = i64::from(self.draft.given.spec.certificates.renew_before_days);
+        let days = certificate.days_left(self.now);
+        match usize::try_from(days) {
+            _ if certificate.has_expired(self.now) => Some("expired".to_owned()),
+            Ok(left) if days < window => Some(format!("expires in {}", count(left, "day"))),
+            _ => None,
+        }
+    }
+
     fn leaf_problems(&self, certificate: &str, key: &str) -> Vec<String> {
         let certificates = self.facts.certificates(certificate);
         let Some((leaf, chain)) = certificates.split_first() else { return vec![self.absence(certificate)] };
-        let window = i64::from(self.draft.given.spec.certificates.renew_before_days);
-        let days = leaf.days_left(self.now);
-        let expiry = match usize::try_from(days) {
-            _ if leaf.has_expired(self.now) => Some("expired".to_owned()),
-            Ok(left) if days < window => Some(format!("expires in {}", count(left, "day"))),
-            _ => None,
-        };
         let key = match self.facts.key(key) {
             Some(key) => (!leaf.matches(&key)).then_some("does not match its key"),
             None => Some("its key is missing or unreadable"),
@@ -216,10 +245,10 @@ impl<'a> Inspector<'a> {
         let rest = [
             key,
             (leaf.not_before > self.now).then_some("not valid yet"),
-            (!leaf.leads_to(chain, &self.trusted)).then_some("not from a CA in ca.pem"),
-            (!leaf.authenticates).then_some("not valid for a client"),
+            (!leaf.leads_to(chain, &self.trusted)).then_some(UNTRUSTED),
+            (!leaf.authenticates).then_some(NO_CLIENT),
         ];
-        expiry.into_iter().chain(rest.into_iter().flatten().map(str::to_owned)).collect()
+        self.expiry(leaf).into_iter().chain(rest.into_iter().flatten().map(str::to_owned)).collect()
     }
 
     /// The rest of the certificate folder. Only a pair that the API server names has to be good.

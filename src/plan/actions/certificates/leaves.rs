@@ -104,12 +104,12 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     // Certificates are public, so a client host must also hold the key, or it could claim any user's.
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
-    // kubeadm may have been given more names, by which clients reach the member.
-    let inherited = previous.iter().filter(|_| host.layout.kubeadm.is_some()).flat_map(|leaf| leaf.names.clone());
+    // Another tool may have given it more names, by which clients reach the member.
+    let inherited = previous.iter().filter(|_| host.layout.has_given_pki()).flat_map(|leaf| leaf.names.clone());
     let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let common_name = user.cloned().or(in_use).unwrap_or_else(|| usual.clone());
-    if common_name != usual && host.layout.kubeadm.is_none() {
+    if common_name != usual && !host.layout.has_given_pki() {
         why += &format!("; for the name {common_name}");
     }
     let mut names = required;
@@ -125,7 +125,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         role,
         authority,
         request: Request { common_name, names, serves: role.serves(), lifetime_days: policy.lifetime_days },
-        key: kept.map_or(KeySource::New(key_kind(spec, host, role)), |held| KeySource::Kept(held.key)),
+        key: kept.map_or(KeySource::New(key_kind(spec, &draft.site, host, role)), |held| KeySource::Kept(held.key)),
         certificate_permissions: public(host, facts, &pair.certificate),
         key_permissions,
         pair,
@@ -134,9 +134,9 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
 }
 
 /// A member whose cipher suites all need RSA could complete no TLS 1.2 handshake with another kind of key.
-fn key_kind(spec: &Spec, host: &Host, role: Role) -> KeyKind {
-    let needs_rsa = spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name)).any(|member| {
-        let offers = |word: &str| member.settings.tls_cipher_suites.iter().any(|suite| suite.contains(word));
+fn key_kind(spec: &Spec, site: &SiteState, host: &Host, role: Role) -> KeyKind {
+    let needs_rsa = site.clusters.iter().filter_map(|state| state.member(&host.name)).any(|member| {
+        let offers = |word: &str| member.spec.settings.tls_cipher_suites.iter().any(|suite| suite.contains(word));
         offers("_RSA_") && !offers("_ECDSA_")
     });
     match spec.certificates.key {
@@ -168,23 +168,26 @@ pub fn fault(
     }
 }
 
-/// Under kubeadm a file keeps the permissions that it has.
-pub fn as_kubeadm_has(host: &Host, facts: &HostFacts, path: &str, usual: Permissions) -> Permissions {
-    let in_place = facts.files.get(path).filter(|entry| host.layout.kubeadm.is_some() && entry.is_plain_file());
+/// In a layout that is not etcdform's, a file keeps the permissions that it has.
+pub fn as_given(host: &Host, facts: &HostFacts, path: &str, usual: Permissions) -> Permissions {
+    let in_place = facts.files.get(path).filter(|entry| host.layout.has_given_pki() && entry.is_plain_file());
     in_place.map_or(usual, |entry| entry.permissions())
 }
 
 pub fn public(host: &Host, facts: &HostFacts, certificate: &str) -> Permissions {
-    as_kubeadm_has(host, facts, certificate, Permissions::new("root", &host.layout.cert_group, 0o644))
+    as_given(host, facts, certificate, Permissions::new("root", &host.layout.cert_group, 0o644))
 }
 
 /// A member's key is read again at every handshake, so it keeps its owner while a running member depends on that.
 pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permissions {
     let layout = &host.layout;
     if layout.kubeadm.is_some() {
-        return as_kubeadm_has(host, facts, &layout.leaf(role, &host.name).key, Permissions::root(0o600));
+        return as_given(host, facts, &layout.leaf(role, &host.name).key, Permissions::root(0o600));
     }
     let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
+    if layout.adopted.is_some() && role.serves() {
+        return as_given(host, facts, &layout.leaf(role, &host.name).key, wanted);
+    }
     let locked_out = KINDS.iter().any(|kind| {
         let (service, unit) = (facts.service(kind), facts.runtime(kind).main_path());
         let Some(process) = service.process else { return false };
@@ -202,7 +205,7 @@ pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFa
     if !role.serves() {
         return BTreeSet::new();
     }
-    let mut names: Vec<String> = vec!["localhost".into()];
+    let mut names: Vec<String> = Vec::from_iter(host.layout.adopted.is_none().then(|| "localhost".into()));
     names.extend(spec.certificates.alt_names.iter().cloned());
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
@@ -224,7 +227,7 @@ pub fn dialled_names(site: &SiteState, host: &Host) -> BTreeSet<Name> {
     let urls = members.flat_map(|member| [&member.addresses.peer_url, &member.addresses.client_url]);
     urls.filter_map(|url| env_file::address(url))
         .map(|(name, _)| Name::of(&name))
-        .chain([Name::of("127.0.0.1")])
+        .chain(host.layout.adopted.is_none().then(|| Name::of("127.0.0.1")))
         .collect()
 }
 

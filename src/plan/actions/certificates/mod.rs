@@ -22,13 +22,13 @@ use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
-use crate::state::Liveness;
 use crate::state::veto::Disputed;
+use crate::state::{ClusterState, Liveness};
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.clusters()?;
-    if draft.given.spec.certificates.managed {
+    if draft.given.spec.certificates.managed && draft.site.clusters.iter().any(ClusterState::needs_certificates) {
         let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
         install(draft, &trust, Renewal::AsNeeded)?;
     }
@@ -51,8 +51,17 @@ pub(super) fn rotate(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 }
 
 fn require_managed(draft: &Draft<'_>) -> Result<(), Refusal> {
-    if draft.given.spec.certificates.managed {
+    let policy = &draft.given.spec.certificates;
+    if !draft.site.clusters.iter().any(ClusterState::needs_certificates) {
+        return Err(trust::unencrypted());
+    }
+    if policy.managed {
         return Ok(());
+    }
+    if !policy.named.unmanaged {
+        return Err(Reason::Certificates
+            .refuse("the members' certificates are from a CA whose key is not at hand, or from more than one")
+            .hint("set etcd_ca_dir to a folder that has the key, or replace the files yourself"));
     }
     Err(Reason::Usage
         .refuse("with cert_management: none, etcdform never writes certificates")
@@ -113,9 +122,9 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
         if before.has(&layout.ca().certificate) && replaced.contains(&layout.ca().certificate) {
             api_servers::note_restart_due(files, host);
         }
-        let private = leaves::as_kubeadm_has(host, &before, &layout.ca().key, Permissions::root(0o600));
-        // Under kubeadm the site has chosen which hosts hold the key. Only a new CA's goes to every member.
-        let may_hold_key = host.is_member && (layout.kubeadm.is_none() || replaced.contains(&layout.ca().certificate));
+        let private = leaves::as_given(host, &before, &layout.ca().key, Permissions::root(0o600));
+        // With its own layout the site has chosen which hosts hold the key. Only a new CA's goes to every member.
+        let may_hold_key = host.is_member && (!layout.has_given_pki() || replaced.contains(&layout.ca().certificate));
         match trust.key_for_members().filter(|_| may_hold_key) {
             Some(key) => files.file(&layout.ca().key, Content::Generated(key), private),
             None => files.permissions(&layout.ca().key, private),

@@ -14,7 +14,7 @@ use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::spec::Host;
-use crate::state::{Disk, Lifecycle};
+use crate::state::{ClusterState, Disk, Lifecycle, TlsStage};
 use crate::units::list;
 
 pub struct Trust {
@@ -53,7 +53,7 @@ impl Trust {
             .members()
             .any(|host| draft.hosts.get(&host.name).is_some_and(|facts| facts.has(&host.layout.ca().certificate)));
         let starts_afresh = new_ca == NewCa::ForRestore
-            || new_ca == NewCa::IfBootstrapping && !members_have_ca && nothing_has_run(draft);
+            || new_ca == NewCa::IfBootstrapping && !members_have_ca && nothing_relies_on_a_ca(draft);
         let trusted = if starts_afresh { None } else { agreed(draft)? };
         let local = facts.local_ca.as_ref();
         let (bundle, signer) = match (trusted, local) {
@@ -78,6 +78,7 @@ impl Trust {
                     draft.given.seed.spare_ca(spec, facts).map_err(|problem| Reason::Certificates.because(problem))?;
                 (vec![ca.certificate.clone()], Some(ca))
             }
+            (None, _) if !draft.site.clusters.iter().any(ClusterState::needs_certificates) => return Err(unencrypted()),
             (None, _) => {
                 return Err(Reason::Certificates
                     .refuse("no member has the CA")
@@ -151,12 +152,20 @@ pub fn issuer(given: Given<'_>) -> Result<Issuer, Refusal> {
     Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted: trust.bundle })
 }
 
-/// Whether every cluster is still to be bootstrapped, so that no one depends on a CA yet.
-fn nothing_has_run(draft: &Draft<'_>) -> bool {
+/// Whether every cluster is still to be bootstrapped, or speaks only plain HTTP.
+fn nothing_relies_on_a_ca(draft: &Draft<'_>) -> bool {
     draft.site.clusters.iter().all(|state| {
-        matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
-            && state.members.iter().all(|member| member.disk != Disk::Current)
+        let is_unborn = matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
+            && state.members.iter().all(|member| member.disk != Disk::Current);
+        let mut stages = state.members.iter().filter_map(|member| member.running_tls).peekable();
+        is_unborn || stages.peek().is_some() && stages.all(|stage| stage == TlsStage::NONE)
     })
+}
+
+pub fn unencrypted() -> Refusal {
+    Reason::Certificates
+        .refuse("the members speak plain HTTP, and have no CA")
+        .hint("set etcd_peer_tls: true and etcd_client_tls: both, and run `etcdform apply`")
 }
 
 fn signed_a_member(draft: &Draft<'_>, ca: &Certificate) -> bool {

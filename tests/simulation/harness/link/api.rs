@@ -36,7 +36,7 @@ impl HostLink {
         if address == "127.0.0.1" { &self.host } else { address }
     }
 
-    pub(super) async fn dial(&self, (address, port): &Address, tls: &Tls) -> Result<Connection, Error> {
+    pub(super) async fn dial(&self, (address, port): &Address, tls: Option<&Tls>) -> Result<Connection, Error> {
         self.network.travel().await;
         let address = self.resolve(address);
         for _ in 0..DEADLINE.div_duration_f32(LOOK_AGAIN) as u32 {
@@ -52,12 +52,14 @@ impl HostLink {
                     return Err(unavailable("the SSH connection was lost"));
                 }
                 if process.is_ready {
+                    let tls = tls.ok_or_else(|| unavailable("the member speaks TLS"))?;
+                    let shown = tls.credential.as_ref().map(|credential| credential.certificates_pem());
                     Certificate::parse_all(world.served_chain(&place.host, process))
                         .iter()
                         .take(1)
                         .for_each(|leaf| tls.note_served(leaf));
                     world
-                        .greet_client(&place, &bundle(&tls.trusted), &tls.credential.certificates_pem())
+                        .greet_client(&place, &bundle(&tls.trusted), &shown.unwrap_or_default())
                         .map_err(unavailable)?;
                     return Ok(Connection { link: self.clone(), pid: process.pid, place });
                 }

@@ -143,11 +143,11 @@ impl Link for HostLink {
         }
     }
 
-    async fn etcd(&self, address: &Address, tls: &Tls, _: Option<&Login>) -> Result<Client, etcd::Error> {
+    async fn etcd(&self, address: &Address, tls: Option<&Tls>, _: Option<&Login>) -> Result<Client, etcd::Error> {
         Ok(Arc::new(self.dial(address, tls).await?))
     }
 
-    async fn etcd_page(&self, address: &Address, tls: &Tls, path: &str) -> Result<String, etcd::Error> {
+    async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error> {
         self.dial(address, tls).await?.page(path).await
     }
 

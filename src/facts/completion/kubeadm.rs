@@ -1,10 +1,10 @@
-//! Completes the spec from what runs. Where kubeadm set a member up, its paths, name and addresses are kubeadm's.
+//! Where kubeadm set a member up, its paths, name and addresses are kubeadm's.
 
 use indexmap::IndexMap;
 
-use super::{Data, HostFacts};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings;
+use crate::facts::{Data, HostFacts};
 use crate::host::env_file::{self, Environment};
 use crate::host::paths::{self, Pair};
 use crate::kubernetes::{ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS};
@@ -15,15 +15,9 @@ use crate::units::list;
 /// Apart from `bin_dir`, where a site may keep an etcdctl of its own.
 const PROGRAM_DIR: &str = "/opt/etcdform/bin";
 
-/// True if files must now be looked for in other places, so that the hosts have to be observed again.
-pub fn complete(spec: &mut Spec, hosts: &IndexMap<String, HostFacts>) -> bool {
+/// False unless kubeadm runs the members.
+pub(super) fn complete(spec: &mut Spec, hosts: &IndexMap<String, HostFacts>) -> bool {
     let Some(usual) = usual_pki(spec, hosts) else { return false };
-    let places = |spec: &Spec| {
-        let members = spec.clusters.iter().flat_map(|cluster| &cluster.members);
-        let storage: Vec<_> = members.map(|member| (paths::Storage::of(member), member.service_user.clone())).collect();
-        (spec.hosts.iter().map(|host| host.layout.clone()).collect::<Vec<_>>(), storage)
-    };
-    let before = places(spec);
     let is_stacked = spec
         .members()
         .filter_map(|host| hosts.get(&host.name))
@@ -51,7 +45,7 @@ pub fn complete(spec: &mut Spec, hosts: &IndexMap<String, HostFacts>) -> bool {
         }
     }
     complete_policy(&mut spec.certificates);
-    places(spec) != before
+    true
 }
 
 fn pod_kind(facts: &HostFacts) -> Option<&'static Kind> {

@@ -1,0 +1,138 @@
+//! Takes a member over from another tool's unit, within one restart and with a way back.
+
+use crate::diagnostic::Diagnostic;
+use crate::etcd::{Url, settings};
+use crate::facts::{HostFacts, kept};
+use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::paths::{self, STATE_DIR};
+use crate::plan::Fallback;
+use crate::plan::draft::Draft;
+use crate::plan::files::Files;
+use crate::runtime::Runtime;
+use crate::runtime::systemd::Predecessor;
+use crate::secret::{HIDDEN, Secret};
+use crate::state::{ClusterState, MemberState};
+use crate::units::list;
+use crate::version::Version;
+
+/// What runs the member now, or what did before an adoption that was interrupted.
+pub fn predecessor(member: &MemberState, facts: &HostFacts) -> Option<Predecessor> {
+    let (runtime, service) = (facts.systemd(member.kind), facts.service(member.kind));
+    if let Some(saved) = runtime.predecessor(facts).filter(|_| facts.has_own_definition(member.kind)) {
+        return Some(Predecessor { former: service.former, ..saved });
+    }
+    // A link in the place of the unit is an alias, which enabling the former unit makes again.
+    let held = |path: &str| {
+        let entry = facts.files.get(path).filter(|entry| entry.link.is_none() || runtime.other_unit().is_none())?;
+        Some((facts.text(path)?.to_owned(), entry.mode))
+    };
+    let listeners = || member.addresses.listen_client_urls.join(",");
+    member.foreign_unit.then(|| Predecessor {
+        files: runtime.adoption_paths(facts).into_iter().map(|path| (path.clone(), held(&path))).collect(),
+        was_enabled: service.enabled,
+        listen_client_urls: facts.settings(member.kind).remove(settings::LISTEN_CLIENT_URLS).unwrap_or_else(listeners),
+        former: service.former.clone(),
+        user: service.user.clone(),
+    })
+}
+
+/// The edits that come before the member's own files are written.
+pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predecessor) {
+    let (runtime, private) = (files.facts.systemd(member.kind), || Permissions::root(0o600));
+    let saved = Secret::new(serde_json::to_string(predecessor).unwrap_or_default());
+    files.file(&runtime.predecessor_path(), Content::Generated(saved), private());
+    for path in runtime.outdated_drop_ins(files.facts) {
+        let text = Secret::new(files.facts.text(&path).unwrap_or_default());
+        files.file(
+            &format!("{STATE_DIR}/{}.{}", runtime.service(), paths::file_name(&path)),
+            Content::Private(text),
+            private(),
+        );
+        files.delete(&path, "it was written for the other unit, and its settings are kept");
+    }
+    // The link that enables a package's unit goes when the package does.
+    if predecessor.was_enabled && !files.facts.files.get(&runtime.main_path()).is_some_and(|unit| unit.is_plain_file())
+    {
+        files.set_enabled(member.kind, false);
+    }
+    if let Some((unit, retirement)) = runtime.other_unit().zip(runtime.retirement()) {
+        files.push(Edit::Disable(unit.clone()), format!("{} takes its place", runtime.service()));
+        files.runtime_file(&retirement);
+    }
+}
+
+/// `None` if the former unit must not be started again.
+pub fn fallback(
+    member: &MemberState,
+    facts: &HostFacts,
+    predecessor: &Predecessor,
+    version: Version,
+) -> Option<Fallback> {
+    let forces = |environment: &crate::host::env_file::Environment| {
+        environment.get(settings::FORCE_NEW_CLUSTER).is_some_and(|value| settings::is_true(value))
+    };
+    let mut texts = predecessor.files.iter().filter_map(|(_, held)| Some(&held.as_ref()?.0));
+    let is_in_a_file = texts.any(|text| forces(&crate::host::env_file::parse(text)));
+    if is_in_a_file || forces(&facts.settings(member.kind)) || forces(&facts.definition(member.kind).settings) {
+        return None;
+    }
+    let runtime = facts.systemd(member.kind);
+    let put_back = |(path, held): &(String, Option<(String, u32)>)| match held {
+        Some((text, mode)) => Edit::Write {
+            path: path.clone(),
+            content: Content::Private(Secret::new(text)),
+            permissions: Permissions::root(*mode),
+            before: None,
+        },
+        None => Edit::Delete(path.clone()),
+    };
+    let mut edits = vec![runtime.enabling(false)];
+    edits.extend(predecessor.files.iter().map(put_back));
+    edits.extend(match predecessor.former.as_ref() {
+        Some(former) => former.was_enabled.then(|| Edit::Enable(former.unit.clone())),
+        None => predecessor.was_enabled.then(|| runtime.enabling(true)),
+    });
+    let user = predecessor.user.clone().filter(|user| *user != member.user);
+    edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
+    Some(Fallback { edits, version, client_listeners: Url::list(&predecessor.listen_client_urls) })
+}
+
+/// Says what an adoption keeps, and how the inventory could say the same.
+pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
+    let adopted = || state.members.iter().filter(|member| member.foreign_unit);
+    let Some(first) = adopted().next() else { return };
+    let note =
+        Diagnostic::new("this adopts members that another tool set up; their CA, names, data and version are kept");
+    let layout = &first.host.layout;
+    let is_kubesprays = layout.adopted.is_none()
+        && draft.hosts.get(&first.host.name).is_some_and(|facts| {
+            facts.settings(state.kind).get("ETCD_TRUSTED_CA_FILE") == Some(&layout.ca().certificate)
+        });
+    draft.note(match is_kubesprays {
+        true => note
+            .detail("Kubespray's etcd role would overwrite the units and reissue the certificates")
+            .hint("from now on run Kubespray with `--skip-tags etcd` and the variables from `etcdform endpoints --format kubespray`"),
+        false => note.hint("from now on keep that tool from writing etcd's unit or starting it"),
+    });
+    let secrets = &draft.given.spec.secrets;
+    let show = |name: &str, value: &str| if secrets.hide(name, value) { HIDDEN } else { value }.to_owned();
+    let mut hosts: indexmap::IndexMap<Vec<String>, Vec<&String>> = indexmap::IndexMap::new();
+    for (member, kept) in adopted().filter_map(|member| Some((member, &member.spec.adopted.as_ref()?.settings))) {
+        hosts.entry(kept::as_variables(kept, state.kind.variable_prefix, show)).or_default().push(&member.host.name);
+    }
+    for (lines, hosts) in hosts.into_iter().filter(|(lines, _)| !lines.is_empty()) {
+        let message = format!(
+            "{} on {} keeps settings that the inventory does not name; these lines would name them",
+            state.kind.name,
+            list(hosts)
+        );
+        draft.note(Diagnostic::new(message).details(lines));
+    }
+    let policy = &draft.given.spec.certificates;
+    if !policy.managed && !policy.named.unmanaged {
+        draft.note(
+            Diagnostic::new("the certificates stay yours to renew, since no single CA's key is at hand")
+                .hint("set etcd_ca_dir to have etcdform issue them"),
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! Moves a cluster from plain HTTP to TLS, with a roll for each step.
+
+use crate::diagnostic::Diagnostic;
+use crate::plan::draft::Draft;
+use crate::refusal::{Reason, Refusal};
+use crate::spec::ClientTls;
+use crate::state::{ClusterState, Lifecycle, PeerTls, TlsStage, tls};
+use crate::units::list;
+
+/// Refuses what the inventory asks for and no sequence of rolls would give.
+pub fn check(state: &ClusterState) -> Result<(), Refusal> {
+    let Some(least) = TlsStage::least(&state.members) else { return Ok(()) };
+    let (name, wanted) = (state.kind.name, &state.spec);
+    let running = || state.members.iter().filter_map(|member| member.running_tls);
+    let undone = [
+        ("peer", wanted.peer_tls == Some(false) && running().any(|own| own.peer == PeerTls::Tls)),
+        ("client", wanted.client_tls == Some(ClientTls::Plain) && running().any(|own| own.client != ClientTls::Plain)),
+    ];
+    if let Some((side, _)) = undone.into_iter().find(|(_, is_undone)| *is_undone) {
+        return Err(Reason::Mismatch
+            .refuse(format!("{name} uses TLS for its {side}s, and etcdform never takes that away"))
+            .hint(format!("leave etcd_{side}_tls out, or set it to true")));
+    }
+    let changes = least.next(wanted) != least || wanted.client_tls.is_some_and(|client| client != least.client);
+    if changes && state.members.iter().any(|member| member.is_kubeadms()) {
+        let message =
+            format!("the URLs of {name} are kubeadm's, so etcd_peer_tls and etcd_client_tls cannot change them");
+        return Err(Reason::Mismatch.refuse(message).hint("leave those variables out"));
+    }
+    Ok(())
+}
+
+/// Gives the members their next step, once the plan so far has brought all of them to the last. False if there is none.
+pub fn advance(draft: &mut Draft<'_>, state: &ClusterState) -> bool {
+    let state = draft.current(state);
+    let Some(least) = TlsStage::least(&state.members).filter(|_| state.lifecycle == Lifecycle::Live) else {
+        return false;
+    };
+    let next = least.next(&state.spec);
+    if next == least {
+        return false;
+    }
+    let is_behind = |host: &&String| {
+        let member = state.member(host);
+        !draft.concerns(host)
+            || !draft.hosts.contains_key(*host)
+            || member.is_some_and(|m| m.running_tls != Some(m.tls))
+    };
+    let voters = state.members.iter().filter(|member| member.votes).map(|member| &member.host.name);
+    if !state.is_whole() || voters.into_iter().any(|host| is_behind(&host)) {
+        draft.leave_undone(
+            Diagnostic::new(format!("the move of {} to TLS waits for all of its members", state.kind.name))
+                .hint("run `etcdform apply` without --limit once each is in the inventory and serves"),
+        );
+        return false;
+    }
+    if next.client == ClientTls::Tls && least.client != ClientTls::Tls && !may_close(draft, &state) {
+        return false;
+    }
+    draft.update_cluster(&state, |state| tls::assign(&state.spec, &mut state.members, true, true));
+    true
+}
+
+fn may_close(draft: &mut Draft<'_>, state: &ClusterState) -> bool {
+    let name = state.kind.name;
+    draft.plan.closes_plain_listeners.push(name);
+    let Some(clients) = draft.given.facts.plain_clients.get(name) else { return true };
+    if !clients.undecided.is_empty() {
+        let message =
+            format!("whether these clients of {name} use TLS could not be told: {}", list(&clients.undecided));
+        draft.warn(Diagnostic::new(message).hint("check them first, since any that uses plain HTTP will be cut off"));
+    }
+    if clients.plain.is_empty() {
+        return true;
+    }
+    let problem = Diagnostic::new(format!("these clients of {name} still use plain HTTP: {}", list(&clients.plain)));
+    if draft.given.request.allow_downtime {
+        draft.warn(problem.detail("they will be cut off"));
+        return true;
+    }
+    let has_patroni = clients.plain.iter().any(|client| client.starts_with("patroni "));
+    let advice =
+        has_patroni.then_some("Patroni picks any advertised URL, unless its etcd3 section has `use_proxies: true`");
+    draft.pause_at_end(problem.details(advice).detail("the members go on serving both plain HTTP and TLS").hint(
+        "give them certificates from `etcdform certs issue` and https:// endpoints, then apply again; --allow-downtime cuts them off",
+    ));
+    false
+}
