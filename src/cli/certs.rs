@@ -15,7 +15,7 @@ use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::facts::Facts;
 use crate::host::paths;
-use crate::pki::{self, Certificate};
+use crate::pki::{self, Authority, Certificate};
 use crate::plan::certificates::inspection::{self, Details, HostReport, Inspection};
 use crate::plan::certificates::{self, Issuer};
 use crate::plan::{Given, Request, Seed};
@@ -34,6 +34,9 @@ pub struct IssueArgs {
     /// How long it lasts [default: certificates_duration]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     days: Option<u32>,
+    /// Leave the common name out, as etcd's HTTP gateway requires where authentication is on
+    #[arg(long)]
+    no_common_name: bool,
     /// Replace files that are already there
     #[arg(long)]
     force: bool,
@@ -144,7 +147,9 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
 
     let (days, ca) = (args.days.unwrap_or(policy.lifetime_days), &issuer.authority.certificate);
     let files: Vec<&PathBuf> = [&to.key, &to.certificate].into_iter().chain(writes_ca.then_some(&to.ca)).collect();
-    let digest = digest::short(&digest::sha256(format!("{:?}", (&args.name, days, ca.fingerprint(), &files))), 16);
+    let unnamed = if args.no_common_name { ", with no common name," } else { "" };
+    let intent = format!("{:?}{unnamed}", (&args.name, days, ca.fingerprint(), &files));
+    let digest = digest::short(&digest::sha256(intent), 16);
     if let Some(expected) = common.expect_plan.as_ref().filter(|expected| expected.trim() != digest) {
         let problem = Diagnostic::new(format!("the plan's digest is {digest}, not {expected}"));
         return Err(Exit::Refused.because(problem.hint("look at it again with --dry-run")));
@@ -158,7 +163,8 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
     let mut issued = None;
     if !common.dry_run {
         let failed = |problem| Exit::Failed.because(problem);
-        let credential = issuer.authority.issue_client(&args.name, policy.key, days, facts.now).map_err(failed)?;
+        let sign = if args.no_common_name { Authority::issue_unnamed_client } else { Authority::issue_client };
+        let credential = sign(&issuer.authority, &args.name, policy.key, days, facts.now).map_err(failed)?;
         let (key, leaf, bundle) = (credential.key.pem(), credential.certificates_pem(), pki::bundle(&issuer.trusted));
         let contents = [(key.expose(), 0o600), (leaf.as_str(), 0o644), (bundle.as_str(), 0o644)];
         save(args, files.iter().map(|path| path.as_path()).zip(contents)).map_err(failed)?;
@@ -172,7 +178,7 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
         if common.dry_run { ("Would issue", format!("Digest {digest}\n")) } else { ("Issued", String::new()) };
     let files: String = files.iter().map(|path| format!("  {}\n", path.display())).collect();
     Ok(output::result(&printable(&format!(
-        "{verb} {} for {days} days, from {}\n{files}{ending}",
+        "{verb} {}{unnamed} for {days} days, from {}\n{files}{ending}",
         args.name,
         ca.label()
     ))))

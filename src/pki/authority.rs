@@ -35,6 +35,12 @@ pub struct Request {
     pub lifetime_days: u32,
 }
 
+impl Request {
+    fn for_client(name: &str, lifetime_days: u32) -> Self {
+        Self { common_name: name.to_owned(), names: BTreeSet::new(), serves: false, lifetime_days }
+    }
+}
+
 impl Authority {
     pub fn generate(kind: KeyKind, lifetime_days: u32, now: Timestamp) -> Result<Self, Diagnostic> {
         let key = Key::generate(kind)?;
@@ -60,8 +66,19 @@ impl Authority {
 
     /// Signs a leaf for `key`, and checks the result against both the CA and the key.
     pub fn issue(&self, request: &Request, key: Key, now: Timestamp) -> Result<Credential, Diagnostic> {
+        self.issue_as(DnType::CommonName, request, key, now)
+    }
+
+    /// `attribute` is the part of the subject that gets the request's name.
+    fn issue_as(
+        &self,
+        attribute: DnType,
+        request: &Request,
+        key: Key,
+        now: Timestamp,
+    ) -> Result<Credential, Diagnostic> {
         let mut params = params(now, after(now, request.lifetime_days))?;
-        params.distinguished_name.push(DnType::CommonName, request.common_name.as_str());
+        params.distinguished_name.push(attribute, request.common_name.as_str());
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
@@ -82,9 +99,18 @@ impl Authority {
 
     /// A client certificate with a new key.
     pub fn issue_client(&self, name: &str, kind: KeyKind, days: u32, now: Timestamp) -> Result<Credential, Diagnostic> {
-        let request =
-            Request { common_name: name.to_owned(), names: BTreeSet::new(), serves: false, lifetime_days: days };
-        self.issue(&request, Key::generate(kind)?, now)
+        self.issue(&Request::for_client(name, days), Key::generate(kind)?, now)
+    }
+
+    /// As `issue_client`, with no common name. Some TLS libraries refuse an empty subject, so the name is its unit.
+    pub fn issue_unnamed_client(
+        &self,
+        name: &str,
+        kind: KeyKind,
+        days: u32,
+        now: Timestamp,
+    ) -> Result<Credential, Diagnostic> {
+        self.issue_as(DnType::OrganizationalUnitName, &Request::for_client(name, days), Key::generate(kind)?, now)
     }
 
     /// Whether a cross-certificate from this CA would be accepted.
@@ -229,5 +255,13 @@ mod tests {
         assert!(!leaf(&first).leaf.leads_to(&issued.chain, from_ref(&third.certificate)));
         let reversed: Vec<Certificate> = issued.chain.iter().rev().cloned().collect();
         assert!(issued.leaf.leads_to(&reversed, from_ref(&first.certificate)));
+    }
+
+    #[test]
+    fn a_client_without_a_common_name_still_has_a_subject() {
+        let ca = authority(KeyKind::EcdsaP256);
+        let leaf = ca.issue_unnamed_client("patroni", KeyKind::EcdsaP256, 10, NOW).unwrap().leaf;
+        assert_eq!((leaf.common_name.as_str(), leaf.subject.as_str()), ("", "OU=patroni"));
+        assert!(leaf.authenticates && !leaf.serves && leaf.is_signed_by(&ca.certificate));
     }
 }

@@ -65,6 +65,9 @@ fn issuing_never_overwrites_unasked(lab: &Lab) {
 
     lab.run("certs issue backup --out out").exits(3).says("backup-key.pem already exists");
     lab.run("certs issue second --out out").succeeds();
+    let unnamed = lab.run("certs issue gateway --no-common-name --out out --json").succeeds().json();
+    assert_eq!(unnamed["certificate"]["common_name"], "");
+    ClientFiles::in_folder(&lab.home().join("out"), "gateway").assert_accepted(lab);
     lab.write("out/ca.pem", "someone else's");
     lab.run("certs issue third --out out").exits(3).says("ca.pem already exists");
     assert_eq!(fs::read_to_string(&files.key).unwrap(), key);
