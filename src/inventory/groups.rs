@@ -10,6 +10,8 @@ use super::read::listing::{ALL, GroupId, HostId, Listing, UNGROUPED};
 use crate::diagnostic::Diagnostic;
 
 pub const MEMBERS: &str = "etcd";
+/// What the playbooks for Patroni call the members.
+const OTHER_MEMBERS: &str = "etcd_cluster";
 pub const CLIENTS: &str = "etcd_clients";
 pub const CONTROL_PLANE: &str = "kube_control_plane";
 pub const KUBERNETES: &str = "k8s_cluster";
@@ -32,7 +34,9 @@ pub fn is_well_known(name: &str) -> bool {
 /// Completes the hierarchy, and returns every group but `all` from the weakest to the strongest.
 pub fn complete(listing: &mut Listing) -> Result<Vec<GroupId>, Diagnostic> {
     settle_ungrouped(listing);
-    for (name, sources) in DERIVED {
+    let has_members = listing.groups.get_index_of(MEMBERS).is_some_and(|group| !hosts_of(listing, group).is_empty());
+    let stand_in = (!has_members).then_some((MEMBERS, &[OTHER_MEMBERS][..]));
+    for (name, sources) in DERIVED.into_iter().chain(stand_in) {
         let sources = sources.iter().filter_map(|source| listing.groups.get_index_of(*source));
         let hosts: Vec<HostId> = sources.flat_map(|source| hosts_of(listing, source)).collect();
         if !hosts.is_empty() {

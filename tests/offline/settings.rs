@@ -163,3 +163,14 @@ fn a_checksum_counts_only_for_its_own_release() {
         assert_eq!(found, expected.map(|given| given.then(|| sum.clone())), "{vars}");
     }
 }
+
+#[test]
+fn etcd_cluster_holds_the_members_unless_etcd_has_any() {
+    let members = |text: &str| {
+        let site = Site::new(&[("inventory.yml", text), ("group_vars/etcd_cluster.yml", "etcd_version: 3.5.30")]);
+        let cluster = site.read(&[])["clusters"][0].clone();
+        (column(&cluster["members"], "/host"), cluster["version"].clone())
+    };
+    assert_eq!(members("[etcd_cluster]\nb\na\n[replica]\nc\n"), (json!(["b", "a"]), json!("3.5.30")));
+    assert_eq!(members("[etcd_cluster]\nb\na\n[etcd]\nc\n"), (json!(["c"]), json!(null)));
+}
