@@ -42,6 +42,9 @@ const PROMOTED: [(&str, Version); 17] = [
     ("WARNING_UNARY_REQUEST_DURATION", Version::v3(6, 0)),
 ];
 
+/// 3.4's one setting that lost its prefix already in 3.5.
+const FREELIST_TYPE: &str = "BACKEND_BBOLT_FREELIST_TYPE";
+
 /// Settings that went with the v2 API in 3.6.
 const REMOVED: [&str; 3] = ["ETCD_ENABLE_V2", "ETCD_EXPERIMENTAL_ENABLE_V2V3", "ETCD_PROXY"];
 
@@ -66,6 +69,9 @@ pub fn respell(version: Version, settings: impl IntoIterator<Item = (String, Str
         } else if let Some((_, since)) = PROMOTED.iter().find(|(setting, _)| *setting == bare) {
             let prefix = if modern { "ETCD_" } else { EXPERIMENTAL };
             spelled.extend((version >= *since).then(|| (format!("{prefix}{bare}"), value)));
+        } else if bare == FREELIST_TYPE {
+            let prefix = if version >= Version::v3(5, 0) { "ETCD_" } else { EXPERIMENTAL };
+            spelled.insert(format!("{prefix}{bare}"), value);
         } else if !(modern && REMOVED.contains(&variable.as_str())) {
             spelled.insert(variable, value);
         }
@@ -127,6 +133,17 @@ mod tests {
             lines(Version::v3(7, 0), &[]),
             ["ETCD_FEATURE_GATES=InitialCorruptCheck=true", "ETCD_WATCH_PROGRESS_NOTIFY_INTERVAL=5s"]
         );
+    }
+
+    #[test]
+    fn the_freelist_type_is_experimental_only_in_3_4() {
+        let names = ["ETCD_EXPERIMENTAL_BACKEND_BBOLT_FREELIST_TYPE", "ETCD_BACKEND_BBOLT_FREELIST_TYPE"];
+        for (minor, wanted) in [(4, names[0]), (5, names[1]), (6, names[1])] {
+            for given in names {
+                let spelled = respell(Version::v3(minor, 0), [(given.to_owned(), "array".to_owned())]);
+                assert_eq!(spelled, Environment::from([(wanted.to_owned(), "array".to_owned())]));
+            }
+        }
     }
 
     #[test]
