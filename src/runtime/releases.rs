@@ -84,3 +84,27 @@ pub fn unpack(dir: &str, version: Version, archive: &Archive, compressed: bool) 
 fn install(dir: &str, version: Version, fill: Script) -> Script {
     call!(RELEASES, "begin_release", paths::parent(dir)) + fill + call!(RELEASES, "finish_release", dir, version)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_first_run_from_a_fixed_path_and_leaves_nothing_there() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().to_str().unwrap();
+        std::fs::write(format!("{root}/etcd"), format!("#!/bin/sh\necho $0 >{root}/ran\necho etcd Version: 3.6.1\n"))
+            .unwrap();
+        std::fs::create_dir_all(format!("{root}/releases/.staging-3.6.1/left-by-a-power-cut")).unwrap();
+        for (patch, is_right) in [(1, true), (2, false)] {
+            let version = Version::v3(6, patch);
+            let script = copy(&format!("{root}/releases/{version}"), version, &[format!("{root}/etcd")]);
+            let output = std::process::Command::new("sh").args(["-c", &script.text()]).output().unwrap();
+            assert_eq!(output.status.success(), is_right, "{output:?}");
+            let ran = std::fs::read_to_string(format!("{root}/ran")).unwrap();
+            assert_eq!(ran, format!("{root}/releases/.staging-{version}/etcd\n"));
+            let left = std::fs::read_dir(format!("{root}/releases")).unwrap().map(|entry| entry.unwrap().file_name());
+            assert_eq!(left.collect::<Vec<_>>(), ["3.6.1"]);
+        }
+    }
+}

@@ -31,7 +31,12 @@ take_program() {
 finish_release() {
   rm -rf .unpacked
   chmod 755 . ./*
-  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 ./etcd --version 2>&1 </dev/null) || fail "the program does not run here: $said"
+  # fapolicyd trusts by path, so the first run is from one that is known beforehand. Until now the name was random,
+  # because an upload on a dead link may outlive its run.
+  trial=${1%/*}/.staging-$2
+  mv -T "$staging" "$trial"
+  staging=$trial
+  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 "$trial/etcd" --version 2>&1 </dev/null) || fail "the program does not run here: $said"
   case "$said
 " in
     *"Version: $2
