@@ -43,11 +43,11 @@ finish_release() {
 "*) ;;
     *) fail "the program is not etcd $2: $said" ;;
   esac
-  sync ./* .
+  sync -d ./* .
   cd /
   rm -rf "$1"
   mv -T "$staging" "$1"
   relabel -R "$1"
-  sync "${1%/*}"
+  sync -d "${1%/*}"
   if [ -e /sys/fs/selinux/enforce ]; then chcon -t bin_t "$1"/* 2>/dev/null || :; fi
 }

@@ -8,6 +8,7 @@ mod mistakes;
 mod playbooks;
 mod reference;
 mod settings;
+mod shell;
 mod site;
 mod snapshots;
 mod templates;

@@ -40,10 +40,10 @@ set_aside() {
   aside=set-aside-$(date -u +%Y%m%dT%H%M%SZ)-$$
   if [ -n "$2" ] && [ -e "$2" ]; then
     mv -T "$2" "$2.$aside"
-    sync "${2%/*}/"
+    sync -d "${2%/*}/"
   fi
   if [ -e "$1/member" ]; then
     mv -T "$1/member" "$1/$aside"
-    sync "$1"
+    sync -d "$1"
   fi
 }

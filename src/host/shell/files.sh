@@ -63,7 +63,9 @@ stage() {
 # check_sums TEXT: lines as sha256sum prints them.
 check_sums() { printf %s "$1" | sha256sum --quiet -c >&2; }
 
-sync_paths() { sync "$@"; }
+# Without -d or -f, the sync of Rust's coreutils flushes every filesystem, and so waits for a hung NFS mount. A file's
+# owner and mode reach the disk with the rename that follows.
+sync_paths() { sync -d "$@"; }
 
 # put_in_place STAGED PATH
 put_in_place() { mv -fT "$1" "$2"; }

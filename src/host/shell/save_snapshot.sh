@@ -20,7 +20,7 @@ save_snapshot() {
     echo 'the snapshot does not match its own digest' >&2
     exit 1
   fi
-  sync "$part"
+  sync -d "$part"
   mv -fT "$part" "$saved"
-  sync "${saved%/*}"
+  sync -d "${saved%/*}"
 }

@@ -71,7 +71,7 @@ copy_own_data() {
 mark_staged() {
   sync -f "$staging" ${wal:+"$wal.staging"}
   as_user "$user" touch "$staging/ready"
-  sync "$staging"
+  sync -d "$staging"
 }
 
 # After a power cut it carries on where it was. The log comes last: without it etcd sees no data.
@@ -80,7 +80,7 @@ swap_data() {
   if [ -d "$staging/data/member" ]; then
     set_aside "$data_dir" "$wal"
     as_user "$user" mv -T "$staging/data/member" "$data_dir/member"
-    sync "$data_dir"
+    sync -d "$data_dir"
   fi
   if [ -n "$wal" ] && [ -d "$wal.staging" ]; then
     as_user "$user" mv -T "$wal.staging" "$wal"

@@ -57,7 +57,7 @@ restart_api_server() {
   cp -pT "$current" "$old"
   cp -pT "$current" "$new"
   printf %s "$5" >"$new" || fail "cannot write $new: its disk may be full"
-  sync "$old" "$new"
+  sync -d "$old" "$new"
   cycle_api_server "$1" "$2" "$new"
   if await_api_server "$3"; then
     rm "$old"

@@ -35,7 +35,7 @@ resume_at_boot() {
   # A full disk must not keep a member from being stopped. `etcdform apply` starts it just as well.
   {
     mkdir -p "$wants" && printf %s "$1" >"/etc/systemd/system/$resumer" && ln -sfT "../$resumer" "$wants/$resumer" &&
-      relabel "/etc/systemd/system/$resumer" && sync "/etc/systemd/system/$resumer" /etc/systemd/system "$wants"
+      relabel "/etc/systemd/system/$resumer" && sync -d "/etc/systemd/system/$resumer" /etc/systemd/system "$wants"
   } 2>/dev/null || :
 }
 
@@ -52,7 +52,7 @@ stop_pod() {
   if [ -e "$manifest" ]; then
     cgroups=$(pod_cgroups)
     mv -fT "$manifest" "$parked"
-    sync "${manifest%/*}"
+    sync -d "${manifest%/*}"
     # For the kubelet to notice, or it would answer the end of the process with a new one.
     sleep 0.2
   fi
@@ -124,7 +124,7 @@ start_pod() {
   forget_guards_note
   # A manifest that is in place wins over a parked one, since kubeadm or a person has put it there since.
   if [ -e "$manifest" ]; then rm -f "$parked"; else mv -T "$parked" "$manifest"; fi
-  sync "${manifest%/*}"
+  sync -d "${manifest%/*}"
   forget_resumer
   ! find_pod || return 0
   touch -c "$manifest"
