@@ -62,7 +62,8 @@ impl Downloader {
         let proxy = Proxy {
             http: or_variable(&proxy.http, "http_proxy"),
             https: or_variable(&proxy.https, "https_proxy"),
-            bypass: proxy.bypass.clone().or_else(|| variable("no_proxy")),
+            bypass: bypass(proxy, variable("no_proxy")),
+            bypass_is_additional: false,
         };
         Self { proxy, retries, client: OnceLock::new() }
     }
@@ -159,6 +160,13 @@ impl Downloader {
     }
 }
 
+fn bypass(proxy: &Proxy, of_environment: Option<String>) -> Option<String> {
+    match (&proxy.bypass, of_environment) {
+        (Some(own), Some(inherited)) if proxy.bypass_is_additional => Some(format!("{inherited},{own}")),
+        (own, inherited) => own.clone().or(inherited),
+    }
+}
+
 fn local_path(url: &Url) -> Result<PathBuf, Failure> {
     url.to_file_path().map_err(|()| {
         let why = Diagnostic::new(format!("{} does not name a file on this machine", shown(url)));
@@ -204,5 +212,18 @@ fn decode(bytes: &[u8]) -> String {
             &wide.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)).collect::<Vec<_>>(),
         ),
         None => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_additional_hosts_keep_those_of_the_environment() {
+        let list = |bypass_is_additional| {
+            bypass(&Proxy { bypass: Some("a".into()), bypass_is_additional, ..Proxy::default() }, Some("b".into()))
+        };
+        assert_eq!([list(false), list(true)], [Some("a".into()), Some("b,a".into())]);
     }
 }

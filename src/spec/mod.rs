@@ -124,6 +124,8 @@ pub struct Proxy {
     pub http: Option<Secret>,
     pub https: Option<Secret>,
     pub bypass: Option<String>,
+    /// `bypass` is `additional_no_proxy`, which does not replace the environment's `no_proxy`.
+    pub bypass_is_additional: bool,
 }
 
 /// Where one release archive comes from.

@@ -175,7 +175,10 @@ async fn downloads_go_through_the_proxy_unless_the_host_is_exempt() {
     let (proxy, mirror) = (Server::start(), Server::start());
     let through = |bypass: &str| {
         let url = Some(Secret::new(format!("http://me:hunter2@{}", proxy.address)));
-        store_with(cache.path(), &Proxy { http: url.clone(), https: url, bypass: Some(bypass.into()) })
+        store_with(
+            cache.path(),
+            &Proxy { http: url.clone(), https: url, bypass: Some(bypass.into()), ..Proxy::default() },
+        )
     };
     let at = |scheme| source(&format!("{scheme}://{}/a.tgz", mirror.address), Some(sha256(&bytes)));
     proxy.on(at("http").url.as_str(), [reply("200 OK", &bytes)]);

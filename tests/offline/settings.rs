@@ -174,3 +174,22 @@ fn etcd_cluster_holds_the_members_unless_etcd_has_any() {
     assert_eq!(members("[etcd_cluster]\nb\na\n[replica]\nc\n"), (json!(["b", "a"]), json!("3.5.30")));
     assert_eq!(members("[etcd_cluster]\nb\na\n[etcd]\nc\n"), (json!(["c"]), json!(null)));
 }
+
+#[test]
+fn additional_no_proxy_counts_unless_no_proxy_is_set() {
+    let bypass = |vars: &str| Site::with_vars(vars).spec().proxy.bypass;
+    assert_eq!(bypass("additional_no_proxy: ''"), None);
+    assert_eq!(
+        bypass("additional_no_proxy: a.example, .b.example").unwrap(),
+        "a.example,.b.example,127.0.0.1,localhost"
+    );
+    assert_eq!(bypass("additional_no_proxy: a.example\nno_proxy: c.example").unwrap(), "c.example");
+}
+
+#[test]
+fn downloads_cannot_be_left_unchecked_in_silence() {
+    let warnings =
+        |value: &str| Site::with_vars(&format!("download_validate_certs: {value}")).read(&[])["warnings"].clone();
+    assert!(warnings("False")[0]["hint"].as_str().unwrap().contains("SSL_CERT_FILE"));
+    assert_eq!([warnings("true"), warnings("'{{ undefined }}'")], [json!([]), json!([])]);
+}

@@ -58,6 +58,7 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
             Err(errors) => errors.into_iter().for_each(|error| run.error(error)),
         }
     }
+    site::warn_of_unchecked_downloads(first);
     names::check(&run, used.into_iter());
 
     let spec = run.finish(spec)?;

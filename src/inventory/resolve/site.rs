@@ -146,9 +146,26 @@ pub fn retries(members: &[Scope]) -> Retries {
 /// Downloads happen once, on the workstation, so the first member's settings serve.
 pub fn proxy(first: Scope) -> Proxy {
     let url = |name| first.get(name, values::line).map(Secret::new);
+    let hosts = |name| first.field(name).map(|field| field.list(|host| values::line(host.trim())).join(","));
+    // As in Kubespray, `no_proxy` is the whole list where it is set.
+    let whole = hosts("no_proxy");
+    let additional = if whole.is_none() { hosts("additional_no_proxy") } else { None };
     Proxy {
         http: url("http_proxy"),
         https: url("https_proxy"),
-        bypass: first.field("no_proxy").map(|field| field.list(|host| values::line(host.trim())).join(",")),
+        bypass_is_additional: additional.is_some(),
+        bypass: whole.or(additional.map(|hosts| format!("{hosts},127.0.0.1,localhost"))),
+    }
+}
+
+/// A checksum may come from the same server as its archive, so that server's certificate is always checked.
+pub fn warn_of_unchecked_downloads(first: Scope) {
+    const NAME: &str = "download_validate_certs";
+    let written = first.run.catalog().variable(first.host, NAME).and_then(|node| node.scalar());
+    if written.is_some_and(|text| values::boolean(&text) == Ok(false)) {
+        let warning = Diagnostic::new(format!("`{NAME}` has no effect: etcdform always checks a mirror's certificate"))
+            .at(first.place(&[NAME]))
+            .hint("add the mirror's CA to this machine's trust store, or name it in SSL_CERT_FILE");
+        first.run.warnings.borrow_mut().insert(warning);
     }
 }
