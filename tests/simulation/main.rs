@@ -6,6 +6,7 @@ mod generator;
 mod guards;
 mod harness;
 mod interruptions;
+mod kubernetes;
 mod members;
 mod person;
 mod remedies;

@@ -213,6 +213,21 @@ pub(super) fn dependents(draft: &Draft<'_>, state: &ClusterState, member_host: &
     listings.filter(|listing| listing.depends_on(member_host)).map(|listing| listing.host.to_owned()).collect()
 }
 
+/// Refuses to hold down the only member that an API server has. One that kubeadm set up goes down with its host.
+pub(super) fn require_no_dependents(draft: &Draft<'_>, state: &ClusterState, member_host: &str) -> Result<(), Refusal> {
+    let listings = draft.hosts.iter().filter_map(|(host, facts)| Listing::of(host, facts, state));
+    let stranded: Vec<_> =
+        listings.filter(|listing| listing.depends_on(member_host) && !listing.is_local_only()).collect();
+    if stranded.is_empty() {
+        return Ok(());
+    }
+    let (hosts, cluster) = (list(stranded.iter().map(|listing| listing.host)), state.kind.name);
+    Err(Reason::Stranded
+        .refuse(format!("stopping {member_host} would leave the API server on {hosts} with no endpoint of {cluster}"))
+        .details(stranded.iter().map(|listing| format!("{} lists {}", listing.host, list(&listing.endpoints))))
+        .hint("run `etcdform endpoints --apply` first, or pass --allow-downtime"))
+}
+
 /// Says which API servers a step takes out with its member.
 pub(in crate::plan) fn warn_of_outage(draft: &mut Draft<'_>, change: &Change) {
     let effects = change.effects();

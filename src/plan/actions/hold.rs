@@ -1,7 +1,7 @@
 //! `member stop` and `member start`.
 
-use super::configure;
 use super::roll::{self, PendingRestart};
+use super::{api_servers, configure};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, render};
@@ -42,6 +42,9 @@ pub fn stop(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 .quorum()
                 .may_stop(host, "stopping")
                 .map_err(|cost| Reason::Quorum.because(state.minding_holds(cost)))?;
+        }
+        if member.liveness == Liveness::Serving && !allow_downtime {
+            api_servers::require_no_dependents(draft, &state, host)?;
         }
         let edits = draft.capture(host, |files| {
             files.amend_record("the hold", |record| record.cluster(state.kind.name).held = true);

@@ -46,6 +46,8 @@ pub struct Story {
     pub checker: Checker,
     /// The hosts in the inventory's group `etcd`.
     pub members: Vec<String>,
+    /// Further groups, with their hosts.
+    groups: BTreeMap<String, Vec<String>>,
     pub variables: BTreeMap<String, String>,
     /// The latest comes last.
     pub snapshots: Vec<Snapshot>,
@@ -68,6 +70,11 @@ impl Story {
 
     pub fn members(self, numbers: &[usize]) -> Self {
         Self { members: numbers.iter().map(|number| format!("host{number}")).collect(), ..self }
+    }
+
+    pub fn group(mut self, name: &str, hosts: &[&str]) -> Self {
+        self.groups.insert(name.to_owned(), hosts.iter().map(|host| (*host).to_owned()).collect());
+        self
     }
 
     /// `name=value`, for every host.
@@ -224,7 +231,9 @@ impl Story {
         let line = |host: &String| format!("{host} ip={}\n", self.world.hosts[host].address);
         let members: String = self.members.iter().map(line).collect();
         let variables: String = self.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
-        format!("[etcd]\n{members}[etcd_clients]\n{CLIENT}\n[all:vars]\n{}{variables}", *mirror::VARIABLES)
+        let groups: String =
+            self.groups.iter().map(|(name, hosts)| format!("[{name}]\n{}\n", hosts.join("\n"))).collect();
+        format!("[etcd]\n{members}[etcd_clients]\n{CLIENT}\n{groups}[all:vars]\n{}{variables}", *mirror::VARIABLES)
     }
 
     /// Copies what `backup create` has left on the hosts to the workstation.

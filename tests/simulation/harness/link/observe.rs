@@ -86,6 +86,7 @@ impl Shell {
             }
             ("observe_timer", _) => {}
             ("want_contents", paths) => self.contents.extend(there(paths)),
+            ("want_manifests", [folder]) => self.contents.extend(disk.list(folder)),
             ("want_presence", paths) => self.presence.extend(there(paths)),
             ("observe_files", [certificates, releases]) => {
                 let (pems, others) =
