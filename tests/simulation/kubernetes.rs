@@ -2,6 +2,13 @@
 
 use crate::harness::Story;
 
+const CERT_DIR: &str = "/etc/ssl/etcd/ssl";
+const CONTROL_PLANE: &str = "kube_control_plane";
+
+fn pem(story: &Story, host: &str, stem: &str) -> Option<String> {
+    story.world.hosts[host].disk.text(&format!("{CERT_DIR}/{stem}.pem")).map(str::to_owned)
+}
+
 fn with_api_server(story: Story, host: &str, flags: &[&str]) -> Story {
     let flags: String = flags.iter().map(|flag| format!("    - --etcd-{flag}\n")).collect();
     let manifest = format!("spec:\n  containers:\n  - command:\n    - kube-apiserver\n{flags}");
@@ -23,4 +30,17 @@ fn a_member_is_stopped_under_the_api_server_that_kubeadm_put_beside_it() {
     let mut story = with_api_server(Story::founded(3), "host1", &["servers=https://127.0.0.1:2379"]);
     let run = story.attempt("member stop host1");
     assert!(run.exit == Some(0) && run.says("will be unavailable until that is started again"), "{run}");
+}
+
+#[test]
+fn a_new_control_plane_host_has_the_paths_that_are_named_for_the_one_it_replaces() {
+    let flags = [format!("certfile={CERT_DIR}/node-host4.pem"), format!("keyfile={CERT_DIR}/node-host4-key.pem")];
+    let story = Story::founded(3).group(CONTROL_PLANE, &["host4", "host5"]).run("apply");
+    let story = with_api_server(story, "host5", &[&flags[0], &flags[1]]);
+    let mut story = story.power_off("host4").group(CONTROL_PLANE, &["host6", "host5"]).run("apply --prune-keys");
+    for (host, ending) in ["host5", "host6"].into_iter().flat_map(|host| [(host, ""), (host, "-key")]) {
+        let own = pem(&story, host, &format!("node-{host}{ending}"));
+        assert!(own.is_some() && pem(&story, host, &format!("node-host4{ending}")) == own, "{host}");
+    }
+    assert!(story.attempt("apply --dry-run").changes().is_empty());
 }

@@ -1,5 +1,7 @@
 //! The copies and links of TLS files that Kubespray and kubeadm leave around a host.
 
+use std::collections::BTreeSet;
+
 use super::trust::Trust;
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
@@ -117,14 +119,36 @@ fn other_hosts_files(files: &mut Files<'_>, given: Given<'_>, host: &Host, trust
     if given.request.prune_keys && has_spare_ca_key(files.facts, given, host) {
         files.delete(&layout.ca().key, "it does not belong here");
     }
-    for other in
-        spec.hosts.iter().filter(|other| host.is_control_plane && other.is_control_plane && other.name != host.name)
-    {
-        let pair = layout.leaf(Role::Node, &other.name);
+    let names = if host.is_control_plane { control_plane_names(given) } else { BTreeSet::new() };
+    for other in names.into_iter().filter(|other| *other != host.name) {
+        let pair = layout.leaf(Role::Node, other);
         if files.facts.files.get(&pair.key).is_none_or(|key| !key.is_plain_file()) {
             link(files, &pair);
         }
     }
+}
+
+/// The hosts for which kubeadm may name every API server's pair: those of the control plane, and any former one whose
+/// pair an API server still reads.
+fn control_plane_names(given: Given<'_>) -> BTreeSet<&str> {
+    let mut names = BTreeSet::new();
+    for host in given.spec.hosts.iter().filter(|host| host.is_control_plane) {
+        let manifest = given.facts.hosts.get(&host.name).and_then(|facts| facts.text(API_SERVER_MANIFEST));
+        names.insert(host.name.as_str());
+        names.extend(manifest.into_iter().flat_map(|text| node_keys_in(text, &host.layout.cert_dir)));
+    }
+    names
+}
+
+/// The `HOST` of each `node-HOST-key.pem` in `folder` that a manifest names.
+fn node_keys_in<'a>(manifest: &'a str, folder: &'a str) -> impl Iterator<Item = &'a str> {
+    let lines = manifest.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let words = lines.flat_map(|line| line.split([' ', '=', '"', '\'', ',', ']']));
+    let names =
+        words.filter_map(move |word| word.strip_prefix(folder)?.strip_prefix("/node-")?.strip_suffix("-key.pem"));
+    names.filter(|name| {
+        (1..=200).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "._-:@+".contains(c))
+    })
 }
 
 /// Whether the CA's key is on this host although it is safely kept elsewhere.
@@ -220,4 +244,16 @@ pub fn require_no_unknown_links(draft: &Draft<'_>) -> Result<(), Refusal> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_plain_name_in_the_folder_is_taken_from_a_manifest() {
+        let manifest = "- --etcd-keyfile=/ssl/node-a-key.pem\n- '/ssl/node-b.example-key.pem'\n# /ssl/node-c-key.pem\n\
+                        - /other/node-d-key.pem\n- /ssl/node-e/../../f-key.pem\n- /ssl/node--key.pem\n";
+        assert_eq!(node_keys_in(manifest, "/ssl").collect::<Vec<_>>(), ["a", "b.example"]);
+    }
 }
