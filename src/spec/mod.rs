@@ -31,6 +31,8 @@ pub struct Spec {
     pub deployment: Option<Deployment>,
     /// `etcd_manage_apiserver_endpoints`
     pub manages_api_server_endpoints: bool,
+    /// Whether the inventory makes clients of Kubernetes' workers, as a network plugin that uses etcd needs.
+    pub has_workers_as_clients: bool,
     /// What the inventory asks for in vain, because it is kubeadm's to decide.
     pub overruled: Vec<Diagnostic>,
 }

@@ -44,3 +44,19 @@ fn a_new_control_plane_host_has_the_paths_that_are_named_for_the_one_it_replaces
     }
     assert!(story.attempt("apply --dry-run").changes().is_empty());
 }
+
+#[test]
+fn the_ca_is_not_rotated_under_a_calico_that_the_inventory_does_not_tell_of() {
+    let story = Story::founded(3).group(CONTROL_PLANE, &["host1"]).run("apply");
+    let mut story = story.then(|world| {
+        world.host("host1").disk.hard_link(&format!("{CERT_DIR}/ca.pem"), "/etc/calico/certs/ca_cert.crt");
+    });
+    for mut story in [story.clone(), story.clone().group("kube_node", &["host4"])] {
+        let run = story.attempt("certs rotate --ca");
+        assert!(run.exit == Some(3) && run.says("calico_datastore: etcd"), "{run}");
+    }
+    story.clone().set("calico_datastore=etcd").run("certs rotate --ca --dry-run");
+    story =
+        story.group("kube_node", &["host4"]).set("calico_datastore=etcd").run("certs rotate --ca --clients-reloaded");
+    assert_eq!(pem(&story, "host4", "ca"), pem(&story, "host1", "ca"));
+}

@@ -20,13 +20,24 @@ pub fn bastion<'a>(run: &'a Run<'a>) -> Option<Bastion> {
 
 pub fn is_client(scope: Scope) -> bool {
     let is_in = |group| scope.run.catalog().is_in(scope.host, group);
-    let network_uses_etcd = || {
-        let plugin = scope.or_default("kube_network_plugin", values::line);
-        ["flannel", "canal", "cilium"].contains(&plugin.as_str())
-            || scope.get("cilium_deploy_additionally", values::boolean) == Some(true)
-            || (plugin == "calico" && scope.or_default("calico_datastore", values::line) == "etcd")
-    };
-    is_in(groups::CONTROL_PLANE) || is_in(groups::CLIENTS) || (is_in(groups::KUBERNETES) && network_uses_etcd())
+    is_in(groups::CONTROL_PLANE) || is_in(groups::CLIENTS) || (is_in(groups::KUBERNETES) && network_uses_etcd(scope))
+}
+
+fn network_uses_etcd(scope: Scope) -> bool {
+    let plugin = scope.or_default("kube_network_plugin", values::line);
+    ["flannel", "canal", "cilium"].contains(&plugin.as_str())
+        || scope.get("cilium_deploy_additionally", values::boolean) == Some(true)
+        || (plugin == "calico" && scope.or_default("calico_datastore", values::line) == "etcd")
+}
+
+/// An inventory that lists no worker may have left them out, so it has to name the plugin's datastore to count.
+pub fn has_workers_as_clients<'a>(run: &'a Run<'a>) -> bool {
+    let catalog = run.catalog();
+    let nodes = || catalog.group(groups::KUBERNETES);
+    // Nothing else reads this on the control plane, so a value that cannot be evaluated must not become an error.
+    let trial = Run::new(run.inventory, run.evaluator.clone());
+    nodes().all(|host| is_client(run.scope(host)))
+        && nodes().any(|host| !catalog.is_in(host, groups::CONTROL_PLANE) || network_uses_etcd(trial.scope(host)))
 }
 
 pub fn is_ipv6_only(scope: Scope) -> bool {

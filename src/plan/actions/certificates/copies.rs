@@ -232,6 +232,28 @@ pub fn stale_links(facts: &HostFacts, host: &Host) -> Vec<Diagnostic> {
     stale.map(|pin| Diagnostic::new(&message).hint(find_them(&pin))).collect()
 }
 
+/// Calico runs on every node, so a copy on one host tells of workers that a rotation would not reach.
+pub fn require_no_unlisted_calico(draft: &Draft<'_>) -> Result<(), Refusal> {
+    let ([folder, _], [name, ..]) = (paths::PLUGIN_DIRS, paths::PLUGIN_FILES);
+    let (spec, path) = (draft.given.spec, format!("{folder}/{name}"));
+    let uses_our_ca = |host: &&Host| {
+        draft.hosts.get(&host.name).is_some_and(|facts| {
+            let ours = facts.certificates(&host.layout.ca().certificate);
+            facts.certificates(&path).iter().any(|ca| ours.contains(ca))
+        })
+    };
+    let Some(host) = spec.hosts.iter().filter(|_| !spec.has_workers_as_clients).find(uses_our_ca) else {
+        return Ok(());
+    };
+    Err(Reason::Certificates
+        .refuse("Calico seems to keep its data in etcd, and the inventory does not say so")
+        .detail(format!("{path} on {} holds etcd's CA", host.name))
+        .detail("the workers would get no new certificates, and be shut out with the old CA")
+        .hint(format!(
+            "set `calico_datastore: etcd` and list every worker in kube_node; if Calico no longer uses etcd, delete {path} on each host"
+        )))
+}
+
 /// Whatever reads an unknown link would be shut out when the old CA is dropped.
 pub fn require_no_unknown_links(draft: &Draft<'_>) -> Result<(), Refusal> {
     for host in &draft.given.spec.hosts {

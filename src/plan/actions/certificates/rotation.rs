@@ -31,6 +31,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let vouched_for_leaves = vouched && resumed_at != RotationStage::AwaitingTrust;
     if resumed_at < RotationStage::Dropping {
         copies::require_no_unknown_links(draft)?;
+        copies::require_no_unlisted_calico(draft)?;
     }
     rotation.record(draft, resumed_at);
 
