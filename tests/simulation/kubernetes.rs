@@ -60,3 +60,19 @@ fn the_ca_is_not_rotated_under_a_calico_that_the_inventory_does_not_tell_of() {
         story.group("kube_node", &["host4"]).set("calico_datastore=etcd").run("certs rotate --ca --clients-reloaded");
     assert_eq!(pem(&story, "host4", "ca"), pem(&story, "host1", "ca"));
 }
+
+#[test]
+fn a_key_that_kubeadm_wrote_through_a_link_is_replaced_on_the_host_that_joined() {
+    let story = Story::founded(3).group(CONTROL_PLANE, &["host1", "host2", "host3"]).run("apply");
+    let uploaded = ["node-host2", "node-host2-key"].map(|stem| pem(&story, "host2", stem).unwrap());
+    let mut story = story.then(|world| {
+        for (name, text) in ["node-host1.pem", "node-host1-key.pem"].into_iter().zip(&uploaded) {
+            world.host("host1").disk.write(&format!("{CERT_DIR}/{name}"), text);
+        }
+    });
+    let run = story.attempt("apply");
+    assert!(run.exit == Some(0) && run.text.contains("the same key as host2's"), "{}", run.text);
+    assert_eq!(pem(&story, "host2", "node-host2-key").unwrap(), uploaded[1]);
+    assert_ne!(pem(&story, "host1", "node-host1-key").unwrap(), uploaded[1]);
+    assert!(story.attempt("apply --dry-run").changes().is_empty());
+}

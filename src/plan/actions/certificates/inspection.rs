@@ -191,6 +191,7 @@ impl<'a> Inspector<'a> {
             (false, _) => BTreeSet::new(),
         };
         let mut problems = self.leaf_problems(&pair.certificate, &pair.key);
+        problems.extend(super::shared_key::problem(self.draft.given, self.host, role));
         if let Some(leaf) = self.facts.certificates(&pair.certificate).first() {
             let lacking = list(required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string));
             problems.extend((!lacking.is_empty()).then(|| format!("lacks {lacking}")));

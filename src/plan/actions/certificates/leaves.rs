@@ -75,6 +75,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         _ => None,
     };
     let first_seen = draft.given.baseline.hosts.get(&host.name).and_then(|facts| facts.text(&pair.certificate));
+    let shared = super::shared_key::problem(draft.given, host, role).filter(|_| trust.usable_signer(draft).is_ok());
     let why = match &held {
         _ if facts.is_planned(&pair.certificate) => None,
         None if facts.has(&pair.certificate) => Some("it cannot be read, or its key is missing or another".to_owned()),
@@ -85,7 +86,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         Some(held) if user.is_some_and(|name| *name != held.leaf.common_name) => {
             Some("etcd_auth_user changed".to_owned())
         }
-        Some(held) => fault(held, role, &required, trust, now, policy.renew_before_days),
+        Some(held) => fault(held, role, &required, trust, now, policy.renew_before_days).or(shared.clone()),
     };
     let Some(mut why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
 
@@ -117,7 +118,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         names.extend(incidental_names(&draft.site, host, facts).into_iter().chain(inherited));
     }
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
-    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file());
+    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
     let kept = held.filter(|held| {
         renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
     });

@@ -5,6 +5,7 @@ mod copies;
 pub mod inspection;
 mod leaves;
 mod rotation;
+mod shared_key;
 mod trust;
 
 pub(super) use rotation::rotate_ca;
