@@ -10,6 +10,7 @@ use super::endpoints::EndpointsArgs;
 use super::init::InitArgs;
 use super::restore::{DefragArgs, RecoverArgs, RestoreArgs};
 use super::status::StatusArgs;
+use crate::inventory::AnsibleConfig;
 use crate::spec::KINDS;
 use crate::version::{Arch, Version};
 
@@ -182,6 +183,9 @@ pub struct Common {
         help_heading = "Inventory"
     )]
     pub inventory: Vec<PathBuf>,
+    /// Its inventory is kept only if no other is named or at hand.
+    #[arg(skip)]
+    pub ansible: AnsibleConfig,
     /// Variables as KEY=VALUE, YAML, JSON or @FILE, above all others
     #[arg(short, long, global = true, value_name = "VARS", help_heading = "Inventory")]
     pub extra_vars: Vec<String>,

@@ -6,7 +6,7 @@ use super::args::{Common, FetchArgs};
 use super::terminal::{self, Terminal};
 use super::{fetch, init, inventory, output};
 use crate::diagnostic::Diagnostic;
-use crate::inventory::{Gathered, Inventory, Resolved, Sources};
+use crate::inventory::{AnsibleConfig, Gathered, Inventory, Resolved, Sources};
 use crate::release::Store;
 use crate::run::{Error, Exit, Session};
 use crate::spec::{KINDS, Proxy, ReleaseSource, Retries};
@@ -17,19 +17,36 @@ pub fn usage(problem: Diagnostic) -> Error {
     Exit::Usage.because(problem)
 }
 
+/// An inventory that is named but missing stays an error, or a slip would turn the command on another cluster.
+pub fn read_ansible_cfg(common: &mut Common, is_default_inventory: bool) {
+    common.ansible = AnsibleConfig::find();
+    if !is_default_inventory || common.inventory.iter().any(|path| path.symlink_metadata().is_ok()) {
+        common.ansible.inventory = None;
+    }
+}
+
 pub fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
+    common.ansible.warnings.iter().for_each(output::warning);
+    let (paths, named_at) = common.ansible.inventory.clone().unzip();
+    let refuse = |mut problems: Vec<Diagnostic>| {
+        if let (Some(first), Some(place)) = (problems.first_mut(), &named_at) {
+            first.details.push(format!("{place} names this inventory; -i names another"));
+        }
+        Exit::Usage.because_of(problems)
+    };
     let ask = || terminal::password("vault", "use --vault-password-file");
     let sources = Sources {
-        paths: common.inventory.clone(),
+        paths: paths.unwrap_or_else(|| common.inventory.clone()),
         extra_vars: common.extra_vars.clone(),
         vault_password_files: common.vault_password_file.clone(),
         vault_password: common.ask_vault_pass.then(ask).transpose().map_err(usage)?,
         user: common.user.clone(),
         private_key: common.private_key.clone(),
         force_become: common.force_become,
+        ansible: common.ansible.clone(),
     };
-    let inventory = Inventory::load(&sources).map_err(|problems| Exit::Usage.because_of(problems))?;
-    let resolved = inventory.resolve(&Gathered::new()).map_err(|problems| Exit::Usage.because_of(problems))?;
+    let inventory = Inventory::load(&sources).map_err(refuse)?;
+    let resolved = inventory.resolve(&Gathered::new()).map_err(refuse)?;
     resolved.warnings.iter().for_each(output::warning);
     let disabled = KINDS
         .iter()
@@ -52,6 +69,12 @@ pub fn open(common: &Common) -> Result<Session, Error> {
         accept_new_host_keys: common.accept_new_host_keys,
         sudo_password: common.ask_become_pass.then(ask).transpose().map_err(usage)?,
         retries: resolved.spec.retries,
+        fallbacks: ssh::Fallbacks {
+            user: common.ansible.remote_user.clone(),
+            private_key: common.ansible.private_key_file.clone(),
+            connect_timeout: common.ansible.timeout,
+            skips_host_keys: common.ansible.skips_host_keys.clone(),
+        },
     };
     let prompter = terminal::is_attended().then(|| Arc::new(Terminal) as Arc<dyn Prompter>);
     let store = Store::new(&resolved.spec.proxy, resolved.spec.retries);
@@ -74,7 +97,15 @@ pub fn show_inventory(common: &Common) -> Result<Exit, Error> {
 /// Needs no inventory, but follows one's mirror, proxy and checksums if there is one.
 pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
     let has_inventory = common.inventory.iter().any(|path| path.exists() || path.as_os_str() != "inventory.yml");
-    let read = has_inventory.then(|| read_inventory(common)).transpose()?;
+    let read = match &common.ansible.inventory {
+        // It may be for other work altogether.
+        Some((_, place)) => read_inventory(common).ok().or_else(|| {
+            let warning = Diagnostic::new("this inventory cannot be used, so the archives come from upstream");
+            output::warning(&warning.at(place.clone()).hint("`etcdform inventory` says why"));
+            None
+        }),
+        None => has_inventory.then(|| read_inventory(common)).transpose()?,
+    };
     let wanted = args.version.iter().flat_map(|version| args.arch.iter().map(move |arch| (*version, *arch)));
     let source = |(version, arch)| match &read {
         Some((inventory, _)) => inventory.release_source(version, arch),

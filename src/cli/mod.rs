@@ -24,7 +24,8 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 
 use self::args::{CertsCommand, Cli, Command, Common, PlaybookCommand};
 use self::backup::BackupCommand;
@@ -32,7 +33,9 @@ use crate::diagnostic::Diagnostic;
 use crate::run::{Error, Exit};
 
 pub fn main() -> ExitCode {
-    let Cli { command, common } = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let Cli { command, mut common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));
     output::start_logging(common.verbose);
     let outcome = match tokio::runtime::Runtime::new() {
         Ok(runtime) => {

@@ -17,7 +17,7 @@ pub struct Catalog {
     pub hosts: IndexMap<Arc<str>, Entry>,
     pub groups: IndexMap<Arc<str>, IndexSet<HostId>>,
     pub vault: Vault,
-    /// `-u`
+    /// `-u`, or else `ansible.cfg`'s.
     pub default_user: Option<String>,
     pub warnings: Vec<Diagnostic>,
     extra: Vec<Arc<Map>>,
@@ -57,8 +57,8 @@ impl VarFiles {
 
 impl Catalog {
     pub fn load(sources: &Sources) -> Result<Self, Vec<Diagnostic>> {
-        let vault =
-            Vault::new(&sources.vault_password_files, sources.vault_password.as_ref()).map_err(|error| vec![error])?;
+        let vault = Vault::new(&sources.vault_password_files, sources.vault_password.as_ref());
+        let vault = vault.map_err(|error| vec![error])?.or_from(sources.ansible.vault_password_file.clone());
         let mut listing = Listing::new();
         sources.paths.iter().for_each(|path| read::source(path, &vault, &mut listing));
         let (mut errors, mut warnings) = (std::mem::take(&mut listing.errors), std::mem::take(&mut listing.warnings));
@@ -74,8 +74,8 @@ impl Catalog {
 
         let names = listing.groups.keys().cloned().enumerate();
         let groups = names.map(|(id, name)| (name, groups::hosts_of(&listing, id))).collect();
-        let mut catalog =
-            Self { hosts: IndexMap::new(), groups, vault, default_user: sources.user.clone(), warnings, extra };
+        let default_user = sources.user.clone().or_else(|| sources.ansible.remote_user.clone());
+        let mut catalog = Self { hosts: IndexMap::new(), groups, vault, default_user, warnings, extra };
         let inherited = catalog.inherit(&mut listing, &ranked, &group_folders);
         for ((name, listed), inherited) in listing.hosts.into_iter().zip(inherited) {
             let mut own = VarFiles { layers: listed.vars, faults: Vec::new() };

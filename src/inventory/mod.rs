@@ -3,6 +3,7 @@
 //! `read` parses files, `catalog` puts variables in Ansible's order of precedence, `jinja` evaluates those that
 //! are used, and `resolve` checks and types them.
 
+mod ansible_cfg;
 mod catalog;
 #[cfg(test)]
 mod fuzz;
@@ -18,6 +19,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use self::ansible_cfg::AnsibleConfig;
 use self::catalog::Catalog;
 use self::jinja::{Evaluator, Language};
 use self::read::listing::HostId;
@@ -38,6 +40,7 @@ pub struct Sources {
     pub user: Option<String>,
     pub private_key: Option<PathBuf>,
     pub force_become: bool,
+    pub ansible: AnsibleConfig,
 }
 
 /// Observed addresses, by host name.

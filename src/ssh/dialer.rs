@@ -1,6 +1,6 @@
 //! Connects to many hosts at once, sharing jump hosts, keys and questions between them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,10 +18,11 @@ use super::known_hosts::{self, KnownHosts};
 use super::link::{self, Link};
 use super::pipes::{self, Tunnel};
 use super::pool::Pool;
-use super::questions::{Prompter, Questions};
+use super::questions::{Prompter, Questions, UnknownKey};
 use super::settings::{HostKeys, Route, Settings, UnknownPolicy};
 use super::shell::{Privilege, Stderr};
 use super::{locked, login, transport};
+use crate::diagnostic::Place;
 use crate::secret::Secret;
 use crate::spec::{Retries, SshTarget};
 
@@ -42,6 +43,17 @@ pub struct Options {
     /// For hosts that the inventory gives none for.
     pub sudo_password: Option<Secret>,
     pub retries: Retries,
+    pub fallbacks: Fallbacks,
+}
+
+/// What `ansible.cfg` says. The inventory and ssh_config both beat it.
+#[derive(Clone, Debug, Default)]
+pub struct Fallbacks {
+    pub user: Option<String>,
+    pub private_key: Option<PathBuf>,
+    pub connect_timeout: Option<Duration>,
+    /// Where it turns host key checks off. They stay on, and the error says so.
+    pub skips_host_keys: Option<Place>,
 }
 
 pub struct Dialer(Arc<Shared>);
@@ -53,6 +65,8 @@ struct Shared {
     questions: Questions,
     keyring: Keyring,
     known_hosts: KnownHosts,
+    /// The inventory's hosts and bastion. As in Ansible, the fallbacks are not for a `ProxyJump`'s hosts.
+    listed: Mutex<HashSet<SshTarget>>,
     settings: Memo<Result<Arc<Settings>, Error>>,
     jump_hosts: Memo<Result<Link, Failure>>,
     /// For each server or gateway, the logins that may be under way there.
@@ -89,6 +103,7 @@ impl Dialer {
             questions: Questions::new(prompter),
             keyring: Keyring::default(),
             known_hosts: KnownHosts::default(),
+            listed: Mutex::default(),
             settings: Memo::default(),
             jump_hosts: Memo::default(),
             gates: Mutex::default(),
@@ -100,6 +115,8 @@ impl Dialer {
     /// Gives one result for each target, in order. Call it again to reconnect.
     pub async fn connect_all(&self, targets: &[&SshTarget]) -> Vec<Result<Link, Error>> {
         let shared = &self.0;
+        let bastions = targets.iter().filter_map(|target| target.bastion.as_deref());
+        locked(&shared.listed).extend(targets.iter().copied().chain(bastions).cloned());
         shared.known_hosts.refresh();
         shared.forget_jump_hosts(|_| true);
         let mut results = join_all(targets.iter().map(|target| shared.link(target, 0))).await;
@@ -186,7 +203,9 @@ impl Shared {
     async fn settings(&self, target: &SshTarget) -> Result<Arc<Settings>, Error> {
         let resolve = || async {
             let _turn = self.config_reads.acquire().await;
-            Settings::resolve(target, &self.options).await.map(Arc::new)
+            let is_listed = locked(&self.listed).contains(target);
+            let fallbacks = if is_listed { self.options.fallbacks.clone() } else { Fallbacks::default() };
+            Settings::resolve(target, &Options { fallbacks, ..self.options.clone() }).await.map(Arc::new)
         };
         cell(&self.settings, target).get_or_init(resolve).await.clone()
     }
@@ -263,7 +282,7 @@ impl Shared {
                 let error = unreachable(settings, "its key became known only during the handshake");
                 return Err(Failure { error, remedy: Remedy::Retry });
             }
-            Ok(Err(error)) => return Err(explain(error, settings, watch.greeted(), proxy).await),
+            Ok(Err(error)) => return Err(explain(error, settings, &self.options, watch.greeted(), proxy).await),
             Err(_) => {
                 let error = unreachable(settings, "no SSH server answered in time");
                 return Err(error.detail(proxy.map(|proxy| proxy.so_far()).unwrap_or_default()).into());
@@ -319,14 +338,29 @@ async fn open(settings: &Settings, jump_host: Option<&Link>) -> Result<(Tunnel, 
     Ok((stream, None))
 }
 
-async fn explain(error: HandshakeError, settings: &Settings, greeted: bool, proxy: Option<Stderr>) -> Failure {
+fn unknown_key(shown: &UnknownKey, fallbacks: &Fallbacks) -> Error {
+    let error = Error::new(ErrorKind::HostKey, format!("the host key of {} is not known", shown.host))
+        .detail(format!("it shows {} {}", shown.algorithm, shown.fingerprint));
+    let hint = "check the fingerprint and add the key to known_hosts, or pass --accept-new-host-keys";
+    match &fallbacks.skips_host_keys {
+        None => error.hint(hint),
+        Some(place) => error
+            .detail(format!("{place} turns this check off for Ansible only"))
+            .hint(format!("{hint}; `ansible_host_key_checking: false` in the inventory does that for every run")),
+    }
+}
+
+async fn explain(
+    error: HandshakeError,
+    settings: &Settings,
+    options: &Options,
+    greeted: bool,
+    proxy: Option<Stderr>,
+) -> Failure {
     match (error, proxy) {
         (HandshakeError::RejectedKey(error), _) => error.into(),
         (HandshakeError::UnknownKey(key), _) => {
-            let shown = known_hosts::describe(&settings.host_keys, &key);
-            let error = Error::new(ErrorKind::HostKey, format!("the host key of {} is not known", shown.host))
-                .detail(format!("it shows {} {}", shown.algorithm, shown.fingerprint))
-                .hint("check the fingerprint and add the key to known_hosts, or pass --accept-new-host-keys");
+            let error = unknown_key(&known_hosts::describe(&settings.host_keys, &key), &options.fallbacks);
             match settings.host_keys.unknown {
                 UnknownPolicy::Ask => {
                     Failure { error, remedy: Remedy::Trust(Box::new((settings.host_keys.clone(), *key))) }
@@ -362,5 +396,20 @@ async fn explain(error: HandshakeError, settings: &Settings, greeted: bool, prox
                 .hint("check that this is an SSH port, and the server's MaxStartups and PerSourcePenalties"),
             remedy: Remedy::Retry,
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_key_says_why_ansible_did_not_mind_it() {
+        let shown = UnknownKey { host: "cp1".into(), algorithm: "ssh-ed25519".into(), fingerprint: "SHA256:x".into() };
+        let skips_host_keys = Some(Place { file: "ansible.cfg".into(), line: Some(9) });
+        let error = unknown_key(&shown, &Fallbacks { skips_host_keys, ..Fallbacks::default() }).to_string();
+        for words in ["ansible.cfg:9", "--accept-new-host-keys", "ansible_host_key_checking: false"] {
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Everything needed to log in to one host: the inventory's word first, then ssh_config's.
+//! Everything needed to log in to one host: the inventory's word first, then ssh_config's, then ansible.cfg's.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -103,7 +103,11 @@ impl Settings {
 
     fn from_config(target: &SshTarget, options: &Options, config: &Config) -> Result<Self, Error> {
         let alias = unbracketed(&target.host);
-        let user = config.get("user").map(str::to_owned).or_else(local_user).ok_or_else(|| {
+        let configured = config.get("user").map(str::to_owned);
+        // `ssh -G` prints the local user where nothing names one, and does not mark it.
+        let is_unnamed = || target.user.is_none() && (configured.is_none() || configured == local_user());
+        let fallback = options.fallbacks.user.clone().filter(|_| is_unnamed());
+        let user = fallback.or(configured).or_else(local_user).ok_or_else(|| {
             Error::unsupported("cannot tell which user to log in as").hint("set ansible_user, or pass --user")
         })?;
         let hostname = config.get("hostname").map_or_else(|| alias.to_owned(), |name| name.replace("%h", alias));
@@ -113,11 +117,16 @@ impl Settings {
         let route = route(target, config, &tokens)?;
         let connect_timeout = match (config.parsed::<u32>("connecttimeout")?, &route) {
             (Some(seconds @ 1..), _) => Duration::from_secs(seconds.into()),
-            (_, Route::Command { .. }) => PROXY_COMMAND_TIMEOUT,
-            _ => CONNECT_TIMEOUT,
+            (_, Route::Command { .. }) => {
+                PROXY_COMMAND_TIMEOUT.max(options.fallbacks.connect_timeout.unwrap_or_default())
+            }
+            _ => options.fallbacks.connect_timeout.unwrap_or(CONNECT_TIMEOUT),
         };
         let host_keys = host_keys(target, options, config, &tokens);
-        let credentials = credentials(target, config, &tokens)?;
+        let mut credentials = credentials(target, config, &tokens)?;
+        if credentials.key_files.is_empty() {
+            credentials.key_files.extend(options.fallbacks.private_key.clone());
+        }
         Ok(Self { hostname, port, user, route, connect_timeout, host_keys, credentials })
     }
 }
@@ -367,17 +376,20 @@ fn methods(config: &Config) -> Result<Vec<MethodKind>, Error> {
 #[cfg(test)]
 mod tests {
     use super::super::arguments::setting;
+    use super::super::dialer::Fallbacks;
     use super::*;
+    use crate::diagnostic::Place;
     use crate::spec::Retries;
 
     fn settings(target: &SshTarget, lines: &str) -> Result<Settings, Error> {
+        with_fallbacks(target, &format!("{lines}\nuser ops"), Fallbacks::default())
+    }
+
+    fn with_fallbacks(target: &SshTarget, lines: &str, fallbacks: Fallbacks) -> Result<Settings, Error> {
         let retries = Retries { count: 0, delay: Duration::ZERO };
-        let options = Options { known_hosts: None, accept_new_host_keys: false, sudo_password: None, retries };
-        Settings::from_config(
-            target,
-            &options,
-            &Config(format!("{lines}\nuser ops").lines().filter_map(setting).collect()),
-        )
+        let options =
+            Options { known_hosts: None, accept_new_host_keys: false, sudo_password: None, retries, fallbacks };
+        Settings::from_config(target, &options, &Config(lines.lines().filter_map(setting).collect()))
     }
 
     fn host(name: &str) -> SshTarget {
@@ -429,5 +441,26 @@ mod tests {
         ] {
             assert!(settings(&host("cp1"), lines).unwrap_err().to_string().contains(named), "{lines}");
         }
+    }
+
+    #[test]
+    fn ansible_cfg_fills_only_gaps_and_never_trusts_a_key() {
+        let fallbacks = Fallbacks {
+            user: Some("deploy".into()),
+            private_key: Some("/cfg".into()),
+            connect_timeout: Some(Duration::from_secs(9)),
+            skips_host_keys: Some(Place { file: "ansible.cfg".into(), line: None }),
+        };
+        let read = |target: &SshTarget, lines: &str| {
+            let settings = with_fallbacks(target, lines, fallbacks.clone()).unwrap();
+            assert_eq!(settings.host_keys.unknown, UnknownPolicy::Ask);
+            (settings.user, settings.credentials.key_files, settings.connect_timeout.as_secs())
+        };
+        let local = local_user().unwrap();
+        assert_eq!(read(&host("cp1"), &format!("user {local}")), ("deploy".into(), vec!["/cfg".into()], 9));
+        let configured = "user configured\nidentityfile /key\nconnecttimeout 3";
+        assert_eq!(read(&host("cp1"), configured), ("configured".into(), vec!["/key".into()], 3));
+        let named = SshTarget { user: Some(local.clone()), private_key: Some("/own".into()), ..host("cp1") };
+        assert_eq!(read(&named, &format!("user {local}")), (local, vec!["/own".into()], 9));
     }
 }

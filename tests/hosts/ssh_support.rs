@@ -29,7 +29,13 @@ pub fn target(lab: &Lab, host: u8, options: &[&str]) -> SshTarget {
 
 pub fn options() -> Options {
     let retries = Retries { count: 4, delay: Duration::from_secs(1) };
-    Options { known_hosts: None, accept_new_host_keys: false, sudo_password: None, retries }
+    Options {
+        known_hosts: None,
+        accept_new_host_keys: false,
+        sudo_password: None,
+        retries,
+        fallbacks: Default::default(),
+    }
 }
 
 pub async fn dial(dialer: &Dialer, target: &SshTarget) -> Result<Link, Error> {

@@ -1,6 +1,7 @@
 //! Tests that need no root, hosts or network: reading inventories, and the commands that stop there.
 
 mod ansible;
+mod ansible_cfg;
 mod formats;
 mod init;
 mod limits;

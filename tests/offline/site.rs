@@ -37,15 +37,24 @@ impl Site {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Without the `ansible.cfg` of whoever runs the tests.
     pub fn run(&self, arguments: &[&str]) -> Ran {
-        let output = Command::new(env!("CARGO_BIN_EXE_etcdform"))
+        self.run_with(&[("ANSIBLE_CONFIG", "/dev/null")], arguments)
+    }
+
+    pub fn run_with(&self, variables: &[(&str, &str)], arguments: &[&str]) -> Ran {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_etcdform"));
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("ANSIBLE_")) {
+            command.env_remove(name);
+        }
+        let output = command
             .args(arguments)
             .current_dir(self.0.path())
             .env_remove("ETCDFORM_INVENTORY")
-            .env_remove("ANSIBLE_VAULT_PASSWORD_FILE")
             .env_remove("ETCDFORM_PLAYBOOK_DIR")
             .env_remove("CLICOLOR_FORCE")
             .env("SITE_VERSION", "3.5.31")
+            .envs(variables.iter().copied())
             .stdin(Stdio::null())
             .output()
             .unwrap();

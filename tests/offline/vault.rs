@@ -59,6 +59,20 @@ fn what_is_not_used_needs_no_password() {
 }
 
 #[test]
+fn the_password_file_of_ansible_cfg_is_read_only_when_it_is_needed() {
+    let site = Site::with_vars(&format!("hidden: {VALUE}"));
+    site.write("ansible.cfg", "[defaults]\nvault_password_file = password\n");
+    site.write("given", "sesame");
+    let used = "-eansible_password={{ hidden }}";
+    let run = |options: &[&str]| site.run_with(&[], &[&["inventory"], options].concat());
+    assert_eq!(run(&[]).code, Some(0));
+    assert_eq!(run(&[used, "--vault-password-file", "given"]).code, Some(0));
+    assert!(run(&[used]).stderr.contains("the vault_password_file of ansible.cfg"));
+    site.write("password", "sesame");
+    assert_eq!(run(&[used]).code, Some(0));
+}
+
+#[test]
 fn secrets_stay_out_of_reports_and_errors() {
     let site = Site::with_vars(&format!(
         "hidden: {VALUE}\

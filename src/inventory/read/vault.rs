@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use aws_lc_rs::cipher::{AES_256, DecryptingKey, DecryptionContext, UnboundCipherKey};
 use aws_lc_rs::{hmac, pbkdf2};
@@ -21,6 +21,9 @@ const ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
 #[derive(Default)]
 pub struct Vault {
     passwords: Vec<Vec<u8>>,
+    /// `ansible.cfg`'s password file. It may be missing, or a program that asks, so it is read only once it is needed.
+    fallback: Option<PathBuf>,
+    fallback_password: OnceLock<Result<Vec<u8>, Diagnostic>>,
     /// Deriving a key is slow by design, and every host may ask for the same value.
     opened: Mutex<HashMap<Arc<str>, Arc<str>>>,
 }
@@ -33,6 +36,20 @@ impl Vault {
         Ok(Self {
             passwords: paths.map(|path| read_password(&path)).chain(typed).collect::<Result<_, _>>()?,
             ..Self::default()
+        })
+    }
+
+    /// Turns to this password file if no password was given.
+    pub fn or_from(self, file: Option<PathBuf>) -> Self {
+        Self { fallback: file.filter(|_| self.passwords.is_empty()), ..self }
+    }
+
+    fn passwords(&self) -> Result<&[Vec<u8>], Diagnostic> {
+        let Some(path) = &self.fallback else { return Ok(&self.passwords) };
+        let password = self.fallback_password.get_or_init(|| read_password(path)).as_ref();
+        password.map(std::slice::from_ref).map_err(|error| {
+            Diagnostic::new(format!("{}, the vault_password_file of ansible.cfg: {}", path.display(), error.message))
+                .hint("correct it, or give the password with --vault-password-file or --ask-vault-pass")
         })
     }
 
@@ -66,11 +83,12 @@ impl Vault {
             Diagnostic::new(format!("{what} is not intact Ansible Vault data"))
                 .hint("encrypt it again with `ansible-vault`")
         })?;
-        if self.passwords.is_empty() {
+        let passwords = self.passwords()?;
+        if passwords.is_empty() {
             return Err(Diagnostic::new(format!("{what} is encrypted with Ansible Vault"))
                 .hint("give the password with --vault-password-file or --ask-vault-pass"));
         }
-        self.passwords.iter().find_map(|password| envelope.open(password)).ok_or_else(|| {
+        passwords.iter().find_map(|password| envelope.open(password)).ok_or_else(|| {
             Diagnostic::new(format!("the vault password does not open {what}"))
                 .hint("check --vault-password-file; repeat it if there are several passwords")
         })

@@ -107,7 +107,7 @@ fn ssh(scope: Scope) -> SshTarget {
     let address = field(&["ansible_ssh_host", "ansible_host"]).and_then(|field| field.parse(ssh_address));
     let address = address.unwrap_or_else(|| scope.entry().name.to_string());
     let (login, host) = address.rsplit_once('@').map_or((None, address.as_str()), |(user, host)| (Some(user), host));
-    let user = field(&["ansible_ssh_user", "ansible_user"]).and_then(|field| field.parse(ssh_user));
+    let user = field(&["ansible_ssh_user", "ansible_user"]).and_then(|field| field.parse(values::ssh_user));
     let key = field(&["ansible_ssh_private_key_file", "ansible_private_key_file"])
         .and_then(|field| field.parse(values::line));
     let args = ["ansible_ssh_args", "ansible_ssh_common_args", "ansible_ssh_extra_args"]
@@ -143,9 +143,9 @@ fn ssh(scope: Scope) -> SshTarget {
     }
 }
 
-/// These reach `ssh` and a `ProxyCommand`'s shell as `%h` and `%r`.
+/// It reaches `ssh` and a `ProxyCommand`'s shell as `%h`.
 fn ssh_address(text: &str) -> Parsed<String> {
-    let host = text.rsplit_once('@').map_or(Ok(text), |(user, host)| ssh_user(user).map(|_| host))?;
+    let host = text.rsplit_once('@').map_or(Ok(text), |(user, host)| values::ssh_user(user).map(|_| host))?;
     if values::host_and_port(host).is_ok() {
         return Err("put the port in `ansible_port`".to_owned());
     }
@@ -153,10 +153,6 @@ fn ssh_address(text: &str) -> Parsed<String> {
         true => Ok(text.to_owned()),
         false => Err("write an address, a DNS name or a `Host` from your ssh_config".to_owned()),
     }
-}
-
-fn ssh_user(text: &str) -> Parsed<String> {
-    values::word("._-@\\+:")(text)
 }
 
 fn words(text: &str) -> Parsed<Vec<String>> {

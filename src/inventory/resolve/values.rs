@@ -43,6 +43,11 @@ pub fn boolean(text: &str) -> Parsed<bool> {
     jinja::boolean(text).ok_or_else(|| "write true or false".to_owned())
 }
 
+/// It reaches `ssh` and a `ProxyCommand`'s shell as `%r`.
+pub fn ssh_user(text: &str) -> Parsed<String> {
+    word("._-@\\+:")(text)
+}
+
 pub fn one_of(choices: &'static [&'static str]) -> impl Fn(&str) -> Parsed<String> {
     move |text| {
         let text = text.to_ascii_lowercase();
