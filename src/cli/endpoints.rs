@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::args::Common;
-use super::{context, output};
+use super::{context, kubespray_checksum, output};
 use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::host::paths::Role;
@@ -62,7 +62,7 @@ pub async fn show(args: &EndpointsArgs, common: &Common) -> Result<Exit, Error> 
     let mut session = context::open(common)?;
     let settings = observe(&mut session, common).await;
     session.fleet.close().await;
-    let settings = settings?;
+    let (settings, facts) = settings?;
     let client = &settings.client;
     if client.serial.is_none() && (args.format != Format::Plain || common.json) {
         let problem = Diagnostic::new(format!("{} could not be read on {}", client.cert_file, client.host))
@@ -81,12 +81,15 @@ pub async fn show(args: &EndpointsArgs, common: &Common) -> Result<Exit, Error> 
         Format::Env => settings.env(),
         Format::Kubeadm => settings.kubeadm(),
         Format::Apiserver => settings.apiserver(),
-        Format::Kubespray => settings.kubespray(),
+        Format::Kubespray => {
+            let checksum = kubespray_checksum::value(&session, &facts).await;
+            settings.kubespray(checksum.inspect_err(output::warning).unwrap_or_default())
+        }
     };
     Ok(output::result(&output::printable(&(lines.join("\n") + "\n"))))
 }
 
-async fn observe(session: &mut Session, common: &Common) -> Result<Settings, Error> {
+async fn observe(session: &mut Session, common: &Common) -> Result<(Settings, Facts), Error> {
     let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
     let limit = limit.transpose().map_err(context::usage)?;
     let facts = session.observe().await?;
@@ -103,7 +106,7 @@ async fn observe(session: &mut Session, common: &Common) -> Result<Settings, Err
     let client = Client::choose(&session.spec, &facts, limit.as_ref())
         .ok_or_else(|| context::usage(Diagnostic::new("no host has a client certificate")))?;
     let is_stacked = session.spec.members().any(|host| host.layout.kubeadm.is_some() && host.is_control_plane);
-    Ok(Settings { clusters, client, is_stacked })
+    Ok((Settings { clusters, client, is_stacked }, facts))
 }
 
 /// Only voters serve clients. One that the inventory has dropped is left out, since it is about to go.
@@ -201,7 +204,7 @@ impl Settings {
         lines
     }
 
-    fn kubespray(&self) -> Vec<String> {
+    fn kubespray(&self, checksum: Option<String>) -> Vec<String> {
         let mut lines = vec![
             "# Run Kubespray with `--skip-tags etcd -e @THIS_FILE`.".to_owned(),
             format!("etcd_client_cert_serial: {}", yaml(&self.client.serial)),
@@ -213,6 +216,7 @@ impl Settings {
                 lines.push(format!("{name}_semicolon: {}", yaml(urls.join(";"))));
             }
         }
+        lines.extend(checksum.map(|value| format!("etcd_binary_checksum: {}", yaml(value))));
         lines
     }
 }

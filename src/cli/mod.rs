@@ -11,6 +11,7 @@ mod endpoints;
 mod fetch;
 mod init;
 mod inventory;
+mod kubespray_checksum;
 mod order;
 mod output;
 mod playbook;

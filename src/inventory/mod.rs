@@ -102,6 +102,11 @@ impl Inventory {
         self.evaluator(facts).render(self.listed(host)?, template)
     }
 
+    /// Whether the inventory itself gives a host this variable.
+    pub fn sets(&self, host: &str, variable: &str) -> bool {
+        self.listed(host).is_ok_and(|host| self.catalog.variable(host, variable).is_some_and(|node| !node.is_blank()))
+    }
+
     /// Evaluates a task's `when`.
     pub fn holds(&self, host: &str, condition: &str, facts: &Gathered) -> Result<bool, Diagnostic> {
         self.evaluator(facts).holds(self.listed(host)?, condition)

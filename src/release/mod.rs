@@ -56,11 +56,24 @@ impl Store {
         Self { cache: Some(Cache::under(folder)), ..self }
     }
 
+    fn cache(&self) -> Result<Cache, Diagnostic> {
+        let homeless =
+            || Diagnostic::new("there is no home folder to keep downloads in").hint("set ETCDFORM_CACHE_DIR");
+        self.cache.clone().ok_or_else(homeless)
+    }
+
+    /// The SHA-256 that the archive must have. The archive itself is not downloaded.
+    pub async fn checksum(&self, source: &ReleaseSource) -> Result<String, Diagnostic> {
+        let recalled = || self.cache.as_ref().filter(|_| source.url.scheme() != "file")?.recall(&source.url);
+        match checksums::fixed(source)?.map(|expected| expected.sha256).or_else(recalled) {
+            Some(sha256) => Ok(sha256),
+            None => Ok(checksums::listed(&self.downloader, source).await?.sha256),
+        }
+    }
+
     /// The archive has the expected checksum, and holds etcd's programs for the right processor.
     pub async fn get(&self, source: &ReleaseSource) -> Result<Archive, Diagnostic> {
-        let cache = self.cache.clone().ok_or_else(|| {
-            Diagnostic::new("there is no home folder to keep downloads in").hint("set ETCDFORM_CACHE_DIR")
-        })?;
+        let cache = self.cache()?;
         let turn = self.turns.lock().await.entry(source.url.clone()).or_default().clone();
         let _turn = turn.lock().await;
 

@@ -26,7 +26,7 @@ pub struct Session {
     pub(super) wishes: BTreeMap<String, Wishes>,
     needs_facts: bool,
     pub(super) transport: Box<dyn Transport>,
-    pub(super) store: Store,
+    pub store: Store,
 }
 
 impl Session {

@@ -32,6 +32,8 @@ fn clients_that_are_given_the_endpoints_reach_the_right_cluster() {
     assert_eq!(kubeadm["etcd"]["external"]["keyFile"], format!("{CERT_DIR}/node-node3-key.pem"));
     assert_eq!(kubeadm["apiServer"]["extraArgs"][0]["value"], format!("/events#{}", events.join(";")));
 
+    lab.run("endpoints --format kubespray").succeeds().says("etcd_binary_checksum: ").says("'sha256:");
+
     lab.host(3).write("/root/etcd.env", lab.run("endpoints --format env --cluster etcd-events").succeeds().stdout);
     lab.host(3).sh(&format!("set -a; . /root/etcd.env; {ON_HOST}/etcd/v{V3_6}/bin/etcdctl put /from-env yes"));
     assert_eq!([ETCD, EVENTS].map(|cluster| lab.host(1).member(cluster).get("/from-env")), ["", "yes"]);
