@@ -93,7 +93,7 @@ impl Cache {
         self.keep(partial, path)
     }
 
-    fn failed(&self, error: io::Error) -> Diagnostic {
+    pub fn failed(&self, error: io::Error) -> Diagnostic {
         Diagnostic::new(format!("cannot use the download cache {}: {error}", self.folder.display()))
             .hint("set ETCDFORM_CACHE_DIR to a folder that you can write to")
     }

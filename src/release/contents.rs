@@ -1,10 +1,12 @@
-//! Finds etcd's programs in an archive, and which processor they are for.
+//! etcd's programs in an archive, and which processor they are for.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
+use flate2::Compression;
 use flate2::bufread::MultiGzDecoder;
+use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
 use super::Binary;
@@ -57,6 +59,20 @@ pub fn read(archive: &Path) -> io::Result<Contents> {
     Ok(Contents { programs })
 }
 
+/// The same programs give the same bytes, so the cache keeps one copy.
+pub fn write(file: &File, programs: &[(&str, Vec<u8>)]) -> io::Result<()> {
+    let mut tar = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
+    for (name, bytes) in programs {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(bytes.len() as u64);
+        header.set_mode(0o755);
+        header.set_uid(0);
+        header.set_gid(0);
+        tar.append_data(&mut header, format!("etcd/{name}"), bytes.as_slice())?;
+    }
+    tar.into_inner()?.finish().map(drop)
+}
+
 fn machine(header: &[u8]) -> Option<u16> {
     match header {
         [0x7f, b'E', b'L', b'F', _, 1, .., first, second] => Some(u16::from_le_bytes([*first, *second])),
@@ -76,14 +92,14 @@ fn arch(machine: u16) -> Option<Arch> {
 }
 
 impl Contents {
-    /// The programs to install, or why the archive will not do.
-    pub fn binaries(&self, version: Version, wanted: Arch) -> Result<Vec<Binary>, String> {
+    /// The programs to install, or why the archive will not do. It may lack those that are `spared`.
+    pub fn binaries(&self, version: Version, wanted: Arch, spared: &[&str]) -> Result<Vec<Binary>, String> {
         let mut binaries = Vec::new();
         for (name, since) in PROGRAMS {
             let program = match self.programs.iter().filter(|program| program.binary.name == name).collect::<Vec<_>>()[..]
             {
                 [program] => program,
-                [] if version < since => continue,
+                [] if version < since || spared.contains(&name) => continue,
                 [] => return Err(format!("it has no {name} in a top folder")),
                 _ => return Err(format!("it has more than one {name}")),
             };

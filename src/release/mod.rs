@@ -39,6 +39,19 @@ pub struct Binary {
     pub sha256: String,
 }
 
+/// Why there is no archive.
+pub enum Lack {
+    /// Nothing says which checksum it must have.
+    Unverifiable(Diagnostic),
+    Failed(Diagnostic),
+}
+
+impl From<Diagnostic> for Lack {
+    fn from(why: Diagnostic) -> Self {
+        Self::Failed(why)
+    }
+}
+
 pub struct Store {
     cache: Option<Cache>,
     downloader: Downloader,
@@ -73,6 +86,10 @@ impl Store {
 
     /// The archive has the expected checksum, and holds etcd's programs for the right processor.
     pub async fn get(&self, source: &ReleaseSource) -> Result<Archive, Diagnostic> {
+        self.try_get(source).await.map_err(|(Lack::Unverifiable(why) | Lack::Failed(why))| why)
+    }
+
+    pub async fn try_get(&self, source: &ReleaseSource) -> Result<Archive, Lack> {
         let cache = self.cache()?;
         let turn = self.turns.lock().await.entry(source.url.clone()).or_default().clone();
         let _turn = turn.lock().await;
@@ -87,7 +104,7 @@ impl Store {
                 {
                     return Ok(archive);
                 }
-                let listed = checksums::listed(&self.downloader, source).await?;
+                let listed = checksums::listed(&self.downloader, source).await.map_err(Lack::Unverifiable)?;
                 cache.remember(&source.url, &listed.sha256)?;
                 listed
             }
@@ -97,13 +114,32 @@ impl Store {
         }
 
         let partial = cache.partial()?;
-        self.downloader.save(&source.url, partial.path()).await?;
+        self.downloader.save(&source.url, partial.path()).await.map_err(Diagnostic::from)?;
         let source = source.clone();
         blocking(move || {
             let (sha256, size) = cache.digest(partial.path())?;
             expected.check(&sha256, &source.url)?;
             // Listed first, so that an unfit archive is not kept.
-            let archive = describe(&cache, partial.path(), sha256, size, &source)?;
+            let archive = describe(&cache, partial.path(), sha256, size, &source, &[])?;
+            cache.keep(partial, &archive.path)?;
+            Ok(archive)
+        })
+        .await
+        .map_err(Lack::Failed)
+    }
+
+    /// An archive of programs, by name, that stand in for `source`. The cache never offers it for that source.
+    pub async fn pack(
+        &self,
+        source: &ReleaseSource,
+        programs: Vec<(&'static str, Vec<u8>)>,
+    ) -> Result<Archive, Diagnostic> {
+        let (cache, source) = (self.cache()?, source.clone());
+        blocking(move || {
+            let partial = cache.partial()?;
+            contents::write(partial.as_file(), &programs).map_err(|error| cache.failed(error))?;
+            let (sha256, size) = cache.digest(partial.path())?;
+            let archive = describe(&cache, partial.path(), sha256, size, &source, &["etcdutl"])?;
             cache.keep(partial, &archive.path)?;
             Ok(archive)
         })
@@ -117,7 +153,7 @@ async fn cached(cache: &Cache, sha256: &str, source: &ReleaseSource) -> Result<O
     blocking(move || {
         let path = cache.archive(&sha256);
         match cache.digest(&path) {
-            Ok((found, size)) if found == sha256 => describe(&cache, &path, sha256, size, &source).map(Some),
+            Ok((found, size)) if found == sha256 => describe(&cache, &path, sha256, size, &source, &[]).map(Some),
             _ => Ok(None),
         }
     })
@@ -130,6 +166,7 @@ fn describe(
     sha256: String,
     size: u64,
     source: &ReleaseSource,
+    spared: &[&str],
 ) -> Result<Archive, Diagnostic> {
     let unfit = |why: String| {
         Diagnostic::new(format!("{} is not etcd {} for {}", shown(&source.url), source.version, source.arch))
@@ -145,7 +182,7 @@ fn describe(
         }
     };
     Ok(Archive {
-        binaries: contents.binaries(source.version, source.arch).map_err(unfit)?,
+        binaries: contents.binaries(source.version, source.arch, spared).map_err(unfit)?,
         path: cache.archive(&sha256),
         sha256,
         size,

@@ -9,13 +9,13 @@ use tokio::time::Instant;
 
 use super::closer_look::CloserLook;
 use super::outcome::error_of;
-use super::{Error, Exit, Outcome, Session, disaster, version};
+use super::{Error, Exit, Outcome, Session, disaster, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Taken};
 use crate::facts::{Facts, Offered};
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
-use crate::release::Archive;
+use crate::release::{Archive, Lack};
 use crate::snapshot::Located;
 use crate::spec::KINDS;
 use crate::state::{ClusterState, SiteState};
@@ -220,7 +220,7 @@ impl Execution {
         let mut reconnections = session.spec.retries.count;
         let stages = async {
             let mut is_resuming = false;
-            fetch(session, preview, &mut archives).await.map_err(Stop::Error)?;
+            self.fetch(session, preview, self.baseline.as_ref(), &mut archives, &track).await.map_err(Stop::Error)?;
             for _ in 0..MOST_STAGES {
                 let (done, began) = {
                     let (_, outcome) = &*state();
@@ -291,7 +291,7 @@ impl Execution {
             }
             let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
-            fetch(session, &plan, archives).await.map_err(Stop::Error)?;
+            self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
             let restoring = self.restoring.as_ref().map(|(located, _)| (located, &session.spec));
             let (transport, taken) = (session.transport.as_ref(), &self.taken);
             Engine { transport, taken, restoring, fleet: &session.fleet, lock: &lock, archives, events }
@@ -303,6 +303,35 @@ impl Execution {
         let outcome = locked.await;
         lock.release().await;
         outcome
+    }
+
+    /// Downloads and verifies every archive that a plan installs, before it changes anything.
+    async fn fetch(
+        &self,
+        session: &Session,
+        plan: &Plan,
+        facts: Option<&Facts>,
+        archives: &mut BTreeMap<(Version, Arch), Archive>,
+        events: Events<'_>,
+    ) -> Result<(), Error> {
+        let mut needed = version::archives(plan);
+        needed.retain(|release| !archives.contains_key(release));
+        let needs_etcdutl = self.order.playbook.holds(|action| matches!(action, Action::Restore | Action::Upgrade));
+        let get = async |(version, arch)| {
+            let source =
+                session.inventory.release_source(version, arch).map_err(|problem| Exit::Usage.because(problem))?;
+            let archive = match (session.store.try_get(&source).await, facts) {
+                (Ok(archive), _) => Ok(archive),
+                (Err(Lack::Unverifiable(why)), Some(facts)) => {
+                    let copied = peer_copy::archive(session, facts, &source, needs_etcdutl, why).await;
+                    copied.inspect(|(_, warning)| events(Event::Warning(warning))).map(|(archive, _)| archive)
+                }
+                (Err(Lack::Unverifiable(why) | Lack::Failed(why)), _) => Err(why),
+            };
+            Ok::<_, Error>(((version, arch), archive.map_err(|problem| Exit::Failed.because(problem))?))
+        };
+        archives.extend(try_join_all(needed.into_iter().map(get)).await?);
+        Ok(())
     }
 }
 
@@ -323,22 +352,4 @@ fn approve(plan: &Plan, preview: &Plan, done: &[Change], exactly: bool) -> Resul
     Err(Diagnostic::new("what is needed now includes changes that the preview did not show")
         .details(unshown.iter().map(line))
         .hint("run the command again to see them"))
-}
-
-/// Downloads and verifies every archive that a plan installs, before it changes anything.
-async fn fetch(session: &Session, plan: &Plan, archives: &mut BTreeMap<(Version, Arch), Archive>) -> Result<(), Error> {
-    let mut needed = version::archives(plan);
-    needed.retain(|release| !archives.contains_key(release));
-    if needed.is_empty() {
-        return Ok(());
-    }
-    let get = async |(version, arch)| {
-        let source = session.inventory.release_source(version, arch).map_err(|problem| Exit::Usage.because(problem))?;
-        Ok::<_, Error>((
-            (version, arch),
-            session.store.get(&source).await.map_err(|problem| Exit::Failed.because(problem))?,
-        ))
-    };
-    archives.extend(try_join_all(needed.into_iter().map(get)).await?);
-    Ok(())
 }

@@ -5,6 +5,7 @@ mod disaster;
 mod error;
 mod execution;
 mod outcome;
+mod peer_copy;
 mod session;
 mod version;
 

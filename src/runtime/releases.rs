@@ -67,6 +67,15 @@ pub fn copy(dir: &str, version: Version, programs: &[String]) -> Script {
     install(dir, version, call!(RELEASES, "copy_programs").with(programs))
 }
 
+/// Prints a line that begins with each program's SHA-256.
+pub fn hash(programs: &[String]) -> Script {
+    call!(RELEASES, "hash_programs").with(programs)
+}
+
+pub fn read(program: &str) -> Script {
+    call!(RELEASES, "read_program", program)
+}
+
 /// Makes the release's folder from an image, which the kubelet must therefore be able to run.
 pub fn take_from_image(dir: &str, version: Version, pod: &ImagePod) -> Script {
     install(dir, version, pod.copy_programs(dir))

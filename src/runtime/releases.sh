@@ -13,6 +13,11 @@ begin_release() {
 
 copy_programs() { cp "$@" .; }
 
+# hash_programs PATH...: a line for each. Given a name, sha256sum would escape some.
+hash_programs() { for program; do sha256sum <"$program"; done; }
+
+read_program() { cat "$1"; }
+
 # unpack_programs TAR_FLAGS ENTRY...: from standard input.
 unpack_programs() {
   flags=$1

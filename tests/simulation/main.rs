@@ -9,6 +9,7 @@ mod interruptions;
 mod kubernetes;
 mod members;
 mod person;
+mod releases;
 mod remedies;
 mod sabotage;
 mod wrong_hosts;

@@ -24,6 +24,12 @@ impl Shell {
         match (function, arguments) {
             ("begin_release", [releases]) => self.staging = format!("{releases}/.staging"),
             ("copy_programs", files) => files.iter().for_each(|file| disk.hard_link(file, &staged(file_name(file)))),
+            ("hash_programs", files) => {
+                for file in files {
+                    self.print(format!("{}  -\n", sha256(&disk.read(file).ok_or_else(|| missing(file))?)));
+                }
+            }
+            ("read_program", [file]) => self.print(disk.read(file).ok_or_else(|| missing(file))?),
             ("unpack_programs", ["-xzf", ..]) => {
                 let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(&self.stdin[..]));
                 for entry in archive.entries().unwrap() {
