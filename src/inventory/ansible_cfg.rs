@@ -100,7 +100,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn read(mut self) -> AnsibleConfig {
-        let seconds = self.parsed(SSH_OR_DEFAULTS, "timeout", values::number(1..=u32::MAX));
+        let seconds = self.parsed(SSH_OR_DEFAULTS, "timeout", values::number(1..=i64::MAX));
         let checking = self.parsed(SSH_OR_DEFAULTS, "host_key_checking", values::boolean);
         let by_argument = self.text(&["ssh_connection"], "ssh_args").filter(|(arguments, _)| {
             let arguments = arguments.to_lowercase().replace([' ', '='], "");
@@ -117,7 +117,7 @@ impl Reader<'_> {
             remote_user: self.parsed(DEFAULTS, "remote_user", values::ssh_user).map(|(user, _)| user),
             private_key_file,
             vault_password_file,
-            timeout: seconds.map(|(seconds, _)| Duration::from_secs(seconds.into()).min(LONGEST_TIMEOUT)),
+            timeout: seconds.map(|(seconds, _)| Duration::from_secs(seconds).min(LONGEST_TIMEOUT)),
             skips_host_keys: checking
                 .filter(|(is_on, _)| !is_on)
                 .map(|(_, place)| place)
@@ -126,7 +126,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Ansible's variable for a key beats its file. Were it passed over, the two tools might read different inventories.
+    /// Ansible's variable for a key beats its file. Otherwise the two tools might read different inventories.
     fn text(&self, sections: &[&str], key: &str) -> Option<(String, Place)> {
         let name = format!("ANSIBLE_{}", key.to_uppercase());
         if let Some(value) = (self.variable)(&name) {

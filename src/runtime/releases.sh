@@ -41,7 +41,8 @@ finish_release() {
   trial=${1%/*}/.staging-$2
   mv -T "$staging" "$trial"
   staging=$trial
-  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 "$trial/etcd" --version 2>&1 </dev/null) || fail "the program does not run here: $said"
+  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 "$trial/etcd" --version 2>&1 </dev/null) ||
+    fail "the program does not run here: $said"
   case "$said
 " in
     *"Version: $2

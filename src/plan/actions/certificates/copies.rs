@@ -250,7 +250,8 @@ pub fn require_no_unlisted_calico(draft: &Draft<'_>) -> Result<(), Refusal> {
         .detail(format!("{path} on {} holds etcd's CA", host.name))
         .detail("the workers would get no new certificates, and be shut out with the old CA")
         .hint(format!(
-            "set `calico_datastore: etcd` and list every worker in kube_node; if Calico no longer uses etcd, delete {path} on each host"
+            "set `calico_datastore: etcd` and list every worker in kube_node; \
+             if Calico no longer uses etcd, delete {path} on each host"
         )))
 }
 
