@@ -73,6 +73,15 @@ pub fn copy(dir: &str, version: Version, programs: &[String]) -> Script {
     install(dir, version, call!(RELEASES, "copy_programs").with(programs))
 }
 
+/// Prints a line that begins with each program's SHA-256.
+pub fn hash(programs: &[String]) -> Script {
+    call!(RELEASES, "hash_programs").with(programs)
+}
+
+pub fn read(program: &str) -> Script {
+    call!(RELEASES, "read_program", program)
+}
+
 /// Makes the release's folder from an image, which the kubelet must therefore be able to run.
 pub fn take_from_image(dir: &str, version: Version, pod: &ImagePod) -> Script {
     install(dir, version, pod.copy_programs(dir))
@@ -89,4 +98,28 @@ pub fn unpack(dir: &str, version: Version, archive: &Archive, compressed: bool) 
 
 fn install(dir: &str, version: Version, fill: Script) -> Script {
     call!(RELEASES, "begin_release", paths::parent(dir)) + fill + call!(RELEASES, "finish_release", dir, version)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_first_run_from_a_fixed_path_and_leaves_nothing_there() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().to_str().unwrap();
+        std::fs::write(format!("{root}/etcd"), format!("#!/bin/sh\necho $0 >{root}/ran\necho etcd Version: 3.6.1\n"))
+            .unwrap();
+        std::fs::create_dir_all(format!("{root}/releases/.staging-3.6.1/left-by-a-power-cut")).unwrap();
+        for (patch, is_right) in [(1, true), (2, false)] {
+            let version = Version::v3(6, patch);
+            let script = copy(&format!("{root}/releases/{version}"), version, &[format!("{root}/etcd")]);
+            let output = std::process::Command::new("sh").args(["-c", &script.text()]).output().unwrap();
+            assert_eq!(output.status.success(), is_right, "{output:?}");
+            let ran = std::fs::read_to_string(format!("{root}/ran")).unwrap();
+            assert_eq!(ran, format!("{root}/releases/.staging-{version}/etcd\n"));
+            let left = std::fs::read_dir(format!("{root}/releases")).unwrap().map(|entry| entry.unwrap().file_name());
+            assert_eq!(left.collect::<Vec<_>>(), ["3.6.1"]);
+        }
+    }
 }

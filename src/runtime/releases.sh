@@ -18,6 +18,11 @@ copy_programs() {
   cp "$@" .
 }
 
+# hash_programs PATH...: a line for each. Given a name, sha256sum would escape some.
+hash_programs() { for program; do sha256sum <"$program"; done; }
+
+read_program() { cat "$1"; }
+
 # unpack_programs TAR_FLAGS ENTRY...: from standard input.
 unpack_programs() {
   flags=$1
@@ -36,18 +41,24 @@ take_program() {
 finish_release() {
   rm -rf .unpacked
   chmod 755 . ./*
-  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 ./etcd --version 2>&1 </dev/null) || fail "the program does not run here: $said"
+  # fapolicyd trusts by path, so the first run is from one that is known beforehand. Until now the name was random,
+  # because an upload on a dead link may outlive its run.
+  trial=${1%/*}/.staging-$2
+  mv -T "$staging" "$trial"
+  staging=$trial
+  said=$(ETCD_UNSUPPORTED_ARCH=arm64 timeout 30 "$trial/etcd" --version 2>&1 </dev/null) ||
+    fail "the program does not run here: $said"
   case "$said
 " in
     *"Version: $2
 "*) ;;
     *) fail "the program is not etcd $2: $said" ;;
   esac
-  sync ./* .
+  sync -d ./* .
   cd /
   rm -rf "$1"
   mv -T "$staging" "$1"
   relabel -R "$1"
-  sync "${1%/*}"
+  sync -d "${1%/*}"
   if [ -e /sys/fs/selinux/enforce ]; then chcon -t bin_t "$1"/* 2>/dev/null || :; fi
 }

@@ -20,13 +20,24 @@ pub fn bastion<'a>(run: &'a Run<'a>) -> Option<Bastion> {
 
 pub fn is_client(scope: Scope) -> bool {
     let is_in = |group| scope.run.catalog().is_in(scope.host, group);
-    let network_uses_etcd = || {
-        let plugin = scope.or_default("kube_network_plugin", values::line);
-        ["flannel", "canal", "cilium"].contains(&plugin.as_str())
-            || scope.get("cilium_deploy_additionally", values::boolean) == Some(true)
-            || (plugin == "calico" && scope.or_default("calico_datastore", values::line) == "etcd")
-    };
-    is_in(groups::CONTROL_PLANE) || is_in(groups::CLIENTS) || (is_in(groups::KUBERNETES) && network_uses_etcd())
+    is_in(groups::CONTROL_PLANE) || is_in(groups::CLIENTS) || (is_in(groups::KUBERNETES) && network_uses_etcd(scope))
+}
+
+fn network_uses_etcd(scope: Scope) -> bool {
+    let plugin = scope.or_default("kube_network_plugin", values::line);
+    ["flannel", "canal", "cilium"].contains(&plugin.as_str())
+        || scope.get("cilium_deploy_additionally", values::boolean) == Some(true)
+        || (plugin == "calico" && scope.or_default("calico_datastore", values::line) == "etcd")
+}
+
+/// An inventory that lists no worker may have left them out, so it has to name the plugin's datastore to count.
+pub fn has_workers_as_clients<'a>(run: &'a Run<'a>) -> bool {
+    let catalog = run.catalog();
+    let nodes = || catalog.group(groups::KUBERNETES);
+    // Nothing else reads this on the control plane, so a value that cannot be evaluated must not become an error.
+    let trial = Run::new(run.inventory, run.evaluator.clone());
+    nodes().all(|host| is_client(run.scope(host)))
+        && nodes().any(|host| !catalog.is_in(host, groups::CONTROL_PLANE) || network_uses_etcd(trial.scope(host)))
 }
 
 pub fn is_ipv6_only(scope: Scope) -> bool {
@@ -97,7 +108,7 @@ fn ssh(scope: Scope) -> SshTarget {
     let address = field(&["ansible_ssh_host", "ansible_host"]).and_then(|field| field.parse(ssh_address));
     let address = address.unwrap_or_else(|| scope.entry().name.to_string());
     let (login, host) = address.rsplit_once('@').map_or((None, address.as_str()), |(user, host)| (Some(user), host));
-    let user = field(&["ansible_ssh_user", "ansible_user"]).and_then(|field| field.parse(ssh_user));
+    let user = field(&["ansible_ssh_user", "ansible_user"]).and_then(|field| field.parse(values::ssh_user));
     let key = field(&["ansible_ssh_private_key_file", "ansible_private_key_file"])
         .and_then(|field| field.parse(values::line));
     let args = ["ansible_ssh_args", "ansible_ssh_common_args", "ansible_ssh_extra_args"]
@@ -133,9 +144,9 @@ fn ssh(scope: Scope) -> SshTarget {
     }
 }
 
-/// These reach `ssh` and a `ProxyCommand`'s shell as `%h` and `%r`.
+/// It reaches `ssh` and a `ProxyCommand`'s shell as `%h`.
 fn ssh_address(text: &str) -> Parsed<String> {
-    let host = text.rsplit_once('@').map_or(Ok(text), |(user, host)| ssh_user(user).map(|_| host))?;
+    let host = text.rsplit_once('@').map_or(Ok(text), |(user, host)| values::ssh_user(user).map(|_| host))?;
     if values::host_and_port(host).is_ok() {
         return Err("put the port in `ansible_port`".to_owned());
     }
@@ -143,10 +154,6 @@ fn ssh_address(text: &str) -> Parsed<String> {
         true => Ok(text.to_owned()),
         false => Err("write an address, a DNS name or a `Host` from your ssh_config".to_owned()),
     }
-}
-
-fn ssh_user(text: &str) -> Parsed<String> {
-    values::word("._-@\\+:")(text)
 }
 
 fn words(text: &str) -> Parsed<Vec<String>> {

@@ -44,6 +44,7 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
         proxy: site::proxy(first),
         deployment,
         manages_api_server_endpoints: site::manages_api_server_endpoints(&members),
+        has_workers_as_clients: host::has_workers_as_clients(&run),
         overruled: Vec::new(),
         secrets: run.secrets.take(),
     };
@@ -58,6 +59,7 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
             Err(errors) => errors.into_iter().for_each(|error| run.error(error)),
         }
     }
+    site::warn_of_unchecked_downloads(first);
     names::check(&run, used.into_iter());
 
     let spec = run.finish(spec)?;
