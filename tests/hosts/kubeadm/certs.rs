@@ -6,7 +6,7 @@ use std::process::Command;
 use super::fixture::{Cluster, PKI};
 use super::interruption::{A_RESTART_BEGINS, kill_then_cut_power};
 use crate::certs_support::{ClientFiles, first_certificate};
-use crate::lab::{ETCD, Host, Outcome};
+use crate::lab::{ETCD, Host, Outcome, quote};
 
 const PAIRS: [&str; 4] = ["etcd/server", "etcd/peer", "etcd/healthcheck-client", "apiserver-etcd-client"];
 
@@ -59,8 +59,10 @@ pub fn an_issued_pair_is_accepted(cluster: &mut Cluster) {
 
 pub fn a_lost_certificate_is_named_and_issued_again(cluster: &mut Cluster) {
     let (lab, host, peer) = (&cluster.lab, cluster.lab.host(3), format!("{PKI}/etcd/peer.crt"));
-    let self_signed = format!("openssl req -x509 -new -subj /CN=node3 -days 400 -key {PKI}/etcd/peer.key -out {peer}");
-    for (damage, words) in [(format!("rm {peer}"), "is missing on node3"), (self_signed, "is not from a CA")] {
+    let key = rcgen::KeyPair::from_pem(&host.read(&format!("{PKI}/etcd/peer.key"))).unwrap();
+    let self_signed = rcgen::CertificateParams::new([host.ip.to_string()]).unwrap().self_signed(&key).unwrap().pem();
+    let replace = format!("printf %s {} >{peer}", quote(&self_signed));
+    for (damage, words) in [(format!("rm {peer}"), "is missing on node3"), (replace, "is not from a CA")] {
         host.sh(&damage);
         lab.run("status").exits(4).says(&peer).says(words);
         lab.converge("apply");
