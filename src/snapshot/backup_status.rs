@@ -126,7 +126,6 @@ mod tests {
             peer_url: None,
             data_dir: String::new(),
             service_user: None,
-            other_unit: None,
             settings: Default::default(),
             resources: Default::default(),
         };
@@ -139,8 +138,6 @@ mod tests {
             managed: true,
             version: None,
             image_tag: None,
-            peer_tls: None,
-            client_tls: None,
             restart_throttle: 1,
             backup_policy,
             members,
