@@ -160,11 +160,18 @@ impl Worker<'_> {
         }
         self.progress(turn.change, "going back to its previous files");
         let restored = async {
-            if let Some(old) = turn.restart.old_peer_url.as_ref().filter(|_| batch.has_quorum) {
-                self.readdress(turn.cluster, turn.restart.member, old).await?;
+            // Without a quorum the address cannot be put back, and the previous files may be what brings one.
+            let mut old_url = turn.restart.old_peer_url.as_ref().filter(|_| batch.has_quorum);
+            if let Some(old) = old_url
+                && self.readdress(turn.cluster, turn.restart.member, old).await.is_ok()
+            {
+                old_url = None;
             }
             self.cycle(turn, &fallback.edits, &fallback.client_listeners).await?;
             self.await_serving(turn.change, turn.cluster, batch.db_size).await?;
+            if let Some(old) = old_url {
+                self.readdress(turn.cluster, turn.restart.member, old).await?;
+            }
             self.tidy(turn).await
         };
         match restored.await {

@@ -1,6 +1,7 @@
 //! Recognises what a member can be adopted from, where that is not simply a unit with etcdform's name for it.
 
 use super::{Data, HostFacts, Process, Service, Supervisor};
+use crate::host::paths;
 use crate::runtime::Runtime;
 use crate::runtime::systemd::{Former, Systemd, Unit, retirement_path};
 use crate::spec::Kind;
@@ -16,11 +17,17 @@ pub(super) fn recognise(
     let runtime = Systemd::of(kind);
     let begun = runtime.predecessor(facts).and_then(|predecessor| predecessor.former);
     let is_own = runtime.definition(facts).release.is_some();
-    let other = other.filter(|(_, unit)| unit.is_lasting && unit.user.is_some());
+    // etcdform's unit would replace this one, which may run another cluster.
+    let is_name_taken = |other: &Unit| !is_own && own.name != other.name && (own.main_pid.is_some() || own.enabled);
+    let other = other.filter(|(_, unit)| unit.is_lasting && unit.user.is_some() && !is_name_taken(unit));
     let (name, unit) = match (&service.process, other) {
-        (Some(Process { container: Some(id), has_own_network: false, .. }), _) => {
-            let is_kubesprays =
-                own.main_pid.is_some() && !is_own || begun.is_some_and(|begun| begun.container.is_some());
+        (Some(process @ Process { container: Some(id), has_own_network: false, .. }), _) => {
+            // Such a script makes a new container at each start, so removing this one loses nothing.
+            let starts_script = runtime.definition(facts).program.is_some_and(|path| paths::file_name(&path) == "etcd");
+            let is_kubesprays = (own.main_pid.is_some() && !is_own && starts_script
+                || begun.is_some_and(|begun| begun.container.is_some()))
+                && process.config_file().is_none()
+                && process.origin.as_ref().is_some_and(|origin| origin.uses_hosts_paths(&process.settings));
             let former = Former { unit: runtime.service(), container: Some(id.clone()), was_enabled: own.enabled };
             service.former = is_kubesprays.then_some(former);
             return;

@@ -311,7 +311,10 @@ impl HostFacts {
     pub fn other_supervisor(&self, kind: &Kind) -> Option<Supervisor> {
         let running = self.service(kind).process.map(|process| process.supervisor);
         let dormant = || {
-            let unit = self.systemd(kind).other_unit().filter(|_| !self.has_own_definition(kind)).cloned();
+            let service = self.service(kind);
+            let would_start = service.crashing || service.former.is_some_and(|former| former.was_enabled);
+            let unit =
+                self.systemd(kind).other_unit().filter(|_| would_start && !self.has_own_definition(kind)).cloned();
             let has_manifest = self.has(&paths::static_pod_manifest(kind)) && !self.defines(kind);
             unit.map(Supervisor::OtherUnit).or(has_manifest.then_some(Supervisor::StaticPod))
         };

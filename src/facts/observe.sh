@@ -120,6 +120,7 @@ observe_origin() {
   program=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]')
   section origin "$1"
   printf 'program %s\nfolder %s\n' "$program" "$(readlink "/proc/$1/cwd" | tr -d '[:cntrl:]')"
+  stat -c 'user %U' "/proc/$1"
   printf 'database %s\n' "$(databases_of "$1" | head -n 1 | tr -d '[:cntrl:]')"
   for tool in etcdctl etcdutl; do [ ! -f "/proc/$1/root${program%/*}/$tool" ] || echo "beside $tool"; done
   parent=$1

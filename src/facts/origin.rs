@@ -13,6 +13,8 @@ pub struct Origin {
     pid: u32,
     /// As the process names it.
     pub program: String,
+    /// `None` if the host has no name for it.
+    pub user: Option<String>,
     working_dir: String,
     /// The data folder whose database it has open, as the process names it.
     data_dir: Option<String>,
@@ -36,6 +38,11 @@ fn moved(path: &str, from: &str, to: &str) -> Option<String> {
     Some(moved.components().collect::<std::path::PathBuf>().to_str()?.to_owned())
 }
 
+fn is_path(name: &str) -> bool {
+    name.starts_with("ETCD_") && name.ends_with("_FILE") && name != settings::CONFIG_FILE
+        || [DATA_DIR, WAL_DIR].contains(&name)
+}
+
 impl Origin {
     pub(super) fn read(pid: u32, text: &str, host_mounts: &str) -> Self {
         let all = |label: &'static str| text.lines().filter_map(move |line| line.strip_prefix(label));
@@ -49,6 +56,7 @@ impl Origin {
         Self {
             pid,
             program: first("program ").trim_end_matches(" (deleted)").to_owned(),
+            user: all("user ").find(|name| !["", "UNKNOWN"].contains(name)).map(str::to_owned),
             working_dir: first("folder ").to_owned(),
             data_dir: first("database ").strip_suffix("/member/snap/db").map(str::to_owned),
             tools: Tool::ALL.into_iter().filter(|tool| all("beside ").any(|name| name == tool.name())).collect(),
@@ -88,16 +96,18 @@ impl Origin {
         self.has_database() && (is_named_so || configured == self.data_dir.as_ref().map(|folder| self.on_host(folder)))
     }
 
+    /// Whether its data and its files are the host's own, mounted at the paths that they have there.
+    pub(super) fn uses_hosts_paths(&self, settings: &Environment) -> bool {
+        let mut paths = settings.iter().filter(|(name, _)| is_path(name)).map(|(_, path)| path).chain(&self.data_dir);
+        self.has_database() && paths.all(|path| Path::new(&self.on_host(path)) == Path::new(path))
+    }
+
     /// Adds what etcd assumes, and makes each path one that holds on the host.
     pub(super) fn complete(&self, settings: &mut Environment) {
         settings::add_default_identity(settings);
         if let Some(folder) = &self.data_dir {
             settings.entry(DATA_DIR.into()).or_insert_with(|| folder.clone());
         }
-        let is_path = |name: &str| {
-            name.starts_with("ETCD_") && name.ends_with("_FILE") && name != settings::CONFIG_FILE
-                || [DATA_DIR, WAL_DIR].contains(&name)
-        };
         for (_, path) in settings.iter_mut().filter(|(name, _)| is_path(name)) {
             *path = self.on_host(path);
         }
@@ -116,7 +126,9 @@ mod tests {
             mount 9 0 0:5 / / rw\nmount 9 0 8:2 /kv /data rw\nmount 9 0 8:1 /etc/kv/a.crt /work/tls.crt ro\n";
         let mut settings =
             Environment::from([("ETCD_CERT_FILE".into(), "./tls.crt".into()), ("ETCD_KEY_FILE".into(), "/k".into())]);
-        Origin::read(7, seen, host).complete(&mut settings);
+        let origin = Origin::read(7, seen, host);
+        assert!(!origin.uses_hosts_paths(&Environment::new()));
+        origin.complete(&mut settings);
         assert_eq!(
             [DATA_DIR, "ETCD_CERT_FILE", "ETCD_KEY_FILE", "ETCD_NAME"].map(|name| settings[name].as_str()),
             ["/srv/my disk/kv/n.etcd", "/etc/kv/a.crt", "/proc/7/root/k", "default"]

@@ -231,6 +231,17 @@ fn service(place: &Place, sections: &Sections<'_>, candidates: &[Candidate], fac
     if service.pod.is_none() {
         let other = Systemd::of(place.kind).read_other_unit(|name| sections.get(name));
         former::recognise(place.kind, facts, &mut service, &unit, place.other_unit.as_ref().map(|name| (name, other)));
+        // A unit that is root's may hand over to another user, by su or sudo.
+        let runs_as = match &service.process {
+            Some(process) => {
+                process.origin.as_ref().filter(|_| process.container.is_none()).and_then(|o| o.user.clone())
+            }
+            None => facts.files.get(&place.storage.database()).map(|database| database.owner.clone()),
+        };
+        let is_own = Systemd::of(place.kind).definition(facts).release.is_some();
+        if !is_own && service.user.as_deref() == Some("root") {
+            service.user = runs_as.filter(|user| user != "UNKNOWN").or(service.user);
+        }
     }
     service
 }

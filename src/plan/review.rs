@@ -11,7 +11,7 @@ use crate::etcd::settings as etcd_settings;
 use crate::facts::HostFacts;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
-use crate::runtime::Definition;
+use crate::runtime::{Definition, Tool};
 use crate::spec::Deployment;
 use crate::state::{self, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
@@ -54,6 +54,28 @@ fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> 
     }
     let selected = draft.selected();
     let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.read_only.clone());
+    // They stop every member, and the settings of these are known only while they run.
+    let is_opaque = |member: &&MemberState| {
+        let facts = draft.hosts.get(&member.host.name).filter(|_| member.foreign_unit);
+        facts.is_some_and(|facts| {
+            let (unit, program) = (facts.definition(member.kind), member.host.layout.linked_tool(Tool::Etcd));
+            facts.service(member.kind).former.is_some()
+                || unit.program != Some(program)
+                || !unit.own_settings.contains_key(etcd_settings::LISTEN_PEER_URLS)
+        })
+    };
+    let rebuilds = matches!(action, Action::Restore | Action::Recover);
+    let unadopted =
+        selected.iter().flat_map(|state| &state.members).find(is_opaque).filter(|_| rebuilds).map(|member| {
+            Reason::Mismatch
+                .refuse(format!(
+                    "{} on {} must be adopted before it can be rebuilt",
+                    member.kind.name, member.host.name
+                ))
+                .detail("that takes a quorum; without one, first start the best member once with --force-new-cluster")
+                .hint("run `etcdform apply`")
+        });
+    let refusal = refusal.or(unadopted);
     let as_named = (draft.given.spec.deployment == Some(Deployment::Docker)).then(|| {
         Reason::Mismatch
             .refuse("etcd_deployment_type is docker, and etcdform only looks at such members")

@@ -7,6 +7,7 @@ use super::veto::Veto;
 use super::{MemberState, Records};
 use crate::etcd::{Id, Peer};
 use crate::facts::{Data, Health};
+use crate::host::paths::PACKAGE_SCRIPTS;
 use crate::host::record::{Bootstrap, InitialMember};
 use crate::refusal::{Reason, Refusal};
 use crate::units::list;
@@ -137,7 +138,11 @@ fn was_prepared(seen: &MemberHost<'_>) -> bool {
 /// Why blank members are not enough to bootstrap a cluster.
 fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Option<Refusal> {
     let kind = evidence.kind;
-    let configured = evidence.hosts.iter().filter(|seen| seen.facts.hosts(kind) && !was_prepared(seen));
+    // Debian's package has a refusal of its own.
+    let has_package = |seen: &MemberHost<'_>| PACKAGE_SCRIPTS.iter().any(|path| seen.facts.has(path));
+    let is_configured =
+        |seen: &MemberHost<'_>| seen.facts.hosts(kind) || seen.facts.has_foreign_unit(kind) && !has_package(seen);
+    let configured = evidence.hosts.iter().filter(|seen| is_configured(seen) && !was_prepared(seen));
     let configured: Vec<&String> = configured.map(|seen| &seen.host.name).collect();
     let mut signs: Vec<String> =
         recorded.iter().map(|(id, hosts)| format!("a record of cluster {id} is on {}", list(hosts))).collect();

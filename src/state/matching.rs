@@ -321,6 +321,14 @@ impl Matching<'_> {
         let is_understood =
             member.disk == Disk::Current && (member.read_only.is_some() || facts.service(self.kind).former.is_some());
         if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind).filter(|_| !is_understood) {
+            // Its data is of no use, so there is nothing to adopt.
+            if let Some(unit) = facts.systemd(self.kind).other_unit() {
+                let task = format!("run `systemctl disable --now {unit}` there; `etcdform apply` then joins the host");
+                let finding = Code::OtherSupervisor.for_person(&refusal.diagnostic.message, task);
+                return Some(
+                    Reason::Mismatch.because(finding.detail(format!("it has no data of this {cluster} cluster"))),
+                );
+            }
             return Some(refusal);
         }
         if let Some(refusal) = self.other_deployment(member, facts).or_else(|| self.secession(member)) {

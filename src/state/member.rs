@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Addresses, TlsStage};
 use crate::etcd::last_words::LastWords;
 use crate::etcd::{Id, Peer, version_flags};
-use crate::facts::{Address, EntryKind, HostFacts};
+use crate::facts::{Address, EntryKind, HostFacts, Supervisor};
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
@@ -198,6 +198,10 @@ pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Opti
             message,
             "check that the inventory names the right hosts; if so, first stop it with the tool that runs it",
         ),
+        None if matches!(supervisor, Supervisor::OtherUnit(_)) && facts.has_foreign_unit(kind) => {
+            let task = format!("to have it adopted, first remove or rename {}", facts.runtime(kind).service());
+            Code::OtherSupervisor.for_person(message, task).detail("another unit has the name that etcdform would use")
+        }
         None => Code::OtherSupervisor.for_person(
             message,
             "change it with the tool that runs it; or give it a systemd unit of its own, which `etcdform apply` adopts",
@@ -236,7 +240,7 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     let script = paths::PACKAGE_SCRIPTS.into_iter().find(|path| facts.has(path))?;
     let (host, stem) = (&member.host.name, script.trim_end_matches(".postrm"));
     let package = paths::file_name(stem);
-    let task = match member.disk == Disk::Current && !member.foreign_unit {
+    let task = match member.disk == Disk::Current && !member.foreign_unit || facts.has_own_definition(member.kind) {
         true => format!("on {host}, run `rm -f {stem}.prerm {script}`, and only then `dpkg --purge {package}`"),
         false => format!(
             "if its data is not needed, run `dpkg --purge {package}` on {host}; to adopt its cluster, start that first"

@@ -23,8 +23,11 @@ pub struct TlsStage {
 }
 
 impl ClientTls {
+    /// Loopback counts only where there is nothing else, or plain HTTP for local tools would spread to the network.
     pub fn of(listeners: &[Url]) -> Self {
-        match [true, false].map(|is_tls| listeners.iter().any(|url| url.is_tls == is_tls)) {
+        let is_local = listeners.iter().all(Url::is_loopback);
+        let counted = || listeners.iter().filter(|url| is_local || !url.is_loopback());
+        match [true, false].map(|is_tls| counted().any(|url| url.is_tls == is_tls)) {
             [true, true] => Self::Both,
             [false, true] => Self::Plain,
             [_, false] => Self::Tls,
@@ -127,8 +130,9 @@ impl MemberState {
     /// The files that it uses for TLS, and whether it asks for a certificate. An adopted member keeps its files.
     pub fn tls_settings(&self) -> Vec<(String, String)> {
         let (layout, settings) = (&self.host.layout, &self.spec.settings);
+        let serves_tls = self.addresses.client_listeners().iter().any(|url| url.is_tls);
         let sides = [
-            ("ETCD_", Role::Member, self.tls.client != ClientTls::Plain, settings.secure_client),
+            ("ETCD_", Role::Member, serves_tls, settings.secure_client),
             ("ETCD_PEER_", Role::Peer, self.tls.peer != PeerTls::Plain, settings.peer_client_auth),
         ];
         let mut all = Vec::new();
@@ -150,5 +154,19 @@ impl MemberState {
 
     pub fn tls_files(&self) -> Vec<String> {
         self.tls_settings().into_iter().filter(|(name, _)| name.ends_with("_FILE")).map(|(_, path)| path).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_on_loopback_alone_opens_nothing_to_the_network() {
+        let of = |listeners| ClientTls::of(&Url::list(listeners));
+        assert_eq!(of("https://192.0.2.1:1,http://127.0.0.1:1"), ClientTls::Tls);
+        assert_eq!(of("https://192.0.2.1:1,http://0.0.0.0:2"), ClientTls::Both);
+        assert_eq!(of("https://localhost:1,http://localhost:1"), ClientTls::Both);
+        assert_eq!(of("http://192.0.2.1:1,https://127.0.0.1:1"), ClientTls::Plain);
     }
 }

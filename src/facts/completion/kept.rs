@@ -90,7 +90,9 @@ pub(super) fn usual(members: impl Iterator<Item = Environment>) -> Environment {
     let mut counts: BTreeMap<(String, String), usize> = BTreeMap::new();
     members.flatten().for_each(|setting| *counts.entry(setting).or_default() += 1);
     let is_anywhere = |urls: &str| crate::etcd::Url::list(urls).iter().all(|url| url.on_loopback().is_some());
-    counts.retain(|(name, value), _| !name.ends_with("_FILE") && (!name.ends_with("_URLS") || is_anywhere(value)));
+    // Without the list of revoked certificates it would accept them. Without the file it accepts none.
+    let is_own_file = |name: &str| name.ends_with("_FILE") && !name.ends_with("_CRL_FILE");
+    counts.retain(|(name, value), _| !is_own_file(name) && (!name.ends_with("_URLS") || is_anywhere(value)));
     let mut ranked: Vec<_> = counts.into_iter().collect();
     ranked.sort_by_key(|(_, count)| *count);
     ranked.into_iter().map(|(setting, _)| setting).collect()

@@ -62,7 +62,12 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
         if facts.has_own_definition(kind) {
             return written.contains_key(kept::MARKER).then_some(Found { facts, settings: written, supervisor });
         }
+        let lacks_port = |process: &Process| member.client_port.is_some_and(|port| !ports(process).contains(&port));
+        let meant = stray(kind, member, facts).filter(|stray| !lacks_port(stray));
         match service.process {
+            Some(process) if let Some(meant) = meant.filter(|_| lacks_port(&process)) => {
+                Some(Found { facts, settings: meant.settings.clone(), supervisor: meant.supervisor.clone() })
+            }
             Some(process) if process.started_with.is_some() && !process.settings.contains_key(kept::MARKER) => None,
             Some(process) => Some(Found { facts, settings: process.settings, supervisor }),
             None if facts.has_foreign_unit(kind) && written.contains_key(settings::LISTEN_PEER_URLS) => {
@@ -76,13 +81,13 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
     observed().map(|(member, facts)| find(member, facts?)).collect()
 }
 
+fn ports(process: &Process) -> Vec<u16> {
+    let urls = [settings::LISTEN_CLIENT_URLS, settings::ADVERTISE_CLIENT_URLS].map(|name| process.settings.get(name));
+    urls.into_iter().flatten().flat_map(|urls| Url::list(urls)).map(|url| url.port).collect()
+}
+
 /// Of the members that run in no usual place, the one that the inventory most likely means.
 fn stray<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a Process> {
-    let ports = |process: &Process| {
-        let urls =
-            [settings::LISTEN_CLIENT_URLS, settings::ADVERTISE_CLIENT_URLS].map(|name| process.settings.get(name));
-        urls.into_iter().flatten().flat_map(|urls| Url::list(urls)).map(|url| url.port).collect::<Vec<_>>()
-    };
     let fits = |process: &&Process| {
         let by_port = member.client_port.map(|port| ports(process).contains(&port));
         let by_folder =

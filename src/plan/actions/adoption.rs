@@ -41,13 +41,11 @@ pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predeces
     let (runtime, private) = (files.facts.systemd(member.kind), || Permissions::root(0o600));
     let saved = Secret::new(serde_json::to_string(predecessor).unwrap_or_default());
     files.file(&runtime.predecessor_path(), Content::Generated(saved), private());
+    for (path, (text, _)) in predecessor.files.iter().filter_map(|(path, held)| Some((path, held.as_ref()?))) {
+        let copy = format!("{STATE_DIR}/{}-before-adoption.{}", member.kind.name, paths::file_name(path));
+        files.file(&copy, Content::Private(Secret::new(text)), private());
+    }
     for path in runtime.outdated_drop_ins(files.facts) {
-        let text = Secret::new(files.facts.text(&path).unwrap_or_default());
-        files.file(
-            &format!("{STATE_DIR}/{}.{}", runtime.service(), paths::file_name(&path)),
-            Content::Private(text),
-            private(),
-        );
         files.delete(&path, "it was written for the other unit, and its settings are kept");
     }
     // The link that enables a package's unit goes when the package does.
@@ -55,7 +53,13 @@ pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predeces
     {
         files.set_enabled(member.kind, false);
     }
-    if let Some((unit, retirement)) = runtime.other_unit().zip(runtime.retirement()) {
+}
+
+/// Keeps a former unit of another name from ever starting again.
+pub fn retire_former(files: &mut Files<'_>, member: &MemberState) {
+    let runtime = files.facts.systemd(member.kind);
+    let retirement = runtime.retirement().filter(|file| !files.facts.has(&file.path));
+    if let Some((unit, retirement)) = runtime.other_unit().zip(retirement) {
         files.push(Edit::Disable(unit.clone()), format!("{} takes its place", runtime.service()));
         files.runtime_file(&retirement);
     }

@@ -28,7 +28,7 @@ pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 /// Each host and member is judged once in a plan, by the first task that may change it.
 pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (clusters, mut faults) = (draft.clusters()?, Vec::new());
-    clusters.iter().try_for_each(super::tls_move::check)?;
+    clusters.iter().try_for_each(|state| super::tls_move::check(draft, state))?;
     for host in &draft.given.spec.hosts {
         let is_used =
             (host.is_member || host.is_client) && draft.concerns(&host.name) && draft.hosts.contains_key(&host.name);
@@ -40,7 +40,9 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         for state in &clusters {
             let member = state.member(&host.name).filter(|member| !member.held && !member.lacks_manifest);
             faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
-            faults.extend(member.filter(|member| member.disk != Disk::Current).and_then(|m| packaged(m, facts)));
+            let observed = draft.observed.cluster(state.kind).and_then(|state| state.member(&host.name));
+            let is_new = observed.is_some_and(|m| m.disk != Disk::Current) && !facts.has_own_definition(state.kind);
+            faults.extend(member.filter(|_| is_new).and_then(|member| packaged(member, facts)));
         }
     }
     if faults.is_empty() { Ok(()) } else { Err(unfit(faults)) }

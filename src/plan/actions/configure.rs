@@ -1,6 +1,6 @@
 //! Env files, units and data folders, and whether a running member has fallen behind them.
 
-use super::record;
+use super::{adoption, record};
 use crate::digest::sha256;
 use crate::facts::{Digests, HostFacts, Process};
 use crate::host::edit::{Content, Edit, Permissions};
@@ -33,7 +33,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 && (member.liveness == Liveness::Down || !restart_reasons(draft, &member, &rendered)?.is_empty());
             // Also beside a restart, so that it does not depend on that succeeding.
             draft.edit(&member.host.name, |files| guard(files, &member));
-            if waits {
+            // Another tool's unit is replaced only in a restart, which can go back.
+            if waits || member.foreign_unit && !in_service {
                 continue;
             }
             // A pod restarts as its manifest changes, so a joiner's is written only with its start.
@@ -84,6 +85,7 @@ pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
             let hand_over = Edit::HandOver { storage: member.storage(), user: member.user.clone() };
             files.push(hand_over, format!("now runs as {}", member.user));
         }
+        adoption::retire_former(files, member);
         data_folders(files, member);
         rendered.iter().for_each(|file| files.runtime_file(file));
     }

@@ -274,7 +274,8 @@ fn needs_new_ca(draft: &mut Draft<'_>) -> Result<bool, Refusal> {
             hosts.filter_map(|host| Some(draft.hosts.get(&host.name)?.certificates(&host.layout.ca().certificate)));
         held.flatten().collect()
     };
-    if !spec.certificates.managed || !held_by(true).is_empty() {
+    let is_plain = !draft.site.clusters.iter().any(ClusterState::needs_certificates);
+    if is_plain || !spec.certificates.managed || !held_by(true).is_empty() {
         if asked {
             draft.note(Diagnostic::new("the hosts' CA is kept: --new-ca makes one only when no member has any"));
         }

@@ -1,14 +1,17 @@
 //! Moves a cluster from plain HTTP to TLS, with a roll for each step.
 
 use crate::diagnostic::Diagnostic;
+use crate::host::env_file;
+use crate::host::paths::Role;
+use crate::pki::Name;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
-use crate::spec::ClientTls;
-use crate::state::{ClusterState, Lifecycle, PeerTls, TlsStage, tls};
+use crate::spec::{ClientTls, Host};
+use crate::state::{ClusterState, Lifecycle, MemberState, PeerTls, TlsStage, tls};
 use crate::units::list;
 
 /// Refuses what the inventory asks for and no sequence of rolls would give.
-pub fn check(state: &ClusterState) -> Result<(), Refusal> {
+pub fn check(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let Some(least) = TlsStage::least(&state.members) else { return Ok(()) };
     let (name, wanted) = (state.kind.name, &state.spec);
     let running = || state.members.iter().filter_map(|member| member.running_tls);
@@ -27,7 +30,36 @@ pub fn check(state: &ClusterState) -> Result<(), Refusal> {
             format!("the URLs of {name} are kubeadm's, so etcd_peer_tls and etcd_client_tls cannot change them");
         return Err(Reason::Mismatch.refuse(message).hint("leave those variables out"));
     }
-    Ok(())
+    let moves_peers = wanted.peer_tls == Some(true) && least.peer != PeerTls::Tls;
+    let unfit = state.members.iter().filter_map(|member| peer_fault(draft, state, member));
+    let unfit: Vec<String> = unfit.filter(|_| moves_peers && !draft.given.spec.certificates.managed).collect();
+    if unfit.is_empty() {
+        return Ok(());
+    }
+    Err(Reason::Certificates
+        .refuse(format!("the members of {name} could not reach each other with their certificates"))
+        .details(unfit)
+        .hint("replace them, or set etcd_ca_dir to have etcdform issue them"))
+}
+
+/// A fault that would show only as the last member moves, since until then the others dial that one in plain HTTP.
+fn peer_fault(draft: &Draft<'_>, state: &ClusterState, member: &MemberState) -> Option<String> {
+    let Host { name, layout, .. } = &member.host;
+    let path = layout.leaf(Role::Peer, name).certificate;
+    let certificates = draft.hosts.get(name)?.certificates(&path);
+    let (leaf, chain) = certificates.split_first()?;
+    let (address, _) = env_file::address(&member.addresses.peer_url)?;
+    let distrusts = |other: &&MemberState| {
+        let cas =
+            draft.hosts.get(&other.host.name).map(|facts| facts.certificates(&other.host.layout.ca_for(Role::Peer)));
+        cas.is_some_and(|cas| !leaf.leads_to(chain, &cas))
+    };
+    let fault = match state.members.iter().find(distrusts) {
+        _ if !leaf.serves || !leaf.authenticates => "is not valid for both a server and a client".to_owned(),
+        _ if !leaf.covers(&Name::of(&address)) => format!("lacks {address}"),
+        other => format!("is from no CA that {} trusts", other?.host.name),
+    };
+    Some(format!("{path} on {name} {fault}"))
 }
 
 /// Gives the members their next step, once the plan so far has brought all of them to the last. False if there is none.

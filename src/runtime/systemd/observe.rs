@@ -35,6 +35,8 @@ impl Manager {
 
 /// A member's unit as systemd has it loaded.
 pub struct Unit {
+    /// Its real name, where it was asked about by an alias.
+    pub name: String,
     pub enabled: bool,
     /// `None` if there is no such unit.
     pub user: Option<String>,
@@ -77,6 +79,7 @@ impl Systemd {
         let (state, invocation) = (property(unit, "SubState"), property(unit, "InvocationID"));
         let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
         Unit {
+            name: property(unit, "Id").to_owned(),
             enabled: property(unit, "UnitFileState") == "enabled",
             user: (property(unit, "LoadState") == "loaded").then(|| user.to_owned()),
             crashing: state.starts_with("auto-restart") || state == "failed",

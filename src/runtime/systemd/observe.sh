@@ -36,7 +36,7 @@ observe_unit() {
 # observe_state SECTION UNIT: sets $shown and $pid.
 observe_state() {
   shown=$(systemctl show -p MainPID,SubState,UnitFileState,User,InvocationID,LoadState,EnvironmentFiles \
-    -p Transient,DynamicUser -- "$2") || exit 1
+    -p Id,Transient,DynamicUser -- "$2") || exit 1
   section "$1"
   printf '%s\n' "$shown"
   pid=${shown#*MainPID=}

@@ -22,6 +22,12 @@ fn a_cluster_made_by_hand_is_seen_described_and_adopted() {
     host.sh("systemctl stop passing; systemctl start kv-store");
     cluster.assert_healthy();
 
+    host.write("/etc/systemd/system/etcd.service", "[Service]\nExecStart=/bin/sleep 600\n");
+    host.sh("systemctl daemon-reload; systemctl start etcd");
+    lab.run("apply").exits(3).says("another unit has the name that etcdform would use");
+    host.sh("systemctl stop etcd; rm /etc/systemd/system/etcd.service; systemctl daemon-reload");
+    lab.run("restore saved.db --yes").exits(3).says("must be adopted before");
+
     a_failed_adoption_goes_back(&cluster);
     lab.run("plan").succeeds().says("etcd_snapshot_count: 5000").says("the certificates stay yours");
     adopting_keeps_everything(&cluster);

@@ -19,6 +19,9 @@ fn debians_package_is_adopted_grown_and_purged() {
     cluster.lab.run("plan").succeeds().says(&format!("etcd_quota_backend_bytes: {QUOTA}"));
     adopting_keeps_everything(&cluster);
     assert_eq!(running_setting(&cluster.etcd(1), "ETCD_QUOTA_BACKEND_BYTES"), QUOTA);
+    cluster.etcd(1).put("/later", "lost");
+    cluster.lab.run("restore saved.db --yes").succeeds();
+    assert_eq!(cluster.etcd(2).get("/later"), "");
     assert!(!cluster.lab.host(1).exists(crate::lab::CERT_DIR));
 
     the_findings_remedy_gets_rid_of_the_package(&cluster);
