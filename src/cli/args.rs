@@ -1,9 +1,11 @@
 //! The commands and their options.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{ArgAction, ArgMatches, Args, CommandFactory, Parser, Subcommand};
 
 use super::certs::IssueArgs;
 use super::endpoints::EndpointsArgs;
@@ -255,4 +257,28 @@ pub struct Common {
     /// Log more; repeat it for even more
     #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Output")]
     pub verbose: u8,
+}
+
+impl Common {
+    /// clap lets a repeated option after the command replace the same option before it, where users mean both.
+    pub fn add_leading(&mut self, words: &[OsString]) {
+        let is_command = |word: &OsString| Cli::command().find_subcommand(word).is_some();
+        let before =
+            |end: usize| Self::augment_args(clap::Command::new("")).try_get_matches_from(words.get(..end)?).ok();
+        let Some(before) =
+            words.iter().enumerate().skip(1).filter(|(_, word)| is_command(word)).find_map(|(end, _)| before(end))
+        else {
+            return;
+        };
+        put_first(&before, "extra_vars", &mut self.extra_vars);
+        put_first(&before, "inventory", &mut self.inventory);
+    }
+}
+
+fn put_first<T: Clone + PartialEq + Send + Sync + 'static>(before: &ArgMatches, name: &str, values: &mut Vec<T>) {
+    let given = before.get_many::<T>(name).filter(|_| before.value_source(name) == Some(ValueSource::CommandLine));
+    let given: Vec<T> = given.into_iter().flatten().cloned().collect();
+    if given != *values {
+        values.splice(..0, given);
+    }
 }

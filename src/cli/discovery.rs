@@ -17,7 +17,7 @@ use crate::etcd::Url;
 use crate::facts::{Facts, kept};
 use crate::host::paths;
 use crate::run::{Error, Exit};
-use crate::spec::{ClientTls, KINDS, Spec};
+use crate::spec::{ClientTls, Identity, KINDS, Spec};
 use crate::state::{ClusterState, Disk, MemberState, PeerTls, SiteState, TlsStage};
 use crate::units::{count, list};
 
@@ -49,6 +49,7 @@ pub async fn run(args: &InitArgs, path: &Path, common: &Common) -> Result<Exit, 
     for login in logins.extract_if(.., |login| !is_member(login)) {
         output::warning(&Diagnostic::new(format!("{} has no member of this cluster, and is left out", login.host)));
     }
+    logins.sort_by_key(|login| look.name(login).unwrap_or(login.host.clone()));
     init::save(&look.inventory(&logins, common), path, args.force).map_err(usage)?;
     if common.json {
         return Ok(output::json(&json!({"written": path})));
@@ -163,6 +164,14 @@ impl Look {
             () => None,
         };
         let mut lines = Vec::from_iter(deployment.map(|kind| format!("etcd_deployment_type: {kind}")));
+        match &self.spec.certificates.identity {
+            Identity::AdminCertificate => {}
+            Identity::CommonName(user) => lines.push(variable("etcd_auth_user", user)),
+            Identity::Password { user, .. } => lines.extend([
+                variable("etcd_auth_user", user),
+                "# etcd_auth_password: give it with -e, or put it here with ansible-vault".to_owned(),
+            ]),
+        }
         for state in &self.clusters {
             let prefix = state.kind.variable_prefix;
             lines.extend(state.kind.api_resource.map(|_| format!("{prefix}cluster_enabled: true")));
@@ -182,6 +191,9 @@ impl Look {
     /// All that differs from what a new member would get.
     fn member_variables(&self, member: &MemberState) -> Vec<String> {
         let (kind, addresses, prefix) = (member.kind, &member.addresses, member.kind.variable_prefix);
+        if member.running_tls.is_none() {
+            return Vec::new();
+        }
         let is_own =
             |address: &IpAddr| !address.is_unspecified() && !address.is_loopback() && kind.api_resource.is_none();
         let process = self.facts.hosts.get(&member.host.name).and_then(|facts| facts.service(kind).process);

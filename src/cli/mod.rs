@@ -37,6 +37,7 @@ use crate::run::{Error, Exit};
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
     let Cli { command, mut common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    common.add_leading(&std::env::args_os().collect::<Vec<_>>());
     context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));
     output::start_logging(common.verbose);
     let outcome = match tokio::runtime::Runtime::new() {

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::output;
 use crate::etcd::version_flags;
+use crate::facts::kept;
 use crate::plan::{self, Given};
 use crate::secret::HIDDEN;
 use crate::state::MemberState;
@@ -46,7 +47,10 @@ impl SettingReport {
         let mut differences = settings::differences(member, facts, &wanted, &facts.definition(member.kind));
         // Until it is adopted, a member is held only to what the inventory names.
         let named = version_flags::respell(member.version, member.named_settings());
-        differences.retain(|setting| !member.is_unadopted() || named.contains_key(&setting.name));
+        let is_met = |Difference { name, wanted, running, .. }: &Difference| {
+            wanted == running || running.is_none() && wanted.as_ref().is_some_and(|value| kept::is_default(name, value))
+        };
+        differences.retain(|setting| !member.is_unadopted() || named.contains_key(&setting.name) && !is_met(setting));
         differences.into_iter().map(report).collect()
     }
 }

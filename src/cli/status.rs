@@ -19,6 +19,7 @@ use crate::finding::{Code, Finding};
 use crate::host::paths::Role;
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
+use crate::refusal::Reason;
 use crate::run::{Error, Exit, Session};
 use crate::snapshot::BackupStatus;
 use crate::spec::{ClientTls, Spec};
@@ -59,6 +60,9 @@ pub(super) struct ClusterReport {
     pub name: &'static str,
     pub id: Option<Id>,
     pub has_quorum: bool,
+    /// etcd's authentication keeps etcdform from seeing whether it has one.
+    #[serde(skip)]
+    is_denied: bool,
     pub leader: Option<String>,
     pub failures_tolerated: usize,
     pub alarms: Vec<String>,
@@ -175,6 +179,7 @@ impl Report {
                 name: cluster.kind.name,
                 id: is_live.then_some(cluster.lineage.id),
                 has_quorum: quorum.holds(),
+                is_denied: cluster.check(None).is_err_and(|refusal| refusal.reason == Reason::Denied),
                 leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
                 alarms: cluster.health.alarms().into_iter().collect(),
@@ -210,6 +215,7 @@ impl ClusterReport {
         let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
             (true, true) => style("healthy").green(),
             (true, false) => style("degraded").yellow(),
+            (false, _) if self.is_denied => style("access denied").red(),
             (false, _) if self.id.is_none() => style("not found").red(),
             (false, _) => style("no quorum").red(),
         };

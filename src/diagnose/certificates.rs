@@ -118,7 +118,12 @@ pub fn uncovered_sources(spec: &Spec, site: &SiteState, host: &Host, facts: &Hos
         let mut settings = facts.settings(state.kind).into_iter();
         settings.any(|(name, value)| name.ends_with("PEER_SKIP_CLIENT_SAN_VERIFICATION") && value == "true")
     });
-    if leaf.names.is_empty() || is_skipped || has_names && !spec.certificates.managed {
+    let is_shown = site.clusters.iter().any(|state| facts.settings(state.kind).contains_key("ETCD_PEER_CERT_FILE"));
+    if host.layout.adopted.is_some() && !is_shown
+        || leaf.names.is_empty()
+        || is_skipped
+        || has_names && !spec.certificates.managed
+    {
         return None;
     }
     let mut sources = source_addresses(site, host, facts);

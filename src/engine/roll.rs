@@ -5,7 +5,7 @@ use futures::future::join_all;
 use super::start::{is_down, with_log};
 use super::wait::{Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of, api_server};
-use crate::etcd::{Id, Url};
+use crate::etcd::{self, Id, Url};
 use crate::host::edit::Edit;
 use crate::plan::{Change, ClusterOp, ClusterRef, Fallback, Op, Restart};
 use crate::runtime::batch;
@@ -109,6 +109,10 @@ impl Worker<'_> {
             }
             _ => Ok(()),
         });
+        let back = match back {
+            Ok(()) => self.require_plain_beside_tls(turn).await,
+            failed => failed,
+        };
         match back {
             Err(failure) if failure.cause == Cause::Failed => {
                 return Err(self.fall_back(turn, batch, with_log(self.fleet(), host, cluster, failure).await).await);
@@ -125,6 +129,23 @@ impl Worker<'_> {
             self.await_api_server(host, api_server).await?;
         }
         Ok(())
+    }
+
+    /// A member is waited for by TLS, while the clients that have not moved yet depend on the other scheme.
+    async fn require_plain_beside_tls(&self, turn: Turn<'_>) -> Result<(), Failure> {
+        let (host, listeners) = (&turn.change.host, &turn.restart.launch.client_listeners);
+        let shared = listeners.iter().filter(|url| !url.is_tls && listeners.contains(&url.with_tls(true)));
+        let Some(url) = Url::nearest(&shared.cloned().collect::<Vec<_>>()) else { return Ok(()) };
+        poll(self.grace(), async || {
+            Ok(match async { self.fleet().dial(host, &url, None).await?.status().await }.await {
+                Ok(_) | Err(etcd::Error::Denied(_)) => Try::Done(()),
+                Err(error) => Try::Again(
+                    Failure::new(format!("{} on {host} serves TLS, but not {url}", turn.cluster.kind.name))
+                        .detail(error),
+                ),
+            })
+        })
+        .await
     }
 
     /// One script, which runs to its end on the host even if this process is killed.

@@ -15,7 +15,7 @@ begin_release() {
 copy_programs() {
   cp "$1" etcd
   shift
-  cp "$@" .
+  [ $# = 0 ] || cp "$@" .
 }
 
 # hash_programs PATH...: a line for each. Given a name, sha256sum would escape some.

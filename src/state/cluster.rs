@@ -10,7 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
 use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Report};
 use crate::refusal::{Reason, Refusal};
-use crate::spec::{Cluster, Kind, Spec};
+use crate::spec::{Cluster, Identity, Kind, Spec};
 use crate::version::Version;
 
 #[derive(Clone, Debug)]
@@ -67,7 +67,10 @@ impl ClusterState {
         if let Lifecycle::Bootstrapping(bootstrap) = &lifecycle {
             lineage.id = bootstrap.cluster_id();
         }
+        let has_password = matches!(spec.certificates.identity, Identity::Password { .. });
         let denial = observed.probes.iter().find_map(|probe| match &probe.answer {
+            // Without a quorum no one can log in, so the password was never judged.
+            Err(etcd::Error::Denied(message)) if has_password && message == "user name is empty" => None,
             Err(etcd::Error::Denied(message)) | Ok(Report { denial: Some(message), .. }) => {
                 Some(format!("on {}: {message}", probe.from))
             }

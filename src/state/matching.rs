@@ -318,6 +318,9 @@ impl Matching<'_> {
             format!("if it is not needed, `etcdform member replace {host}` sets it aside and joins the host afresh");
         let others = || all.iter().filter(|other| other.host.name != *host);
 
+        if let Some(refusal) = super::member::stopped_unread(member, facts) {
+            return Some(refusal);
+        }
         let is_understood =
             member.disk == Disk::Current && (member.read_only.is_some() || facts.service(self.kind).former.is_some());
         if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind).filter(|_| !is_understood) {

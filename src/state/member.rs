@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Addresses, TlsStage};
+use crate::digest;
 use crate::etcd::last_words::LastWords;
-use crate::etcd::{Id, Peer, version_flags};
-use crate::facts::{Address, EntryKind, HostFacts, Supervisor};
+use crate::etcd::{Id, Peer, settings, version_flags};
+use crate::facts::{Address, EntryKind, HostFacts, Process, Supervisor};
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
@@ -184,8 +185,10 @@ impl UnlistedMember {
 pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Refusal> {
     let supervisor = facts.other_supervisor(kind)?;
     let sign = match facts.service(kind).process {
+        Some(Process { container: Some(id), .. }) => format!("it is Docker's container {}", digest::short(&id, 12)),
         Some(process) => format!("it is process {}", process.pid),
-        None => format!("{} defines it", paths::static_pod_manifest(kind)),
+        None if supervisor == Supervisor::StaticPod => format!("{} defines it", paths::static_pod_manifest(kind)),
+        None => "that unit is enabled, or keeps starting".to_owned(),
     };
     let message = format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name);
     let finding = match facts.service(kind).former {
@@ -204,7 +207,7 @@ pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Opti
         }
         None => Code::OtherSupervisor.for_person(
             message,
-            "change it with the tool that runs it; or give it a systemd unit of its own, which `etcdform apply` adopts",
+            "change it with the tool that runs it; or have a systemd unit of its own start etcd itself, which `etcdform apply` adopts",
         ),
     };
     Some(Reason::Mismatch.because(finding.detail(sign)))
@@ -248,4 +251,23 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     };
     let finding = Code::DistributionPackage.for_person(format!("{host} has the package {package} installed"), task);
     Some(finding.detail("purging it stops etcd.service, and deletes the user etcd and all of /var/lib/etcd"))
+}
+
+/// A stopped member of another tool's, whose unit does not show its settings. Guessing would change them unseen.
+pub(super) fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
+    let (host, kind, service) = (&member.host.name, member.kind, facts.service(member.kind));
+    let is_unread = member.spec.adopted.is_some()
+        && service.process.is_none()
+        && facts.has_foreign_unit(kind)
+        && !facts.settings(kind).contains_key(settings::LISTEN_PEER_URLS)
+        && (member.disk == Disk::Current
+            || member.disk == Disk::Blank && (service.enabled || service.former.is_some()));
+    let unit = service.former.map_or_else(|| member.runtime.service(), |former| former.unit);
+    let finding = Code::MemberStopped.for_person(
+        format!("{} on {host} is stopped, and its settings can be read only while it runs", kind.name),
+        format!(
+            "run `systemctl start {unit}` there; if it cannot run, `systemctl disable --now {unit}` and then `etcdform member replace {host}`"
+        ),
+    );
+    is_unread.then(|| Reason::Mismatch.because(finding))
 }

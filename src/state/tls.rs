@@ -144,6 +144,10 @@ impl MemberState {
             let files = match kept {
                 [_, Some(_), _] => kept,
                 _ if is_automatic => continue,
+                // A CA file makes etcd demand a certificate, which the other members' clients do not have.
+                _ if role == Role::Member && layout.adopted.as_ref().is_some_and(|pki| pki.ca.is_none()) => {
+                    [None, Some(pair.certificate), Some(pair.key)]
+                }
                 _ => [layout.ca_for(role), pair.certificate, pair.key].map(Some),
             };
             all.extend(names.into_iter().zip(files).filter_map(|(name, path)| Some((name, path?))));

@@ -193,3 +193,15 @@ fn downloads_cannot_be_left_unchecked_in_silence() {
     assert!(warnings("False")[0]["hint"].as_str().unwrap().contains("SSL_CERT_FILE"));
     assert_eq!([warnings("true"), warnings("'{{ undefined }}'")], [json!([]), json!([])]);
 }
+
+#[test]
+fn variables_count_on_both_sides_of_the_command() {
+    let site = Site::with_vars("");
+    let quota_and_version = |arguments: &[&str]| {
+        let plan = site.run(&[arguments, &["--offline", "--diff"]].concat()).stdout;
+        (plan.contains("ETCD_QUOTA_BACKEND_BYTES=1073741824"), plan.contains("etcd 3.5.30"))
+    };
+    let [quota, version, older] = ["etcd_quota_backend_bytes=1G", "etcd_version=3.5.30", "etcd_version=3.5.29"];
+    assert_eq!(quota_and_version(&["-e", quota, "plan", "-e", version]), (true, true));
+    assert_eq!(quota_and_version(&["-e", older, "plan", "-e", version]), (false, true));
+}

@@ -163,6 +163,15 @@ pub fn as_variables(kept: &Environment, prefix: &str, show: impl Fn(&str, &str) 
     lines
 }
 
+/// Whether etcd has this value when it is given none.
+pub fn is_default(name: &str, value: &str) -> bool {
+    let neutral = version_flags::neutral(&[(name.to_owned(), value.to_owned())].into());
+    neutral.iter().all(|(name, value)| match name.as_str() {
+        SNAPSHOT_COUNT => ["10000", "100000"].contains(&value.as_str()),
+        _ => KNOWN.iter().any(|(known, _, default)| known == name && default == value),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

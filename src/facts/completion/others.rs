@@ -63,9 +63,10 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
             return written.contains_key(kept::MARKER).then_some(Found { facts, settings: written, supervisor });
         }
         let lacks_port = |process: &Process| member.client_port.is_some_and(|port| !ports(process).contains(&port));
+        let is_other_program = |process: &Process| process.origin.as_ref().is_some_and(|origin| !origin.has_database());
         let meant = stray(kind, member, facts).filter(|stray| !lacks_port(stray));
         match service.process {
-            Some(process) if let Some(meant) = meant.filter(|_| lacks_port(&process)) => {
+            Some(process) if let Some(meant) = meant.filter(|_| lacks_port(&process) || is_other_program(&process)) => {
                 Some(Found { facts, settings: meant.settings.clone(), supervisor: meant.supervisor.clone() })
             }
             Some(process) if process.started_with.is_some() && !process.settings.contains_key(kept::MARKER) => None,
@@ -212,6 +213,14 @@ fn complete_policy(spec: &mut Spec, hosts: &Hosts) {
     };
     let has_one_ca = given.iter().all(|(_, pki)| pki.ca.is_some() && pki.peer_ca.is_none());
     let can_issue = has_one_ca && (spec.certificates.ca_dir.is_some() || given.iter().any(has_key));
+    let first = given.first().map(|(_, pki)| (*pki).clone());
+    let usual = first.filter(|first| !can_issue && given.iter().all(|(_, pki)| pki.files() == first.files()));
+    // The site brings a new member's files, and will put them where the others have theirs.
+    let is_new = |host: &&mut Host| {
+        let has_own = |facts: &HostFacts| facts.has(&host.layout.leaf(Role::Member, &host.name).certificate);
+        host.is_member && host.layout.adopted.is_none() && !hosts.get(&host.name).is_some_and(has_own)
+    };
+    spec.hosts.iter_mut().filter(is_new).for_each(|host| host.layout.adopted.clone_from(&usual));
     let policy = &mut spec.certificates;
     policy.managed = can_issue && !policy.named.unmanaged;
     if !policy.named.alt_names {

@@ -169,9 +169,12 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
     match member.tls_files().into_iter().find(|path| !facts.has(path) && !taken_on_trust) {
         Some(path) if draft.given.spec.certificates.managed => missing(path, "issue_certificates"),
-        Some(path) => Err(Reason::Certificates
-            .refuse(format!("{path} is missing on {host}"))
-            .hint("with cert_management: none, put ca.pem and each member's certificate and key in place first")),
+        Some(path) => Err(Reason::Certificates.refuse(format!("{path} is missing on {host}")).hint(
+            match draft.given.spec.certificates.named.unmanaged {
+                true => "with cert_management: none, put ca.pem and each member's certificate and key in place first",
+                false => "put the CA and this member's certificates and keys in place first, or set etcd_ca_dir",
+            },
+        )),
         None => Ok(()),
     }
 }

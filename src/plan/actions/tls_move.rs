@@ -9,9 +9,10 @@ use crate::refusal::{Reason, Refusal};
 use crate::spec::{ClientTls, Host};
 use crate::state::{ClusterState, Lifecycle, MemberState, PeerTls, TlsStage, tls};
 use crate::units::list;
+use crate::version::Version;
 
 /// Refuses what the inventory asks for and no sequence of rolls would give.
-pub fn check(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+pub fn check(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let Some(least) = TlsStage::least(&state.members) else { return Ok(()) };
     let (name, wanted) = (state.kind.name, &state.spec);
     let running = || state.members.iter().filter_map(|member| member.running_tls);
@@ -29,6 +30,17 @@ pub fn check(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
         let message =
             format!("the URLs of {name} are kubeadm's, so etcd_peer_tls and etcd_client_tls cannot change them");
         return Err(Reason::Mismatch.refuse(message).hint("leave those variables out"));
+    }
+    let opens_both = least.client != ClientTls::Both && wanted.client_tls.is_some_and(|client| client != least.client);
+    // These releases may hand the plain gRPC connections of a shared port to their TLS server.
+    let mixes_up =
+        |version: &Version| *version < Version::v3(4, 25) || (Version::v3(5, 0)..Version::v3(5, 8)).contains(version);
+    if let Some(version) = state.members.iter().map(|member| member.version).find(mixes_up).filter(|_| opens_both) {
+        draft.warn(
+            Diagnostic::new(format!("etcd {version} may drop plain clients when it starts with both schemes"))
+                .detail("each restart is checked for that, and taken back; a later reboot is not")
+                .hint("upgrade first, to 3.4.25, 3.5.8 or later"),
+        );
     }
     let moves_peers = wanted.peer_tls == Some(true) && least.peer != PeerTls::Tls;
     let unfit = state.members.iter().filter_map(|member| peer_fault(draft, state, member));

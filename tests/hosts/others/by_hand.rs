@@ -15,6 +15,8 @@ fn a_cluster_made_by_hand_is_seen_described_and_adopted() {
 
     let command = host.sh("sed -n 's/^ExecStart=//p' /etc/systemd/system/kv-store.service");
     host.sh("systemctl stop kv-store");
+    lab.run("status").exits(4).says("run `systemctl start kv-store.service`");
+    lab.run("apply").exits(3).says("can be read only while it runs");
     host.start_unit("passing", &format!("-p User=kv sh -c {}", quote(&command)));
     cluster.assert_healthy();
     lab.run("status").succeeds().says("passing.service");

@@ -24,6 +24,8 @@ fn debians_package_is_adopted_grown_and_purged() {
     assert_eq!(cluster.etcd(2).get("/later"), "");
     assert!(!cluster.lab.host(1).exists(crate::lab::CERT_DIR));
 
+    cluster.lab.run("plan -e etcd_client_tls=both").succeeds().says("3.4.23 may drop plain clients");
+
     the_findings_remedy_gets_rid_of_the_package(&cluster);
     a_later_member_is_like_the_others(&mut cluster);
 }

@@ -17,7 +17,7 @@ use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
 use crate::spec::{ClientTls, Host};
-use crate::state::{ClusterState, MemberState};
+use crate::state::{ClusterState, MemberState, TlsStage};
 use crate::units::{Timestamp, count, list, rfc3339};
 
 const UNTRUSTED: &str = "not from a CA in ca.pem";
@@ -95,10 +95,21 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
         Some(_) => draft.site.operation.iter().map(|operation| diagnose::unfinished(operation).into()).collect(),
         None => trust::agreed(&draft).err().map(|refusal| *refusal.diagnostic).into_iter().collect(),
     };
-    let (mut hosts, uses_tls) = (Vec::new(), draft.site.clusters.iter().any(ClusterState::needs_certificates));
+    let has_tls = |state: &ClusterState| {
+        state.needs_certificates() || state.members.iter().any(|member| member.tls != TlsStage::NONE)
+    };
+    let (mut hosts, uses_tls) = (Vec::new(), draft.site.clusters.iter().any(has_tls));
     for host in given.spec.hosts.iter().filter(|host| wanted(&host.name)) {
         if let Some(facts) = given.facts.hosts.get(&host.name) {
-            hosts.extend(uses_tls.then(|| Inspector::new(&draft, host, facts).report(&mut findings)));
+            // Where its files are is not known, or etcd makes and keeps them itself.
+            let members = || draft.site.clusters.iter().filter_map(|state| state.member(&host.name));
+            let is_unread = members().any(|member| member.foreign_unit && member.running_tls.is_none());
+            let is_automatic =
+                host.layout.adopted.is_none() && !draft.site.clusters.iter().any(ClusterState::needs_certificates);
+            hosts.extend(
+                (uses_tls && !is_unread && !is_automatic)
+                    .then(|| Inspector::new(&draft, host, facts).report(&mut findings)),
+            );
         } else if let Some(problem) = given.facts.unknown.get(&host.name) {
             let message = format!("{} cannot be reached: {}", host.name, problem.message);
             findings.insert(Diagnostic { message, ..problem.clone() });

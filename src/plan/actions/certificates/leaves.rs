@@ -109,11 +109,15 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let inherited = previous.iter().filter(|_| host.layout.has_given_pki()).flat_map(|leaf| leaf.names.clone());
     let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
-    let common_name = user.cloned().or(in_use).unwrap_or_else(|| usual.clone());
+    let is_for_peers = role.serves() && pair == host.layout.leaf(Role::Peer, &host.name);
+    let demanded = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_CN").filter(|_| is_for_peers);
+    let common_name = user.cloned().or(in_use).or(demanded).unwrap_or_else(|| usual.clone());
     if common_name != usual && !host.layout.has_given_pki() {
         why += &format!("; for the name {common_name}");
     }
     let mut names = required;
+    let hostname = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_HOSTNAME").filter(|_| is_for_peers);
+    names.extend(hostname.as_deref().map(Name::of));
     if role.serves() {
         names.extend(incidental_names(&draft.site, host, facts).into_iter().chain(inherited));
     }
@@ -132,6 +136,13 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         pair,
     };
     Ok(Leaf::Issued { issue, why, was_usable })
+}
+
+/// The first of the names, in one of etcd's settings, without which members turn a peer away.
+fn demanded_by_peers(site: &SiteState, host: &Host, setting: &str) -> Option<String> {
+    let mut members = site.clusters.iter().filter_map(|state| state.member(&host.name));
+    let names = members.find_map(|member| member.spec.settings.extra.get(setting))?;
+    names.split(',').next().filter(|name| !name.is_empty()).map(str::to_owned)
 }
 
 /// A member whose cipher suites all need RSA could complete no TLS 1.2 handshake with another kind of key.
