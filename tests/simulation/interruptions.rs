@@ -2,7 +2,7 @@
 
 use crate::harness::{Action, On, Story, When};
 
-fn assert_resumes(story: Story, command: &str, is_done: impl Fn(&Story) -> bool) {
+pub fn assert_resumes(story: Story, command: &str, is_done: impl Fn(&Story) -> bool) {
     for number in 1.. {
         let mut story = story.clone();
         story.add_hook(When::After(On::turning_point().nth(number)), Action::Kill);
@@ -16,7 +16,7 @@ fn assert_resumes(story: Story, command: &str, is_done: impl Fn(&Story) -> bool)
     }
 }
 
-fn is_whole(story: &Story) -> bool {
+pub fn is_whole(story: &Story) -> bool {
     story.serving("etcd") == story.members
         && story.checker.truths["etcd"].replica.voters().count() == story.members.len()
 }

@@ -12,6 +12,7 @@ mod person;
 mod releases;
 mod remedies;
 mod sabotage;
+mod tls_move;
 mod wrong_hosts;
 
 use std::ops::Range;

@@ -91,6 +91,12 @@ pub fn advance(draft: &mut Draft<'_>, state: &ClusterState) -> bool {
             || member.is_some_and(|m| m.running_tls != Some(m.tls))
     };
     let voters = state.members.iter().filter(|member| member.votes).map(|member| &member.host.name);
+    // It has no ID yet, by which its restart could be planned.
+    if let Some(joiner) = state.members.iter().find(|member| member.is_established() && member.id.is_none()) {
+        let message = format!("the move of {} to TLS goes on once {} has joined", state.kind.name, joiner.host.name);
+        draft.leave_undone(Diagnostic::new(message).hint("run `etcdform apply` again"));
+        return false;
+    }
     if !state.is_whole() || voters.into_iter().any(|host| is_behind(&host)) {
         draft.leave_undone(
             Diagnostic::new(format!("the move of {} to TLS waits for all of its members", state.kind.name))

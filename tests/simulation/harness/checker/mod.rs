@@ -154,6 +154,8 @@ impl Checker {
         }
         self.held.extend(self.order.subject().filter(|_| self.order.is("member stop")).map(str::to_owned));
         let starts_over = self.truths.keys().all(|cluster| self.successors.contains(&(cluster, Successor::Empty)));
+        let has_ca = world.hosts.values().any(|host| host.disk.has(trust::CA_FILE));
+        self.trust.may_make_ca |= self.order.has("etcd_peer_tls=true") && !has_ca;
         self.trust.may_make_ca |= starts_over || self.order.has("--ca") || self.order.has("--new-ca");
     }
 

@@ -52,7 +52,10 @@ impl HostLink {
                     return Err(unavailable("the SSH connection was lost"));
                 }
                 if process.is_ready {
-                    let tls = tls.ok_or_else(|| unavailable("the member speaks TLS"))?;
+                    if !process.speaks("ETCD_LISTEN_CLIENT_URLS", if tls.is_some() { "https" } else { "http" }) {
+                        return Err(unavailable("the member speaks the other scheme"));
+                    }
+                    let Some(tls) = tls else { return Ok(Connection { link: self.clone(), pid: process.pid, place }) };
                     let shown = tls.credential.as_ref().map(|credential| credential.certificates_pem());
                     Certificate::parse_all(world.served_chain(&place.host, process))
                         .iter()

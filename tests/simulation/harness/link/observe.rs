@@ -57,7 +57,7 @@ impl Shell {
                     self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
                 }
             }
-            ("observe_check" | "observe_routes", _) => {}
+            ("observe_check" | "observe_routes" | "observe_clients", _) => {}
             ("observe_manager", files) => {
                 let variables: Vec<_> =
                     host.manager_environment.iter().map(|(name, value)| format!("{name}={value}")).collect();

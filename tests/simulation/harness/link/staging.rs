@@ -131,7 +131,11 @@ impl Shell {
         disk.read(etcdctl).ok_or_else(|| missing(etcdctl))?;
         let (_, port) = addresses(url).next().unwrap();
         let member = world.listener(&self.host, port, "ETCD_LISTEN_CLIENT_URLS");
-        let answers = |place: &_| world.process(place).is_ready && world.greet_client(place, cas, chain).is_ok();
+        let answers = |place: &_| {
+            let (process, scheme) = (world.process(place), url.split(':').next().unwrap());
+            let is_greeted = scheme == "http" || world.greet_client(place, cas, chain).is_ok();
+            process.is_ready && process.speaks("ETCD_LISTEN_CLIENT_URLS", scheme) && is_greeted
+        };
         let snapshot =
             formats::snapshot(&world.data(&member.filter(answers).ok_or("context deadline exceeded")?).replica);
         world.host(&self.host).disk.write(path, snapshot).mode = 0o600;

@@ -51,6 +51,10 @@ impl Process {
         ["ETCD_LISTEN_CLIENT_URLS", "ETCD_LISTEN_PEER_URLS"].into_iter().flat_map(|name| addresses(self.setting(name)))
     }
 
+    pub fn speaks(&self, listeners: &str, scheme: &str) -> bool {
+        self.setting(listeners).split(',').any(|url| url.split(':').next() == Some(scheme))
+    }
+
     /// etcd sends even its peers' traffic through a proxy, and none here lets that pass.
     pub fn is_behind_proxy(&self) -> bool {
         let is_set = |name: &str| !self.setting(name).is_empty() || !self.setting(&name.to_lowercase()).is_empty();
@@ -109,9 +113,15 @@ impl World {
             let path = environment.get(variable).map_or("", String::as_str);
             host.disk.text(path).ok_or_else(|| format!("open {path}: no such file or directory"))
         };
-        file("ETCD_CERT_FILE").and(file("ETCD_KEY_FILE"))?;
+        let mut cas = "";
+        for (stem, listeners) in [("ETCD_", "ETCD_LISTEN_CLIENT_URLS"), ("ETCD_PEER_", "ETCD_LISTEN_PEER_URLS")] {
+            if environment[listeners].contains("https:") || environment.contains_key(&format!("{stem}CERT_FILE")) {
+                file(&format!("{stem}CERT_FILE")).and(file(&format!("{stem}KEY_FILE")))?;
+                cas = file(&format!("{stem}TRUSTED_CA_FILE"))?;
+            }
+        }
         let mut process = Process {
-            cas: file("ETCD_TRUSTED_CA_FILE")?.to_owned(),
+            cas: cas.to_owned(),
             member_dir: format!("{}/member", environment["ETCD_DATA_DIR"]),
             pid,
             command,
@@ -196,10 +206,16 @@ impl World {
 
     pub(super) fn can_shake_hands(&self, host: &str, process: &Process, peer: &Place) -> bool {
         let other = self.process(peer);
+        let chain = |host: &str, process: &Process| {
+            self.hosts[host].disk.text(process.setting("ETCD_PEER_CERT_FILE")).unwrap_or_default()
+        };
+        let trust_each_other = || {
+            tls::trusts(&process.cas, chain(&peer.host, other), self.now())
+                && tls::trusts(&other.cas, chain(host, process), self.now())
+        };
         !process.is_behind_proxy()
             && !other.is_behind_proxy()
-            && tls::trusts(&process.cas, self.served_chain(&peer.host, other), self.now())
-            && tls::trusts(&other.cas, self.served_chain(host, process), self.now())
+            && (other.speaks("ETCD_LISTEN_PEER_URLS", "http") || trust_each_other())
     }
 }
 

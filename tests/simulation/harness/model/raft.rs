@@ -27,7 +27,9 @@ impl World {
 
     pub(super) fn peer_at(&self, url: &str) -> Option<Place> {
         let (address, port) = addresses(url).next()?;
-        self.listener(address, port, "ETCD_LISTEN_PEER_URLS")
+        let scheme = url.split(':').next()?;
+        let place = self.listener(address, port, "ETCD_LISTEN_PEER_URLS")?;
+        self.process(&place).speaks("ETCD_LISTEN_PEER_URLS", scheme).then_some(place)
     }
 
     /// The running members of its cluster that a member reaches at the URLs in its own member list.
