@@ -26,3 +26,6 @@ tasks:
   - name: Schedule backups
     action: schedule_backups
     tags: [backup]
+  - name: Schedule defragmentation
+    action: schedule_defrag
+    tags: [defrag]

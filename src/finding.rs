@@ -38,8 +38,9 @@ codes! {
     AddressMissing, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
     SourceAddressNotInCertificate, StaleEndpoints,
     MissingEndpoints,
-    // Certificates and backups.
-    CaExpiry, CertificateExpiry, CertificateUnusable, BackupTimerOff, BackupFailed,
+    // Certificates and scheduled jobs.
+    CaExpiry, CertificateExpiry, CertificateUnusable, BackupTimerOff, BackupFailed, BackupDamaged, BucketEmptied, BucketUnreadable,
+    DefragTimerOff, DefragFailed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]

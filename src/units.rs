@@ -26,6 +26,16 @@ pub fn stamp(time: Timestamp) -> String {
     rfc3339(time).replace(['-', ':'], "")
 }
 
+/// `26 hours`
+pub fn age(seconds: i64) -> String {
+    match seconds {
+        ..120 => format!("{} s", seconds.max(0)),
+        120..7200 => format!("{} minutes", seconds / 60),
+        7200..172_800 => format!("{} hours", seconds / 3600),
+        _ => format!("{} days", seconds / DAY),
+    }
+}
+
 pub fn bytes(size: u64) -> String {
     indicatif::HumanBytes(size).to_string()
 }

@@ -64,7 +64,7 @@ pub enum Command {
     /// Inspect, rotate and issue certificates
     #[command(subcommand)]
     Certs(CertsCommand),
-    /// Create, list and verify snapshots
+    /// Create, list, download and verify snapshots
     #[command(subcommand)]
     Backup(super::backup::BackupCommand),
     /// Download and verify release archives, to carry to an air-gapped site

@@ -1,19 +1,16 @@
-//! `backup create`, `backup list` and `backup verify`.
-
-use std::path::{Path, PathBuf};
+//! The `backup` commands, and `backup list`.
 
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::json;
 
 use super::args::Common;
-use super::context::{self, usage};
-use super::output;
-use crate::diagnostic::Diagnostic;
+use super::snapshot::{SnapshotArgs, observe};
+use super::{context, output};
 use crate::facts::Facts;
 use crate::host::paths;
-use crate::run::{Error, Exit, Session};
-use crate::snapshot::{self, Catalog, Located, Occasion, Source, Verified};
+use crate::run::{Error, Exit};
+use crate::snapshot::{self, Catalog, Located, Occasion, Out, Source};
 use crate::spec::Spec;
 use crate::units::{bytes, count, rfc3339};
 
@@ -21,16 +18,27 @@ use crate::units::{bytes, count, rfc3339};
 pub enum BackupCommand {
     /// Take a verified snapshot of each cluster, and keep it on a member and in the policy's bucket
     Create {
-        /// Save one cluster's snapshot in this file instead, and write nothing on the hosts
+        /// Save one cluster's snapshot in this file instead, or `-` for standard output, and write nothing on the hosts
         #[arg(long, value_name = "FILE")]
-        out: Option<PathBuf>,
+        out: Option<Out>,
     },
     /// Show the backups on the members and in S3
     List,
-    /// Check a snapshot against its digest
+    /// Download a backup, decrypted if an identity is given
+    Get {
+        #[command(flatten)]
+        snapshot: SnapshotArgs,
+        /// The file to write, or `-` for standard output
+        #[arg(long, value_name = "FILE")]
+        out: Out,
+    },
+    /// Check a snapshot's digest and every page of its database
     Verify {
-        /// A local file, a name from `backup list`, HOST:/PATH or s3://BUCKET/KEY
-        snapshot: String,
+        #[command(flatten)]
+        snapshot: SnapshotArgs,
+        /// Also start a scratch etcd on it, beside a member, and record the result
+        #[arg(long)]
+        restore: bool,
     },
 }
 
@@ -45,6 +53,7 @@ struct Listed {
     created: String,
     revision: i64,
     occasion: Occasion,
+    encrypted: bool,
     size: u64,
     /// Each as `backup verify` and `restore` take it.
     locations: Vec<String>,
@@ -55,7 +64,7 @@ struct Listed {
 pub async fn list(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let facts = observe(&mut session).await;
-    let Catalog { mut backups, unread, places_read } = snapshot::list(&session.spec, &session.fleet, &facts).await;
+    let Catalog { mut backups, unread, places_read, .. } = snapshot::list(&session.spec, &session.fleet, &facts).await;
     session.fleet.close().await;
     if places_read == 0 {
         return Err(Exit::Failed.because_of(unread));
@@ -81,15 +90,6 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     Ok(output::result(&format!("{table}{}, {} in all copies\n", count(listed.len(), "backup"), bytes(total))))
 }
 
-/// S3 must stay within reach when the hosts are gone, or have come back with new host keys.
-async fn observe(session: &mut Session) -> Facts {
-    session.expendable.extend(session.spec.hosts.iter().map(|host| host.name.clone()));
-    session.observe_what_answers().await.unwrap_or_else(|error| {
-        error.diagnostics.iter().for_each(output::warning);
-        Facts::default()
-    })
-}
-
 fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
     let own: Vec<&String> =
         spec.members().filter_map(|host| Some(&facts.hosts.get(&host.name)?.record.as_ref()?.installation)).collect();
@@ -103,6 +103,7 @@ fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
             created: rfc3339(label.created),
             revision: label.revision,
             occasion: label.occasion,
+            encrypted: label.is_encrypted,
             size: copy.size,
             locations: Vec::new(),
             places: Vec::new(),
@@ -115,49 +116,4 @@ fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
         });
     }
     listed.into_values().collect()
-}
-
-pub async fn verify(text: &str, common: &Common) -> Result<Exit, Error> {
-    let flawed = |problem: Diagnostic| Exit::Failed.because(problem);
-    let is_local = Path::new(text).exists() || (!text.contains(':') && snapshot::Label::parse(text).is_none());
-    if is_local {
-        let located = Located::local(Path::new(text)).map_err(usage)?;
-        return Ok(report(&located, &located.verify_alone().await.map_err(flawed)?, common));
-    }
-    let mut session = context::open(common)?;
-    let facts = if text.starts_with("s3://") { Facts::default() } else { observe(&mut session).await };
-    let checked = async {
-        let located = snapshot::locate(text, &session.spec, &session.fleet, &facts).await?;
-        let verified = located.verify(&session.spec, &session.fleet).await?;
-        Ok(report(&located, &verified, common))
-    };
-    let exit = checked.await.map_err(flawed);
-    session.fleet.close().await;
-    exit
-}
-
-fn report(located: &Located, verified: &Verified, common: &Common) -> Exit {
-    let label = located.label.as_ref();
-    let created = label.map(|label| rfc3339(label.created));
-    if common.json {
-        return output::json(&json!({
-            "location": located.name,
-            "size": verified.size,
-            "sha256": verified.sha256,
-            "revision": verified.revision,
-            "created": created,
-            "cluster": label.map(|label| &label.cluster),
-            "installation": label.map(|label| &label.installation),
-        }));
-    }
-    let facts = [
-        ("cluster", label.map(|label| format!("{} of installation {}", label.cluster, label.installation))),
-        ("created", created),
-        ("revision", verified.revision.map(|revision| revision.to_string())),
-        ("size", Some(bytes(verified.size))),
-        ("sha256", Some(verified.sha256.clone())),
-    ];
-    let lines: String =
-        facts.into_iter().filter_map(|(name, value)| Some(format!("  {name:<9} {}\n", value?))).collect();
-    output::result(&format!("{} is intact\n{lines}", output::printable(&located.name)))
 }

@@ -21,6 +21,7 @@ mod progress;
 mod prometheus;
 mod restore;
 mod settings;
+mod snapshot;
 mod status;
 mod terminal;
 
@@ -65,7 +66,10 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Doctor => doctor::run(common).await,
         Command::Endpoints(args) => endpoints::show(&args, common).await,
         Command::Backup(BackupCommand::List) => backup::list(common).await,
-        Command::Backup(BackupCommand::Verify { snapshot }) => backup::verify(&snapshot, common).await,
+        Command::Backup(BackupCommand::Get { snapshot, out }) => snapshot::get(&snapshot, &out, common).await,
+        Command::Backup(BackupCommand::Verify { snapshot, restore }) => {
+            snapshot::verify(&snapshot, restore, common).await
+        }
         Command::Certs(CertsCommand::Status) => certs::status(common).await,
         Command::Certs(CertsCommand::Issue(args)) => certs::issue(&args, common).await,
         Command::Fetch(args) => context::fetch(&args, common).await,

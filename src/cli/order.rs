@@ -6,7 +6,6 @@ use super::context::usage;
 use crate::plan::Request;
 use crate::playbook::{Action, Filter, Library};
 use crate::run::{Error, Order};
-use crate::snapshot;
 
 /// `None` for a command that changes nothing.
 pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
@@ -27,7 +26,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
             ("certs-rotate-ca", Request { clients_reloaded: *clients_reloaded, ..Request::default() })
         }
         Command::Backup(BackupCommand::Create { out }) => {
-            out.iter().try_for_each(|path| snapshot::check_destination(path)).map_err(usage)?;
+            out.iter().try_for_each(|out| super::snapshot::prepare(out, common))?;
             ("backup-create", Request { out: out.clone(), ..Request::default() })
         }
         Command::Restore(args) => ("restore", args.into()),

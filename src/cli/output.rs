@@ -1,6 +1,7 @@
 //! Results go to stdout, and everything else to stderr. A closed pipe is not an error.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use console::{Alignment, Style, measure_text_width, pad_str};
 use serde_json::{Value, json};
@@ -25,8 +26,18 @@ pub fn start_logging(verbosity: u8) {
         .try_init();
 }
 
+static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// For a command that writes a file to stdout.
+pub fn send_results_to_stderr() {
+    STDOUT_IS_TAKEN.store(true, Ordering::Relaxed);
+}
+
 pub fn result(text: &str) -> Exit {
-    let mut stdout = std::io::stdout().lock();
+    let mut stdout: Box<dyn Write> = match STDOUT_IS_TAKEN.load(Ordering::Relaxed) {
+        true => Box::new(std::io::stderr().lock()),
+        false => Box::new(std::io::stdout().lock()),
+    };
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             say(&format!("error: cannot write the result: {error}"));

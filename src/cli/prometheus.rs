@@ -52,6 +52,21 @@ impl Metrics {
         for member in &cluster.members {
             self.member(&[&labels[..], &[("host", &member.host)]].concat(), member);
         }
+        let drilled = cluster.drills.last_good.as_ref().map_or(0, |drill| drill.time);
+        self.add(
+            "backup_last_drill_timestamp_seconds",
+            "When the last good restore drill ended, or 0.",
+            &labels,
+            drilled,
+        );
+        self.flag(
+            "backup_drill_failed",
+            "Whether a later drill failed.",
+            &labels,
+            cluster.drills.last_failed.is_some(),
+        );
+        let failing = cluster.defrag.as_ref().map(|defrag| defrag.results.errors.len());
+        self.known("defrag_failing_members", "Members whose last defragmentation failed.", &labels, failing);
         self.flag("backup_policy", "Whether the inventory schedules backups.", &labels, cluster.backups.is_some());
         let Some(backups) = &cluster.backups else { return };
         let good = backups.last_good.as_ref().map_or(0, |good| good.time);

@@ -2,12 +2,13 @@
 
 use clap::Args;
 
+use super::snapshot::SnapshotArgs;
 use crate::plan::Request;
 
 #[derive(Args)]
 pub struct RestoreArgs {
-    /// A local file, a name from `backup list`, HOST:/PATH, or s3://BUCKET/KEY
-    snapshot: String,
+    #[command(flatten)]
+    snapshot: SnapshotArgs,
     /// Accept a backup that another cluster made
     #[arg(long)]
     from_other_cluster: bool,
@@ -43,7 +44,8 @@ impl From<&RestoreArgs> for Request {
     fn from(args: &RestoreArgs) -> Self {
         let RestoreArgs { snapshot, from_other_cluster, new_ca, raw_database, recover } = args;
         Self {
-            snapshot: Some(snapshot.clone()),
+            snapshot: Some(snapshot.snapshot.clone()),
+            identity: snapshot.identity.path(),
             from_other_cluster: *from_other_cluster,
             new_ca: *new_ca,
             raw_database: *raw_database,

@@ -11,21 +11,22 @@ use super::args::Common;
 use super::context::{self, usage};
 use super::settings::SettingReport;
 use super::{output, prometheus};
-use crate::diagnose;
+use crate::diagnose::{self, DefragStatus};
 use crate::doctor::{self, Scope};
 use crate::etcd::Id;
 use crate::facts::Facts;
 use crate::finding::{Code, Finding};
+use crate::host::drill::{Drill, Drills};
 use crate::host::paths::Role;
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::refusal::Reason;
 use crate::run::{Error, Exit, Session};
-use crate::snapshot::BackupStatus;
+use crate::snapshot::{self, BackupStatus};
 use crate::spec::{ClientTls, Spec};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, SiteState, TlsStage};
 use crate::transport::ErrorKind;
-use crate::units::{Timestamp, bytes, count, list};
+use crate::units::{Timestamp, age, bytes, count, list};
 use crate::version::Version;
 
 #[derive(clap::Args)]
@@ -75,6 +76,9 @@ pub(super) struct ClusterReport {
     pub unlisted: Vec<crate::etcd::Peer>,
     /// Absent without a backup policy.
     pub backups: Option<BackupStatus>,
+    pub drills: Drills,
+    /// Absent without a defrag policy.
+    pub defrag: Option<DefragStatus>,
 }
 
 #[derive(Serialize)]
@@ -188,6 +192,8 @@ impl Report {
                 members: members.map(|member| MemberReport::new(given, cluster, member)).collect(),
                 unlisted: cluster.unlisted_members.iter().map(|unlisted| unlisted.peer.clone()).collect(),
                 backups: BackupStatus::of(&cluster.spec, facts),
+                drills: snapshot::drills(&cluster.spec, facts),
+                defrag: DefragStatus::of(&cluster.spec, facts),
             }
         };
         Self {
@@ -205,12 +211,17 @@ impl Report {
             .iter()
             .map(|finding| output::labelled("attention", &Style::new().yellow().bold(), finding.text()) + "\n");
         let findings = Some(findings.collect::<String>()).filter(|text| !text.is_empty());
-        self.clusters.iter().map(ClusterReport::text).chain(findings).collect::<Vec<_>>().join("\n")
+        self.clusters
+            .iter()
+            .map(|cluster| cluster.text(self.observed_at))
+            .chain(findings)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }
 
 impl ClusterReport {
-    fn text(&self) -> String {
+    fn text(&self, now: Timestamp) -> String {
         let ready = self.members.iter().filter(|member| member.ready).count();
         let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
             (true, true) => style("healthy").green(),
@@ -236,7 +247,27 @@ impl ClusterReport {
         let supervisors: IndexSet<&String> = self.members.iter().filter_map(|member| member.run_by.as_ref()).collect();
         let run_by = (!supervisors.is_empty()).then(|| format!("not adopted: run by {}", list(supervisors)));
         let lines = self.exposure().into_iter().chain(run_by.as_deref().map(output::printable)).chain([backups]);
+        let defrag =
+            self.defrag.iter().map(|policy| format!("defrag ({}): from {}% free", policy.schedule, policy.threshold));
+        let lines = lines.chain(self.drills(now)).chain(defrag);
         format!("{line}\n{members}{settings}{}", lines.map(|line| format!("  {line}\n")).collect::<String>())
+    }
+
+    fn drills(&self, now: Timestamp) -> Option<String> {
+        let tell = |drill: &Drill| {
+            format!("{} ago, of {}", age(now.saturating_sub(drill.time)), output::printable(&drill.name))
+        };
+        let good = self.drills.last_good.as_ref().map(|drill| format!("the last good one was {}", tell(drill)));
+        let failed = self
+            .drills
+            .last_failed
+            .as_ref()
+            .map(|drill| format!("one {} {}", style("failed").red().bold(), tell(drill)));
+        let parts: Vec<String> = failed.into_iter().chain(good).collect();
+        match parts.is_empty() {
+            true => self.backups.as_ref().map(|_| "restore drills: none yet".to_owned()),
+            false => Some(format!("restore drills: {}", parts.join("; "))),
+        }
     }
 
     fn exposure(&self) -> Option<String> {

@@ -6,6 +6,7 @@ mod certificates;
 mod cluster;
 mod data;
 mod host;
+mod jobs;
 mod kubernetes;
 mod last_words;
 mod member;
@@ -20,6 +21,7 @@ pub use self::data::{alarm, disagreement, not_compared};
 pub use self::host::{
     clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, unreachable,
 };
+pub use self::jobs::DefragStatus;
 pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints, manifest_copy};
 pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
@@ -27,7 +29,6 @@ pub use self::network::{client_paths, path_faults, peer_paths};
 use crate::facts::Facts;
 use crate::finding::{Code, Finding, Remedy};
 use crate::refusal::{Reason, Refusal};
-use crate::snapshot::BackupStatus;
 use crate::spec::Spec;
 use crate::state::{ClusterState, Lifecycle, SiteState};
 
@@ -91,7 +92,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     causes.add(kubernetes::kubeadm_config(spec, facts, site));
     causes.add(site.disputes.iter().map(|dispute| Code::ClientHostDisputed.of(dispute.diagnostic.clone())));
     for state in clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live) {
-        causes.add(BackupStatus::of(&state.spec, facts).iter().flat_map(|backups| backups.findings(&state.spec)));
+        causes.add(jobs::findings(&state.spec, facts));
     }
     causes.0.into_iter().map(|(_, finding)| finding).collect::<IndexSet<_>>().into_iter().collect()
 }

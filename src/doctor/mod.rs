@@ -1,5 +1,6 @@
 //! Checks hosts and clusters, and says what to do about each fault. It leaves nothing behind on a host.
 
+mod bucket;
 mod disk;
 mod network;
 mod overwrite;
@@ -130,7 +131,13 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
     let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
     let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
     checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);
-    checks.extend([overwrite::check(&exam), exam.package(), exam.kubeadm(), exam.api_servers()]);
+    checks.extend([
+        overwrite::check(&exam),
+        exam.package(),
+        exam.kubeadm(),
+        exam.api_servers(),
+        bucket::check(&exam).await,
+    ]);
     let health = exam.health(&mut checks);
     checks.push(health);
     checks

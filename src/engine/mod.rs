@@ -11,6 +11,7 @@ mod gate;
 mod live;
 mod lock;
 mod membership;
+mod move_snapshots;
 mod ports;
 mod release;
 mod repair;
@@ -19,13 +20,13 @@ mod roll;
 mod snapshot;
 mod start;
 mod take_down;
-mod upload;
+pub mod upload;
 mod version;
 mod wait;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -43,8 +44,7 @@ use crate::host::shell::FILES;
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Work};
 use crate::release::Archive;
 use crate::script::{Script, call};
-use crate::snapshot::Located;
-use crate::spec::Spec;
+use crate::snapshot::SnapshotFile;
 use crate::transport::Transport;
 use crate::version::{Arch, Version};
 
@@ -70,8 +70,8 @@ pub struct Engine<'a> {
     pub fleet: &'a Fleet,
     pub lock: &'a Lock,
     pub archives: &'a BTreeMap<(Version, Arch), Archive>,
-    /// The snapshot that a restore sends to the hosts, and the settings with which to reach it.
-    pub restoring: Option<(&'a Located, &'a Spec)>,
+    /// The snapshot that a restore sends to the hosts.
+    pub restoring: Option<&'a Arc<SnapshotFile>>,
     /// The snapshots that the run has taken before its changes, in this stage or an earlier one.
     pub taken: &'a Mutex<Vec<Taken>>,
     pub events: Events<'a>,
@@ -87,7 +87,8 @@ impl Engine<'_> {
                 if std::mem::replace(&mut task, &step.task) != step.task {
                     (self.events)(Event::Task(task));
                 }
-                Worker { engine: self, gate: &gate, step, failing: AtomicBool::new(false) }.work().await?;
+                let (failing, turn) = Default::default();
+                Worker { engine: self, gate: &gate, step, failing, turn }.work().await?;
             }
             if plan.is_conclusive() {
                 gate.conclude(None).await?;
@@ -122,6 +123,8 @@ struct Worker<'a> {
     step: &'a Step,
     /// Set once any lane has failed.
     failing: AtomicBool,
+    /// For what the lanes must do one at a time.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Worker<'_> {
@@ -179,6 +182,7 @@ impl Worker<'_> {
                 self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await
             }
             Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await,
+            Op::MoveSnapshots(snapshots) => self.move_snapshots(change, snapshots).await,
             Op::RestartApiServer(restart) => self.restart_api_server(host, restart).await,
             Op::UpdateKubeadmConfig(update) => self.update_kubeadm_config(update).await,
             Op::Cluster(cluster, op) => Box::pin(self.on_cluster(change, cluster, op)).await,

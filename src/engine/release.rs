@@ -51,6 +51,6 @@ impl Worker<'_> {
             Ok(())
         };
         let script = releases::unpack(&release.dir, release.version, archive, compressed);
-        self.upload(change, &script, (file, archive.size), convert).await
+        self.upload_to(&change.host, change, &script, (file, archive.size), convert).await
     }
 }

@@ -1,8 +1,11 @@
 //! Replaces a member's data with what a snapshot or its own log holds.
 
+use std::time::Duration;
+
 use super::start::with_log;
-use super::{Cause, Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
-use crate::etcd::Id;
+use super::wait::{Try, poll};
+use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
+use crate::etcd::{Id, Url, http};
 use crate::plan::{Change, ClusterRef, Launch, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};
@@ -18,8 +21,13 @@ impl Worker<'_> {
             }
             Repair::Fork(staging) => self.fork(host, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
-            Repair::Launch { launch, db_size, has_moved, .. } => {
-                let member = self.launch_rebuilt(change, cluster, launch, *db_size).await?;
+            Repair::Launch { launch, db_size, has_moved, in_turn, .. } => {
+                if *in_turn {
+                    self.launch_in_turn(change, cluster, launch, *db_size).await?;
+                } else {
+                    self.launch_if_down(change, cluster, launch).await?;
+                }
+                let member = self.await_rebuilt(change, cluster, *db_size).await?;
                 if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
             }
             Repair::Compact => self.compact(cluster).await,
@@ -38,9 +46,8 @@ impl Worker<'_> {
     ) -> Result<(), Failure> {
         let (host, deadline) = (&change.host, self.step.timeout.unwrap_or(TRANSFER_DEADLINE));
         let staged = async {
-            let (located, spec) = self.engine.restoring.ok_or_else(|| Failure::new("no snapshot was named"))?;
-            let source = located.open(spec, self.fleet()).await.map_err(|problem| Cause::Failed.because(problem))?;
-            self.upload(change, &staging.receive(), (source, located.size), |_| Ok(())).await?;
+            let file = self.engine.restoring.ok_or_else(|| Failure::new("no snapshot was named"))?;
+            self.upload_to(host, change, &staging.receive(), (file.reader(), file.size()), |_| Ok(())).await?;
             self.progress(change, "uploaded");
             self.run(host, staging.unpack(unpacking, sha256), deadline).await
         };
@@ -67,15 +74,32 @@ impl Worker<'_> {
         }
     }
 
-    async fn launch_rebuilt(
+    /// A member opens its peer port before it checks its hash against its peers', and answers there only afterwards. Two
+    /// that start together so wait for each other until that times out, whereas a closed port is passed over at once.
+    async fn launch_in_turn(
         &self,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
         db_size: u64,
-    ) -> Result<Id, Failure> {
-        let host = &change.host;
+    ) -> Result<(), Failure> {
+        // A host may be unable to reach its own peer URL.
+        const OPENING: Duration = Duration::from_secs(10);
+        let (_turn, host) = (self.turn.lock().await, &change.host);
         self.launch_if_down(change, cluster, launch).await?;
+        let (Some(url), Ok(link)) = (Url::parse(&launch.peer_url), self.fleet().link(host)) else { return Ok(()) };
+        let (address, tls) = (url.address(), self.fleet().tls(host, url.is_tls).ok().flatten());
+        let until = |is_done: bool| Ok(if is_done { Try::Done(()) } else { Try::Again(Failure::new("not yet")) });
+        // However these waits end, the next one says whether the member started.
+        let _ = poll(OPENING, async || until(link.reach(&address).await.is_ok())).await;
+        let answers = async || link.etcd_page(&address, tls.as_ref(), http::VERSION_PAGE).await;
+        let _ =
+            poll(self.patience(db_size), async || until(!answers().await.is_err_and(|error| error.is_silence()))).await;
+        Ok(())
+    }
+
+    async fn await_rebuilt(&self, change: &Change, cluster: &ClusterRef, db_size: u64) -> Result<Id, Failure> {
+        let host = &change.host;
         match self.await_serving(change, cluster, db_size).await {
             Ok(status) => Ok(status.member),
             Err(failure) => Err(with_log(self.fleet(), host, cluster, failure)

@@ -1,6 +1,5 @@
 //! Takes a snapshot: on a member's own host, so that the data never crosses the SSH link, or into a local file.
 
-use std::path::Path;
 use std::sync::PoisonError;
 
 use futures::TryStreamExt;
@@ -12,7 +11,7 @@ use crate::host::paths::RUN_DIR;
 use crate::host::shell::SNAPSHOTS;
 use crate::plan::{Change, ClusterRef, Destination, OnHost, Snapshot};
 use crate::script::{Script, call};
-use crate::snapshot::Download;
+use crate::snapshot::{Download, Saving};
 use crate::units;
 
 impl Worker<'_> {
@@ -31,7 +30,7 @@ impl Worker<'_> {
             };
             match &snapshot.destination {
                 Destination::Host(place) => self.save_on_host(host, cluster, place, occasion, status.revision).await,
-                Destination::Local(path) => self.download(host, cluster, path).await,
+                Destination::Local(saving) => self.download(host, cluster, saving).await,
             }
         };
         let saved = saved.await.map_err(|failure| {
@@ -60,11 +59,12 @@ impl Worker<'_> {
         occasion: Occasion,
         revision: i64,
     ) -> Result<String, Failure> {
-        let series =
-            Series { dir: &place.dir, cluster: cluster.kind.name, installation: &place.installation, occasion };
+        let (installation, encryption) = (&place.installation, place.encryption.as_ref());
+        let series = Series { dir: &place.dir, cluster: cluster.kind.name, installation, occasion, encryption };
         let access = self.etcdctl_access(host, cluster).map_err(|error| Failure::new(error.to_string()))?;
         let name = series.name(&units::stamp(self.engine.transport.now()), &revision.unsigned_abs().to_string());
-        let mut script = access + series.save(&place.etcdctl, &name);
+        let undo = place.is_before_restore.then(|| call!(SNAPSHOTS, "leave_marks", series.path(&Mark::Undo.on(&name))));
+        let mut script = access + undo.unwrap_or_default() + series.save(&place.etcdctl, &name);
         if occasion == Occasion::Change {
             let marks = [Mark::Unfinished].into_iter().chain(place.upgrade.as_ref().map(|_| Mark::Upgrade));
             script += call!(SNAPSHOTS, "leave_marks").with(marks.map(|mark| series.path(&mark.on(&name))));
@@ -79,17 +79,17 @@ impl Worker<'_> {
     }
 
     /// Straight from etcd, so it works when the host's disk is full.
-    async fn download(&self, host: &str, cluster: &ClusterRef, path: &Path) -> Result<String, Failure> {
+    async fn download(&self, host: &str, cluster: &ClusterRef, saving: &Saving) -> Result<String, Failure> {
         let cut = |error: etcd::Error| Failure::new(format!("{host}: {error}"));
         let local = |problem| Cause::Failed.because(problem);
-        let mut file = Download::begin(path).map_err(local)?;
+        let mut file = Download::begin(saving.clone()).map_err(local)?;
         let client = self.fleet().client(cluster.kind, host).await.map_err(cut)?;
         let mut parts = client.snapshot().await.map_err(cut)?;
-        while let Some(part) = parts.try_next().await.map_err(cut)? {
-            file.write(&part).await.map_err(local)?;
+        while let Some(mut part) = parts.try_next().await.map_err(cut)? {
+            file.write(&mut part).map_err(local)?;
         }
         file.finish().await.map_err(local)?;
-        Ok(path.display().to_string())
+        Ok(saving.out.to_string())
     }
 
     /// Gives `etcdctl` the identity that etcdform itself uses.

@@ -8,6 +8,7 @@ mod id;
 pub mod last_words;
 pub mod log;
 pub mod settings;
+pub mod store;
 mod tls;
 mod url;
 pub mod version_flags;

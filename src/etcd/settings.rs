@@ -116,6 +116,12 @@ pub fn is_true(value: &str) -> bool {
     ["1", "t", "T", "true", "True", "TRUE"].contains(&value)
 }
 
+/// Whether it compares its hash with its peers' before it serves them.
+pub fn checks_peers_at_start(settings: &Environment) -> bool {
+    let has = |name: &str, wanted: &str| settings.get(name).is_some_and(|value| value.to_lowercase().contains(wanted));
+    has("ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK", "true") || has("ETCD_FEATURE_GATES", "initialcorruptcheck=true")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,5 +1,7 @@
 //! The facts that only a restore or a recovery needs, which cost too much to gather for every command.
 
+use crate::etcd::store::Contents;
+use crate::pki::{Authority, Certificate, Key};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
@@ -32,10 +34,29 @@ pub struct Offered {
     pub name: String,
     pub size: u64,
     pub sha256: String,
-    pub revision: Option<i64>,
+    /// The one at its end. A member's own database file has none.
+    pub digest: Option<String>,
+    pub contents: Contents,
     pub provenance: Option<Provenance>,
-    /// A member's own database file, which has no digest.
-    pub is_raw: bool,
+    pub ca: Option<SavedCa>,
+    /// What went wrong on the way, short of stopping a restore.
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// The CA that was saved with an encrypted backup.
+#[derive(Clone, Debug)]
+pub struct SavedCa {
+    pub certificates: Vec<Certificate>,
+    /// Absent if the member that made the backup did not hold the key.
+    pub authority: Option<Authority>,
+}
+
+impl SavedCa {
+    pub fn parse(pem: &str) -> Option<Self> {
+        let certificates = Certificate::parse_all(pem);
+        let authority = Key::parse(pem).and_then(|key| Authority::find(&certificates, &key));
+        (!certificates.is_empty()).then_some(Self { certificates, authority })
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,5 +1,6 @@
 //! The facts of one host.
 
+use crate::runtime::systemd::job::Purpose;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -141,8 +142,8 @@ pub struct Service {
     pub crashing: bool,
     /// Its process may have appeared while the host was being observed.
     pub is_starting: bool,
-    /// The timer of its scheduled backups runs, and starts at boot.
-    pub backup_timer_on: bool,
+    /// The scheduled jobs whose timers run, and start at boot.
+    pub timers: BTreeSet<Purpose>,
     pub data: Data,
     /// Read only while a bootstrap is unfinished, and `None` if that fails.
     pub last_log_entry: Option<u64>,
@@ -206,6 +207,27 @@ impl HostFacts {
         (!self.lacks.is_empty()).then(|| {
             Code::ProgramMissing.for_person(format!("{host} lacks {programs}"), format!("install {pronoun} there"))
         })
+    }
+
+    /// What a person runs there to get these programs, whose packages have the same names everywhere.
+    pub fn install_command(&self, programs: &[&str]) -> String {
+        const COMMANDS: [(&str, &str); 5] = [
+            ("apt-get", "apt-get install"),
+            ("dnf", "dnf install"),
+            ("zypper", "zypper install"),
+            ("pacman", "pacman -S"),
+            ("yum", "yum install"),
+        ];
+        match COMMANDS.iter().find(|(tool, _)| self.tools.contains(*tool)) {
+            Some((tool @ ("dnf" | "yum"), command)) => {
+                format!(
+                    "run `{command} {}` (on RHEL and its kin, after `{tool} install epel-release`)",
+                    programs.join(" ")
+                )
+            }
+            Some((_, command)) => format!("run `{command} {}`", programs.join(" ")),
+            None => format!("put {} in /opt/bin", programs.join(" and ")),
+        }
     }
 
     /// A host whose addresses could not be listed gets the benefit of the doubt.

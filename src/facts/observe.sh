@@ -18,7 +18,9 @@ observe_system() {
   [ ! -d /run/systemd/system ] || echo systemd
   section tools
   for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
-  (PATH=$1 && for tool in rclone kubeadm kubectl; do command -v "$tool" >/dev/null && echo "$tool"; done)
+  (PATH=$1 && for tool in age rclone kubeadm kubectl apt-get dnf zypper pacman yum; do
+    command -v "$tool" >/dev/null && echo "$tool"
+  done)
   section lacks
   for tool in $2; do command -v "$tool" >/dev/null || echo "$tool"; done
   shift 2
@@ -200,6 +202,18 @@ want_contents() { for path; do [ -e "$path" ] || [ -L "$path" ] && contents=$con
 
 # want_manifests FOLDER: all that the kubelet loads.
 want_manifests() { want_contents "$1"/*; }
+
+# want_snapshots FOLDER STEM...: the oldest of each cluster will do to show that there are some.
+want_snapshots() {
+  folder=$1
+  shift
+  for stem; do
+    for snapshot in "$folder/$stem"*; do
+      want_presence "$snapshot"
+      break
+    done
+  done
+}
 
 want_presence() { for path; do [ -e "$path" ] || [ -L "$path" ] && presence=$presence$path$newline; done; }
 

@@ -223,7 +223,7 @@ fn service(place: &Place, sections: &Sections<'_>, candidates: &[Candidate], fac
         user: unit.user.clone(),
         crashing: unit.crashing,
         is_starting: unit.is_starting,
-        backup_timer_on: unit.backup_timer_on,
+        timers: unit.timers.clone(),
         data,
         ..Service::default()
     };

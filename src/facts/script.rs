@@ -1,5 +1,6 @@
 //! What one script asks a host, so that its facts take one round trip.
 
+use crate::host::drill;
 use std::collections::BTreeSet;
 
 use super::{pods, routes};
@@ -7,7 +8,7 @@ use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::wal;
 use crate::kubernetes::{ADMIN_KUBECONFIG, CERTIFICATE_DIRS, KUBESPRAY_CONFIGURATION, MANIFEST_DIR};
 use crate::runtime::static_pod::{self, ImagePod, StaticPod};
-use crate::runtime::systemd::backup_job::{self, BackupJob};
+use crate::runtime::systemd::job::{self, ScheduledJob};
 use crate::runtime::systemd::{self, Systemd};
 use crate::runtime::{self, Tool};
 use crate::script::{Functions, Script, call};
@@ -57,9 +58,9 @@ pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishe
     let layout = &host.layout;
     let programs = if host.is_member { PROGRAMS_ON_MEMBERS } else { PROGRAMS_ON_CLIENTS };
     let peers = routes::known_beforehand(spec).into_iter().filter(|_| host.is_member);
-    let mut script = call!(OBSERVE, "observe_system", backup_job::PATH, programs).with(WORLD).with(peers);
+    let mut script = call!(OBSERVE, "observe_system", job::PATH, programs).with(WORLD).with(peers);
     for Place { kind, storage, other_unit, .. } in places {
-        script += Systemd::of(kind).observe(&BackupJob::of(kind));
+        script += Systemd::of(kind).observe(&ScheduledJob::all(kind));
         script += other_unit.iter().map(|unit| Systemd::of(kind).observe_other(unit)).collect();
         script += call!(OBSERVE, "observe_log", kind.name, storage.wal_dir(), wal::HEAD_BYTES);
     }
@@ -101,12 +102,15 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));
     presence.extend(paths::PACKAGE_SCRIPTS.map(str::to_owned));
     for Place { kind, storage, other_unit, .. } in places {
-        let (runtime, job) = (runtime::of(kind), BackupJob::of(kind));
+        let runtime = runtime::of(kind);
         contents.push(Systemd::of(kind).predecessor_path());
         contents.extend(other_unit.as_deref().map(systemd::retirement_path));
         contents.extend(runtime.paths().into_iter().flat_map(|file| [paths::previous(&file), file]));
-        contents.extend(job.observed_files());
-        presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);
+        contents.push(drill::record_path(kind));
+        for job in ScheduledJob::all(kind) {
+            contents.extend(job.observed_files());
+            presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);
+        }
         presence.extend([storage.data_dir.clone(), storage.member_dir(), storage.database()]);
         presence.extend([runtime.initial_cluster_path(), static_pod::held(&paths::static_pod_manifest(kind))]);
         contents.extend(layout.kubeadm.iter().flat_map(|_| StaticPod::observed_files(kind)));
@@ -117,6 +121,7 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     call!(OBSERVE, "want_contents").with(contents)
         + manifests.unwrap_or_default()
         + call!(OBSERVE, "want_presence").with(presence)
+        + call!(OBSERVE, "want_snapshots", layout.backup_dir()).with(KINDS.iter().map(|kind| format!("{}_", kind.name)))
         + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir())
 }
 

@@ -6,10 +6,14 @@ use serde::Serialize;
 use time::PrimitiveDateTime;
 use time::macros::format_description;
 
-use super::quote::{shell, shell_words};
+use super::paths::Pair;
+use super::quote::shell_words;
 use super::shell::{SAVE_SNAPSHOT, SURPLUS};
 use crate::script::{Script, call};
+use crate::spec::Keep;
 use crate::units::Timestamp;
+
+const ENCRYPTED: &str = ".age";
 
 /// Why a snapshot was taken. Each kind is pruned apart from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -42,11 +46,26 @@ pub struct Label {
     /// As the member reported it just before the snapshot, which may hold a few more.
     pub revision: i64,
     pub occasion: Occasion,
+    pub is_encrypted: bool,
+}
+
+/// The name of the file that holds the CA for an encrypted snapshot.
+pub fn ca_beside(snapshot: &str) -> String {
+    format!("{}.ca{ENCRYPTED}", snapshot.strip_suffix(".db.age").unwrap_or(snapshot))
+}
+
+/// How a host encrypts a snapshot.
+#[derive(Clone, Debug)]
+pub struct Encryption {
+    pub recipients: Vec<String>,
+    /// Whichever of these files the host has are saved beside it.
+    pub ca: Pair,
 }
 
 impl Label {
     pub fn parse(file_name: &str) -> Option<Self> {
-        let parts: Vec<&str> = file_name.strip_suffix(".db")?.split('_').collect();
+        let plain = file_name.strip_suffix(ENCRYPTED).unwrap_or(file_name);
+        let parts: Vec<&str> = plain.strip_suffix(".db")?.split('_').collect();
         let [cluster, installation, stamp, revision, occasion] = parts[..] else { return None };
         let is_all = |text: &str, allowed: fn(char) -> bool| !text.is_empty() && text.chars().all(allowed);
         let revision = revision.strip_prefix('r').filter(|digits| is_all(digits, |c| c.is_ascii_digit()))?;
@@ -64,6 +83,7 @@ impl Label {
             occasion: [Occasion::Change, Occasion::Manual, Occasion::Scheduled]
                 .into_iter()
                 .find(|known| known.name() == occasion)?,
+            is_encrypted: plain != file_name,
         })
     }
 }
@@ -74,6 +94,8 @@ pub struct Series<'a> {
     pub cluster: &'a str,
     pub installation: &'a str,
     pub occasion: Occasion,
+    /// For the next one. Earlier ones belong to the series with or without it.
+    pub encryption: Option<&'a Encryption>,
 }
 
 /// What an empty, hidden file beside a snapshot says about it.
@@ -83,30 +105,47 @@ pub enum Mark {
     Unfinished,
     /// It is the way back from the latest change of version.
     Upgrade,
+    /// It is the way back from a restore, so `latest` never means it.
+    Undo,
 }
 
 impl Mark {
-    const ALL: [Self; 2] = [Self::Unfinished, Self::Upgrade];
+    const ALL: [Self; 3] = [Self::Unfinished, Self::Upgrade, Self::Undo];
 
     /// The name of the mark for a snapshot's name.
     pub fn on(self, name: &str) -> String {
-        format!(".{name}.{}", if self == Self::Upgrade { "upgrade" } else { "unfinished" })
+        let ending = match self {
+            Self::Unfinished => "unfinished",
+            Self::Upgrade => "upgrade",
+            Self::Undo => "undo",
+        };
+        format!(".{name}.{ending}")
     }
 
     /// The snapshot that a file name marks in this way.
-    fn of(self, file: &str) -> Option<&str> {
+    pub fn of(self, file: &str) -> Option<&str> {
         Some(file.strip_prefix('.')?.rsplit_once('.')?.0).filter(|name| self.on(name) == file)
     }
 }
 
 impl Series<'_> {
     pub fn name(&self, stamp: &str, revision: &str) -> String {
-        format!("{}{stamp}_r{revision}_{}.db", self.stem(), self.occasion.name())
+        format!("{}{}", self.stem(), self.ending(stamp, revision))
+    }
+
+    fn ending(&self, stamp: &str, revision: &str) -> String {
+        format!("{stamp}_r{revision}_{}.db{}", self.occasion.name(), self.encryption.map_or("", |_| ENCRYPTED))
+    }
+
+    fn encrypting(&self) -> impl Iterator<Item = &String> {
+        self.encryption
+            .into_iter()
+            .flat_map(|how| [&how.ca.certificate, &how.ca.key].into_iter().chain(&how.recipients))
     }
 
     /// `etcdctl` takes its endpoint and certificate from the environment.
     pub fn save(&self, etcdctl: &str, name: &str) -> Script {
-        call!(SAVE_SNAPSHOT, "save_snapshot", etcdctl, self.partial(), self.path(name))
+        call!(SAVE_SNAPSHOT, "save_snapshot", etcdctl, self.partial(), self.path(name)).with(self.encrypting())
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -121,18 +160,15 @@ impl Series<'_> {
     /// For the scheduled job's template: saves a snapshot named by `$stamp` and `$revision`, and sets `$saved`.
     pub fn save_in_job(&self, etcdctl: &str) -> String {
         let words = shell_words([etcdctl, &self.partial(), &self.path(&self.stem())]);
-        let ending = format!("${{stamp}}_r${{revision}}_{}.db", self.occasion.name());
-        format!("{}save_snapshot {words}\"{ending}\"\n", SAVE_SNAPSHOT.text())
+        let (ending, encrypting) = (self.ending("${stamp}", "${revision}"), shell_words(self.encrypting()));
+        format!("{}save_snapshot {words}\"{ending}\" {encrypting}\n", SAVE_SNAPSHOT.text())
     }
 
-    /// For the scheduled job's template: defines `surplus KEEP`.
-    pub fn surplus_in_job(&self) -> String {
-        format!(
-            "{}surplus() {{ surplus_of {} {} \"$1\"; }}\n",
-            SURPLUS.text(),
-            shell(&self.stem()),
-            self.occasion.name()
-        )
+    /// For the scheduled job's template: defines `surplus NEWEST`.
+    pub fn surplus_in_job(&self, keep: Keep) -> String {
+        let (Keep { hourly, daily, weekly, monthly }, series) =
+            (keep, shell_words([&self.stem(), self.occasion.name()]));
+        format!("{}surplus() {{ surplus_of {series} \"$1\" {hourly} {daily} {weekly} {monthly}; }}\n", SURPLUS.text())
     }
 
     fn includes(&self, name: &str) -> bool {
@@ -155,7 +191,8 @@ impl Series<'_> {
         let marks = files.iter().filter(|file| {
             Mark::Unfinished.of(file) == Some(own) || Mark::ALL.iter().any(|mark| mark.of(file).is_some_and(is_gone))
         });
-        old.iter().chain(marks).map(|file| (*file).to_owned()).collect()
+        let cas = old.iter().filter_map(|name| files.get(ca_beside(name).as_str()));
+        old.iter().chain(cas).chain(marks).map(|file| (*file).to_owned()).collect()
     }
 
     /// Which to delete after a run has failed: only snapshots of other failed runs, so that they cannot fill the disk.
@@ -166,7 +203,10 @@ impl Series<'_> {
             files.iter().filter(|name| self.includes(name) && has(name, Mark::Unfinished) && !has(name, Mark::Upgrade));
         let later: Vec<&&str> = failed.skip(1).collect();
         let old = later.into_iter().rev().skip(keep.unwrap_or(usize::MAX).max(1));
-        old.flat_map(|name| [(*name).to_owned(), Mark::Unfinished.on(name)]).collect()
+        let all = old.flat_map(|name| {
+            [(*name).to_owned(), ca_beside(name)].into_iter().chain(Mark::ALL.map(|mark| mark.on(name)))
+        });
+        all.filter(|file| files.contains(file.as_str())).collect()
     }
 
     /// The marks that earlier changes of version than the one which took `own` left among a folder's files.
@@ -175,9 +215,14 @@ impl Series<'_> {
         files.iter().copied().filter(is_earlier).collect()
     }
 
-    fn stem(&self) -> String {
-        format!("{}_{}_", self.cluster, self.installation)
+    pub fn stem(&self) -> String {
+        stem(self.cluster, self.installation)
     }
+}
+
+/// What the names of one installation's snapshots of a cluster begin with.
+pub fn stem(cluster: &str, installation: &str) -> String {
+    format!("{cluster}_{installation}_")
 }
 
 #[cfg(test)]
@@ -188,9 +233,18 @@ mod tests {
     fn a_name_gives_its_label() {
         let label = Label::parse("etcd-events_0badc0de_20260131T080000Z_r42_scheduled.db").unwrap();
         let (cluster, installation) = ("etcd-events".to_owned(), "0badc0de".to_owned());
-        let expected =
-            Label { cluster, installation, created: 1_769_846_400, revision: 42, occasion: Occasion::Scheduled };
+        let expected = Label {
+            cluster,
+            installation,
+            created: 1_769_846_400,
+            revision: 42,
+            occasion: Occasion::Scheduled,
+            is_encrypted: false,
+        };
         assert_eq!(label, expected);
+        let encrypted = "etcd-events_0badc0de_20260131T080000Z_r42_scheduled.db.age";
+        assert_eq!(Label::parse(encrypted), Some(Label { is_encrypted: true, ..expected }));
+        assert_eq!(Label::parse(&ca_beside(encrypted)), None);
         for other in [
             "snapshot.db",
             ".etcd_manual.partial",
@@ -219,13 +273,36 @@ mod tests {
         // A clock that was set back makes the latest snapshot look old.
         assert_eq!(SERIES.surplus(&files, &own(2), Some(3)), [1, 3].map(own));
 
-        let listing = shell_words(&names);
-        let script = format!("saved=/x/{}\n{}printf '%s\\n' {listing} | surplus 2", own(2), SERIES.surplus_in_job());
-        let printed = std::process::Command::new("sh").args(["-ec", &script]).output().unwrap().stdout;
-        assert_eq!(String::from_utf8(printed).unwrap().lines().collect::<Vec<_>>(), [1, 3].map(own));
+        assert_eq!(pruned_by_the_job(&names, &own(2), 2, Keep::default()), [1, 3].map(own));
     }
 
-    const SERIES: Series<'_> = Series { dir: "/x", cluster: "etcd", installation: "ab", occasion: Occasion::Change };
+    fn pruned_by_the_job(names: &[String], saved: &str, newest: usize, keep: Keep) -> Vec<String> {
+        let (functions, listing) = (SERIES.surplus_in_job(keep), shell_words(names));
+        let script = format!("saved=/x/{saved}\n{functions}printf '%s\\n' {listing} | surplus {newest}");
+        let printed = std::process::Command::new("sh").args(["-ec", &script]).output().unwrap().stdout;
+        String::from_utf8(printed).unwrap().lines().map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn the_newest_of_each_hour_day_week_and_month_stays_and_a_ca_goes_with_its_snapshot() {
+        let name = |stamp: &str| format!("etcd_ab_{stamp}00Z_r1_change.db.age");
+        // 2026-01-05 is a Monday, and the week before it begins in the old year.
+        let kept =
+            ["20251231T0900", "20260104T0900", "20260105T2300", "20260106T0830", "20260106T0915", "20260106T0930"];
+        let gone =
+            ["20251130T0900", "20251228T0900", "20260103T0900", "20260105T0100", "20260106T0800", "20260106T0900"];
+        let mut names: Vec<String> = kept.into_iter().chain(gone).map(name).collect();
+        names.extend([kept[0], gone[0]].map(|stamp| ca_beside(&name(stamp))));
+        let keep = Keep { hourly: 2, daily: 2, weekly: 2, monthly: 2 };
+        let expected: Vec<String> = gone.map(name).into_iter().chain([ca_beside(&name(gone[0]))]).collect();
+        assert_eq!(pruned_by_the_job(&names, "", 2, keep), expected);
+
+        let files = names.iter().map(String::as_str).collect();
+        assert_eq!(SERIES.surplus(&files, &name(kept[5]), Some(11)), [name(gone[0]), ca_beside(&name(gone[0]))]);
+    }
+
+    const SERIES: Series<'_> =
+        Series { dir: "/x", cluster: "etcd", installation: "ab", occasion: Occasion::Change, encryption: None };
 
     #[test]
     fn failed_runs_push_out_only_each_other_and_an_upgrade_is_kept() {

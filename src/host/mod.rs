@@ -3,6 +3,7 @@
 //! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
 
 pub mod backup;
+pub mod drill;
 pub mod edit;
 pub mod env_file;
 pub mod member_list;

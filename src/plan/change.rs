@@ -1,7 +1,6 @@
 //! The things that the engine can do.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Repair;
@@ -11,15 +10,16 @@ use crate::digest;
 use crate::etcd::{Id, Url};
 use crate::facts::paths::NetworkPath;
 use crate::facts::{Address, Lineage};
-use crate::host::backup::Occasion;
+use crate::host::backup::{Encryption, Occasion};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
 use crate::pki::{Authority, Certificate, Key, Request};
 use crate::runtime::static_pod::{ApiServer, ImagePod};
-use crate::runtime::systemd::backup_job::BackupJob;
+use crate::runtime::systemd::job::ScheduledJob;
 use crate::runtime::{self, File, Runtime};
 use crate::secret::Secret;
+use crate::snapshot::Saving;
 use crate::spec::{KeyKind, Kind};
 use crate::state::{ClusterState, MemberState};
 use crate::version::{Arch, Version};
@@ -41,9 +41,10 @@ pub enum Op {
     Command(Command),
     /// Runs the scheduled job once. Without `insist` it makes a backup only if this tick has none.
     ProveBackups {
-        job: BackupJob,
+        job: ScheduledJob,
         insist: bool,
     },
+    MoveSnapshots(Box<MoveSnapshots>),
     RestartApiServer(Box<ApiServerRestart>),
     UpdateKubeadmConfig(Box<KubeadmConfigUpdate>),
     Cluster(ClusterRef, Box<ClusterOp>),
@@ -242,8 +243,19 @@ pub struct Snapshot {
 #[derive(Clone, Debug)]
 pub enum Destination {
     Host(Box<OnHost>),
-    /// A file on the workstation.
-    Local(PathBuf),
+    Local(Box<Saving>),
+}
+
+/// Those of a host that has left the cluster.
+#[derive(Clone, Debug)]
+pub struct MoveSnapshots {
+    /// What their names begin with.
+    pub stem: String,
+    pub from: String,
+    /// A host and its backup folder.
+    pub to: (String, String),
+    /// The room that must be left there.
+    pub spare: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -256,8 +268,10 @@ pub struct OnHost {
     /// Set for the snapshot before a change of version, which is kept until the next one: each member's host and
     /// backup folder, where the previous one may be.
     pub upgrade: Option<Vec<(String, String)>>,
+    pub is_before_restore: bool,
+    pub encryption: Option<Encryption>,
     /// The scheduled job whose settings and keys also send it to S3.
-    pub uploader: Option<BackupJob>,
+    pub uploader: Option<ScheduledJob>,
 }
 
 /// How a member is started, and known once it runs.
@@ -347,6 +361,7 @@ impl Change {
             Op::CheckPorts(_) => ("check-ports", "peer ports".to_owned()),
             Op::Command(command) => (command.action, command.target.clone()),
             Op::ProveBackups { job, .. } => ("run", job.service()),
+            Op::MoveSnapshots(snapshots) => ("move-snapshots", snapshots.from.clone()),
             Op::RestartApiServer(_) => ("restart-apiserver", "kube-apiserver".to_owned()),
             Op::UpdateKubeadmConfig(update) => ("update", update.edit.describe().1.to_owned()),
             Op::Cluster(cluster, op) => {

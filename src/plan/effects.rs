@@ -157,7 +157,11 @@ impl Change {
         let none = Effects::default();
         match &self.op {
             Op::Edit(edit) => Effects { changes_trust: changes_trust(edit), ..none },
-            Op::Issue(_) | Op::Release(_) | Op::ProveBackups { .. } | Op::UpdateKubeadmConfig(_) => none,
+            Op::Issue(_)
+            | Op::Release(_)
+            | Op::ProveBackups { .. }
+            | Op::MoveSnapshots(_)
+            | Op::UpdateKubeadmConfig(_) => none,
             Op::RestartApiServer(_) => Effects { restarts_api_server: true, ..none },
             Op::CheckPorts(_) => Effects { only_looks: true, ..none },
             Op::Command(_) => Effects { is_opaque: true, ..none },

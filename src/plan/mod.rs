@@ -57,6 +57,8 @@ pub struct Request {
     pub purge: bool,
     /// What `restore` was given.
     pub snapshot: Option<String>,
+    /// The file with the private key that opens it.
+    pub identity: Option<std::path::PathBuf>,
     /// The members that a restore or a recovery goes on without.
     pub lost: Vec<String>,
     pub from_other_cluster: bool,
@@ -66,7 +68,7 @@ pub struct Request {
     /// The share of a database, in percent, that must be free for `defrag` to bother.
     pub defrag_threshold: u8,
     /// `backup create --out`
-    pub out: Option<std::path::PathBuf>,
+    pub out: Option<crate::snapshot::Out>,
 }
 
 /// The chance in a plan, drawn once for a run so that planning again gives the same answer.

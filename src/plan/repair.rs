@@ -34,6 +34,8 @@ pub enum Repair {
         members: BTreeSet<Id>,
         /// Its data still has another peer URL for it.
         has_moved: bool,
+        /// Members that start at the same moment would wait for each other's hashes until that times out.
+        in_turn: bool,
     },
     /// Drops the cluster's history on every member.
     Compact,

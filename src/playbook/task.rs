@@ -27,6 +27,7 @@ pub enum Action {
     Prune,
     Record,
     ScheduleBackups,
+    ScheduleDefrag,
     CreateBackup,
     Restart,
     Upgrade,

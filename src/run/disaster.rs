@@ -1,38 +1,40 @@
 //! Gathers what a restore or a recovery must know beyond the usual facts.
 
+use std::sync::Arc;
+
 use futures::future::join_all;
 
 use super::{Error, Exit, Session};
 use crate::facts::{Facts, Offered, Provenance, Remains};
-use crate::snapshot::{self, Located};
+use crate::plan::Request;
+use crate::snapshot::{self, Found, Opener, SnapshotFile, Verified};
+use crate::spec::KINDS;
 use crate::state::{Disk, SiteState};
 
 /// Finds a snapshot and reads all of it.
 pub(super) async fn verified(
     text: &str,
-    allows_raw: bool,
+    request: &Request,
     session: &Session,
     facts: &Facts,
-) -> Result<(Located, Offered), Error> {
+) -> Result<(Arc<SnapshotFile>, Offered), Error> {
     let (spec, fleet) = (&session.spec, &session.fleet);
-    let located = snapshot::locate(text, spec, fleet, facts).await.map_err(|problem| Exit::Usage.because(problem))?;
-    let verified =
-        if allows_raw { located.verify_allowing_raw(spec, fleet).await } else { located.verify(spec, fleet).await };
-    let verified = verified.map_err(|problem| Exit::Refused.because(problem))?;
-    let provenance = located.label.clone().map(|label| Provenance {
+    let cluster = request.cluster.as_deref().unwrap_or(KINDS[0].name);
+    let found = snapshot::locate(text, cluster, spec, fleet, facts).await;
+    let Found { located, doubt } = found.map_err(|problem| Exit::Usage.because(problem))?;
+    let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref()).allowing_raw(request.raw_database);
+    let Verified { file, sha256, digest, contents } =
+        opener.verify(&located).await.map_err(|problem| Exit::Refused.because(problem))?;
+    // The CA is needed only if no member has it, and then its absence is a refusal of its own.
+    let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
+    let provenance = located.label.map(|label| Provenance {
         cluster: label.cluster,
         installation: label.installation,
         created: label.created,
     });
-    let offered = Offered {
-        name: located.name.clone(),
-        size: verified.size,
-        sha256: verified.sha256,
-        revision: verified.revision,
-        provenance,
-        is_raw: verified.is_raw,
-    };
-    Ok((located, offered))
+    let warnings = doubt.into_iter().chain(unread).collect();
+    let offered = Offered { name: located.name, size: file.size(), sha256, digest, contents, provenance, ca, warnings };
+    Ok((file, offered))
 }
 
 /// Reads the files of every member whose cluster has no quorum, or is in the middle of a recovery.

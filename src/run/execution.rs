@@ -1,7 +1,7 @@
 //! A playbook on its way through the pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::future::try_join_all;
@@ -16,7 +16,7 @@ use crate::facts::{Facts, Offered};
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::{Archive, Lack};
-use crate::snapshot::Located;
+use crate::snapshot::SnapshotFile;
 use crate::spec::{Host, KINDS};
 use crate::state::{ClusterState, SiteState};
 use crate::templates::Templates;
@@ -43,7 +43,7 @@ pub struct Execution {
     holder: String,
     baseline: Option<Facts>,
     /// The snapshot to restore. It is verified once, and each host checks that it got the same.
-    restoring: Option<(Located, Offered)>,
+    restoring: Option<(Arc<SnapshotFile>, Offered)>,
     taken: Mutex<Vec<Taken>>,
     closer_look: CloserLook,
 }
@@ -95,9 +95,9 @@ impl Execution {
             (facts, tasks) = self.observe(session).await?;
         }
         if let Some(text) = &self.order.request.snapshot {
-            let (located, offered) = disaster::verified(text, self.order.request.raw_database, session, &facts).await?;
+            let (file, offered) = disaster::verified(text, &self.order.request, session, &facts).await?;
             facts.disaster.snapshot = Some(offered.clone());
-            self.restoring = Some((located, offered));
+            self.restoring = Some((file, offered));
         }
         let mut plan = self.plan_with_care(session, &tasks, &mut facts).await?;
         if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
@@ -187,7 +187,19 @@ impl Execution {
             templates: &self.order.templates,
             seed: &self.seed,
         };
-        version::with_sources(session, plan::plan(given, tasks)?, tasks)
+        let mut plan = plan::plan(given, tasks)?;
+        plan.warnings.extend(self.unheeded_policy(session));
+        version::with_sources(session, plan, tasks)
+    }
+
+    /// A playbook that was exported before there was such a task.
+    fn unheeded_policy(&self, session: &Session) -> Option<Diagnostic> {
+        let holds = |wanted| self.order.playbook.holds(|action| action == wanted);
+        let has_policy = session.spec.clusters.iter().any(|cluster| cluster.defrag_policy.is_some());
+        (has_policy && holds(Action::ScheduleBackups) && !holds(Action::ScheduleDefrag)).then(|| {
+            Diagnostic::new(format!("{} does not install etcd_defrag_policy", self.order.playbook.file.display()))
+                .hint("add a task with `action: schedule_defrag` at its end")
+        })
     }
 
     async fn lock(&self, session: &Session) -> Result<Lock, Failure> {
@@ -308,7 +320,7 @@ impl Execution {
             let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
             self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
-            let restoring = self.restoring.as_ref().map(|(located, _)| (located, &session.spec));
+            let restoring = self.restoring.as_ref().map(|(file, _)| file);
             let (transport, taken) = (session.transport.as_ref(), &self.taken);
             Engine { transport, taken, restoring, fleet: &session.fleet, lock: &lock, archives, events }
                 .execute(&plan)

@@ -2,6 +2,7 @@
 
 mod closer_look;
 mod disaster;
+pub mod drill;
 mod error;
 mod execution;
 mod outcome;

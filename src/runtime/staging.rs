@@ -40,12 +40,12 @@ pub struct Unpacking {
     pub name: String,
     pub peer_url: String,
     pub bootstrap: Bootstrap,
-    /// The revision to move to, where the tool can.
-    pub revision: Option<i64>,
+    /// How far to move the revision, where the tool can.
+    pub bump: Option<i64>,
     /// Whether to prove first that this etcd can run on the snapshot.
     pub trial: bool,
-    /// A member's own database file, which has no digest.
-    pub is_raw: bool,
+    /// The one at its end. A member's own database file has none.
+    pub digest: Option<String>,
 }
 
 impl Staging {
@@ -69,24 +69,27 @@ impl Staging {
 
     /// Turns the received snapshot, which must have this digest, into staged data.
     pub fn unpack(&self, unpacking: &Unpacking, sha256: &str) -> Script {
-        let mut script = self.begin() + call!(STAGING, "check_received", sha256);
-        let without_digest = unpacking.is_raw.then_some("--skip-hash-check");
-        if unpacking.is_raw {
-            script += call!(STAGING, "check_pages", unpacking.tool);
-        }
+        // The tool itself checks the contents against the digest, which saves reading them once more.
+        let mut script = self.begin()
+            + match &unpacking.digest {
+                Some(digest) => call!(STAGING, "check_digest", digest),
+                None => call!(STAGING, "check_received", sha256) + call!(STAGING, "check_pages", unpacking.tool),
+            };
+        let without_digest = unpacking.digest.is_none().then_some("--skip-hash-check");
         if unpacking.trial {
-            script += call!(STAGING, "unpack_trial", unpacking.tool).with(without_digest);
+            script += call!(STAGING, "unpack_trial", unpacking.tool);
             script += self.run_alone([format!("--data-dir={}/trial", self.storage.staging_dir())]);
             script += call!(STAGING, "delete_trial");
         }
-        let revision = unpacking.revision.map(|revision| revision.to_string()).unwrap_or_default();
+        let bump = unpacking.bump.map(|bump| [format!("--bump-revision={bump}"), "--mark-compacted".to_owned()]);
         let identity = [
             format!("--name={}", unpacking.name),
             format!("--initial-advertise-peer-urls={}", unpacking.peer_url),
             format!("--initial-cluster={}", unpacking.bootstrap.initial_cluster()),
             format!("--initial-cluster-token={}", unpacking.bootstrap.token),
         ];
-        script += call!(STAGING, "unpack_snapshot", unpacking.tool, revision)
+        script += call!(STAGING, "unpack_snapshot", unpacking.tool)
+            .with(bump.into_iter().flatten())
             .with(self.folder_flags())
             .with(identity)
             .with(without_digest);

@@ -3,10 +3,12 @@
 use serde::Serialize;
 
 use crate::facts::Facts;
+use crate::facts::jobs::{JobResults, LastError};
 use crate::finding::{Code, Finding, Remedy};
-use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS};
+use crate::host::drill::{Drills, record_path};
+use crate::runtime::systemd::job::{DEADLINE_SECONDS, ScheduledJob};
 use crate::spec::Cluster;
-use crate::units::{Timestamp, list, rfc3339};
+use crate::units::{Timestamp, age, list};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct BackupStatus {
@@ -27,29 +29,19 @@ pub struct LastGood {
     pub age_seconds: i64,
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct LastError {
-    pub host: String,
-    pub time: Timestamp,
-    pub message: String,
+pub fn drills(cluster: &Cluster, facts: &Facts) -> Drills {
+    let path = record_path(cluster.kind);
+    Drills::read(cluster.members.iter().filter_map(|member| facts.hosts.get(&member.host)?.text(&path)))
 }
 
 impl BackupStatus {
     /// `None` without a policy.
     pub fn of(cluster: &Cluster, facts: &Facts) -> Option<Self> {
-        let (policy, job) = (cluster.backup_policy.as_ref().filter(|_| cluster.managed)?, BackupJob::of(cluster.kind));
-        let (mut goods, mut errors, mut unscheduled) = (Vec::new(), Vec::new(), Vec::new());
-        for host in cluster.members.iter().map(|member| &member.host) {
-            let Some(observed) = facts.hosts.get(host) else { continue };
-            goods.extend(job.last_good(|path| observed.text(path)));
-            let run = job.last_run(|path| observed.text(path));
-            errors.extend(
-                run.and_then(|run| Some(LastError { host: host.clone(), time: run.time, message: run.error? })),
-            );
-            unscheduled.extend((!observed.service(cluster.kind).backup_timer_on).then(|| host.clone()));
-        }
-        errors.sort_by_key(|error| std::cmp::Reverse(error.time));
-        let good = goods.into_iter().max_by_key(|good| good.time);
+        let (policy, job) =
+            (cluster.backup_policy.as_ref().filter(|_| cluster.managed)?, ScheduledJob::backup(cluster.kind));
+        let JobResults { errors, unscheduled } = JobResults::of(&job, cluster, facts);
+        let observed = cluster.members.iter().filter_map(|member| facts.hosts.get(&member.host));
+        let good = observed.filter_map(|host| job.last_good(|path| host.text(path))).max_by_key(|good| good.time);
         let due = good.as_ref().and_then(|good| good.next_tick);
         Some(Self {
             schedule: policy.schedule.clone(),
@@ -73,7 +65,7 @@ impl BackupStatus {
     }
 
     pub fn findings(&self, cluster: &Cluster) -> Vec<Finding> {
-        let (name, service) = (cluster.name(), BackupJob::of(cluster.kind).service());
+        let (name, service) = (cluster.name(), ScheduledJob::backup(cluster.kind).service());
         let mut findings = Vec::new();
         if !self.unscheduled.is_empty() {
             let message = format!("no backup timer for {name} is running on {}", list(&self.unscheduled));
@@ -85,20 +77,10 @@ impl BackupStatus {
             ([], None) if findings.is_empty() => format!("{name} has had no scheduled backup"),
             _ => return findings,
         };
-        let errors =
-            self.errors.iter().map(|error| format!("{} at {}: {}", error.host, rfc3339(error.time), error.message));
+        let errors = self.errors.iter().map(ToString::to_string);
         let hint = format!("see `journalctl -u {service}` on a member; `systemctl start {service}` tries again");
         findings.push(Code::BackupFailed.for_person(format!("{trouble}; {}", self.summary()), hint).details(errors));
         findings
-    }
-}
-
-fn age(seconds: i64) -> String {
-    match seconds {
-        ..120 => format!("{seconds} s"),
-        120..7200 => format!("{} minutes", seconds / 60),
-        7200..172_800 => format!("{} hours", seconds / 3600),
-        _ => format!("{} days", seconds / 86_400),
     }
 }
 
@@ -129,7 +111,8 @@ mod tests {
             settings: Default::default(),
             resources: Default::default(),
         };
-        let backup_policy = Some(BackupPolicy { schedule: "daily".into(), max_backups: None, s3: None });
+        let backup_policy =
+            Some(BackupPolicy { schedule: "daily".into(), max_backups: None, keep: Default::default(), s3: None });
         let members = vec![member];
         let cluster = Cluster {
             peer_tls: None,
@@ -140,10 +123,12 @@ mod tests {
             image_tag: None,
             restart_throttle: 1,
             backup_policy,
+            age_recipients: Vec::new(),
+            defrag_policy: None,
             members,
         };
         let mut host = HostFacts::blank();
-        host.services.entry("etcd").or_default().backup_timer_on = true;
+        host.services.entry("etcd").or_default().timers.insert(crate::runtime::systemd::job::Purpose::Backup);
         for (path, text) in files {
             let entry =
                 Entry { text: Some(Secret::new(*text)), ..Entry::planned(EntryKind::File, &Permissions::root(0)) };

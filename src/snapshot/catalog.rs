@@ -1,27 +1,33 @@
 //! Lists the backups, and finds the snapshot that a person named.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
 
+use super::read::Reach;
 use super::s3::Bucket;
-use super::{Label, Located, Source, s3};
+use super::{Label, Located, Source, latest, s3};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, Fleet};
+use crate::host::backup::Mark;
 use crate::host::paths;
 use crate::host::shell::SNAPSHOTS;
 use crate::script::call;
 use crate::spec::{Cluster, Host, Spec};
 
 const LISTING_DEADLINE: Duration = Duration::from_secs(60);
-const FORMS: &str = "give a local file, a name from `etcdform backup list`, HOST:/PATH or s3://BUCKET/KEY";
+const LATEST: &str = "latest";
+const FORMS: &str = "give a local file, `latest`, a name from `etcdform backup list`, HOST:/PATH or s3://BUCKET/KEY";
 
 /// Every copy of every backup that etcdform named.
 #[derive(Debug, Default)]
 pub struct Catalog {
     /// Oldest first, and a host's copy before the one in S3.
     pub backups: Vec<Located>,
+    /// The names of those from just before a restore, which hold what somebody chose to replace.
+    pub undoing: BTreeSet<String>,
     /// The hosts and buckets that could not be read.
     pub unread: Vec<Diagnostic>,
     /// How many could.
@@ -38,6 +44,8 @@ pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
         match listing {
             Ok(found) => {
                 catalog.places_read += 1;
+                let undoing = found.iter().filter_map(|located| Mark::Undo.of(located.file_name()));
+                catalog.undoing.extend(undoing.map(str::to_owned));
                 catalog.backups.extend(found.into_iter().filter(|located| located.label.is_some()));
             }
             Err(problem) => catalog.unread.push(problem),
@@ -63,26 +71,56 @@ async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Locate
     Ok(String::from_utf8_lossy(&reply).lines().filter_map(entry).collect())
 }
 
-async fn in_s3(spec: &Spec, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
+/// `None` if its policy has no bucket.
+pub async fn in_s3(spec: &Spec, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
     let settings = cluster.backup_policy.as_ref()?.s3.as_ref()?;
     let folder = s3::folder(settings, &spec.site, cluster.name());
     Some(async { Bucket::new(settings, &spec.proxy)?.list(&folder).await }.await)
 }
 
-/// `text` is a local file, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
-pub async fn locate(text: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Located, Diagnostic> {
+/// A snapshot that a person named.
+pub struct Found {
+    pub located: Located,
+    /// Set if `latest` was chosen without a look at every place.
+    pub doubt: Option<Diagnostic>,
+}
+
+/// Whether `text` names a snapshot that is not on this machine.
+pub fn needs_inventory(text: &str) -> bool {
+    !Path::new(text).exists() && (text == LATEST || text.contains(':') || Label::parse(text).is_some())
+}
+
+/// `text` is a local file, `latest` for that of `cluster`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
+pub async fn locate(text: &str, cluster: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
+    if text != LATEST || Path::new(text).exists() {
+        return Ok(Found { located: named(text, spec, fleet, facts).await?, doubt: None });
+    }
+    let catalog = list(spec, fleet, facts).await;
+    let located = latest::choose(&catalog, cluster, latest::own_installation(spec, facts))?.clone();
+    let doubt =
+        Diagnostic::new(format!("a place that cannot be read may have a newer backup than {}", located.file_name()))
+            .details(catalog.unread.iter().map(|problem| &problem.message));
+    Ok(Found { located, doubt: (!catalog.unread.is_empty()).then_some(doubt) })
+}
+
+async fn named(text: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Located, Diagnostic> {
+    let require = async |source: Source| {
+        let what = if matches!(source, Source::S3 { .. }) { "object" } else { "file" };
+        let absent = Diagnostic::new(format!("cannot read {source}: there is no such {what}"));
+        source.find(Some((spec, fleet))).await?.ok_or(absent.hint("see `etcdform backup list`"))
+    };
     if let Some(rest) = text.strip_prefix("s3://") {
         let parts =
             rest.split_once('/').filter(|(bucket, key)| !bucket.is_empty() && !paths::file_name(key).is_empty());
         let (bucket, key) = parts.ok_or_else(|| Diagnostic::new(format!("{text} names no object")).hint(FORMS))?;
-        return Bucket::holding(spec, bucket, key)?.find(key).await;
+        return require(Source::S3 { bucket: bucket.to_owned(), key: key.to_owned() }).await;
     }
     let missing = match Located::local(Path::new(text)) {
         Err(problem) if !Path::new(text).exists() => problem,
         found => return found,
     };
     if let Some((host, path)) = host_and_path(text, spec) {
-        return at_path(host, path, fleet).await;
+        return require(Source::Host { host: host.name.clone(), path }).await;
     }
     if Label::parse(text).is_none() {
         return Err(missing.hint(FORMS));
@@ -104,13 +142,21 @@ fn host_and_path<'a>(text: &'a str, spec: &'a Spec) -> Option<(&'a Host, String)
     })
 }
 
-async fn at_path(host: &Host, path: String, fleet: &Fleet) -> Result<Located, Diagnostic> {
-    let script = call!(SNAPSHOTS, "file_size", path);
-    let source = Source::Host { host: host.name.clone(), path };
-    let unread = |why: &str| Diagnostic::new(format!("cannot read {source}: {why}")).hint("see `etcdform backup list`");
-    let reply = fleet.run(&host.name, &script, LISTING_DEADLINE).await.map_err(|e| unread(&e.diagnostic.message))?;
-    let size = String::from_utf8_lossy(&reply).trim().parse().map_err(|_| unread("the host gave no size"))?;
-    Ok(Located::new(source, size))
+impl Source {
+    /// `None` if there is no such file.
+    pub async fn find(self, reach: Reach<'_>) -> Result<Option<Located>, Diagnostic> {
+        let unread = |why: &str| Diagnostic::new(format!("cannot read {self}: {why}"));
+        let size = match (&self, reach) {
+            (Self::Local(path), _) => return path.exists().then(|| Located::local(path)).transpose(),
+            (Self::S3 { bucket, key }, Some((spec, _))) => Bucket::holding(spec, bucket, key)?.size_of(key).await?,
+            (Self::Host { host, path }, Some((_, fleet))) => {
+                let reply = fleet.run_for_text(host, &call!(SNAPSHOTS, "file_size", path), LISTING_DEADLINE).await;
+                reply.map_err(|error| unread(&error.diagnostic.message))?.trim().parse().ok()
+            }
+            (_, None) => return Err(unread("it is not on this machine")),
+        };
+        Ok(size.map(|size| Located::new(self, size)))
+    }
 }
 
 impl Located {

@@ -1,70 +1,218 @@
 //! Saves a snapshot on the workstation.
 
-use std::io::{self, Read};
+use std::fmt;
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
-use tokio::io::AsyncWriteExt;
+use tempfile::{NamedTempFile, TempPath};
+use tokio::io::AsyncReadExt;
 
-use super::Located;
+use super::file::{CHUNK, no_temporary_copy};
+use super::{SnapshotFile, Stored, encryption, verify};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::bolt::Header;
+use crate::host::backup::ca_beside;
+use crate::secret::Secret;
 
-/// Refuses a place where saving would fail, or would replace anything but an earlier snapshot.
-pub fn check_destination(path: &Path) -> Result<(), Diagnostic> {
-    let unfit = |why: &str| Diagnostic::new(format!("{} {why}", path.display()));
-    if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(unfit("is a folder").hint("name the file to write, such as etcd.db"));
+/// `--out`
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Out {
+    /// Only its owner can read it, and it gets its name once it is whole and on disk.
+    File(PathBuf),
+    Stdout,
+}
+
+impl From<std::ffi::OsString> for Out {
+    fn from(text: std::ffi::OsString) -> Self {
+        if text == "-" { Self::Stdout } else { Self::File(text.into()) }
     }
-    if !folder(path).is_dir() {
-        return Err(unfit("is in a folder that does not exist").hint("make the folder first"));
+}
+
+impl fmt::Display for Out {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(f),
+            Self::Stdout => f.write_str("standard output"),
+        }
     }
-    let Ok(existing) = path.symlink_metadata() else { return Ok(()) };
-    if !existing.is_file() {
-        return Err(unfit("is not a regular file").hint("name the file itself, not a link, pipe or device"));
+}
+
+impl Out {
+    /// Refuses a place where saving would fail, or would replace anything but an earlier snapshot.
+    pub fn check(&self) -> Result<(), Diagnostic> {
+        let unfit = |why: &str| Diagnostic::new(format!("{self} {why}"));
+        let path = match self {
+            Self::File(path) => path,
+            Self::Stdout if io::stdout().is_terminal() => {
+                return Err(unfit("is a terminal").hint("send the snapshot to a file or a pipe"));
+            }
+            Self::Stdout => return Ok(()),
+        };
+        if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(unfit("is a folder").hint("name the file to write, such as etcd.db"));
+        }
+        if !folder(path).is_dir() {
+            return Err(unfit("is in a folder that does not exist").hint("make the folder first"));
+        }
+        let Ok(existing) = path.symlink_metadata() else { return Ok(()) };
+        if !existing.is_file() {
+            return Err(unfit("is not a regular file").hint("name the file itself, not a link, pipe or device"));
+        }
+        let mut head = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(Header::BYTES).read_to_end(&mut head));
+        read.map_err(|error| self.unwritable(&error))?;
+        // What an encrypted file holds cannot be seen, so its name or its CA must speak for it.
+        let name = path.to_string_lossy();
+        let seems_one = name.trim_end_matches(".age").ends_with(".db") || Path::new(&ca_beside(&name)).exists();
+        if head.is_empty() || Header::parse(&head).is_some() || encryption::is_encrypted(&head) && seems_one {
+            return Ok(());
+        }
+        Err(unfit("exists, and is not a snapshot").hint("choose another name, or delete it first"))
     }
-    let mut head = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(Header::BYTES).read_to_end(&mut head));
-    read.map_err(|error| unwritable(path, &error))?;
-    if head.is_empty() || Header::parse(&head).is_some() {
-        return Ok(());
+
+    fn unwritable(&self, error: &io::Error) -> Diagnostic {
+        Diagnostic::new(format!("cannot write {self}: {error}"))
     }
-    Err(unfit("exists, and is not a snapshot").hint("choose another name, or delete it first"))
+
+    fn begin(&self) -> io::Result<Sink> {
+        let Self::File(path) = self else { return Ok(Sink::Stdout(io::stdout())) };
+        Ok(Sink::File(partial_beside(path)?, path.clone()))
+    }
+
+    /// Encrypts it if there are `recipients`.
+    pub fn save(&self, file: &SnapshotFile, recipients: &[String]) -> Result<(), Diagnostic> {
+        let save = || {
+            let mut sink = self.begin()?;
+            if recipients.is_empty() {
+                file.copy_to(file.size(), &mut sink)?;
+                return sink.finish();
+            }
+            let mut encrypted = encryption::encrypting(recipients, sink)?;
+            file.copy_to(file.size(), &mut encrypted)?;
+            encrypted.finish()?.finish()
+        };
+        save().map_err(|error| self.unwritable(&error))
+    }
+
+    /// Copies a snapshot that cannot be opened, and so cannot be verified.
+    pub async fn save_as_stored(&self, name: &str, mut stored: Stored) -> Result<(), Diagnostic> {
+        let (mut sink, mut part) = (self.begin().map_err(|error| self.unwritable(&error))?, Vec::with_capacity(CHUNK));
+        let unread = |error| Diagnostic::new(format!("cannot read {name}: {error}"));
+        while stored.reader.read_buf(&mut part).await.map_err(unread)? > 0 {
+            sink.write_all(&part).map_err(|error| self.unwritable(&error))?;
+            part.clear();
+        }
+        sink.finish().map_err(|error| self.unwritable(&error))
+    }
+
+    /// Puts the encrypted CA beside the file, and returns where. Without one, that of an earlier snapshot goes.
+    pub fn save_ca(&self, encrypted: Option<&[u8]>) -> Result<Option<Self>, Diagnostic> {
+        let Self::File(path) = self else { return Ok(None) };
+        let beside = PathBuf::from(ca_beside(&path.to_string_lossy()));
+        let out = Self::File(beside.clone());
+        let saved = match encrypted {
+            Some(bytes) => out.begin().and_then(|mut sink| sink.write_all(bytes).and_then(|()| sink.finish())),
+            None if beside.exists() => std::fs::remove_file(beside),
+            None => Ok(()),
+        };
+        saved.map_err(|error| out.unwritable(&error))?;
+        Ok(encrypted.map(|_| out))
+    }
 }
 
 fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Diagnostic {
-    Diagnostic::new(format!("cannot write {}: {error}", path.display()))
+fn partial_beside(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().prefix(".etcdform-").suffix(".partial").tempfile_in(folder(path))
 }
 
-/// A file that only its owner can read, and that gets its name once it is verified and on disk.
+fn put_in_place(partial: TempPath, path: &Path) -> io::Result<()> {
+    File::open(&partial)?.sync_all()?;
+    partial.persist(path)?;
+    File::open(folder(path))?.sync_all()
+}
+
+enum Sink {
+    File(NamedTempFile, PathBuf),
+    Stdout(io::Stdout),
+}
+
+impl Sink {
+    fn finish(self) -> io::Result<()> {
+        match self {
+            Self::File(partial, path) => put_in_place(partial.into_temp_path(), &path),
+            Self::Stdout(mut stdout) => stdout.flush(),
+        }
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::File(file, _) => file.write(bytes),
+            Self::Stdout(stdout) => stdout.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Where and how `backup create --out` saves.
+#[derive(Clone, Debug)]
+pub struct Saving {
+    pub out: Out,
+    pub recipients: Vec<String>,
+    /// The CA's certificate and key, which are saved only encrypted.
+    pub ca: Option<Secret>,
+}
+
+/// A snapshot on its way from etcd. Nothing of it reaches `--out` before all of it is verified.
 pub struct Download {
-    file: tokio::fs::File,
-    partial: TempPath,
-    path: PathBuf,
+    file: SnapshotFile,
+    saving: Saving,
+    /// Set where `file` itself becomes the result.
+    in_place: Option<(TempPath, PathBuf)>,
 }
 
 impl Download {
-    pub fn begin(path: &Path) -> Result<Self, Diagnostic> {
-        let partial = tempfile::Builder::new().prefix(".etcdform-").suffix(".partial").tempfile_in(folder(path));
-        let (file, partial) = partial.map_err(|error| unwritable(path, &error))?.into_parts();
-        Ok(Self { file: file.into(), partial, path: path.to_owned() })
+    pub fn begin(saving: Saving) -> Result<Self, Diagnostic> {
+        let (Out::File(path), []) = (&saving.out, &saving.recipients[..]) else {
+            return Ok(Self { file: SnapshotFile::temporary()?, saving, in_place: None });
+        };
+        let (file, partial) = partial_beside(path).map_err(|error| saving.out.unwritable(&error))?.into_parts();
+        Ok(Self { file: SnapshotFile::new(file, 0), in_place: Some((partial, path.clone())), saving })
     }
 
-    pub async fn write(&mut self, part: &[u8]) -> Result<(), Diagnostic> {
-        self.file.write_all(part).await.map_err(|error| unwritable(&self.path, &error))
+    pub fn write(&mut self, part: &mut [u8]) -> Result<(), Diagnostic> {
+        self.file.append(part).map_err(|error| match self.in_place {
+            Some(_) => self.saving.out.unwritable(&error),
+            None => no_temporary_copy(&error),
+        })
     }
 
-    pub async fn finish(mut self) -> Result<(), Diagnostic> {
-        let unwritable = |error| unwritable(&self.path, &error);
-        self.file.flush().await.map_err(unwritable)?;
-        self.file.sync_all().await.map_err(unwritable)?;
-        let arrived = Located { name: "what arrived".to_owned(), ..Located::local(&self.partial)? };
-        arrived.verify_alone().await.map_err(|flaw| flaw.hint("run the command again"))?;
-        self.partial.persist(&self.path).map_err(|error| unwritable(error.error))?;
-        std::fs::File::open(folder(&self.path)).and_then(|folder| folder.sync_all()).map_err(unwritable)
+    pub async fn finish(self) -> Result<(), Diagnostic> {
+        let Self { file, saving: Saving { out, recipients, ca }, in_place } = self;
+        let verified = verify::verify("what arrived", file, false, ()).await;
+        let (verified, ()) =
+            verified.map_err(|flaw| flaw.hint("run the command again, or choose another member with --limit"))?;
+        let save = move || {
+            let encrypt = |ca: Secret| {
+                let mut encrypted = encryption::encrypting(&recipients, Vec::new())?;
+                encrypted.write_all(ca.expose().as_bytes())?;
+                encrypted.finish()
+            };
+            let ca = ca.filter(|_| !recipients.is_empty()).map(encrypt).transpose();
+            match in_place {
+                Some((partial, path)) => put_in_place(partial, &path).map_err(|error| out.unwritable(&error))?,
+                None => out.save(&verified.file, &recipients)?,
+            }
+            out.save_ca(ca.map_err(|error| out.unwritable(&error))?.as_deref()).map(drop)
+        };
+        tokio::task::spawn_blocking(save).await.unwrap_or_else(|error| Err(Diagnostic::new(error.to_string())))
     }
 }

@@ -4,7 +4,11 @@
 
 mod backup_status;
 mod catalog;
+mod encryption;
+mod file;
+mod latest;
 mod local;
+mod open;
 mod read;
 mod s3;
 mod verify;
@@ -12,14 +16,27 @@ mod verify;
 use std::fmt;
 use std::path::PathBuf;
 
-pub use backup_status::BackupStatus;
-pub use catalog::{Catalog, list, locate};
-pub use local::{Download, check_destination};
+pub use backup_status::{BackupStatus, drills};
+pub use catalog::{Catalog, Found, in_s3, list, locate, needs_inventory};
+pub use encryption::recipient;
+pub use file::SnapshotFile;
+pub use latest::own_installation;
+pub use local::{Download, Out, Saving};
+pub use open::{Opener, Stored};
 pub use s3::folder as s3_folder;
 pub use verify::Verified;
 
+use crate::diagnostic::Diagnostic;
+use crate::finding::Code;
 pub use crate::host::backup::{Label, Occasion};
 use crate::host::paths;
+
+const ANOTHER_COPY: &str = "use another copy or an older backup; `etcdform backup list` shows them";
+
+/// Whether the snapshot itself is at fault, and not the way to it or the identity.
+pub fn is_flaw(problem: &Diagnostic) -> bool {
+    problem.diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.code == Code::BackupDamaged)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -1,11 +1,10 @@
 //! Reads a snapshot in constant memory.
 
-use std::io::{self, Cursor, SeekFrom};
-use std::ops::Range;
+use std::io::{self, Cursor};
 use std::time::Duration;
 
 use futures::stream::{self, Stream};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio_util::io::StreamReader;
 
 use super::s3::Bucket;
@@ -26,7 +25,7 @@ const CHUNK_DEADLINE: Duration = Duration::from_secs(300);
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
 /// The way to hosts and buckets, which a local file does without.
-pub(super) type Reach<'a> = Option<(&'a Spec, &'a Fleet)>;
+pub type Reach<'a> = Option<(&'a Spec, &'a Fleet)>;
 
 enum Feed {
     Plain(Reader),
@@ -35,11 +34,7 @@ enum Feed {
 
 impl Located {
     /// Gives exactly `size` bytes or a read error: a dropped link or a cut download is never a clean end.
-    pub async fn open(&self, spec: &Spec, fleet: &Fleet) -> Result<Reader, Diagnostic> {
-        self.open_through(Some((spec, fleet))).await
-    }
-
-    pub(super) async fn open_through(&self, reach: Reach<'_>) -> Result<Reader, Diagnostic> {
+    pub async fn open(&self, reach: Reach<'_>) -> Result<Reader, Diagnostic> {
         let remote = || reach.ok_or_else(|| self.unreadable("it is not on this machine"));
         let feed = match &self.source {
             Source::Local(path) => {
@@ -48,40 +43,19 @@ impl Located {
             Source::S3 { bucket, key } => {
                 Feed::Plain(Box::new(Bucket::holding(remote()?.0, bucket, key)?.open(key).await?))
             }
-            Source::Host { host, path } => {
-                let script = call!(SNAPSHOTS, "read_chunks", path, CHUNK, self.size.div_ceil(CHUNK));
-                let spawned = remote()?.1.spawn(host, &script).await;
-                let mut process = spawned.map_err(|error| self.unreadable(error.diagnostic.message))?;
-                // If the link has gone, the first read says so.
-                let _ = process.stdin.write_all(&[b'\n'; CHUNKS_AHEAD]).await;
-                Feed::OnRequest(process)
-            }
+            Source::Host { .. } => return self.open_on_host(remote()?.1).await,
         };
         Ok(Box::new(StreamReader::new(Box::pin(chunks(feed, self.size)))))
     }
 
-    pub(super) async fn part(&self, range: Range<u64>, reach: Reach<'_>) -> Result<Vec<u8>, Diagnostic> {
-        let remote = || reach.ok_or_else(|| self.unreadable("it is not on this machine"));
-        let (start, length) = (range.start, range.end.saturating_sub(range.start));
-        match &self.source {
-            Source::Local(path) => {
-                let read = async {
-                    let (mut file, mut part) = (tokio::fs::File::open(path).await?, Vec::new());
-                    file.seek(SeekFrom::Start(start)).await?;
-                    file.take(length).read_to_end(&mut part).await.map(|_| part)
-                };
-                read.await.map_err(|error| self.unreadable(error))
-            }
-            Source::S3 { bucket, key } => Bucket::holding(remote()?.0, bucket, key)?.part(key, range).await,
-            Source::Host { host, path } => {
-                let script = call!(SNAPSHOTS, "read_part", path, start, length);
-                remote()?
-                    .1
-                    .run(host, &script, CHUNK_DEADLINE)
-                    .await
-                    .map_err(|error| self.unreadable(error.diagnostic.message))
-            }
-        }
+    pub async fn open_on_host(&self, fleet: &Fleet) -> Result<Reader, Diagnostic> {
+        let Source::Host { host, path } = &self.source else { return Err(self.unreadable("it is not on a host")) };
+        let script = call!(SNAPSHOTS, "read_chunks", path, CHUNK, self.size.div_ceil(CHUNK));
+        let mut process =
+            fleet.spawn(host, &script).await.map_err(|error| self.unreadable(error.diagnostic.message))?;
+        // If the link has gone, the first read says so.
+        let _ = process.stdin.write_all(&[b'\n'; CHUNKS_AHEAD]).await;
+        Ok(Box::new(StreamReader::new(Box::pin(chunks(Feed::OnRequest(process), self.size)))))
     }
 
     pub(super) fn unreadable(&self, why: impl std::fmt::Display) -> Diagnostic {

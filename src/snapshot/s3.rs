@@ -2,20 +2,19 @@
 
 use std::error::Error as _;
 use std::io;
-use std::ops::Range;
 use std::time::Duration;
 
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 
 use super::{Located, Source};
 use crate::diagnostic::Diagnostic;
 use crate::secret::Secret;
-use crate::spec::{Proxy, S3, Spec};
+use crate::spec::{Proxy, S3, S3Keys, Spec};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const SILENCE_DEADLINE: Duration = Duration::from_secs(30);
@@ -38,6 +37,8 @@ impl Bucket {
 
     /// `token` goes with temporary keys.
     fn with_token(settings: &S3, token: Option<String>, proxy: &Proxy) -> Result<Self, Diagnostic> {
+        let S3Keys { id, secret } = settings.keys.as_ref().map_err(Clone::clone)?;
+        let unusable = |error| Diagnostic::new(format!("cannot use the bucket {}: {error}", settings.bucket));
         let is_plain = settings.endpoint.as_ref().is_some_and(|url| url.starts_with("http://"));
         // A deadline for the whole request would cut a large download short.
         let mut options = ClientOptions::new()
@@ -52,14 +53,21 @@ impl Bucket {
                 .with_proxy_url(url.expose())
                 .with_proxy_excludes(proxy.bypass.as_deref().unwrap_or_default().replace("*.", "."));
         }
+        for ca in settings.ca.iter().map(|pem| Certificate::from_pem_bundle(pem.as_bytes())) {
+            options = ca.map_err(unusable)?.into_iter().fold(options, ClientOptions::with_root_certificate);
+        }
+        let is_virtual_host = settings.path_style == Some(false);
         let mut builder = AmazonS3Builder::new()
             .with_client_options(options)
             .with_retry(RetryConfig { max_retries: 3, ..RetryConfig::default() })
             .with_bucket_name(&settings.bucket)
-            .with_access_key_id(settings.access_key_id.expose())
-            .with_secret_access_key(settings.secret_access_key.expose());
+            .with_virtual_hosted_style_request(is_virtual_host)
+            .with_access_key_id(id.expose())
+            .with_secret_access_key(secret.expose());
         if let Some(endpoint) = &settings.endpoint {
-            builder = builder.with_endpoint(endpoint);
+            // The client wants the bucket in the endpoint's name already.
+            let bucket = if is_virtual_host { format!("{}.", settings.bucket) } else { String::new() };
+            builder = builder.with_endpoint(endpoint.replacen("://", &format!("://{bucket}"), 1));
         }
         if let Some(region) = &settings.region {
             builder = builder.with_region(region);
@@ -68,11 +76,10 @@ impl Bucket {
             builder = builder.with_token(token);
         }
         // These go into a header, where the client would panic on anything else.
-        let in_header = [Some(settings.access_key_id.expose()), settings.region.as_deref(), token.as_deref()];
+        let in_header = [Some(id.expose()), settings.region.as_deref(), token.as_deref()];
         if !in_header.into_iter().flatten().flat_map(str::chars).all(|c| c.is_ascii_graphic()) {
             return Err(Diagnostic::new("the S3 key ID, token or region holds a space or a character outside ASCII"));
         }
-        let unusable = |error| Diagnostic::new(format!("cannot use the bucket {}: {error}", settings.bucket));
         Ok(Self { name: settings.bucket.clone(), store: builder.build().map_err(unusable)? })
     }
 
@@ -94,28 +101,18 @@ impl Bucket {
         Ok(objects.iter().map(|object| self.located(object.location.as_ref(), object.size)).collect())
     }
 
-    pub async fn find(&self, key: &str) -> Result<Located, Diagnostic> {
-        let object = self.store.head(&self.path(key)?).await.map_err(|error| self.failed(key, &error))?;
-        Ok(self.located(key, object.size))
+    /// `None` if there is no such object.
+    pub async fn size_of(&self, key: &str) -> Result<Option<u64>, Diagnostic> {
+        match self.store.head(&self.path(key)?).await {
+            Ok(object) => Ok(Some(object.size)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failed(key, &error)),
+        }
     }
 
     pub async fn open(&self, key: &str) -> Result<impl AsyncRead + Send + Unpin + use<>, Diagnostic> {
         let object = self.store.get(&self.path(key)?).await.map_err(|error| self.failed(key, &error))?;
         Ok(StreamReader::new(object.into_stream().map_err(|error| io::Error::other(cause(&error)))))
-    }
-
-    pub async fn part(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
-        if let Ok(part) = self.store.get_range(&self.path(key)?, range.clone()).await {
-            return Ok(part.to_vec());
-        }
-        // Some servers, rclone's among them, answer a request for a range in a way that the client rejects.
-        let (mut start, mut part) = (self.open(key).await?.take(range.end), Vec::new());
-        let read = async {
-            tokio::io::copy(&mut (&mut start).take(range.start), &mut tokio::io::sink()).await?;
-            start.read_to_end(&mut part).await
-        };
-        read.await.map_err(|error| Diagnostic::new(format!("cannot read s3://{}/{key}: {error}", self.name)))?;
-        Ok(part)
     }
 
     fn path(&self, key: &str) -> Result<Path, Diagnostic> {
@@ -167,11 +164,8 @@ fn from_environment(bucket: &str) -> Result<S3, Diagnostic> {
         return Err(Diagnostic::new(format!("`{odd}` cannot be the name of a bucket or region")));
     }
     Ok(S3 {
-        bucket: bucket.to_owned(),
-        prefix: None,
         endpoint: endpoint.transpose()?,
         region,
-        access_key_id: Secret::new(id),
-        secret_access_key: Secret::new(key),
+        ..S3::new(bucket, Ok(S3Keys { id: Secret::new(id), secret: Secret::new(key) }))
     })
 }

@@ -1,26 +1,26 @@
-//! Checks a snapshot against its own digest: etcd sends a bbolt file, and then the SHA-256 of it.
+//! Checks a snapshot against its own digest, and walks its pages. etcd sends a bbolt file, and then the SHA-256 of it.
+
+use crate::finding::Code;
+use std::io;
+use std::sync::Arc;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::Located;
-use super::read::Reach;
+use super::{ANOTHER_COPY, SnapshotFile};
 use crate::diagnostic::Diagnostic;
-use crate::etcd::bolt::{self, Header};
-use crate::facts::Fleet;
-use crate::spec::Spec;
+use crate::etcd::bolt::{Fault, Header, ReadAt};
+use crate::etcd::store::{self, Contents, Visitor};
 
 const DIGEST_BYTES: u64 = 32;
 
 #[derive(Clone, Debug)]
 pub struct Verified {
-    pub size: u64,
-    /// Of the whole file, as `sha256sum` prints it.
+    pub file: Arc<SnapshotFile>,
+    /// Of the whole plain file, as `sha256sum` prints it.
     pub sha256: String,
-    /// From the file's contents, or else from its name.
-    pub revision: Option<i64>,
-    /// A member's own database file, which has no digest.
-    pub is_raw: bool,
+    /// The one at its end, in hex. A member's own database file has none.
+    pub digest: Option<String>,
+    pub contents: Contents,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,97 +36,98 @@ enum Flaw {
     #[error("has no digest at its end: it is truncated, or a copy of a member's database file")]
     Bare,
     #[error("is damaged: it does not match its own digest")]
-    Damaged,
+    Digest,
+    #[error("is damaged: {0}")]
+    Page(Fault),
     #[error(transparent)]
-    Unreadable(#[from] std::io::Error),
+    Unreadable(#[from] io::Error),
 }
 
-impl Located {
-    /// Reads all of it, and refuses one that is empty, truncated, damaged or not a snapshot.
-    pub async fn verify(&self, spec: &Spec, fleet: &Fleet) -> Result<Verified, Diagnostic> {
-        self.verify_through(Some((spec, fleet)), false).await
-    }
-
-    /// As `verify`, but also accepts a member's own database file, if it is whole.
-    pub async fn verify_allowing_raw(&self, spec: &Spec, fleet: &Fleet) -> Result<Verified, Diagnostic> {
-        self.verify_through(Some((spec, fleet)), true).await
-    }
-
-    /// As `verify`, for a local file.
-    pub async fn verify_alone(&self) -> Result<Verified, Diagnostic> {
-        self.verify_through(None, false).await
-    }
-
-    async fn verify_through(&self, reach: Reach<'_>, allows_raw: bool) -> Result<Verified, Diagnostic> {
-        let checked = match check(self.open_through(reach).await?, self.size).await {
-            Err(Flaw::Bare) if allows_raw => check_raw(self.open_through(reach).await?, self.size).await,
-            checked => checked,
+/// Refuses a file that is empty, truncated, damaged or not a snapshot. `name` is for the message.
+pub(super) async fn verify<V: Visitor>(
+    name: &str,
+    file: SnapshotFile,
+    allows_raw: bool,
+    visitor: V,
+) -> Result<(Verified, V), Diagnostic> {
+    let checked = tokio::task::spawn_blocking(move || check(Arc::new(file), allows_raw, visitor)).await;
+    checked.unwrap_or_else(|error| Err(io::Error::other(error).into())).map_err(|flaw| {
+        let hint = match flaw {
+            Flaw::Unreadable(error) => return Diagnostic::new(format!("cannot read {name}: {error}")),
+            Flaw::Compressed => "unpack it first",
+            Flaw::Foreign => "use a file from `etcdform backup create` or `etcdctl snapshot save`",
+            Flaw::Bare => {
+                "if it is a member's member/snap/db and no backup is newer, give `etcdform restore` --raw-database"
+            }
+            _ => ANOTHER_COPY,
         };
-        let (header, sha256) = checked.map_err(|flaw| {
-            let hint = match flaw {
-                Flaw::Unreadable(error) => return self.unreadable(error),
-                Flaw::Compressed => "unpack it first",
-                Flaw::Foreign => "use a file from `etcdform backup create` or `etcdctl snapshot save`",
-                Flaw::Bare => {
-                    "if it is a member's member/snap/db and no backup is newer, give `etcdform restore` --raw-database"
-                }
-                _ => "use another copy or an older backup; `etcdform backup list` shows them",
-            };
-            Diagnostic::new(format!("{} {flaw}", self.name)).hint(hint)
-        })?;
-        let stored = bolt::revision(&header, &|range| Box::pin(self.part(range, reach))).await?;
-        let revision = stored.or(self.label.as_ref().map(|label| label.revision));
-        Ok(Verified { size: self.size, sha256, revision, is_raw: self.size.is_multiple_of(header.page_size) })
-    }
+        Code::BackupDamaged.for_person(format!("{name} {flaw}"), hint).into()
+    })
 }
 
-async fn check(mut file: impl AsyncRead + Unpin, size: u64) -> Result<(Header, String), Flaw> {
-    let mut chunk = Vec::new();
-    (&mut file).take(Header::BYTES).read_to_end(&mut chunk).await?;
-    let header = match (Header::parse(&chunk), &chunk[..]) {
-        (Some(header), _) => header,
-        (None, []) => return Err(Flaw::Empty),
-        (None, [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'P', b'K', 3, 4, ..]) => {
-            return Err(Flaw::Compressed);
+fn check<V: Visitor>(file: Arc<SnapshotFile>, allows_raw: bool, mut visitor: V) -> Result<(Verified, V), Flaw> {
+    let size = file.size();
+    let mut head = vec![0; size.min(Header::BYTES_OF_BOTH) as usize];
+    file.read_at(&mut head, 0)?;
+    let header = Header::newer(&head).ok_or(match head[..] {
+        [] => Flaw::Empty,
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'P', b'K', 3, 4, ..] => {
+            Flaw::Compressed
         }
-        (None, _) => return Err(Flaw::Foreign),
-    };
-    let whole = header.size.saturating_add(DIGEST_BYTES);
-    if size >= header.size && size.is_multiple_of(header.page_size) {
+        _ => Flaw::Foreign,
+    })?;
+    let is_raw = size >= header.size && size.is_multiple_of(header.page_size);
+    if is_raw && !allows_raw {
         return Err(Flaw::Bare);
     }
-    if size < whole {
+    let whole = header.size.saturating_add(DIGEST_BYTES);
+    if !is_raw && size < whole {
         return Err(Flaw::Truncated { size, whole });
     }
-    let mut hash = Context::new(&SHA256);
-    let mut body = (&mut file).take(size.saturating_sub(Header::BYTES + DIGEST_BYTES));
-    chunk.reserve(256 << 10);
-    while !chunk.is_empty() {
-        hash.update(&chunk);
-        chunk.clear();
-        body.read_buf(&mut chunk).await?;
+    let (digests, contents) = std::thread::scope(|scope| {
+        let digests = scope.spawn(|| digests(&file, is_raw));
+        let contents = store::read(file.as_ref(), &header, &mut visitor);
+        (digests.join().unwrap_or_else(|_| Err(io::Error::other("hashing failed").into())), contents)
+    });
+    let (sha256, digest) = digests?;
+    // A member may have died while it wrote one of the two, and bbolt then takes the other.
+    let unsound = Header::both(&head).iter().position(|meta| meta.as_ref().is_none_or(|meta| !meta.is_sound));
+    if let Some(page) = unsound.filter(|_| !is_raw || !header.is_sound) {
+        return Err(Flaw::Page(Fault::Damaged { page: page as u64, what: "does not match its checksum" }));
     }
-    let mut stated = [0; DIGEST_BYTES as usize];
-    file.read_exact(&mut stated).await?;
-    if hash.clone().finish().as_ref() != stated {
-        return Err(Flaw::Damaged);
-    }
-    hash.update(&stated);
-    Ok((header, hex::encode(hash.finish())))
+    let contents = contents.map_err(|fault| match fault {
+        Fault::Unreadable(error) => Flaw::Unreadable(error),
+        fault => Flaw::Page(fault),
+    })?;
+    Ok((Verified { file, sha256, digest, contents }, visitor))
 }
 
-/// Only its length can be judged here. The host that unpacks it checks its pages.
-async fn check_raw(mut file: impl AsyncRead + Unpin, size: u64) -> Result<(Header, String), Flaw> {
-    let (mut chunk, mut hash) = (Vec::new(), Context::new(&SHA256));
-    (&mut file).take(Header::BYTES_OF_BOTH).read_to_end(&mut chunk).await?;
-    let header = Header::newer(&chunk).ok_or(Flaw::Foreign)?;
-    if size < header.size {
-        return Err(Flaw::Truncated { size, whole: header.size });
+/// The SHA-256 of the whole file, and the one at its end.
+fn digests(file: &SnapshotFile, is_raw: bool) -> Result<(String, Option<String>), Flaw> {
+    let (mut hash, body) = (Hashing(Context::new(&SHA256)), file.size() - if is_raw { 0 } else { DIGEST_BYTES });
+    file.copy_to(body, &mut hash)?;
+    let Hashing(mut hash) = hash;
+    if is_raw {
+        return Ok((hex::encode(hash.finish()), None));
     }
-    while !chunk.is_empty() {
-        hash.update(&chunk);
-        chunk.clear();
-        file.read_buf(&mut chunk).await?;
+    let mut stated = [0; DIGEST_BYTES as usize];
+    file.read_at(&mut stated, body)?;
+    if hash.clone().finish().as_ref() != stated {
+        return Err(Flaw::Digest);
     }
-    Ok((header, hex::encode(hash.finish())))
+    hash.update(&stated);
+    Ok((hex::encode(hash.finish()), Some(hex::encode(stated))))
+}
+
+struct Hashing(Context);
+
+impl io::Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::secret::Secret;
+use super::{BackupPolicy, DefragPolicy};
 use crate::version::Version;
 
 /// All that tells one cluster from the other. Code reads these values and never asks which it has.
@@ -56,6 +56,9 @@ pub struct Cluster {
     /// `etcd_client_tls`
     pub client_tls: Option<ClientTls>,
     pub backup_policy: Option<BackupPolicy>,
+    /// The public keys for which every snapshot that is kept is encrypted. Empty for plain ones.
+    pub age_recipients: Vec<String>,
+    pub defrag_policy: Option<DefragPolicy>,
     /// In the order of the `etcd` group.
     pub members: Vec<Member>,
 }
@@ -72,6 +75,15 @@ pub enum ClientTls {
 impl Cluster {
     pub fn name(&self) -> &'static str {
         self.kind.name
+    }
+
+    /// Those that its backups need on a member, beside etcd's own.
+    pub fn backup_programs(&self) -> Vec<&'static str> {
+        let uploads = self.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
+        [(!self.age_recipients.is_empty()).then_some("age"), uploads.then_some("rclone")]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn member(&self, host: &str) -> Option<&Member> {
@@ -188,24 +200,4 @@ pub struct Resources {
     pub memory_max: Option<String>,
     pub cpu_weight: Option<u32>,
     pub io_weight: Option<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BackupPolicy {
-    /// A systemd calendar expression, on one line.
-    pub schedule: String,
-    /// `None` keeps all.
-    pub max_backups: Option<usize>,
-    pub s3: Option<S3>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct S3 {
-    pub bucket: String,
-    /// Without a slash at either end.
-    pub prefix: Option<String>,
-    pub endpoint: Option<String>,
-    pub region: Option<String>,
-    pub access_key_id: Secret,
-    pub secret_access_key: Secret,
 }

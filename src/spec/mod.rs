@@ -4,6 +4,7 @@
 
 mod cluster;
 mod host;
+mod policy;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use cluster::*;
 pub use host::*;
+pub use policy::*;
 
 use crate::diagnostic::Diagnostic;
 use crate::secret::{Secret, Secrets};

@@ -1,6 +1,7 @@
 //! `backup create`, `backup list` and `backup verify`, and what the backup tests share.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 
 use serde_json::Value;
 
@@ -16,7 +17,8 @@ pub fn files(lab: &Lab, hosts: &[u8], cluster: Cluster, occasion: &str) -> Vec<(
     };
     let mut files: Vec<_> = hosts.iter().flat_map(on).collect();
     files.retain(|(name, _)| {
-        name.starts_with(&format!("{}_", cluster.name)) && name.ends_with(&format!("_{occasion}.db"))
+        name.starts_with(&format!("{}_", cluster.name))
+            && name.trim_end_matches(".age").ends_with(&format!("_{occasion}.db"))
     });
     files.sort();
     files
@@ -90,6 +92,20 @@ fn a_backup_by_hand_is_listed_and_verified_and_a_damaged_one_is_refused() {
         lab.run(&format!("backup verify {name}")).exits(1).says(flaw);
     }
     lab.run("backup verify node2:/root/here.db").exits(1).says("no such file");
+
+    let piped = lab.command("backup create --out -").stdout(Stdio::piped()).output().unwrap();
+    lab.write("piped.db", piped.stdout);
+    let found = lab.run("backup verify piped.db --json").succeeds().json();
+    assert_eq!((&found["keys"], &found["etcd_version"]), (&11.into(), &"3.6".into()));
+    assert!(!lab.home().join("-").exists());
+
+    // The root page, which the first meta page names, is zeroed and the digest made anew.
+    let mut pages = whole[..whole.len() - 32].to_vec();
+    let root = usize::from_le_bytes(pages[32..40].try_into().unwrap());
+    pages[root * 4096..][..4096].fill(0);
+    lab.write("zeroed.db", [&pages[..], &hex::decode(etcdform::digest::sha256(&pages)).unwrap()].concat());
+    lab.run("backup verify zeroed.db").exits(1).says(&format!("page {root} is all zeros"));
+    lab.unchanged_by(|| lab.run("restore zeroed.db --yes").exits(3).says(&format!("page {root} ")));
 
     lab.hosts().iter().for_each(fill_disk);
     lab.run("backup create").exits(3).says("no member has the").says("--out FILE");

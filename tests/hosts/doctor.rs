@@ -35,7 +35,10 @@ fn doctor_finds_what_would_stop_blank_hosts_and_leaves_nothing_behind() {
     let mut lab = Lab::new(3);
     make_disks_fast(&lab);
     let ready = lab.unchanged_by(|| lab.run("doctor --json")).succeeds().says("12 paths between members are open");
-    assert_eq!(checks(&ready, "passed"), ["login", "system", "clock", "addresses", "peers", "space", "fsync"]);
+    assert_eq!(
+        checks(&ready, "passed"),
+        ["login", "system", "clock", "addresses", "peers", "space", "fsync", "package"]
+    );
     assert_eq!(lab.host(1).sh("ss -Hltn '( sport = 2380 or sport = 2382 )'"), "");
 
     lab.host(1).firewall(&format!("ip saddr {} tcp dport 2382 reject", lab.host(2).ip));
@@ -80,7 +83,7 @@ fn doctor_finds_a_member_whose_data_differs_and_one_that_the_inventory_lacks() {
     events.put("/doctor", "compacted");
     events.etcdctl(&format!("compact --physical {}", events.status().revision));
     let healthy = lab.unchanged_by(|| lab.run("doctor --json")).succeeds().says("3 members of etcd-events agree");
-    assert_eq!(checks(&healthy, "skipped"), ["clients", "zones", "kubeadm", "endpoints"]);
+    assert_eq!(checks(&healthy, "skipped"), ["clients", "zones", "kubeadm", "endpoints", "bucket"]);
 
     victim.systemctl("stop");
     victim.host.sh("LC_ALL=C sed -i s/the-right-value/the-wrong-value/g /var/lib/etcd/member/snap/db");

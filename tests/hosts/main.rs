@@ -8,6 +8,7 @@ mod addresses;
 mod adoption;
 mod backup_policy;
 mod backups;
+mod backups_encrypted;
 mod certs_ca;
 mod certs_leaves;
 mod certs_support;

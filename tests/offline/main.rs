@@ -2,11 +2,14 @@
 
 mod ansible;
 mod ansible_cfg;
+#[path = "../support/bolt.rs"]
+mod bolt;
 mod formats;
 mod init;
 mod limits;
 mod mistakes;
 mod playbooks;
+mod policies;
 mod reference;
 mod settings;
 mod shell;

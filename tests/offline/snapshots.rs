@@ -1,55 +1,59 @@
 //! Snapshot files on the workstation: sound ones, damaged ones, and places where none may be saved.
 
 use etcdform::digest::sha256;
-use etcdform::snapshot::Located;
+use etcdform::snapshot::{Located, Opener};
+use serde_json::{Value, json};
 
+use crate::bolt::{self, PAGE, revision, write};
 use crate::site::Site;
 
-const PAGE: usize = 512;
-
-/// A bbolt leaf page with these keys and values.
-fn leaf(entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
-    let mut page = [&[0; 8][..], &2u16.to_le_bytes(), &(entries.len() as u16).to_le_bytes(), &[0; 4]].concat();
-    let mut data = Vec::new();
-    for (index, (key, value)) in entries.iter().enumerate() {
-        let fields = [0, (entries.len() - index) * 16 + data.len(), key.len(), value.len()];
-        page.extend(fields.into_iter().flat_map(|field| (field as u32).to_le_bytes()));
-        data.extend([key, &value[..]].concat());
-    }
-    [page, data].concat()
-}
-
-/// A database of three pages whose newest key is at `newest`, compacted up to `compacted`.
-fn database(newest: u64, compacted: u64) -> Vec<u8> {
-    let revision = |main: u64| [&main.to_be_bytes()[..], b"_", &[0; 8]].concat();
-    let inline = |page: Vec<u8>| [vec![0; 16], page].concat();
-    let keys = inline(leaf(&[(&revision(2), vec![1]), (&revision(newest), vec![2])]));
-    let meta = inline(leaf(&[(b"finishedCompactRev", revision(compacted))]));
-    let mut file = vec![0; 2 * PAGE];
-    for (offset, value) in [(16, 0xED0C_DAED), (20, 2), (24, PAGE as u32), (32, 2), (56, 3)] {
-        file[offset..offset + 4].copy_from_slice(&u32::to_le_bytes(value));
-    }
-    file.extend(leaf(&[(b"key", keys), (b"meta", meta)]));
-    file.resize(3 * PAGE, 0);
-    file
+/// Four leaves, the last with an overflow page, then their branch and the root. Two keys are left at the end.
+fn database(newest: i64, compacted: i64) -> Vec<u8> {
+    let mut writes: Vec<_> = (2..8).map(|at| write(at, &[b'a' + at as u8 % 3], Some(b"secret"))).collect();
+    writes.extend([write(8, b"a", None), write(newest, b"b", Some(&[7; PAGE]))]);
+    bolt::database(&[
+        ("cluster", vec![("clusterVersion".into(), "3.5.0".into())]),
+        ("key", writes),
+        ("meta", vec![("finishedCompactRev".into(), revision(compacted))]),
+    ])
 }
 
 fn sealed(database: Vec<u8>) -> Vec<u8> {
-    let digest = hex::decode(sha256(&database)).unwrap();
-    [database, digest].concat()
+    bolt::sealed(&database)
 }
 
-async fn revision_of(site: &Site, bytes: &[u8]) -> Result<Option<i64>, String> {
+async fn revision_of(site: &Site, bytes: &[u8]) -> Result<i64, String> {
     site.write("a.db", bytes);
-    let verified = Located::local(&site.path("a.db")).unwrap().verify_alone().await;
-    verified.map(|verified| verified.revision).map_err(|flaw| flaw.message)
+    let verified = Opener::default().verify(&Located::local(&site.path("a.db")).unwrap()).await;
+    verified.map(|verified| verified.contents.revision()).map_err(|flaw| flaw.message)
 }
 
 #[tokio::test]
 async fn the_revision_is_that_of_the_newest_key_or_of_a_later_compaction() {
     let site = Site::new(&[]);
-    assert_eq!(revision_of(&site, &sealed(database(70, 9))).await, Ok(Some(70)));
-    assert_eq!(revision_of(&site, &sealed(database(70, 1 << 40))).await, Ok(Some(1 << 40)));
+    assert_eq!(revision_of(&site, &sealed(database(70, 9))).await, Ok(70));
+    assert_eq!(revision_of(&site, &sealed(database(70, 1 << 40))).await, Ok(1 << 40));
+}
+
+#[tokio::test]
+async fn a_damaged_page_under_a_good_digest_is_named() {
+    const OVERFLOW: usize = 6;
+    let (site, whole) = (Site::new(&[]), database(70, 9));
+    let flaw = async |change: &dyn Fn(&mut [u8])| {
+        let mut file = whole.clone();
+        change(&mut file);
+        revision_of(&site, &sealed(file)).await.unwrap_err()
+    };
+    for page in (0..whole.len() / PAGE).filter(|page| *page != OVERFLOW) {
+        let said = flaw(&|file| file[page * PAGE..][..PAGE].fill(0)).await;
+        assert!(said.contains(&format!("is damaged: page {page} ")), "{page}: {said}");
+    }
+    assert!(flaw(&|file| file[3 * PAGE + 60..][..40].fill(0)).await.contains("page 3 "));
+    assert!(
+        flaw(&|file| file.copy_within(2 * PAGE + 8..3 * PAGE, 3 * PAGE + 8)).await.contains("page 3 has its keys out")
+    );
+    assert!(flaw(&|file| file[7 * PAGE + 40] = 2).await.contains("page 7 points to a page that is in use"));
+    assert!(flaw(&|file| file[7 * PAGE + 40] = 99).await.contains("page 7 points past the end"));
 }
 
 #[tokio::test]
@@ -64,15 +68,15 @@ async fn a_snapshot_cut_or_flipped_anywhere_is_refused() {
 }
 
 #[tokio::test]
-async fn nonsense_under_a_good_digest_gives_no_revision_or_some_but_no_crash() {
+async fn nonsense_under_a_good_digest_is_refused_or_harmless_but_no_crash() {
     let (site, mut random) = (Site::new(&[]), fastrand::Rng::with_seed(7));
     let mut unreadable = 0;
     for _ in 0..500 {
         let mut file = database(70, 9);
         for _ in 0..4 {
-            file[2 * PAGE + random.usize(..200)] = [0, 1, 2, 255, random.u8(..)][random.usize(..5)];
+            file[random.usize(..9) * PAGE + random.usize(..200)] = [0, 1, 2, 255, random.u8(..)][random.usize(..5)];
         }
-        unreadable += usize::from(revision_of(&site, &sealed(file)).await.unwrap().is_none());
+        unreadable += usize::from(revision_of(&site, &sealed(file)).await.is_err());
     }
     assert!((1..500).contains(&unreadable));
 }
@@ -83,7 +87,7 @@ async fn a_file_that_shrinks_while_it_is_read_is_a_read_error() {
     site.write("a.db", &whole);
     let located = Located::local(&site.path("a.db")).unwrap();
     site.write("a.db", &whole[..PAGE]);
-    assert!(located.verify_alone().await.unwrap_err().message.ends_with("it ended before its stated size"));
+    assert!(Opener::default().verify(&located).await.unwrap_err().message.ends_with("it ended before its stated size"));
 }
 
 #[test]
@@ -92,12 +96,14 @@ fn verify_needs_no_inventory_and_says_what_is_wrong_with_a_file() {
     site.write("a.db", &whole);
     let ran = site.run(&["backup", "verify", "a.db"]);
     assert!(ran.code == Some(0) && ran.stdout.contains(&sha256(&whole)), "{}{}", ran.stdout, ran.stderr);
+    let found: Value = serde_json::from_str(&site.run(&["backup", "verify", "a.db", "--json"]).stdout).unwrap();
+    assert_eq!([&found["keys"], &found["revision"], &found["etcd_version"]], [&json!(2), &json!(70), &json!("3.5")]);
     for (bytes, flaw) in [
         (&b""[..], "is empty"),
         (b"<html>", "is not an etcd snapshot"),
         (b"\x1f\x8b\x08", "is compressed"),
-        (&whole[..PAGE], "has 512 of 1568 bytes"),
-        (&whole[..3 * PAGE], "has no digest"),
+        (&whole[..PAGE], "has 512 of 4640 bytes"),
+        (&whole[..9 * PAGE], "has no digest"),
         (&[&whole[..], b"\n"].concat(), "is damaged"),
     ] {
         site.write("a.db", bytes);
@@ -115,4 +121,43 @@ fn a_snapshot_is_never_saved_over_something_else() {
         let ran = site.run(&["backup", "create", "--out", out]);
         assert!(ran.code == Some(2) && ran.stderr.contains(why), "{out}: {}", ran.stderr);
     }
+}
+
+#[test]
+fn an_encrypted_snapshot_opens_only_whole_and_with_its_own_identity() {
+    use age::secrecy::ExposeSecret;
+    let (site, plain) = (Site::new(&[]), sealed(database(70, 9)));
+    let [own, other] = [(); 2].map(|()| age::pq::Identity::generate());
+    site.write("own.txt", format!("\u{feff}# created today\r\n{} \r\n\r\n", own.to_string().expose_secret()));
+    site.write("other.txt", other.to_string().expose_secret());
+    site.write("public.txt", own.to_public().to_string());
+    let encrypted = age::encrypt(&own.to_public(), &plain).unwrap();
+    site.write("a.db.age", &encrypted);
+    site.write("armored", age::encrypt_and_armor(&own.to_public(), &plain).unwrap());
+    site.write("cut.db.age", &encrypted[..encrypted.len() - 9]);
+    site.write("head.db.age", &encrypted[..40]);
+
+    let key = own.to_string();
+    for (file, identity, why) in [
+        ("a.db.age", "", "pass --identity"),
+        ("a.db.age", "other.txt", "was not encrypted for any key in other.txt"),
+        ("a.db.age", "public.txt", "age-keygen"),
+        ("a.db.age", "missing.txt", "cannot use the identity missing.txt"),
+        ("a.db.age", key.expose_secret(), "not the key itself"),
+        ("cut.db.age", "own.txt", "is truncated or damaged"),
+        ("head.db.age", "own.txt", "is truncated or damaged"),
+    ] {
+        let ran = site.run_with(&[("ETCDFORM_AGE_IDENTITY", identity)], &["backup", "verify", file]);
+        assert!(ran.code == Some(1) && ran.stderr.contains(why), "{why}: {}", ran.stderr);
+        assert!(!ran.stderr.contains(key.expose_secret()));
+    }
+    for (file, identity, expected) in
+        [("a.db.age", "own.txt", &plain), ("armored", "own.txt", &plain), ("a.db.age", "", &encrypted)]
+    {
+        let ran = site.run(&["backup", "get", file, "--identity", identity, "--out", "got.db"]);
+        assert_eq!(ran.code, Some(0), "{}", ran.stderr);
+        assert!(std::fs::read(site.path("got.db")).unwrap() == *expected, "{file} with {identity}");
+    }
+    assert_eq!(site.run(&["backup", "get", "cut.db.age", "--identity", "own.txt", "--out", "cut.db"]).code, Some(1));
+    assert!(!site.path("cut.db").exists());
 }

@@ -1,8 +1,8 @@
 # shellcheck shell=sh
 # Also part of the scheduled backup job, so it uses no function from another file.
 
-# save_snapshot ETCDCTL PARTIAL PATH: etcdctl takes its endpoint and certificate from the environment.
-# The file gets its name, which is left in $saved, only once it is verified and on disk.
+# save_snapshot ETCDCTL PARTIAL PATH [CA CA_KEY RECIPIENT...]: etcdctl takes its endpoint and certificate from the
+# environment. The file gets its name, which is left in $saved, only once it is verified, encrypted and on disk.
 save_snapshot() {
   part=$2 saved=$3
   # shellcheck disable=SC2174 # The folders above it are meant to get the usual mode.
@@ -20,7 +20,32 @@ save_snapshot() {
     echo 'the snapshot does not match its own digest' >&2
     exit 1
   fi
+  shift 3
+  if [ $# != 0 ] && ! encrypt_snapshot "$@"; then
+    rm -f "$part" "$part.part" "${saved%.db.age}.ca.age"
+    exit 1
+  fi
   sync -d "$part"
   mv -fT "$part" "$saved"
   sync -d "${saved%/*}"
 }
+
+# encrypt_snapshot CA CA_KEY RECIPIENT...: replaces $part, and saves the CA beside $saved.
+encrypt_snapshot() (
+  umask 077
+  PATH=$PATH:/opt/bin ca=$1 key=$2
+  shift 2
+  for recipient; do
+    set -- "$@" -r "$recipient"
+    shift
+  done
+  if ! command -v age >/dev/null; then
+    echo 'age is not installed, so nothing can be encrypted' >&2
+    exit 1
+  fi
+  if [ -f "$ca" ]; then
+    { cat "$ca" && echo && { [ ! -f "$key" ] || cat "$key"; }; } | age "$@" >"$part.part" &&
+      sync -d "$part.part" && mv -fT "$part.part" "${saved%.db.age}.ca.age" || exit
+  fi
+  age "$@" <"$part" >"$part.part" && mv -fT "$part.part" "$part"
+)

@@ -24,28 +24,49 @@ lend_identity() {
   [ $# = 5 ] || export ETCDCTL_USER="$6" ETCDCTL_PASSWORD="$7"
 }
 
-# leave_marks PATH...: empty files.
-leave_marks() { (umask 077 && touch "$@"); }
+# leave_marks PATH...: empty files in the backup folder.
+leave_marks() {
+  # shellcheck disable=SC2174 # The folders above it are meant to get the usual mode.
+  [ -d "${1%/*}" ] || mkdir -p -m 700 "${1%/*}"
+  (umask 077 && touch "$@")
+}
 
 # list_names FOLDER: hidden ones too.
 list_names() { [ ! -d "$1" ] || ls -A "$1"; }
 
-# list_snapshots FOLDER: prints "SIZE ./NAME" for each. A file may be pruned between the two looks at it.
+# list_snapshots FOLDER: prints "SIZE ./NAME" for each, and for each mark of a restore. A file may be pruned between the two looks at it.
 list_snapshots() {
   [ -d "$1" ] || return 0
   cd "$1" || exit
   set --
-  for file in ./*.db; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
+  for file in ./*.db ./*.db.age ./.*.undo; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
   [ $# = 0 ] || stat -L -c '%s %n' "$@" || :
 }
 
-file_size() {
-  [ -f "$1" ] || fail 'there is no such file'
-  stat -L -c %s "$1"
+# file_size PATH: prints nothing if there is no such file.
+file_size() { [ ! -f "$1" ] || stat -L -c %s "$1"; }
+
+# receive_copy ARRIVING: saves standard input in a new file. A killed run may have left that name linked to another.
+receive_copy() {
+  rm -f "$1"
+  (umask 077 && cat >"$1")
 }
 
-# read_part PATH START LENGTH
-read_part() { dd bs=64K iflag=skip_bytes,count_bytes skip="$2" count="$3" status=none <"$1"; }
+# accept_copy ARRIVING PATH SHA256: gives it a second name, since the folder may be the very one that it came from.
+accept_copy() {
+  sum=$(sha256sum <"$1")
+  [ "${sum%% *}" = "$3" ] || { rm -f "$1" && fail 'the copy differs from what was sent'; }
+  sync -d "$1"
+  ln -f "$1" "$2" 2>/dev/null || :
+  sync -d "${2%/*}"
+}
+
+# settle_copy ARRIVING PATH: once the original is gone.
+settle_copy() {
+  rm -f "$2"
+  mv -T "$1" "$2"
+  sync -d "${2%/*}"
+}
 
 # read_chunks PATH CHUNK_BYTES COUNT: one chunk for each line on standard input.
 read_chunks() {

@@ -25,6 +25,12 @@ check_received() {
   [ "${sum%% *}" = "$1" ] || fail 'the snapshot changed after it was verified'
 }
 
+# check_digest DIGEST: of the last 32 bytes.
+check_digest() {
+  [ "$(as_user "$user" tail -c 32 "$staging/snapshot.db" | od -An -v -tx1 | tr -d ' \n')" = "$1" ] ||
+    fail 'the snapshot changed after it was verified'
+}
+
 # snapshot_tool TOOL ARGUMENT...: leaves the output in $said.
 snapshot_tool() {
   tool=$1
@@ -38,26 +44,15 @@ check_pages() {
     fail 'the database is damaged:' "$(printf '%s\n' "$said" | head -n 3 | cut -c -400)"
 }
 
-# unpack_trial TOOL FLAG...
-unpack_trial() {
-  tool=$1
-  shift
-  snapshot_tool "$tool" restore "$staging/snapshot.db" --data-dir "$staging/trial" "$@"
-}
+# unpack_trial TOOL
+unpack_trial() { snapshot_tool "$1" restore "$staging/snapshot.db" --data-dir "$staging/trial" --skip-hash-check; }
 
 delete_trial() { as_user "$user" rm -r "$staging/trial"; }
 
-# unpack_snapshot TOOL REVISION FLAG...: REVISION is empty where the tool cannot move it.
+# unpack_snapshot TOOL FLAG...
 unpack_snapshot() {
-  tool=$1 revision=$2
-  shift 2
-  if [ -n "$revision" ]; then
-    snapshot_tool "$tool" status "$staging/snapshot.db" --write-out json
-    held=${said##*\"revision\":}
-    bump=$((revision - ${held%%[!0-9]*}))
-    [ "$bump" -gt 0 ] || bump=1000000000
-    set -- "$@" --bump-revision "$bump" --mark-compacted
-  fi
+  tool=$1
+  shift
   snapshot_tool "$tool" restore "$staging/snapshot.db" "$@"
   as_user "$user" rm "$staging/snapshot.db"
 }
@@ -69,7 +64,11 @@ copy_own_data() {
 }
 
 mark_staged() {
-  sync -f "$staging" ${wal:+"$wal.staging"}
+  # One by one: flushing the whole filesystem would wait for all that others have written to it.
+  for path in "$staging"/data/member/*/* "$staging"/data/member/* "$staging/data/member" "$staging/data" "$data_dir"; do
+    [ ! -e "$path" ] || sync -d "$path"
+  done
+  [ -z "$wal" ] || sync -f "$wal.staging"
   as_user "$user" touch "$staging/ready"
   sync -d "$staging"
 }

@@ -115,7 +115,7 @@ pub fn lookup_function(evaluator: Weak<Evaluator>, host: HostId, as_list: bool) 
         let term = term.unwrap_or_default();
         let fallback = options.get::<Option<Value>>("default")?;
         let value = match plugin {
-            "env" => std::env::var(&term).ok().map(Value::from).or(fallback).unwrap_or_else(|| "".into()),
+            "env" => evaluator.environment(&term).map(Value::from).or(fallback).unwrap_or_else(|| "".into()),
             "vars" => evaluator.variable(host, &term).or(fallback).unwrap_or_default(),
             "file" => match evaluator.catalog.vault.read(&expand_home(&term)) {
                 Ok((text, origin)) => {

@@ -11,6 +11,7 @@ mod rewrite;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use indexmap::IndexSet;
 use minijinja::{ErrorKind, Value};
 
 pub use self::defaults::DEFAULT_ORIGIN;
@@ -22,7 +23,7 @@ use super::node::{Data, Node, Origin};
 use super::read::listing::HostId;
 use super::read::python;
 use super::{Gathered, limits};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, Place};
 use crate::version::Arch;
 
 #[derive(Clone, Debug)]
@@ -64,7 +65,12 @@ pub struct Marks {
     pub secret: bool,
     /// [`Release::version`].
     pub version: bool,
+    /// A bit for each of `Progress::unset`.
+    unset: u64,
 }
+
+/// Only what uses the bucket needs these, so they may come from variables that are not set.
+pub const S3_KEYS: [&str; 2] = ["access_key_id", "secret_access_key"];
 
 #[derive(Clone, Debug)]
 struct Outcome {
@@ -88,6 +94,10 @@ struct Progress {
     variables: HashMap<(HostId, String), Outcome>,
     /// By the address of a node in the catalog, so that all hosts share one copy of a large table.
     constants: HashMap<usize, Value>,
+    /// The environment variables that were looked up in vain.
+    unset: IndexSet<String>,
+    /// Why the value at a place may be empty.
+    gaps: IndexSet<(Place, String)>,
     steps: u64,
     /// Once a limit on work is hit, nothing more is tried.
     exhausted: Option<Diagnostic>,
@@ -122,7 +132,13 @@ impl Evaluator {
                 Data::List(items.iter().map(|item| self.resolve(host, name, item)).collect::<Result<_, _>>()?)
             }
             Data::Map(map) if !node.is_constant() => {
-                let entries = map.iter().map(|(key, value)| Ok((key.clone(), self.resolve(host, name, value)?)));
+                let entries = map.iter().map(|(key, value)| match self.resolve(host, name, value) {
+                    Err(Failure::Undefined(error)) if S3_KEYS.contains(&key.as_ref()) => {
+                        self.progress().gaps.insert((value.origin.place(), error.message));
+                        Ok((key.clone(), Node::new(&value.origin, Data::Text("".into()))))
+                    }
+                    resolved => Ok((key.clone(), resolved?)),
+                });
                 Data::Map(Arc::new(entries.collect::<Result<_, _>>()?))
             }
             Data::Template(_) | Data::Vault(_) => return self.resolve_marked(host, name, node).0,
@@ -137,7 +153,26 @@ impl Evaluator {
             let origin = Origin { secret: self.progress().trail.marks.secret, ..node.origin.clone() };
             objects::to_node(&value, &origin, 0).map_err(|error| self.failure(&error, &format!("`{name}`"), &origin))
         });
+        let Progress { unset, gaps, .. } = &mut *self.progress();
+        for (_, name) in (0..u64::BITS).zip(&*unset).filter(|(bit, _)| marks.unset & 1 << bit != 0) {
+            gaps.insert((node.origin.place(), format!("the environment variable {name} is not set")));
+        }
         (result, marks)
+    }
+
+    /// The variables that a value which was resolved there asked for in vain, each as a sentence.
+    pub fn gaps_at(&self, origin: &Origin) -> Vec<String> {
+        self.progress().gaps.iter().filter(|(place, _)| *place == origin.place()).map(|(_, why)| why.clone()).collect()
+    }
+
+    fn environment(&self, name: &str) -> Option<String> {
+        let value = std::env::var(name).ok();
+        if value.as_ref().is_none_or(String::is_empty) {
+            let mut progress = self.progress();
+            let (bit, _) = progress.unset.insert_full(name.to_owned());
+            progress.trail.marks.unset |= u32::try_from(bit).ok().and_then(|bit| 1_u64.checked_shl(bit)).unwrap_or(0);
+        }
+        value
     }
 
     /// The text, and whether a vault's value went into it.
@@ -177,6 +212,7 @@ impl Evaluator {
         let trail = &mut self.progress().trail;
         trail.marks.secret |= outcome.marks.secret;
         trail.marks.version |= outcome.marks.version;
+        trail.marks.unset |= outcome.marks.unset;
         match &outcome.result {
             Ok(value) => Some(value.clone()),
             Err(Failure::Undefined(error)) => {

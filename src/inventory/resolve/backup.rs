@@ -1,27 +1,52 @@
-//! `etcd_backup_policy`.
+//! `etcd_backup_policy` and `etcd_defrag_policy`.
 
 use super::reader::Field;
+use super::s3;
 use super::values::{self, Parsed};
-use crate::secret::Secret;
-use crate::spec::{BackupPolicy, S3};
+use crate::snapshot::recipient;
+use crate::spec::{BackupPolicy, DefragPolicy, Keep};
 
-pub fn read(policy: &Field) -> Option<BackupPolicy> {
+/// Encryption holds for every snapshot, so it needs no schedule.
+#[derive(Default, PartialEq)]
+pub struct Backups {
+    pub policy: Option<BackupPolicy>,
+    pub age_recipients: Option<Vec<String>>,
+}
+
+pub fn read(policy: &Field) -> Option<Backups> {
+    let [schedule, max_backups, keep, s3, encrypt] =
+        policy.record_of(["schedule", "max_backups", "keep", "s3", "encrypt"]);
+    let age_recipients = encrypt.as_ref().map(recipients);
+    let only_encrypts = encrypt.is_some() && [&schedule, &max_backups, &keep, &s3].iter().all(|field| field.is_none());
+    if is_off(policy) || only_encrypts {
+        return Some(Backups { policy: None, age_recipients });
+    }
+    let schedule = required(policy, "schedule", schedule).and_then(|field| field.parse(values::calendar));
+    let keep = keep.as_ref().map(periods).unwrap_or_default();
+    let limit = |text: &str| values::count(text).map_err(|_| "write how many to keep, or 0 to keep all".to_owned());
+    let max_backups = max_backups.and_then(|field| field.parse(limit));
+    // With `keep` alone, keeping all would make it meaningless.
+    let max_backups = max_backups.or((keep != Keep::default()).then_some(1)).filter(|count| *count > 0);
+    let s3 = s3.filter(|s3| !is_off(s3)).as_ref().and_then(s3::read);
+    Some(Backups { policy: Some(BackupPolicy { schedule: schedule?, max_backups, keep, s3 }), age_recipients })
+}
+
+pub fn defrag(policy: &Field) -> Option<DefragPolicy> {
+    const USUAL_THRESHOLD: u8 = 50;
     if is_off(policy) {
         return None;
     }
-    let [schedule, max_backups, s3] = policy.record_of(["schedule", "max_backups", "s3"]);
-    let schedule = required(policy, "schedule", schedule).and_then(|field| field.parse(values::calendar));
-    let limit = |text: &str| values::count(text).map_err(|_| "write how many to keep, or 0 to keep all".to_owned());
-    let max_backups = max_backups.and_then(|field| field.parse(limit)).filter(|count| *count > 0);
-    let s3 = s3.filter(|s3| !is_off(s3)).as_ref().and_then(bucket);
-    Some(BackupPolicy { schedule: schedule?, max_backups, s3 })
+    let [schedule, threshold] = policy.record_of(["schedule", "threshold"]);
+    let percent = |text: &str| values::number(0..=100)(text.trim_end_matches(['%', ' ']));
+    let threshold = threshold.and_then(|field| field.parse(percent)).unwrap_or(USUAL_THRESHOLD);
+    Some(DefragPolicy { schedule: required(policy, "schedule", schedule)?.parse(values::calendar)?, threshold })
 }
 
 fn is_off(field: &Field) -> bool {
     field.node.as_map().is_some_and(|map| map.is_empty())
 }
 
-fn required<'a>(parent: &Field, key: &str, field: Option<Field<'a>>) -> Option<Field<'a>> {
+pub(super) fn required<'a>(parent: &Field, key: &str, field: Option<Field<'a>>) -> Option<Field<'a>> {
     if field.is_none() && parent.node.as_map().is_some() {
         let error = parent.node.origin.error(format!("`{}` needs `{key}`", parent.name));
         parent.scope.error(error.hint(format!("add `{key}:` under it, with a value that is not empty")));
@@ -29,35 +54,43 @@ fn required<'a>(parent: &Field, key: &str, field: Option<Field<'a>>) -> Option<F
     field
 }
 
-fn bucket(s3: &Field) -> Option<S3> {
-    let [bucket, prefix, endpoint, region, key_id, key] =
-        s3.record_of(["bucket", "prefix", "endpoint", "region", "access_key_id", "secret_access_key"]);
-    let bucket = required(s3, "bucket", bucket).and_then(|field| field.parse(values::word("._-")));
-    let prefix = prefix.and_then(|field| field.parse(key_prefix)).filter(|prefix| !prefix.is_empty());
-    // rclone finds the region by itself, so the backups would succeed and only a restore would fail.
-    if endpoint.is_none() && region.is_none() {
-        let warning = s3.node.origin.error(format!("`{}` has no `region`, so us-east-1 is assumed", s3.name));
-        s3.scope.run.warnings.borrow_mut().insert(warning.hint("add it, or a restore cannot read a bucket elsewhere"));
-    }
-    let endpoint = endpoint.and_then(|field| field.parse(endpoint_url));
-    let region = region.and_then(|field| field.parse(values::word("_-")));
-    let credential = |name, field| required(s3, name, field)?.parse(values::line).map(Secret::new);
-    let (key_id, key) = (credential("access_key_id", key_id), credential("secret_access_key", key));
-    Some(S3 { bucket: bucket?, prefix, endpoint, region, access_key_id: key_id?, secret_access_key: key? })
+fn periods(keep: &Field) -> Keep {
+    let counts = keep.record_of(["hourly", "daily", "weekly", "monthly"]);
+    let [hourly, daily, weekly, monthly] =
+        counts.map(|field| field.and_then(|field| field.parse(values::count)).unwrap_or(0));
+    Keep { hourly, daily, weekly, monthly }
 }
 
-fn key_prefix(text: &str) -> Parsed<String> {
-    let parts: Vec<&str> = text.split('/').filter(|part| !part.is_empty()).collect();
-    match parts.iter().all(|part| values::is_word(part, "._-=") && !part.chars().all(|c| c == '.')) {
-        true => Ok(parts.join("/")),
-        false => Err("write names of letters, digits and `._-=`, with `/` between them".to_owned()),
+/// An empty list is an error, or a variable that is not set would quietly turn encryption off.
+fn recipients(encrypt: &Field) -> Vec<String> {
+    if is_off(encrypt) {
+        return Vec::new();
     }
+    let [listed] = encrypt.record_of(["age_recipients"]);
+    let Some(listed) = required(encrypt, "age_recipients", listed) else { return Vec::new() };
+    let text = listed.node.to_json().to_string().to_ascii_uppercase();
+    // The usual error would repeat the value.
+    if text.contains("AGE-SECRET-KEY-") || text.contains("PRIVATE KEY") {
+        let error =
+            listed.node.origin.error(format!("`{}` holds a private key, which must reach no host", listed.name));
+        listed.scope.error(error.hint("write its public key, which `age-keygen -y FILE` prints"));
+        return Vec::new();
+    }
+    let keys: Vec<String> = listed.list(public_keys).concat();
+    if keys.is_empty() && !listed.scope.run.has_errors() {
+        listed.reject("list at least one public key, or take `encrypt` out");
+    }
+    keys
 }
 
-fn endpoint_url(text: &str) -> Parsed<String> {
-    let url = values::url(&["https", "http"])(text)?;
-    if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
-        return Err("write only the server's URL; keys go in `access_key_id` and `secret_access_key`".to_owned());
-    }
-    Ok(url.as_str().trim_end_matches('/').to_owned())
+/// An item may be a whole file of recipients, with comments.
+fn public_keys(text: &str) -> Parsed<Vec<String>> {
+    let key = |line: &str| {
+        let words = if line.starts_with("ssh-") { 2 } else { usize::MAX };
+        let key = line.split_whitespace().take(words).collect::<Vec<_>>().join(" ");
+        let hint =
+            "write a public key that begins with age1, ssh-ed25519 or ssh-rsa; those of plugins are not supported";
+        recipient(&key).map(|_| key).ok_or_else(|| hint.to_owned())
+    };
+    text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')).map(key).collect()
 }

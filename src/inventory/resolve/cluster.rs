@@ -50,6 +50,8 @@ pub fn read_all(members: &[Scope], deployment: Option<Deployment>) -> Vec<Cluste
 fn read(members: &[Scope], kind: &'static Kind, deployment: Option<Deployment>) -> Cluster {
     let names = |setting| inherited_names(kind, setting);
     let throttle = agreed(members, &names("restart_throttle"), |field| field.parse(values::number(1..=i64::MAX)));
+    let backups = |kind| agreed(members, &[own_name(kind, "backup_policy")], backup::read).unwrap_or_default();
+    let own = backups(kind);
     Cluster {
         kind,
         managed: agreed(members, &names("cluster_setup"), |field| field.parse(values::boolean)).unwrap_or(true),
@@ -58,7 +60,10 @@ fn read(members: &[Scope], kind: &'static Kind, deployment: Option<Deployment>) 
         restart_throttle: throttle.unwrap_or(1),
         peer_tls: agreed(members, &names("peer_tls"), |field| field.parse(values::boolean)),
         client_tls: agreed(members, &names("client_tls"), |field| field.parse(client_tls)),
-        backup_policy: agreed(members, &[own_name(kind, "backup_policy")], backup::read),
+        backup_policy: own.policy,
+        // Whoever encrypts the main cluster's snapshots does not expect plain ones of the other.
+        age_recipients: own.age_recipients.or_else(|| backups(&KINDS[0]).age_recipients).unwrap_or_default(),
+        defrag_policy: agreed(members, &names("defrag_policy"), |field| Some(backup::defrag(field))).flatten(),
         members: members.iter().map(|&scope| member(View { scope, kind, deployment })).collect(),
     }
 }

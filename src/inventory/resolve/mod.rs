@@ -7,6 +7,7 @@ mod host;
 mod names;
 mod reader;
 mod release;
+mod s3;
 mod settings;
 mod site;
 pub mod values;

@@ -11,7 +11,7 @@ use crate::spec::KINDS;
 
 /// Each follows `etcd_` or `etcd_events_`.
 const PER_CLUSTER: &str = "access_address address backup_policy client_port client_tls client_url cluster_setup \
-    compaction_retention data_dir election_timeout experimental_distributed_tracing_address \
+    compaction_retention data_dir defrag_policy election_timeout experimental_distributed_tracing_address \
     experimental_distributed_tracing_sample_rate experimental_distributed_tracing_service_name \
     experimental_enable_distributed_tracing experimental_initial_corrupt_check \
     experimental_watch_progress_notify_interval extra_vars heartbeat_interval listen_metrics_urls log_level \

@@ -1,12 +1,15 @@
 //! `backup create`
 
+use super::backup_policy::KEY_VARIABLES;
 use super::snapshot::{donors, queue};
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::Occasion;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Destination, OnHost, Snapshot};
 use crate::refusal::{Reason, Refusal};
-use crate::runtime::systemd::backup_job::BackupJob;
+use crate::runtime::systemd::job::ScheduledJob;
+use crate::secret::Secret;
+use crate::snapshot::{Out, Saving};
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub fn create(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -20,11 +23,8 @@ pub fn create(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let mut refusals = Vec::new();
     for state in &clusters {
         let planned = sources(draft, state).and_then(|members| match (&out, members.first()) {
-            (Some(path), Some(member)) => {
-                let snapshot = Snapshot { occasion: Occasion::Manual, destination: Destination::Local(path.clone()) };
-                let change =
-                    state.change(&member.host.name, format!("into {}", path.display()), ClusterOp::Snapshot(snapshot));
-                draft.queue(&member.host.name, change);
+            (Some(out), Some(member)) => {
+                on_workstation(draft, state, member, out);
                 Ok(())
             }
             _ => on_host(draft, state, &members),
@@ -72,14 +72,35 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
     Ok(vec![furthest])
 }
 
+fn on_workstation(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState, out: &Out) {
+    let recipients = state.spec.age_recipients.clone();
+    let ca = ca_to_save(draft, state).filter(|_| !recipients.is_empty());
+    if ca.is_some() && *out == Out::Stdout {
+        draft.note(Diagnostic::new("standard output takes only the snapshot, so the CA is not saved"));
+    }
+    let why = format!("into {out}{}", if recipients.is_empty() { "" } else { ", encrypted" });
+    let destination = Destination::Local(Box::new(Saving { out: out.clone(), recipients, ca }));
+    let snapshot = ClusterOp::Snapshot(Snapshot { occasion: Occasion::Manual, destination });
+    draft.queue(&member.host.name, state.change(&member.host.name, why, snapshot));
+}
+
+/// From a member that has the key too, if any does.
+fn ca_to_save(draft: &Draft<'_>, state: &ClusterState) -> Option<Secret> {
+    let held = state.members.iter().filter_map(|member| {
+        let (facts, ca) = (draft.hosts.get(&member.host.name)?, member.host.layout.ca());
+        Some((facts.text(&ca.certificate)?, facts.text(&ca.key)))
+    });
+    let (certificate, key) = held.min_by_key(|(_, key)| key.is_none())?;
+    Some(Secret::new(format!("{certificate}\n{}", key.unwrap_or_default())))
+}
+
 fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]) -> Result<(), Refusal> {
-    let (name, job) = (state.kind.name, BackupJob::of(state.kind));
-    let hint = "free some space, set etcd_backup_prefix, or save it on this machine with --out FILE";
-    let mut donors = donors(draft, state, members).map_err(|refusal| refusal.hint(hint))?;
+    let (name, job) = (state.kind.name, ScheduledJob::backup(state.kind));
+    let mut donors = donors(draft, state, members, "save it on this machine with --out FILE")?;
     let wants_upload = state.spec.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
     let can_upload = |member: &MemberState| {
         let credentials = draft.hosts.get(&member.host.name).and_then(|facts| facts.text(&job.credentials_file()));
-        wants_upload && credentials.is_some_and(|text| text.contains("RCLONE_S3_ACCESS_KEY_ID="))
+        wants_upload && credentials.is_some_and(|text| text.contains(KEY_VARIABLES[0]))
     };
     donors.sort_by_key(|donor| !can_upload(donor.member));
     let donor = donors.first().ok_or_else(|| {
@@ -92,6 +113,7 @@ fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]
     }
     let why =
         format!("into {}{}", donor.member.host.layout.backup_dir(), if uploader.is_some() { " and S3" } else { "" });
-    queue(draft, state, donor, Occasion::Manual, OnHost { uploader, ..donor.place(draft) }, why);
+    let snapshot = donor.change(state, Occasion::Manual, OnHost { uploader, ..donor.place(draft) }, why);
+    queue(draft, snapshot);
     Ok(())
 }

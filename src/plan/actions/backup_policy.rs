@@ -2,24 +2,26 @@
 
 use serde::Serialize;
 
+use super::snapshot;
+use super::timers::{self, Rendered};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
-use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::paths;
-use crate::host::quote::{env_value, shell};
+use crate::host::edit::{Content, Permissions};
+use crate::host::env_file;
+use crate::host::quote::shell;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::render;
 use crate::plan::{Change, Op};
-use crate::refusal::{Reason, Refusal};
-use crate::runtime::Tool;
-use crate::runtime::systemd::backup_job::{BackupJob, DEADLINE_SECONDS, PATH};
+use crate::refusal::Refusal;
+use crate::runtime::systemd::job::{Purpose, ScheduledJob};
 use crate::secret::Secret;
 use crate::snapshot::s3_folder;
-use crate::spec::{BackupPolicy, Identity, Kind, Spec};
+use crate::spec::{BackupPolicy, S3, S3Keys};
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+
+pub const KEY_VARIABLES: [&str; 2] = ["RCLONE_S3_ACCESS_KEY_ID", "RCLONE_S3_SECRET_ACCESS_KEY"];
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let mut trials = Vec::new();
@@ -27,11 +29,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         match &state.spec.backup_policy {
             Some(policy) => trials.extend(install(draft, state, policy)?),
             None => {
-                for host in state.members.iter().map(|member| &member.host.name) {
-                    if draft.concerns(host) {
-                        draft.edit(host, |files| remove(files, state.kind, "there is no backup policy"));
-                    }
-                }
+                timers::remove_everywhere(draft, state, Purpose::Backup);
+                snapshot::warn_of_missing_age(draft, state);
             }
         }
     }
@@ -48,16 +47,24 @@ fn install(
     state: &ClusterState,
     policy: &BackupPolicy,
 ) -> Result<Vec<(&'static str, Change)>, Refusal> {
-    let job = BackupJob::of(state.kind);
+    let job = ScheduledJob::backup(state.kind);
+    let keys = match policy.s3.as_ref().map(|s3| keys(draft, state, s3, &job)).transpose() {
+        Ok(keys) => keys,
+        Err(problem) => {
+            draft.leave_undone(problem.detail(format!("so {} got no backup timers", state.kind.name)));
+            return Ok(Vec::new());
+        }
+    };
     let (mut unproven, mut any_proven) = (Vec::new(), false);
     for member in draft.reachable_members(state).iter().filter(|member| member.is_established()) {
         let host = &member.host.name;
-        if let Some(lack) = lack(draft, member, policy)? {
+        if let Some(lack) = lack(draft, state, member, &job)? {
             draft.leave_undone(lack);
             continue;
         }
-        let rendered = Rendered::new(draft, member, policy, &job)?;
-        draft.edit(host, |files| rendered.write(files, state.kind, &job));
+        let rendered = render(draft, state, member, policy, keys.as_ref())?;
+        warn_of_old_template(draft, state, policy, &rendered.script);
+        draft.edit(host, |files| rendered.write(files, |files| complete(files, policy, &job)));
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
         } else if member.liveness == Liveness::Serving {
@@ -73,52 +80,64 @@ fn install(
     Ok(unproven.into_iter().enumerate().map(trial).collect())
 }
 
-fn is_proven(facts: &HostFacts, job: &BackupJob) -> bool {
+/// Whoever repairs a member need not have the bucket's keys, while another member does.
+fn keys(draft: &mut Draft<'_>, state: &ClusterState, s3: &S3, job: &ScheduledJob) -> Result<S3Keys, Diagnostic> {
+    s3.keys.clone().or_else(|problem| {
+        let held = state.members.iter().find_map(|member| {
+            let variables = env_file::parse(draft.hosts.get(&member.host.name)?.text(&job.credentials_file())?);
+            let [id, secret] = KEY_VARIABLES.map(|name| variables.get(name).map(Secret::new));
+            Some(S3Keys { id: id?, secret: secret? })
+        });
+        let message = format!("the members of {} keep the S3 keys that they have", state.kind.name);
+        held.inspect(|_| draft.note(Diagnostic::new(message).details(&problem.details))).ok_or(problem)
+    })
+}
+
+fn is_proven(facts: &HostFacts, job: &ScheduledJob) -> bool {
     let texts: String = job.proven_files().iter().filter_map(|path| facts.text(path)).collect();
     facts.text(&job.proof_file()).is_some_and(|proof| proof.starts_with(&sha256(texts)))
 }
 
-/// Not a refusal, which would also hold up a repair or a restore.
-fn lack(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy) -> Result<Option<Diagnostic>, Refusal> {
-    let (host, facts) = (&member.host.name, draft.host(&member.host.name)?);
-    let problem = |what: &str| Diagnostic::new(format!("{host} got no backup timer for {}: {what}", member.kind.name));
-    if policy.s3.is_some() && !facts.tools.contains("rclone") && !draft.given.facts.assumed {
-        let hint = "install the rclone package there and run `etcdform apply`, or take `s3` out of the policy";
-        return Ok(Some(problem("rclone, which uploads to S3, is not installed").hint(hint)));
+fn lack(
+    draft: &Draft<'_>,
+    state: &ClusterState,
+    member: &MemberState,
+    job: &ScheduledJob,
+) -> Result<Option<Diagnostic>, Refusal> {
+    let facts = draft.host(&member.host.name)?;
+    let mut missing = state.spec.backup_programs();
+    missing.retain(|program| !facts.tools.contains(*program) && !draft.given.facts.assumed);
+    if missing.is_empty() {
+        return Ok(timers::lacks_etcdctl(member, facts, Purpose::Backup));
     }
-    let etcdctl = etcdctl(member);
-    Ok((!facts.has(&etcdctl))
-        .then(|| problem(&format!("{etcdctl} is missing")).hint("run `etcdform apply` without tags")))
+    let why = format!("{} {} not installed", missing.join(" and "), if missing.len() == 1 { "is" } else { "are" });
+    let problem = timers::no_timer(member, Purpose::Backup, &why)
+        .details(facts.has(&job.timer_file()).then_some("its timer goes on with the earlier policy"));
+    Ok(Some(problem.hint(format!("{} there, and then `etcdform apply`", facts.install_command(&missing)))))
 }
 
-/// The link, so that an upgrade leaves the job as it is.
-fn etcdctl(member: &MemberState) -> String {
-    member.host.layout.linked_tool(Tool::Etcdctl)
+/// A template that was exported before these settings existed would ignore them without a word.
+fn warn_of_old_template(draft: &mut Draft<'_>, state: &ClusterState, policy: &BackupPolicy, script: &str) {
+    let Some(s3) = &policy.s3 else { return };
+    let has_options =
+        s3.provider.is_some() || s3.path_style.is_some() || s3.ca.is_some() || s3.server_side_encryption.is_some();
+    if (has_options || !state.spec.age_recipients.is_empty()) && !script.contains(".ca.age\" \"$1\"") {
+        draft.warn(
+            Diagnostic::new("this backup.sh.j2 does not upload a backup's CA, and may ignore options under `s3`")
+                .hint("carry your edits over to the one that `etcdform playbook export` writes"),
+        );
+    }
 }
 
-/// What the templates are given. No secret is among it, since their output is shown in diffs.
 #[derive(Serialize)]
 struct Values<'a> {
-    cluster: &'a str,
-    name: &'a str,
-    member_unit: String,
-    /// Set for a static pod, which runs while this file is there.
-    manifest: Option<String>,
     schedule: &'a str,
     keep: Option<usize>,
     s3: Option<Remote<'a>>,
-    deadline_seconds: i64,
-    path: &'a str,
-    local_url: String,
-    ca_file: String,
-    cert_file: String,
-    key_file: String,
-    etcdctl: String,
+    is_encrypted: bool,
     backup_dir: &'a str,
-    state_dir: &'a str,
-    run_dir: &'a str,
-    script_file: String,
-    credentials_file: String,
+    /// What the names of its snapshots begin with.
+    stem: String,
     /// Pieces of shell that every kind of snapshot shares.
     save: String,
     pruning: String,
@@ -131,119 +150,71 @@ struct Remote<'a> {
     folder: String,
     endpoint: Option<&'a str>,
     region: &'a str,
+    /// rclone's variables.
+    options: Vec<(&'static str, String)>,
 }
 
-struct Rendered {
-    script: String,
-    service: String,
-    timer: String,
-    credentials: Secret,
+fn rclone_options(s3: &S3, job: &ScheduledJob) -> Vec<(&'static str, String)> {
+    // For AWS, rclone overrules a wish for paths.
+    let usual = if s3.endpoint.is_some() || s3.path_style == Some(true) { "Other" } else { "AWS" };
+    let options = [
+        ("RCLONE_S3_PROVIDER", Some(s3.provider.as_deref().unwrap_or(usual).to_owned())),
+        ("RCLONE_S3_FORCE_PATH_STYLE", s3.path_style.map(|style| style.to_string())),
+        ("RCLONE_CA_CERT", s3.ca.as_ref().map(|_| job.s3_ca_file())),
+        ("RCLONE_S3_SERVER_SIDE_ENCRYPTION", s3.server_side_encryption.clone()),
+        ("RCLONE_S3_SSE_KMS_KEY_ID", s3.kms_key_id.clone()),
+    ];
+    options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-impl Rendered {
-    fn new(draft: &Draft<'_>, member: &MemberState, policy: &BackupPolicy, job: &BackupJob) -> Result<Self, Refusal> {
-        let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
-        let (installation, facts) = (&draft.site.installation, draft.host(&member.host.name)?);
-        // An admin certificate is issued in the name of `etcd_auth_user`.
-        let identity = render::admin_pair(draft.given, member, facts);
-        let series = Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled };
-        let values = Values {
-            cluster,
-            name: &job.name,
-            member_unit: member.runtime.unit(),
-            manifest: member.is_kubeadms().then(|| member.runtime.main_path()),
-            schedule: &policy.schedule,
-            keep: policy.max_backups,
-            s3: policy.s3.as_ref().map(|s3| Remote {
-                bucket: &s3.bucket,
-                folder: s3_folder(s3, &spec.site, cluster),
-                endpoint: s3.endpoint.as_deref(),
-                region: s3.region.as_deref().unwrap_or("us-east-1"),
-            }),
-            deadline_seconds: DEADLINE_SECONDS,
-            path: PATH,
-            local_url: render::local_url(member, facts),
-            ca_file: render::ca_file(member),
-            cert_file: identity.certificate,
-            key_file: identity.key,
-            etcdctl: etcdctl(member),
-            backup_dir: &dir,
-            state_dir: &job.state_dir,
-            run_dir: &job.run_dir,
-            script_file: job.script_file(),
-            credentials_file: job.credentials_file(),
-            save: series.save_in_job(&etcdctl(member)),
-            pruning: series.surplus_in_job(),
-            partial: shell(&series.partial()),
-        };
-        let render = |name| draft.given.templates.render(name, &values).map_err(|error| Reason::Usage.because(error));
-        Ok(Self {
-            script: render("backup.sh.j2")?,
-            service: render("backup.service.j2")?,
-            timer: render("backup.timer.j2")?,
-            credentials: credentials(spec, policy),
-        })
+fn render(
+    draft: &Draft<'_>,
+    state: &ClusterState,
+    member: &MemberState,
+    policy: &BackupPolicy,
+    keys: Option<&S3Keys>,
+) -> Result<Rendered, Refusal> {
+    let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
+    let (job, encryption) = (ScheduledJob::backup(member.kind), snapshot::encryption(state, member));
+    let installation = &draft.site.installation;
+    let series =
+        Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled, encryption: encryption.as_ref() };
+    let values = Values {
+        schedule: &policy.schedule,
+        keep: policy.max_backups,
+        s3: policy.s3.as_ref().map(|s3| Remote {
+            bucket: &s3.bucket,
+            folder: s3_folder(s3, &spec.site, cluster),
+            endpoint: s3.endpoint.as_deref(),
+            region: s3.region.as_deref().unwrap_or("us-east-1"),
+            options: rclone_options(s3, &job),
+        }),
+        is_encrypted: encryption.is_some(),
+        backup_dir: &dir,
+        stem: series.stem(),
+        save: series.save_in_job(&timers::etcdctl(member)),
+        pruning: series.surplus_in_job(policy.keep),
+        partial: shell(&series.partial()),
+    };
+    let mut secrets: Vec<(&str, &str)> = Vec::new();
+    if let Some(S3Keys { id, secret }) = keys {
+        secrets.extend(KEY_VARIABLES.into_iter().zip([id.expose(), secret.expose()]));
+        secrets.extend(spec.proxy.http.as_ref().map(|url| ("http_proxy", url.expose())));
+        secrets.extend(spec.proxy.https.as_ref().map(|url| ("https_proxy", url.expose())));
+        secrets.extend(spec.proxy.bypass.as_deref().map(|hosts| ("no_proxy", hosts)));
     }
-
-    fn write(self, files: &mut Files<'_>, kind: &'static Kind, job: &BackupJob) {
-        files.dir(paths::STATE_DIR, Permissions::root(0o700));
-        files.amend_record("the installation's ID, which names its backups", |_| {});
-        files.dir(&job.state_dir, Permissions::root(0o700));
-        // A new installation's ID is drawn anew for each plan, and must not change the plan's digest.
-        let script = match files.facts.files.get(paths::RECORD).is_some_and(|record| record.inode.is_empty()) {
-            true => Content::Generated(Secret::new(self.script)),
-            false => Content::Text(self.script),
-        };
-        files.file(&job.script_file(), script, Permissions::root(0o700));
-        files.file(&job.credentials_file(), Content::Private(self.credentials), Permissions::root(0o600));
-        files.file(&job.service_file(), Content::Text(self.service), Permissions::root(0o644));
-        let rescheduled = files.facts.text(&job.timer_file()) != Some(&self.timer);
-        files.file(&job.timer_file(), Content::Text(self.timer), Permissions::root(0o644));
-        // Or going back to the earlier policy would leave this one's failure as the last result.
-        if !is_proven(files.facts, job) {
-            files.delete(&job.proof_file(), "the job has changed");
-        }
-        if !set_ticking(files.facts, kind, true) || rescheduled {
-            files.push(Edit::Enable(job.timer()), "starts at boot");
-            files.push(Edit::Arm(job.timer()), "keeps the schedule");
-        }
-    }
+    Rendered::new(draft, member, &job, values, &secrets)
 }
 
-/// Returns whether the timer was ticking before.
-fn set_ticking(facts: &mut HostFacts, kind: &'static Kind, ticking: bool) -> bool {
-    std::mem::replace(&mut facts.services.entry(kind.name).or_default().backup_timer_on, ticking)
-}
-
-fn credentials(spec: &Spec, policy: &BackupPolicy) -> Secret {
-    let mut variables: Vec<(&str, &str)> = Vec::new();
-    if let Identity::Password { user, password } = &spec.certificates.identity {
-        variables.extend([("ETCDCTL_USER", user.as_str()), ("ETCDCTL_PASSWORD", password.expose())]);
+fn complete(files: &mut Files<'_>, policy: &BackupPolicy, job: &ScheduledJob) {
+    let (path, ca) = (job.s3_ca_file(), policy.s3.as_ref().and_then(|s3| s3.ca.as_deref()));
+    let is_same_ca = files.facts.text(&path) == ca;
+    match ca {
+        Some(ca) => files.file(&path, Content::Text(ca.to_owned()), Permissions::root(0o644)),
+        None => files.delete(&path, "the policy names no CA for S3"),
     }
-    if let Some(s3) = &policy.s3 {
-        variables.push(("RCLONE_S3_ACCESS_KEY_ID", s3.access_key_id.expose()));
-        variables.push(("RCLONE_S3_SECRET_ACCESS_KEY", s3.secret_access_key.expose()));
-        variables.extend(spec.proxy.http.as_ref().map(|url| ("http_proxy", url.expose())));
-        variables.extend(spec.proxy.https.as_ref().map(|url| ("https_proxy", url.expose())));
-        variables.extend(spec.proxy.bypass.as_deref().map(|hosts| ("no_proxy", hosts)));
-    }
-    let lines: String = variables.iter().map(|(name, value)| format!("{name}={}\n", env_value(value))).collect();
-    Secret::new(format!("# Written by etcdform. Change the inventory, not this file.\n{lines}"))
-}
-
-/// Takes the job and its credentials off a host. The backups stay.
-pub fn remove(files: &mut Files<'_>, kind: &'static Kind, why: &str) {
-    let job = BackupJob::of(kind);
-    if files.facts.has(&job.timer_file()) {
-        files.push(Edit::StopJob(job.timer()), why);
-        files.push(Edit::Disable(job.timer()), why);
-        set_ticking(files.facts, kind, false);
-    }
-    if files.facts.has(&job.service_file()) {
-        files.push(Edit::StopJob(job.service()), why);
-        files.push(Edit::ForgetFailure(job.service()), why);
-    }
-    for path in [job.timer_file(), job.service_file(), job.stamp_file(), job.run_dir, job.state_dir] {
-        files.delete(&path, why);
+    // Or going back to the earlier policy would leave this one's failure as the last result.
+    if !is_same_ca || !is_proven(files.facts, job) {
+        files.delete(&job.proof_file(), "the job has changed");
     }
 }

@@ -82,6 +82,11 @@ pub fn options(draft: &Draft<'_>) -> String {
     let options = [
         request.cluster.as_ref().filter(|name| !is_implied(name)).map(|name| format!(" --cluster {name}")),
         (!request.lost.is_empty()).then(|| format!(" --lost {}", shell(&request.lost.join(",")))),
+        request
+            .identity
+            .as_ref()
+            .map(|path| format!(" --identity {}", shell(&path.to_string_lossy())))
+            .filter(|text| !text.contains("AGE-SECRET-KEY-")),
         request.from_other_cluster.then(|| " --from-other-cluster".into()),
         request.raw_database.then(|| " --raw-database".into()),
         request.new_ca.then(|| " --new-ca".into()),

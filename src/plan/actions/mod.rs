@@ -11,6 +11,7 @@ pub(super) mod check;
 pub(super) mod clients;
 mod configure;
 mod defrag;
+mod defrag_policy;
 mod hold;
 mod install;
 mod join;
@@ -26,6 +27,8 @@ mod retire;
 mod roll;
 mod site;
 pub(super) mod snapshot;
+mod starting_ca;
+mod timers;
 mod tls_move;
 mod upgrade;
 
@@ -53,6 +56,7 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::SetEndpoints => api_servers::set_endpoints(draft),
         Action::Prune => remove::prune(draft),
         Action::ScheduleBackups => backup_policy::plan(draft),
+        Action::ScheduleDefrag => defrag_policy::plan(draft),
         Action::CreateBackup => backup::create(draft),
         Action::Record => record::outcome(draft),
         Action::Restart => roll::everyone(draft),

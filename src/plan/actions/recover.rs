@@ -282,7 +282,11 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
     draft.queue(
         host,
-        repair(&after, &why, Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved }),
+        repair(
+            &after,
+            &why,
+            Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved, in_turn: false },
+        ),
     );
     draft.flush();
 

@@ -3,10 +3,11 @@
 //! Every member's new data is made while the old cluster still serves. Then all stop, all swap their data, and all
 //! start. From the first stop until all serve, the record keeps every other command away.
 
+use crate::etcd::settings::checks_peers_at_start;
 use std::collections::BTreeSet;
 
 use super::snapshot::{self, Retention};
-use super::{api_servers, certificates, check, configure, install, lost, record};
+use super::{api_servers, certificates, check, configure, install, lost, record, starting_ca};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
@@ -15,7 +16,6 @@ use crate::facts::{Health, Offered};
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Bootstrap, InitialMember};
-use crate::pki::Certificate;
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, Repair, render};
 use crate::refusal::{Reason, Refusal};
@@ -62,12 +62,14 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.rebuild = Rebuilding::Planned;
     warn(draft, &state, offered, &restoration, &gone);
-    let new_ca = needs_new_ca(draft)?;
+    let new_ca = starting_ca::is_needed(draft, offered)?;
 
+    let mut way_back = None;
     if resumed.is_none() && state.members.iter().any(|member| member.liveness == Liveness::Serving) {
-        // Pruning could take the very backup that is being restored.
-        snapshot::before(draft, &state, "the restore", Retention::PruneNothing)?;
+        way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
     }
+    // It is taken while the new data is made, unless the members would no longer accept the hosts' certificates by then.
+    way_back.take_if(|_| new_ca).into_iter().for_each(|snapshot| snapshot::queue(draft, snapshot));
     // A live cluster stays open to other commands until its replacement is ready. Blank hosts do not, or
     // `apply` would bootstrap an empty one.
     if state.lifecycle != Lifecycle::Live {
@@ -84,6 +86,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         action(draft)?;
         draft.flush();
     }
+    way_back.into_iter().for_each(|snapshot| snapshot::queue_beside(draft, snapshot));
     replace_data(draft, &draft.current(&state), &restoration, offered)?;
     launch(draft, &draft.current(&state), &restoration, offered.size)?;
     advise_on_others(draft, &state);
@@ -192,7 +195,8 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
     // Clients may have been served by any cluster that answers at these addresses.
     let probes = given.facts.clusters.get(state.kind.name).into_iter().flat_map(|cluster| &cluster.probes);
     let reported = probes.filter_map(|probe| Some(probe.report()?.status.revision));
-    let recorded = [offered.revision, state.records.restored_to, earlier.map(|earlier| earlier.revision)];
+    let recorded =
+        [Some(offered.contents.revision()), state.records.restored_to, earlier.map(|earlier| earlier.revision)];
     let highest = reported.chain(recorded.into_iter().flatten()).max().unwrap_or(0);
 
     // A later patch release is worth taking if only it can move the revision.
@@ -217,6 +221,12 @@ fn next_revision(highest_known: i64, now: Timestamp) -> i64 {
     clock.max(highest_known.saturating_add(if highest_known < clock { PER_SECOND } else { BEYOND_THE_CLOCK }))
 }
 
+/// etcd's tools add it to the revision of the snapshot's latest write.
+fn bump(wanted: i64, newest: i64) -> i64 {
+    const FAR: i64 = 1_000_000_000;
+    Some(wanted.saturating_sub(newest)).filter(|bump| *bump > 0).unwrap_or(FAR)
+}
+
 fn can_bump(version: Version) -> bool {
     version >= Version::v3(5, 10) || (Version::v3(4, 27)..Version::v3(5, 0)).contains(&version)
 }
@@ -224,17 +234,18 @@ fn can_bump(version: Version) -> bool {
 fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {
     let name = state.kind.name;
     let taken = offered.provenance.as_ref().map(|made| format!("it was taken at {}", rfc3339(made.created)));
-    let held = offered.revision.map(|revision| format!("it holds revision {revision}"));
+    let held = format!("it holds revision {}", offered.contents.revision());
     let served = state.health.reports().map(|report| report.status.revision).max();
     let abandoned = unfinished(state).filter(|begun| begun.sha256 != offered.sha256);
     draft.warn(
         Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
-            .details(taken.into_iter().chain(held))
+            .details(taken.into_iter().chain([held]))
             .details(served.map(|revision| format!("{name} is at revision {revision} now")))
             .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
             .detail("every member stops, and any data that it has is kept in its data folder, as set-aside-DATE"),
     );
-    if offered.is_raw {
+    offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
+    if offered.digest.is_none() {
         draft.warn(
             Diagnostic::new(format!("{} is a raw database, which has no digest", offered.name))
                 .detail("its pages are checked before any member stops, but a changed value cannot be noticed")
@@ -263,41 +274,6 @@ fn issue_under_old_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         _ => refusal,
     })
-}
-
-/// Whether no member has a CA, so that they start over with a new one or with that in `etcd_ca_dir`.
-fn needs_new_ca(draft: &mut Draft<'_>) -> Result<bool, Refusal> {
-    let (spec, asked) = (draft.given.spec, draft.given.request.new_ca);
-    let held_by = |members: bool| -> Vec<Certificate> {
-        let hosts = spec.hosts.iter().filter(|host| host.is_member == members);
-        let held =
-            hosts.filter_map(|host| Some(draft.hosts.get(&host.name)?.certificates(&host.layout.ca().certificate)));
-        held.flatten().collect()
-    };
-    let is_plain = !draft.site.clusters.iter().any(ClusterState::needs_certificates);
-    if is_plain || !spec.certificates.managed || !held_by(true).is_empty() {
-        if asked {
-            draft.note(Diagnostic::new("the hosts' CA is kept: --new-ca makes one only when no member has any"));
-        }
-        return Ok(false);
-    }
-    let (mut obsolete, local) = (held_by(false), draft.given.facts.local_ca.as_ref());
-    let is_kept = local.is_some_and(|local| obsolete.is_empty() || obsolete.contains(&local.authority.certificate));
-    if is_kept {
-        return Ok(true);
-    }
-    if !asked {
-        return Err(Reason::Certificates
-            .refuse("no member has the CA, and a snapshot holds no certificates")
-            .hint("set etcd_ca_dir to a copy of the old CA, or pass --new-ca and restart every client afterwards"));
-    }
-    obsolete.retain(|ca| local.is_none_or(|local| !local.certificates.contains(ca)));
-    draft.site.retired_cas.extend(obsolete.iter().map(Certificate::fingerprint));
-    draft.warn(
-        Diagnostic::new("the members get a new CA, and client hosts new certificates")
-            .hint("restart every API server and other client afterwards, since they read the CA only as they start"),
-    );
-    Ok(true)
 }
 
 fn remember(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration) {
@@ -362,9 +338,10 @@ fn replace_data(
             name: member.name.clone(),
             peer_url: member.addresses.peer_url.clone(),
             bootstrap: restoration.bootstrap.clone(),
-            revision: can_bump(member.version).then_some(restoration.revision),
-            trial: index == 0,
-            is_raw: offered.is_raw,
+            bump: can_bump(member.version).then_some(bump(restoration.revision, offered.contents.newest)),
+            // The first member gives the snapshot from before the restore.
+            trial: index + 1 == waiting.len(),
+            digest: offered.digest.clone(),
         };
         let why = format!("{}, into {}", bytes(offered.size), staging.storage.staging_dir());
         let unpack = Repair::Unpack { staging: staging.clone(), unpacking, sha256: offered.sha256.clone() };
@@ -424,6 +401,7 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
             db_size,
             members: restoration.bootstrap.member_ids(),
             has_moved: false,
+            in_turn: checks_peers_at_start(&draft.host(&member.host.name)?.definition(member.kind).settings),
         };
         draft.edit(&member.host.name, |files| configure::run_as_written(files.facts, member));
         draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));

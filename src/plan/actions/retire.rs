@@ -1,12 +1,14 @@
 //! Clears up a host that no longer has a member in a cluster.
 
-use super::{backup_policy, remove};
+use super::{remove, snapshot, timers};
 use crate::diagnostic::Diagnostic;
 use crate::facts::HostFacts;
+use crate::host::drill;
 use crate::host::paths::{self, Role, Storage};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{ClusterOp, ClusterRef, Scope, TakeDown};
+use crate::runtime::systemd::job::Purpose;
 use crate::spec::{Host, KINDS};
 use crate::state::ClusterState;
 
@@ -54,6 +56,7 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
     if spec.certificates.managed && is_vacant {
         delete_keys(draft, host);
     }
+    snapshot::move_off(draft, state, host);
     draft.flush();
 }
 
@@ -148,7 +151,8 @@ fn holds_the_only_ca_key(draft: &Draft<'_>, host: &Host, facts: &HostFacts) -> b
 pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disposal: TakeDown) {
     const WHY: &str = "it is in no cluster";
     let (kind, runtime) = (cluster.kind, &cluster.runtime);
-    backup_policy::remove(files, kind, WHY);
+    Purpose::ALL.into_iter().for_each(|purpose| timers::remove(files, kind, purpose, WHY));
+    files.delete(&drill::record_path(kind), WHY);
     if files.facts.has(&runtime.main_path()) {
         // A stopped pod comes back at boot unless it is held first. By then its data may be gone.
         if files.facts.pod(kind).is_some() {

@@ -1,19 +1,22 @@
 //! Snapshots kept on a member's host, such as the one that comes before a restart or removal.
 
 use crate::diagnostic::Diagnostic;
-use crate::host::backup::Occasion;
+use crate::host::backup::{self, Encryption, Occasion};
+use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::effects::Stop;
-use crate::plan::{Change, ClusterOp, Destination, OnHost, Snapshot};
+use crate::plan::{Change, ClusterOp, Destination, MoveSnapshots, OnHost, Op, Snapshot};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
+use crate::spec::Host;
 use crate::state::{ClusterState, Liveness, MemberState};
-use crate::units::bytes;
+use crate::units::{bytes, list};
 
 /// A member whose host can save a snapshot.
 pub struct Donor<'a> {
     pub member: &'a MemberState,
     etcdctl: String,
+    encryption: Option<Encryption>,
     free: u64,
 }
 
@@ -22,6 +25,8 @@ pub struct Donor<'a> {
 pub enum Retention {
     Usual,
     PruneNothing,
+    /// Nothing is pruned, since that could take the very backup that is being restored. `latest` passes this one over.
+    BeforeRestore,
     /// As usual, and this one is kept until the next change of version.
     UntilNextUpgrade,
 }
@@ -45,12 +50,16 @@ pub fn before_change(draft: &mut Draft<'_>, change: &Change) -> Result<(), Refus
         return Ok(());
     }
     let leaving = effects.changes_members.is_some().then_some(change.host.as_str());
-    take(draft, &state.clone(), event, leaving, Retention::Usual)
+    let snapshot = prepare(draft, &state.clone(), event, leaving, Retention::Usual)?;
+    snapshot.into_iter().for_each(|snapshot| queue(draft, snapshot));
+    Ok(())
 }
 
 /// Takes the plan's snapshot of a cluster sooner than any change calls for it.
 pub fn before(draft: &mut Draft<'_>, state: &ClusterState, event: &str, retention: Retention) -> Result<(), Refusal> {
-    take(draft, &draft.current(state), event, None, retention)
+    let snapshot = prepare(draft, &draft.current(state), event, None, retention)?;
+    snapshot.into_iter().for_each(|snapshot| queue(draft, snapshot));
+    Ok(())
 }
 
 /// Keeps the plan from taking any snapshot of a cluster.
@@ -58,36 +67,35 @@ pub fn waive(draft: &mut Draft<'_>, cluster: &str) -> bool {
     draft.first_time(format!("snapshot {cluster}"))
 }
 
-/// Once for each cluster in a plan, on a member other than `leaving` where there is one.
-fn take(
+/// Once for each cluster in a plan, on a member other than `leaving` where there is one. The caller queues it.
+pub fn prepare(
     draft: &mut Draft<'_>,
     state: &ClusterState,
     event: &str,
     leaving: Option<&str>,
     retention: Retention,
-) -> Result<(), Refusal> {
+) -> Result<Option<Change>, Refusal> {
     let cluster = state.kind.name;
     if draft.given.request.no_snapshot || !waive(draft, cluster) {
-        return Ok(());
+        return Ok(None);
     }
     let mut members: Vec<&MemberState> =
         state.members.iter().filter(|member| member.liveness == Liveness::Serving && member.is_established()).collect();
     members.sort_by_key(|member| (Some(member.host.name.as_str()) == leaving, !draft.allows(&member.host.name)));
-    let donors = donors(draft, state, &members)
-        .map_err(|refusal| refusal.hint("free some space, set etcd_backup_prefix, or pass --no-snapshot"))?;
+    let donors = donors(draft, state, &members, "pass --no-snapshot")?;
     let Some(donor) = donors.first() else {
         draft.warn(Diagnostic::new(format!("no member of {cluster} can give a snapshot before {event}")));
-        return Ok(());
+        return Ok(None);
     };
     let layout = &donor.member.host.layout;
     let folders = state.members.iter().map(|member| (member.host.name.clone(), member.host.layout.backup_dir()));
     let place = OnHost {
-        keep: layout.backup_retention.filter(|_| retention != Retention::PruneNothing),
+        keep: layout.backup_retention.filter(|_| matches!(retention, Retention::Usual | Retention::UntilNextUpgrade)),
+        is_before_restore: retention == Retention::BeforeRestore,
         upgrade: (retention == Retention::UntilNextUpgrade).then(|| folders.collect()),
         ..donor.place(draft)
     };
-    queue(draft, state, donor, Occasion::Change, place, format!("before {event}, into {}", layout.backup_dir()));
-    Ok(())
+    Ok(Some(donor.change(state, Occasion::Change, place, format!("before {event}, into {}", layout.backup_dir()))))
 }
 
 impl Donor<'_> {
@@ -99,28 +107,65 @@ impl Donor<'_> {
             etcdctl: self.etcdctl.clone(),
             keep: None,
             upgrade: None,
+            is_before_restore: false,
+            encryption: self.encryption.clone(),
             uploader: None,
         }
     }
+
+    pub fn change(&self, state: &ClusterState, occasion: Occasion, place: OnHost, why: String) -> Change {
+        let why = if self.encryption.is_some() { format!("{why}, encrypted") } else { why };
+        let snapshot = Snapshot { occasion, destination: Destination::Host(Box::new(place)) };
+        state.change(&self.member.host.name, why, ClusterOp::Snapshot(snapshot))
+    }
 }
 
-/// Those of `members` that are not outvoted and have etcdctl and room, in the same order. It is a refusal if only room is lacking.
+pub fn encryption(state: &ClusterState, member: &MemberState) -> Option<Encryption> {
+    let recipients = state.spec.age_recipients.clone();
+    (!recipients.is_empty()).then(|| Encryption { recipients, ca: member.host.layout.ca() })
+}
+
+/// How to install `age` on a member's host, if its snapshots must be encrypted and it cannot do that.
+fn lacks_age(draft: &Draft<'_>, state: &ClusterState, member: &MemberState) -> Option<String> {
+    let facts = draft.hosts.get(&member.host.name).filter(|facts| !facts.tools.contains("age"))?;
+    (!state.spec.age_recipients.is_empty() && !draft.given.facts.assumed)
+        .then(|| format!("{}: {}", member.host.name, facts.install_command(&["age"])))
+}
+
+pub fn warn_of_missing_age(draft: &mut Draft<'_>, state: &ClusterState) {
+    let lacking: Vec<String> = state.members.iter().filter_map(|member| lacks_age(draft, state, member)).collect();
+    if !lacking.is_empty() {
+        draft.warn(Diagnostic::new("a host without age cannot give an encrypted snapshot").details(lacking));
+    }
+}
+
+/// Those of `members` that are not outvoted and have etcdctl, `age` if need be and room, in the same order. It is a
+/// refusal if only the last two are lacking, whose hint ends in `otherwise`.
 pub fn donors<'a>(
     draft: &Draft<'_>,
     state: &ClusterState,
     members: &[&'a MemberState],
+    otherwise: &str,
 ) -> Result<Vec<Donor<'a>>, Refusal> {
     let unproven = draft.observed.cluster(state.kind).map(ClusterState::unproven).unwrap_or_default();
     let equipped = |member: &&'a MemberState| {
         member.id.is_none_or(|id| !unproven.contains(&id)).then_some(())?;
         let (facts, layout) = (draft.hosts.get(&member.host.name)?, &member.host.layout);
         let etcdctl = member.runtime.tool(facts, layout, member.version, Tool::Etcdctl)?;
-        Some(Donor { member, etcdctl, free: facts.free.get(&layout.backup_dir()).copied().unwrap_or(u64::MAX) })
+        let free = facts.free.get(&layout.backup_dir()).copied().unwrap_or(u64::MAX);
+        Some(Donor { member, etcdctl, encryption: encryption(state, member), free })
     };
-    // Twice its size, so that the snapshot cannot be what fills a disk that it shares with etcd.
-    let needed = state.db_size().saturating_mul(2);
-    let (roomy, cramped): (Vec<_>, Vec<_>) =
-        members.iter().filter_map(equipped).partition(|donor| donor.free >= needed);
+    let (ready, lacking): (Vec<_>, Vec<_>) =
+        members.iter().filter_map(equipped).partition(|donor| lacks_age(draft, state, donor.member).is_none());
+    if ready.is_empty() && !lacking.is_empty() {
+        return Err(Reason::UnfitHost
+            .refuse(format!("no member has age, with which a snapshot of {} must be encrypted", state.kind.name))
+            .details(lacking.iter().filter_map(|donor| lacks_age(draft, state, donor.member)))
+            .hint(format!("install it, or {otherwise}")));
+    }
+    // The copies that it takes at once and one more, so that it cannot be what fills a disk that it shares with etcd.
+    let needed = state.db_size().saturating_mul(if state.spec.age_recipients.is_empty() { 2 } else { 3 });
+    let (roomy, cramped): (Vec<_>, Vec<_>) = ready.into_iter().partition(|donor| donor.free >= needed);
     if !roomy.is_empty() || cramped.is_empty() {
         return Ok(roomy);
     }
@@ -128,21 +173,51 @@ pub fn donors<'a>(
         .refuse(format!("no member has the {} of room that a snapshot of {} needs", bytes(needed), state.kind.name))
         .details(cramped.iter().map(|Donor { member, free, .. }| {
             format!("{}: {} free in {}", member.host.name, bytes(*free), member.host.layout.backup_dir())
-        })))
+        }))
+        .hint(format!("free some space, set etcd_backup_prefix, or {otherwise}")))
 }
 
-pub fn queue(
-    draft: &mut Draft<'_>,
-    state: &ClusterState,
-    donor: &Donor<'_>,
-    occasion: Occasion,
-    place: OnHost,
-    why: String,
-) {
-    let host = &donor.member.host.name;
-    let snapshot = Snapshot { occasion, destination: Destination::Host(Box::new(place)) };
+/// As a step of its own.
+pub fn queue(draft: &mut Draft<'_>, snapshot: Change) {
     draft.flush();
-    draft.edit(host, |files| files.amend_record("the installation's ID, which names its backups", |_| {}));
-    draft.queue(host, state.change(host, why, ClusterOp::Snapshot(snapshot)));
+    queue_beside(draft, snapshot);
     draft.flush();
+}
+
+/// In the step being gathered, with a lane of its own.
+pub fn queue_beside(draft: &mut Draft<'_>, snapshot: Change) {
+    let host = snapshot.host.clone();
+    let record = draft.capture(&host, |files| files.amend_record("", |_| {}));
+    let why = "the installation's ID, which names its backups";
+    let record = record.into_iter().map(|edit| Change { host: host.clone(), why: why.to_owned(), op: Op::Edit(edit) });
+    record.chain([snapshot]).for_each(|change| draft.queue("snapshot", change));
+}
+
+/// A host that leaves would otherwise keep readable copies that no listing shows, and take the only ones with it.
+pub fn move_off(draft: &mut Draft<'_>, state: &ClusterState, host: &Host) {
+    let (from, cluster) = (host.layout.backup_dir(), state.kind.name);
+    let is_one = |path: &String| paths::file_name(path).starts_with(&format!("{cluster}_"));
+    if !draft.hosts.get(&host.name).is_some_and(|facts| facts.entries_in(&from).any(|(path, _)| is_one(path))) {
+        return;
+    }
+    let staying = state.members.iter().filter(|member| member.host.name != host.name && member.is_established());
+    let with_room = staying.filter_map(|member| {
+        Some((*draft.hosts.get(&member.host.name)?.free.get(&member.host.layout.backup_dir())?, &member.host))
+    });
+    let mut heirs: Vec<(u64, &Host)> = with_room.collect();
+    // In whole GiB, so that a plan's digest does not follow every write.
+    heirs.sort_by_key(|(free, _)| std::cmp::Reverse(free >> 30));
+    let Some((_, heir)) = heirs.first() else {
+        let others = list(state.members.iter().map(|member| &member.host.name).filter(|name| **name != host.name));
+        let message = format!("{} keeps its snapshots of {cluster} in {from}, where no listing shows them", host.name);
+        return draft.warn(Diagnostic::new(message).hint(format!("move them to one of {others}, or delete them")));
+    };
+    let op = MoveSnapshots {
+        stem: backup::stem(cluster, &draft.site.installation),
+        to: (heir.name.clone(), heir.layout.backup_dir()),
+        spare: state.db_size().saturating_mul(3),
+        from,
+    };
+    let why = format!("those of {cluster}, to {}", heir.name);
+    draft.queue(&host.name, Change { host: host.name.clone(), why, op: Op::MoveSnapshots(Box::new(op)) });
 }

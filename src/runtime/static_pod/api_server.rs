@@ -5,7 +5,7 @@ use serde_json::json;
 use super::pod::Pod;
 use crate::host::paths::RUN_DIR;
 use crate::kubernetes::{ADMIN_KUBECONFIG, API_SERVER_MANIFEST, Manifest};
-use crate::runtime::systemd::backup_job::PATH;
+use crate::runtime::systemd::job::PATH;
 use crate::runtime::{HostFiles, socket_filter};
 use crate::script::{Functions, Script, call};
 use crate::spec::https_url;

@@ -1,7 +1,8 @@
 //! A member as a systemd unit with an env file, laid out as Kubespray does it.
 
-pub mod backup_job;
 mod definition;
+pub mod drill;
+pub mod job;
 mod observe;
 mod predecessor;
 mod unit_file;

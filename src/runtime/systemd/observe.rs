@@ -1,9 +1,9 @@
 //! Asks systemd about itself and about a member's unit, and reads its answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::backup_job::BackupJob;
 use super::definition::{MANAGER_SETTINGS, drop_in_dirs};
+use super::job::{Purpose, ScheduledJob};
 use super::{Systemd, unit_file};
 use crate::host::env_file::Environment;
 use crate::script::{Functions, Script, call};
@@ -49,14 +49,18 @@ pub struct Unit {
     pub invocation: String,
     /// The SHA-256 of each of the member's files as this start found it, and that of the CA.
     pub started_with: Option<(BTreeMap<String, String>, String)>,
-    pub backup_timer_on: bool,
+    /// The scheduled jobs whose timers run, and start at boot.
+    pub timers: BTreeSet<Purpose>,
 }
 
 impl Systemd {
-    pub fn observe(&self, job: &BackupJob) -> Script {
+    pub fn observe(&self, jobs: &[ScheduledJob]) -> Script {
+        let timer = |job: &ScheduledJob| {
+            call!(OBSERVE, "observe_timer", format!("{} {}", job.purpose.name(), self.cluster), job.timer_file())
+        };
         call!(OBSERVE, "observe_unit", self.cluster, self.unit_file(), self.env_file(), self.started_file())
             .with(drop_in_dirs(self))
-            + call!(OBSERVE, "observe_timer", self.cluster, job.timer_file())
+            + jobs.iter().map(timer).collect()
     }
 
     /// A unit of another name, which may run the member.
@@ -65,17 +69,20 @@ impl Systemd {
     }
 
     pub fn read_other_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
-        self.read([section(&format!("other-unit {}", self.cluster)).unwrap_or_default(), "", ""])
+        self.read([section(&format!("other-unit {}", self.cluster)).unwrap_or_default(), ""])
     }
 
     /// `section` gives a part of the output of `observe` by its name.
     pub fn read_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
-        self.read(
-            ["unit", "started", "timer"].map(|name| section(&format!("{name} {}", self.cluster)).unwrap_or_default()),
-        )
+        let section = |name: &str| section(&format!("{name} {}", self.cluster)).unwrap_or_default();
+        let is_on = |purpose: &Purpose| {
+            let timer = section(&format!("timer {}", purpose.name()));
+            property(timer, "ActiveState") == "active" && property(timer, "UnitFileState") == "enabled"
+        };
+        Unit { timers: Purpose::ALL.into_iter().filter(is_on).collect(), ..self.read(["unit", "started"].map(section)) }
     }
 
-    fn read(&self, [unit, started, timer]: [&str; 3]) -> Unit {
+    fn read(&self, [unit, started]: [&str; 2]) -> Unit {
         let (state, invocation) = (property(unit, "SubState"), property(unit, "InvocationID"));
         let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
         Unit {
@@ -88,8 +95,7 @@ impl Systemd {
             is_lasting: property(unit, "Transient") != "yes" && property(unit, "DynamicUser") != "yes",
             invocation: invocation.to_owned(),
             started_with: self.digests(started, invocation),
-            backup_timer_on: property(timer, "ActiveState") == "active"
-                && property(timer, "UnitFileState") == "enabled",
+            timers: BTreeSet::new(),
         }
     }
 

@@ -54,7 +54,7 @@ want_unit() {
   done <"$1"
 }
 
-# observe_timer CLUSTER TIMER_FILE
+# observe_timer JOB TIMER_FILE
 observe_timer() {
   [ -e "$2" ] || return 0
   section timer "$1"

@@ -40,6 +40,8 @@ pub fn backups_are_made_by_hand_and_by_timer(cluster: &mut Cluster) {
         assert!(verified["revision"].as_u64().unwrap() >= revision, "{verified}");
     }
 
+    assert_eq!(lab.run("backup verify latest --restore --json").succeeds().json()["drill"]["counted_keys"], true);
+
     lab.inventory.unset("etcd_backup_policy");
     lab.converge("apply");
     assert_eq!(cluster.pids(), pids);

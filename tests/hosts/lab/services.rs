@@ -81,13 +81,19 @@ impl S3Server {
 
     #[track_caller]
     pub fn start(host: &Host) -> Self {
+        Self::start_with(host, "")
+    }
+
+    /// With more of rclone's flags.
+    #[track_caller]
+    pub fn start_with(host: &Host, flags: &str) -> Self {
         let address = format!("{}:9000", host.ip);
         host.sh(&format!("mkdir -p {}", Self::FOLDER));
         host.start_unit(
             Self::UNIT,
             &format!(
                 "{ON_HOST}/tools/rclone/bin/rclone serve s3 /srv/s3 --addr {address} --dir-cache-time 1h \
-                 --auth-key {},{}",
+                 --auth-key {},{} {flags}",
                 Self::ACCESS_KEY_ID,
                 Self::SECRET_ACCESS_KEY
             ),

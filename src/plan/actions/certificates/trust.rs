@@ -1,5 +1,6 @@
 //! Which CA the hosts trust, and which signs.
 
+use crate::plan::actions::starting_ca;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -70,6 +71,9 @@ impl Trust {
             }
             (None, Some(local)) if starts_afresh || signed_a_member(draft, &local.authority.certificate) => {
                 (local.certificates.clone(), Some(local.authority.clone()))
+            }
+            (None, None) if let Some((all, ca)) = starting_ca::saved(draft.given).filter(|_| starts_afresh) => {
+                (all.to_vec(), Some(ca.clone()))
             }
             (None, None) if starts_afresh => {
                 let needed = spec.members().filter(|host| !draft.given.request.lost.contains(&host.name));

@@ -87,6 +87,10 @@ impl Shell {
             ("observe_timer", _) => {}
             ("want_contents", paths) => self.contents.extend(there(paths)),
             ("want_manifests", [folder]) => self.contents.extend(disk.list(folder)),
+            ("want_snapshots", [folder, stems @ ..]) => {
+                let oldest = |stem: &&str| disk.list(folder).into_iter().find(|path| file_name(path).starts_with(stem));
+                self.presence.extend(stems.iter().filter_map(oldest));
+            }
             ("want_presence", paths) => self.presence.extend(there(paths)),
             ("observe_files", [certificates, releases]) => {
                 let (pems, others) =

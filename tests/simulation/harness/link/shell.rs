@@ -110,13 +110,18 @@ impl Shell {
                 disk.list(folder).iter().for_each(|path| self.print([file_name(path), "\n"].concat()))
             }
             ("list_snapshots", [folder]) => {
-                for path in disk.list(folder).iter().filter(|path| path.ends_with(".db")) {
+                for path in disk.list(folder).iter().filter(|path| path.ends_with(".db") || path.ends_with(".undo")) {
                     self.print(format!("{} ./{}\n", disk.read(path).unwrap().len(), file_name(path)));
                 }
             }
-            ("file_size", [path]) => self.print(format!("{}\n", disk.read(path).ok_or("there is no such file")?.len())),
+            ("file_size", [path]) => self.print(disk.read(path).map(|file| file.len().to_string()).unwrap_or_default()),
+            ("receive_copy", [path]) => disk.write(path, &self.stdin).mode = 0o600,
+            ("accept_copy", [arriving, path, sum]) => {
+                disk.read(arriving).filter(|bytes| sha256(bytes) == *sum).ok_or("the copy differs")?;
+                disk.hard_link(arriving, path);
+            }
+            ("settle_copy", [arriving, path]) => disk.rename(arriving, path),
             ("read_chunks", [path, ..]) => self.print(disk.read(path).ok_or_else(|| missing(path))?),
-            ("read_part", [path, start, length]) => self.print_part(disk, path, start, length)?,
             _ => return self.on_units(world, function, arguments),
         }
         Ok(())

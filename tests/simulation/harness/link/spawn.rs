@@ -23,7 +23,7 @@ async fn serve(
 ) -> Result<Exit, Error> {
     let has = |function: &str| script.calls().iter().any(|call| call.function == function);
     let mut stdin = Vec::new();
-    if has("unpack_programs") || has("receive_snapshot") {
+    if has("unpack_programs") || has("receive_snapshot") || has("receive_copy") {
         input.read_to_end(&mut stdin).await.unwrap();
     }
     let result = link.execute(&script, stdin)?;

@@ -72,13 +72,17 @@ impl Shell {
                 let received = disk.read(&staged("snapshot.db")).filter(|bytes| sha256(bytes) == *sum);
                 received.ok_or("the snapshot changed after it was verified")?;
             }
-            ("unpack_trial", [tool, ..]) => {
+            ("check_digest", [digest]) => {
+                let received = disk.read(&staged("snapshot.db")).filter(|bytes| hex::encode(bytes).ends_with(digest));
+                received.ok_or("the snapshot changed after it was verified")?;
+            }
+            ("unpack_trial", [tool]) => {
                 let flags =
                     [&format!("--data-dir={staging}/trial"), "--name=a", "--initial-cluster=a=http://localhost"];
-                self.restore(disk, tool, "", &flags, serial)?;
+                self.restore(disk, tool, &flags, serial)?;
             }
             ("delete_trial", []) => disk.remove(&staged("trial")),
-            ("unpack_snapshot", [tool, revision, flags @ ..]) => self.restore(disk, tool, revision, flags, serial)?,
+            ("unpack_snapshot", [tool, flags @ ..]) => self.restore(disk, tool, flags, serial)?,
             ("copy_own_data", []) => disk.hard_link(&format!("{data_dir}/member"), &staged("data/member")),
             ("run_alone", [_, _, words @ ..]) => {
                 let version = words.iter().find_map(|word| formats::version_of(&disk.read(word)?));
@@ -110,12 +114,12 @@ impl Shell {
         Ok(())
     }
 
-    fn restore(&self, disk: &mut Disk, tool: &str, revision: &str, flags: &[&str], birth: u64) -> Outcome {
+    fn restore(&self, disk: &mut Disk, tool: &str, flags: &[&str], birth: u64) -> Outcome {
         disk.read(tool).ok_or_else(|| missing(tool))?;
         let snapshot = disk.read(&format!("{}/snapshot.db", self.staging));
         let mut keyspace = snapshot.and_then(|bytes| formats::keyspace_in(&bytes)).ok_or("expected sha256 differs")?;
-        if let Ok(revision) = revision.parse::<i64>() {
-            keyspace.revision = if revision > keyspace.revision { revision } else { keyspace.revision + 1_000_000_000 };
+        if let Ok(bump) = flag(flags, "--bump-revision").parse::<i64>() {
+            keyspace.revision += bump;
             keyspace.compacted = keyspace.revision;
         }
         let [name, members, token] =

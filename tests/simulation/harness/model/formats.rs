@@ -3,22 +3,15 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::json;
 
+use self::bolt::{Element, varint};
 use super::data::{Data, Keyspace, Member, Replica};
 
-const PAGE: usize = 512;
+#[path = "../../../support/bolt.rs"]
+mod bolt;
+
 const DIGEST_BYTES: usize = 32;
 /// The value of the newest key opens with this, and holds the whole keyspace.
 const MARK: &[u8] = b"keyspace:";
-
-fn varint(mut value: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while value >= 0x80 {
-        bytes.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    bytes.push(value as u8);
-    bytes
-}
 
 /// A protobuf message whose fields, from 1 on, are these numbers.
 fn numbers(values: &[u64]) -> Vec<u8> {
@@ -40,53 +33,26 @@ pub fn log(data: &Data) -> Vec<u8> {
         .concat()
 }
 
-type Element = (Vec<u8>, Vec<u8>);
-
-fn leaf(elements: &[Element], flags: u32) -> Vec<u8> {
-    let mut page = [&[0; 8][..], &2_u16.to_le_bytes(), &(elements.len() as u16).to_le_bytes(), &[0; 4]].concat();
-    let mut contents = Vec::new();
-    for (index, (key, value)) in elements.iter().enumerate() {
-        let distance = 16 * (elements.len() - index) + contents.len();
-        page.extend([flags, distance as u32, key.len() as u32, value.len() as u32].map(u32::to_le_bytes).concat());
-        contents.extend([&key[..], value].concat());
-    }
-    [page, contents].concat()
-}
-
 fn stored(member: &Member) -> Element {
     let Member { id, name, peer_url, client_url, is_learner } = member;
     let value = json!({"id": id, "name": name, "peerURLs": [peer_url], "clientURLs": client_url.as_slice(), "isLearner": is_learner});
     (format!("{id:x}").into(), value.to_string().into())
 }
 
-/// Two meta pages and one leaf, which holds each bucket inline.
 pub fn database(replica: &Replica) -> Vec<u8> {
-    const MAGIC_AND_VERSION: u64 = 2 << 32 | 0xED0C_DAED;
     let keyspace = &replica.keyspace;
-    let revision = |main: i64| [&main.to_be_bytes()[..], b"_", &[0; 8]].concat();
-    let bucket = |name: &str, elements: &[Element]| (name.into(), [vec![0; 16], leaf(elements, 0)].concat());
     let mut members: Vec<Element> = replica.members.iter().map(stored).collect();
     members.sort();
-    let buckets = [
-        bucket("key", &[(revision(keyspace.revision), [MARK, &serde_json::to_vec(keyspace).unwrap()].concat())]),
-        bucket("members", &members),
-        bucket("meta", &[("finishedCompactRev".into(), revision(keyspace.compacted))]),
-    ];
-    let root = leaf(&buckets, 1);
-    let pages = 2 + root.len().div_ceil(PAGE);
-    let mut file = Vec::new();
-    for id in 0..2 {
-        file.extend([id, 4, MAGIC_AND_VERSION, PAGE as u64, 2, 0, 0, pages as u64, id].map(u64::to_le_bytes).concat());
-        file.resize(file.len().next_multiple_of(PAGE), 0);
-    }
-    file.extend(root);
-    file.resize(pages * PAGE, 0);
-    file
+    let all = [MARK, &serde_json::to_vec(keyspace).unwrap()].concat();
+    bolt::database(&[
+        ("key", vec![bolt::write(keyspace.revision, b"all", Some(&all))]),
+        ("members", members),
+        ("meta", vec![("finishedCompactRev".into(), bolt::revision(keyspace.compacted))]),
+    ])
 }
 
 pub fn snapshot(replica: &Replica) -> Vec<u8> {
-    let file = database(replica);
-    [&file, digest(&SHA256, &file).as_ref()].concat()
+    bolt::sealed(&database(replica))
 }
 
 /// `None` unless the snapshot matches its digest.

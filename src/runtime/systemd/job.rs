@@ -1,8 +1,8 @@
-//! The files of a cluster's scheduled backup job on a member, and the results that it leaves in them.
+//! The files of a cluster's scheduled jobs on a member, and the results that they leave in them.
 
 use super::{UNIT_DIR, UNITS};
 use crate::host::paths::{RUN_DIR, STATE_DIR};
-use crate::script::{Script, call};
+use crate::script::{Functions, Script, call};
 use crate::spec::Kind;
 use crate::units::Timestamp;
 
@@ -11,21 +11,54 @@ pub const DEADLINE_SECONDS: i64 = 3600;
 /// Where the job looks for programs. Flatcar keeps the site's own in `/opt/bin`.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
+static HELPERS: Functions = Functions(include_str!("job.sh"));
+static DEFRAG: Functions = Functions(include_str!("defrag.sh"));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Backup,
+    Defrag,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 2] = [Self::Backup, Self::Defrag];
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Backup { "backup" } else { "defrag" }
+    }
+
+    /// The fixed shell that its script's template takes in.
+    pub fn functions(self) -> String {
+        HELPERS.text() + &if self == Self::Defrag { DEFRAG.text() } else { String::new() }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BackupJob {
+pub struct ScheduledJob {
+    pub purpose: Purpose,
     /// Of its units. Many sites already have an `etcd-backup.service` of their own.
     pub name: String,
     pub state_dir: String,
     pub run_dir: String,
 }
 
-impl BackupJob {
-    pub fn of(kind: &Kind) -> Self {
+impl ScheduledJob {
+    pub fn new(purpose: Purpose, kind: &Kind) -> Self {
+        let name = format!("{}-{}", purpose.name(), kind.name);
         Self {
-            name: format!("etcdform-backup-{}", kind.name),
-            state_dir: format!("{STATE_DIR}/backup-{}", kind.name),
-            run_dir: format!("{RUN_DIR}/backup-{}", kind.name),
+            purpose,
+            state_dir: format!("{STATE_DIR}/{name}"),
+            run_dir: format!("{RUN_DIR}/{name}"),
+            name: format!("etcdform-{name}"),
         }
+    }
+
+    pub fn backup(kind: &Kind) -> Self {
+        Self::new(Purpose::Backup, kind)
+    }
+
+    pub fn all(kind: &Kind) -> [Self; 2] {
+        Purpose::ALL.map(|purpose| Self::new(purpose, kind))
     }
 
     pub fn service(&self) -> String {
@@ -57,6 +90,11 @@ impl BackupJob {
         format!("{}/credentials.env", self.state_dir)
     }
 
+    /// The CAs of the bucket's server, where the policy names any.
+    pub fn s3_ca_file(&self) -> String {
+        format!("{}/s3-ca.pem", self.state_dir)
+    }
+
     /// The files that make the job what it is.
     pub fn proven_files(&self) -> [String; 4] {
         [self.script_file(), self.credentials_file(), self.service_file(), self.timer_file()]
@@ -75,7 +113,7 @@ impl BackupJob {
     /// The files whose contents are among a host's facts.
     pub fn observed_files(&self) -> Vec<String> {
         let results = [self.result_files("good"), self.result_files("last")].concat();
-        [&self.proven_files()[..], &[self.proof_file()], &results].concat()
+        [&self.proven_files()[..], &[self.proof_file(), self.s3_ca_file()], &results].concat()
     }
 
     /// The latest backup that this member knows to have succeeded, whichever member made it.

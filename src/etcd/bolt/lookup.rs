@@ -1,62 +1,17 @@
-//! Just enough of bbolt's file format to find a database's revision and members with a few small reads.
+//! Finds a database's revision and members with a few small reads, while the file stays on its host.
 
 use std::ops::Range;
 
 use futures::future::BoxFuture;
 
+use super::{BRANCH, Header, LEAF, SLOT, number};
 use crate::diagnostic::Diagnostic;
 
-const MAGIC: u64 = 0xED0C_DAED;
-/// The size of a page's header, of each element that follows it, and of a bucket's header.
-const SLOT: u64 = 16;
-const BRANCH: u64 = 1;
-const LEAF: u64 = 2;
 const WINDOW: u64 = 64 << 10;
 /// Ends the walk through a file whose pages form a loop.
 const MOST_PAGES: usize = 32;
 
 pub type Fetch<'a> = dyn Fn(Range<u64>) -> BoxFuture<'a, Result<Vec<u8>, Diagnostic>> + Sync + 'a;
-
-/// One of the two meta pages. In a snapshot both describe the same tree.
-#[derive(Debug)]
-pub struct Header {
-    /// bbolt writes in the byte order of its machine.
-    big_endian: bool,
-    pub page_size: u64,
-    root: u64,
-    /// Of all the pages together.
-    pub size: u64,
-    transaction: u64,
-}
-
-impl Header {
-    pub const BYTES: u64 = 80;
-    /// Covers both at the largest page size in use.
-    pub const BYTES_OF_BOTH: u64 = 2 << 16;
-
-    pub fn parse(head: &[u8]) -> Option<Self> {
-        let big_endian =
-            [false, true].into_iter().find(|big| head.get(16..20).map(|b| number(b, *big)) == Some(MAGIC))?;
-        let field = |range: Range<usize>| head.get(range).map(|bytes| number(bytes, big_endian));
-        let page_size = field(24..28).filter(|size| size.is_power_of_two() && *size >= 512)?;
-        let size = field(56..64).filter(|pages| *pages >= 2)?.checked_mul(page_size);
-        // So far below the limit that no offset within a page can overflow.
-        let size = size.filter(|size| *size < 1 << 62)?;
-        Some(Self { big_endian, page_size, root: field(32..40)?, size, transaction: field(64..72)? })
-    }
-
-    /// The one that is in force in a member's own database.
-    pub fn newer(head: &[u8]) -> Option<Self> {
-        let first = Self::parse(head)?;
-        let second = head.get(usize::try_from(first.page_size).ok()?..).and_then(Self::parse);
-        [first].into_iter().chain(second).max_by_key(|header| header.transaction)
-    }
-}
-
-fn number(bytes: &[u8], big_endian: bool) -> u64 {
-    let shift = |sum: u64, byte: &u8| sum << 8 | u64::from(*byte);
-    if big_endian { bytes.iter().fold(0, shift) } else { bytes.iter().rev().fold(0, shift) }
-}
 
 enum Stop {
     Unreadable(Diagnostic),
@@ -214,6 +169,7 @@ impl<'a> Walk<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::etcd::bolt::MAGIC;
     use crate::fuzz;
 
     const PAGE: usize = 512;

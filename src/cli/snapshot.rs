@@ -1,0 +1,248 @@
+//! A `SNAPSHOT` on the command line, and `backup get` and `backup verify`.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::args::Common;
+use super::context::{self, usage};
+use super::output;
+use crate::diagnostic::Diagnostic;
+use crate::facts::{Facts, SavedCa};
+use crate::playbook;
+use crate::run::drill::{self, Failed, Venue};
+use crate::run::{Error, Exit, Session};
+use crate::snapshot::{self, Located, Opener, Out, Verified};
+use crate::spec::KINDS;
+use crate::state::SiteState;
+use crate::units::{bytes, count, rfc3339};
+
+#[derive(clap::Args)]
+pub struct SnapshotArgs {
+    /// A local file, `latest`, a name from `backup list`, HOST:/PATH or s3://BUCKET/KEY
+    pub snapshot: String,
+    #[command(flatten)]
+    pub identity: IdentityArg,
+}
+
+#[derive(clap::Args, Clone)]
+pub struct IdentityArg {
+    /// A file with the private key that opens an encrypted backup
+    #[arg(long, value_name = "FILE", env = "ETCDFORM_AGE_IDENTITY", hide_env_values = true)]
+    identity: Option<std::ffi::OsString>,
+}
+
+impl IdentityArg {
+    pub fn path(&self) -> Option<PathBuf> {
+        self.identity.clone().filter(|path| !path.is_empty()).map(PathBuf::from)
+    }
+}
+
+pub fn failed(problem: Diagnostic) -> Error {
+    Exit::Failed.because(problem)
+}
+
+/// S3 must stay within reach when the hosts are gone, or have come back with new host keys.
+pub async fn observe(session: &mut Session) -> Facts {
+    session.expendable.extend(session.spec.hosts.iter().map(|host| host.name.clone()));
+    session.observe_what_answers().await.unwrap_or_else(|error| {
+        error.diagnostics.iter().for_each(output::warning);
+        Facts::default()
+    })
+}
+
+/// A snapshot that has been found, and the way to it.
+pub struct Reached {
+    pub located: Located,
+    /// Absent for a local file, which needs no inventory.
+    pub site: Option<(Session, Facts)>,
+    identity: Option<PathBuf>,
+}
+
+impl Reached {
+    pub async fn find(text: &str, identity: &IdentityArg, needs_hosts: bool, common: &Common) -> Result<Self, Error> {
+        let (identity, is_remote) = (identity.path(), snapshot::needs_inventory(text));
+        let local = (!is_remote).then(|| Located::local(Path::new(text))).transpose().map_err(usage)?;
+        if let Some(located) = local.filter(|_| !needs_hosts) {
+            return Ok(Self { located, site: None, identity });
+        }
+        let mut session = context::open(common)?;
+        let facts =
+            if text.starts_with("s3://") && !needs_hosts { Facts::default() } else { observe(&mut session).await };
+        let cluster = common.cluster.as_deref().unwrap_or(KINDS[0].name);
+        let found = snapshot::locate(text, cluster, &session.spec, &session.fleet, &facts).await.map_err(failed)?;
+        found.doubt.iter().for_each(output::warning);
+        Ok(Self { located: found.located, site: Some((session, facts)), identity })
+    }
+
+    pub fn opener(&self) -> Opener<'_> {
+        Opener::new(self.site.as_ref().map(|(session, _)| (&session.spec, &session.fleet)), self.identity.as_deref())
+    }
+
+    pub async fn close<T>(&self, outcome: T) -> T {
+        if let Some((session, _)) = &self.site {
+            session.fleet.close().await;
+        }
+        outcome
+    }
+}
+
+/// Checks the place, and keeps standard output free if the snapshot goes there.
+pub fn prepare(out: &Out, common: &Common) -> Result<(), Error> {
+    if *out == Out::Stdout {
+        output::send_results_to_stderr();
+        if common.json {
+            return Err(usage(Diagnostic::new("--json and `--out -` both need standard output").hint("leave one out")));
+        }
+    }
+    out.check().map_err(usage)
+}
+
+pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit, Error> {
+    prepare(out, common)?;
+    let reached = Reached::find(&args.snapshot, &args.identity, false, common).await?;
+    let (located, opener) = (&reached.located, reached.opener());
+    if common.dry_run {
+        let told = match common.json {
+            true => output::json(&json!({"location": located.name, "saved": null})),
+            false => output::result(&format!("{} would be saved to {out}\n", output::printable(&located.name))),
+        };
+        return reached.close(Ok(told)).await;
+    }
+    let saved = async {
+        let stored = opener.stored(located).await?;
+        let ca = if stored.is_encrypted { opener.stored_ca(located).await? } else { None };
+        let stays_encrypted = stored.is_encrypted && !opener.has_identity();
+        if stays_encrypted {
+            out.save_as_stored(&located.name, stored).await?;
+        } else {
+            out.save(&opener.read(located, stored, ()).await?.0.file, &[])?;
+        }
+        Ok((stays_encrypted, out.save_ca(ca.as_ref().map(|(_, bytes)| &bytes[..]))?))
+    };
+    let (is_encrypted, ca) = reached.close(saved.await).await.map_err(failed)?;
+    let ca = ca.map(|ca| ca.to_string());
+    if common.json {
+        let saved = out.to_string();
+        return Ok(output::json(
+            &json!({"location": located.name, "saved": saved, "encrypted": is_encrypted, "ca": ca}),
+        ));
+    }
+    let state = if is_encrypted { "still encrypted, and so not verified" } else { "verified" };
+    let ca = ca.map(|ca| format!("Its CA is in {ca}, encrypted\n")).unwrap_or_default();
+    Ok(output::result(&output::printable(&format!("Saved {} to {out}, {state}\n{ca}", located.name))))
+}
+
+struct Verdict {
+    verified: Verified,
+    is_encrypted: bool,
+    ca: Option<SavedCa>,
+    drill: Option<Drilled>,
+}
+
+struct Drilled {
+    venue: Venue,
+    counted_keys: bool,
+    seconds: f32,
+}
+
+pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Result<Exit, Error> {
+    let reached = Reached::find(&args.snapshot, &args.identity, restores, common).await?;
+    let verdict = match &reached.site {
+        Some((session, facts)) if restores => with_drill(&reached, session, facts, common).await,
+        _ => check(&reached).await.map_err(failed),
+    };
+    Ok(report(&reached.located, &reached.close(verdict).await?, common))
+}
+
+async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
+    let (located, opener) = (&reached.located, reached.opener());
+    let stored = opener.stored(located).await?;
+    let is_encrypted = stored.is_encrypted;
+    let (verified, ()) = opener.read(located, stored, ()).await?;
+    let ca = if is_encrypted { opener.saved_ca(located).await? } else { None };
+    Ok(Verdict { verified, is_encrypted, ca, drill: None })
+}
+
+async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
+    let (located, site) = (&reached.located, SiteState::new(&session.spec, facts, "", false));
+    let named = common.cluster.as_deref().or(located.label.as_ref().map(|label| label.cluster.as_str()));
+    let state = site.clusters.iter().find(|state| Some(state.kind.name) == named).or(site.clusters.first());
+    let state = state.ok_or_else(|| usage(Diagnostic::new("the inventory has no cluster")))?;
+    let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
+    let limit = limit.transpose().map_err(usage)?;
+    let venue =
+        drill::venue(state, facts, |host| limit.as_ref().is_none_or(|hosts| hosts.contains(host))).map_err(failed)?;
+    let verdict = check(reached).await;
+    if common.dry_run {
+        output::say(&format!("A scratch etcd {} would be started on {}.", venue.version, venue.host));
+        return verdict.map_err(failed);
+    }
+    let held = async {
+        let verdict = verdict.map_err(|problem| match snapshot::is_flaw(&problem) {
+            true => Failed::Snapshot(problem),
+            false => Failed::Drill(problem),
+        })?;
+        output::say(&format!("Starting a scratch etcd {} on {} ...", venue.version, venue.host));
+        let (began, size) = (Instant::now(), verdict.verified.file.size());
+        let progress = |sent| output::say(&format!("  sent {} of {}", bytes(sent), bytes(size)));
+        let counted_keys = venue.hold(session, state, (&located.name, &verdict.verified), progress).await?;
+        Ok(Verdict { drill: Some(Drilled { venue, counted_keys, seconds: began.elapsed().as_secs_f32() }), ..verdict })
+    };
+    let held = held.await;
+    if !matches!(held, Err(Failed::Drill(_))) {
+        drill::record(session, state, facts, located, held.is_ok()).await.iter().for_each(output::warning);
+    }
+    held.map_err(|(Failed::Snapshot(problem) | Failed::Drill(problem))| failed(problem))
+}
+
+fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
+    let (Verified { file, sha256, contents, .. }, label) = (&verdict.verified, located.label.as_ref());
+    let created = label.map(|label| rfc3339(label.created));
+    let version = contents.version.map(|version| format!("{}.{}", version.major, version.minor));
+    let ca = verdict.ca.as_ref().and_then(|saved| {
+        let signer = saved.authority.as_ref().map(|authority| &authority.certificate);
+        Some((signer.or(saved.certificates.first())?, signer.is_some()))
+    });
+    if common.json {
+        return output::json(&json!({
+            "location": located.name,
+            "size": file.size(),
+            "sha256": sha256,
+            "revision": contents.revision(),
+            "keys": contents.keys,
+            "etcd_version": version,
+            "created": created,
+            "cluster": label.map(|label| &label.cluster),
+            "installation": label.map(|label| &label.installation),
+            "encrypted": verdict.is_encrypted,
+            "ca": ca.map(|(ca, has_key)| json!({"fingerprint": ca.fingerprint(), "has_key": has_key})),
+            "drill": verdict.drill.as_ref().map(|Drilled { venue, counted_keys, seconds }| {
+                json!({"host": venue.host, "etcd_version": venue.version, "counted_keys": counted_keys, "seconds": seconds})
+            }),
+        }));
+    }
+    let drill = verdict.drill.as_ref().map(|Drilled { venue, counted_keys, seconds }| {
+        let served = match counted_keys {
+            true => format!("served {}", count(contents.keys as usize, "key")),
+            false => "served, and asked for a login,".to_owned(),
+        };
+        format!("etcd {} on {} {served} after {seconds:.1} s", venue.version, venue.host)
+    });
+    let ca = ca.map(|(ca, has_key)| format!("{}, {} its key", ca.label(), if has_key { "with" } else { "without" }));
+    let facts = [
+        ("cluster", label.map(|label| format!("{} of installation {}", label.cluster, label.installation))),
+        ("created", created),
+        ("revision", Some(contents.revision().to_string())),
+        ("keys", Some(contents.keys.to_string())),
+        ("etcd", version),
+        ("size", Some(bytes(file.size()))),
+        ("sha256", Some(sha256.clone())),
+        ("CA", ca.or(verdict.is_encrypted.then(|| "none was saved".to_owned()))),
+        ("drill", drill),
+    ];
+    let lines: String =
+        facts.into_iter().filter_map(|(name, value)| Some(format!("  {name:<9} {}\n", value?))).collect();
+    output::result(&output::printable(&format!("{} is intact\n{lines}", located.name)))
+}

@@ -1,0 +1,119 @@
+//! What etcd keeps in its database: every revision of every key since the last compaction.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+
+use prost::Message;
+
+use super::bolt::{self, Fault, Header, ReadAt};
+use crate::version::Version;
+
+/// etcd's `KeyValue` without the value, which so is never copied.
+#[derive(Message)]
+struct Head {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    mod_revision: i64,
+    #[prost(int64, tag = "6")]
+    lease: i64,
+}
+
+#[derive(Message)]
+struct Body {
+    #[prost(bytes = "vec", tag = "5")]
+    value: Vec<u8>,
+}
+
+/// One put or one deletion.
+pub struct Write<'a> {
+    pub key: &'a [u8],
+    pub revision: i64,
+    pub is_deletion: bool,
+    pub is_leased: bool,
+    stored: &'a [u8],
+}
+
+impl Write<'_> {
+    /// The bytes that it takes in the database.
+    pub fn size(&self) -> u64 {
+        const ELEMENT_AND_REVISION: u64 = 16 + 17;
+        self.stored.len() as u64 + ELEMENT_AND_REVISION
+    }
+
+    pub fn value(&self) -> Vec<u8> {
+        Body::decode(self.stored).unwrap_or_default().value
+    }
+}
+
+/// Is shown every write, oldest first.
+pub trait Visitor: Send + 'static {
+    fn visit(&mut self, write: &Write<'_>);
+}
+
+impl Visitor for () {
+    fn visit(&mut self, _: &Write<'_>) {}
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Contents {
+    /// Those that exist at the last revision.
+    pub keys: u64,
+    /// The revision of the latest write that is kept.
+    pub newest: i64,
+    pub compacted: i64,
+    /// The cluster's, which has no patch level.
+    pub version: Option<Version>,
+    /// In the pages that are not free.
+    pub bytes_in_use: u64,
+}
+
+impl Contents {
+    /// The one at which etcd would start.
+    pub fn revision(&self) -> i64 {
+        self.newest.max(self.compacted).max(1)
+    }
+}
+
+/// Reads and checks the whole database.
+pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> Result<Contents, Fault> {
+    const UNREADABLE: &str = "holds a key and value that etcd could not read";
+    // Hashes in place of keys, so that a million keys take a few megabytes.
+    let (mut contents, mut live, hasher) = (Contents::default(), HashSet::new(), RandomState::new());
+    let bytes_in_use = bolt::walk(file, header, &mut |bucket, name, stored| {
+        match (bucket, name) {
+            (b"key", _) => {
+                let (revision, is_deletion) = revision_in(name).ok_or(UNREADABLE)?;
+                contents.newest = revision;
+                // A restore that moves the revision leaves an empty entry.
+                if stored.is_empty() {
+                    return Ok(());
+                }
+                let Head { key, mod_revision, lease } = Head::decode(stored).map_err(|_| UNREADABLE)?;
+                if key.is_empty() || !is_deletion && mod_revision != revision {
+                    return Err(UNREADABLE);
+                }
+                let hash = hasher.hash_one(&key);
+                _ = if is_deletion { live.remove(&hash) } else { live.insert(hash) };
+                visitor.visit(&Write { key: &key, revision, is_deletion, is_leased: lease != 0, stored });
+            }
+            (b"meta", b"finishedCompactRev" | b"scheduledCompactRev") => {
+                contents.compacted = contents.compacted.max(revision_in(stored).ok_or(UNREADABLE)?.0);
+            }
+            (b"cluster", b"clusterVersion") => contents.version = String::from_utf8_lossy(stored).parse().ok(),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    Ok(Contents { keys: live.len() as u64, bytes_in_use, ..contents })
+}
+
+/// Eight bytes of revision, `_`, eight that order one transaction's writes, and `t` for a deletion.
+fn revision_in(name: &[u8]) -> Option<(i64, bool)> {
+    match name.split_first_chunk()? {
+        (main, [b'_', _, _, _, _, _, _, _, _, mark @ ..]) if matches!(mark, [] | [b't']) => {
+            Some((i64::from_be_bytes(*main), !mark.is_empty()))
+        }
+        _ => None,
+    }
+}

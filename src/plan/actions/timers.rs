@@ -1,0 +1,169 @@
+//! What the scheduled jobs have in common: a script, credentials and two units on every member.
+
+use serde::Serialize;
+
+use crate::diagnostic::Diagnostic;
+use crate::facts::HostFacts;
+use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::paths;
+use crate::host::quote::env_value;
+use crate::plan::draft::Draft;
+use crate::plan::files::Files;
+use crate::plan::render;
+use crate::refusal::{Reason, Refusal};
+use crate::runtime::Tool;
+use crate::runtime::systemd::job::{DEADLINE_SECONDS, PATH, Purpose, ScheduledJob};
+use crate::secret::Secret;
+use crate::spec::{Identity, Kind};
+use crate::state::{ClusterState, MemberState};
+
+/// What every job's templates are given. No secret is among it, since their output is shown in diffs.
+#[derive(Serialize)]
+struct Values<'a, T> {
+    cluster: &'a str,
+    name: &'a str,
+    member_unit: String,
+    /// Set for a static pod, which runs while this file is there.
+    manifest: Option<String>,
+    deadline_seconds: i64,
+    path: &'a str,
+    local_url: String,
+    ca_file: String,
+    cert_file: String,
+    key_file: String,
+    etcdctl: String,
+    state_dir: &'a str,
+    run_dir: &'a str,
+    script_file: String,
+    credentials_file: String,
+    functions: String,
+    #[serde(flatten)]
+    own: T,
+}
+
+/// The link, so that an upgrade leaves the job as it is.
+pub fn etcdctl(member: &MemberState) -> String {
+    member.host.layout.linked_tool(Tool::Etcdctl)
+}
+
+/// Not a refusal, which would also hold up a repair or a restore.
+pub fn no_timer(member: &MemberState, purpose: Purpose, why: &str) -> Diagnostic {
+    Diagnostic::new(format!("{} got no {} timer for {}: {why}", member.host.name, purpose.name(), member.kind.name))
+}
+
+pub fn lacks_etcdctl(member: &MemberState, facts: &HostFacts, purpose: Purpose) -> Option<Diagnostic> {
+    let etcdctl = etcdctl(member);
+    (!facts.has(&etcdctl))
+        .then(|| no_timer(member, purpose, &format!("{etcdctl} is missing")).hint("run `etcdform apply` without tags"))
+}
+
+pub struct Rendered {
+    job: ScheduledJob,
+    kind: &'static Kind,
+    pub script: String,
+    service: String,
+    timer: String,
+    credentials: Secret,
+}
+
+impl Rendered {
+    /// `own` are the job's own values for its templates, and `secrets` its variables beside etcd's password.
+    pub fn new(
+        draft: &Draft<'_>,
+        member: &MemberState,
+        job: &ScheduledJob,
+        own: impl Serialize,
+        secrets: &[(&str, &str)],
+    ) -> Result<Self, Refusal> {
+        let facts = draft.host(&member.host.name)?;
+        // An admin certificate is issued in the name of `etcd_auth_user`.
+        let identity = render::admin_pair(draft.given, member, facts);
+        let values = Values {
+            cluster: member.kind.name,
+            name: &job.name,
+            member_unit: member.runtime.unit(),
+            manifest: member.is_kubeadms().then(|| member.runtime.main_path()),
+            deadline_seconds: DEADLINE_SECONDS,
+            path: PATH,
+            local_url: render::local_url(member, facts),
+            ca_file: render::ca_file(member),
+            cert_file: identity.certificate,
+            key_file: identity.key,
+            etcdctl: etcdctl(member),
+            state_dir: &job.state_dir,
+            run_dir: &job.run_dir,
+            script_file: job.script_file(),
+            credentials_file: job.credentials_file(),
+            functions: job.purpose.functions(),
+            own,
+        };
+        let render = |ending: &str| {
+            let rendered = draft.given.templates.render(&format!("{}.{ending}.j2", job.purpose.name()), &values);
+            rendered.map_err(|error| Reason::Usage.because(error))
+        };
+        let mut variables: Vec<(&str, &str)> = Vec::new();
+        if let Identity::Password { user, password } = &draft.given.spec.certificates.identity {
+            variables.extend([("ETCDCTL_USER", user.as_str()), ("ETCDCTL_PASSWORD", password.expose())]);
+        }
+        let lines: String =
+            variables.iter().chain(secrets).map(|(name, value)| format!("{name}={}\n", env_value(value))).collect();
+        Ok(Self {
+            job: job.clone(),
+            kind: member.kind,
+            script: render("sh")?,
+            service: render("service")?,
+            timer: render("timer")?,
+            credentials: Secret::new(format!("# Written by etcdform. Change the inventory, not this file.\n{lines}")),
+        })
+    }
+
+    /// `more` writes whatever else the job needs before its timer starts.
+    pub fn write(self, files: &mut Files<'_>, more: impl FnOnce(&mut Files<'_>)) {
+        let job = &self.job;
+        files.dir(paths::STATE_DIR, Permissions::root(0o700));
+        files.amend_record("the installation's ID, which names its backups", |_| {});
+        files.dir(&job.state_dir, Permissions::root(0o700));
+        // A new installation's ID is drawn anew for each plan, and must not change the plan's digest.
+        let script = match files.facts.files.get(paths::RECORD).is_some_and(|record| record.inode.is_empty()) {
+            true => Content::Generated(Secret::new(self.script)),
+            false => Content::Text(self.script),
+        };
+        files.file(&job.script_file(), script, Permissions::root(0o700));
+        files.file(&job.credentials_file(), Content::Private(self.credentials), Permissions::root(0o600));
+        files.file(&job.service_file(), Content::Text(self.service), Permissions::root(0o644));
+        let rescheduled = files.facts.text(&job.timer_file()) != Some(&self.timer);
+        files.file(&job.timer_file(), Content::Text(self.timer), Permissions::root(0o644));
+        more(files);
+        if files.facts.services.entry(self.kind.name).or_default().timers.insert(job.purpose) || rescheduled {
+            files.push(Edit::Enable(job.timer()), "starts at boot");
+            files.push(Edit::Arm(job.timer()), "keeps the schedule");
+        }
+    }
+}
+
+pub fn remove_everywhere(draft: &mut Draft<'_>, state: &ClusterState, purpose: Purpose) {
+    for host in state.members.iter().map(|member| &member.host.name) {
+        if draft.concerns(host) {
+            draft.edit(host, |files| {
+                remove(files, state.kind, purpose, &format!("there is no {} policy", purpose.name()))
+            });
+        }
+    }
+}
+
+/// Takes the job and its credentials off a host. The backups stay.
+pub fn remove(files: &mut Files<'_>, kind: &'static Kind, purpose: Purpose, why: &str) {
+    let job = ScheduledJob::new(purpose, kind);
+    if files.facts.has(&job.timer_file()) {
+        files.push(Edit::StopJob(job.timer()), why);
+        files.push(Edit::Disable(job.timer()), why);
+        files.facts.services.entry(kind.name).or_default().timers.remove(&purpose);
+    }
+    if files.facts.has(&job.service_file()) {
+        files.push(Edit::StopJob(job.service()), why);
+        files.push(Edit::ForgetFailure(job.service()), why);
+    }
+    for path in [job.timer_file(), job.service_file(), job.stamp_file(), job.run_dir, job.state_dir] {
+        files.delete(&path, why);
+    }
+}

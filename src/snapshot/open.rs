@@ -1,0 +1,122 @@
+//! From a snapshot that has been found to one that is at hand, decrypted and verified.
+
+use std::cell::OnceCell;
+use std::io::Cursor;
+use std::path::Path;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::encryption::{self, Identities};
+use super::file::{CHUNK, no_temporary_copy};
+use super::read::Reach;
+use super::{Located, SnapshotFile, Source, Verified, verify};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::store::Visitor;
+use crate::facts::SavedCa;
+use crate::host::backup::ca_beside;
+
+/// What it takes to open snapshots.
+#[derive(Default)]
+pub struct Opener<'a> {
+    pub(super) reach: Reach<'a>,
+    identity: Option<&'a Path>,
+    /// Read once, and only if needed: the file may be a pipe.
+    identities: OnceCell<Result<Identities, Diagnostic>>,
+    allows_raw: bool,
+}
+
+/// A snapshot as it is stored.
+pub struct Stored {
+    pub is_encrypted: bool,
+    pub(super) reader: Box<dyn AsyncRead + Send + Unpin>,
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(reach: Reach<'a>, identity: Option<&'a Path>) -> Self {
+        Self { reach, identity, ..Self::default() }
+    }
+
+    /// Also accepts a member's own database file, if it is whole.
+    pub fn allowing_raw(self, allows_raw: bool) -> Self {
+        Self { allows_raw, ..self }
+    }
+
+    pub fn has_identity(&self) -> bool {
+        self.identity.is_some()
+    }
+
+    fn identities(&self, name: &str) -> Result<&Identities, Diagnostic> {
+        let path = self.identity.ok_or_else(|| {
+            Diagnostic::new(format!("{name} is encrypted"))
+                .hint("pass --identity with the file that holds its private key, or set ETCDFORM_AGE_IDENTITY")
+        })?;
+        self.identities.get_or_init(|| Identities::read(path)).as_ref().map_err(Clone::clone)
+    }
+
+    pub async fn stored(&self, located: &Located) -> Result<Stored, Diagnostic> {
+        let (mut reader, mut head) = (located.open(self.reach).await?, Vec::new());
+        (&mut reader).take(64).read_to_end(&mut head).await.map_err(|error| located.unreadable(error))?;
+        Ok(Stored { is_encrypted: encryption::is_encrypted(&head), reader: Box::new(Cursor::new(head).chain(reader)) })
+    }
+
+    pub async fn verify(&self, located: &Located) -> Result<Verified, Diagnostic> {
+        Ok(self.read(located, self.stored(located).await?, ()).await?.0)
+    }
+
+    /// Verifies it, and on the way shows `visitor` every write that it holds.
+    pub async fn read<V: Visitor>(
+        &self,
+        located: &Located,
+        stored: Stored,
+        visitor: V,
+    ) -> Result<(Verified, V), Diagnostic> {
+        let name = &located.name;
+        let file = match (&located.source, stored) {
+            (_, Stored { is_encrypted: true, reader }) => {
+                let plain = self.identities(name)?.decrypting(name, reader).await?;
+                temporary_copy(plain, |error| encryption::failed(name, &error)).await?
+            }
+            (Source::Local(path), _) => {
+                SnapshotFile::new(std::fs::File::open(path).map_err(|error| located.unreadable(error))?, located.size)
+            }
+            (_, Stored { reader, .. }) => temporary_copy(reader, |error| located.unreadable(error)).await?,
+        };
+        verify::verify(name, file, self.allows_raw, visitor).await
+    }
+
+    /// The file with the CA that lies beside an encrypted backup, still encrypted.
+    pub async fn stored_ca(&self, located: &Located) -> Result<Option<(String, Vec<u8>)>, Diagnostic> {
+        const LARGEST: u64 = 1 << 20;
+        let source = match &located.source {
+            Source::Local(path) => Source::Local(ca_beside(&path.to_string_lossy()).into()),
+            Source::Host { host, path } => Source::Host { host: host.clone(), path: ca_beside(path) },
+            Source::S3 { bucket, key } => Source::S3 { bucket: bucket.clone(), key: ca_beside(key) },
+        };
+        let Some(beside) = source.find(self.reach).await? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        let read = beside.open(self.reach).await?.take(LARGEST).read_to_end(&mut bytes).await;
+        read.map_err(|error| beside.unreadable(error))?;
+        Ok(Some((beside.name, bytes)))
+    }
+
+    /// `None` if it has none, or no identity was given.
+    pub async fn saved_ca(&self, located: &Located) -> Result<Option<SavedCa>, Diagnostic> {
+        let stored = if self.has_identity() { self.stored_ca(located).await? } else { None };
+        let Some((name, bytes)) = stored else { return Ok(None) };
+        let (mut plain, mut text) = (self.identities(&name)?.decrypting(&name, &bytes[..]).await?, String::new());
+        plain.read_to_string(&mut text).await.map_err(|error| encryption::failed(&name, &error))?;
+        SavedCa::parse(&text).map(Some).ok_or_else(|| Diagnostic::new(format!("{name} holds no certificate")))
+    }
+}
+
+async fn temporary_copy(
+    mut source: impl AsyncRead + Unpin,
+    unreadable: impl Fn(std::io::Error) -> Diagnostic,
+) -> Result<SnapshotFile, Diagnostic> {
+    let (mut file, mut part) = (SnapshotFile::temporary()?, Vec::with_capacity(CHUNK));
+    while source.read_buf(&mut part).await.map_err(&unreadable)? > 0 {
+        file.append(&mut part).map_err(|error| no_temporary_copy(&error))?;
+        part.clear();
+    }
+    Ok(file)
+}
