@@ -114,14 +114,20 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
         let stored = opener.stored(located).await?;
         let ca = if stored.is_encrypted { opener.stored_ca(located).await? } else { None };
         let stays_encrypted = stored.is_encrypted && !opener.has_identity();
+        let is_decrypted = stored.is_encrypted && !stays_encrypted;
+        if !stays_encrypted && out.to_string().ends_with(".age") {
+            return Err(Diagnostic::new(format!("{out} would not be encrypted, although its name says so")).hint(
+                "choose another name; to keep a backup encrypted, give no identity and unset ETCDFORM_AGE_IDENTITY",
+            ));
+        }
         if stays_encrypted {
             out.save_as_stored(&located.name, stored).await?;
         } else {
             out.save(&opener.read(located, stored, ()).await?.0.file, &[])?;
         }
-        Ok((stays_encrypted, out.save_ca(ca.as_ref().map(|(_, bytes)| &bytes[..]))?))
+        Ok((stays_encrypted, is_decrypted, out.save_ca(ca.as_ref().map(|(_, bytes)| &bytes[..]))?))
     };
-    let (is_encrypted, ca) = reached.close(saved.await).await.map_err(failed)?;
+    let (is_encrypted, is_decrypted, ca) = reached.close(saved.await).await.map_err(failed)?;
     let ca = ca.map(|ca| ca.to_string());
     if common.json {
         let saved = out.to_string();
@@ -129,7 +135,8 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
             &json!({"location": located.name, "saved": saved, "encrypted": is_encrypted, "ca": ca}),
         ));
     }
-    let state = if is_encrypted { "still encrypted, and so not verified" } else { "verified" };
+    let plain = if is_decrypted { "decrypted and verified" } else { "verified" };
+    let state = if is_encrypted { "still encrypted, and so not verified" } else { plain };
     let ca = ca.map(|ca| format!("Its CA is in {ca}, encrypted\n")).unwrap_or_default();
     Ok(output::result(&output::printable(&format!("Saved {} to {out}, {state}\n{ca}", located.name))))
 }
@@ -179,6 +186,7 @@ async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common:
         output::say(&format!("A scratch etcd {} would be started on {}.", venue.version, venue.host));
         return verdict.map_err(failed);
     }
+    let inside = verdict.as_ref().map(|verdict| verdict.verified.contents.members.clone()).unwrap_or_default();
     let held = async {
         let verdict = verdict.map_err(|problem| match snapshot::is_flaw(&problem) {
             true => Failed::Snapshot(problem),
@@ -192,7 +200,7 @@ async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common:
     };
     let held = held.await;
     if !matches!(held, Err(Failed::Drill(_))) {
-        drill::record(session, state, facts, located, held.is_ok()).await.iter().for_each(output::warning);
+        drill::record(session, (state, facts), (located, &inside), held.is_ok()).await.iter().for_each(output::warning);
     }
     held.map_err(|(Failed::Snapshot(problem) | Failed::Drill(problem))| failed(problem))
 }

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use prost::Message;
 
+use super::Id;
 use super::bolt::{self, Fault, Header, ReadAt};
 use crate::version::Version;
 
@@ -64,6 +65,9 @@ pub struct Contents {
     pub compacted: i64,
     /// The cluster's, which has no patch level.
     pub version: Option<Version>,
+    pub members: Vec<Id>,
+    /// Whether etcd's own authentication is on.
+    pub has_authentication: bool,
     /// In the pages that are not free.
     pub bytes_in_use: u64,
 }
@@ -101,6 +105,8 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
                 contents.compacted = contents.compacted.max(revision_in(stored).ok_or(UNREADABLE)?.0);
             }
             (b"cluster", b"clusterVersion") => contents.version = String::from_utf8_lossy(stored).parse().ok(),
+            (b"auth", b"authEnabled") => contents.has_authentication = stored == [1],
+            (b"members", _) => contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id)),
             _ => {}
         }
         Ok(())

@@ -216,13 +216,8 @@ impl Series<'_> {
     }
 
     pub fn stem(&self) -> String {
-        stem(self.cluster, self.installation)
+        format!("{}_{}_", self.cluster, self.installation)
     }
-}
-
-/// What the names of one installation's snapshots of a cluster begin with.
-pub fn stem(cluster: &str, installation: &str) -> String {
-    format!("{cluster}_{installation}_")
 }
 
 #[cfg(test)]

@@ -249,8 +249,7 @@ pub enum Destination {
 /// Those of a host that has left the cluster.
 #[derive(Clone, Debug)]
 pub struct MoveSnapshots {
-    /// What their names begin with.
-    pub stem: String,
+    pub cluster: &'static str,
     pub from: String,
     /// A host and its backup folder.
     pub to: (String, String),

@@ -1,5 +1,6 @@
 //! `backup verify --restore`: proves a snapshot by starting a scratch etcd on it, beside a member.
 
+use crate::etcd::Id;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -44,7 +45,7 @@ pub fn venue(state: &ClusterState, facts: &Facts, allows: impl Fn(&str) -> bool)
     adopted.filter_map(equipped).min_by_key(|venue| state.leader().as_ref() == Some(&venue.host)).ok_or_else(|| {
         Diagnostic::new(format!("no member of {} that answers has the programs for a drill", state.kind.name))
             .details(facts.unknown.keys().filter_map(|host| facts.why_unknown(host)))
-            .hint("`etcdform apply` installs them; `backup verify` without --restore needs none")
+            .hint("a drill needs a member that etcdform has set up or adopted; leave out --restore to check the pages alone")
     })
 }
 
@@ -82,19 +83,24 @@ impl Venue {
     }
 }
 
-/// On every member that etcdform has a record on. Returns why not, if no member has the result.
+/// On every member that etcdform has a record on. Returns why not, if no member has the result. `inside` are the
+/// members that the snapshot lists, by which a file is known whose name says nothing.
 pub async fn record(
     session: &Session,
-    state: &ClusterState,
-    facts: &Facts,
-    located: &Located,
+    (state, facts): (&ClusterState, &Facts),
+    (located, inside): (&Located, &[Id]),
     is_good: bool,
 ) -> Option<Diagnostic> {
-    let own = snapshot::own_installation(&session.spec, facts);
     let unrecorded = |why: &str| Diagnostic::new(format!("the drill is not recorded, since {why}"));
-    if located.label.as_ref().is_some_and(|label| label.cluster != state.kind.name || Some(&*label.installation) != own)
-    {
-        return Some(unrecorded("the backup is another cluster's"));
+    let is_own = match &located.label {
+        Some(label) => {
+            label.cluster == state.kind.name
+                && Some(&*label.installation) == snapshot::own_installation(&session.spec, facts)
+        }
+        None => state.members.iter().filter_map(|member| member.id).any(|id| inside.contains(&id)),
+    };
+    if !is_own {
+        return Some(unrecorded("the snapshot is not known to be this cluster's"));
     }
     let drill = Drill { time: session.transport.now(), name: located.file_name().to_owned() };
     let script = drill::remember(state.kind, &snapshot::drills(&state.spec, facts).after(is_good, drill));

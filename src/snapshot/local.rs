@@ -88,9 +88,9 @@ impl Out {
                 file.copy_to(file.size(), &mut sink)?;
                 return sink.finish();
             }
-            let mut encrypted = encryption::encrypting(recipients, sink)?;
+            let mut encrypted = encryption::encrypting(recipients, io::BufWriter::new(sink))?;
             file.copy_to(file.size(), &mut encrypted)?;
-            encrypted.finish()?.finish()
+            encrypted.finish()?.into_inner()?.finish()
         };
         save().map_err(|error| self.unwritable(&error))
     }
@@ -106,18 +106,13 @@ impl Out {
         sink.finish().map_err(|error| self.unwritable(&error))
     }
 
-    /// Puts the encrypted CA beside the file, and returns where. Without one, that of an earlier snapshot goes.
+    /// Puts the encrypted CA beside the file, and returns where.
     pub fn save_ca(&self, encrypted: Option<&[u8]>) -> Result<Option<Self>, Diagnostic> {
-        let Self::File(path) = self else { return Ok(None) };
-        let beside = PathBuf::from(ca_beside(&path.to_string_lossy()));
-        let out = Self::File(beside.clone());
-        let saved = match encrypted {
-            Some(bytes) => out.begin().and_then(|mut sink| sink.write_all(bytes).and_then(|()| sink.finish())),
-            None if beside.exists() => std::fs::remove_file(beside),
-            None => Ok(()),
-        };
+        let (Self::File(path), Some(bytes)) = (self, encrypted) else { return Ok(None) };
+        let out = Self::File(ca_beside(&path.to_string_lossy()).into());
+        let saved = out.begin().and_then(|mut sink| sink.write_all(bytes).and_then(|()| sink.finish()));
         saved.map_err(|error| out.unwritable(&error))?;
-        Ok(encrypted.map(|_| out))
+        Ok(Some(out))
     }
 }
 

@@ -164,7 +164,7 @@ fn a_drill_leaves_only_its_result_and_a_removed_host_leaves_its_snapshots() {
     let node2 = lab.host(2);
     let is_clean = || {
         node2
-            .sh("ls -d /var/tmp/*drill* /run/etcdform/drill* 2>/dev/null; pgrep -a etcd | grep data-dir || :")
+            .sh("ls -d /var/tmp/*drill* /run/etcdform/drill* 2>/dev/null || :; pgrep -a etcd | grep data-dir || :")
             .is_empty()
     };
     let state = || (lab.pids(), member.status().revision);

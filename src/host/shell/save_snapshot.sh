@@ -8,6 +8,8 @@ save_snapshot() {
   # shellcheck disable=SC2174 # The folders above it are meant to get the usual mode.
   [ -d "${saved%/*}" ] || mkdir -p -m 700 "${saved%/*}"
   rm -f "$part" "$part.part"
+  # What a power cut left is not encrypted. The lock allows no other snapshot of these two kinds at the same time.
+  case $part in *_scheduled.partial) ;; *) rm -f "${part%_*}"_change.partial* "${part%_*}"_manual.partial* ;; esac
   if ! said=$(umask 077; ETCDCTL_API=3 "$1" snapshot save "$part" 2>&1); then
     rm -f "$part" "$part.part"
     printf '%s\n' "$said" | tail -n 1 >&2

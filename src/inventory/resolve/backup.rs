@@ -78,7 +78,8 @@ fn recipients(encrypt: &Field) -> Vec<String> {
     }
     let keys: Vec<String> = listed.list(public_keys).concat();
     if keys.is_empty() && !listed.scope.run.has_errors() {
-        listed.reject("list at least one public key, or take `encrypt` out");
+        let error = listed.node.origin.error(format!("`{}` is empty", listed.name));
+        listed.scope.error(error.hint("list at least one public key, or take `encrypt` out"));
     }
     keys
 }
@@ -88,8 +89,7 @@ fn public_keys(text: &str) -> Parsed<Vec<String>> {
     let key = |line: &str| {
         let words = if line.starts_with("ssh-") { 2 } else { usize::MAX };
         let key = line.split_whitespace().take(words).collect::<Vec<_>>().join(" ");
-        let hint =
-            "write a public key that begins with age1, ssh-ed25519 or ssh-rsa; those of plugins are not supported";
+        let hint = "check it for a typo; a public key begins with age1, ssh-ed25519 or ssh-rsa, and those of plugins will not do";
         recipient(&key).map(|_| key).ok_or_else(|| hint.to_owned())
     };
     text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')).map(key).collect()

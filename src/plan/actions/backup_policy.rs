@@ -56,20 +56,34 @@ fn install(
         }
     };
     let (mut unproven, mut any_proven) = (Vec::new(), false);
+    let (mut lacking, mut any_encrypts) = (Vec::new(), false);
     for member in draft.reachable_members(state).iter().filter(|member| member.is_established()) {
         let host = &member.host.name;
-        if let Some(lack) = lack(draft, state, member, &job)? {
-            draft.leave_undone(lack);
+        if let Some(lack) = lack(draft, state, member)? {
+            lacking.push((host.clone(), lack));
             continue;
         }
         let rendered = render(draft, state, member, policy, keys.as_ref())?;
         warn_of_old_template(draft, state, policy, &rendered.script);
+        any_encrypts |= encrypts(&rendered.script);
+        if draft.host(host)?.text(&job.script_file()).is_some_and(encrypts) && !encrypts(&rendered.script) {
+            let message = format!("backups of {} are no longer encrypted", state.kind.name);
+            draft.warn(Diagnostic::new(message).hint("if that is not meant, put `encrypt` back into the policy"));
+        }
         draft.edit(host, |files| rendered.write(files, |files| complete(files, policy, &job)));
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
         } else if member.liveness == Liveness::Serving {
             unproven.push(host.clone());
         }
+    }
+    for (host, lack) in lacking {
+        // It would win some ticks, and put a plain backup where the others put encrypted ones.
+        if any_encrypts && draft.host(&host)?.text(&job.script_file()).is_some_and(|script| !encrypts(script)) {
+            draft.edit(&host, |files| timers::remove(files, state.kind, Purpose::Backup, "it cannot encrypt"));
+        }
+        let has_timer = draft.host(&host)?.has(&job.timer_file());
+        draft.leave_undone(lack.details(has_timer.then_some("its timer goes on with the earlier policy")));
     }
     any_proven |= draft.given.request.subject.is_some();
     let trial = |(index, host): (usize, String)| {
@@ -93,17 +107,22 @@ fn keys(draft: &mut Draft<'_>, state: &ClusterState, s3: &S3, job: &ScheduledJob
     })
 }
 
+/// By the call that the value `save` ends in.
+fn encrypts(script: &str) -> bool {
+    script.contains("_scheduled.db.age\"")
+}
+
+/// The scripts of the first release, and templates that were exported from it, do not.
+pub fn uploads_cas(script: &str) -> bool {
+    script.contains(".ca.age\" \"$1\"")
+}
+
 fn is_proven(facts: &HostFacts, job: &ScheduledJob) -> bool {
     let texts: String = job.proven_files().iter().filter_map(|path| facts.text(path)).collect();
     facts.text(&job.proof_file()).is_some_and(|proof| proof.starts_with(&sha256(texts)))
 }
 
-fn lack(
-    draft: &Draft<'_>,
-    state: &ClusterState,
-    member: &MemberState,
-    job: &ScheduledJob,
-) -> Result<Option<Diagnostic>, Refusal> {
+fn lack(draft: &Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<Option<Diagnostic>, Refusal> {
     let facts = draft.host(&member.host.name)?;
     let mut missing = state.spec.backup_programs();
     missing.retain(|program| !facts.tools.contains(*program) && !draft.given.facts.assumed);
@@ -111,8 +130,7 @@ fn lack(
         return Ok(timers::lacks_etcdctl(member, facts, Purpose::Backup));
     }
     let why = format!("{} {} not installed", missing.join(" and "), if missing.len() == 1 { "is" } else { "are" });
-    let problem = timers::no_timer(member, Purpose::Backup, &why)
-        .details(facts.has(&job.timer_file()).then_some("its timer goes on with the earlier policy"));
+    let problem = timers::no_timer(member, Purpose::Backup, &why);
     Ok(Some(problem.hint(format!("{} there, and then `etcdform apply`", facts.install_command(&missing)))))
 }
 
@@ -121,7 +139,7 @@ fn warn_of_old_template(draft: &mut Draft<'_>, state: &ClusterState, policy: &Ba
     let Some(s3) = &policy.s3 else { return };
     let has_options =
         s3.provider.is_some() || s3.path_style.is_some() || s3.ca.is_some() || s3.server_side_encryption.is_some();
-    if (has_options || !state.spec.age_recipients.is_empty()) && !script.contains(".ca.age\" \"$1\"") {
+    if (has_options || !state.spec.age_recipients.is_empty()) && !uploads_cas(script) {
         draft.warn(
             Diagnostic::new("this backup.sh.j2 does not upload a backup's CA, and may ignore options under `s3`")
                 .hint("carry your edits over to the one that `etcdform playbook export` writes"),

@@ -4,6 +4,7 @@
 //! start. From the first stop until all serve, the record keeps every other command away.
 
 use crate::etcd::settings::checks_peers_at_start;
+use crate::spec::Identity;
 use std::collections::BTreeSet;
 
 use super::snapshot::{self, Retention};
@@ -68,8 +69,13 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if resumed.is_none() && state.members.iter().any(|member| member.liveness == Liveness::Serving) {
         way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
     }
-    // It is taken while the new data is made, unless the members would no longer accept the hosts' certificates by then.
-    way_back.take_if(|_| new_ca).into_iter().for_each(|snapshot| snapshot::queue(draft, snapshot));
+    // It is taken while the new data is made, unless room is short or the hosts' certificates are about to change.
+    let is_cramped = |donor: &str| {
+        let free = state.member(donor).and_then(|member| draft.hosts.get(donor)?.free.get(&member.spec.data_dir));
+        free.is_some_and(|free| *free < room_for(offered).saturating_add(state.db_size().saturating_mul(3)))
+    };
+    let first = way_back.take_if(|snapshot| new_ca || is_cramped(&snapshot.host));
+    first.into_iter().for_each(|snapshot| snapshot::queue(draft, snapshot));
     // A live cluster stays open to other commands until its replacement is ready. Blank hosts do not, or
     // `apply` would bootstrap an empty one.
     if state.lifecycle != Lifecycle::Live {
@@ -252,11 +258,23 @@ fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restorat
                 .detail("it may lack the last moments of writes, which were only in the member's log"),
         );
     }
+    if !offered.contents.has_authentication && draft.given.spec.certificates.identity != Identity::AdminCertificate {
+        draft.warn(
+            Diagnostic::new(format!(
+                "etcd's own authentication is off in {}, so any client certificate will open all data",
+                offered.name
+            ))
+            .hint("if it should be on, add its users again afterwards and run `auth enable`"),
+        );
+    }
     if !can_bump(restoration.version) {
+        let patched = if restoration.version < Version::v3(5, 0) { "3.4.27" } else { "3.5.10" };
         draft.warn(
             Diagnostic::new(format!("etcd {} cannot move a restored revision forward", restoration.version))
                 .detail("revisions will go back, so watches miss changes and API servers keep stale caches")
-                .hint("restart every client afterwards, or set etcd_version to at least 3.4.27 or 3.5.10"),
+                .hint(format!(
+                    "restart every client afterwards, or set etcd_version to {patched} or a later patch release"
+                )),
         );
     }
     if !gone.is_empty() {
@@ -360,10 +378,14 @@ fn replace_data(
     Ok(())
 }
 
+fn room_for(offered: &Offered) -> u64 {
+    offered.size.saturating_mul(2).saturating_add(SPARE_ROOM)
+}
+
 fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result<Staging, Refusal> {
     configure::require_installed(draft, member)?;
     let (facts, storage) = (draft.host(&member.host.name)?, member.storage());
-    let needed = offered.size.saturating_mul(2).saturating_add(SPARE_ROOM);
+    let needed = room_for(offered);
     if let Some(free) = facts.free.get(&storage.data_dir).filter(|free| **free < needed) {
         return Err(Reason::UnfitHost
             .refuse(format!("{} on {} has {} free", storage.data_dir, member.host.name, bytes(*free)))

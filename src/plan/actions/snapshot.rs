@@ -1,7 +1,7 @@
 //! Snapshots kept on a member's host, such as the one that comes before a restart or removal.
 
 use crate::diagnostic::Diagnostic;
-use crate::host::backup::{self, Encryption, Occasion};
+use crate::host::backup::{Encryption, Occasion};
 use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::effects::Stop;
@@ -213,7 +213,7 @@ pub fn move_off(draft: &mut Draft<'_>, state: &ClusterState, host: &Host) {
         return draft.warn(Diagnostic::new(message).hint(format!("move them to one of {others}, or delete them")));
     };
     let op = MoveSnapshots {
-        stem: backup::stem(cluster, &draft.site.installation),
+        cluster,
         to: (heir.name.clone(), heir.layout.backup_dir()),
         spare: state.db_size().saturating_mul(3),
         from,

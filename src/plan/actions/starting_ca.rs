@@ -60,6 +60,7 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
 
 fn why_not_saved(given: Given<'_>, offered: &Offered) -> &'static str {
     match offered.ca.as_ref().map(|saved| &saved.authority) {
+        None if given.request.identity.is_none() => "only an encrypted backup brings one along, with --identity",
         None => "none was saved with this snapshot",
         Some(_) if given.facts.local_ca.is_some() => "the client hosts do not trust the one in etcd_ca_dir",
         Some(_) if given.request.from_other_cluster => "the backup's is another cluster's",

@@ -23,6 +23,9 @@ can_be_spared() {
     [ "$is_learner" != true ] || continue
     voters=$((voters + 1))
     [ "${id%,}" != "$own" ] || continue
+    # The URL of one that never started is empty, and another's may be on loopback. Both would lead to this member.
+    said=$(ETCDCTL_ENDPOINTS=${urls%%,*} "$etcdctl" endpoint status -w fields 2>/dev/null </dev/null) || continue
+    [ "$(printf %x "$(field MemberID)")" = "${id%,}" ] || continue
     ETCDCTL_ENDPOINTS=${urls%%,*} "$etcdctl" endpoint health >/dev/null 2>&1 </dev/null || continue
     serving=$((serving + 1)) others="$others ${id%,}"
   done <<END
@@ -42,6 +45,7 @@ move_leader() (
 hand_over() {
   for other in $others; do
     [ "$member" = "$leader" ] || return 0
+    echo "handing the lead over to member $other"
     why=$(move_leader "$other" 2>&1) || :
     read_status
   done

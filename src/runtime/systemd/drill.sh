@@ -10,7 +10,7 @@ drill() {
   # The lock is a folder's, so that no file stays behind.
   mkdir -p "$run"
   exec 7<"$run"
-  flock -w 5 7 || fail 'another drill is running there'
+  flock -n 7 || fail 'another drill is running there'
   trap 'systemctl stop "$unit" 2>/dev/null || :; rm -rf "$run"' EXIT
   trap 'exit 1' HUP INT PIPE TERM
   systemctl stop "$unit" 2>/dev/null || :

@@ -41,8 +41,8 @@ remove_container() {
 # kill_unit UNIT CLIENT_SOCKETS: for members that stop together, whose leader would wait many seconds for a successor
 # that is stopping too. Its log holds every write that it acknowledged, so it is killed if it takes more than a moment.
 kill_unit() {
-  hasten_stop "$1" "$2" 30
-  timeout 2 systemctl stop "$1" || systemctl kill --signal=KILL "$1" || :
+  hasten_stop "$1" "$2" 6
+  timeout 0.2 systemctl stop "$1" || systemctl kill --signal=KILL "$1" || :
   systemctl stop "$1"
   systemctl reset-failed "$1" 2>/dev/null || :
 }
