@@ -32,6 +32,8 @@ codes! {
     // A host and its disks.
     HostUnreachable, RecordDamaged, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
+    // Speed.
+    SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.
     ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers,
     // The network.

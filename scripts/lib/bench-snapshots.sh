@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/bench.
 # The jobs of scripts/bench that work on a snapshot of SIZE megabytes.
-all_jobs+=(verify restore)
+all_jobs+=(verify usage restore)
 size=${SIZE:-500}
 snapshot=$cache/snapshots/$size.db
 programs=$cache/etcd/v$etcd_version/bin
@@ -32,6 +32,10 @@ sys.exit(status)' "$work/memory" "$@"
 verify_prepare() { make_snapshot && cat "$snapshot" >/dev/null; }
 verify_floor() { "$programs/etcdutl" snapshot status "$snapshot"; }
 verify_etcdform() { noting_memory "$ETCDFORM" backup verify "$snapshot"; }
+
+usage_prepare() { verify_prepare; }
+usage_floor() { verify_floor; }
+usage_etcdform() { noting_memory "$ETCDFORM" usage --from "$snapshot"; }
 
 # The cluster already holds as much as the snapshot does.
 restore_prepare() {

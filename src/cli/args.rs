@@ -32,7 +32,7 @@ pub enum Command {
     /// Check the inventory and show how it was read, without connecting
     Inventory,
     /// Check the hosts and clusters, changing nothing
-    Doctor,
+    Doctor(super::doctor::DoctorArgs),
     /// Show what `apply` would change
     Plan(PlanArgs),
     /// Create, adopt, grow, reconfigure and repair the clusters
@@ -75,6 +75,21 @@ pub enum Command {
     Recover(RecoverArgs),
     /// Give free space back, one member at a time, and end a NOSPACE alarm
     Defrag(DefragArgs),
+    /// Show what fills the database
+    Usage(super::usage::UsageArgs),
+    /// Read keys from a backup or from history, and put them back
+    #[command(subcommand)]
+    Keys(super::keys::KeysCommand),
+    /// Run etcdctl against the cluster, over SSH
+    Etcdctl(super::etcdctl::EtcdctlArgs),
+    /// Show the members' logs, merged by time
+    Logs(super::logs::LogsArgs),
+    /// Show who changed what, and when
+    History(super::history::HistoryArgs),
+    /// Gather status, settings, logs and metrics into one archive that holds no secret
+    Support(super::support::SupportArgs),
+    /// Write scrape settings and alert rules for Prometheus
+    Monitoring(super::monitoring::MonitoringArgs),
     /// Take etcd off the hosts, keeping its data
     Reset {
         /// Delete the data too
@@ -188,6 +203,9 @@ pub struct Common {
     /// Its inventory is kept only if no other is named or at hand.
     #[arg(skip)]
     pub ansible: AnsibleConfig,
+    /// The whole command, without any value that may be secret.
+    #[arg(skip)]
+    pub line: String,
     /// Variables as KEY=VALUE, YAML, JSON or @FILE, above all others
     #[arg(short, long, global = true, value_name = "VARS", help_heading = "Inventory")]
     pub extra_vars: Vec<String>,

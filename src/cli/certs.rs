@@ -55,7 +55,7 @@ fn client_name(name: &str) -> Result<String, &'static str> {
 }
 
 /// Asks the planner a question about the hosts as they are.
-fn ask<T>(
+pub(super) fn ask<T>(
     session: &Session,
     facts: &Facts,
     common: &Common,

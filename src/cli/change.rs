@@ -12,26 +12,15 @@ use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::engine::Event;
 use crate::plan::{Ending, Plan};
-use crate::playbook::Playbook;
 use crate::run::{Error, Execution, Exit, Order, Outcome, Session};
 use crate::units::count;
 
-fn execution(order: Order) -> Result<Execution, Error> {
+fn execution(mut order: Order) -> Result<Execution, Error> {
+    order.author.user = super::history::user();
     let nonce = hex::encode(digest::random::<6>().map_err(|problem| Exit::Failed.because(problem))?);
-    let holder = holder(&order.playbook);
+    let command = order.playbook.file.file_stem().unwrap_or_default().to_string_lossy();
+    let holder = format!("etcdform {command} by {}, process {}", order.author.user, std::process::id());
     Ok(Execution::new(order, nonce, holder))
-}
-
-/// `apply by ops@laptop, process 4711`. The arguments are left out, since `-e` may hold secrets.
-fn holder(playbook: &Playbook) -> String {
-    let user = ["SUDO_USER", "USER", "LOGNAME"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok())
-        .unwrap_or("someone".into());
-    let machine =
-        std::process::Command::new("uname").arg("-n").output().map(|output| output.stdout).unwrap_or_default();
-    let command = playbook.file.file_stem().unwrap_or_default().to_string_lossy();
-    format!("etcdform {command} by {user}@{}, process {}", String::from_utf8_lossy(&machine).trim(), std::process::id())
 }
 
 pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit, Error> {

@@ -9,6 +9,16 @@ use crate::doctor::{self, Check, Scope, Status};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
 
+#[derive(clap::Args)]
+pub struct DoctorArgs {
+    /// Find out why it is slow instead, by watching the members for a few seconds
+    #[arg(long)]
+    pub performance: bool,
+    /// How long to watch them
+    #[arg(long, requires = "performance", default_value = "5", value_parser = clap::value_parser!(u64).range(1..=600))]
+    pub seconds: u64,
+}
+
 pub async fn run(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let checks = examine(&mut session, common).await;

@@ -9,12 +9,19 @@ mod discovery;
 mod doctor;
 pub mod embedded;
 mod endpoints;
+mod etcdctl;
 mod fetch;
+mod history;
 mod init;
 mod inventory;
+mod keys;
 mod kubespray_checksum;
+mod logs;
+mod look;
+mod monitoring;
 mod order;
 mod output;
+mod performance;
 mod playbook;
 pub mod preview;
 mod progress;
@@ -23,7 +30,9 @@ mod restore;
 mod settings;
 mod snapshot;
 mod status;
+mod support;
 mod terminal;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -32,6 +41,7 @@ use clap::{CommandFactory, FromArgMatches};
 
 use self::args::{CertsCommand, Cli, Command, Common, PlaybookCommand};
 use self::backup::BackupCommand;
+use self::keys::KeysCommand;
 use crate::diagnostic::Diagnostic;
 use crate::run::{Error, Exit};
 
@@ -39,6 +49,7 @@ pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
     let Cli { command, mut common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     common.add_leading(&std::env::args_os().collect::<Vec<_>>());
+    common.line = history::command_line(&Cli::command(), &matches);
     context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));
     output::start_logging(common.verbose);
     let outcome = match tokio::runtime::Runtime::new() {
@@ -63,7 +74,16 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Init(args) => context::init(&args, common).await,
         Command::Inventory => context::show_inventory(common),
         Command::Status(args) => status::show(&args, common).await,
-        Command::Doctor => doctor::run(common).await,
+        Command::Doctor(args) if args.performance => performance::run(args.seconds, common).await,
+        Command::Doctor(_) => doctor::run(common).await,
+        Command::Usage(args) => usage::show(&args, common).await,
+        Command::Keys(KeysCommand::List { when, which }) => keys::list(&when, &which, common).await,
+        Command::Keys(KeysCommand::Get { key, when }) => keys::get(&key, &when, common).await,
+        Command::Etcdctl(args) => etcdctl::run(&args, common).await,
+        Command::Logs(args) => logs::show(&args, common).await,
+        Command::History(args) => history::show(&args, common).await,
+        Command::Support(args) => support::gather(&args, common).await,
+        Command::Monitoring(args) => monitoring::write(&args, common).await,
         Command::Endpoints(args) => endpoints::show(&args, common).await,
         Command::Backup(BackupCommand::List) => backup::list(common).await,
         Command::Backup(BackupCommand::Get { snapshot, out }) => snapshot::get(&snapshot, &out, common).await,

@@ -3,8 +3,10 @@
 use super::args::{ApplyArgs, CertsCommand, Command, Common, MemberCommand, PlaybookCommand};
 use super::backup::BackupCommand;
 use super::context::usage;
+use super::keys::KeysCommand;
 use crate::plan::Request;
 use crate::playbook::{Action, Filter, Library};
+use crate::run::history::Author;
 use crate::run::{Error, Order};
 
 /// `None` for a command that changes nothing.
@@ -30,6 +32,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
             ("backup-create", Request { out: out.clone(), ..Request::default() })
         }
         Command::Restore(args) => ("restore", args.into()),
+        Command::Keys(KeysCommand::Restore(args)) => ("keys-restore", args.into()),
         Command::Recover(args) => ("recover", args.into()),
         Command::Defrag(args) => ("defrag", args.into()),
         Command::Reset { purge } => ("reset", Request { purge: *purge, ..Request::default() }),
@@ -47,6 +50,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
     Ok(Some(Order {
         finishing: rebuilds.then(|| library.playbook("apply")).transpose().map_err(usage)?,
         playbook,
+        author: Author { user: String::new(), command: common.line.clone() },
         templates: library.templates().map_err(usage)?,
         filter: Filter { limit, tags, skip_tags },
         request: Request { cluster, allow_downtime, no_snapshot, ..request },

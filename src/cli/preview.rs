@@ -61,6 +61,7 @@ fn tell(disruption: Disruption, places: &[(&String, Option<&str>)]) -> Option<St
         Disruption::Pause => format!("{members} paused"),
         Disruption::Remove => format!("{members} removed"),
         Disruption::Discard(Loss::History) => "history dropped".to_owned(),
+        Disruption::Discard(Loss::Values) => "live keys overwritten".to_owned(),
         Disruption::Discard(Loss::NewerFormat) => "storage downgraded".to_owned(),
         Disruption::Discard(Loss::SetAside) => format!("the data of {members} set aside"),
         Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),

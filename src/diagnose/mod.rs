@@ -11,6 +11,7 @@ mod kubernetes;
 mod last_words;
 mod member;
 mod network;
+pub mod performance;
 mod quorum;
 
 use indexmap::IndexSet;

@@ -4,6 +4,7 @@ mod bucket;
 mod disk;
 mod network;
 mod overwrite;
+pub mod performance;
 
 use std::collections::BTreeSet;
 

@@ -8,6 +8,7 @@ mod defrag;
 mod edits;
 mod failure;
 mod gate;
+mod keys;
 mod live;
 mod lock;
 mod membership;

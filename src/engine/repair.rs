@@ -30,6 +30,7 @@ impl Worker<'_> {
                 let member = self.await_rebuilt(change, cluster, *db_size).await?;
                 if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
             }
+            Repair::PutKeys(writes) => self.put_keys(change, cluster, writes).await,
             Repair::Compact => self.compact(cluster).await,
             Repair::Defragment { member, data_dir, .. } => self.defragment(change, cluster, *member, data_dir).await,
             Repair::Disarm { quota } => self.disarm_no_space(cluster, *quota).await,

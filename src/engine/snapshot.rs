@@ -10,7 +10,7 @@ use crate::host::backup::{Mark, Occasion, Series};
 use crate::host::paths::RUN_DIR;
 use crate::host::shell::SNAPSHOTS;
 use crate::plan::{Change, ClusterRef, Destination, OnHost, Snapshot};
-use crate::script::{Script, call};
+use crate::script::call;
 use crate::snapshot::{Download, Saving};
 use crate::units;
 
@@ -61,7 +61,8 @@ impl Worker<'_> {
     ) -> Result<String, Failure> {
         let (installation, encryption) = (&place.installation, place.encryption.as_ref());
         let series = Series { dir: &place.dir, cluster: cluster.kind.name, installation, occasion, encryption };
-        let access = self.etcdctl_access(host, cluster).map_err(|error| Failure::new(error.to_string()))?;
+        let access =
+            self.fleet().lend_identity(cluster.kind, host, RUN_DIR).map_err(|error| Failure::new(error.to_string()))?;
         let name = series.name(&units::stamp(self.engine.transport.now()), &revision.unsigned_abs().to_string());
         let undo = place.is_before_restore.then(|| call!(SNAPSHOTS, "leave_marks", series.path(&Mark::Undo.on(&name))));
         let mut script = access + undo.unwrap_or_default() + series.save(&place.etcdctl, &name);
@@ -90,14 +91,5 @@ impl Worker<'_> {
         }
         file.finish().await.map_err(local)?;
         Ok(saving.out.to_string())
-    }
-
-    /// Gives `etcdctl` the identity that etcdform itself uses.
-    fn etcdctl_access(&self, host: &str, cluster: &ClusterRef) -> Result<Script, etcd::Error> {
-        let ((credential, login), url) = (self.fleet().identity(host), self.fleet().local_url(cluster.kind, host)?);
-        let pair = credential.map(|credential| [credential.certificates_pem(), credential.key.pem().expose().into()]);
-        let script = call!(SNAPSHOTS, "lend_identity", RUN_DIR).with(pair.unwrap_or_default());
-        let script = script.with([self.fleet().trusted_pem(host), url.to_string()]);
-        Ok(script.with(login.iter().flat_map(|(user, password)| [user, password.expose()])))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::{Alarm, Id, KeyHash, Peer, Status};
+use super::{Alarm, Id, KeyHash, Peer, Status, Stored, Value};
 use crate::secret::Secret;
 use crate::version::Version;
 
@@ -24,6 +24,11 @@ pub trait Api: Send + Sync {
 
     /// Succeeds if etcd would take a write now. It leaves no key, and does not move the revision.
     async fn try_write(&self) -> Result<(), Error>;
+
+    async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error>;
+
+    /// Only if the key was last written at `revision`, where 0 is a key that does not exist. Returns whether it was.
+    async fn put_if(&self, key: &[u8], value: &Value, revision: i64) -> Result<bool, Error>;
 
     async fn status(&self) -> Result<Status, Error>;
 

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
-use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Status, Tls};
+use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Status, Stored, Tls, Value};
 use crate::version::Version;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
@@ -82,6 +82,23 @@ impl Api for Grpc {
         // No version is negative. etcd checks the quota and the alarms for both branches all the same.
         let never = Txn::new().when([Compare::version(KEY, CompareOp::Less, 0)]).and_then([TxnOp::put(KEY, "", None)]);
         within(DEADLINE, self.0.clone().txn(never)).await.map(drop)
+    }
+
+    async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error> {
+        // A site may have raised etcd's limit on a request far beyond gRPC's usual one on a reply.
+        let mut keys = self.0.kv_client().max_decoding_message_size(256 << 20);
+        let reply = within(CHANGE_DEADLINE, keys.get(key, None)).await?;
+        Ok(reply.kvs().first().map(|found| Stored {
+            value: Value(found.value().into()),
+            revision: found.mod_revision(),
+            is_leased: found.lease() != 0,
+        }))
+    }
+
+    async fn put_if(&self, key: &[u8], value: &Value, revision: i64) -> Result<bool, Error> {
+        let unchanged = Txn::new().when([Compare::mod_revision(key, CompareOp::Equal, revision)]);
+        let put = unchanged.and_then([TxnOp::put(key, &value.0[..], None)]);
+        Ok(within(CHANGE_DEADLINE, self.0.clone().txn(put)).await?.succeeded())
     }
 
     async fn status(&self) -> Result<Status, Error> {

@@ -7,6 +7,7 @@ use super::{Error, Tls};
 use crate::version::Version;
 
 pub const VERSION_PAGE: &str = "/version";
+pub const METRICS_PAGE: &str = "/metrics";
 pub const V2_KEYS_PAGE: &str = "/v2/keys/";
 
 /// The version that the cluster as a whole has agreed on. Before 3.6 only plain HTTP reports it.
@@ -22,14 +23,14 @@ pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
     Ok(listing.contains(r#""nodes":[{"#))
 }
 
-/// The beginning of the body of a plain HTTP reply.
+/// The beginning of the body of a plain HTTP reply, or all of the metrics.
 pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error> {
     let exchange = async {
         let mut stream = super::tls::open(stream, tls, "http/1.1").await?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
         stream.flush().await?;
-        let (mut reply, mut stream) = (Vec::new(), stream.take(4096));
-        while !is_whole(&String::from_utf8_lossy(&reply)) {
+        let (mut reply, mut stream) = (Vec::new(), stream.take(if path == METRICS_PAGE { 16 << 20 } else { 4096 }));
+        while path == METRICS_PAGE || !is_whole(&String::from_utf8_lossy(&reply)) {
             match stream.read_buf(&mut reply).await {
                 // A close without TLS's own farewell is an error here, yet the reply is whole.
                 Err(error) if reply.is_empty() => return Err(error),

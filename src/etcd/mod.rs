@@ -7,6 +7,7 @@ pub mod http;
 mod id;
 pub mod last_words;
 pub mod log;
+pub mod metrics;
 pub mod settings;
 pub mod store;
 mod tls;
@@ -47,6 +48,24 @@ impl Peer {
     pub fn label(&self) -> String {
         if self.name.is_empty() { self.peer_urls.join(",") } else { self.name.clone() }
     }
+}
+
+/// What a key holds. It may be any secret, so it has no `Display` and its `Debug` shows only its length.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Value(pub std::sync::Arc<[u8]>);
+
+impl std::fmt::Debug for Value {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "<{} bytes>", self.0.len())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stored {
+    pub value: Value,
+    /// That of its last write.
+    pub revision: i64,
+    pub is_leased: bool,
 }
 
 /// A checksum of a member's keys and values. Two can be compared only if their spans are equal.

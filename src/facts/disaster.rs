@@ -1,9 +1,12 @@
 //! The facts that only a restore or a recovery needs, which cost too much to gather for every command.
 
+use crate::etcd::Stored;
 use crate::etcd::store::Contents;
+use crate::keyspace::Held;
 use crate::pki::{Authority, Certificate, Key};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
@@ -23,6 +26,7 @@ use crate::units::Timestamp;
 #[derive(Clone, Debug, Default)]
 pub struct Disaster {
     pub snapshot: Option<Offered>,
+    pub keys: Option<Arc<OfferedKeys>>,
     /// By cluster and host, for clusters without a quorum. An error says why the data cannot be read.
     pub remains: BTreeMap<(&'static str, String), Result<Remains, String>>,
 }
@@ -40,6 +44,21 @@ pub struct Offered {
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,
     /// What went wrong on the way, short of stopping a restore.
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// The keys that `keys restore` chose, beside what the cluster held when the run began.
+#[derive(Debug)]
+pub struct OfferedKeys {
+    pub source: String,
+    pub revision: i64,
+    pub provenance: Option<Provenance>,
+    pub keys: BTreeMap<Vec<u8>, (Held, Option<Stored>)>,
+    /// Kubernetes was emptying the namespace at that revision.
+    pub was_namespace_ending: bool,
+    pub revision_before_loss: Option<i64>,
+    /// For the namespaces and the custom resources' definitions that the keys need: what the cluster holds.
+    pub needed: BTreeMap<String, Option<Stored>>,
     pub warnings: Vec<Diagnostic>,
 }
 

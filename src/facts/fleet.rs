@@ -8,8 +8,9 @@ use super::Facts;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Client, Login, Tls, Url, http, settings};
 use crate::host::paths::Role;
+use crate::host::shell::SNAPSHOTS;
 use crate::pki::{Certificate, Credential, bundle};
-use crate::script::Script;
+use crate::script::{Script, call};
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Link, Process};
 use crate::version::Version;
@@ -191,6 +192,16 @@ impl Fleet {
     pub fn identity(&self, host: &str) -> (Option<Credential>, Option<Login>) {
         let access = self.access();
         (access.credentials.get(host).cloned(), access.login.clone())
+    }
+
+    /// Gives `etcdctl` on that host the identity that etcdform itself uses, in a folder under `run_dir` that lasts as
+    /// long as the script.
+    pub fn lend_identity(&self, kind: &'static Kind, host: &str, run_dir: &str) -> Result<Script, etcd::Error> {
+        let ((credential, login), url) = (self.identity(host), self.local_url(kind, host)?);
+        let pair = credential.map(|credential| [credential.certificates_pem(), credential.key.pem().expose().into()]);
+        let script = call!(SNAPSHOTS, "lend_identity", run_dir).with(pair.unwrap_or_default());
+        let script = script.with([self.trusted_pem(host), url.to_string()]);
+        Ok(script.with(login.iter().flat_map(|(user, password)| [user, password.expose()])))
     }
 
     /// The CAs of all members, since one host's own file may be wrong. Empty for a member that is known by its leaf,

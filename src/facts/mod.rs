@@ -31,7 +31,7 @@ use indexmap::IndexMap;
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
 pub use completion::{complete, kept};
-pub use disaster::{Disaster, Offered, Provenance, Remains, SavedCa};
+pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa};
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;

@@ -1,8 +1,10 @@
-//! The files of Kubernetes and kubeadm that concern etcd. Everything here builds or reads text.
+//! The files of Kubernetes and kubeadm that concern etcd, and what Kubernetes stores there. Everything here builds or reads text.
 
 mod cluster_configuration;
 pub mod endpoints;
 mod manifest;
+pub mod object;
+pub mod registry;
 mod yaml;
 
 pub use cluster_configuration::{ClusterConfiguration, Component};

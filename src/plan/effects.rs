@@ -76,6 +76,8 @@ pub enum Membership {
 pub enum Loss {
     /// The earlier values of keys.
     History,
+    /// The present values of some keys.
+    Values,
     /// What only the newer version can store.
     NewerFormat,
     /// A member's data is moved out of use, and kept.
@@ -244,6 +246,9 @@ impl ClusterOp {
                 Repair::Swap { has_data, .. } => Effects { discards: has_data.then_some(Loss::SetAside), ..none },
                 Repair::Launch { members, .. } => {
                     Effects { changes_members: Some(Membership::Rebuilt(members.clone())), ..starting }
+                }
+                Repair::PutKeys(writes) => {
+                    Effects { discards: writes.iter().any(|write| write.replaces != 0).then_some(Loss::Values), ..none }
                 }
                 Repair::Compact => Effects { discards: Some(Loss::History), ..none },
                 Repair::Defragment { member: id, allow_downtime, .. } => {

@@ -21,7 +21,7 @@ pub use change::*;
 pub use diff::diff;
 pub use outline::{Ending, Expectation, Plan, Step, Work};
 pub use render::member_files;
-pub use repair::Repair;
+pub use repair::{KeyWrite, Repair};
 pub use versioning::{V2Check, VersionOp, v2_data};
 
 use self::draft::{Draft, Rebuilding};
@@ -67,8 +67,18 @@ pub struct Request {
     pub raw_database: bool,
     /// The share of a database, in percent, that must be free for `defrag` to bother.
     pub defrag_threshold: u8,
+    /// What `keys restore` brings back.
+    pub keys: Option<KeysRequest>,
     /// `backup create --out`
     pub out: Option<crate::snapshot::Out>,
+}
+
+#[derive(Clone, Debug)]
+pub struct KeysRequest {
+    /// `None` is the cluster's own history.
+    pub from: Option<String>,
+    pub selection: crate::keyspace::Selection,
+    pub overwrite: bool,
 }
 
 /// The chance in a plan, drawn once for a run so that planning again gives the same answer.

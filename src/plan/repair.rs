@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Launch;
-use crate::etcd::Id;
+use crate::digest::sha256;
+use crate::etcd::{Id, Value};
 use crate::host::edit::Edit;
 use crate::runtime::staging::{Staging, Unpacking};
 
@@ -37,6 +38,8 @@ pub enum Repair {
         /// Members that start at the same moment would wait for each other's hashes until that times out.
         in_turn: bool,
     },
+    /// In this order.
+    PutKeys(Vec<KeyWrite>),
     /// Drops the cluster's history on every member.
     Compact,
     Defragment {
@@ -52,6 +55,14 @@ pub enum Repair {
     DisarmCorrupt,
 }
 
+#[derive(Clone, Debug)]
+pub struct KeyWrite {
+    pub key: Vec<u8>,
+    pub value: Value,
+    /// The revision at which the plan saw the key last written, or 0 if it was missing. Any other leaves it alone.
+    pub replaces: i64,
+}
+
 impl Repair {
     pub(super) fn action(&self) -> &'static str {
         match self {
@@ -60,6 +71,7 @@ impl Repair {
             Self::Fork(_) => "recover",
             Self::Swap { .. } => "replace-data",
             Self::Launch { .. } => "launch",
+            Self::PutKeys(_) => "put-keys",
             Self::Compact => "compact",
             Self::Defragment { .. } => "defragment",
             Self::Disarm { .. } | Self::DisarmCorrupt => "disarm",
@@ -71,6 +83,10 @@ impl Repair {
             Self::Unpack { staging, sha256, .. } => format!("{staging:?} {sha256}"),
             Self::Fork(staging) | Self::Swap { staging, .. } => format!("{staging:?}"),
             Self::Launch { launch, .. } => format!("{launch:?}"),
+            Self::PutKeys(writes) => writes
+                .iter()
+                .map(|write| format!("{:?} {} {}", write.key, sha256(&write.value.0), write.replaces))
+                .collect(),
             _ => String::new(),
         }
     }

@@ -41,15 +41,17 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
     live.into_iter().try_for_each(|state| clients::require_not_outrun(draft, &state))
 }
 
-/// Compacting and defragmenting go through etcd's API, whatever runs it.
+/// Compacting, defragmenting and writing keys go through etcd's API, whatever runs it.
 fn only_pauses(effects: &Effects) -> bool {
     matches!(effects.stops, Some(Stop::Member { how: Interruption::Pause, .. }))
-        || effects.discards == Some(Loss::History)
+        || matches!(effects.discards, Some(Loss::History | Loss::Values))
 }
 
 /// Refuses any action that would write on a host whose member etcdform may only look at.
 fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> {
-    if action == Action::Defrag || action == Action::CreateBackup && draft.given.request.out.is_some() {
+    if matches!(action, Action::Defrag | Action::RestoreKeys)
+        || action == Action::CreateBackup && draft.given.request.out.is_some()
+    {
         return Ok(());
     }
     let selected = draft.selected();

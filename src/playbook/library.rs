@@ -21,6 +21,7 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "defrag.yml",
     "downgrade.yml",
     "endpoints.yml",
+    "keys-restore.yml",
     "member-remove.yml",
     "member-replace.yml",
     "member-start.yml",

@@ -40,6 +40,7 @@ pub enum Action {
     StartMember,
     Reset,
     Restore,
+    RestoreKeys,
     Recover,
     Defrag,
 }
@@ -56,6 +57,7 @@ impl Action {
                 | Self::DiscardMember
                 | Self::Reset
                 | Self::Restore
+                | Self::RestoreKeys
                 | Self::Recover
         )
     }

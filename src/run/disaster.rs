@@ -7,7 +7,7 @@ use futures::future::join_all;
 use super::{Error, Exit, Session};
 use crate::facts::{Facts, Offered, Provenance, Remains};
 use crate::plan::Request;
-use crate::snapshot::{self, Found, Opener, SnapshotFile, Verified};
+use crate::snapshot::{self, Found, Label, Opener, SnapshotFile, Verified};
 use crate::spec::KINDS;
 use crate::state::{Disk, SiteState};
 
@@ -27,14 +27,14 @@ pub(super) async fn verified(
         opener.verify(&located).await.map_err(|problem| Exit::Refused.because(problem))?;
     // The CA is needed only if no member has it, and then its absence is a refusal of its own.
     let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
-    let provenance = located.label.map(|label| Provenance {
-        cluster: label.cluster,
-        installation: label.installation,
-        created: label.created,
-    });
+    let provenance = located.label.map(provenance);
     let warnings = doubt.into_iter().chain(unread).collect();
     let offered = Offered { name: located.name, size: file.size(), sha256, digest, contents, provenance, ca, warnings };
     Ok((file, offered))
+}
+
+pub(super) fn provenance(label: Label) -> Provenance {
+    Provenance { cluster: label.cluster, installation: label.installation, created: label.created }
 }
 
 /// Reads the files of every member whose cluster has no quorum, or is in the middle of a recovery.

@@ -1,6 +1,7 @@
 //! A playbook on its way through the pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tokio::time::Instant;
 
 use super::closer_look::CloserLook;
 use super::outcome::error_of;
-use super::{Error, Exit, Outcome, Session, disaster, peer_copy, version};
+use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Taken};
 use crate::facts::{Facts, Offered};
@@ -34,6 +35,8 @@ pub struct Order {
     pub templates: Templates,
     pub filter: Filter,
     pub request: Request,
+    /// Who asks for what, for the history.
+    pub author: history::Author,
 }
 
 pub struct Execution {
@@ -46,13 +49,15 @@ pub struct Execution {
     restoring: Option<(Arc<SnapshotFile>, Offered)>,
     taken: Mutex<Vec<Taken>>,
     closer_look: CloserLook,
+    /// Whether the members have been told that it began.
+    is_in_history: AtomicBool,
 }
 
 impl Execution {
     /// `nonce` is hex that no other run has.
     pub fn new(mut order: Order, nonce: String, holder: String) -> Self {
         // A snapshot holds one cluster.
-        if order.request.snapshot.is_some() && order.request.cluster.is_none() {
+        if (order.request.snapshot.is_some() || order.request.keys.is_some()) && order.request.cluster.is_none() {
             order.request.cluster = KINDS.first().map(|kind| kind.name.to_owned());
         }
         Self {
@@ -63,6 +68,7 @@ impl Execution {
             restoring: None,
             taken: Mutex::default(),
             closer_look: CloserLook::default(),
+            is_in_history: AtomicBool::new(false),
         }
     }
 
@@ -99,6 +105,9 @@ impl Execution {
             facts.disaster.snapshot = Some(offered.clone());
             self.restoring = Some((file, offered));
         }
+        if let Some(wanted) = &self.order.request.keys {
+            facts.disaster.keys = Some(Arc::new(keys::offered(wanted, &self.order.request, session, &facts).await?));
+        }
         let mut plan = self.plan_with_care(session, &tasks, &mut facts).await?;
         if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
             plan.warnings.push(
@@ -113,6 +122,8 @@ impl Execution {
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
         facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
+        // As the preview saw them, so that no write since then is replaced unseen.
+        facts.disaster.keys = self.baseline.as_ref().and_then(|first| first.disaster.keys.clone());
         let writes_it =
             |action| matches!(action, Action::Record | Action::SetEndpoints | Action::Upgrade | Action::Downgrade);
         if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(writes_it)) {
@@ -212,7 +223,10 @@ impl Execution {
     /// Where a command that only looks would otherwise leave the first of etcdform's files on a host.
     fn folders_to_lock(&self, session: &Session) -> BTreeMap<String, String> {
         let Order { playbook, request, .. } = &self.order;
-        let only_looks = |action| action == Action::Defrag || action == Action::CreateBackup && request.out.is_some();
+        let only_looks = |action| {
+            matches!(action, Action::Defrag | Action::RestoreKeys)
+                || action == Action::CreateBackup && request.out.is_some()
+        };
         let Some(facts) = self.baseline.as_ref().filter(|_| playbook.holds_only(only_looks)) else {
             return BTreeMap::new();
         };
@@ -255,7 +269,10 @@ impl Execution {
                     (outcome.done.iter().map(|(_, change)| change.clone()).collect::<Vec<_>>(), outcome.began)
                 };
                 let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
-                match self.stage(session, approve, std::mem::take(&mut is_resuming), &mut archives, &track).await {
+                match self
+                    .stage(session, (preview, approve), std::mem::take(&mut is_resuming), &mut archives, &track)
+                    .await
+                {
                     Ok(plan) if matches!(plan.ending, Ending::Replan(_)) && !plan.is_empty() => {}
                     Err(Stop::Failures(failures))
                         if reconnections > 0 && failures.iter().any(|failure| failure.cause == Cause::LinkLost) =>
@@ -281,11 +298,22 @@ impl Execution {
         };
         let result = stages.await;
         let outcome = std::mem::take(&mut state().1);
-        match result {
+        let outcome = match result {
             Ok(plan) => outcome.carried_out(plan),
             Err(Stop::Failures(failures)) => outcome.failed(failures),
             Err(Stop::Error(error)) => outcome.stopped(error),
+        };
+        if self.is_in_history.load(Ordering::Relaxed) {
+            history::note(session, &self.historians(session), &history::end(&self.seed.nonce, session, &outcome)).await;
         }
+        outcome
+    }
+
+    /// The members that keep the history. A command that promises to leave no file on a host leaves none for that.
+    fn historians(&self, session: &Session) -> Vec<String> {
+        let (untouched, only_downloads) = (self.folders_to_lock(session), self.order.request.out.is_some());
+        let hosts = session.spec.members().map(|host| host.name.clone());
+        hosts.filter(|host| !only_downloads && !untouched.contains_key(host)).collect()
     }
 
     /// With nothing to change there is no lock and no second look, but success still means that writes are accepted.
@@ -301,7 +329,7 @@ impl Execution {
     async fn stage(
         &self,
         session: &mut Session,
-        approve: impl Fn(&Plan) -> Result<(), Diagnostic>,
+        (preview, approve): (&Plan, impl Fn(&Plan) -> Result<(), Diagnostic>),
         is_resuming: bool,
         archives: &mut BTreeMap<(Version, Arch), Archive>,
         events: Events<'_>,
@@ -320,6 +348,10 @@ impl Execution {
             let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
             approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
             self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
+            if !self.is_in_history.swap(true, Ordering::Relaxed) {
+                let entry = history::beginning(&self.seed.nonce, session, &self.order.author, preview);
+                history::note(session, &self.historians(session), &entry).await;
+            }
             let restoring = self.restoring.as_ref().map(|(file, _)| file);
             let (transport, taken) = (session.transport.as_ref(), &self.taken);
             Engine { transport, taken, restoring, fleet: &session.fleet, lock: &lock, archives, events }

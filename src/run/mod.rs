@@ -5,6 +5,8 @@ mod disaster;
 pub mod drill;
 mod error;
 mod execution;
+pub mod history;
+mod keys;
 mod outcome;
 mod peer_copy;
 mod session;

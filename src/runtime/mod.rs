@@ -6,6 +6,7 @@ pub mod batch;
 mod config;
 mod definition;
 pub mod intake;
+pub mod logs;
 pub mod releases;
 pub mod staging;
 pub mod static_pod;
@@ -105,6 +106,9 @@ pub trait Runtime: Debug + Send + Sync {
 
     /// As `logs`, but a member that keeps crashing and has just been started again gets a moment to do so.
     fn last_words(&self) -> Script;
+
+    /// Where the log of all its starts is.
+    fn log_source(&self) -> logs::LogSource;
 
     /// What a person runs to read the log.
     fn logs_command(&self) -> String;

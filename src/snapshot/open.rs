@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::io::Cursor;
 use std::path::Path;
 
+use futures::TryStreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::encryption::{self, Identities};
@@ -11,9 +12,11 @@ use super::file::{CHUNK, no_temporary_copy};
 use super::read::Reach;
 use super::{Located, SnapshotFile, Source, Verified, verify};
 use crate::diagnostic::Diagnostic;
+use crate::etcd;
 use crate::etcd::store::Visitor;
-use crate::facts::SavedCa;
+use crate::facts::{Fleet, SavedCa};
 use crate::host::backup::ca_beside;
+use crate::spec::Kind;
 
 /// What it takes to open snapshots.
 #[derive(Default)]
@@ -107,6 +110,29 @@ impl<'a> Opener<'a> {
         plain.read_to_string(&mut text).await.map_err(|error| encryption::failed(&name, &error))?;
         SavedCa::parse(&text).map(Some).ok_or_else(|| Diagnostic::new(format!("{name} holds no certificate")))
     }
+}
+
+/// Takes a snapshot from a host's member, and keeps it only for as long as the result.
+pub async fn read_live<V: Visitor>(
+    fleet: &Fleet,
+    kind: &'static Kind,
+    host: &str,
+    visitor: V,
+) -> Result<(Verified, V), Diagnostic> {
+    let name = format!("the snapshot of {} from {host}", kind.name);
+    let cut = |error: etcd::Error| {
+        let hint = match error {
+            etcd::Error::Denied(_) => "set etcd_auth_user to an etcd user with the root role",
+            _ => "see `etcdform status`",
+        };
+        Diagnostic::new(format!("cannot take {name}: {error}")).hint(hint)
+    };
+    let (mut file, client) = (SnapshotFile::temporary()?, fleet.client(kind, host).await.map_err(cut)?);
+    let mut parts = client.snapshot().await.map_err(cut)?;
+    while let Some(mut part) = parts.try_next().await.map_err(cut)? {
+        file.append(&mut part).map_err(|error| no_temporary_copy(&error))?;
+    }
+    verify::verify(&name, file, false, visitor).await
 }
 
 async fn temporary_copy(

@@ -42,6 +42,18 @@ pub(super) struct Choice<'a> {
 }
 
 impl ClusterState {
+    /// The members that answer, in the order in which to read from them: sound ones that serve first, the leader last.
+    pub fn readable(&self) -> Vec<&MemberState> {
+        let (leader, unproven) = (self.health.leader(), self.unproven());
+        let answers = |member: &&MemberState| member.id.is_some_and(|id| self.health.report(id).is_some());
+        let mut members: Vec<&MemberState> = self.members.iter().filter(answers).collect();
+        members.sort_by_key(|member| {
+            let is_doubted = member.id.is_some_and(|id| unproven.contains(&id));
+            (member.liveness != Liveness::Serving, is_doubted, !member.votes, member.id == leader)
+        });
+        members
+    }
+
     pub(super) fn new(spec: &Spec, cluster: &Cluster, facts: &Facts, choice: Choice<'_>) -> Self {
         let kind = cluster.kind;
         let nothing = ClusterFacts::default();

@@ -21,6 +21,7 @@ mod faults;
 mod founding;
 mod growing;
 mod harness;
+mod incident;
 mod kubeadm;
 mod member_removal;
 mod member_repair;

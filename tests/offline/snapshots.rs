@@ -5,7 +5,7 @@ use etcdform::snapshot::{Located, Opener};
 use serde_json::{Value, json};
 
 use crate::bolt::{self, PAGE, revision, write};
-use crate::site::Site;
+use crate::site::{Site, column};
 
 /// Four leaves, the last with an overflow page, then their branch and the root. Two keys are left at the end.
 fn database(newest: i64, compacted: i64) -> Vec<u8> {
@@ -160,4 +160,35 @@ fn an_encrypted_snapshot_opens_only_whole_and_with_its_own_identity() {
     }
     assert_eq!(site.run(&["backup", "get", "cut.db.age", "--identity", "own.txt", "--out", "cut.db"]).code, Some(1));
     assert!(!site.path("cut.db").exists());
+}
+
+#[test]
+fn usage_and_keys_read_a_snapshot_at_any_revision_that_it_still_holds() {
+    let site = Site::new(&[]);
+    let writes = [
+        write(2, b"/registry/pods/shop/a", Some(&[1; 1000])),
+        write(3, b"/registry/pods/shop/a", Some(&[2; 100])),
+        write(4, b"/registry/example.test/widgets/shop/w", Some(b"hunter2")),
+        write(5, b"/service/db/leader", Some(b"one")),
+        write(6, b"/registry/example.test/widgets/shop/w", None),
+    ];
+    let compacted = vec![("finishedCompactRev".into(), revision(2))];
+    site.write("a.db", sealed(bolt::database(&[("key", writes.into()), ("meta", compacted)])));
+    let run = |line: &str| site.run(&format!("{line} --from a.db").split(' ').collect::<Vec<_>>());
+    let json = |line: &str| serde_json::from_str::<Value>(&run(&format!("{line} --json")).stdout).unwrap();
+
+    let usage = json("usage");
+    let names = ["resources", "namespaces", "prefixes", "most_history"].map(|list| column(&usage[list], "/name"));
+    let churning = ["/registry/pods/shop/a", "/registry/example.test/widgets/shop/w"];
+    assert_eq!(json!(names), json!([["pods", "widgets.example.test"], ["shop"], ["/service/db/"], churning]));
+    let parts: u64 = ["live", "history", "free", "overhead"].iter().map(|part| usage[part].as_u64().unwrap()).sum();
+    assert_eq!((&usage["size"], &usage["keys"]), (&json!(parts), &json!(2)));
+    assert!((1000..1100).contains(&usage["most_history"][0]["history"].as_u64().unwrap()));
+    assert!(run("usage").stdout.contains("█") && !run("usage").stdout.contains("hunter2"));
+
+    let now = json("keys list --namespace shop");
+    assert_eq!((column(&now["keys"], "/key"), &now["revision_before_deletion"]), (json!([churning[0]]), &json!(5)));
+    assert_eq!(run(&format!("keys get {} --at-revision 5", churning[1])).stdout, "hunter2");
+    assert!(run("keys list --at-revision 1").stderr.contains("compacted"));
+    assert!(run("keys list --at-revision 7").stderr.contains("has not reached"));
 }

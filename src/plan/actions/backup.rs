@@ -72,7 +72,7 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
     Ok(vec![furthest])
 }
 
-fn on_workstation(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState, out: &Out) {
+pub(super) fn on_workstation(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState, out: &Out) {
     let recipients = state.spec.age_recipients.clone();
     let ca = ca_to_save(draft, state).filter(|_| !recipients.is_empty());
     if ca.is_some() && *out == Out::Stdout {

@@ -15,6 +15,7 @@ mod defrag_policy;
 mod hold;
 mod install;
 mod join;
+mod keys;
 pub(super) mod kubeadm;
 mod lost;
 mod ports;
@@ -70,6 +71,7 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::StartMember => hold::start(draft),
         Action::Reset => reset::plan(draft),
         Action::Restore => restore::plan(draft),
+        Action::RestoreKeys => keys::restore(draft),
         Action::Recover => recover::plan(draft),
         Action::Defrag => defrag::plan(draft),
     }

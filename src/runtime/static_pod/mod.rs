@@ -10,6 +10,7 @@ pub use self::api_server::ApiServer;
 pub use self::image::{ImagePod, version_in};
 use self::pod::{POD, Pod};
 pub use self::pod::{held, parked};
+use super::logs::LogSource;
 use super::{Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool};
 use super::{batch, socket_filter};
 use crate::diagnostic::Diagnostic;
@@ -232,8 +233,12 @@ impl Runtime for StaticPod {
         self.logs()
     }
 
+    fn log_source(&self) -> LogSource {
+        LogSource::Files(self.pod.log_files())
+    }
+
     fn logs_command(&self) -> String {
-        format!("tail /var/log/pods/kube-system_{}-*/{}/*.log", self.pod.name, self.pod.container)
+        format!("tail {}", self.pod.log_files())
     }
 }
 

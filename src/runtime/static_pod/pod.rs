@@ -32,10 +32,14 @@ pub fn held(manifest: &str) -> String {
 }
 
 impl Pod {
+    /// A shell pattern.
+    pub fn log_files(&self) -> String {
+        format!("/var/log/pods/kube-system_{}-*/{}/*.log", self.name, self.container)
+    }
+
     /// Comes before any other call on the pod.
     pub fn choose(&self) -> Script {
-        let logs = format!("/var/log/pods/kube-system_{}-*/{}/*.log", self.name, self.container);
-        call!(POD, "use_pod", self.manifest, parked(&self.manifest), logs, self.program).with(&self.marks)
+        call!(POD, "use_pod", self.manifest, parked(&self.manifest), self.log_files(), self.program).with(&self.marks)
     }
 
     /// The unit that puts a parked manifest back at boot.

@@ -7,6 +7,7 @@ mod observe;
 mod predecessor;
 mod unit_file;
 
+use super::logs::LogSource;
 use serde::Serialize;
 
 pub use self::observe::{Manager, Unit, observe_manager};
@@ -223,6 +224,10 @@ impl Runtime for Systemd {
 
     fn last_words(&self) -> Script {
         self.on_either("await_crash") + self.logs()
+    }
+
+    fn log_source(&self) -> LogSource {
+        LogSource::Unit(self.service())
     }
 
     fn logs_command(&self) -> String {

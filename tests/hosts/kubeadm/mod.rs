@@ -6,6 +6,7 @@ mod data;
 mod endpoints;
 mod fixture;
 mod interruption;
+mod keys;
 mod kubeadm_afterwards;
 mod members;
 mod settings;
@@ -32,6 +33,7 @@ fn a_stacked_cluster_is_adopted_and_changed_while_its_api_servers_serve() {
         .step(members::a_restart_fails_no_request)
         .step(versions::an_upgrade_fails_no_request)
         .step(data::every_api_server_shows_what_was_restored)
+        .step(keys::a_deleted_namespace_comes_back_and_stays)
         .step(adoption::resetting_and_growing_are_left_to_kubeadm);
 }
 
@@ -50,6 +52,7 @@ fn an_external_cluster_is_maintained_and_repaired() {
         .step(settings::a_fatal_setting_is_taken_back)
         .step(members::a_stopped_member_stays_down_through_a_reboot)
         .step(members::a_member_is_replaced)
+        .step(keys::an_incident_is_answered)
         .step(data::space_is_reclaimed)
         .step(data::backups_are_made_by_hand_and_by_timer)
         .step(certs::an_issued_pair_is_accepted)

@@ -6,7 +6,7 @@ use super::fixture::{Cluster, Etcd};
 pub fn looking_leaves_nothing(cluster: &Cluster) {
     let (lab, pids) = (&cluster.lab, cluster.pids());
     crate::doctor::make_disks_fast(lab);
-    let listing = "find /etc /opt /run/etcdform /usr/local /var/backups /var/lib/etcdform -xdev 2>/dev/null | sort";
+    let listing = "find /etc /opt /run/etcdform /usr/local /var/backups /var/lib/etcdform /var/log/etcdform -xdev 2>/dev/null | sort";
     let files = || lab.hosts().iter().map(|host| host.sh(listing)).collect::<Vec<_>>();
     let before = files();
     lab.run("status").succeeds().says("healthy, 3 of 3 ready").says("not adopted");
@@ -17,6 +17,7 @@ pub fn looking_leaves_nothing(cluster: &Cluster) {
     lab.run("backup create --out saved.db").succeeds();
     lab.run("backup verify saved.db").succeeds();
     assert_eq!(lab.run("defrag --threshold 0 --yes --json").succeeds().hosts_that_did("defragment").len(), 3);
+    crate::incident::answers_without_adoption(lab);
     assert_eq!((files(), cluster.pids()), (before, pids));
 }
 

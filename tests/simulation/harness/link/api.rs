@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Status, Tls};
+use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Status, Stored, Tls, Value};
 use etcdform::pki::{Certificate, bundle};
 use etcdform::transport::Address;
 use etcdform::version::Version;
@@ -166,6 +166,14 @@ impl Api for Connection {
 
     async fn try_write(&self) -> Result<(), Error> {
         self.change("try_write", "", |world, place| world.write(place, None)).await
+    }
+
+    async fn get(&self, _: &[u8]) -> Result<Option<Stored>, Error> {
+        panic!("the simulation does not model single keys")
+    }
+
+    async fn put_if(&self, _: &[u8], _: &Value, _: i64) -> Result<bool, Error> {
+        panic!("the simulation does not model single keys")
     }
 
     async fn status(&self) -> Result<Status, Error> {

@@ -1,0 +1,119 @@
+//! `logs`
+
+use std::io::Write;
+use std::time::Duration;
+
+use console::style;
+use futures::StreamExt;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use super::args::Common;
+use super::look::Look;
+use super::output;
+use crate::logs::{self, Entry, Level};
+use crate::run::{Error, Exit};
+use crate::units::{self, DAY, Timestamp};
+
+#[derive(clap::Args)]
+pub struct LogsArgs {
+    /// How far back: a span such as 90s, 10m, 2h or 1d, or a time in UTC such as "2026-01-31 08:00" [default: 1h, or 1m
+    /// with --follow]
+    #[arg(long, value_name = "T", value_parser = since)]
+    since: Option<Timestamp>,
+    /// Go on printing new lines
+    #[arg(short, long)]
+    follow: bool,
+    /// Leave out lines below this level
+    #[arg(long, value_enum, default_value = "debug")]
+    level: Level,
+}
+
+pub fn since(text: &str) -> Result<Timestamp, &'static str> {
+    let text = text.trim().trim_start_matches('-').trim_end_matches("ago").trim_end();
+    let span = || {
+        let (number, unit) = text.split_at_checked(text.find(|c: char| !c.is_ascii_digit())?)?;
+        let units = [("seconds", 1), ("minutes", 60), ("hours", 3600), ("days", DAY), ("weeks", 7 * DAY)];
+        let (_, seconds) =
+            units.into_iter().find(|(name, _)| !unit.trim().is_empty() && name.starts_with(unit.trim()))?;
+        Some(units::now().saturating_sub(number.parse::<i64>().ok()?.checked_mul(seconds)?).max(0))
+    };
+    let moment = |ending| OffsetDateTime::parse(&format!("{}{ending}", text.replacen(' ', "T", 1)), &Rfc3339).ok();
+    let moment = || ["", "Z", ":00Z", "T00:00:00Z"].into_iter().find_map(moment).map(OffsetDateTime::unix_timestamp);
+    span().or_else(moment).ok_or("give a span such as 10m, 2h or 1d, or a time such as \"2026-01-31 08:00\"")
+}
+
+/// `width` is that of the column which names the member.
+pub fn line(entry: &Entry, width: usize) -> String {
+    let level = match entry.level {
+        Level::Debug => style("debug").dim(),
+        Level::Info => style("info "),
+        Level::Warn => style("warn ").yellow(),
+        Level::Error => style("error").red().bold(),
+    };
+    let (member, fields) = (format!("{}/{}", entry.host, entry.cluster), output::printable(&entry.fields_text()));
+    let text = format!("{} {member:width$} {level} {}", style(entry.time()).dim(), output::printable(&entry.message));
+    if fields.is_empty() { text + "\n" } else { format!("{text}  {}\n", style(fields).dim()) }
+}
+
+pub async fn show(args: &LogsArgs, common: &Common) -> Result<Exit, Error> {
+    let look = Look::take(common).await?;
+    let (fleet, members) = (&look.session.fleet, look.members());
+    let since = args.since.unwrap_or(look.facts.now - if args.follow { 60 } else { 3600 });
+    let width = members.iter().map(|member| member.host.name.len() + member.kind.name.len() + 1).max().unwrap_or(0);
+    let wanted = |entry: &Entry| entry.level >= args.level;
+    if !args.follow {
+        let (mut entries, problems) = look.close(logs::read(fleet, &look.facts, &members, since).await).await;
+        if entries.is_empty() && problems.len() >= members.len().max(1) {
+            return Err(Exit::Failed.because_of(problems));
+        }
+        entries.retain(wanted);
+        let printed = match common.json {
+            true => output::json(&serde_json::json!({"entries": entries, "unread": problems})),
+            false => output::result(&entries.iter().map(|entry| line(entry, width)).collect::<String>()),
+        };
+        problems.iter().for_each(output::warning);
+        if entries.is_empty() && !common.json {
+            output::say(&format!("No member has logged such a line since {}.", units::rfc3339(since)));
+        }
+        return Ok(printed);
+    }
+    // Lines wait for a moment, so that those of several members come out in order. The first wait covers the backlog.
+    let (mut arriving, mut waiting) = (logs::follow(fleet, &look.facts, &members, since), Vec::new());
+    let (start, mut has_ended) = (tokio::time::Instant::now() + Duration::from_secs(1), false);
+    let mut ticks = tokio::time::interval_at(start, Duration::from_millis(300));
+    while !has_ended {
+        let next = tokio::select! { next = arriving.next() => Some(next), _ = ticks.tick() => None };
+        match next {
+            Some(Some(Ok(entry))) => waiting.extend(Some(entry).filter(wanted)),
+            Some(Some(Err(problem))) => output::warning(&problem),
+            Some(None) | None => {
+                has_ended = next.is_some();
+                waiting.sort_by_key(|entry| entry.microseconds);
+                let show = |entry: Entry| {
+                    if common.json { format!("{}\n", serde_json::json!(entry)) } else { line(&entry, width) }
+                };
+                if std::io::stdout().write_all(waiting.drain(..).map(show).collect::<String>().as_bytes()).is_err() {
+                    return Ok(Exit::Done);
+                }
+            }
+        }
+    }
+    Ok(Exit::Failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_read_as_people_write_it() {
+        for text in ["2026-01-31 08:00", "2026-01-31T08:00:00Z", "2026-01-31T09:00:00+01:00", "2026-01-31 08:00:00"] {
+            assert_eq!(since(text), Ok(1_769_846_400), "{text}");
+        }
+        for text in ["120m", "2h", "2 hours ago", "7200s"] {
+            assert!((units::now() - 7200 - since(text).unwrap()).abs() < 60, "{text}");
+        }
+        assert!(["", "10", "h", "1y", "99999999999999999999d", "yesterday"].iter().all(|text| since(text).is_err()));
+    }
+}

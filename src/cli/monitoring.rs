@@ -1,0 +1,148 @@
+//! `monitoring`: a folder of files for Prometheus.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::args::Common;
+use super::context::usage;
+use super::look::Look;
+use super::snapshot::failed;
+use super::{certs, output};
+use crate::diagnostic::Diagnostic;
+use crate::monitoring::{self, CLIENT_NAME, RUNBOOK};
+use crate::pki::{self, Credential};
+use crate::plan::certificates;
+use crate::run::{Error, Exit};
+
+#[derive(clap::Args)]
+pub struct MonitoringArgs {
+    /// The folder to fill
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Where Prometheus will find that folder [default: where it is now]
+    #[arg(long, value_name = "DIR")]
+    installed_at: Option<String>,
+    /// Where the alerts link to [default: runbook.md in that folder]
+    #[arg(long, value_name = "URL")]
+    runbook_url: Option<String>,
+}
+
+struct File {
+    name: String,
+    text: String,
+    mode: u32,
+}
+
+fn public(name: &str, text: impl Into<String>) -> File {
+    File { name: name.to_owned(), text: text.into(), mode: 0o644 }
+}
+
+pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error> {
+    let here = std::path::absolute(&args.out).ok().filter(|path| path.is_dir() || !path.exists());
+    let here = here.ok_or_else(|| {
+        usage(Diagnostic::new(format!("{} is not a folder", args.out.display())).hint("--out names a folder"))
+    })?;
+    let folder = args.installed_at.clone().unwrap_or_else(|| here.to_string_lossy().into_owned());
+    let (folder, look) = (folder.trim_end_matches('/'), Look::take(common).await?);
+    look.close(()).await;
+
+    let (targets, mut warnings) = monitoring::targets(&look.clusters(), &look.facts);
+    let scrape = monitoring::scrape_settings(&look.session.spec.site, &targets, folder);
+    let runbook = args.runbook_url.clone().unwrap_or_else(|| format!("file://{folder}/runbook.md"));
+    let mut files = vec![
+        public("scrape.yml", &scrape),
+        public("rules.yml", monitoring::rules(&runbook)),
+        public("runbook.md", RUNBOOK),
+        public("standalone.yml", format!("{scrape}global:\n  evaluation_interval: 15s\nrule_files: [rules.yml]\n")),
+    ];
+    // The first two are common names in a folder of Prometheus's.
+    let is_foreign = |file: &&File| {
+        let first_line = |text: &str| text.lines().next().map(str::to_owned);
+        std::fs::read_to_string(here.join(&file.name)).is_ok_and(|text| first_line(&text) != first_line(&file.text))
+    };
+    if let Some(file) = files.iter().find(is_foreign) {
+        let problem =
+            Diagnostic::new(format!("{} exists, and etcdform did not write it", args.out.join(&file.name).display()));
+        return Err(Exit::Refused.because(problem.hint("choose a folder of its own")));
+    }
+    if targets.iter().any(|target| target.is_tls) {
+        files.extend(client_files(&look, &here, common, &mut warnings)?);
+    }
+    if !common.dry_run {
+        save(&here, &files)
+            .map_err(|error| failed(Diagnostic::new(format!("cannot write in {}: {error}", args.out.display()))))?;
+    }
+    warnings.iter().for_each(output::warning);
+    let paths: Vec<String> =
+        files.iter().map(|file| args.out.join(&file.name).to_string_lossy().into_owned()).collect();
+    if common.json {
+        return Ok(output::json(&json!({"files": paths, "targets": targets, "warnings": warnings})));
+    }
+    Ok(output::result(&format!(
+        "{}\n{}Name scrape.yml under `scrape_config_files` and rules.yml under `rule_files`, or try them first with\n  prometheus --config.file={folder}/standalone.yml\n",
+        if common.dry_run { "Would write" } else { "Wrote" },
+        paths.iter().map(|path| format!("  {path}\n")).collect::<String>()
+    )))
+}
+
+/// None while the pair in the folder is still good, since nothing revokes one that is replaced.
+fn client_files(
+    look: &Look<'_>,
+    folder: &Path,
+    common: &Common,
+    warnings: &mut Vec<Diagnostic>,
+) -> Result<Vec<File>, Error> {
+    let (policy, now) = (&look.session.spec.certificates, look.facts.now);
+    let [certificate, key] = [format!("{CLIENT_NAME}.pem"), format!("{CLIENT_NAME}-key.pem")];
+    let issuer = match certs::ask(&look.session, &look.facts, common, certificates::issuer)? {
+        Ok(issuer) => issuer,
+        Err(refusal) => {
+            warnings.push(
+                refusal
+                    .diagnostic
+                    .hint(format!("put ca.pem, {certificate} and {key} from your own CA into the folder")),
+            );
+            return Ok(Vec::new());
+        }
+    };
+    let is_ca_dir = policy
+        .ca_dir
+        .as_ref()
+        .and_then(|dir| dir.canonicalize().ok())
+        .is_some_and(|dir| Some(dir) == folder.canonicalize().ok());
+    if is_ca_dir {
+        return Err(usage(
+            Diagnostic::new("that folder is etcd_ca_dir, whose ca.pem would be replaced").hint("choose another"),
+        ));
+    }
+    let mut files = vec![public("ca.pem", pki::bundle(&issuer.trusted))];
+    let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
+    let is_good = |held: Credential| {
+        held.leaf.is_signed_by(&issuer.authority.certificate)
+            && held.leaf.days_left(now) > policy.renew_before_days.into()
+    };
+    if !Credential::parse(&read(&certificate), &read(&key)).is_some_and(is_good) {
+        let pair = issuer.authority.issue_client(CLIENT_NAME, policy.key, policy.lifetime_days, now).map_err(failed)?;
+        files.push(public(&certificate, pair.certificates_pem()));
+        warnings.push(
+            Diagnostic::new(format!("unless etcd's own authentication is on, {key} can read and write all data"))
+                .hint("let only Prometheus read it; or set etcd_metrics_port, which needs no certificate"),
+        );
+        files.push(File { name: key, text: pair.key.pem().expose().to_owned(), mode: 0o600 });
+    }
+    Ok(files)
+}
+
+fn save(folder: &Path, files: &[File]) -> io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    for File { name, text, mode } in files {
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().set_permissions(std::fs::Permissions::from_mode(*mode))?;
+        file.persist(folder.join(name))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+# shellcheck shell=sh
+# Commands that run for as long as a person wants them to.
+
+# until_hangup COMMAND...: ends it, and all that it started, once the workstation has gone. sshd sends no signal then,
+# but a write fails, so a NUL goes to standard error every second.
+until_hangup() {
+  exec 3<&0
+  # Without a limit, timeout only gives the command a process group and passes a signal on to that.
+  timeout 0 "$@" <&3 3<&- &
+  command=$!
+  (
+    trap '' PIPE
+    while sleep 1 2>/dev/null && printf '\0' >&2; do :; done
+    kill "$command"
+  ) </dev/null >/dev/null 3<&- &
+  watcher=$! status=0
+  wait "$command" || status=$?
+  kill "$watcher" 2>/dev/null || :
+  return "$status"
+}
+
+# run_etcdctl ETCDCTL FORMAT ARGUMENT...: comes after lend_identity. FORMAT may be empty.
+run_etcdctl() {
+  program=$1
+  export ETCDCTL_API=3
+  [ -z "$2" ] || export ETCDCTL_WRITE_OUT="$2"
+  shift 2
+  command -v "$program" >/dev/null || fail 'etcdctl is neither beside etcd nor on the PATH there'
+  # etcdctl refuses a flag for which there is a variable too.
+  for argument; do
+    case ${argument%%=*} in
+      --) break ;;
+      --endpoints) unset ETCDCTL_ENDPOINTS ;;
+      --cacert) unset ETCDCTL_CACERT ;;
+      --cert | --key) unset ETCDCTL_CERT ETCDCTL_KEY ;;
+      --user | --password) unset ETCDCTL_USER ETCDCTL_PASSWORD ;;
+      --write-out | -w*) unset ETCDCTL_WRITE_OUT ;;
+      --insecure-*) unset ETCDCTL_INSECURE_TRANSPORT ETCDCTL_INSECURE_SKIP_TLS_VERIFY ;;
+    esac
+  done
+  until_hangup "$program" "$@"
+}
+
+# follow SCRIPT
+follow() { until_hangup sh -c "$1"; }

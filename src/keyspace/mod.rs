@@ -1,0 +1,14 @@
+//! What a snapshot's keys say: which there were at some revision, and what takes the room.
+
+mod selection;
+pub mod usage;
+
+pub use selection::{Collector, Held, Selection};
+
+/// A key for people. What is not printable text is written as escapes.
+pub fn shown(key: &[u8]) -> String {
+    match std::str::from_utf8(key) {
+        Ok(text) if !text.contains(char::is_control) => text.to_owned(),
+        _ => key.escape_ascii().to_string(),
+    }
+}

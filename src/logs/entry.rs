@@ -1,0 +1,215 @@
+//! One line of a member's log, from the journal, a container runtime or a plain file.
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+use time::format_description::well_known::{Iso8601, Rfc3339};
+use time::macros::format_description;
+use time::{OffsetDateTime, PrimitiveDateTime};
+
+use crate::secret::{HIDDEN, Secrets};
+use crate::units::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Entry {
+    #[serde(rename = "time", serialize_with = "as_time")]
+    pub microseconds: i64,
+    pub cluster: &'static str,
+    pub host: String,
+    pub level: Level,
+    pub message: String,
+    pub fields: Map<String, Value>,
+}
+
+fn as_time<S: serde::Serializer>(microseconds: &i64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&time_of(*microseconds))
+}
+
+fn time_of(microseconds: i64) -> String {
+    let time = OffsetDateTime::from_unix_timestamp_nanos(i128::from(microseconds) * 1000);
+    let format = format_description!("[year]-[month]-[day]T[hour]:[minute]:[second].[subsecond digits:3]Z");
+    time.ok().and_then(|time| time.format(format).ok()).unwrap_or_default()
+}
+
+fn microseconds(time: OffsetDateTime) -> Option<i64> {
+    i64::try_from(time.unix_timestamp_nanos() / 1000).ok()
+}
+
+impl Entry {
+    pub fn time(&self) -> String {
+        time_of(self.microseconds)
+    }
+
+    /// `name=value`, with spaces between them.
+    pub fn fields_text(&self) -> String {
+        let field = |(name, value): (&String, &Value)| match value.as_str() {
+            Some(text) if !text.is_empty() && !text.contains(char::is_whitespace) => format!("{name}={text}"),
+            _ => format!("{name}={value}"),
+        };
+        self.fields.iter().map(field).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Takes out what may quote a request, and so a stored value or a password.
+    pub fn redact(&mut self, secrets: &Secrets) {
+        const QUOTING: [&str; 7] = ["request", "response", "value", "password", "token", "data:", "entry"];
+        let is_figure = |value: &Value| value.is_number() || value.is_boolean();
+        for (name, value) in &mut self.fields {
+            let (name, text) = (name.to_lowercase(), value.to_string());
+            let quotes =
+                QUOTING.iter().any(|word| name.contains(word) || text.to_lowercase().contains(&format!("{word}:")));
+            if quotes && !is_figure(value) || secrets.are_in(&text) {
+                *value = HIDDEN.into();
+            }
+        }
+        let marks = ["request \"", "value:", "password:", "Password:", "request content", "token \""];
+        if let Some(start) = marks.iter().filter_map(|mark| self.message.find(mark)).min() {
+            self.message.replace_range(start.., HIDDEN);
+        }
+        if secrets.are_in(&self.message) {
+            self.message = HIDDEN.into();
+        }
+    }
+}
+
+/// Reads one member's lines in order. A line without a time, as in a stack trace, has that of the one before.
+pub(super) struct Reader {
+    cluster: &'static str,
+    host: String,
+    since: i64,
+    latest: i64,
+}
+
+impl Reader {
+    pub fn new(cluster: &'static str, host: &str, since: Timestamp) -> Self {
+        Self { cluster, host: host.to_owned(), since: since.saturating_mul(1_000_000), latest: 0 }
+    }
+
+    /// `None` for one that is empty or too old.
+    pub fn read(&mut self, line: &str) -> Option<Entry> {
+        let (received, text) = unwrap(line.trim_end());
+        let (written, level, message, fields) = structured(text).unwrap_or_else(|| plain(text));
+        self.latest = received.or(written).unwrap_or(self.latest);
+        let (cluster, host) = (self.cluster, self.host.clone());
+        (self.latest >= self.since && !text.is_empty()).then_some(Entry {
+            microseconds: self.latest,
+            cluster,
+            host,
+            level,
+            message,
+            fields,
+        })
+    }
+}
+
+/// Takes off what the journal or a container runtime put in front.
+fn unwrap(line: &str) -> (Option<i64>, &str) {
+    let Some((first, rest)) = line.split_once(' ') else { return (None, line) };
+    if let Ok(time) = OffsetDateTime::parse(first, &Rfc3339) {
+        let tagged = ["stdout F ", "stderr F ", "stdout P ", "stderr P "].iter().find_map(|tag| rest.strip_prefix(tag));
+        return (microseconds(time), tagged.unwrap_or(rest));
+    }
+    match first
+        .split_once('.')
+        .filter(|(_, fraction)| fraction.len() == 6)
+        .and_then(|_| first.replace('.', "").parse().ok())
+    {
+        Some(time) => (Some(time), rest.split_once(": ").map_or(rest, |(_, text)| text)),
+        None => (None, line),
+    }
+}
+
+type Parts = (Option<i64>, Level, String, Map<String, Value>);
+
+fn structured(text: &str) -> Option<Parts> {
+    let mut fields: Map<String, Value> = serde_json::from_str(text).ok()?;
+    let mut take = |name: &str| fields.shift_remove(name).and_then(|value| Some(value.as_str()?.to_owned()));
+    let level = match take("level").as_deref() {
+        Some("debug") => Level::Debug,
+        Some("info") | None => Level::Info,
+        Some("warn") => Level::Warn,
+        Some(_) => Level::Error,
+    };
+    let time = take("ts").and_then(|time| microseconds(OffsetDateTime::parse(&time, &Iso8601::DEFAULT).ok()?));
+    let (message, _, _) = (take("msg").unwrap_or_default(), take("caller"), take("stacktrace"));
+    Some((time, level, message, fields))
+}
+
+/// etcd 3.4 writes `2026-01-31 08:00:00.000000 W | etcdserver: ...`, in the host's time, which is taken to be UTC.
+fn plain(text: &str) -> Parts {
+    let old = text.split_once(" | ").and_then(|(head, message)| {
+        let (time, letter) = head.rsplit_once(' ')?;
+        let format = format_description!("[year]-[month]-[day] [hour]:[minute]:[second].[subsecond]");
+        let level = match letter {
+            "D" | "T" => Level::Debug,
+            "I" | "N" => Level::Info,
+            "W" => Level::Warn,
+            _ => Level::Error,
+        };
+        Some((
+            microseconds(PrimitiveDateTime::parse(time, format).ok()?.assume_utc()),
+            level,
+            message.to_owned(),
+            Map::new(),
+        ))
+    });
+    let is_fatal =
+        ["panic:", "fatal error:"].iter().any(|start| text.starts_with(start)) || text.contains("Failed with result");
+    old.unwrap_or_else(|| (None, if is_fatal { Level::Error } else { Level::Info }, text.to_owned(), Map::new()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const JSON: &str =
+        r#"{"level":"warn","ts":"2026-01-31T09:00:00.5+0100","caller":"a.go:1","msg":"slow","took":"2s"}"#;
+
+    fn read(line: &str) -> Option<Entry> {
+        Reader::new("etcd", "a", 0).read(line)
+    }
+
+    #[test]
+    fn a_line_reads_alike_from_every_source() {
+        for line in [
+            format!("1769846400.500000 node1 etcd[7]: {JSON}"),
+            format!("2026-01-31T08:00:00.500000001Z stderr F {JSON}"),
+            format!("2026-01-31T08:00:00.5Z {JSON}\r\n"),
+            JSON.to_owned(),
+        ] {
+            let entry = read(&line).unwrap();
+            assert_eq!((entry.time(), entry.level), ("2026-01-31T08:00:00.500Z".to_owned(), Level::Warn), "{line}");
+            assert_eq!((entry.message.as_str(), entry.fields_text().as_str()), ("slow", "took=2s"));
+        }
+        let old = read("2026-01-31 08:00:00.500000 E | rafthttp: lost").unwrap();
+        assert_eq!(
+            (old.microseconds, old.level, old.message.as_str()),
+            (1_769_846_400_500_000, Level::Error, "rafthttp: lost")
+        );
+        assert!(Reader::new("etcd", "a", 1_769_846_401).read(JSON).is_none());
+        crate::fuzz::text(&[JSON, "1769846400.500000 a b: 2026-01-31 08:00:00.5 W | c"], |line| {
+            read(line).is_some_and(|entry| entry.microseconds > 0)
+        });
+    }
+
+    #[test]
+    fn what_quotes_a_request_is_taken_out() {
+        for line in [
+            r#"{"msg":"apply request took too long","request":"put:<key:\"a\" value:\"hunter2\">","took":"1s"}"#,
+            r#"{"msg":"failed","error":"bad name:\"root\" password:\"hunter2\""}"#,
+            r#"2026-01-31 08:00:00.5 W | etcdserver: request "compare:<value:\"hunter2\">" took too long"#,
+        ] {
+            let mut entry = read(line).unwrap();
+            entry.redact(&Secrets::default());
+            let shown = serde_json::to_string(&entry).unwrap();
+            assert!(!shown.contains("hunter2") && shown.contains(HIDDEN) && entry.message.len() > 5, "{shown}");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The members' logs, read from wherever each is and merged by time.
+
+mod entry;
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use futures::stream::{self, Stream, StreamExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+pub use self::entry::{Entry, Level};
+use crate::diagnostic::Diagnostic;
+use crate::facts::{Facts, Fleet, Supervisor};
+use crate::runtime::logs::LogSource;
+use crate::state::MemberState;
+use crate::units::Timestamp;
+
+/// For each member.
+pub const MOST_LINES: usize = 50_000;
+const LONGEST_LINE: u64 = 1 << 20;
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// A file in its own settings comes first, and then whatever takes its standard error.
+fn source(member: &MemberState, facts: &Facts) -> LogSource {
+    let service = facts.hosts.get(&member.host.name).map(|facts| facts.service(member.kind)).unwrap_or_default();
+    let Some(process) = service.process.filter(|_| service.pod.is_none()) else {
+        let former = member.spec.other_unit.clone().filter(|_| member.is_unadopted());
+        return former.map_or_else(|| member.runtime.log_source(), LogSource::Unit);
+    };
+    let outputs = process.settings.get("ETCD_LOG_OUTPUTS").map_or("", String::as_str);
+    let file = outputs.split(',').find(|output| output.starts_with('/') && !output.starts_with("/dev/"));
+    let pid = process.pid;
+    match (file, &process.container, &process.supervisor) {
+        (Some(file), ..) => LogSource::Files(format!("/proc/{pid}/root{file}")),
+        (_, Some(id), _) => LogSource::Docker(id.clone()),
+        (.., Supervisor::Runtime) => member
+            .spec
+            .other_unit
+            .clone()
+            .filter(|_| member.is_unadopted())
+            .map_or_else(|| member.runtime.log_source(), LogSource::Unit),
+        // A process that was started by hand counts as part of the login's own service.
+        (.., Supervisor::OtherUnit(unit)) if !unit.starts_with("ssh") => LogSource::Unit(unit.clone()),
+        _ => LogSource::Files(format!("/proc/{pid}/fd/2")),
+    }
+}
+
+fn unread(member: &MemberState, why: &str) -> Diagnostic {
+    Diagnostic::new(format!("cannot read the log of {} on {}: {why}", member.kind.name, member.host.name))
+}
+
+/// Oldest first, with what could not be read or was cut short.
+pub async fn read(
+    fleet: &Fleet,
+    facts: &Facts,
+    members: &[&MemberState],
+    since: Timestamp,
+) -> (Vec<Entry>, Vec<Diagnostic>) {
+    let read = async |member: &&MemberState| {
+        fleet.run_for_text(&member.host.name, &source(member, facts).script(since, MOST_LINES, false), DEADLINE).await
+    };
+    let (mut entries, mut problems) = (Vec::new(), Vec::new());
+    for (member, reply) in members.iter().zip(join_all(members.iter().map(read)).await) {
+        let Ok(text) = reply.inspect_err(|error| problems.push(unread(member, &error.diagnostic.message))) else {
+            continue;
+        };
+        let (mut reader, before) = (entry::Reader::new(member.kind.name, &member.host.name, since), entries.len());
+        entries.extend(text.lines().filter_map(|line| reader.read(line)));
+        if entries.len() - before >= MOST_LINES {
+            problems
+                .push(Diagnostic::new(format!("only the last {MOST_LINES} lines from {} are shown", member.host.name)));
+        }
+    }
+    entries.sort_by_key(|entry| entry.microseconds);
+    (entries, problems)
+}
+
+/// In the order of arrival. A member whose log ends gives one error.
+pub fn follow<'a>(
+    fleet: &'a Fleet,
+    facts: &'a Facts,
+    members: &'a [&'a MemberState],
+    since: Timestamp,
+) -> impl Stream<Item = Result<Entry, Diagnostic>> + 'a {
+    let of = move |member: &'a &'a MemberState| {
+        let lines = async move {
+            let process =
+                match fleet.spawn(&member.host.name, &source(member, facts).script(since, MOST_LINES, true)).await {
+                    Ok(process) => process,
+                    Err(error) => return stream::iter([Err(unread(member, &error.diagnostic.message))]).boxed_local(),
+                };
+            let reader = entry::Reader::new(member.kind.name, &member.host.name, since);
+            let entries = stream::unfold((BufReader::new(process.stdout), reader), async |(mut output, mut reader)| {
+                let mut line = Vec::new();
+                (&mut output)
+                    .take(LONGEST_LINE)
+                    .read_until(b'\n', &mut line)
+                    .await
+                    .ok()
+                    .filter(|length| *length > 0)?;
+                Some((reader.read(&String::from_utf8_lossy(&line)), (output, reader)))
+            });
+            let end = async move {
+                let why = process
+                    .exit
+                    .await
+                    .map_or_else(|error| error.diagnostic.message, |exit| exit.stderr.replace('\0', ""));
+                Err(unread(member, Some(why.trim()).filter(|why| !why.is_empty()).unwrap_or("it has ended")))
+            };
+            entries.filter_map(|entry| std::future::ready(entry.map(Ok))).chain(stream::once(end)).boxed_local()
+        };
+        stream::once(lines).flatten().boxed_local()
+    };
+    stream::select_all(members.iter().map(of))
+}

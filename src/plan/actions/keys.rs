@@ -1,0 +1,294 @@
+//! `keys restore`: puts keys back through etcd's API, while every member goes on serving.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::backup;
+use super::snapshot::{self, Retention};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::Stored;
+use crate::facts::OfferedKeys;
+use crate::keyspace::{Held, shown};
+use crate::kubernetes::object::{self, Metadata};
+use crate::kubernetes::registry::{DEFINITIONS, ObjectKey};
+use crate::plan::draft::Draft;
+use crate::plan::{ClusterOp, KeyWrite, KeysRequest, Repair};
+use crate::refusal::{Reason, Refusal};
+use crate::snapshot::Out;
+use crate::state::{ClusterState, Liveness, MemberState};
+use crate::units::{count, list, stamp};
+
+struct Candidate<'a> {
+    key: &'a [u8],
+    held: &'a Held,
+    live: Option<&'a Stored>,
+    object: Option<ObjectKey<'a>>,
+    metadata: Option<Metadata>,
+}
+
+pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let (Some(request), Some(offered)) = (&draft.given.request.keys, &draft.given.facts.disaster.keys) else {
+        return Err(Reason::Usage.refuse("the action restore_keys needs keys").hint("run `etcdform keys restore`"));
+    };
+    let Some(state) = draft.live_clusters()?.into_iter().next() else {
+        return Err(Reason::Usage.refuse("etcdform runs no such cluster here").hint("see etcd_cluster_setup"));
+    };
+    let serves = |member: &&MemberState| member.liveness == Liveness::Serving && draft.allows(&member.host.name);
+    let member = state.readable().into_iter().find(serves).ok_or_else(|| {
+        Reason::NoQuorum
+            .refuse(format!("no member of {} can take a write", state.kind.name))
+            .hint("see `etcdform status`")
+    })?;
+    require_own(draft, &state, offered)?;
+    require_keys(offered)?;
+    offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
+    let all: Vec<Candidate<'_>> = (offered.keys.iter())
+        .map(|(key, (held, live))| {
+            let object = ObjectKey::parse(&request.selection.registry, key);
+            Candidate {
+                key,
+                held,
+                live: live.as_ref(),
+                object,
+                metadata: object.and_then(|_| object::metadata(&held.value.0)),
+            }
+        })
+        .collect();
+    let due = choose(draft, &all, request.overwrite);
+    if due.is_empty() {
+        return Ok(());
+    }
+    require_places(draft, request, offered, &due)?;
+    warn_of_limits(draft, &all, &due);
+    draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
+    snapshot_first(draft, &state, member)?;
+    let (host, ordered) = (&member.host.name, in_order(due));
+    let kind = |candidate: &Candidate<'_>| (candidate.object.map(|key| key.kind()), candidate.live.is_some());
+    for batch in ordered.chunk_by(|a, b| kind(a) == kind(b)) {
+        let Some((kind, replaces)) = batch.first().map(|first| kind(first)) else { continue };
+        let names = list(batch.iter().map(|one| shown(one.object.map_or(one.key, |key| key.name.as_bytes()))));
+        let what = kind.map_or_else(|| count(batch.len(), "key"), |kind| format!("{} of {kind}", batch.len()));
+        let why = format!("{what}, {}: {names}", if replaces { "overwritten" } else { "missing" });
+        let write = |one: &&Candidate<'_>| KeyWrite {
+            key: one.key.to_vec(),
+            value: one.held.value.clone(),
+            replaces: one.live.map_or(0, |live| live.revision),
+        };
+        draft.queue(
+            host,
+            state.change(host, why, ClusterOp::Repair(Repair::PutKeys(batch.iter().map(write).collect()))),
+        );
+    }
+    Ok(())
+}
+
+fn require_own(draft: &Draft<'_>, state: &ClusterState, offered: &OfferedKeys) -> Result<(), Refusal> {
+    let made = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster);
+    match made.filter(|made| made.cluster != state.kind.name || made.installation != draft.site.installation) {
+        Some(made) => Err(Reason::Mismatch
+            .refuse(format!("{} is a backup of another cluster", offered.source))
+            .detail(format!("it was taken from {} of installation {}", made.cluster, made.installation))
+            .hint("choose the cluster with --cluster, or pass --from-other-cluster if that is meant")),
+        None => Ok(()),
+    }
+}
+
+fn require_keys(offered: &OfferedKeys) -> Result<(), Refusal> {
+    let OfferedKeys { source, revision, .. } = offered;
+    let problem = match (offered.was_namespace_ending, offered.keys.is_empty()) {
+        (true, _) => {
+            format!("at revision {revision} the namespace was already being deleted, and would be deleted again")
+        }
+        (_, true) => format!("{source} has no such key at revision {revision}"),
+        _ => return Ok(()),
+    };
+    Err(Reason::Mismatch.refuse(problem).hint(match offered.revision_before_loss {
+        Some(earlier) => format!("pass --at-revision {earlier}, the last before the deletion"),
+        None => "look with `etcdform keys list`, or use --from with an earlier backup".to_owned(),
+    }))
+}
+
+/// Says what is left out, and why.
+fn choose<'c, 'a>(draft: &mut Draft<'_>, all: &'c [Candidate<'a>], overwrite: bool) -> Vec<&'c Candidate<'a>> {
+    let (mut due, mut leased, mut differing, mut same) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for candidate in all {
+        match candidate.live {
+            Some(live) if live.value == candidate.held.value => same += 1,
+            live if candidate.held.is_leased || live.is_some_and(|live| live.is_leased) => {
+                leased.push(shown(candidate.key))
+            }
+            Some(_) if !overwrite => differing.push(shown(candidate.key)),
+            _ => due.push(candidate),
+        }
+    }
+    if same > 0 {
+        draft.note(Diagnostic::new(format!("already as they were: {}", count(same, "key"))));
+    }
+    if !leased.is_empty() {
+        let message =
+            format!("left out, since they belong to a lease and would never expire: {}", count(leased.len(), "key"));
+        draft.note(Diagnostic::new(message).detail(list(leased)));
+    }
+    if !differing.is_empty() {
+        let message = format!("left as they are, although they have changed since: {}", count(differing.len(), "key"));
+        draft.note(Diagnostic::new(message).detail(list(differing)).hint("--overwrite replaces them too"));
+    }
+    due
+}
+
+/// An object needs its namespace, and a custom one its definition.
+fn require_places(
+    draft: &mut Draft<'_>,
+    request: &KeysRequest,
+    offered: &OfferedKeys,
+    due: &[&Candidate<'_>],
+) -> Result<(), Refusal> {
+    let source = request.from.as_ref().map(|_| format!(" --from {}", offered.source)).unwrap_or_default();
+    for (key, live) in &offered.needed {
+        if live.as_ref().and_then(|live| object::metadata(&live.value.0)).is_some_and(|about| about.is_being_deleted) {
+            return Err(Reason::Mismatch
+                .refuse(format!("Kubernetes is still deleting {key}, and would delete what is put back"))
+                .hint("wait until it is gone, and run the command again; a finalizer may be holding it up"));
+        }
+        if live.is_none() && !due.iter().any(|candidate| candidate.key == key.as_bytes()) {
+            draft.warn(
+                Diagnostic::new(format!("{key} is missing, and some of these objects are of no use without it")).hint(
+                    format!(
+                        "bring it back first: `etcdform keys restore{source} --at-revision {} --key {key}`",
+                        offered.revision
+                    ),
+                ),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidate<'_>]) {
+    let named = |wanted: &dyn Fn(&Candidate<'_>) -> bool| -> Vec<String> {
+        let objects = due.iter().filter(|one| wanted(one)).filter_map(|one| one.object);
+        objects.map(|key| format!("{}/{}", key.kind(), shown(key.name.as_bytes()))).collect()
+    };
+    let of = |resource: &str| named(&|one| one.object.is_some_and(|key| key.resource == resource));
+    let due_keys: BTreeSet<&[u8]> = due.iter().map(|one| one.key).collect();
+    let uid_afterwards = |one: &Candidate<'_>| match due_keys.contains(one.key) {
+        true => Some(one.metadata.as_ref()?.uid.clone()),
+        false => Some(object::metadata(&one.live?.value.0)?.uid),
+    };
+    let uids: BTreeSet<String> = all.iter().filter_map(uid_afterwards).collect();
+    let is_orphan =
+        |about: &Metadata| !about.owners.is_empty() && !about.owners.iter().any(|owner| uids.contains(owner));
+    for (objects, message, hint) in [
+        (
+            of("persistentvolumeclaims"),
+            "volumes and their data are not in etcd, and cannot be brought back",
+            "these claims bind again only if their volumes still exist, as with the reclaim policy Retain",
+        ),
+        (
+            of("services/specs"),
+            "a Service gets its old address and ports back, but not its cloud load balancer",
+            "if another Service has taken them since, delete this one and create it again",
+        ),
+        (
+            named(&|one| one.metadata.as_ref().is_some_and(is_orphan)),
+            "the owners of some objects are not among these keys, or have been created anew",
+            "unless those owners exist, the garbage collector deletes these again",
+        ),
+        (
+            named(&|one| object::is_encrypted(&one.held.value.0)),
+            "the API server encrypted some of these objects",
+            "its encryption configuration must still have the key from then, or it cannot list their kind",
+        ),
+    ] {
+        if !objects.is_empty() {
+            draft.warn(Diagnostic::new(message).detail(list(objects)).hint(hint));
+        }
+    }
+}
+
+/// Owners come before what they own, so that the garbage collector never sees an object without its owner. Among
+/// equals, what a workload needs comes before the workload.
+fn in_order<'c, 'a>(mut due: Vec<&'c Candidate<'a>>) -> Vec<&'c Candidate<'a>> {
+    const FIRST: [&str; 7] = [
+        DEFINITIONS,
+        "namespaces",
+        "serviceaccounts",
+        "secrets",
+        "configmaps",
+        "persistentvolumeclaims",
+        "services/specs",
+    ];
+    /// Ends a loop of owners, which Kubernetes does not forbid.
+    const MOST_DEPTH: usize = 32;
+    let objects: Vec<&Metadata> = due.iter().filter_map(|one| one.metadata.as_ref()).collect();
+    let mut depths: BTreeMap<&str, usize> = objects.iter().map(|about| (about.uid.as_str(), 0)).collect();
+    for _ in 0..MOST_DEPTH {
+        for about in objects.iter().filter(|about| !about.owners.is_empty()) {
+            let below =
+                about.owners.iter().filter_map(|owner| depths.get(owner.as_str())).max().map_or(0, |depth| depth + 1);
+            depths.insert(&about.uid, below);
+        }
+    }
+    due.sort_by_cached_key(|one| {
+        let (resource, is_opaque) = (one.object.map(|key| key.resource), object::is_encrypted(&one.held.value.0));
+        let depth = one.metadata.as_ref().and_then(|about| depths.get(about.uid.as_str()).copied());
+        let rank = FIRST.iter().position(|first| Some(*first) == resource).unwrap_or(FIRST.len());
+        // An encrypted object may have any owner.
+        (depth.unwrap_or(if is_opaque { usize::MAX } else { 0 }), rank, resource, one.live.is_some())
+    });
+    due
+}
+
+/// A cluster that is only looked at gets no file on its hosts, so its snapshot comes here.
+fn snapshot_first(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+    let is_adopted = draft.hosts.get(&member.host.name).is_some_and(|facts| facts.record.is_some());
+    if is_adopted && !state.members.iter().any(MemberState::is_unadopted) {
+        return snapshot::before(draft, state, "the keys are put back", Retention::BeforeRestore);
+    }
+    if !draft.given.request.no_snapshot && snapshot::waive(draft, state.kind.name) {
+        let ending = if state.spec.age_recipients.is_empty() { "db" } else { "db.age" };
+        let file = format!("{}-before-keys-{}.{ending}", state.kind.name, stamp(draft.given.baseline.now));
+        backup::on_workstation(draft, state, member, &Out::File(file.into()));
+        draft.flush();
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::etcd::Value;
+
+    #[test]
+    fn owners_come_first_whatever_their_names_and_a_loop_of_them_ends() {
+        let objects = [
+            ("a.test/gadgets/n/pod-owned", "g", vec!["p"]),
+            ("deployments/n/d", "d", vec!["w"]),
+            ("loops/n/a", "a", vec!["b"]),
+            ("loops/n/b", "b", vec!["a"]),
+            ("namespaces/n", "n", vec![]),
+            ("pods/n/p", "p", vec!["r", "elsewhere"]),
+            ("replicasets/n/r", "r", vec!["d"]),
+            ("secrets/n/s", "s", vec![]),
+            ("z.test/widgets/n/w", "w", vec![]),
+        ];
+        let stored = objects.map(|(key, uid, owners)| {
+            let owners: Vec<_> = owners.iter().map(|uid| json!({"uid": uid})).collect();
+            let value = json!({"metadata": {"uid": uid, "ownerReferences": owners}}).to_string();
+            (
+                format!("/registry/{key}"),
+                Held { revision: 1, size: 0, is_leased: false, value: Value(value.as_bytes().into()) },
+            )
+        });
+        let all = stored.each_ref().map(|(key, held)| Candidate {
+            key: key.as_bytes(),
+            held,
+            live: None,
+            object: ObjectKey::parse("/registry", key.as_bytes()),
+            metadata: object::metadata(&held.value.0),
+        });
+        let uids: String = in_order(all.iter().collect()).iter().map(|one| one.metadata.clone().unwrap().uid).collect();
+        assert_eq!(uids, "nswdrpgab");
+    }
+}

@@ -1,0 +1,30 @@
+//! Where a member's log is, whatever runs it.
+
+use crate::host::shell::PASSING;
+use crate::script::{Functions, Script, call};
+use crate::units::Timestamp;
+
+static LOGS: Functions = Functions(include_str!("logs.sh"));
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogSource {
+    Unit(String),
+    Docker(String),
+    /// A shell pattern.
+    Files(String),
+}
+
+impl LogSource {
+    /// With `follows` it ends only when its reader has gone.
+    pub fn script(&self, since: Timestamp, most_lines: usize, follows: bool) -> Script {
+        let (function, place) = match self {
+            Self::Unit(unit) => ("log_of_unit", unit),
+            Self::Docker(id) => ("log_of_container", id),
+            Self::Files(pattern) => ("log_in_files", pattern),
+        };
+        let mode = if follows { "follow" } else { "once" };
+        let script =
+            Script::call(&LOGS, function, vec![mode.into(), since.to_string(), most_lines.to_string(), place.clone()]);
+        if follows { call!(PASSING, "follow", script.text()) } else { script }
+    }
+}
