@@ -36,6 +36,7 @@ pub mod spec;
 pub mod ssh;
 pub mod state;
 pub mod templates;
+pub mod transfer;
 pub mod transport;
 pub mod units;
 pub mod version;

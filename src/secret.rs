@@ -42,6 +42,16 @@ impl Secrets {
             .any(|secret| secret == text || secret.len() >= TELLING && text.contains(secret))
     }
 
+    /// The text without the lines that hold any of them, or any line of one.
+    pub fn mask(&self, text: &str) -> String {
+        let mut parts = Self::default();
+        self.0.iter().flat_map(|secret| secret.expose().lines()).for_each(|line| parts.add(line.trim()));
+        let is_secret = |line: &str| {
+            parts.are_in(line.trim()) || line.split([' ', '=', ':', '"', '\'']).any(|word| parts.are_in(word))
+        };
+        text.lines().map(|line| format!("{}\n", if is_secret(line) { HIDDEN } else { line })).collect()
+    }
+
     /// Whether a setting that the inventory gives must not be shown.
     pub fn hide(&self, name: &str, value: &str) -> bool {
         let upper = name.to_uppercase();
@@ -69,3 +79,15 @@ impl Secrets {
 
 /// Stands for a value that must not be shown.
 pub const HIDDEN: &str = "<hidden>";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_commands_output_loses_each_line_with_a_secret_however_short_or_long() {
+        let mut secrets = Secrets::default();
+        ["pw", "first line\nsecond line"].into_iter().for_each(|secret| secrets.add(secret));
+        assert_eq!(secrets.mask("upward\nkey=pw\n> second line <\nend"), "upward\n<hidden>\n<hidden>\nend\n");
+    }
+}

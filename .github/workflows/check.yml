@@ -25,7 +25,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - run: brew install protobuf && rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: cargo build --locked
       - name: Plan for a sample inventory
         run: |

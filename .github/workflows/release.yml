@@ -22,9 +22,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y protobuf-compiler musl-tools
-      - if: runner.os == 'macOS'
-        run: brew install protobuf
+        run: sudo apt-get update && sudo apt-get install -y musl-tools
       - run: rustup toolchain install 1.95 --profile minimal --target "$TARGET" && rustup default 1.95
       - run: cargo build --locked --release --target "$TARGET"
       - run: |

@@ -225,6 +225,12 @@ pub struct Common {
     /// Show the plan and change nothing
     #[arg(long, global = true, help_heading = "Changes")]
     pub dry_run: bool,
+    /// List every file operation in the plan
+    #[arg(long, global = true, help_heading = "Changes")]
+    pub detail: bool,
+    /// `--format markdown`
+    #[arg(skip)]
+    pub markdown: bool,
     /// Show how each file changes
     #[arg(long, global = true, help_heading = "Changes")]
     pub diff: bool,

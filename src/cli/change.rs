@@ -6,6 +6,7 @@ use console::{Style, style};
 
 use super::args::{Common, PlanArgs};
 use super::context::{self, usage};
+use super::preview::Depth;
 use super::progress::Progress;
 use super::{order, output, preview, terminal};
 use crate::diagnostic::Diagnostic;
@@ -39,12 +40,21 @@ pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit
     }
 }
 
+fn shown(plan: &Plan, common: &Common) -> String {
+    let depth = match (common.diff, common.detail) {
+        (true, _) => Depth::Diffs,
+        (false, true) => Depth::Operations,
+        (false, false) => Depth::Folded,
+    };
+    if common.markdown { preview::markdown(plan, depth) } else { preview::text(plan, depth) }
+}
+
 fn dry_run(plan: &Plan, common: &Common) -> Result<Exit, Error> {
     check_digest(plan, common)?;
     let printed = if common.json {
         output::json(&preview::json(plan, common.diff))
     } else {
-        output::result(&preview::text(plan, common.diff))
+        output::result(&shown(plan, common))
     };
     plan.warnings.iter().for_each(output::warning);
     if let Ending::Paused(pause) = &plan.ending
@@ -87,11 +97,11 @@ async fn carry_out(execution: &mut Execution, session: &mut Session, common: &Co
     check_digest(&plan, common)?;
     let asks = terminal::is_attended() && !common.yes && !plan.is_empty();
     if !common.json {
-        output::result(&preview::text(&plan, common.diff));
+        output::result(&shown(&plan, common));
     }
     // The person who is asked must see the plan, wherever stdout goes.
     if asks && (common.json || !console::Term::stdout().is_term()) {
-        output::say(preview::text(&plan, common.diff).trim_end());
+        output::say(shown(&plan, common).trim_end());
     }
     plan.warnings.iter().for_each(output::warning);
     if asks {
@@ -128,6 +138,11 @@ fn report(shown: &Plan, outcome: &Outcome, began: Instant, common: &Common) -> E
     if common.json {
         let mut value = preview::json(shown, common.diff);
         value["done"] = outcome.done.iter().map(|(task, change)| preview::change_json(task, change, None)).collect();
+        for (index, output) in &outcome.outputs {
+            if let Some(done) = value["done"].get_mut(index) {
+                done["output"] = output.as_str().into();
+            }
+        }
         value["saved"] = outcome.saved.clone().into();
         value["exit"] = (exit as u8).into();
         value["reason"] = serde_json::json!(error.as_ref().and_then(|error| error.reason));

@@ -22,7 +22,7 @@ pub struct EndpointsArgs {
     #[arg(long, value_enum, default_value_t = Format::Plain)]
     format: Format,
     /// Put the members into each API server's --etcd-servers, restarting one API server at a time
-    #[arg(long, conflicts_with = "format")]
+    #[arg(long)]
     pub apply: bool,
 }
 
@@ -38,6 +38,19 @@ enum Format {
     Apiserver,
     /// Variables for running Kubespray with `--skip-tags etcd`
     Kubespray,
+    /// The plan of --apply, for a pull request
+    Markdown,
+}
+
+impl EndpointsArgs {
+    pub fn check(&self) -> Result<(), Diagnostic> {
+        match (self.apply, self.format) {
+            (true, Format::Plain | Format::Markdown) => Ok(()),
+            (true, _) => Err(Diagnostic::new("--apply prints a plan, not settings").hint("leave out --format")),
+            (false, Format::Markdown) => Err(Diagnostic::new("--format markdown is for a plan").hint("add --apply")),
+            (false, _) => Ok(()),
+        }
+    }
 }
 
 struct Settings {
@@ -77,7 +90,7 @@ pub async fn show(args: &EndpointsArgs, common: &Common) -> Result<Exit, Error> 
         return Ok(output::json(&json!({"clusters": clusters.collect::<Vec<_>>(), "client": client})));
     }
     let lines = match args.format {
-        Format::Plain => settings.clusters.iter().map(|(_, urls)| urls.join(",")).collect(),
+        Format::Plain | Format::Markdown => settings.clusters.iter().map(|(_, urls)| urls.join(",")).collect(),
         Format::Env => settings.env(),
         Format::Kubeadm => settings.kubeadm(),
         Format::Apiserver => settings.apiserver(),

@@ -7,6 +7,7 @@ use console::style;
 use super::args::Common;
 use super::look::Look;
 use super::output;
+use crate::diagnostic::Diagnostic;
 use crate::host::quote::shell;
 use crate::run::history::{self, Ending, Run};
 use crate::run::{Error, Exit};
@@ -69,6 +70,11 @@ pub async fn show(args: &HistoryArgs, common: &Common) -> Result<Exit, Error> {
     let (mut runs, unread) = look.close(history::read(&look.session, &look.facts).await).await;
     runs.drain(..runs.len().saturating_sub(args.last));
     unread.iter().for_each(output::warning);
+    if look.facts.hosts.values().all(|facts| facts.record.is_none()) {
+        output::warning(&Diagnostic::new(
+            "this cluster is not adopted, so runs that change it leave no history on its hosts",
+        ));
+    }
     Ok(match (common.json, runs.is_empty()) {
         (true, _) => output::json(&serde_json::json!({"runs": runs, "unread": unread})),
         (false, true) => output::result("The members remember no run that changed anything.\n"),

@@ -2,6 +2,7 @@
 
 mod args;
 mod backup;
+mod bars;
 mod certs;
 mod change;
 mod context;
@@ -11,6 +12,7 @@ pub mod embedded;
 mod endpoints;
 mod etcdctl;
 mod fetch;
+mod help;
 mod history;
 mod init;
 mod inventory;
@@ -36,22 +38,25 @@ mod usage;
 
 use std::process::ExitCode;
 
+use clap::FromArgMatches;
 use clap::parser::ValueSource;
-use clap::{CommandFactory, FromArgMatches};
 
 use self::args::{CertsCommand, Cli, Command, Common, PlaybookCommand};
 use self::backup::BackupCommand;
+pub use self::help::command_line;
 use self::keys::KeysCommand;
 use crate::diagnostic::Diagnostic;
 use crate::run::{Error, Exit};
 
 pub fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let matches = command_line().get_matches();
     let Cli { command, mut common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     common.add_leading(&std::env::args_os().collect::<Vec<_>>());
-    common.line = history::command_line(&Cli::command(), &matches);
+    common.line = history::command_line(&command_line(), &matches);
     context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));
+    common.markdown = help::wants_markdown(&matches);
     output::start_logging(common.verbose);
+    bars::start(common.verbose > 0);
     let outcome = match tokio::runtime::Runtime::new() {
         Ok(runtime) => {
             let outcome = runtime.block_on(run(command, &common));
@@ -97,11 +102,11 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Playbook(PlaybookCommand::Export { dir }) => playbook::export(&dir, common),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "etcdform", &mut script);
+            clap_complete::generate(shell, &mut command_line(), "etcdform", &mut script);
             Ok(output::result(&String::from_utf8_lossy(&script)))
         }
         Command::ManPages { dir } => {
-            let written = std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(Cli::command(), &dir));
+            let written = std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(command_line(), &dir));
             let failed =
                 |error| Exit::Failed.because(Diagnostic::new(format!("cannot write {}: {error}", dir.display())));
             written.map(|()| Exit::Done).map_err(failed)

@@ -63,13 +63,17 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
         let first_line = |text: &str| text.lines().next().map(str::to_owned);
         std::fs::read_to_string(here.join(&file.name)).is_ok_and(|text| first_line(&text) != first_line(&file.text))
     };
-    if let Some(file) = files.iter().find(is_foreign) {
-        let problem =
-            Diagnostic::new(format!("{} exists, and etcdform did not write it", args.out.join(&file.name).display()));
-        return Err(Exit::Refused.because(problem.hint("choose a folder of its own")));
+    let mut foreign = files.iter().find(is_foreign).map(|file| file.name.clone());
+    if foreign.is_none() && targets.iter().any(|target| target.is_tls) {
+        let pems = client_files(&look, &here, common, &mut warnings)?;
+        let is_ours = here.join("runbook.md").exists();
+        foreign = pems.iter().find(|file| !is_ours && here.join(&file.name).exists()).map(|file| file.name.clone());
+        files.extend(pems);
     }
-    if targets.iter().any(|target| target.is_tls) {
-        files.extend(client_files(&look, &here, common, &mut warnings)?);
+    if let Some(name) = foreign {
+        let problem =
+            Diagnostic::new(format!("{} exists, and etcdform did not write it", args.out.join(name).display()));
+        return Err(Exit::Refused.because(problem.hint("choose a folder of its own")));
     }
     if !common.dry_run {
         save(&here, &files)

@@ -11,6 +11,9 @@ use crate::run::{Error, Order};
 
 /// `None` for a command that changes nothing.
 pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
+    if let Command::Endpoints(args) = command {
+        args.check().map_err(usage)?;
+    }
     let about = |host: &String| Request { subject: Some(host.clone()), ..Request::default() };
     let (name, request) = match command {
         Command::Plan(args) => ("apply", applying(&args.apply)),

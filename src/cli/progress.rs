@@ -1,18 +1,21 @@
 //! Shows the engine's events: a live line for each busy host at a terminal, plain lines anywhere else.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use console::{Term, style};
+use console::style;
 use indicatif::{MultiProgress, ProgressBar};
 
+use super::bars;
 use super::output::{printable, say, warning_text};
 use crate::engine::Event;
 use crate::plan::{Change, Op};
 
 pub struct Progress {
-    live: Option<MultiProgress>,
+    shows_output: bool,
+    tasks_begun: AtomicUsize,
     /// By host and cluster.
     spinners: Mutex<HashMap<(String, Option<&'static str>), ProgressBar>>,
 }
@@ -29,14 +32,24 @@ fn is_instant(change: &Change) -> bool {
 
 impl Progress {
     pub fn new(verbose: bool) -> Self {
-        let is_live = Term::stderr().is_term() && !verbose && std::env::var("TERM").is_ok_and(|term| term != "dumb");
-        Self { live: is_live.then(MultiProgress::new), spinners: Mutex::default() }
+        Self { shows_output: verbose, tasks_begun: AtomicUsize::new(0), spinners: Mutex::default() }
+    }
+
+    /// `[3/8] Issue certificates`
+    fn heading(&self, name: &str, following: usize) -> String {
+        let number = self.tasks_begun.fetch_add(1, Ordering::Relaxed) + 1;
+        printable(&format!("[{number}/{}] {name}", number + following))
     }
 
     pub fn show(&self, event: Event<'_>) {
-        match (&self.live, event) {
+        match (bars::live(), event) {
             (Some(live), event) => self.draw(live, event),
-            (None, Event::Task(name)) => say(&format!("== {name}")),
+            (None, Event::Task { name, following }) => say(&format!("== {}", self.heading(name, following))),
+            (None, Event::Output(change, text)) => {
+                for line in printable(text).lines().filter(|_| self.shows_output) {
+                    say(&format!("{} | {line}", change.host));
+                }
+            }
             (None, Event::Began(change) | Event::Failed(change)) if is_instant(change) => {}
             (None, Event::Began(change)) => say(&format!("{} ...", title(change))),
             (None, Event::Progress(change, step)) => say(&format!("{}: {}", title(change), printable(step))),
@@ -52,12 +65,14 @@ impl Progress {
         let key = |change: &Change| (change.host.clone(), change.cluster().map(|kind| kind.name));
         let print = |line: String| live.suspend(|| say(&line));
         match event {
-            Event::Task(name) => print(style(name).for_stderr().bold().to_string()),
+            Event::Task { name, following } => {
+                print(style(self.heading(name, following)).for_stderr().bold().to_string())
+            }
             Event::Warning(warning) => {
                 spinners.drain().for_each(|(_, spinner)| spinner.finish_and_clear());
                 print(warning_text(warning));
             }
-            Event::Saved(..) => {}
+            Event::Saved(..) | Event::Output(..) => {}
             Event::Began(change) => {
                 let spinner = spinners.entry(key(change)).or_insert_with(|| live.add(ProgressBar::new_spinner()));
                 spinner.enable_steady_tick(Duration::from_millis(100));

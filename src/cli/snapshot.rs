@@ -193,9 +193,8 @@ async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common:
             false => Failed::Drill(problem),
         })?;
         output::say(&format!("Starting a scratch etcd {} on {} ...", venue.version, venue.host));
-        let (began, size) = (Instant::now(), verdict.verified.file.size());
-        let progress = |sent| output::say(&format!("  sent {} of {}", bytes(sent), bytes(size)));
-        let counted_keys = venue.hold(session, state, (&located.name, &verdict.verified), progress).await?;
+        let began = Instant::now();
+        let counted_keys = venue.hold(session, state, (&located.name, &verdict.verified)).await?;
         Ok(Verdict { drill: Some(Drilled { venue, counted_keys, seconds: began.elapsed().as_secs_f32() }), ..verdict })
     };
     let held = held.await;

@@ -140,6 +140,7 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
             let (spec, facts) = (&session.spec, &facts);
             let given = Given { spec, facts, baseline: facts, request: &request, templates: &templates, seed: &seed };
             let mut report = Report::new(given, &scope);
+            report.healthy &= waiting.is_empty();
             report.findings.extend(wait.filter(|_| !waiting.is_empty()).map(|wait| {
                 let message = format!("not every member was ready after {} s", wait.as_secs());
                 Code::NotReadyInTime

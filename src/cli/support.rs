@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use futures::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::args::Common;
 use super::context::usage;
@@ -41,7 +41,7 @@ struct Bundle {
 }
 
 impl Bundle {
-    fn add_json(&mut self, name: &str, value: Result<serde_json::Value, Error>) {
+    fn add_json(&mut self, name: &str, value: Result<Value, Error>) {
         match value {
             Ok(value) => self.files.push((name.to_owned(), format!("{value:#}\n"))),
             Err(error) => self.missing.extend(error.diagnostics),
@@ -58,6 +58,7 @@ pub async fn gather(args: &SupportArgs, common: &Common) -> Result<Exit, Error> 
     let mut look = Look::take(common).await?;
     let mut bundle = Bundle::default();
     let report = status::watch(&mut look.session, None, common).await.map(|report| json!(report));
+    let report = report.map(|report| without_quoted_secrets(report, &look.session.spec.secrets));
     bundle.add_json("findings.json", report.as_ref().map(|report| report["findings"].clone()).map_err(Clone::clone));
     bundle.add_json("status.json", report);
     let inspect = certs::ask(&look.session, &look.facts, common, |given| {
@@ -90,6 +91,17 @@ pub async fn gather(args: &SupportArgs, common: &Common) -> Result<Exit, Error> 
         count(names.len(), "file"),
         args.out.display()
     )))
+}
+
+/// Findings quote the members' logs.
+fn without_quoted_secrets(value: Value, secrets: &Secrets) -> Value {
+    let clean = |value| without_quoted_secrets(value, secrets);
+    match value {
+        Value::String(text) => logs::redacted(&text, secrets).into(),
+        Value::Array(items) => items.into_iter().map(clean).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, value)| (name, clean(value))).collect(),
+        plain => plain,
+    }
 }
 
 fn shown(settings: &Environment, secrets: &Secrets) -> BTreeMap<String, String> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::finding::{Code, Finding};
+use crate::finding::{Code, Finding, Remedy};
 use crate::units::{count, list};
 
 /// What etcd's makers ask of a disk, in milliseconds.
@@ -12,6 +12,8 @@ const FSYNC_LIMIT: f64 = 10.0;
 const COMMIT_LIMIT: f64 = 25.0;
 /// Every write takes at least one round trip, and a link within a region has far less than this.
 const LINK_LIMIT: f64 = 25.0;
+/// From this on, etcd itself logs a request as slow.
+const WRITE_LIMIT: f64 = 100.0;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Milliseconds {
@@ -27,6 +29,8 @@ pub struct Sample {
     pub fsync_ms: Option<Milliseconds>,
     pub commit_ms: Option<Milliseconds>,
     pub write_ms: Option<f64>,
+    /// Why the last write that failed did.
+    pub write_error: Option<String>,
     /// The round trip to each other member's host.
     pub peer_ms: BTreeMap<String, Option<f64>>,
     pub leader_changes: u64,
@@ -41,10 +45,16 @@ pub fn findings(cluster: &str, samples: &[Sample]) -> Vec<Finding> {
     let mut causes: Vec<(f64, Finding)> = samples.iter().filter_map(|sample| slow_disk(cluster, sample)).collect();
     causes.extend(slow_links(cluster, samples));
     causes.sort_by(|(a, _), (b, _)| b.total_cmp(a));
-    let mut findings: Vec<Finding> = causes.into_iter().map(|(_, finding)| finding).collect();
+    let mut findings: Vec<Finding> =
+        silent_links(cluster, samples).into_iter().chain(causes.into_iter().map(|(_, finding)| finding)).collect();
+    findings.extend(samples.iter().filter_map(|sample| {
+        let message = format!("{cluster} on {} fails writes: {}", sample.host, sample.write_error.as_ref()?);
+        Some(Code::MemberNotServing.finding(message, Remedy::command(["status"])))
+    }));
 
-    let slowed: Vec<&str> =
-        samples.iter().filter(|sample| sample.slow_requests > 0).map(|sample| sample.host.as_str()).collect();
+    let is_slowed =
+        |sample: &&Sample| sample.slow_requests > 0 || sample.write_ms.is_some_and(|time| time > WRITE_LIMIT);
+    let slowed: Vec<&str> = samples.iter().filter(is_slowed).map(|sample| sample.host.as_str()).collect();
     let changes = samples.iter().map(|sample| sample.leader_changes).max().unwrap_or(0);
     let symptoms = [
         (!slowed.is_empty()).then(|| {
@@ -87,6 +97,18 @@ fn slow_disk(cluster: &str, sample: &Sample) -> Option<(f64, Finding)> {
         mean / limit,
         Code::SlowDisk.for_person(message, "find what else writes to that disk, or give etcd a faster one of its own"),
     ))
+}
+
+/// A member that could time none of its peers may be unable to measure, and one that was not watched is named already.
+fn silent_links(cluster: &str, samples: &[Sample]) -> Option<Finding> {
+    let is_watched = |host: &String| samples.iter().any(|sample| sample.host == *host);
+    let able = samples.iter().filter(|sample| sample.peer_ms.values().any(Option::is_some));
+    let silent = able.flat_map(|sample| {
+        let peers = sample.peer_ms.iter().filter(|(peer, time)| time.is_none() && is_watched(peer));
+        peers.map(|(peer, _)| format!("{} gets no answer from {peer}", sample.host))
+    });
+    let (silent, message) = (silent.collect::<Vec<_>>(), format!("some members of {cluster} do not reach each other"));
+    (!silent.is_empty()).then(|| Code::SlowLink.finding(message, Remedy::command(["status"])).details(silent))
 }
 
 fn slow_links(cluster: &str, samples: &[Sample]) -> Option<(f64, Finding)> {
@@ -163,5 +185,17 @@ mod tests {
         let mut samples = cluster(|_, _| 1.0);
         samples[0].slow_requests = 1;
         assert_eq!(findings("etcd", &samples)[0].code(), Code::SlowRequests);
+    }
+
+    #[test]
+    fn what_does_not_answer_at_all_is_not_called_quick() {
+        let after = |harm: fn(&mut Sample)| {
+            let mut samples = cluster(|_, _| 1.0);
+            harm(&mut samples[0]);
+            told(&samples).concat()
+        };
+        assert!(after(|sample| sample.write_error = Some("no space".into())).contains("on a fails writes: no space"));
+        assert!(after(|sample| sample.write_ms = Some(900.0)).contains("are slow on a"));
+        assert!(after(|sample| *sample.peer_ms.get_mut("c").unwrap() = None).contains("a gets no answer from c"));
     }
 }

@@ -33,7 +33,8 @@ pub async fn sample(
         }
     };
     let before = read().await?;
-    let (write_ms, peer_ms) = tokio::join!(time_writes(fleet, member, time), time_peers(fleet, member, peers, time));
+    let ((write_ms, write_error), peer_ms) =
+        tokio::join!(time_writes(fleet, member, time), time_peers(fleet, member, peers, time));
     let after = read().await?;
     let during = after.since(&before);
     let in_ms = |Latency { mean, p99 }| Milliseconds { mean: mean * 1000.0, p99: p99 * 1000.0 };
@@ -48,6 +49,7 @@ pub async fn sample(
         fsync_ms: during.latency("etcd_disk_wal_fsync_duration_seconds").map(in_ms),
         commit_ms: during.latency("etcd_disk_backend_commit_duration_seconds").map(in_ms),
         write_ms,
+        write_error,
         peer_ms,
         leader_changes: changes(&during),
         leader_changes_since_start: changes(&after),
@@ -67,19 +69,22 @@ async fn timed<T>(work: impl Future<Output = T>) -> (T, f64) {
     (work.await, began.elapsed().as_secs_f64() * 1000.0)
 }
 
-/// The median, less the time that a call to the member takes anyway. It takes all of `time`.
-async fn time_writes(fleet: &Fleet, member: &MemberState, time: Duration) -> Option<f64> {
-    let (end, client, mut times) =
-        (Instant::now() + time, fleet.client(member.kind, &member.host.name).await, Vec::new());
+/// The median, less the time that a call to the member takes anyway, and the last error. It takes all of `time`.
+async fn time_writes(fleet: &Fleet, member: &MemberState, time: Duration) -> (Option<f64>, Option<String>) {
+    let (end, client) = (Instant::now() + time, fleet.client(member.kind, &member.host.name).await);
+    let (mut times, mut last_error) = (Vec::new(), client.as_ref().err().map(ToString::to_string));
     while Instant::now() < end {
-        if let Ok(client) = &client
-            && let ((Ok(()), write), (Ok(_), call)) = (timed(client.try_write()).await, timed(client.status()).await)
-        {
-            times.push((write - call).max(0.0));
+        if let Ok(client) = &client {
+            match (timed(client.try_write()).await, timed(client.status()).await) {
+                ((Ok(()), write), (_, call)) => times.push((write - call).max(0.0)),
+                // That says nothing about the cluster's speed.
+                ((Err(etcd::Error::Denied(_)), _), _) => {}
+                ((Err(error), _), _) => last_error = Some(error.to_string()),
+            }
         }
         tokio::time::sleep(WRITE_INTERVAL).await;
     }
-    median(times)
+    (median(times), last_error)
 }
 
 /// etcd itself times its peers only twice a minute. So each is asked for its version, and so is the member itself, whose

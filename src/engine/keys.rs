@@ -5,18 +5,17 @@ use tokio::time::Instant;
 use super::wait::PROGRESS_INTERVAL;
 use super::{Event, Failure, Worker};
 use crate::diagnostic::Diagnostic;
-use crate::etcd;
+use crate::etcd::{self, Put};
 use crate::keyspace::shown;
 use crate::plan::{Change, ClusterRef, KeyWrite};
 use crate::units::{count, list};
 
 impl Worker<'_> {
-    /// One transaction for each key, since an API server's cache expects each object at a revision of its own.
     pub(super) async fn put_keys(
         &self,
         change: &Change,
         cluster: &ClusterRef,
-        writes: &[KeyWrite],
+        transactions: &[Vec<KeyWrite>],
     ) -> Result<(), Failure> {
         self.expect_member(change, cluster, |report| report.serving).await?;
         let failed = |error: etcd::Error| {
@@ -25,15 +24,21 @@ impl Worker<'_> {
         };
         let client = self.fleet().client(cluster.kind, &change.host).await.map_err(failed)?;
         let (mut overtaken, mut shown_at) = (Vec::new(), Instant::now());
-        for (done, KeyWrite { key, value, replaces }) in writes.iter().enumerate() {
-            // This very run may have written it, before its link was lost.
-            if !client.put_if(key, value, *replaces).await.map_err(failed)?
-                && client.get(key).await.map_err(failed)?.is_none_or(|live| live.value != *value)
-            {
-                overtaken.push(shown(key));
+        for (done, together) in transactions.iter().enumerate() {
+            let puts: Vec<Put<'_>> =
+                together.iter().map(|write| (&write.key[..], &write.value, write.replaces)).collect();
+            if !client.put_if(&puts).await.map_err(failed)? {
+                for put @ (key, value, _) in puts {
+                    // This very run may have written it, before its link was lost.
+                    if !client.put_if(&[put]).await.map_err(failed)?
+                        && client.get(key).await.map_err(failed)?.is_none_or(|live| live.value != *value)
+                    {
+                        overtaken.push(shown(key));
+                    }
+                }
             }
             if shown_at.elapsed() >= PROGRESS_INTERVAL {
-                self.progress(change, &format!("{done} of {}", writes.len()));
+                self.progress(change, &format!("{done} of {}", transactions.len()));
                 shown_at = Instant::now();
             }
         }

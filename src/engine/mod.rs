@@ -45,6 +45,7 @@ use crate::host::shell::FILES;
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Work};
 use crate::release::Archive;
 use crate::script::{Script, call};
+use crate::secret::Secrets;
 use crate::snapshot::SnapshotFile;
 use crate::transport::Transport;
 use crate::version::{Arch, Version};
@@ -54,11 +55,17 @@ const SCRIPT_DEADLINE: Duration = Duration::from_secs(180);
 const TRANSFER_DEADLINE: Duration = Duration::from_secs(1800);
 
 pub enum Event<'a> {
-    Task(&'a str),
+    /// With the number of tasks that are expected after it, later stages included.
+    Task {
+        name: &'a str,
+        following: usize,
+    },
     Began(&'a Change),
     Progress(&'a Change, &'a str),
     /// Where a snapshot now is, in the form that `restore` takes.
     Saved(&'a Change, &'a str),
+    /// What a site's command printed, without secrets.
+    Output(&'a Change, &'a str),
     Done(&'a Change),
     Failed(&'a Change),
     Warning(&'a Diagnostic),
@@ -83,13 +90,15 @@ impl Engine<'_> {
     pub async fn execute(&self, plan: &Plan) -> Result<(), Vec<Failure>> {
         let gate = Gate::new(self.fleet, plan);
         let steps = async {
-            let mut task = "";
-            for step in &plan.steps {
-                if std::mem::replace(&mut task, &step.task) != step.task {
-                    (self.events)(Event::Task(task));
+            let tasks = |steps| <[Step]>::chunk_by(steps, |one, next| one.task == next.task);
+            let mut following = tasks(&plan.steps).chain(tasks(&plan.forecast)).count();
+            for steps in tasks(&plan.steps) {
+                following -= 1;
+                (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
+                for step in steps {
+                    let (failing, turn) = Default::default();
+                    Worker { engine: self, gate: &gate, step, secrets: &plan.secrets, failing, turn }.work().await?;
                 }
-                let (failing, turn) = Default::default();
-                Worker { engine: self, gate: &gate, step, failing, turn }.work().await?;
             }
             if plan.is_conclusive() {
                 gate.conclude(None).await?;
@@ -122,6 +131,7 @@ struct Worker<'a> {
     engine: &'a Engine<'a>,
     gate: &'a Gate<'a>,
     step: &'a Step,
+    secrets: &'a Secrets,
     /// Set once any lane has failed.
     failing: AtomicBool,
     /// For what the lanes must do one at a time.
@@ -180,9 +190,11 @@ impl Worker<'_> {
             Op::Release(release) => self.install(change, release).await,
             Op::CheckPorts(check) => self.check_ports(host, check).await,
             Op::Command(Command { text, variables, .. }) => {
-                self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await
+                let output = self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await?;
+                (self.engine.events)(Event::Output(change, &self.secrets.mask(&output)));
+                Ok(())
             }
-            Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await,
+            Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await.map(drop),
             Op::MoveSnapshots(snapshots) => self.move_snapshots(change, snapshots).await,
             Op::RestartApiServer(restart) => self.restart_api_server(host, restart).await,
             Op::UpdateKubeadmConfig(update) => self.update_kubeadm_config(update).await,
@@ -242,7 +254,7 @@ impl Worker<'_> {
         Live::observe(self.fleet(), cluster).await
     }
 
-    async fn command(&self, change: &Change, script: Script) -> Result<(), Failure> {
+    async fn command(&self, change: &Change, script: Script) -> Result<String, Failure> {
         const DEADLINE: Duration = Duration::from_secs(600);
         let deadline = self.step.timeout.unwrap_or(DEADLINE);
         let mut retries = self.step.command_retries;
@@ -255,7 +267,7 @@ impl Worker<'_> {
                 }
                 outcome => {
                     let (action, target) = change.describe();
-                    return outcome.map(drop).map_err(|failure| failure.within(&format!("{action} {target} failed")));
+                    return outcome.map_err(|failure| failure.within(&format!("{action} {target} failed")));
                 }
             }
         }

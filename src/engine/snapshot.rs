@@ -11,7 +11,7 @@ use crate::host::paths::RUN_DIR;
 use crate::host::shell::SNAPSHOTS;
 use crate::plan::{Change, ClusterRef, Destination, OnHost, Snapshot};
 use crate::script::call;
-use crate::snapshot::{Download, Saving};
+use crate::snapshot::{self, Download, Saving};
 use crate::units;
 
 impl Worker<'_> {
@@ -85,7 +85,7 @@ impl Worker<'_> {
         let local = |problem| Cause::Failed.because(problem);
         let mut file = Download::begin(saving.clone()).map_err(local)?;
         let client = self.fleet().client(cluster.kind, host).await.map_err(cut)?;
-        let mut parts = client.snapshot().await.map_err(cut)?;
+        let mut parts = snapshot::streamed(client.as_ref(), cluster.kind, host).await.map_err(cut)?;
         while let Some(mut part) = parts.try_next().await.map_err(cut)? {
             file.write(&mut part).map_err(local)?;
         }

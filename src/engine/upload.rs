@@ -4,14 +4,13 @@ use std::io;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
-use super::wait::PROGRESS_INTERVAL;
 use super::{Failure, TRANSFER_DEADLINE, Worker};
 use crate::facts::{Fleet, FleetError};
 use crate::plan::Change;
 use crate::script::Script;
-use crate::units::bytes;
+use crate::transfer::Transfer;
 
 /// An upload may take as long as it likes, but not stand still for longer than this.
 const STALL: Duration = Duration::from_secs(330);
@@ -27,8 +26,8 @@ impl Worker<'_> {
         (source, size): (impl AsyncRead + Unpin, u64),
         convert: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
     ) -> Result<(), Failure> {
-        let progress = |sent| self.progress(change, &format!("sent {} of {}", bytes(sent), bytes(size)));
-        send(self.fleet(), host, script, source, convert, progress).await.map(drop)
+        let transfer = Transfer::begin(format!("{} to {host}", change.describe().1), Some(size));
+        send(self.fleet(), host, script, source, convert, transfer).await.map(drop)
     }
 }
 
@@ -39,10 +38,10 @@ pub async fn send(
     script: &Script,
     mut source: impl AsyncRead + Unpin,
     mut convert: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
-    progress: impl Fn(u64),
+    transfer: Transfer,
 ) -> Result<String, Failure> {
     let mut process = fleet.spawn(host, script).await.map_err(|error| Failure::on(host, error))?;
-    let (mut part, mut sent, mut shown) = (Vec::with_capacity(256 << 10), 0, Instant::now());
+    let mut part = Vec::with_capacity(256 << 10);
     let copied = loop {
         let send = async {
             part.clear();
@@ -52,14 +51,11 @@ pub async fn send(
         };
         match timeout(STALL, send).await {
             Err(_) => return Err(Failure::new(format!("{host}: the upload stands still")).after(STALL)),
-            Ok(Ok(length @ 1..)) => sent += length as u64,
+            Ok(Ok(length @ 1..)) => transfer.advance(length),
             Ok(outcome) => break outcome.map(drop),
         }
-        if shown.elapsed() >= PROGRESS_INTERVAL {
-            progress(sent);
-            shown = Instant::now();
-        }
     };
+    drop(transfer);
     let end = async { (copied.and(process.stdin.shutdown().await), process.exit.await) };
     let late = |_| Failure::new(format!("{host}: the upload did not end")).after(TRANSFER_DEADLINE);
     let (copied, exit) = timeout(TRANSFER_DEADLINE, end).await.map_err(late)?;

@@ -16,6 +16,9 @@ pub type Login = (String, Secret);
 /// One connection to one member. It never reconnects, so an answer always comes from the member that was dialled.
 pub type Client = Arc<dyn Api>;
 
+/// A key, its new value, and the revision at which it was last written, or 0 if it does not exist.
+pub type Put<'a> = (&'a [u8], &'a Value, i64);
+
 /// Each call has a deadline.
 #[async_trait]
 pub trait Api: Send + Sync {
@@ -27,8 +30,8 @@ pub trait Api: Send + Sync {
 
     async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error>;
 
-    /// Only if the key was last written at `revision`, where 0 is a key that does not exist. Returns whether it was.
-    async fn put_if(&self, key: &[u8], value: &Value, revision: i64) -> Result<bool, Error>;
+    /// In one transaction, and only if no key has been written since. Returns whether they were put.
+    async fn put_if(&self, puts: &[Put<'_>]) -> Result<bool, Error>;
 
     async fn status(&self) -> Result<Status, Error>;
 

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
-use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Status, Stored, Tls, Value};
+use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Put, Status, Stored, Tls, Value};
 use crate::version::Version;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
@@ -95,9 +95,10 @@ impl Api for Grpc {
         }))
     }
 
-    async fn put_if(&self, key: &[u8], value: &Value, revision: i64) -> Result<bool, Error> {
-        let unchanged = Txn::new().when([Compare::mod_revision(key, CompareOp::Equal, revision)]);
-        let put = unchanged.and_then([TxnOp::put(key, &value.0[..], None)]);
+    async fn put_if(&self, puts: &[Put<'_>]) -> Result<bool, Error> {
+        let unchanged = puts.iter().map(|(key, _, revision)| Compare::mod_revision(*key, CompareOp::Equal, *revision));
+        let writes = puts.iter().map(|(key, value, _)| TxnOp::put(*key, &value.0[..], None));
+        let put = Txn::new().when(unchanged.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
         Ok(within(CHANGE_DEADLINE, self.0.clone().txn(put)).await?.succeeded())
     }
 

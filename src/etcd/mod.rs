@@ -17,7 +17,7 @@ pub mod version_flags;
 use serde::Serialize;
 
 pub use self::url::Url;
-pub use api::{Api, Client, Error, Login};
+pub use api::{Api, Client, Error, Login, Put};
 pub use grpc::connect;
 pub use id::Id;
 pub use tls::Tls;

@@ -48,12 +48,14 @@ pub struct Offered {
 }
 
 /// The keys that `keys restore` chose, beside what the cluster held when the run began.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct OfferedKeys {
     pub source: String,
     pub revision: i64,
     pub provenance: Option<Provenance>,
     pub keys: BTreeMap<Vec<u8>, (Held, Option<Stored>)>,
+    /// Some keys have come back since the preview.
+    pub is_partly_back: bool,
     /// Kubernetes was emptying the namespace at that revision.
     pub was_namespace_ending: bool,
     pub revision_before_loss: Option<i64>,

@@ -50,8 +50,16 @@ pub struct Collector {
     pub keys: BTreeMap<Vec<u8>, Held>,
     /// Those that are gone, with the revision of their deletion.
     deleted: BTreeMap<Vec<u8>, i64>,
-    /// When the namespace last began to be deleted, and whether it still is.
-    ending: Option<(i64, bool)>,
+    /// The last life of each key that belongs to no lease, and of the namespace.
+    lives: BTreeMap<Vec<u8>, Life>,
+}
+
+#[derive(Clone, Copy)]
+struct Life {
+    began: i64,
+    /// When it was deleted, or Kubernetes marked it for deletion, whichever came first.
+    ended: Option<i64>,
+    is_gone: bool,
 }
 
 impl Visitor for Collector {
@@ -59,15 +67,11 @@ impl Visitor for Collector {
         if self.selection.revision.is_some_and(|last| write.revision > last) {
             return;
         }
-        if self.namespace_key.as_ref().is_some_and(|key| key.as_bytes() == write.key) {
-            let is_ending =
-                !write.is_deletion && object::metadata(&write.value()).is_some_and(|about| about.is_being_deleted);
-            self.ending = match self.ending {
-                Some((since, was_ending)) if was_ending || !is_ending => Some((since, is_ending)),
-                _ => is_ending.then_some((write.revision, true)),
-            };
+        let is_taken = self.selection.takes(write.key);
+        if is_taken || self.namespace_key.as_ref().is_some_and(|key| key.as_bytes() == write.key) {
+            self.follow_life(write);
         }
-        if !self.selection.takes(write.key) {
+        if !is_taken {
             return;
         }
         if write.is_deletion {
@@ -89,7 +93,27 @@ impl Visitor for Collector {
 impl Collector {
     pub fn new(selection: &Selection, keeps_values: bool) -> Self {
         let (keys, deleted, namespace_key) = (BTreeMap::new(), BTreeMap::new(), selection.namespace_key());
-        Self { selection: selection.clone(), keeps_values, namespace_key, keys, deleted, ending: None }
+        Self { selection: selection.clone(), keeps_values, namespace_key, keys, deleted, lives: BTreeMap::new() }
+    }
+
+    fn follow_life(&mut self, write: &Write<'_>) {
+        let is_marked = || {
+            ObjectKey::parse(&self.selection.registry, write.key).is_some()
+                && object::metadata(&write.value()).is_some_and(|about| about.is_being_deleted)
+        };
+        let (ends, known) = (write.is_deletion || is_marked(), self.lives.get(write.key).copied());
+        if write.is_leased || write.is_deletion && known.is_none() {
+            self.lives.remove(write.key);
+            return;
+        }
+        let goes_on = known.filter(|life| !life.is_gone && (ends || life.ended.is_none()));
+        let life = goes_on.unwrap_or(Life { began: write.revision, ended: None, is_gone: false });
+        let ended = life.ended.or(ends.then_some(write.revision));
+        self.lives.insert(write.key.to_vec(), Life { ended, is_gone: write.is_deletion, ..life });
+    }
+
+    fn namespace_life(&self) -> Option<&Life> {
+        self.lives.get(self.namespace_key.as_ref()?.as_bytes())
     }
 
     /// The revision that the keys are from, provided that the snapshot holds all of it.
@@ -111,13 +135,23 @@ impl Collector {
 
     /// Whether Kubernetes was already emptying the namespace.
     pub fn is_namespace_ending(&self) -> bool {
-        self.ending.is_some_and(|(_, is_ending)| is_ending)
+        self.namespace_life().is_some_and(|life| life.ended.is_some() && !life.is_gone)
     }
 
-    /// The last revision before the namespace began to be deleted, or else before the first key that is gone was.
+    /// The last revision before the namespace began to be deleted, or else the last at which the most of the keys that
+    /// are gone or going were still whole.
     pub fn revision_before_loss(&self, contents: &Contents) -> Option<i64> {
-        let began = self.ending.map(|(since, _)| since).or(self.deleted.values().copied().min())?;
-        Some(began - 1).filter(|revision| *revision >= contents.compacted)
+        let ended = self.namespace_life().and_then(|life| life.ended).or_else(|| self.greatest_loss())?;
+        Some(ended - 1).filter(|revision| *revision >= contents.compacted)
+    }
+
+    fn greatest_loss(&self) -> Option<i64> {
+        let lost = self.lives.values().filter_map(|life| Some((life.began, life.ended?)));
+        let (mut beginnings, mut ends): (Vec<i64>, Vec<i64>) = lost.unzip();
+        beginnings.sort_unstable();
+        ends.sort_unstable();
+        let before = |revisions: &[i64], end: i64| revisions.partition_point(|revision| *revision < end);
+        ends.iter().copied().max_by_key(|end| before(&beginnings, *end).saturating_sub(before(&ends, *end)))
     }
 
     pub fn deleted(&self) -> &BTreeMap<Vec<u8>, i64> {

@@ -51,11 +51,14 @@ impl<'a> ObjectKey<'a> {
         }
     }
 
+    pub fn is_custom(&self) -> bool {
+        let built_in = ["services", "apiextensions.k8s.io", "apiregistration.k8s.io"];
+        self.resource.split_once('/').is_some_and(|(group, _)| !built_in.contains(&group))
+    }
+
     /// For a custom resource, the key of its definition.
     pub fn definition(&self, prefix: &str) -> Option<String> {
-        let (group, _) = self.resource.split_once('/')?;
-        let is_built_in = ["services", "apiextensions.k8s.io", "apiregistration.k8s.io"].contains(&group);
-        (!is_built_in).then(|| format!("{}/{DEFINITIONS}/{}", prefix.trim_end_matches('/'), self.kind()))
+        self.is_custom().then(|| format!("{}/{DEFINITIONS}/{}", prefix.trim_end_matches('/'), self.kind()))
     }
 }
 

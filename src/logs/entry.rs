@@ -65,17 +65,29 @@ impl Entry {
             let (name, text) = (name.to_lowercase(), value.to_string());
             let quotes =
                 QUOTING.iter().any(|word| name.contains(word) || text.to_lowercase().contains(&format!("{word}:")));
-            if quotes && !is_figure(value) || secrets.are_in(&text) {
+            if quotes && !is_figure(value) || redacted(&text, secrets) != text {
                 *value = HIDDEN.into();
             }
         }
-        let marks = ["request \"", "value:", "password:", "Password:", "request content", "token \""];
-        if let Some(start) = marks.iter().filter_map(|mark| self.message.find(mark)).min() {
-            self.message.replace_range(start.., HIDDEN);
-        }
-        if secrets.are_in(&self.message) {
-            self.message = HIDDEN.into();
-        }
+        self.message = redacted(&self.message, secrets);
+    }
+}
+
+/// Cut off where it begins to quote a request, or a setting that is secret.
+pub fn redacted(text: &str, secrets: &Secrets) -> String {
+    const MARKS: [&str; 7] =
+        ["request \"", "value:", "password:", "Password:", "request content", "token \"", "token: "];
+    if secrets.are_in(text) {
+        return HIDDEN.to_owned();
+    }
+    let is_secret = |word: &&str| {
+        let (name, value) = word.split_once('=').unwrap_or(("", word));
+        secrets.hide(&name.replace('-', "_"), value) || word.starts_with("--") && secrets.hide(word, "")
+    };
+    let secret = text.split([' ', '"', ',', '[']).filter(|word| !word.is_empty()).find(is_secret);
+    match MARKS.into_iter().chain(secret).filter_map(|mark| text.split_once(mark)).map(|(before, _)| before).min() {
+        Some(before) => format!("{before}{HIDDEN}"),
+        None => text.to_owned(),
     }
 }
 
@@ -85,16 +97,25 @@ pub(super) struct Reader {
     host: String,
     since: i64,
     latest: i64,
+    /// A container runtime splits a long line into parts.
+    begun: String,
 }
 
 impl Reader {
     pub fn new(cluster: &'static str, host: &str, since: Timestamp) -> Self {
-        Self { cluster, host: host.to_owned(), since: since.saturating_mul(1_000_000), latest: 0 }
+        Self { cluster, host: host.to_owned(), since: since.saturating_mul(1_000_000), latest: 0, begun: String::new() }
     }
 
     /// `None` for one that is empty or too old.
     pub fn read(&mut self, line: &str) -> Option<Entry> {
-        let (received, text) = unwrap(line.trim_end());
+        let (received, part) = unwrap(line.trim_end_matches(['\r', '\n']));
+        self.begun += part;
+        if line.split(' ').nth(2) == Some("P") && received.is_some() && self.begun.len() < super::LONGEST_LINE as usize
+        {
+            return None;
+        }
+        let whole = std::mem::take(&mut self.begun);
+        let text = whole.trim_end();
         let (written, level, message, fields) = structured(text).unwrap_or_else(|| plain(text));
         self.latest = received.or(written).unwrap_or(self.latest);
         let (cluster, host) = (self.cluster, self.host.clone());
@@ -188,6 +209,9 @@ mod tests {
             assert_eq!((entry.time(), entry.level), ("2026-01-31T08:00:00.500Z".to_owned(), Level::Warn), "{line}");
             assert_eq!((entry.message.as_str(), entry.fields_text().as_str()), ("slow", "took=2s"));
         }
+        let (mut reader, (head, tail)) = (Reader::new("etcd", "a", 0), JSON.split_at(20));
+        assert!(reader.read(&format!("2026-01-31T08:00:00Z stderr P {head}\n")).is_none());
+        assert_eq!(reader.read(&format!("2026-01-31T08:00:00Z stderr F {tail}\n")).unwrap().message, "slow");
         let old = read("2026-01-31 08:00:00.500000 E | rafthttp: lost").unwrap();
         assert_eq!(
             (old.microseconds, old.level, old.message.as_str()),
@@ -204,6 +228,11 @@ mod tests {
         for line in [
             r#"{"msg":"apply request took too long","request":"put:<key:\"a\" value:\"hunter2\">","took":"1s"}"#,
             r#"{"msg":"failed","error":"bad name:\"root\" password:\"hunter2\""}"#,
+            r#"{"msg":"unrecognized environment variable","environment-variable":"ETCD_ROOT_PASSWORD=a hunter2"}"#,
+            r#"{"msg":"Running: ","args":["etcd","--discovery-password","hunter2"]}"#,
+            r#"{"msg":"starting an etcd server","discovery-proxy":"http://me:hunter2@proxy"}"#,
+            "2026-01-31 08:00:00.5 I | pkg/flags: recognized and used environment variable ETCD_AUTH_TOKEN=jwt,hunter2",
+            "2026-01-31 08:00:00.5 W | auth: invalid auth token: hunter2",
             r#"2026-01-31 08:00:00.5 W | etcdserver: request "compare:<value:\"hunter2\">" took too long"#,
         ] {
             let mut entry = read(line).unwrap();

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use futures::stream::{self, Stream, StreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-pub use self::entry::{Entry, Level};
+pub use self::entry::{Entry, Level, redacted};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, Fleet, Supervisor};
 use crate::runtime::logs::LogSource;

@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Repair;
-use super::VersionOp;
 use super::effects::{Interruption, Stop};
+use super::{Repair, SettingChange, VersionOp};
 use crate::digest;
 use crate::etcd::{Id, Url};
 use crate::facts::paths::NetworkPath;
@@ -295,6 +294,8 @@ pub struct Restart {
     pub allow_downtime: bool,
     /// Made only when its turn comes, so that a bad setting never waits on a member's disk for a reboot.
     pub edits: Vec<Edit>,
+    /// How what it will run with differs from what it runs with.
+    pub settings: Vec<SettingChange>,
     /// Made once it has caught up.
     pub tidy: Vec<Edit>,
     /// The peer URL that the cluster still knows it by.
@@ -391,6 +392,13 @@ impl Change {
         }
     }
 
+    pub fn settings(&self) -> &[SettingChange] {
+        match &self.op {
+            Op::Cluster(_, op) if let ClusterOp::Restart(restart) = op.as_ref() => &restart.settings,
+            _ => &[],
+        }
+    }
+
     pub(super) fn fingerprint(&self) -> String {
         let (action, target) = self.describe();
         let substance = match &self.op {
@@ -401,7 +409,8 @@ impl Change {
             _ => String::new(),
         };
         let edits: Vec<String> = self.edits().iter().map(edit_substance).collect();
-        digest::sha256(format!("{:?}", (&self.host, action, target, substance, edits)))
+        let settings: Vec<String> = self.settings().iter().map(SettingChange::substance).collect();
+        digest::sha256(format!("{:?}", (&self.host, action, target, substance, edits, settings)))
     }
 }
 

@@ -247,9 +247,10 @@ impl ClusterOp {
                 Repair::Launch { members, .. } => {
                     Effects { changes_members: Some(Membership::Rebuilt(members.clone())), ..starting }
                 }
-                Repair::PutKeys(writes) => {
-                    Effects { discards: writes.iter().any(|write| write.replaces != 0).then_some(Loss::Values), ..none }
-                }
+                Repair::PutKeys(writes) => Effects {
+                    discards: writes.iter().flatten().any(|write| write.replaces != 0).then_some(Loss::Values),
+                    ..none
+                },
                 Repair::Compact => Effects { discards: Some(Loss::History), ..none },
                 Repair::Defragment { member: id, allow_downtime, .. } => {
                     Effects { stops: member(id, Interruption::Pause, allow_downtime), ..none }

@@ -11,6 +11,7 @@ mod outline;
 mod render;
 mod repair;
 mod review;
+mod setting;
 mod soundness;
 mod versioning;
 
@@ -22,6 +23,7 @@ pub use diff::diff;
 pub use outline::{Ending, Expectation, Plan, Step, Work};
 pub use render::member_files;
 pub use repair::{KeyWrite, Repair};
+pub use setting::SettingChange;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
 use self::draft::{Draft, Rebuilding};

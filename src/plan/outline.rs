@@ -24,6 +24,10 @@ pub struct Plan {
     /// What stays wrong even after every change, such as a host that did not answer. The command then fails.
     pub left_undone: Vec<Diagnostic>,
     pub upgrade_due: bool,
+    /// The restarts that come after a pause, and so are not among the steps yet.
+    pub later_disruptions: Vec<String>,
+    /// The URL of each archive that it installs, with the checksum if that is known without a download.
+    pub archives: Vec<String>,
     /// The clusters whose plain listeners it closes, unless they turn out to have clients.
     pub closes_plain_listeners: Vec<&'static str>,
 }
@@ -117,6 +121,7 @@ impl Plan {
     /// Equal for plans that do the same things to the same hosts, whoever leads and whichever keys are drawn.
     pub fn digest(&self) -> String {
         let mut changes: Vec<String> = self.shown_changes().map(Change::fingerprint).collect();
+        changes.extend(self.archives.iter().cloned());
         changes.sort();
         digest::short(&digest::sha256(changes.join("\n")), 16)
     }

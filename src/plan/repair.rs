@@ -38,8 +38,8 @@ pub enum Repair {
         /// Members that start at the same moment would wait for each other's hashes until that times out.
         in_turn: bool,
     },
-    /// In this order.
-    PutKeys(Vec<KeyWrite>),
+    /// Transactions, in this order.
+    PutKeys(Vec<Vec<KeyWrite>>),
     /// Drops the cluster's history on every member.
     Compact,
     Defragment {
@@ -85,6 +85,7 @@ impl Repair {
             Self::Launch { launch, .. } => format!("{launch:?}"),
             Self::PutKeys(writes) => writes
                 .iter()
+                .flatten()
                 .map(|write| format!("{:?} {} {}", write.key, sha256(&write.value.0), write.replaces))
                 .collect(),
             _ => String::new(),

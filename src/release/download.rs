@@ -12,6 +12,7 @@ use url::Url;
 use crate::diagnostic::Diagnostic;
 use crate::secret::Secret;
 use crate::spec::{Proxy, Retries};
+use crate::transfer::Transfer;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const SILENCE_DEADLINE: Duration = Duration::from_secs(30);
@@ -101,14 +102,8 @@ impl Downloader {
     async fn copy(&self, url: &Url, to: &mut (impl AsyncWrite + Unpin), most: u64) -> Result<(), Failure> {
         let size = match url.scheme() {
             "file" => {
-                let path = local_path(url)?;
-                let unreadable = |error| {
-                    let why = Diagnostic::new(format!("cannot read {}: {error}", path.display()));
-                    Failure::Missing(why.hint("a file:// URL names a file on this machine; `etcdform fetch` makes one"))
-                };
-                let file = tokio::fs::File::open(&path).await.map_err(unreadable)?;
-                let mut file = tokio::io::BufReader::with_capacity(1 << 20, file.take(most + 1));
-                tokio::io::copy_buf(&mut file, to).await.map_err(unreadable)?
+                let mut file = tokio::io::BufReader::with_capacity(1 << 20, open_local(url).await?.take(most + 1));
+                tokio::io::copy_buf(&mut file, to).await.map_err(|error| unreadable(url, &error))?
             }
             _ => self.copy_remote(url, to, most).await?,
         };
@@ -124,12 +119,13 @@ impl Downloader {
         let request = client.get(url.clone()).send().await;
         let mut response =
             request.and_then(reqwest::Response::error_for_status).map_err(|error| explain(url, error))?;
-        let mut size = 0;
+        let (mut size, transfer) = (0, Transfer::begin(shown(url), response.content_length()));
         while size <= most
             && let Some(chunk) = response.chunk().await.map_err(|error| explain(url, error))?
         {
             to.write_all(&chunk).await.map_err(unwritable)?;
             size += chunk.len() as u64;
+            transfer.advance(chunk.len());
         }
         Ok(size)
     }
@@ -165,6 +161,16 @@ fn bypass(proxy: &Proxy, of_environment: Option<String>) -> Option<String> {
         (Some(own), Some(inherited)) if proxy.bypass_is_additional => Some(format!("{inherited},{own}")),
         (own, inherited) => own.clone().or(inherited),
     }
+}
+
+pub async fn open_local(url: &Url) -> Result<tokio::fs::File, Failure> {
+    tokio::fs::File::open(local_path(url)?).await.map_err(|error| unreadable(url, &error))
+}
+
+fn unreadable(url: &Url, error: &std::io::Error) -> Failure {
+    let path = url.to_file_path().unwrap_or_default();
+    let why = Diagnostic::new(format!("cannot read {}: {error}", path.display()));
+    Failure::Missing(why.hint("a file:// URL names a file on this machine; `etcdform fetch` makes one"))
 }
 
 fn local_path(url: &Url) -> Result<PathBuf, Failure> {

@@ -84,6 +84,29 @@ impl Store {
         }
     }
 
+    /// The checksum, if no server need be asked for it.
+    pub async fn checksum_at_hand(&self, source: &ReleaseSource) -> Option<String> {
+        match source.url.scheme() {
+            "file" => self.checksum(source).await.ok(),
+            _ => Some(checksums::fixed(source).ok()??.sha256),
+        }
+    }
+
+    /// Why a `file://` archive cannot be had, as far as that shows without reading it.
+    pub async fn lack(&self, source: &ReleaseSource) -> Option<Lack> {
+        if source.url.scheme() != "file" {
+            return None;
+        }
+        let sha256 = match self.checksum(source).await {
+            Ok(sha256) => sha256,
+            Err(why) => return Some(Lack::Unverifiable(why)),
+        };
+        if self.cache.as_ref().is_some_and(|cache| cache.archive(&sha256).exists()) {
+            return None;
+        }
+        download::open_local(&source.url).await.err().map(|failure| Lack::Failed(failure.into()))
+    }
+
     /// The archive has the expected checksum, and holds etcd's programs for the right processor.
     pub async fn get(&self, source: &ReleaseSource) -> Result<Archive, Diagnostic> {
         self.try_get(source).await.map_err(|(Lack::Unverifiable(why) | Lack::Failed(why))| why)

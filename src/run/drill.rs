@@ -1,6 +1,5 @@
 //! `backup verify --restore`: proves a snapshot by starting a scratch etcd on it, beside a member.
 
-use crate::etcd::Id;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -8,12 +7,14 @@ use futures::future::join_all;
 use super::Session;
 use crate::diagnostic::Diagnostic;
 use crate::engine::upload;
+use crate::etcd::Id;
 use crate::facts::Facts;
 use crate::host::drill::Drill;
 use crate::runtime::Tool;
 use crate::runtime::systemd::drill::{self, Programs, Served};
 use crate::snapshot::{self, Located, Verified};
 use crate::state::{ClusterState, MemberState};
+use crate::transfer::Transfer;
 use crate::version::Version;
 
 /// A member's host, with what it takes to hold a drill there.
@@ -56,11 +57,11 @@ impl Venue {
         session: &Session,
         state: &ClusterState,
         (name, verified): (&str, &Verified),
-        progress: impl Fn(u64),
     ) -> Result<bool, Failed> {
         let (Verified { file, contents, .. }, Self { host, version, .. }) = (verified, self);
         let script = drill::script(state.kind, &self.programs, file.size(), contents.revision());
-        let output = upload::send(&session.fleet, host, &script, file.reader(), |_| Ok(()), progress).await;
+        let transfer = Transfer::begin(format!("the snapshot to {host}"), Some(file.size()));
+        let output = upload::send(&session.fleet, host, &script, file.reader(), |_| Ok(()), transfer).await;
         let output =
             output.map_err(|failure| Failed::Drill(*failure.within("the drill could not be held").diagnostic))?;
         let problem = match drill::read(&output) {

@@ -109,6 +109,9 @@ impl Execution {
             facts.disaster.keys = Some(Arc::new(keys::offered(wanted, &self.order.request, session, &facts).await?));
         }
         let mut plan = self.plan_with_care(session, &tasks, &mut facts).await?;
+        if !wait_for_lock {
+            version::note_missing(session, &facts, &mut plan).await?;
+        }
         if let Some((host, holder)) = holder.filter(|_| !wait_for_lock) {
             plan.warnings.push(
                 Diagnostic::new(format!("another run holds the lock on {host}, so this plan may be out of date"))
@@ -122,8 +125,9 @@ impl Execution {
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
         facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
-        // As the preview saw them, so that no write since then is replaced unseen.
-        facts.disaster.keys = self.baseline.as_ref().and_then(|first| first.disaster.keys.clone());
+        if let Some(first) = self.baseline.as_ref().and_then(|first| first.disaster.keys.as_ref()) {
+            facts.disaster.keys = Some(Arc::new(keys::refreshed(first, &self.order.request, session, &facts).await?));
+        }
         let writes_it =
             |action| matches!(action, Action::Record | Action::SetEndpoints | Action::Upgrade | Action::Downgrade);
         if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(writes_it)) {
@@ -185,7 +189,8 @@ impl Execution {
 
     async fn plan_with_care(&self, session: &Session, tasks: &[Bound], facts: &mut Facts) -> Result<Plan, Error> {
         let plan = self.plan_for(session, tasks, facts)?;
-        if self.closer_look.take(session, &plan, facts).await { self.plan_for(session, tasks, facts) } else { Ok(plan) }
+        let knows_more = self.closer_look.take(session, &plan, facts).await;
+        version::with_checksums(session, if knows_more { self.plan_for(session, tasks, facts)? } else { plan }).await
     }
 
     fn plan_for(&self, session: &Session, tasks: &[Bound], facts: &Facts) -> Result<Plan, Error> {
@@ -250,10 +255,12 @@ impl Execution {
         let track = |event: Event<'_>| {
             let (task, outcome) = &mut *state();
             match event {
-                Event::Task(name) => name.clone_into(task),
+                Event::Task { name, .. } => name.clone_into(task),
                 Event::Began(change) => outcome.began |= !change.effects().only_looks,
                 Event::Saved(_, place) => outcome.saved.push(place.to_owned()),
                 Event::Done(change) => outcome.done.push((task.clone(), change.clone())),
+                // The command's own `Done` comes next.
+                Event::Output(_, text) => drop(outcome.outputs.insert(outcome.done.len(), text.to_owned())),
                 _ => {}
             }
             events(event);

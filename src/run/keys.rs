@@ -12,7 +12,7 @@ use crate::keyspace::Collector;
 use crate::kubernetes::registry::{NAMESPACES, ObjectKey};
 use crate::plan::{KeysRequest, Request};
 use crate::snapshot::{self, Found, Opener};
-use crate::state::SiteState;
+use crate::state::{MemberState, SiteState};
 
 const READS_AT_ONCE: usize = 32;
 
@@ -24,13 +24,7 @@ pub(super) async fn offered(
 ) -> Result<OfferedKeys, Error> {
     let (spec, fleet, refused) = (&session.spec, &session.fleet, |problem| Exit::Refused.because(problem));
     let site = SiteState::new(spec, facts, "", false);
-    let state = site.clusters.iter().find(|state| Some(state.kind.name) == request.cluster.as_deref());
-    let member = state.and_then(|state| state.readable().into_iter().next()).ok_or_else(|| {
-        refused(
-            Diagnostic::new("no member of the cluster answers, so no key can be put back")
-                .hint("see `etcdform status`"),
-        )
-    })?;
+    let member = reader(&site, request)?;
     let (kind, host, collector) = (member.kind, &member.host.name, Collector::new(&keys.selection, true));
     let (source, label, doubt, read) = match &keys.from {
         None => (
@@ -60,18 +54,7 @@ pub(super) async fn offered(
     // The events cluster holds no namespaces.
     let places: BTreeSet<String> = places.flatten().filter(|_| kind.api_resource.is_none()).collect();
     let wanted = collector.keys.keys().map(Vec::as_slice).chain(places.iter().map(String::as_bytes));
-    let read_live = async {
-        let client = fleet.client(kind, host).await?;
-        stream::iter(wanted)
-            .map(|key| client.get(key))
-            .buffered(READS_AT_ONCE)
-            .try_collect::<Vec<Option<Stored>>>()
-            .await
-    };
-    let unread = |error: etcd::Error| {
-        refused(Diagnostic::new(format!("cannot read the keys from {host}: {error}")).hint("see `etcdform status`"))
-    };
-    let mut live = read_live.await.map_err(unread)?.into_iter();
+    let mut live = read_live(session, member, wanted).await?.into_iter();
     let keys: BTreeMap<_, _> =
         collector.keys.into_iter().map(|(key, held)| (key, (held, live.next().flatten()))).collect();
     Ok(OfferedKeys {
@@ -82,6 +65,52 @@ pub(super) async fn offered(
         was_namespace_ending,
         revision_before_loss,
         needed: places.into_iter().zip(live).collect(),
+        is_partly_back: false,
         warnings: doubt.into_iter().collect(),
+    })
+}
+
+/// The live keys stay as the preview saw them, so that no later write is replaced unseen. Only those that are back
+/// already, and the namespaces and definitions, are brought up to date.
+pub(super) async fn refreshed(
+    first: &OfferedKeys,
+    request: &Request,
+    session: &Session,
+    facts: &Facts,
+) -> Result<OfferedKeys, Error> {
+    let (site, mut offered) = (SiteState::new(&session.spec, facts, "", false), first.clone());
+    let wanted = first.keys.keys().map(Vec::as_slice).chain(first.needed.keys().map(String::as_bytes));
+    let mut now = read_live(session, reader(&site, request)?, wanted).await?.into_iter();
+    for ((held, live), now) in offered.keys.values_mut().zip(&mut now) {
+        let is_back = |live: &Option<Stored>| live.as_ref().is_some_and(|live| live.value == held.value);
+        if is_back(&now) && !is_back(live) {
+            (*live, offered.is_partly_back) = (now, true);
+        }
+    }
+    offered.needed.values_mut().zip(now).for_each(|(live, now)| *live = now);
+    Ok(offered)
+}
+
+fn reader<'s>(site: &'s SiteState, request: &Request) -> Result<&'s MemberState, Error> {
+    let state = site.clusters.iter().find(|state| Some(state.kind.name) == request.cluster.as_deref());
+    state.and_then(|state| state.readable().into_iter().next()).ok_or_else(|| {
+        let problem = Diagnostic::new("no member of the cluster answers, so no key can be put back");
+        Exit::Refused.because(problem.hint("see `etcdform status`"))
+    })
+}
+
+async fn read_live(
+    session: &Session,
+    member: &MemberState,
+    keys: impl Iterator<Item = &[u8]>,
+) -> Result<Vec<Option<Stored>>, Error> {
+    let host = &member.host.name;
+    let read = async {
+        let client = session.fleet.client(member.kind, host).await?;
+        stream::iter(keys).map(|key| client.get(key)).buffered(READS_AT_ONCE).try_collect().await
+    };
+    read.await.map_err(|error: etcd::Error| {
+        let problem = Diagnostic::new(format!("cannot read the keys from {host}: {error}"));
+        Exit::Refused.because(problem.hint("see `etcdform status`"))
     })
 }

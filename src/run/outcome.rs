@@ -1,5 +1,7 @@
 //! How far a run got, and so how it ends.
 
+use std::collections::BTreeMap;
+
 use super::{Error, Exit};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Failure};
@@ -9,6 +11,8 @@ use crate::plan::{Change, Ending, Plan};
 pub struct Outcome {
     /// Each change that was carried out, with its task.
     pub done: Vec<(String, Change)>,
+    /// What a site's command printed, by its place in `done`.
+    pub outputs: BTreeMap<usize, String>,
     /// Where each snapshot that was taken now is.
     pub saved: Vec<String>,
     /// Whether any host may have been changed.

@@ -60,6 +60,11 @@ pub(super) async fn archive(
     Ok((archive, Diagnostic { message, ..why }))
 }
 
+pub(super) fn may_stand_in(session: &Session, facts: &Facts, source: &ReleaseSource) -> bool {
+    let has_it = |host: &Host| paths_on(host, facts.hosts.get(&host.name)?, source.version, &[Tool::Etcd]);
+    session.spec.members().any(|host| has_it(host).is_some())
+}
+
 async fn holders_of<'a>(
     session: &'a Session,
     facts: &Facts,

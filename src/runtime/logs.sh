@@ -6,6 +6,7 @@ log_of_unit() {
   if [ "$1" = follow ]; then
     journalctl -q --no-pager --all -o short-unix --since "@$2" -u "$4" --follow --no-tail
   else
+    journalctl -q --no-pager -n 0 -u "$4" || fail 'its journal cannot be read'
     journalctl -q --no-pager --all -o short-unix --since "@$2" -u "$4" | tail -n "$3"
   fi
 }
@@ -25,8 +26,11 @@ log_in_files() {
   files=$(all "$4")
   [ -n "$files" ] || fail 'it logs neither to the journal nor to a file'
   newest=${files##*"$IFS"}
-  for file in $files; do
-    if [ "$1" = once ] || [ "$file" != "$newest" ]; then [ "$(stat -L -c %Y "$file")" -lt "$2" ] || cat "$file"; fi
+  # Those that were rotated have a further ending.
+  for file in $(all "$4.*") $files; do
+    [ "$1" = once ] || [ "$file" != "$newest" ] || continue
+    [ "$(stat -L -c %Y "$file")" -ge "$2" ] || continue
+    case $file in *.gz) gzip -cd "$file" ;; *) cat "$file" ;; esac
   done | tail -n "$3"
   [ "$1" = follow ] || return 0
   while :; do

@@ -22,7 +22,7 @@ pub use encryption::recipient;
 pub use file::SnapshotFile;
 pub use latest::own_installation;
 pub use local::{Download, Out, Saving};
-pub use open::{Opener, Stored, read_live};
+pub use open::{Opener, Stored, read_live, streamed};
 pub use s3::folder as s3_folder;
 pub use verify::Verified;
 

@@ -5,6 +5,7 @@ use std::io::Cursor;
 use std::path::Path;
 
 use futures::TryStreamExt;
+use futures::stream::BoxStream;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::encryption::{self, Identities};
@@ -17,6 +18,7 @@ use crate::etcd::store::Visitor;
 use crate::facts::{Fleet, SavedCa};
 use crate::host::backup::ca_beside;
 use crate::spec::Kind;
+use crate::transfer::Transfer;
 
 /// What it takes to open snapshots.
 #[derive(Default)]
@@ -112,6 +114,17 @@ impl<'a> Opener<'a> {
     }
 }
 
+/// The parts of a snapshot that a member takes now.
+pub async fn streamed(
+    client: &dyn etcd::Api,
+    kind: &Kind,
+    host: &str,
+) -> Result<BoxStream<'static, Result<Vec<u8>, etcd::Error>>, etcd::Error> {
+    let size = client.status().await.ok().map(|status| status.db_size);
+    let transfer = Transfer::begin(format!("a snapshot of {} from {host}", kind.name), size);
+    Ok(Box::pin(client.snapshot().await?.inspect_ok(move |part| transfer.advance(part.len()))))
+}
+
 /// Takes a snapshot from a host's member, and keeps it only for as long as the result.
 pub async fn read_live<V: Visitor>(
     fleet: &Fleet,
@@ -128,7 +141,7 @@ pub async fn read_live<V: Visitor>(
         Diagnostic::new(format!("cannot take {name}: {error}")).hint(hint)
     };
     let (mut file, client) = (SnapshotFile::temporary()?, fleet.client(kind, host).await.map_err(cut)?);
-    let mut parts = client.snapshot().await.map_err(cut)?;
+    let mut parts = streamed(client.as_ref(), kind, host).await.map_err(cut)?;
     while let Some(mut part) = parts.try_next().await.map_err(cut)? {
         file.append(&mut part).map_err(|error| no_temporary_copy(&error))?;
     }

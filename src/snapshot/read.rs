@@ -14,6 +14,7 @@ use crate::facts::Fleet;
 use crate::host::shell::SNAPSHOTS;
 use crate::script::call;
 use crate::spec::Spec;
+use crate::transfer::Transfer;
 use crate::transport::Process;
 
 const CHUNK: u64 = 1 << 20;
@@ -45,7 +46,7 @@ impl Located {
             }
             Source::Host { .. } => return self.open_on_host(remote()?.1).await,
         };
-        Ok(Box::new(StreamReader::new(Box::pin(chunks(feed, self.size)))))
+        Ok(Box::new(StreamReader::new(Box::pin(chunks(feed, self)))))
     }
 
     pub async fn open_on_host(&self, fleet: &Fleet) -> Result<Reader, Diagnostic> {
@@ -55,7 +56,7 @@ impl Located {
             fleet.spawn(host, &script).await.map_err(|error| self.unreadable(error.diagnostic.message))?;
         // If the link has gone, the first read says so.
         let _ = process.stdin.write_all(&[b'\n'; CHUNKS_AHEAD]).await;
-        Ok(Box::new(StreamReader::new(Box::pin(chunks(Feed::OnRequest(process), self.size)))))
+        Ok(Box::new(StreamReader::new(Box::pin(chunks(Feed::OnRequest(process), self)))))
     }
 
     pub(super) fn unreadable(&self, why: impl std::fmt::Display) -> Diagnostic {
@@ -63,15 +64,17 @@ impl Located {
     }
 }
 
-fn chunks(feed: Feed, size: u64) -> impl Stream<Item = io::Result<Cursor<Vec<u8>>>> + Send {
-    stream::try_unfold((feed, size), move |(mut feed, left)| async move {
+fn chunks(feed: Feed, located: &Located) -> impl Stream<Item = io::Result<Cursor<Vec<u8>>>> + Send + use<> {
+    let transfer = Transfer::begin(located.file_name(), Some(located.size));
+    stream::try_unfold((feed, located.size, transfer), move |(mut feed, left, transfer)| async move {
         if left == 0 {
             return Ok(None);
         }
         let late = |_| io::Error::other(format!("less than 1 MiB arrived in {CHUNK_DEADLINE:?}"));
         let length = left.min(CHUNK);
         let chunk = tokio::time::timeout(CHUNK_DEADLINE, feed.next(length)).await.map_err(late)??;
-        Ok(Some((Cursor::new(chunk), (feed, left - length))))
+        transfer.advance(chunk.len());
+        Ok(Some((Cursor::new(chunk), (feed, left - length, transfer))))
     })
 }
 

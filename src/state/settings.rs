@@ -63,13 +63,12 @@ pub fn isolation_for(member: &MemberState, host: &HostFacts, files: &[File]) -> 
 pub fn differences(member: &MemberState, host: &HostFacts, wanted: &Environment, next: &Definition) -> Vec<Difference> {
     let running = host.service(member.kind).process.map_or_else(|| next.settings.clone(), |process| process.settings);
     let written = host.definition(member.kind).own_settings;
-    // The rest of a process's environment is systemd's own.
-    let is_for_etcd = |name: &&String| name.starts_with("ETCD_") || PROXIES.contains(&name.as_str());
-    let names =
-        running.keys().chain(next.settings.keys()).filter(is_for_etcd).chain(written.keys()).chain(wanted.keys());
-    // A member that has its data ignores the first, and the others are for people and for etcdform.
-    let matters =
-        |name: &&String| !["ETCD_INITIAL_", "ETCDCTL_", "ETCDFORM_"].iter().any(|start| name.starts_with(start));
+    let names = running
+        .keys()
+        .chain(next.settings.keys())
+        .filter(|name| is_for_etcd(name))
+        .chain(written.keys())
+        .chain(wanted.keys());
     let compare = |name: &String| Difference {
         name: name.clone(),
         wanted: wanted.get(name).cloned(),
@@ -77,8 +76,18 @@ pub fn differences(member: &MemberState, host: &HostFacts, wanted: &Environment,
         next: next.settings.get(name).cloned(),
         source: next.sources.get(name).cloned(),
     };
-    let all = names.filter(matters).collect::<BTreeSet<_>>().into_iter().map(compare);
+    let all = names.filter(|name| matters(name)).collect::<BTreeSet<_>>().into_iter().map(compare);
     all.filter(|setting| setting.wanted != setting.running || setting.running != setting.next).collect()
+}
+
+/// A member that has its data ignores the first kind, and the others are for people and for etcdform.
+pub fn matters(name: &str) -> bool {
+    !["ETCD_INITIAL_", "ETCDCTL_", "ETCDFORM_"].iter().any(|start| name.starts_with(start))
+}
+
+/// The rest of a process's environment is systemd's own.
+pub fn is_for_etcd(name: &str) -> bool {
+    name.starts_with("ETCD_") || PROXIES.contains(&name)
 }
 
 impl Difference {

@@ -18,7 +18,9 @@ pub fn answers_without_adoption(lab: &Lab) {
     let revision = lab.run("etcdctl --json -- get /incident/a").succeeds().json()["header"]["revision"].clone();
     lab.run("etcdctl -- del /incident/a").succeeds();
     lab.run("keys get /incident/a").exits(1).says("it was deleted");
-    lab.run(&format!("keys restore --at-revision {revision} --prefix /incident/ --yes")).succeeds().says("snapshot etcd");
+    lab.run(&format!("keys restore --at-revision {revision} --prefix /incident/ --yes"))
+        .succeeds()
+        .says("snapshot etcd");
     assert_eq!(lab.run("etcdctl -- get /incident/a --print-value-only").succeeds().stdout, "stored-word\n");
     lab.run("usage").succeeds().says("/incident/").says("would give back").never_says("stored-word");
     let logged = lab.run("logs --json").succeeds().json();
@@ -49,6 +51,7 @@ fn each_question_of_an_incident_is_one_command() {
     wait_until("both have ended on the hosts", || {
         !is_running("^[^ ]*etcdctl watch") && !is_running("^journalctl .*follow")
     });
+    wait_until("the lent key is gone", || !lab.hosts().iter().any(|host| host.try_sh("ls -d /run/identity.*").ok()));
     let times: Vec<String> = lab.run("logs").succeeds().stdout.lines().map(|line| line[..24].to_owned()).collect();
     assert!(times.len() > 100 && times.is_sorted());
 
@@ -121,6 +124,9 @@ fn prometheus_alerts_on_a_stopped_member_and_doctor_names_a_slowed_link() {
     lab.inventory.members(&[1, 2, 3]).set("etcd_events_metrics_port", 2385);
     lab.run("apply").succeeds();
     let (server, slow) = (lab.host(4), lab.host(3));
+    let theirs = lab.write("theirs/prometheus-key.pem", "their key");
+    lab.run("monitoring --out theirs").exits(3).says("etcdform did not write it");
+    assert_eq!(std::fs::read_to_string(theirs).unwrap(), "their key");
     lab.run("monitoring --out files --installed-at /srv/prometheus").succeeds().says("prometheus-key.pem");
     lab.run("monitoring --out files --installed-at /srv/prometheus").succeeds().never_says("prometheus-key.pem");
     for entry in std::fs::read_dir(lab.home().join("files")).unwrap().map(Result::unwrap) {

@@ -73,6 +73,14 @@ fn site_tasks_retry_throttle_stop_at_a_failure_and_report_a_host_that_is_down() 
     run_tasks(&lab, &third_time("retries: 2, delay: 0")).succeeds();
     assert_eq!([tries(1), tries(2)], ["3", "3"]);
 
+    // The daemon keeps the command's output open.
+    let talks =
+        "- {name: talk, command: {cmd: 'sleep 600 2>/dev/null & echo from $(hostname)', creates: /srv/never}}\n";
+    run_tasks(&lab, talks).succeeds().never_says("from node1");
+    let talked = lab.run("playbook run own.yml -v --json").succeeds().says("node2 | from node2").json();
+    let has_output = |done: &serde_json::Value| done["output"] == format!("from {}\n", done["host"].as_str().unwrap());
+    assert_eq!(talked["done"].as_array().unwrap().iter().filter(|done| has_output(done)).count(), 2, "{talked}");
+
     lab.host(3).sh("systemctl stop ssh");
     run_tasks(&lab, "- {name: note, hosts: all, file: {path: /srv/note, content: hi}}\n")
         .exits(1)

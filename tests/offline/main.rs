@@ -7,6 +7,7 @@ mod bolt;
 mod formats;
 mod init;
 mod limits;
+mod manual;
 mod mistakes;
 mod playbooks;
 mod policies;

@@ -1,5 +1,7 @@
 //! Keeps docs/cli.md equal to what the program's help says.
 
+use regex::Regex;
+
 use crate::site::Site;
 
 const INTRODUCTION: &str = "\
@@ -17,21 +19,29 @@ once. Without a terminal it goes ahead, but one that removes, replaces, restores
 | 2 | Bad usage or inventory. Nothing was changed |
 | 3 | Refused as unsafe, or locked by another run. Nothing was changed |
 | 4 | Changes are pending (`plan --exit-code`), or something needs attention (`status`, `doctor`, `certs status`) |
-| 5 | Paused until clients have their new certificates |
+| 5 | Paused until clients have their new certificates, or have left plain HTTP |
 | 130 | Interrupted with Ctrl-C |
 
-The options under `etcdform` are accepted by every command.
+The options under `etcdform` are accepted by every command, and each command names those that it uses. A command that
+shows a plan also takes `--format markdown`.
 ";
 
 fn describe(site: &Site, command: &[&str], page: &mut String) {
     let ran = site.run(&[command, &["--help"]].concat());
     assert_eq!(ran.code, Some(0), "{}", ran.stderr);
+    // The first section explains the common options, so the others only name those that they use.
     let is_common =
-        |section: &&str| ["Inventory:", "Changes:", "SSH:", "Output:"].iter().any(|title| section.starts_with(title));
-    let sections: Vec<&str> =
-        ran.stdout.split("\n\n").filter(|section| command.is_empty() || !is_common(section)).collect();
+        |section: &str| ["Inventory:", "Changes:", "SSH:", "Output:"].iter().any(|title| section.starts_with(title));
+    let option = Regex::new(r"(?m)^ {2,6}(?:-\w, )?(--[a-z-]+)").unwrap();
+    let mut sections: Vec<&str> = ran.stdout.split("\n\n").collect();
+    let common =
+        sections.extract_if(.., |section| !command.is_empty() && is_common(section)).collect::<Vec<_>>().join("\n");
+    let used: Vec<String> = option.captures_iter(&common).map(|found| format!("`{}`", &found[1])).collect();
     let lines: Vec<String> = sections.join("\n\n").lines().map(|line| line.trim_end().to_owned()).collect();
     *page += &format!("\n## {}\n\n```\n{}\n```\n", [&["etcdform"], command].concat().join(" "), lines.join("\n"));
+    if !used.is_empty() {
+        *page += &format!("\nIt also uses {}.\n", used.join(", "));
+    }
 
     let listed = sections.iter().filter_map(|section| section.strip_prefix("Commands:\n")).flat_map(str::lines);
     let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());

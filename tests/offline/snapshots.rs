@@ -192,3 +192,20 @@ fn usage_and_keys_read_a_snapshot_at_any_revision_that_it_still_holds() {
     assert!(run("keys list --at-revision 1").stderr.contains("compacted"));
     assert!(run("keys list --at-revision 7").stderr.contains("has not reached"));
 }
+
+#[test]
+fn the_revision_before_a_loss_is_that_of_the_greatest_one_and_comes_before_any_finalizer() {
+    let before_deletion = |writes: Vec<_>| {
+        let site = Site::new(&[]);
+        site.write("a.db", sealed(bolt::database(&[("key", writes), ("meta", Vec::new())])));
+        let listed = site.run(&["keys", "list", "--from", "a.db", "--json"]);
+        serde_json::from_str::<Value>(&listed.stdout).unwrap()["revision_before_deletion"].clone()
+    };
+    let (put, delete) = (|at, key: &[u8]| write(at, key, Some(b"x")), |at, key: &[u8]| write(at, key, None));
+    let churn_then_loss = [put(2, b"a"), delete(3, b"a"), put(4, b"b"), put(5, b"c"), delete(6, b"b"), delete(7, b"c")];
+    assert_eq!(before_deletion([&churn_then_loss[..], &[put(8, b"d"), delete(9, b"d")]].concat()), 5);
+
+    let key = b"/registry/a.test/widgets/n/w";
+    let marked = write(5, key, Some(br#"{"metadata": {"uid": "u", "deletionTimestamp": "2026"}}"#));
+    assert_eq!(before_deletion(vec![put(2, key), marked, delete(9, key)]), 4);
+}

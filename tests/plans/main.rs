@@ -21,6 +21,7 @@ mod disaster;
 mod maintenance;
 mod member;
 mod outline;
+mod text;
 mod version;
 // The simulation uses all of it, and is checked for dead code.
 #[allow(dead_code, unused_imports)]

@@ -109,10 +109,17 @@ rebuild_system_trust() {
   fi
 }
 
-# run_command TEXT [NAME=VALUE...]: a site's own command. It does not get the lock's descriptor, which a daemon that
-# it starts would hold for good.
+# run_command TEXT [NAME=VALUE...]: runs a site's own command, and prints the end of its output. A daemon that it starts
+# would hold the lock's descriptor for good, so it does not get that. It would hold the pipe too, so a last line ends
+# the reading.
 run_command() {
   text=$1
   shift
-  env "$@" sh -c "$text" </dev/null >/dev/null 8>&-
+  said=$({
+    status=0
+    env "$@" sh -c "$text" </dev/null 8>&- || status=$?
+    printf '\netcdform-exit %s\n' "$status"
+  } | LC_ALL=C sed '/^etcdform-exit [0-9]*$/q' | tail -c 16384)
+  printf '%s' "${said%?etcdform-exit *}"
+  return "${said##* }"
 }

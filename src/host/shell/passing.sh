@@ -14,7 +14,8 @@ until_hangup() {
     kill "$command"
   ) </dev/null >/dev/null 3<&- &
   watcher=$! status=0
-  wait "$command" || status=$?
+  # The shell would report the signal to a closed pipe, and die of that before it has tidied up.
+  wait "$command" 2>/dev/null || status=$?
   kill "$watcher" 2>/dev/null || :
   return "$status"
 }
@@ -22,7 +23,7 @@ until_hangup() {
 # run_etcdctl ETCDCTL FORMAT ARGUMENT...: comes after lend_identity. FORMAT may be empty.
 run_etcdctl() {
   program=$1
-  export ETCDCTL_API=3
+  unset ETCDCTL_API
   [ -z "$2" ] || export ETCDCTL_WRITE_OUT="$2"
   shift 2
   command -v "$program" >/dev/null || fail 'etcdctl is neither beside etcd nor on the PATH there'
@@ -33,7 +34,8 @@ run_etcdctl() {
       --endpoints) unset ETCDCTL_ENDPOINTS ;;
       --cacert) unset ETCDCTL_CACERT ;;
       --cert | --key) unset ETCDCTL_CERT ETCDCTL_KEY ;;
-      --user | --password) unset ETCDCTL_USER ETCDCTL_PASSWORD ;;
+      --user) unset ETCDCTL_USER ETCDCTL_PASSWORD ;;
+      --password) unset ETCDCTL_PASSWORD ;;
       --write-out | -w*) unset ETCDCTL_WRITE_OUT ;;
       --insecure-*) unset ETCDCTL_INSECURE_TRANSPORT ETCDCTL_INSECURE_SKIP_TLS_VERIFY ;;
     esac

@@ -161,7 +161,7 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
     };
     let doubtful = usize::try_from(best.remains.logged.saturating_sub(best.committed)).unwrap_or(usize::MAX);
     draft.warn(
-        Diagnostic::new(format!("{name} is rebuilt from {host}, and any write that did not reach it is lost"))
+        Diagnostic::new(format!("{name} is rebuilt from {host}, and any write that is not committed there is lost"))
             .details(fit.iter().map(reach).chain(unfit))
             .details((doubtful > 0).then(|| {
                 format!(

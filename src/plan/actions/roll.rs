@@ -11,7 +11,7 @@ use crate::host::env_file::Environment;
 use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::render;
-use crate::plan::{ClusterOp, Fallback, Restart, Work};
+use crate::plan::{ClusterOp, Fallback, Restart, SettingChange, Work};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::File;
 use crate::runtime::static_pod::ApiServer;
@@ -258,7 +258,11 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
             if member.foreign_unit { before.settings(member.kind) } else { before.definition(member.kind).settings };
         launch.client_listeners = client_listeners(&settings);
     }
+    // Another tool's unit that stays may give its settings in a way that cannot be foreseen.
+    let next =
+        if member.foreign_unit && turn.files.is_none() { &before } else { draft.host(host)? }.settings(member.kind);
     Ok(Restart {
+        settings: SettingChange::between(&before.settings(member.kind), &next, &draft.plan.secrets),
         member: id,
         launch,
         was_running: member.liveness != Liveness::Down,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use etcdform::cli::embedded::Invocation;
-use etcdform::cli::preview;
+use etcdform::cli::preview::{self, Depth};
 use etcdform::engine::Event;
 use etcdform::run::{Error, Exit};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ pub struct Run {
     pub exit: Option<u8>,
     /// What `--json --diff` prints, with every warning under `warnings` and any pause under `pause`.
     pub json: Value,
-    /// The preview, as `--diff` prints it.
+    /// The preview: as asked for in a dry run, and otherwise as `--diff` prints it.
     pub text: String,
     /// What it reported while it worked, as `HOST: TEXT`.
     pub progress: Vec<String>,
@@ -61,8 +61,10 @@ impl Run {
         }
         let nonce = format!("abcdef{:06x}", network.stage().world.serial());
         let (mut execution, is_dry) = (invocation.execution(nonce)?, arguments.iter().any(|word| word == "--dry-run"));
+        let is_folded = is_dry && !arguments.iter().any(|word| word == "--diff");
         let plan = execution.preview(&mut invocation.session, !is_dry).await?;
-        (self.json, self.text) = (preview::json(&plan, true), preview::text(&plan, true));
+        (self.json, self.text) =
+            (preview::json(&plan, true), preview::text(&plan, if is_folded { Depth::Folded } else { Depth::Diffs }));
         if is_dry {
             return Ok(if plan.left_undone.is_empty() { Exit::Done } else { Exit::Failed });
         }

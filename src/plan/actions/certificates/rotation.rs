@@ -182,5 +182,9 @@ fn clients_follow(draft: &mut Draft<'_>, vouched: bool, what: &str, step: &str) 
         .detail("give the same to every client whose files came from `etcdform certs issue`")
         .hint("then run `etcdform certs rotate --ca --clients-reloaded`");
     draft.plan.ending = Ending::Paused(Box::new(pause));
+    let later = |state: &ClusterState| {
+        format!("after the pause, {} restarts on every member, to drop the old CA", state.kind.name)
+    };
+    draft.plan.later_disruptions = draft.selected().iter().map(later).collect();
     Ok(false)
 }

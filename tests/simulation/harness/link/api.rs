@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Status, Stored, Tls, Value};
+use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Put, Status, Stored, Tls};
 use etcdform::pki::{Certificate, bundle};
 use etcdform::transport::Address;
 use etcdform::version::Version;
@@ -172,7 +172,7 @@ impl Api for Connection {
         panic!("the simulation does not model single keys")
     }
 
-    async fn put_if(&self, _: &[u8], _: &Value, _: i64) -> Result<bool, Error> {
+    async fn put_if(&self, _: &[Put<'_>]) -> Result<bool, Error> {
         panic!("the simulation does not model single keys")
     }
 

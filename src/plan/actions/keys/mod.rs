@@ -1,7 +1,10 @@
 //! `keys restore`: puts keys back through etcd's API, while every member goes on serving.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod order;
 
+use std::collections::BTreeSet;
+
+use self::order::Family;
 use super::backup;
 use super::snapshot::{self, Retention};
 use crate::diagnostic::Diagnostic;
@@ -9,7 +12,7 @@ use crate::etcd::Stored;
 use crate::facts::OfferedKeys;
 use crate::keyspace::{Held, shown};
 use crate::kubernetes::object::{self, Metadata};
-use crate::kubernetes::registry::{DEFINITIONS, ObjectKey};
+use crate::kubernetes::registry::ObjectKey;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, KeyWrite, KeysRequest, Repair};
 use crate::refusal::{Reason, Refusal};
@@ -25,6 +28,19 @@ struct Candidate<'a> {
     metadata: Option<Metadata>,
 }
 
+impl Candidate<'_> {
+    /// Whether Kubernetes has made another object of this name. To overwrite that would delete what it owns, and for a
+    /// claim its volume. A Secret or a ConfigMap is only its content.
+    fn has_successor(&self) -> bool {
+        let (Some(key), Some(live)) = (self.object, self.live) else { return false };
+        match (&self.metadata, object::metadata(&live.value.0)) {
+            _ if ["secrets", "configmaps"].contains(&key.resource) => false,
+            (Some(held), Some(live)) => held.uid != live.uid,
+            _ => key.resource.starts_with("persistentvolume") || object::is_encrypted(&live.value.0),
+        }
+    }
+}
+
 pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (Some(request), Some(offered)) = (&draft.given.request.keys, &draft.given.facts.disaster.keys) else {
         return Err(Reason::Usage.refuse("the action restore_keys needs keys").hint("run `etcdform keys restore`"));
@@ -33,7 +49,12 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         return Err(Reason::Usage.refuse("etcdform runs no such cluster here").hint("see etcd_cluster_setup"));
     };
     let serves = |member: &&MemberState| member.liveness == Liveness::Serving && draft.allows(&member.host.name);
-    let member = state.readable().into_iter().find(serves).ok_or_else(|| {
+    // By the inventory's order, so that the plan does not depend on who leads.
+    let (unproven, place) = (state.unproven(), |member: &MemberState| {
+        state.members.iter().position(|other| other.host.name == member.host.name)
+    });
+    let preference = |member: &&MemberState| (member.id.is_none_or(|id| unproven.contains(&id)), place(member));
+    let member = state.readable().into_iter().filter(serves).min_by_key(preference).ok_or_else(|| {
         Reason::NoQuorum
             .refuse(format!("no member of {} can take a write", state.kind.name))
             .hint("see `etcdform status`")
@@ -53,30 +74,34 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             }
         })
         .collect();
-    let due = choose(draft, &all, request.overwrite);
+    let due = choose(draft, offered, &all, request.overwrite);
     if due.is_empty() {
         return Ok(());
     }
     require_places(draft, request, offered, &due)?;
     warn_of_limits(draft, &all, &due);
     draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
-    snapshot_first(draft, &state, member)?;
-    let (host, ordered) = (&member.host.name, in_order(due));
-    let kind = |candidate: &Candidate<'_>| (candidate.object.map(|key| key.kind()), candidate.live.is_some());
-    for batch in ordered.chunk_by(|a, b| kind(a) == kind(b)) {
-        let Some((kind, replaces)) = batch.first().map(|first| kind(first)) else { continue };
-        let names = list(batch.iter().map(|one| shown(one.object.map_or(one.key, |key| key.name.as_bytes()))));
+    snapshot_first(draft, &state, member, offered)?;
+    let (host, families) = (&member.host.name, order::families(due));
+    let kind = |family: &Family<'_, '_>| {
+        (family.root.object.map(|key| key.kind()), family.members().any(|one| one.live.is_some()))
+    };
+    for batch in families.chunk_by(|a, b| kind(a) == kind(b)) {
+        let Some((kind, replaces)) = batch.first().map(kind) else { continue };
+        let roots = batch.iter().map(|family| family.root);
+        let names = list(roots.map(|one| shown(one.object.map_or(one.key, |key| key.name.as_bytes()))));
         let what = kind.map_or_else(|| count(batch.len(), "key"), |kind| format!("{} of {kind}", batch.len()));
-        let why = format!("{what}, {}: {names}", if replaces { "overwritten" } else { "missing" });
+        let owned = batch.iter().flat_map(Family::members).count() - batch.len();
+        let owned = if owned > 0 { format!(" with {}", count(owned, "dependent")) } else { String::new() };
+        let why = format!("{what}{owned}, {}: {names}", if replaces { "overwritten" } else { "missing" });
         let write = |one: &&Candidate<'_>| KeyWrite {
             key: one.key.to_vec(),
             value: one.held.value.clone(),
             replaces: one.live.map_or(0, |live| live.revision),
         };
-        draft.queue(
-            host,
-            state.change(host, why, ClusterOp::Repair(Repair::PutKeys(batch.iter().map(write).collect()))),
-        );
+        let transactions = batch.iter().flat_map(|family| &family.transactions);
+        let writes = transactions.map(|together| together.iter().map(write).collect()).collect();
+        draft.queue(host, state.change(host, why, ClusterOp::Repair(Repair::PutKeys(writes))));
     }
     Ok(())
 }
@@ -108,15 +133,25 @@ fn require_keys(offered: &OfferedKeys) -> Result<(), Refusal> {
 }
 
 /// Says what is left out, and why.
-fn choose<'c, 'a>(draft: &mut Draft<'_>, all: &'c [Candidate<'a>], overwrite: bool) -> Vec<&'c Candidate<'a>> {
+fn choose<'c, 'a>(
+    draft: &mut Draft<'_>,
+    offered: &OfferedKeys,
+    all: &'c [Candidate<'a>],
+    overwrite: bool,
+) -> Vec<&'c Candidate<'a>> {
     let (mut due, mut leased, mut differing, mut same) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let (mut ending, mut succeeded) = (Vec::new(), Vec::new());
     for candidate in all {
         match candidate.live {
             Some(live) if live.value == candidate.held.value => same += 1,
             live if candidate.held.is_leased || live.is_some_and(|live| live.is_leased) => {
                 leased.push(shown(candidate.key))
             }
+            _ if candidate.metadata.as_ref().is_some_and(|about| about.is_being_deleted) => {
+                ending.push(shown(candidate.key))
+            }
             Some(_) if !overwrite => differing.push(shown(candidate.key)),
+            _ if candidate.has_successor() => succeeded.push(shown(candidate.key)),
             _ => due.push(candidate),
         }
     }
@@ -131,6 +166,20 @@ fn choose<'c, 'a>(draft: &mut Draft<'_>, all: &'c [Candidate<'a>], overwrite: bo
     if !differing.is_empty() {
         let message = format!("left as they are, although they have changed since: {}", count(differing.len(), "key"));
         draft.note(Diagnostic::new(message).detail(list(differing)).hint("--overwrite replaces them too"));
+    }
+    if !ending.is_empty() {
+        let message = format!("left out, since Kubernetes was already deleting them: {}", count(ending.len(), "key"));
+        let earlier = offered
+            .revision_before_loss
+            .map_or("an earlier revision".to_owned(), |earlier| format!("--at-revision {earlier}"));
+        draft.warn(Diagnostic::new(message).detail(list(ending)).hint(format!("to have them too, use {earlier}")));
+    }
+    if !succeeded.is_empty() {
+        let message =
+            format!("not overwritten, since they may have been created anew: {}", count(succeeded.len(), "key"));
+        let why = "Kubernetes would take the live objects for deleted, and delete their dependents and volumes";
+        let hint = "if they are to go, delete them with kubectl and run the command again";
+        draft.warn(Diagnostic::new(message).detail(list(succeeded)).detail(why).hint(hint));
     }
     due
 }
@@ -177,6 +226,9 @@ fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidat
     let uids: BTreeSet<String> = all.iter().filter_map(uid_afterwards).collect();
     let is_orphan =
         |about: &Metadata| !about.owners.is_empty() && !about.owners.iter().any(|owner| uids.contains(owner));
+    let owners: BTreeSet<&String> =
+        due.iter().filter_map(|one| one.metadata.as_ref()).flat_map(|about| &about.owners).collect();
+    let is_custom = |one: &Candidate<'_>| one.object.is_some_and(|key| key.is_custom());
     for (objects, message, hint) in [
         (
             of("persistentvolumeclaims"),
@@ -194,6 +246,11 @@ fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidat
             "unless those owners exist, the garbage collector deletes these again",
         ),
         (
+            named(&|one| is_custom(one) && one.metadata.as_ref().is_some_and(|about| owners.contains(&about.uid))),
+            "an operator may create its objects anew before the old ones are back",
+            "stop the operators of these until the keys are back",
+        ),
+        (
             named(&|one| object::is_encrypted(&one.held.value.0)),
             "the API server encrypted some of these objects",
             "its encryption configuration must still have the key from then, or it cannot list their kind",
@@ -205,90 +262,24 @@ fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidat
     }
 }
 
-/// Owners come before what they own, so that the garbage collector never sees an object without its owner. Among
-/// equals, what a workload needs comes before the workload.
-fn in_order<'c, 'a>(mut due: Vec<&'c Candidate<'a>>) -> Vec<&'c Candidate<'a>> {
-    const FIRST: [&str; 7] = [
-        DEFINITIONS,
-        "namespaces",
-        "serviceaccounts",
-        "secrets",
-        "configmaps",
-        "persistentvolumeclaims",
-        "services/specs",
-    ];
-    /// Ends a loop of owners, which Kubernetes does not forbid.
-    const MOST_DEPTH: usize = 32;
-    let objects: Vec<&Metadata> = due.iter().filter_map(|one| one.metadata.as_ref()).collect();
-    let mut depths: BTreeMap<&str, usize> = objects.iter().map(|about| (about.uid.as_str(), 0)).collect();
-    for _ in 0..MOST_DEPTH {
-        for about in objects.iter().filter(|about| !about.owners.is_empty()) {
-            let below =
-                about.owners.iter().filter_map(|owner| depths.get(owner.as_str())).max().map_or(0, |depth| depth + 1);
-            depths.insert(&about.uid, below);
-        }
-    }
-    due.sort_by_cached_key(|one| {
-        let (resource, is_opaque) = (one.object.map(|key| key.resource), object::is_encrypted(&one.held.value.0));
-        let depth = one.metadata.as_ref().and_then(|about| depths.get(about.uid.as_str()).copied());
-        let rank = FIRST.iter().position(|first| Some(*first) == resource).unwrap_or(FIRST.len());
-        // An encrypted object may have any owner.
-        (depth.unwrap_or(if is_opaque { usize::MAX } else { 0 }), rank, resource, one.live.is_some())
-    });
-    due
-}
-
 /// A cluster that is only looked at gets no file on its hosts, so its snapshot comes here.
-fn snapshot_first(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+fn snapshot_first(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    member: &MemberState,
+    offered: &OfferedKeys,
+) -> Result<(), Refusal> {
     let is_adopted = draft.hosts.get(&member.host.name).is_some_and(|facts| facts.record.is_some());
     if is_adopted && !state.members.iter().any(MemberState::is_unadopted) {
         return snapshot::before(draft, state, "the keys are put back", Retention::BeforeRestore);
     }
     if !draft.given.request.no_snapshot && snapshot::waive(draft, state.kind.name) {
         let ending = if state.spec.age_recipients.is_empty() { "db" } else { "db.age" };
-        let file = format!("{}-before-keys-{}.{ending}", state.kind.name, stamp(draft.given.baseline.now));
+        // A run that goes on after a lost link must not replace the snapshot from before its first write.
+        let time = if offered.is_partly_back { draft.given.facts.now } else { draft.given.baseline.now };
+        let file = format!("{}-before-keys-{}.{ending}", state.kind.name, stamp(time));
         backup::on_workstation(draft, state, member, &Out::File(file.into()));
         draft.flush();
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::etcd::Value;
-
-    #[test]
-    fn owners_come_first_whatever_their_names_and_a_loop_of_them_ends() {
-        let objects = [
-            ("a.test/gadgets/n/pod-owned", "g", vec!["p"]),
-            ("deployments/n/d", "d", vec!["w"]),
-            ("loops/n/a", "a", vec!["b"]),
-            ("loops/n/b", "b", vec!["a"]),
-            ("namespaces/n", "n", vec![]),
-            ("pods/n/p", "p", vec!["r", "elsewhere"]),
-            ("replicasets/n/r", "r", vec!["d"]),
-            ("secrets/n/s", "s", vec![]),
-            ("z.test/widgets/n/w", "w", vec![]),
-        ];
-        let stored = objects.map(|(key, uid, owners)| {
-            let owners: Vec<_> = owners.iter().map(|uid| json!({"uid": uid})).collect();
-            let value = json!({"metadata": {"uid": uid, "ownerReferences": owners}}).to_string();
-            (
-                format!("/registry/{key}"),
-                Held { revision: 1, size: 0, is_leased: false, value: Value(value.as_bytes().into()) },
-            )
-        });
-        let all = stored.each_ref().map(|(key, held)| Candidate {
-            key: key.as_bytes(),
-            held,
-            live: None,
-            object: ObjectKey::parse("/registry", key.as_bytes()),
-            metadata: object::metadata(&held.value.0),
-        });
-        let uids: String = in_order(all.iter().collect()).iter().map(|one| one.metadata.clone().unwrap().uid).collect();
-        assert_eq!(uids, "nswdrpgab");
-    }
 }

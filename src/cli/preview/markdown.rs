@@ -1,0 +1,39 @@
+//! A plan for a pull request.
+
+use console::strip_ansi_codes;
+
+use super::{Depth, impact, settings, steps};
+use crate::cli::output::printable;
+use crate::plan::Plan;
+
+/// All that comes from an inventory or a host stands in code blocks, where it cannot be taken for markup.
+pub fn markdown(plan: &Plan, depth: Depth) -> String {
+    let told = [("error", &plan.left_undone), ("warning", &plan.warnings), ("note", &plan.notes)];
+    let told = told.iter().flat_map(|(label, all)| all.iter().map(move |one| printable(&format!("{label}: {one}"))));
+    let sections = [
+        (impact::TITLE, impact::lines(plan).join("\n")),
+        (settings::TITLE, settings::lines(plan).join("\n")),
+        ("Steps", strip_ansi_codes(&steps::text(plan, depth)).into_owned()),
+        ("Errors, warnings and notes", told.collect::<Vec<_>>().join("\n")),
+    ];
+    let sections = sections.iter().filter(|(_, text)| !text.is_empty());
+    let sections: String = sections.map(|(title, text)| format!("\n### {title}\n\n{}", fenced(text))).collect();
+    format!("## etcdform plan\n\n**{}**\n{sections}", impact::summary(plan))
+}
+
+fn fenced(text: &str) -> String {
+    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest.max(2) + 1);
+    format!("{fence}text\n{}\n{fence}\n", text.trim_end())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_close_its_own_block() {
+        assert_eq!(fenced("a `b`\n"), "```text\na `b`\n```\n");
+        assert_eq!(fenced("````\n# x"), "`````text\n````\n# x\n`````\n");
+    }
+}

@@ -1,0 +1,63 @@
+//! Plans as a person reads them.
+
+use regex::Regex;
+
+use crate::harness::Story;
+
+fn text(story: &mut Story, command: &str) -> String {
+    let text = story.attempt(&format!("{command} --dry-run")).text;
+    let chance = Regex::new(r"\S+_manual\.db|Digest \w+|[\d.]+ KiB|file://\S+/").unwrap();
+    chance.replace_all(&console::strip_ansi_codes(&text), "<varies>").into_owned()
+}
+
+#[test]
+fn a_first_plan_for_three_hosts_with_events_fits_forty_lines() {
+    let mut story = Story::blank(3).set("etcd_events_cluster_enabled=true");
+    let folded = text(&mut story, "apply");
+    assert!(folded.lines().count() <= 40, "{folded}");
+    assert!(text(&mut story, "apply --diff").contains("write /etc/etcd-events.env"));
+    insta::assert_snapshot!(folded);
+}
+
+#[test]
+fn a_plan_leads_with_its_restarts_and_gives_settings_with_their_values() {
+    let mut story = Story::founded(3).set("etcd_quota_backend_bytes=8G").set("etcd_max_wals=9");
+    insta::assert_snapshot!(text(&mut story, "apply"));
+}
+
+#[test]
+fn a_restore_leads_with_the_outage() {
+    insta::assert_snapshot!(text(&mut Story::founded(3).back_up(), "restore $SNAPSHOT"));
+}
+
+#[test]
+fn the_first_half_of_a_ca_rotation_tells_of_the_restarts_in_the_second() {
+    insta::assert_snapshot!(text(&mut Story::founded(3), "certs rotate --ca"));
+}
+
+#[test]
+fn the_last_line_tells_of_a_pending_upgrade() {
+    let mut story = Story::blank(3).set("etcd_version=3.5.33").run("apply").set("etcd_version=3.6.14");
+    let text = text(&mut story, "apply");
+    assert!(text.lines().last().unwrap().contains("an upgrade pending"), "{text}");
+}
+
+#[test]
+fn another_checksum_or_another_running_value_gives_another_digest() {
+    let digest = |mut story: Story| story.attempt("apply --dry-run").json["digest"].as_str().unwrap().to_owned();
+    let with_checksum =
+        |digit: &str| digest(Story::blank(3).set(&format!("etcd_binary_checksum={}", digit.repeat(64))));
+    assert_eq!(with_checksum("a"), with_checksum("a"));
+    assert_ne!(with_checksum("a"), with_checksum("b"));
+    let from = |old: &str| digest(Story::blank(3).set(old).run("apply").set("etcd_max_wals=9"));
+    assert_eq!(from("etcd_max_wals=7"), from("etcd_max_wals=7"));
+    assert_ne!(from("etcd_max_wals=7"), from("etcd_max_wals=8"));
+}
+
+#[test]
+fn a_dry_run_fails_for_a_missing_archive() {
+    let mut story = Story::blank(3).set("etcd_download_url=file:///nowhere/etcd.tar.gz");
+    let run = story.attempt("apply --dry-run");
+    assert!(run.exit == Some(1) && run.says("/nowhere/"), "{run}");
+    assert!(run.text.lines().last().unwrap().contains("1 error to mend"), "{}", run.text);
+}
