@@ -71,7 +71,7 @@ fn each_question_of_an_incident_is_one_command() {
     lab.run("keys restore --from latest --prefix /app/ --yes").succeeds().says("No changes");
 
     // A client writes between the plan and the put, while the snapshot is held up.
-    let (hosts, real) = (lab.hosts(), format!("/usr/local/bin/etcd-releases/v{V3_6}/etcdctl"));
+    let (hosts, real) = (lab.hosts(), format!("/usr/local/bin/etcd-releases/{V3_6}/etcdctl"));
     let held_up = format!(
         "#!/bin/sh\n[ $1 != snapshot ] || {{ touch /root/begun; until [ -e /root/go ]; do sleep 0.1; done; }}\nexec {real}.real \"$@\"\n"
     );

@@ -57,6 +57,7 @@ fn another_checksum_or_another_running_value_gives_another_digest() {
 #[test]
 fn a_dry_run_fails_for_a_missing_archive() {
     let mut story = Story::blank(3).set("etcd_download_url=file:///nowhere/etcd.tar.gz");
+    story = story.set(&format!("etcd_binary_checksum={}", "a".repeat(64)));
     let run = story.attempt("apply --dry-run");
     assert!(run.exit == Some(1) && run.says("/nowhere/"), "{run}");
     assert!(run.text.lines().last().unwrap().contains("1 error to mend"), "{}", run.text);

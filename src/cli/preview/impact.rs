@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::cli::output::printable;
-use crate::plan::effects::{Disruption, Loss, Stop};
+use crate::plan::effects::{Disruption, Loss, Membership, Stop};
 use crate::plan::{Change, Ending, Plan};
 use crate::units::{count, list};
 
@@ -35,6 +35,14 @@ pub fn lines(plan: &Plan) -> Vec<String> {
         }
         lines.extend(by_cluster.iter().filter_map(|(cluster, changes)| sentence(disruption, cluster, changes)));
     }
+    let rebuilds = |change: &&Change| matches!(change.effects().changes_members, Some(Membership::Rebuilt(_)));
+    let rebuilt: IndexSet<&str> =
+        plan.shown_changes().filter(rebuilds).filter_map(|change| Some(change.cluster()?.name)).collect();
+    lines.extend(
+        rebuilt
+            .iter()
+            .map(|cluster| format!("{cluster} loses every write that is not in the data that it is rebuilt from")),
+    );
     lines.extend(plan.later_disruptions.iter().cloned());
     lines.iter().map(|line| printable(line)).collect()
 }

@@ -45,16 +45,18 @@ start_scratch() {
   export ETCDCTL_API=3
   "$tool" snapshot restore snapshot.db --data-dir data >log 2>&1 || give_up
   rm snapshot.db
-  ETCD_UNSUPPORTED_ARCH=arm64 "$etcd" --data-dir data "$@" >log 2>&1 &
-  pid=$! refusals=0
+  # etcdctl would wait out its whole timeout for an etcd that has ended, so that ends the drill.
+  {
+    ETCD_UNSUPPORTED_ARCH=arm64 "$etcd" --data-dir data "$@" >log 2>&1 || :
+    [ -e "$run/result" ] || (give_up) || kill -KILL $$
+  } &
+  refusals=0
   until said=$("$etcdctl" --command-timeout 10m get '' --from-key --keys-only --limit 1 --rev "$revision" -w fields 2>&1); do
     case $said in
       *'user name is empty'* | *'permission denied'*) echo denied >"$run/result" && return ;;
       *'etcdserver: '*) refusals=$((refusals + 1)) ;;
     esac
     [ "$refusals" -lt 20 ] || { printf '%s\n' "$said" >log && give_up; }
-    read -r _ _ state _ 2>/dev/null <"/proc/$pid/stat" || state=Z
-    [ "$state" != Z ] || give_up
     sleep 0.1
   done
   said=${said##*'"Count" : '}

@@ -63,6 +63,6 @@ pub fn a_deleted_namespace_comes_back_and_stays(cluster: &mut Cluster) {
     assert_eq!((api.kubectl(UIDS), cluster.pids()), (uids, pids));
     assert_eq!(api.kubectl("get secret word -n shop -o jsonpath={.data.word}"), "b2xk");
     assert_eq!(api.kubectl("get configmaps,secrets -n shop-2 -o name"), "configmap/newer");
-    lab.run("usage").succeeds().says("deployments").says("kube-system");
+    lab.run("usage --top 100").succeeds().says("deployments").says("kube-system");
     api.host.sh("systemctl stop controllers");
 }
