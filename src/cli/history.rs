@@ -17,7 +17,7 @@ use crate::units::{age, rfc3339};
 #[derive(clap::Args)]
 pub struct HistoryArgs {
     /// How many of the latest runs to show
-    #[arg(long, value_name = "N", default_value = "50")]
+    #[arg(long, value_name = "N", default_value = "50", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     last: usize,
 }
 
@@ -70,7 +70,9 @@ pub async fn show(args: &HistoryArgs, common: &Common) -> Result<Exit, Error> {
     let (mut runs, unread) = look.close(history::read(&look.session, &look.facts).await).await;
     runs.drain(..runs.len().saturating_sub(args.last));
     unread.iter().for_each(output::warning);
-    if look.facts.hosts.values().all(|facts| facts.record.is_none()) {
+    if look.members().iter().any(|member| member.is_established())
+        && look.facts.hosts.values().all(|facts| facts.record.is_none())
+    {
         output::warning(&Diagnostic::new(
             "this cluster is not adopted, so runs that change it leave no history on its hosts",
         ));

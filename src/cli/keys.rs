@@ -157,10 +157,11 @@ pub async fn list(when: &When, which: &Which, common: &Common) -> Result<Exit, E
     let table = if rows.is_empty() { String::new() } else { output::table(&["REVISION", "SIZE", "KEY"], &rows) };
     let mut ending = format!("{} in {source} at revision {revision}\n", count(rows.len(), "key"));
     if let Some(earlier) = earlier {
-        let gone = count(found.deleted().len(), "deleted key");
-        ending += &format!(
-            "Its history also holds {gone}. The last revision before the deletion is {earlier}; see --at-revision.\n"
-        );
+        let loss = match found.deleted().len() {
+            0 => "Kubernetes is deleting some of them".to_owned(),
+            gone => format!("Its history also holds {}", count(gone, "deleted key")),
+        };
+        ending += &format!("{loss}. The last revision before the deletion is {earlier}; see --at-revision.\n");
     }
     Ok(output::result(&(table + &output::printable(&ending))))
 }

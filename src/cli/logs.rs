@@ -86,7 +86,9 @@ pub async fn show(args: &LogsArgs, common: &Common) -> Result<Exit, Error> {
         let next = tokio::select! { next = arriving.next() => Some(next), _ = ticks.tick() => None };
         match next {
             Some(Some(Ok(entry))) => waiting.extend(Some(entry).filter(wanted)),
-            Some(Some(Err(problem))) => output::warning(&problem),
+            Some(Some(Err(problem))) => {
+                output::warning(&problem.hint("it is no longer followed; run the command again once it is back"))
+            }
             Some(None) | None => {
                 has_ended = next.is_some();
                 waiting.sort_by_key(|entry| entry.microseconds);

@@ -10,6 +10,7 @@ use super::args::Common;
 use super::look::Look;
 use super::output;
 use crate::diagnose::performance::{self, Milliseconds, Sample};
+use crate::diagnostic::Diagnostic;
 use crate::doctor::performance::sample;
 use crate::finding::{Code, Finding, Remedy};
 use crate::run::{Error, Exit};
@@ -44,6 +45,10 @@ async fn watch(look: &Look<'_>, state: &ClusterState, time: Duration) -> (Vec<Sa
         Some(Code::MemberNotServing.finding(message, Remedy::command(["status"])))
     });
     let samples: Vec<Sample> = replies.iter().flatten().cloned().collect();
+    if samples.iter().any(|sample| sample.write_ms.is_none() && sample.write_error.is_none()) {
+        let denied = Diagnostic::new(format!("writes to {} were not timed, since etcd denied them", state.kind.name));
+        output::warning(&denied.hint("set etcd_auth_user to an etcd user with the root role"));
+    }
     let findings = silent.chain(performance::findings(state.kind.name, &samples)).collect();
     (samples, findings)
 }

@@ -5,6 +5,7 @@ use console::style;
 use super::args::Common;
 use super::keys::Source;
 use super::output;
+use crate::keyspace::shortened;
 use crate::keyspace::usage::{Named, Tally, Usage};
 use crate::kubernetes::registry::USUAL_PREFIX;
 use crate::run::{Error, Exit};
@@ -60,7 +61,7 @@ fn text(source: &str, usage: &Usage) -> String {
         let row = |Named { name, share }: &Named| {
             let figures =
                 [share.keys.to_string(), share.revisions.to_string(), bytes(share.live), bytes(share.history)];
-            [name.clone()].into_iter().chain(figures).chain([bar(share.live, share.history, largest)]).collect()
+            [shortened(name)].into_iter().chain(figures).chain([bar(share.live, share.history, largest)]).collect()
         };
         let heading = [title, "KEYS", "REVISIONS", "LIVE", "HISTORY", "█ live ░ history"];
         text += &format!("\n{}", output::table(&heading, &list.iter().map(row).collect::<Vec<_>>()));
@@ -68,7 +69,7 @@ fn text(source: &str, usage: &Usage) -> String {
     let since =
         if *compacted > 0 { format!("goes back to revision {compacted}") } else { "has never been compacted".into() };
     text + &format!(
-        "\n`etcdform defrag` would give back {}.\nThe history {since}. Compacting all of it first would make that about {}.\n",
+        "\n`etcdform defrag` would give back {}.\nThe history {since}. Compacting all of it first would make that about {}:\n  etcdform etcdctl -- compact {revision}\nThat ends `keys restore --at-revision` for all before it.\n",
         bytes(usage.defrag_would_free),
         bytes(usage.compaction_and_defrag_would_free)
     )

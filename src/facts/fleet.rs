@@ -185,7 +185,10 @@ impl Fleet {
             listeners.retain(|url| !url.is_tls);
         }
         let url = Url::nearest(&listeners);
-        url.ok_or_else(|| etcd::Error::Unavailable(format!("{host} has no settings for {}", kind.name)))
+        url.ok_or_else(|| {
+            let unreached = self.link(host).err().map(|error| error.diagnostic.message);
+            etcd::Error::Unavailable(unreached.unwrap_or_else(|| format!("{host} has no settings for {}", kind.name)))
+        })
     }
 
     /// The certificate and password with which etcdform speaks to etcd from this host.

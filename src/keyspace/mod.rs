@@ -12,3 +12,8 @@ pub fn shown(key: &[u8]) -> String {
         _ => key.escape_ascii().to_string(),
     }
 }
+
+/// For a table or a plan, where one very long key would drown the rest.
+pub fn shortened(shown: &str) -> String {
+    console::truncate_str(shown, 120, "...").into_owned()
+}

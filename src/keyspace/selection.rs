@@ -24,8 +24,12 @@ impl Selection {
     fn takes(&self, key: &[u8]) -> bool {
         let is_within =
             |namespace: &String| ObjectKey::parse(&self.registry, key).is_some_and(|key| key.belongs_to(namespace));
-        self.key.as_ref().is_none_or(|wanted| wanted.as_bytes() == key)
-            && self.prefix.as_ref().is_none_or(|prefix| key.starts_with(prefix.as_bytes()))
+        // A key that is not text is named as `keys list` shows it.
+        let escaped = |wanted: &str| wanted.contains('\\').then(|| super::shown(key));
+        self.key.as_ref().is_none_or(|wanted| wanted.as_bytes() == key || escaped(wanted).as_ref() == Some(wanted))
+            && self.prefix.as_ref().is_none_or(|prefix| {
+                key.starts_with(prefix.as_bytes()) || escaped(prefix).is_some_and(|key| key.starts_with(prefix))
+            })
             && self.namespace.as_ref().is_none_or(is_within)
     }
 
@@ -52,6 +56,8 @@ pub struct Collector {
     deleted: BTreeMap<Vec<u8>, i64>,
     /// The last life of each key that belongs to no lease, and of the namespace.
     lives: BTreeMap<Vec<u8>, Life>,
+    /// The first and the latest revision of the namespace's last deletion, even if it has been created again.
+    emptying: Option<(i64, i64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -93,7 +99,15 @@ impl Visitor for Collector {
 impl Collector {
     pub fn new(selection: &Selection, keeps_values: bool) -> Self {
         let (keys, deleted, namespace_key) = (BTreeMap::new(), BTreeMap::new(), selection.namespace_key());
-        Self { selection: selection.clone(), keeps_values, namespace_key, keys, deleted, lives: BTreeMap::new() }
+        Self {
+            selection: selection.clone(),
+            keeps_values,
+            namespace_key,
+            keys,
+            deleted,
+            lives: BTreeMap::new(),
+            emptying: None,
+        }
     }
 
     fn follow_life(&mut self, write: &Write<'_>) {
@@ -110,6 +124,9 @@ impl Collector {
         let life = goes_on.unwrap_or(Life { began: write.revision, ended: None, is_gone: false });
         let ended = life.ended.or(ends.then_some(write.revision));
         self.lives.insert(write.key.to_vec(), Life { ended, is_gone: write.is_deletion, ..life });
+        if self.namespace_key.as_ref().is_some_and(|key| key.as_bytes() == write.key) {
+            self.emptying = ended.map(|first| (first, write.revision)).or(self.emptying);
+        }
     }
 
     fn namespace_life(&self) -> Option<&Life> {
@@ -141,7 +158,10 @@ impl Collector {
     /// The last revision before the namespace began to be deleted, or else the last at which the most of the keys that
     /// are gone or going were still whole.
     pub fn revision_before_loss(&self, contents: &Contents) -> Option<i64> {
-        let ended = self.namespace_life().and_then(|life| life.ended).or_else(|| self.greatest_loss())?;
+        let (greatest, is_whole) =
+            (self.greatest_loss(), self.namespace_life().is_some_and(|life| life.ended.is_none()));
+        let emptying = self.emptying.filter(|(_, last)| !is_whole || greatest.is_some_and(|loss| loss <= *last));
+        let ended = emptying.map(|(first, _)| first).or(greatest)?;
         Some(ended - 1).filter(|revision| *revision >= contents.compacted)
     }
 

@@ -195,17 +195,23 @@ fn usage_and_keys_read_a_snapshot_at_any_revision_that_it_still_holds() {
 
 #[test]
 fn the_revision_before_a_loss_is_that_of_the_greatest_one_and_comes_before_any_finalizer() {
-    let before_deletion = |writes: Vec<_>| {
+    let before_deletion = |writes: Vec<_>, which: &str| {
         let site = Site::new(&[]);
         site.write("a.db", sealed(bolt::database(&[("key", writes), ("meta", Vec::new())])));
-        let listed = site.run(&["keys", "list", "--from", "a.db", "--json"]);
+        let listed = site.run(&["keys", "list", "--from", "a.db", "--json", which]);
         serde_json::from_str::<Value>(&listed.stdout).unwrap()["revision_before_deletion"].clone()
     };
     let (put, delete) = (|at, key: &[u8]| write(at, key, Some(b"x")), |at, key: &[u8]| write(at, key, None));
     let churn_then_loss = [put(2, b"a"), delete(3, b"a"), put(4, b"b"), put(5, b"c"), delete(6, b"b"), delete(7, b"c")];
-    assert_eq!(before_deletion([&churn_then_loss[..], &[put(8, b"d"), delete(9, b"d")]].concat()), 5);
+    assert_eq!(before_deletion([&churn_then_loss[..], &[put(8, b"d"), delete(9, b"d")]].concat(), "--prefix="), 5);
+    assert_eq!(before_deletion(vec![put(2, b"\xff"), delete(7, b"\xff")], r"--key=\xff"), 6);
 
     let key = b"/registry/a.test/widgets/n/w";
-    let marked = write(5, key, Some(br#"{"metadata": {"uid": "u", "deletionTimestamp": "2026"}}"#));
-    assert_eq!(before_deletion(vec![put(2, key), marked, delete(9, key)]), 4);
+    let marked = |at, key: &[u8]| write(at, key, Some(br#"{"metadata": {"uid": "u", "deletionTimestamp": "2026"}}"#));
+    assert_eq!(before_deletion(vec![put(2, key), marked(5, key), delete(9, key)], "--prefix="), 4);
+
+    let space = b"/registry/namespaces/n";
+    let created_again = [put(2, space), put(3, key), marked(5, space), delete(6, key), delete(7, space), put(8, space)];
+    assert_eq!(before_deletion(created_again.to_vec(), "--namespace=n"), 4);
+    assert_eq!(before_deletion([&created_again[..], &[put(9, key), delete(20, key)]].concat(), "--namespace=n"), 19);
 }

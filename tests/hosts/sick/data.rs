@@ -99,6 +99,6 @@ fn a_database_alone_is_restored(version: &str) {
     ward.cure("only-database-left", nobody);
 
     let pid = member.pid();
-    lab.run("restore node1:/root/torn.db --raw-database --yes").exits(1).says("the database is damaged");
+    lab.run("restore node1:/root/torn.db --raw-database --yes").exits(3).says("torn.db is damaged");
     assert_eq!(member.pid(), pid);
 }

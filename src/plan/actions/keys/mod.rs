@@ -8,9 +8,9 @@ use self::order::Family;
 use super::backup;
 use super::snapshot::{self, Retention};
 use crate::diagnostic::Diagnostic;
-use crate::etcd::Stored;
+use crate::etcd::{NO_SPACE, Stored};
 use crate::facts::OfferedKeys;
-use crate::keyspace::{Held, shown};
+use crate::keyspace::{Held, shortened, shown};
 use crate::kubernetes::object::{self, Metadata};
 use crate::kubernetes::registry::ObjectKey;
 use crate::plan::draft::Draft;
@@ -78,6 +78,12 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if due.is_empty() {
         return Ok(());
     }
+    if state.health.alarms().contains(NO_SPACE) {
+        return Err(Reason::Unhealthy
+            .refuse(format!("{} is out of space, and refuses every write", state.kind.name))
+            .detail("ending that drops its history, so save the history first with `etcdform backup create`")
+            .hint("run `etcdform defrag`, and then this command with --from and a backup that holds the keys"));
+    }
     require_places(draft, request, offered, &due)?;
     warn_of_limits(draft, &all, &due);
     draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
@@ -89,7 +95,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for batch in families.chunk_by(|a, b| kind(a) == kind(b)) {
         let Some((kind, replaces)) = batch.first().map(kind) else { continue };
         let roots = batch.iter().map(|family| family.root);
-        let names = list(roots.map(|one| shown(one.object.map_or(one.key, |key| key.name.as_bytes()))));
+        let names = list(roots.map(|one| shortened(&shown(one.object.map_or(one.key, |key| key.name.as_bytes())))));
         let what = kind.map_or_else(|| count(batch.len(), "key"), |kind| format!("{} of {kind}", batch.len()));
         let owned = batch.iter().flat_map(Family::members).count() - batch.len();
         let owned = if owned > 0 { format!(" with {}", count(owned, "dependent")) } else { String::new() };
@@ -202,7 +208,7 @@ fn require_places(
             draft.warn(
                 Diagnostic::new(format!("{key} is missing, and some of these objects are of no use without it")).hint(
                     format!(
-                        "bring it back first: `etcdform keys restore{source} --at-revision {} --key {key}`",
+                        "create it again, or if it existed then, bring it back first: `etcdform keys restore{source} --at-revision {} --key {key}`",
                         offered.revision
                     ),
                 ),
