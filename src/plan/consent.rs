@@ -1,6 +1,6 @@
 //! Holds a later plan of a run to what the preview showed.
 
-use super::effects::{Disruption, Interruption, Stop};
+use super::effects::{Disruption, Interruption, Loss, Stop};
 use super::{Change, Plan};
 
 type Key<'a> = (&'a str, Option<&'static str>, Disruption);
@@ -20,6 +20,15 @@ pub fn unshown<'p>(plan: &'p Plan, preview: &Plan, done: &[Change]) -> Vec<&'p C
     shown.extend(
         starts.map(|change| (change.host.as_str(), change.cluster().map(|kind| kind.name), Disruption::Restart)),
     );
+    // A member without data that was shown as stopping and joining anew may have started, and written some, until it
+    // was stopped. Its join then sets that aside.
+    let stopped = preview.shown_changes().filter(|change| change.effects().stops == Some(Stop::WholeCluster));
+    for (host, cluster, _) in stopped.flat_map(keys) {
+        let set_aside = (host, cluster, Disruption::Discard(Loss::SetAside));
+        if shown.contains(&(host, cluster, Disruption::Add)) && !shown.contains(&set_aside) {
+            shown.push(set_aside);
+        }
+    }
     let mut spend =
         |key: Key<'_>| shown.iter().position(|shown| *shown == key).map(|index| shown.swap_remove(index)).is_some();
     for key in done.iter().flat_map(keys) {
