@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::generator::BAD_SETTING;
 use crate::harness::checker::Violation;
-use crate::harness::model::{Place, World};
+use crate::harness::model::{Place, World, member_dir};
 use crate::harness::{On, Story};
 
 const ALL: [&str; 3] = ["host1", "host2", "host3"];
@@ -142,4 +142,17 @@ fn a_cluster_with_no_data_left_comes_back_from_its_backup() {
 fn a_member_that_missed_a_restore_joins_the_restored_cluster() {
     let story = Story::founded(3).back_up().power_off("host3").run("restore $BACKUP --lost host3");
     assert_eq!(story.power_on("host3").run("apply").serving("etcd"), ALL);
+}
+
+#[test]
+fn a_recovery_sets_aside_data_that_appeared_on_a_wiped_member_before_it_was_stopped() {
+    let story = Story::founded(3).stop("host2").stop("host3");
+    let (with_data, folder) = (story.world.hosts["host3"].disk.clone(), member_dir("etcd"));
+    let reappear = move |world: &mut World| world.host("host3").disk.copy_from(&with_data, &folder, &folder);
+    let mut story = story.wipe("host2").wipe("host3").before(On::call("stop_unit|kill_unit").host("host1"), reappear);
+    let run = story.attempt("recover");
+    let sets_aside =
+        |done: &serde_json::Value| done["host"] == "host3" && done["why"].to_string().contains("set aside");
+    assert!(run.exit == Some(0) && run.done().iter().any(sets_aside), "{run}");
+    assert_eq!(story.serving("etcd").len(), 3);
 }
