@@ -8,7 +8,7 @@ use crate::plan::ClusterRef;
 use crate::state::quorum::{Quorum, Voter};
 
 pub(super) struct Live<'a> {
-    fleet: &'a Fleet,
+    pub fleet: &'a Fleet,
     pub cluster: &'a ClusterRef,
     /// Every answer at the members' addresses, whichever cluster it is from.
     pub facts: ClusterFacts,
@@ -68,24 +68,5 @@ impl<'a> Live<'a> {
         let mut serving = candidates.filter(|id| self.health.is_serving(*id) && Some(*id) != avoiding);
         let chosen = serving.find_map(|id| self.health.probe(id));
         chosen.ok_or_else(|| etcd::Error::Unavailable(self.quorum().summary()))?.client(self.fleet).await
-    }
-
-    /// Moves leadership off `member`, if it leads, preferring a successor that is not in `also_leaving`.
-    pub async fn hand_over(&self, member: Id, also_leaving: &[Id]) -> Result<(), etcd::Error> {
-        let rank = |id: &Id| {
-            let applied = self.health.report(*id).map(|report| report.status.applied_index);
-            (
-                !self.cluster.unproven.contains(id),
-                !also_leaving.contains(id),
-                self.cluster.hosts.contains_key(id),
-                applied,
-            )
-        };
-        let successor =
-            self.voters().into_iter().filter(|id| *id != member && self.health.is_serving(*id)).max_by_key(rank);
-        match self.health.probe(member).filter(|_| self.health.leader() == Some(member)).zip(successor) {
-            Some((leader, successor)) => leader.client(self.fleet).await?.move_leader(successor).await,
-            None => Ok(()),
-        }
     }
 }

@@ -8,6 +8,7 @@ mod defrag;
 mod edits;
 mod failure;
 mod gate;
+mod hand_over;
 mod keys;
 mod live;
 mod lock;
@@ -19,6 +20,7 @@ mod repair;
 mod retention;
 mod roll;
 mod snapshot;
+mod stagger;
 mod start;
 mod take_down;
 pub mod upload;
@@ -96,8 +98,8 @@ impl Engine<'_> {
                 following -= 1;
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
-                    let (failing, turn) = Default::default();
-                    Worker { engine: self, gate: &gate, step, secrets: &plan.secrets, failing, turn }.work().await?;
+                    let (failing, stagger) = Default::default();
+                    Worker { engine: self, gate: &gate, step, secrets: &plan.secrets, failing, stagger }.work().await?;
                 }
             }
             if plan.is_conclusive() {
@@ -134,8 +136,7 @@ struct Worker<'a> {
     secrets: &'a Secrets,
     /// Set once any lane has failed.
     failing: AtomicBool,
-    /// For what the lanes must do one at a time.
-    turn: tokio::sync::Mutex<()>,
+    stagger: stagger::Stagger,
 }
 
 impl Worker<'_> {

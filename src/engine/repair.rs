@@ -1,12 +1,9 @@
 //! Replaces a member's data with what a snapshot or its own log holds.
 
-use std::time::Duration;
-
 use super::start::with_log;
-use super::wait::{Try, poll};
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
-use crate::etcd::{Id, Url, http};
-use crate::plan::{Change, ClusterRef, Launch, Repair};
+use crate::etcd::Id;
+use crate::plan::{Change, ClusterRef, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};
 
@@ -73,30 +70,6 @@ impl Worker<'_> {
             Ok(_) => failure,
             Err(_) => failure.detail(format!("{} was left behind", staging.storage.staging_dir())),
         }
-    }
-
-    /// A member opens its peer port before it checks its hash against its peers', and answers there only afterwards. Two
-    /// that start together so wait for each other until that times out, whereas a closed port is passed over at once.
-    async fn launch_in_turn(
-        &self,
-        change: &Change,
-        cluster: &ClusterRef,
-        launch: &Launch,
-        db_size: u64,
-    ) -> Result<(), Failure> {
-        // A host may be unable to reach its own peer URL.
-        const OPENING: Duration = Duration::from_secs(10);
-        let (_turn, host) = (self.turn.lock().await, &change.host);
-        self.launch_if_down(change, cluster, launch).await?;
-        let (Some(url), Ok(link)) = (Url::parse(&launch.peer_url), self.fleet().link(host)) else { return Ok(()) };
-        let (address, tls) = (url.address(), self.fleet().tls(host, url.is_tls).ok().flatten());
-        let until = |is_done: bool| Ok(if is_done { Try::Done(()) } else { Try::Again(Failure::new("not yet")) });
-        // However these waits end, the next one says whether the member started.
-        let _ = poll(OPENING, async || until(link.reach(&address).await.is_ok())).await;
-        let answers = async || link.etcd_page(&address, tls.as_ref(), http::VERSION_PAGE).await;
-        let _ =
-            poll(self.patience(db_size), async || until(!answers().await.is_err_and(|error| error.is_silence()))).await;
-        Ok(())
     }
 
     async fn await_rebuilt(&self, change: &Change, cluster: &ClusterRef, db_size: u64) -> Result<Id, Failure> {

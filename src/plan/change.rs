@@ -75,6 +75,7 @@ pub struct ClusterRef {
     pub hosts: BTreeMap<Id, String>,
     /// The members whose data a majority does not confirm. None of them may lead while data is copied.
     pub unproven: BTreeSet<Id>,
+    pub has_api_servers: bool,
     /// Those of the member on the change's host.
     pub runtime: Arc<dyn Runtime>,
     pub peer_port: u16,
@@ -89,6 +90,7 @@ impl ClusterRef {
             lineage,
             hosts: BTreeMap::new(),
             unproven: BTreeSet::new(),
+            has_api_servers: false,
             runtime: runtime::of(kind),
             peer_port: kind.peer_port,
         }
@@ -323,6 +325,7 @@ impl ClusterState {
             lineage: self.lineage.clone(),
             hosts: self.members.iter().filter_map(known).collect(),
             unproven: self.unproven(),
+            has_api_servers: self.has_api_servers,
             runtime: own.map_or(&usual.runtime, |member| &member.runtime).clone(),
             peer_port: own.map_or(usual.peer_port, |member| member.addresses.peer_port),
             ..usual

@@ -76,11 +76,6 @@ impl Staging {
                 None => call!(STAGING, "check_received", sha256) + call!(STAGING, "check_pages", unpacking.tool),
             };
         let without_digest = unpacking.digest.is_none().then_some("--skip-hash-check");
-        if unpacking.trial {
-            script += call!(STAGING, "unpack_trial", unpacking.tool);
-            script += self.run_alone([format!("--data-dir={}/trial", self.storage.staging_dir())]);
-            script += call!(STAGING, "delete_trial");
-        }
         let bump = unpacking.bump.map(|bump| [format!("--bump-revision={bump}"), "--mark-compacted".to_owned()]);
         let identity = [
             format!("--name={}", unpacking.name),
@@ -93,7 +88,19 @@ impl Staging {
             .with(self.folder_flags())
             .with(identity)
             .with(without_digest);
+        if unpacking.trial {
+            script += self.trial();
+        }
         script + call!(STAGING, "mark_staged")
+    }
+
+    /// Starts etcd on a copy of the staged data.
+    fn trial(&self) -> Script {
+        // The copy is thrown away. As a flag, this would stop a release that does not know it.
+        let mut unflushed = self.clone();
+        unflushed.settings.insert("ETCD_UNSAFE_NO_FSYNC".into(), "true".into());
+        let flags = [format!("--data-dir={}/trial", self.storage.staging_dir()), "--force-new-cluster".to_owned()];
+        call!(STAGING, "copy_for_trial") + unflushed.run_alone(flags) + call!(STAGING, "delete_trial")
     }
 
     /// Stages a copy of the stopped member's data in which it is the cluster's only member.

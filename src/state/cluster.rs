@@ -29,6 +29,8 @@ pub struct ClusterState {
     pub unlisted_members: Vec<UnlistedMember>,
     /// What a new member runs.
     pub version: Version,
+    /// It is Kubernetes' store: the inventory lists a control plane, or kubeadm set it up.
+    pub has_api_servers: bool,
     denial: Option<String>,
 }
 
@@ -89,6 +91,8 @@ impl ClusterState {
             _ => None,
         });
         let matching::Matched { members, unlisted_members, version } = matched;
+        let has_api_servers =
+            spec.hosts.iter().any(|host| host.is_control_plane) || members.iter().any(MemberState::is_kubeadms);
         Self {
             kind,
             spec: cluster.clone(),
@@ -101,6 +105,7 @@ impl ClusterState {
             members,
             unlisted_members,
             version,
+            has_api_servers,
             denial,
         }
     }

@@ -10,5 +10,6 @@ pub static PASSING: Functions = Functions(include_str!("passing.sh"));
 pub static PORTS: Functions = Functions(include_str!("ports.sh"));
 pub static SAVE_SNAPSHOT: Functions = Functions(include_str!("save_snapshot.sh"));
 pub static SNAPSHOTS: Functions = Functions(include_str!("snapshots.sh"));
+pub static SOCKETS: Functions = Functions(include_str!("sockets.sh"));
 pub static STAGING: Functions = Functions(include_str!("staging.sh"));
 pub static SURPLUS: Functions = Functions(include_str!("surplus.sh"));

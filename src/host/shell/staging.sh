@@ -44,8 +44,11 @@ check_pages() {
     fail 'the database is damaged:' "$(printf '%s\n' "$said" | head -n 3 | cut -c -400)"
 }
 
-# unpack_trial TOOL
-unpack_trial() { snapshot_tool "$1" restore "$staging/snapshot.db" --data-dir "$staging/trial" --skip-hash-check; }
+# A start changes the data, so it is tried on a copy.
+copy_for_trial() {
+  as_user "$user" cp -a --reflink=auto "$staging/data" "$staging/trial"
+  [ -z "$wal" ] || as_user "$user" cp -aT "$wal.staging" "$staging/trial/member/wal"
+}
 
 delete_trial() { as_user "$user" rm -r "$staging/trial"; }
 

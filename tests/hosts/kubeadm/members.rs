@@ -9,6 +9,7 @@ pub fn a_restart_fails_no_request(cluster: &mut Cluster) {
     cluster.lab.perform("restart");
     assert_eq!(writer.finish(), [""; 0]);
     assert!(cluster.pids().iter().zip(&pids).all(|(now, then)| now.is_some() && now != then));
+    cluster.lab.hosts().iter().for_each(|host| assert!(!host.sh("nft list tables").contains("etcdform")));
     cluster.assert_healthy();
 }
 

@@ -13,7 +13,8 @@ use tokio::runtime::Runtime;
 use super::fixture::{ApiServerPod, Cluster};
 use crate::lab::wait_until;
 
-const PAUSE_BETWEEN_WRITES: Duration = Duration::from_millis(200);
+/// Short enough that a write nearly always meets a change of leader.
+const PAUSE_BETWEEN_WRITES: Duration = Duration::from_millis(20);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The name of what each request created, or why it failed.

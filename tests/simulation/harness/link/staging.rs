@@ -76,11 +76,7 @@ impl Shell {
                 let received = disk.read(&staged("snapshot.db")).filter(|bytes| hex::encode(bytes).ends_with(digest));
                 received.ok_or("the snapshot changed after it was verified")?;
             }
-            ("unpack_trial", [tool]) => {
-                let flags =
-                    [&format!("--data-dir={staging}/trial"), "--name=a", "--initial-cluster=a=http://localhost"];
-                self.restore(disk, tool, &flags, serial)?;
-            }
+            ("copy_for_trial", []) => disk.hard_link(&staged("data/member"), &staged("trial/member")),
             ("delete_trial", []) => disk.remove(&staged("trial")),
             ("unpack_snapshot", [tool, flags @ ..]) => self.restore(disk, tool, flags, serial)?,
             ("copy_own_data", []) => disk.hard_link(&format!("{data_dir}/member"), &staged("data/member")),
