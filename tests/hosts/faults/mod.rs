@@ -1,6 +1,7 @@
 //! Each changing command under write load, hit by a fault at one of its steps. Running it again must finish the job.
 
 mod fault;
+mod machine;
 mod operation;
 mod trial;
 

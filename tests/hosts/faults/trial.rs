@@ -48,9 +48,7 @@ impl Trial {
 
         let witness = write_between_runs(lab, operation, old_cluster);
         if !first.ok() {
-            // A refusal changes nothing, and is right for as long as members are still coming back.
-            let again = || Some(lab.run(&format!("{command} --yes"))).inspect(|outcome| eprintln!("{outcome}"));
-            wait_for("the command is not refused", || again().filter(|outcome| outcome.code != Some(3))).succeeds();
+            run_again(lab, &command);
         }
         lab.assert_healthy();
         proof(lab);
@@ -64,6 +62,13 @@ impl Trial {
         }
         reached.is_some()
     }
+}
+
+/// A refusal changes nothing, and is right for as long as members are still coming back.
+#[track_caller]
+pub fn run_again(lab: &Lab, command: &str) {
+    let again = || Some(lab.run(&format!("{command} --yes"))).inspect(|outcome| eprintln!("{outcome}"));
+    wait_for("the command is not refused", || again().filter(|outcome| outcome.code != Some(3))).succeeds();
 }
 
 /// A change to a cluster has a beginning and an end. Neighbouring changes to one host's files are one step.

@@ -70,13 +70,16 @@ impl Host {
         Some(fs::read_to_string(self.folder().join("init")).ok()?.trim().to_owned())
     }
 
-    /// Runs a script as root under `sh -e`, without SSH.
+    fn is_vm(&self) -> bool {
+        self.folder().join("disk").exists()
+    }
+
+    /// Runs a script as root under `sh -e`. Only a virtual machine needs SSH for that.
     #[track_caller]
     pub fn try_sh(&self, script: &str) -> Outcome {
         let Some(init) = self.init() else { panic!("{} is off, so it cannot run {script}", self.name) };
-        let mut command = Command::new("/usr/bin/nsenter");
-        command.args(["--all", "--target", &init, "timeout", "120", "sh", "-ec", script]);
-        command.env_clear().env("HOME", "/root").env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+        let mut command = if self.is_vm() { self.site.script("run", &[self.number]) } else { entering(&init) };
+        command.args(["timeout", "120", "sh", "-ec", script]);
         Outcome { command: format!("{}: {script}", self.name), ..Outcome::of(&mut command) }
     }
 
@@ -87,7 +90,7 @@ impl Host {
     }
 
     /// Where a path on the host's disk is on this machine, even while the host is off.
-    /// `/run` and `/tmp` are not on the disk, and absolute links do not resolve.
+    /// `/run` and `/tmp` are not on the disk, and absolute links do not resolve. Of a virtual machine it shows the image.
     pub fn path(&self, path: &str) -> PathBuf {
         self.folder().join("root").join(path.trim_start_matches('/'))
     }
@@ -161,6 +164,13 @@ impl Host {
     pub fn clear_firewall(&self) {
         self.sh("nft flush ruleset");
     }
+}
+
+fn entering(init: &str) -> Command {
+    let mut command = Command::new("/usr/bin/nsenter");
+    command.args(["--all", "--target", init]);
+    command.env_clear().env("HOME", "/root").env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+    command
 }
 
 /// Quotes text for a host's shell or for `Lab::run`.
