@@ -2,7 +2,7 @@
 # The jobs of scripts/bench. A job is a name in this list and three functions:
 # JOB_prepare (not timed, run before each of the others), JOB_floor and JOB_etcdform.
 # Where only a part of a side counts, the side writes that part's microseconds to $work/part.
-all_jobs=(create no-change dry-run upgrade grow clients-10 clients-100)
+all_jobs=(create no-change dry-run upgrade grow clients-10 clients-100 planes-10 planes-100)
 older_version=3.5.36
 
 address_of() { echo "10.213.$lab.$((10 + $1))"; }
@@ -168,7 +168,7 @@ grow_prepare() {
 grow_floor() { sleep 5; }
 grow_etcdform() { under_load "$ETCDFORM" apply --yes; }
 
-# A cluster with so many client hosts, none of which has a certificate. Booting is slow, so runs share the hosts.
+# A cluster with so many client hosts in a group, none of which has a certificate. Booting is slow, so runs share the hosts.
 blank_clients() {
   local n last=$((3 + $1))
   if [[ $(cat "$work/founded" 2>/dev/null) != "$last hosts" ]]; then
@@ -179,6 +179,7 @@ blank_clients() {
     list_hosts $(seq 4 "$last")
     echo "$last hosts" >"$work/founded"
   fi
+  sed -Ei "s/^(etcd_clients|kube_control_plane):/${2:-etcd_clients}:/" "$ETCDFORM_INVENTORY"
   for ((n = 4; n <= last; n++)); do as_root_on "$n" 'rm -rf /etc/ssl/etcd /var/lib/etcdform'; done
 }
 
@@ -189,3 +190,11 @@ clients_10_etcdform() { "$ETCDFORM" apply --yes; }
 clients_100_prepare() { blank_clients 100; }
 clients_100_floor() { on_all_hosts log_in 103; }
 clients_100_etcdform() { "$ETCDFORM" apply --yes; }
+
+planes_10_prepare() { blank_clients 10 kube_control_plane; }
+planes_10_floor() { clients_10_floor; }
+planes_10_etcdform() { clients_10_etcdform; }
+
+planes_100_prepare() { blank_clients 100 kube_control_plane; }
+planes_100_floor() { clients_100_floor; }
+planes_100_etcdform() { clients_100_etcdform; }

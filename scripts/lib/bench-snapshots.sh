@@ -73,18 +73,23 @@ start_by_hand() {
     /usr/local/bin/etcdctl.sh --dial-timeout 600s --command-timeout 600s get health'"
 }
 
-restore_floor() {
+restore_by_hand() {
   local token=$RANDOM
   on_all_hosts unpack_by_hand
   on_all_hosts stop_by_hand
   on_all_hosts start_by_hand
 }
 
-restore_etcdform() {
+# Reading the journals afterwards does not count.
+noting_outage() {
   local start=${EPOCHREALTIME/./} whole
-  noting_memory "$ETCDFORM" restore "$snapshot" --yes
+  "$@"
   whole=$((${EPOCHREALTIME/./} - start))
   note_outage
-  echo $(($(<"$work/part") / 1000)) >"$work/stall"
+  mv "$work/part" "$work/outage"
+  echo $(($(<"$work/outage") / 1000)) >"$work/stall"
   echo "$whole" >"$work/part"
 }
+
+restore_floor() { noting_outage restore_by_hand; }
+restore_etcdform() { noting_outage noting_memory "$ETCDFORM" restore "$snapshot" --yes; }

@@ -146,7 +146,11 @@ impl Worker<'_> {
             Work::Lanes { lanes, width } => {
                 let begun = futures::stream::iter(lanes).take_while(|_| std::future::ready(!self.is_failing()));
                 let width = (*width).min(lanes.len()).max(1);
-                all_of(begun.map(|lane| self.lane(lane)).buffer_unordered(width).collect().await)?;
+                if let Err(failures) = all_of(begun.map(|lane| self.lane(lane)).buffer_unordered(width).collect().await)
+                {
+                    self.discard_unpacked().await;
+                    return Err(failures);
+                }
                 self.gate.confirm(&self.step.changes(), self.grace()).await
             }
         }

@@ -54,6 +54,16 @@ impl Worker<'_> {
         Err(failure.within("the snapshot could not be restored, and no member was stopped for it"))
     }
 
+    /// After a step has failed. What its other lanes staged is as large as the database, and a new run starts afresh.
+    pub(super) async fn discard_unpacked(&self) {
+        let changes = self.step.changes();
+        let clear = changes.iter().filter_map(|change| match change.repair()? {
+            Repair::Unpack { staging, .. } => Some(self.run(&change.host, staging.clear(), SCRIPT_DEADLINE)),
+            _ => None,
+        });
+        futures::future::join_all(clear).await;
+    }
+
     async fn fork(&self, host: &str, staging: &Staging) -> Result<(), Failure> {
         let deadline = self.step.timeout.unwrap_or(TRANSFER_DEADLINE);
         let Err(failure) = self.run(host, staging.fork(), deadline).await else { return Ok(()) };

@@ -41,7 +41,7 @@ impl Worker<'_> {
 
     pub(super) fn stop_script(&self, host: &str, cluster: &ClusterRef) -> Script {
         self.fleet().hang_up();
-        cluster.runtime.stop(&self.client_sockets(host, cluster))
+        cluster.runtime.stop(&self.client_sockets(host, cluster), cluster.has_api_servers)
     }
 
     pub(super) fn kill_script(&self, host: &str, cluster: &ClusterRef) -> Script {

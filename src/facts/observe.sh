@@ -17,7 +17,7 @@ observe_system() {
   printf '%s\n' "$name" "${SSH_CONNECTION:-}"
   [ ! -d /run/systemd/system ] || echo systemd
   section tools
-  for tool in gzip systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
+  for tool in gzip nft systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
   (PATH=$1 && for tool in age rclone kubeadm kubectl apt-get dnf zypper pacman yum; do
     command -v "$tool" >/dev/null && echo "$tool"
   done)

@@ -351,6 +351,11 @@ impl MemberState {
 }
 
 impl Change {
+    pub fn repair(&self) -> Option<&Repair> {
+        let Op::Cluster(_, op) = &self.op else { return None };
+        if let ClusterOp::Repair(repair) = op.as_ref() { Some(repair) } else { None }
+    }
+
     pub fn cluster(&self) -> Option<&'static Kind> {
         if let Op::Cluster(cluster, _) = &self.op { Some(cluster.kind) } else { None }
     }

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::static_pod;
 use super::systemd::{self, UNITS};
+use super::{links, static_pod};
 use crate::digest;
 use crate::host::edit::{Edit, Permissions};
 use crate::host::paths::{self, RECORD, RUN_DIR, STATE_DIR};
@@ -65,8 +65,10 @@ pub fn with_stop<'a>(edits: impl IntoIterator<Item = &'a Edit>, stop: Script) ->
     script += stage(&files);
     let is_manifest = |path: &str| static_pod::is_member_manifest(path);
     let (manifests, files): (Vec<File<'_>>, Vec<File<'_>>) = files.into_iter().partition(|file| is_manifest(file.path));
-    script +=
-        edits.iter().filter(|edit| !path_of(edit).is_some_and(is_manifest)).filter_map(|edit| commit(edit)).collect();
+    let others: Vec<&Edit> = edits.iter().copied().filter(|edit| !path_of(edit).is_some_and(is_manifest)).collect();
+    for run in others.chunk_by(links::are_neighbours) {
+        script += links::at_once(run).unwrap_or_else(|| run.iter().filter_map(|edit| commit(edit)).collect());
+    }
     if !files.is_empty() {
         let folders: BTreeSet<&str> = files.iter().map(|file| paths::parent(file.path)).collect();
         script += call!(FILES, "relabel_files").with(files.iter().map(|file| file.path));

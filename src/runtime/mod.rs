@@ -6,6 +6,7 @@ pub mod batch;
 mod config;
 mod definition;
 pub mod intake;
+mod links;
 pub mod logs;
 pub mod releases;
 pub mod staging;
@@ -79,8 +80,9 @@ pub trait Runtime: Debug + Send + Sync {
     /// Does not wait for the member to serve.
     fn start(&self) -> Script;
 
-    /// Returns when the process is gone. `listeners` are where it accepts clients.
-    fn stop(&self, listeners: &[(String, u16)]) -> Script;
+    /// Returns when the process is gone. `listeners` are where it accepts clients. With `drains`, requests that are
+    /// under way get time to finish, for clients that do not repeat them.
+    fn stop(&self, listeners: &[(String, u16)], drains: bool) -> Script;
 
     /// As `stop`, for members that all stop together and so must not wait for each other.
     fn kill(&self, listeners: &[(String, u16)]) -> Script;

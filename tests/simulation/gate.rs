@@ -45,6 +45,15 @@ fn snapshot() -> On {
 }
 
 #[test]
+fn a_member_that_fails_while_requests_are_held_keeps_the_old_leader_running() {
+    let story = Story::founded(3).group("kube_control_plane", &["host4"]).run("apply");
+    let [leader, follower, _] = roles(&story);
+    let story = story.after(On::call("release_requests"), move |world| world.stop(&follower, UNIT));
+    let run = stopped(story, &format!("restart --limit {leader}"), "would cost etcd its quorum");
+    assert_eq!((count(&run, "hold_requests"), count(&run, "stop_unit")), (3, 0));
+}
+
+#[test]
 fn no_member_stops_at_the_cost_of_the_quorum() {
     let story = Story::founded(3).after(snapshot(), |world| world.stop("host3", UNIT));
     let run = stopped(story, "restart --limit host2", "restarting host2 would cost etcd its quorum");

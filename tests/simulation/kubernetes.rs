@@ -76,3 +76,19 @@ fn a_key_that_kubeadm_wrote_through_a_link_is_replaced_on_the_host_that_joined()
     assert_ne!(pem(&story, "host1", "node-host1-key").unwrap(), uploaded[1]);
     assert!(story.attempt("apply --dry-run").changes().is_empty());
 }
+
+#[test]
+fn requests_are_held_while_the_lead_moves_and_only_for_api_servers() {
+    let around_the_move = |mut story: Story| -> Vec<String> {
+        let run = story.attempt("restart");
+        assert_eq!(run.exit, Some(0), "{run}");
+        let names = run.calls.iter().map(|call| call.name.clone());
+        let mut names: Vec<_> =
+            names.filter(|name| name.ends_with("_requests") || name == "etcd.move_leader").collect();
+        names.dedup();
+        names
+    };
+    assert_eq!(around_the_move(Story::founded(3)), ["etcd.move_leader"]);
+    let story = Story::founded(3).group(CONTROL_PLANE, &["host4"]).run("apply");
+    assert_eq!(around_the_move(story), ["hold_requests", "etcd.move_leader", "release_requests"]);
+}

@@ -11,6 +11,7 @@ mod members;
 mod person;
 mod releases;
 mod remedies;
+mod restoring;
 mod sabotage;
 mod tls_move;
 mod wrong_hosts;

@@ -12,6 +12,7 @@ use futures::future::join_all;
 
 use self::checks::Expected;
 pub(super) use self::objection::Objection;
+use super::hand_over::HandOver;
 use super::live::Live;
 use super::wait::{Try, poll};
 use super::{Cause, Failure, all_of, api_server, start};
@@ -107,12 +108,16 @@ impl<'a> Gate<'a> {
         };
         let is_down = matches!(effects.stops, Some(Stop::Member { id, .. }) if !live.health.is_serving(id))
             && start::is_down(self.fleet, &change.host, cluster).await?;
-        if let Err(objection) = checks::before(live, &self.expected(cluster), &change.host, &effects, is_down) {
-            return judge(Cause::Refused, cluster, objection);
-        }
-        let Some(member) = leaving else { return Ok(Try::Done(())) };
+        let check =
+            |live: &Live<'_>| match checks::before(live, &self.expected(cluster), &change.host, &effects, is_down) {
+                Ok(()) => Ok(Try::Done(())),
+                Err(objection) => judge(Cause::Refused, cluster, objection),
+            };
+        let verdict = check(live)?;
+        let (Try::Done(()), Some(member)) = (&verdict, leaving) else { return Ok(verdict) };
         match live.hand_over(member, also_leaving).await {
-            Ok(()) => Ok(Try::Done(())),
+            Ok(HandOver::AtOnce) => Ok(Try::Done(())),
+            Ok(HandOver::AfterHold) => check(&Live::observe(self.fleet, cluster).await),
             Err(error) => {
                 judge(Cause::Failed, cluster, Objection::LeadNotHandedOver { member: live.label(member), error })
             }

@@ -78,6 +78,16 @@ make_link() {
   mv -fT "$1" "$2"
 }
 
+# make_links FOLDER ARCHIVE: the links in a tar archive, which is in base64. Each is renamed into place.
+make_links() {
+  made=$1/.links.etcdform status=0
+  rm -rf "$made"
+  mkdir "$made"
+  printf %s "$2" | base64 -d | tar -xmof - -C "$made" && mv -f -t "$1" "$made"/* || status=$?
+  rm -rf "$made"
+  return "$status"
+}
+
 # make_hard_link STAGED PATH SOURCE: a copy, where the two are on different filesystems.
 make_hard_link() {
   # shellcheck disable=SC3013 # dash and BusyBox have -ef.

@@ -28,8 +28,8 @@ use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{Timestamp, bytes, rfc3339};
 use crate::version::Version;
 
-/// Two log files of 64 MB, and room to spare.
-const SPARE_ROOM: u64 = 192 << 20;
+/// Three log files of 64 MB during the trial, and room to spare.
+const SPARE_ROOM: u64 = 256 << 20;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let Some(offered) = &draft.given.facts.disaster.snapshot else {
@@ -62,6 +62,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         return Ok(());
     }
     draft.rebuild = Rebuilding::Planned;
+    check_version(draft, offered, restoration.version)?;
     warn(draft, &state, offered, &restoration, &gone);
     let new_ca = starting_ca::is_needed(draft, offered)?;
 
@@ -235,6 +236,22 @@ fn bump(wanted: i64, newest: i64) -> i64 {
 
 fn can_bump(version: Version) -> bool {
     version >= Version::v3(5, 10) || (Version::v3(4, 27)..Version::v3(5, 0)).contains(&version)
+}
+
+/// etcd before 3.6 starts on data of any version, so the trial start cannot tell.
+fn check_version(draft: &mut Draft<'_>, offered: &Offered, running: Version) -> Result<(), Refusal> {
+    let Some(made) = offered.contents.version.filter(|made| made.series() > running.series()) else { return Ok(()) };
+    let (name, needed) = (&offered.name, made.short());
+    let problem = Diagnostic::new(format!("{name} is from etcd {needed}, and the members would run {running}"));
+    let way = format!(
+        "upgrade to {needed} first; if the cluster does not serve, reset it and set etcd_version to a release of {needed}"
+    );
+    if made.series() > Version::v3(running.minor.saturating_add(1), 0) {
+        let problem = problem.detail("the next minor version would refuse this data, so no upgrade could succeed");
+        return Err(Reason::Mismatch.because(problem.hint(way)));
+    }
+    draft.warn(problem.detail("etcd does not support data from a later version, and may not start on it").hint(way));
+    Ok(())
 }
 
 fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {

@@ -18,6 +18,7 @@ use crate::runtime::static_pod::ApiServer;
 use crate::secret::Secret;
 use crate::state::settings;
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+use crate::units::list;
 use crate::version::Version;
 
 /// A member to restart.
@@ -118,6 +119,18 @@ pub fn everyone(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
+fn note_lack_of_nft(draft: &mut Draft<'_>, state: &ClusterState) {
+    let lacks = |host: &&str| draft.hosts.get(*host).is_some_and(|facts| !facts.tools.contains("nft"));
+    let lacking: Vec<&str> = state.members.iter().map(|member| member.host.name.as_str()).filter(lacks).collect();
+    if state.has_api_servers && state.members.len() > 1 && !lacking.is_empty() {
+        draft.note(
+            Diagnostic::new("an API server may fail a write in the moment when the lead changes hands")
+                .detail(format!("requests cannot be held back on {}, where nft is not installed", list(lacking)))
+                .hint("install the package nftables there; its service need not run"),
+        );
+    }
+}
+
 /// One gated round of restarts in one cluster, after a snapshot.
 pub fn roll(draft: &mut Draft<'_>, state: &ClusterState, mut turns: Vec<PendingRestart>) -> Result<(), Refusal> {
     let leader = state.leader();
@@ -135,6 +148,9 @@ pub fn roll(draft: &mut Draft<'_>, state: &ClusterState, mut turns: Vec<PendingR
         }
     }
     if !running.is_empty() {
+        if running.iter().any(|turn| leader.as_ref() == Some(&turn.member.host.name)) {
+            note_lack_of_nft(draft, state);
+        }
         round(draft, state, running)?;
     }
     Ok(())

@@ -187,9 +187,9 @@ impl Runtime for StaticPod {
         self.pod.choose() + call!(POD, "start_pod")
     }
 
-    /// A second for the requests that are under way, and a minute in all.
-    fn stop(&self, listeners: &[(String, u16)]) -> Script {
-        self.end(listeners, 20, 1200)
+    /// A second to drain, and a minute in all.
+    fn stop(&self, listeners: &[(String, u16)], drains: bool) -> Script {
+        self.end(listeners, if drains { 20 } else { 0 }, 1200)
     }
 
     fn kill(&self, listeners: &[(String, u16)]) -> Script {

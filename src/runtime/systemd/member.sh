@@ -9,9 +9,10 @@ start_unit() {
   systemctl start --no-block "$1"
 }
 
-# stop_unit UNIT CLIENT_SOCKETS: returns when the process is gone. CLIENT_SOCKETS is a filter for ss, or empty.
+# stop_unit UNIT CLIENT_SOCKETS [DRAIN_SECONDS]: returns when the process is gone. CLIENT_SOCKETS is a filter for ss, or
+# empty.
 stop_unit() {
-  hasten_stop "$1" "$2" 500
+  hasten_stop "$1" "$2" 500 "${3:-}"
   # 5 is a unit that systemd does not know.
   stop_alone "$1" || [ $? = 5 ]
 }
@@ -47,7 +48,7 @@ kill_unit() {
   systemctl reset-failed "$1" 2>/dev/null || :
 }
 
-# hasten_stop UNIT CLIENT_SOCKETS TRIES
+# hasten_stop UNIT CLIENT_SOCKETS TRIES [DRAIN_SECONDS]
 #
 # After SIGTERM etcd waits many seconds for watches, which never end. Closing its client sockets lets it finish at once
 # and sends the watchers to another member. Without ss it just takes longer.
@@ -60,6 +61,7 @@ hasten_stop() {
   [ "$pid" != 0 ] || return 0
   peers=$(peer_sockets "$pid") tries=$3
   stop_alone --no-block "$1"
+  [ -z "${4:-}" ] || sleep "$4"
   while [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
     ss -tK state established "$2" >/dev/null 2>&1 || break
     if [ -n "$peers" ] && listening=$(ss -Hltn "$peers" 2>/dev/null) && [ -z "$listening" ]; then

@@ -175,8 +175,10 @@ impl Runtime for Systemd {
         self.on_either("start_unit")
     }
 
-    fn stop(&self, listeners: &[(String, u16)]) -> Script {
-        self.stop_former(listeners) + call!(MEMBER, "stop_unit", self.service(), socket_filter(listeners))
+    fn stop(&self, listeners: &[(String, u16)], drains: bool) -> Script {
+        const DRAIN_SECONDS: &str = "0.5";
+        let stop = call!(MEMBER, "stop_unit", self.service(), socket_filter(listeners));
+        self.stop_former(listeners) + stop.with(drains.then_some(DRAIN_SECONDS))
     }
 
     fn kill(&self, listeners: &[(String, u16)]) -> Script {

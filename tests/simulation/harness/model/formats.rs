@@ -44,7 +44,9 @@ pub fn database(replica: &Replica) -> Vec<u8> {
     let mut members: Vec<Element> = replica.members.iter().map(stored).collect();
     members.sort();
     let all = [MARK, &serde_json::to_vec(keyspace).unwrap()].concat();
+    let version = replica.version.map(|version| ("clusterVersion".into(), version.series().to_string().into()));
     bolt::database(&[
+        ("cluster", version.into_iter().collect()),
         ("key", vec![bolt::write(keyspace.revision, b"all", Some(&all))]),
         ("members", members),
         ("meta", vec![("finishedCompactRev".into(), bolt::revision(keyspace.compacted))]),
