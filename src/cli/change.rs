@@ -27,7 +27,7 @@ fn execution(mut order: Order) -> Result<Execution, Error> {
 pub async fn plan(order: Order, args: &PlanArgs, common: &Common) -> Result<Exit, Error> {
     let (mut execution, mut session) = (execution(order)?, context::open(common)?);
     let plan = if args.offline {
-        execution.preview_offline(&mut session)
+        execution.preview_offline(&mut session).await
     } else {
         execution.preview(&mut session, false).await
     };

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -34,7 +35,8 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Locks the hosts in name order. `token` is the run's, and `holder` says who runs what.
+    /// Locks the first host by name, which decides between two runs, and then the others at once.
+    /// `token` is the run's, and `holder` says who runs what.
     pub async fn acquire(
         fleet: &Fleet,
         hosts: BTreeSet<String>,
@@ -50,18 +52,32 @@ impl Lock {
             release: watch::Sender::new(false),
             keepers: JoinSet::new(),
         };
-        for host in lock.hosts.clone() {
-            match take(fleet, &host, lock.folders.get(&host), token, holder).await {
-                Ok(process) => {
-                    drop(lock.keepers.spawn(keep(process, host, lock.lost.clone(), lock.release.subscribe())))
-                }
-                Err(failure) => {
-                    lock.release().await;
-                    return Err(failure);
-                }
+        let hosts: Vec<String> = lock.hosts.iter().cloned().collect();
+        let (first, others) = hosts.split_at(hosts.len().min(1));
+        for hosts in [first, others] {
+            if let Err(failure) = lock.take_all(fleet, hosts, holder).await {
+                lock.release().await;
+                return Err(failure);
             }
         }
         Ok(lock)
+    }
+
+    async fn take_all(&mut self, fleet: &Fleet, hosts: &[String], holder: &str) -> Result<(), Failure> {
+        let (folders, token) = (&self.folders, &self.token);
+        let attempt = async |host| (host, take(fleet, host, folders.get(host), token, holder).await);
+        let mut attempts: FuturesUnordered<_> = hosts.iter().map(String::as_str).map(attempt).collect();
+        let mut failures = BTreeMap::new();
+        // Each heartbeat begins at once, since another host may keep us waiting for longer than a lock lasts without.
+        while let Some((host, outcome)) = attempts.next().await {
+            match outcome {
+                Ok(process) => {
+                    self.keepers.spawn(keep(process, host.to_owned(), self.lost.clone(), self.release.subscribe()));
+                }
+                Err(failure) => drop(failures.insert(host, failure)),
+            }
+        }
+        failures.into_values().next().map_or(Ok(()), Err)
     }
 
     pub fn covers(&self, host: &str) -> bool {

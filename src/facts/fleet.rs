@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Facts;
 use crate::diagnostic::Diagnostic;
@@ -89,7 +89,9 @@ impl Fleet {
     /// Returns the script's output.
     pub async fn run(&self, host: &str, script: &Script, deadline: Duration) -> Result<Vec<u8>, FleetError> {
         let Opened { link, most_bytes } = self.opened(host)?;
+        let began = Instant::now();
         let output = link.run(script, deadline, *most_bytes).await?;
+        tracing::trace!("{host}: {script:?} took {:.0?}", began.elapsed());
         if output.status == 0 { Ok(output.stdout) } else { Err(FleetError::exited(output.status, &output.stderr)) }
     }
 

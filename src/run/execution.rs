@@ -78,12 +78,12 @@ impl Execution {
         checked.map_err(|problem| Exit::Usage.because(problem))
     }
 
-    pub fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
+    pub async fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
         self.check_filter(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
         crate::facts::complete(&mut session.spec, &facts.hosts);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
-        self.plan_for(session, &self.bind(session)?, &facts)
+        version::with_checksums(session, self.plan_for(session, &self.bind(session)?, &facts)?).await
     }
 
     /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
@@ -267,6 +267,7 @@ impl Execution {
         };
         let mut archives = BTreeMap::new();
         let mut reconnections = session.spec.retries.count;
+        let mut last_lock = None;
         let stages = async {
             let mut is_resuming = false;
             self.fetch(session, preview, self.baseline.as_ref(), &mut archives, &track).await.map_err(Stop::Error)?;
@@ -276,14 +277,22 @@ impl Execution {
                     (outcome.done.iter().map(|(_, change)| change.clone()).collect::<Vec<_>>(), outcome.began)
                 };
                 let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
-                match self
-                    .stage(session, (preview, approve), std::mem::take(&mut is_resuming), &mut archives, &track)
-                    .await
-                {
-                    Ok(plan) if matches!(plan.ending, Ending::Replan(_)) && !plan.is_empty() => {}
+                let is_resumed = std::mem::take(&mut is_resuming);
+                let outcome = match self.lock(session).await {
+                    Ok(lock) => {
+                        let lock = last_lock.insert(lock);
+                        self.stage(session, lock, (preview, approve), is_resumed, &mut archives, &track).await
+                    }
+                    Err(failure) => Err(Stop::Failures(vec![failure])),
+                };
+                match outcome {
+                    Ok(plan) if matches!(plan.ending, Ending::Replan(_)) && !plan.is_empty() => {
+                        release(last_lock.take()).await;
+                    }
                     Err(Stop::Failures(failures))
                         if reconnections > 0 && failures.iter().any(|failure| failure.cause == Cause::LinkLost) =>
                     {
+                        release(last_lock.take()).await;
                         reconnections -= 1;
                         let lost = failures
                             .iter()
@@ -310,9 +319,13 @@ impl Execution {
             Err(Stop::Failures(failures)) => outcome.failed(failures),
             Err(Stop::Error(error)) => outcome.stopped(error),
         };
-        if self.is_in_history.load(Ordering::Relaxed) {
-            history::note(session, &self.historians(session), &history::end(&self.seed.nonce, session, &outcome)).await;
-        }
+        let note_the_end = async {
+            if self.is_in_history.load(Ordering::Relaxed) {
+                let entry = history::end(&self.seed.nonce, session, &outcome);
+                history::note(session, &self.historians(session), &entry).await;
+            }
+        };
+        tokio::join!(note_the_end, release(last_lock));
         outcome
     }
 
@@ -336,40 +349,34 @@ impl Execution {
     async fn stage(
         &self,
         session: &mut Session,
+        lock: &Lock,
         (preview, approve): (&Plan, impl Fn(&Plan) -> Result<(), Diagnostic>),
         is_resuming: bool,
         archives: &mut BTreeMap<(Version, Arch), Archive>,
         events: Events<'_>,
     ) -> Result<Plan, Stop> {
-        let lock = self.lock(session).await.map_err(|failure| Stop::Failures(vec![failure]))?;
-        let locked = async {
-            let (mut facts, tasks) = self.observe_once_started(session, is_resuming).await.map_err(Stop::Error)?;
-            if let Some(host) = session.spec.members().find(|host| {
-                facts.hosts.contains_key(&host.name) != lock.covers(&host.name)
-                    && session.fleet.needs_dialling(&host.name)
-            }) {
-                return Err(Stop::Failures(vec![
-                    Cause::LinkLost.because(Diagnostic::new(format!("{}: the link dropped", host.name))),
-                ]));
-            }
-            let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
-            approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
-            self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
-            if !self.is_in_history.swap(true, Ordering::Relaxed) {
-                let entry = history::beginning(&self.seed.nonce, session, &self.order.author, preview);
-                history::note(session, &self.historians(session), &entry).await;
-            }
-            let restoring = self.restoring.as_ref().map(|(file, _)| file);
-            let (transport, taken) = (session.transport.as_ref(), &self.taken);
-            Engine { transport, taken, restoring, fleet: &session.fleet, lock: &lock, archives, events }
-                .execute(&plan)
-                .await
-                .map_err(Stop::Failures)?;
-            Ok(plan)
-        };
-        let outcome = locked.await;
-        lock.release().await;
-        outcome
+        let (mut facts, tasks) = self.observe_once_started(session, is_resuming).await.map_err(Stop::Error)?;
+        if let Some(host) = session.spec.members().find(|host| {
+            facts.hosts.contains_key(&host.name) != lock.covers(&host.name) && session.fleet.needs_dialling(&host.name)
+        }) {
+            return Err(Stop::Failures(vec![
+                Cause::LinkLost.because(Diagnostic::new(format!("{}: the link dropped", host.name))),
+            ]));
+        }
+        let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
+        approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
+        self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
+        if !self.is_in_history.swap(true, Ordering::Relaxed) {
+            let entry = history::beginning(&self.seed.nonce, session, &self.order.author, preview);
+            history::note(session, &self.historians(session), &entry).await;
+        }
+        let restoring = self.restoring.as_ref().map(|(file, _)| file);
+        let (transport, taken) = (session.transport.as_ref(), &self.taken);
+        Engine { transport, taken, restoring, fleet: &session.fleet, lock, archives, events }
+            .execute(&plan)
+            .await
+            .map_err(Stop::Failures)?;
+        Ok(plan)
     }
 
     /// Downloads and verifies every archive that a plan installs, before it changes anything.
@@ -402,6 +409,12 @@ impl Execution {
     }
 }
 
+async fn release(lock: Option<Lock>) {
+    if let Some(lock) = lock {
+        lock.release().await;
+    }
+}
+
 enum Stop {
     Error(Error),
     Failures(Vec<Failure>),
@@ -416,7 +429,7 @@ fn approve(plan: &Plan, preview: &Plan, done: &[Change], exactly: bool) -> Resul
     if unshown.is_empty() {
         return Ok(());
     }
-    Err(Diagnostic::new("what is needed now includes changes that the preview did not show")
+    Err(Diagnostic::new("what is needed now includes changes that the plan did not show")
         .details(unshown.iter().map(line))
         .hint("run the command again to see them"))
 }

@@ -1,17 +1,20 @@
 //! One SSH connection: its handshake, and the channels in it.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::FutureExt;
 use russh::client::Msg;
 use russh::keys::{Algorithm, PublicKey, PublicKeyOrCertificate};
 use russh::{Channel, ChannelMsg, ChannelOpenFailure, Preferred, Sig, cipher, kex};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::JoinHandle;
 
 use super::error::Error;
 use super::known_hosts::{Record, Verdict};
+use super::locked;
 use super::pipes::{self, Far, Near};
 use super::transport::{KEEPALIVE, Watch, Watched};
 
@@ -85,6 +88,10 @@ pub struct Connection {
     watch: Watch,
     /// The host refused a session, and none has ended since.
     full: AtomicBool,
+    /// A session that is opened ahead of the next command, which then takes one round trip instead of two.
+    spare: Mutex<Option<JoinHandle<Option<Channel<Msg>>>>>,
+    /// The host refused a spare session. sshd logs each refusal as an error, so it is not asked for another.
+    has_few_sessions: AtomicBool,
 }
 
 pub enum Forwarding {
@@ -96,7 +103,8 @@ pub enum Forwarding {
 impl Connection {
     pub fn new(handle: Handle, watch: Watch) -> Arc<Self> {
         watch.arm();
-        Arc::new(Self { handle, watch, full: AtomicBool::new(false) })
+        let (full, spare, has_few_sessions) = Default::default();
+        Arc::new(Self { handle, watch, full, spare, has_few_sessions })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -130,21 +138,45 @@ impl Connection {
     pub async fn exec(self: &Arc<Self>, command: &str) -> Result<Option<Near>, Error> {
         let (this, command) = (self.clone(), command.to_owned());
         to_completion(async move {
-            // sshd frees a finished session only after the packets that came with its end, so ask twice.
-            for _ in 0..2 {
-                match this.handle.channel_open_session().await {
-                    Ok(channel) => {
-                        channel.exec(true, command).await.map_err(|_| Error::dropped())?;
-                        return Ok(Some(this.attach(channel)));
-                    }
-                    Err(russh::Error::ChannelOpenFailure(_)) => {}
-                    Err(_) => return Err(Error::dropped()),
-                }
-            }
-            this.full.store(true, Relaxed);
-            Ok(None)
+            let Some(channel) = this.session().await? else { return Ok(None) };
+            channel.exec(true, command).await.map_err(|_| Error::dropped())?;
+            this.open_spare();
+            Ok(Some(this.attach(channel)))
         })
         .await
+    }
+
+    async fn session(&self) -> Result<Option<Channel<Msg>>, Error> {
+        let spare = locked(&self.spare).take();
+        if let Some(spare) = spare
+            && let Ok(Some(mut channel)) = spare.await
+            && is_open(&mut channel)
+        {
+            return Ok(Some(channel));
+        }
+        // sshd frees a finished session only after the packets that came with its end, so ask twice.
+        for _ in 0..2 {
+            match self.handle.channel_open_session().await {
+                Ok(channel) => return Ok(Some(channel)),
+                Err(russh::Error::ChannelOpenFailure(_)) => {}
+                Err(_) => return Err(Error::dropped()),
+            }
+        }
+        self.full.store(true, Relaxed);
+        Ok(None)
+    }
+
+    fn open_spare(self: &Arc<Self>) {
+        if self.has_few_sessions.load(Relaxed) {
+            return;
+        }
+        let this = self.clone();
+        locked(&self.spare).get_or_insert_with(|| {
+            tokio::spawn(async move {
+                let opened = this.handle.channel_open_session().await;
+                opened.inspect_err(|_| this.has_few_sessions.store(true, Relaxed)).ok()
+            })
+        });
     }
 
     pub async fn forward(self: &Arc<Self>, host: &str, port: u16) -> Result<Forwarding, Error> {
@@ -171,6 +203,17 @@ impl Connection {
             code.map(|code| status.send(code));
         });
         near
+    }
+}
+
+/// A server, or a gateway in front of it, may close a session that lies unused.
+fn is_open(unused: &mut Channel<Msg>) -> bool {
+    loop {
+        match unused.wait().now_or_never() {
+            None => return true,
+            Some(Some(ChannelMsg::WindowAdjusted { .. })) => {}
+            Some(_) => return false,
+        }
     }
 }
 

@@ -120,6 +120,20 @@ async fn a_lock_tunnels_and_scripts_fit_few_sessions_and_no_forwarding() {
 
 #[tokio::test]
 #[ignore = "needs root and test hosts"]
+async fn a_host_with_one_session_refuses_the_spare_and_needs_no_second_login() {
+    let lab = Lab::new(1);
+    let host = lab.host(1);
+    configure_sshd(&host, "MaxSessions 1");
+    let link = connect(&target(&lab, 1, &[])).await.unwrap();
+    for _ in 0..5 {
+        assert_eq!(sh(&link, "echo one").await, "one\n");
+    }
+    assert!(logged(&host, "no more sessions") > 0);
+    assert_eq!(logged(&host, "Accepted publickey"), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs root and test hosts"]
 async fn large_streams_pass_through_a_process_and_a_stuck_one_holds_nothing_up() {
     let lab = Lab::new(1);
     let link = connect(&target(&lab, 1, &[])).await.unwrap();
