@@ -32,16 +32,29 @@ fn sample(operation: Operation) {
     }
 }
 
-/// Every fault at every step.
-fn sweep(operation: Operation) {
+/// One fault at every step.
+fn sweep(operation: Operation, fault: Fault) {
     const MOST_STEPS: usize = 200;
     let Some((mut lab, mut chance)) = prepare(operation) else { return };
-    for fault in Fault::ALL {
-        let mut strikes =
-            |step| Trial { operation, fault, step: Box::new(move |_| step), chance: chance.fork() }.run(&mut lab);
-        let past_the_end = (1..MOST_STEPS).find(|&step| !strikes(step));
-        assert!(past_the_end.is_some_and(|step| step > 1));
-    }
+    let first = setting("ETCDFORM_FAULT_STEP").unwrap_or(1) as usize;
+    // A step gets the same victim, whichever step the sweep began at.
+    let seed = chance.u64(..) ^ (fault as u64) << 8;
+    let mut strikes = |step| {
+        let chance = Rng::with_seed(seed ^ step as u64);
+        Trial { operation, fault, step: Box::new(move |_| step), chance }.run(&mut lab)
+    };
+    let past_the_end = (first..MOST_STEPS).find(|&step| !strikes(step));
+    assert!(past_the_end.is_some_and(|step| step > first));
+}
+
+macro_rules! sweep_with {
+    ($operation:ident, $($name:ident: $fault:ident),*) => {$(
+        #[test]
+        #[ignore = "needs root and test hosts"]
+        fn $name() {
+            super::sweep(super::Operation::$operation, super::Fault::$fault);
+        }
+    )*};
 }
 
 macro_rules! put_through_faults {
@@ -53,11 +66,10 @@ macro_rules! put_through_faults {
                 super::sample(super::Operation::$operation);
             }
 
-            #[test]
-            #[ignore = "needs root and test hosts"]
-            fn sweep() {
-                super::sweep(super::Operation::$operation);
-            }
+            sweep_with!(
+                $operation, sweep_kill: Kill, sweep_link_cut: LinkCut, sweep_power_cut: PowerCut,
+                sweep_partition: Partition, sweep_full_disk: FullDisk
+            );
         }
     )*};
 }
