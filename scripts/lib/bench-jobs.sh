@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/bench.
 # The jobs of scripts/bench. A job is a name in this list and three functions:
-# JOB_prepare (not timed, run before each of the others), JOB_floor and JOB_etcdform.
+# JOB_prepare (not timed, run before each of the others), JOB_etcdform and, where it has one, JOB_floor.
 # Where only a part of a side counts, the side writes that part's microseconds to $work/part.
 all_jobs=(create no-change dry-run upgrade grow clients-10 clients-100 planes-10 planes-100)
 older_version=3.5.36
@@ -25,10 +25,13 @@ on_all_hosts() {
   for pid in "${pids[@]}"; do wait "$pid"; done
 }
 
+set_variable() { sed -i "s/^  vars:$/&\n    $1: $2/" "$ETCDFORM_INVENTORY"; }
+
 blank_hosts() {
   rm -f "$work/founded"
   boot_three_hosts "$lab" "$work"
   print_inventory "$lab" "$work" >"$ETCDFORM_INVENTORY"
+  set_variable etcd_events_cluster_enabled true
   [[ -n ${DELAY:-} ]] || return 0
   sed -Ei 's/ansible_host: 10([.0-9]+)/ip: 10\1, ansible_host: 127\1, ansible_port: 2222/' "$ETCDFORM_INVENTORY"
   sed -Ei 's/^10([.0-9]+)/[127\1]:2222,&/' "$work/known_hosts"
@@ -65,16 +68,24 @@ hand_over_certificate() {
   tar -C "$work" -c floor.{pem,key} | "$checkout/scripts/hosts" "$lab" run "$1" tar -x -C /root
 }
 
-upload_and_start() {
+archive() { echo "$cache/etcd/v$etcd_version"/*.tar.gz; }
+
+# start_command HOST CLUSTER CLIENT_PORT PEER_PORT: prints what starts a member and waits until it serves.
+start_command() {
   local ip members='' n
   ip=$(address_of "$1")
-  for n in 1 2 3; do members+=,etcd$n=https://$(address_of "$n"):2380; done
-  on_host "$1" "sudo tar -xz -C /usr/local/bin --strip-components=1 &&
-    sudo systemd-run --quiet --unit etcd --property Type=notify /usr/local/bin/etcd --name etcd$1 \
-      --data-dir /var/lib/etcd --initial-cluster ${members#,} --heartbeat-interval 250 --election-timeout 5000 \
-      --{listen,initial-advertise}-peer-urls=https://$ip:2380 --{listen,advertise}-client-urls=https://$ip:2379 \
-      --{,peer-}{cert,trusted-ca}-file=/root/floor.pem --{,peer-}key-file=/root/floor.key" \
-    <"$(echo "$cache/etcd/v$etcd_version"/*.tar.gz)"
+  for n in 1 2 3; do members+=,etcd$n=https://$(address_of "$n"):$4; done
+  echo "sudo systemd-run --quiet --unit $2 --property Type=notify /usr/local/bin/etcd --name etcd$1 \
+    --data-dir /var/lib/$2 --initial-cluster ${members#,} --heartbeat-interval 250 --election-timeout 5000 \
+    --{listen,initial-advertise}-peer-urls=https://$ip:$4 --{listen,advertise}-client-urls=https://$ip:$3 \
+    --{,peer-}{cert,trusted-ca}-file=/root/floor.pem --{,peer-}key-file=/root/floor.key"
+}
+
+upload_and_start() {
+  on_host "$1" "set -e; sudo tar -xz -C /usr/local/bin --strip-components=1
+    $(start_command "$1" etcd-events 2383 2382) &
+    $(start_command "$1" etcd 2379 2380)
+    wait \$!" <"$(archive)"
 }
 create_floor() { on_all_hosts upload_and_start; }
 create_etcdform() { "$ETCDFORM" apply --yes; }
@@ -114,51 +125,66 @@ under_load() {
   python3 "$checkout/scripts/lib/stall.py" "$work" "$work/stall" "$(address_of 1),$(address_of 2),$(address_of 3)" "$@"
 }
 
-# From the first member's stop until the last one serves again, by their journals.
-note_outage() {
-  local n
-  for n in 1 2 3; do as_root_on "$n" 'journalctl --sync; journalctl --unit etcd --output short-unix'; done | sort -n |
-    awk '/Stopping etcd/ && !first { first = $1 } /ready to serve client requests/ { last = $1 }
-      END { if (!first) exit 1; printf "%.0f\n", (last - first) * 1e6 }' >"$work/part"
-}
-
 upgrade_prepare() {
   "$checkout/scripts/setup" "etcd-$older_version"
   loadable_cluster "$older_version"
 }
 
-# The floor only restarts, leader last. It closes each member's client sockets, or every stop would take 15 s.
-upgrade_floor() {
-  local n order=() restarts=
+# Unpacks the new programs over those that the units start.
+overwrite_release() {
+  on_host "$1" "sudo tar -xz -C /usr/local/bin/etcd-releases/$older_version --strip-components=1" <"$(archive)"
+}
+
+# roll_by_hand CLUSTER CLIENT_PORT: takes a snapshot, restarts the members with the leader last, and waits for the
+# cluster to move to the new version. It closes each member's client sockets, or every stop would take 15 s.
+roll_by_hand() {
+  local n order=() etcdctl="/usr/local/bin/etcdctl.sh --endpoints https://127.0.0.1:$2"
+  on_host 1 "sudo $etcdctl snapshot save /root/$1.db"
   for n in 1 2 3; do
-    if as_root_on "$n" '/usr/local/bin/etcdctl.sh endpoint status' | awk -F', ' '{ exit $5 != "true" }'; then
+    if on_host "$n" "sudo $etcdctl endpoint status" | awk -F', ' '{ exit $5 != "true" }'; then
       order+=("$n")
     else
       order=("$n" "${order[@]}")
     fi
   done
-  cat >"$work/restart" <<'END'
-systemctl stop --no-block etcd
-while [ "$(systemctl show --property MainPID --value etcd)" != 0 ]; do
-  ss -tK state established sport = :2379
+  for n in "${order[@]}"; do
+    on_host "$n" 'sudo sh -e' <<END
+systemctl stop --no-block $1
+while [ "\$(systemctl show --property MainPID --value $1)" != 0 ]; do
+  ss -tK state established sport = :$2
   sleep 0.03
 done
-systemctl start etcd
-timeout 60 sh -c 'until ss -Hltn sport = :2379 | grep -q .; do sleep 0.02; done'
-/usr/local/bin/etcdctl.sh --dial-timeout 30s --command-timeout 30s get health
+systemctl start $1
+timeout 60 sh -c 'until ss -Hltn sport = :$2 | grep -q .; do sleep 0.02; done'
+$etcdctl --dial-timeout 30s --command-timeout 30s get health
 END
-  for n in "${order[@]}"; do restarts+="on_host $n 'sudo sh -e' <$work/restart; "; done
-  export -f on_host address_of
-  lab=$lab work=$work under_load bash -ec "$restarts"
-  note_outage
+  done
 }
 
-upgrade_etcdform() {
-  under_load "$ETCDFORM" upgrade --to "$etcd_version" --yes
-  note_outage
+await_cluster_version() {
+  on_host 1 'sudo timeout 60 sh' <<END
+until journalctl --unit $1 --output cat | grep -q 'updated cluster version.*"to":"${etcd_version%.*}'; do sleep 0.1; done
+END
 }
+
+upgrade_by_hand() {
+  on_all_hosts overwrite_release
+  roll_by_hand etcd-events 2383
+  roll_by_hand etcd 2379
+  await_cluster_version etcd-events
+  await_cluster_version etcd
+}
+
+upgrade_floor() {
+  export -f upgrade_by_hand overwrite_release roll_by_hand await_cluster_version archive on_all_hosts on_host address_of
+  export lab work cache etcd_version older_version
+  under_load bash -eo pipefail -c upgrade_by_hand
+}
+
+upgrade_etcdform() { under_load "$ETCDFORM" upgrade --to "$etcd_version" --yes; }
 
 grow_prepare() {
+  [[ $side != floor ]] || return 0
   loadable_cluster "$etcd_version"
   boot_more 4 5
   list_hosts 4 5

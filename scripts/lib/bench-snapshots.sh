@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154  # It shares its variables with scripts/bench.
 # The jobs of scripts/bench that work on a snapshot of SIZE megabytes.
-all_jobs+=(verify usage restore)
+all_jobs+=(verify usage restore backup)
 size=${SIZE:-500}
 snapshot=$cache/snapshots/$size.db
 programs=$cache/etcd/v$etcd_version/bin
@@ -43,7 +43,7 @@ restore_prepare() {
   make_snapshot
   if [[ $(cat "$work/founded" 2>/dev/null) != restored ]]; then
     blank_hosts
-    sed -i 's/^    ansible_user: ops$/&\n    etcd_quota_backend_bytes: 8G/' "$ETCDFORM_INVENTORY"
+    set_variable etcd_quota_backend_bytes 8G
     { "$ETCDFORM" apply --yes && "$ETCDFORM" restore "$snapshot" --yes; } >"$work/log" 2>&1 || die "$(<"$work/log")"
     echo restored >"$work/founded"
   fi
@@ -80,16 +80,26 @@ restore_by_hand() {
   on_all_hosts start_by_hand
 }
 
+# Prints the microseconds from the first member's stop until the last one serves again, by their journals.
+outage() {
+  local n
+  for n in 1 2 3; do as_root_on "$n" 'journalctl --sync; journalctl --unit etcd --output short-unix'; done | sort -n |
+    awk '/Stopping etcd/ && !first { first = $1 } /ready to serve client requests/ { last = $1 }
+      END { if (!first) exit 1; printf "%.0f\n", (last - first) * 1e6 }'
+}
+
 # Reading the journals afterwards does not count.
 noting_outage() {
   local start=${EPOCHREALTIME/./} whole
   "$@"
   whole=$((${EPOCHREALTIME/./} - start))
-  note_outage
-  mv "$work/part" "$work/outage"
+  outage >"$work/outage"
   echo $(($(<"$work/outage") / 1000)) >"$work/stall"
   echo "$whole" >"$work/part"
 }
 
 restore_floor() { noting_outage restore_by_hand; }
 restore_etcdform() { noting_outage noting_memory "$ETCDFORM" restore "$snapshot" --yes; }
+
+backup_prepare() { restore_prepare && rm -f "$work/backup.db"; }
+backup_etcdform() { noting_memory "$ETCDFORM" backup create --cluster etcd --out "$work/backup.db" --yes; }
