@@ -58,7 +58,10 @@ impl Secrets {
         let is_telling =
             ["PASSWORD", "PASSWD", "SECRET", "TOKEN", "CREDENTIAL"].iter().any(|word| upper.contains(word))
                 || upper.ends_with("_KEY") && !value.starts_with('/');
-        let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
+        // A proxy needs no scheme, and etcd takes a user as `name:password`.
+        let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains('@'))
+            || upper.ends_with("_PROXY") && value.contains('@')
+            || upper.ends_with("_USER") && value.contains(':');
         is_telling || has_login || self.are_in(value)
     }
 
@@ -83,6 +86,14 @@ pub const HIDDEN: &str = "<hidden>";
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_login_is_hidden_with_or_without_a_scheme() {
+        let hides = |name, value| Secrets::default().hide(name, value);
+        assert!(hides("HTTPS_PROXY", "http://me:pw@proxy:3128") && hides("https_proxy", "me:pw@proxy:3128"));
+        assert!(hides("ETCD_DISCOVERY_USER", "me:pw"));
+        assert!(!hides("HTTPS_PROXY", "proxy:3128") && !hides("ETCD_DISCOVERY_USER", "me"));
+    }
 
     #[test]
     fn a_commands_output_loses_each_line_with_a_secret_however_short_or_long() {

@@ -40,9 +40,13 @@ pub fn bytes(size: u64) -> String {
     indicatif::HumanBytes(size).to_string()
 }
 
-/// `1 member`, `2 members`
+/// `1 member`, `2 members`, `2 directories`
 pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    match noun.strip_suffix("ry") {
+        _ if number == 1 => format!("1 {noun}"),
+        Some(stem) => format!("{number} {stem}ries"),
+        None => format!("{number} {noun}s"),
+    }
 }
 
 /// Names joined by commas, cut short where a fleet's worth would fill the screen.

@@ -101,7 +101,7 @@ pub enum Command {
     Playbook(PlaybookCommand),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },
-    /// Write the man pages into a folder, for packagers
+    /// Write the man pages into a directory, for packagers
     #[command(hide = true)]
     ManPages { dir: PathBuf },
 }
@@ -126,7 +126,7 @@ pub struct ApplyArgs {
     /// Also delete other hosts' private keys from each host
     #[arg(long)]
     pub prune_keys: bool,
-    /// Found an empty cluster on blank members, although a host remembers an earlier one
+    /// Bootstrap an empty cluster on blank members, although a host remembers an earlier one
     #[arg(long)]
     pub new_cluster: bool,
 }
@@ -147,7 +147,7 @@ pub enum MemberCommand {
 pub enum CertsCommand {
     /// Show each certificate on the hosts, the ones that members serve, and what is wrong with them
     Status,
-    /// Issue a client certificate into a folder on this workstation
+    /// Issue a client certificate into a directory on this workstation
     Issue(IssueArgs),
     /// Replace every key and leaf certificate, without a restart
     Rotate {
@@ -168,7 +168,7 @@ pub struct FetchArgs {
     /// A processor to download it for; repeat it for more
     #[arg(long, default_value = "amd64", value_delimiter = ',', value_parser = arch)]
     pub arch: Vec<Arch>,
-    /// The folder to fill
+    /// The directory to fill
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
 }
@@ -181,7 +181,7 @@ fn arch(name: &str) -> Result<Arch, &'static str> {
 pub enum PlaybookCommand {
     /// Show each playbook's tasks and tags
     List,
-    /// Write the built-in playbooks and templates into a folder, for use with --playbook-dir
+    /// Write the built-in playbooks and templates into a directory, for use with --playbook-dir
     Export { dir: PathBuf },
     /// Run a playbook of your own
     Run { file: PathBuf },
@@ -189,7 +189,7 @@ pub enum PlaybookCommand {
 
 #[derive(Args, Clone)]
 pub struct Common {
-    /// An inventory file or folder; repeat it for more
+    /// An inventory file or directory; repeat it for more
     #[arg(
         short,
         long,
@@ -218,7 +218,7 @@ pub struct Common {
     /// Only this cluster
     #[arg(long, global = true, value_parser = PossibleValuesParser::new(KINDS.iter().map(|kind| kind.name)), help_heading = "Inventory")]
     pub cluster: Option<String>,
-    /// Change only the hosts that match this Ansible pattern
+    /// Only the hosts that match this Ansible pattern
     #[arg(short, long, global = true, value_name = "PATTERN", help_heading = "Inventory")]
     pub limit: Option<String>,
 
@@ -252,7 +252,7 @@ pub struct Common {
     /// Not the tasks with these tags
     #[arg(long, global = true, value_name = "TAGS", value_delimiter = ',', help_heading = "Changes")]
     pub skip_tags: Vec<String>,
-    /// A folder of edited playbooks and templates
+    /// A directory of edited playbooks and templates
     #[arg(long, global = true, value_name = "DIR", env = "ETCDFORM_PLAYBOOK_DIR", help_heading = "Changes")]
     pub playbook_dir: Option<PathBuf>,
 

@@ -28,7 +28,7 @@ pub struct IssueArgs {
     /// The certificate's common name, which is the user name where etcd's authentication is on
     #[arg(value_parser = client_name)]
     name: String,
-    /// The folder for NAME.pem, NAME-key.pem and ca.pem
+    /// The directory for NAME.pem, NAME-key.pem and ca.pem
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// How long it lasts [default: certificates_duration]
@@ -134,7 +134,7 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
     };
     if args.out.exists() && !args.out.is_dir() {
         return Err(usage(
-            Diagnostic::new(format!("{} is not a folder", args.out.display())).hint("--out names a folder"),
+            Diagnostic::new(format!("{} is not a directory", args.out.display())).hint("--out names a directory"),
         ));
     }
     require_free(&to.key, args)?;
@@ -190,7 +190,7 @@ fn require_free(path: &Path, args: &IssueArgs) -> Result<(), Error> {
         return Ok(());
     }
     let problem = Diagnostic::new(format!("{} already exists", path.display()));
-    Err(Exit::Refused.because(problem.hint("choose another folder, or pass --force to replace it")))
+    Err(Exit::Refused.because(problem.hint("choose another directory, or pass --force to replace it")))
 }
 
 /// Several clients may share a folder, so a `ca.pem` that is already right is no obstacle.
@@ -201,7 +201,7 @@ fn must_write_ca(path: &Path, issuer: &Issuer, args: &IssueArgs, ca_dir: Option<
     let real = |folder: &Path| folder.canonicalize().ok();
     if ca_dir.and_then(real).is_some_and(|ca_dir| Some(ca_dir) == real(&args.out)) {
         let problem = Diagnostic::new(format!("{} belongs to etcd_ca_dir, and would be replaced", path.display()));
-        return Err(usage(problem.hint("choose another folder")));
+        return Err(usage(problem.hint("choose another directory")));
     }
     require_free(path, args).map(|()| true)
 }

@@ -88,6 +88,10 @@ pub async fn init(args: &init::InitArgs, common: &Common) -> Result<Exit, Error>
     if args.from_hosts {
         return super::discovery::run(args, path, common).await;
     }
+    if common.dry_run {
+        init::require_free(path, args.force).map_err(usage)?;
+        return Ok(init::show(&init::contents(args).map_err(usage)?, path, common.json));
+    }
     let text = init::write(args, path).map_err(usage)?;
     Ok(if common.json { output::json(&serde_json::json!({"written": path})) } else { output::result(&text) })
 }
@@ -115,6 +119,9 @@ pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
         None => ReleaseSource::upstream(version, arch),
     };
     let sources: Vec<ReleaseSource> = wanted.map(source).collect::<Result<_, _>>().map_err(usage)?;
+    if common.dry_run {
+        return Ok(output::result(&fetch::preview(&sources, common.json)));
+    }
     let store = match &read {
         Some((_, resolved)) => Store::new(&resolved.spec.proxy, resolved.spec.retries),
         None => Store::new(&Proxy::default(), Retries::default()),

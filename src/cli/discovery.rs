@@ -50,7 +50,11 @@ pub async fn run(args: &InitArgs, path: &Path, common: &Common) -> Result<Exit, 
         output::warning(&Diagnostic::new(format!("{} has no member of this cluster, and is left out", login.host)));
     }
     logins.sort_by_key(|login| look.name(login).unwrap_or(login.host.clone()));
-    init::save(&look.inventory(&logins, common), path, args.force).map_err(usage)?;
+    let text = look.inventory(&logins, common);
+    if common.dry_run {
+        return Ok(init::show(&text, path, common.json));
+    }
+    init::save(&text, path, args.force).map_err(usage)?;
     if common.json {
         return Ok(output::json(&json!({"written": path})));
     }

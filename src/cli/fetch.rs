@@ -10,10 +10,19 @@ use serde_json::json;
 use url::Url;
 
 use crate::diagnostic::Diagnostic;
-use crate::release::{SUMS_FILE, Store, parse_sums};
+use crate::release::{SUMS_FILE, Store, parse_sums, shown};
 use crate::spec::ReleaseSource;
 
 const NAME_TEMPLATE: &str = "etcd-v{{ etcd_version }}-linux-{{ image_arch }}.tar.gz";
+
+/// `--dry-run`: the text to print.
+pub fn preview(sources: &[ReleaseSource], json: bool) -> String {
+    let urls: Vec<String> = sources.iter().map(|source| shown(&source.url)).collect();
+    match json {
+        true => format!("{:#}\n", json!({"archives": [], "urls": urls})),
+        false => urls.iter().map(|url| format!("Would download {url}\n")).collect(),
+    }
+}
 
 /// Adds to what `out` already holds, and gives the text to print.
 pub async fn save(store: &Store, sources: &[ReleaseSource], out: &Path, json: bool) -> Result<String, Diagnostic> {
@@ -50,7 +59,7 @@ pub async fn save(store: &Store, sources: &[ReleaseSource], out: &Path, json: bo
     }
     let files: String = saved.keys().map(|name| format!("saved {}\n", out.join(name).display())).collect();
     Ok(format!(
-        "{files}\nCarry the whole folder, with its {SUMS_FILE}, and point the inventory at it or at a web server that has it:\n  \
+        "{files}\nCarry the whole directory, with its {SUMS_FILE}, and point the inventory at it or at a web server that has it:\n  \
          etcd_download_url: \"{url}\"\n"
     ))
 }

@@ -4,8 +4,10 @@ use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::Path;
 
+use super::output;
 use crate::diagnostic::{Diagnostic, Place};
 use crate::inventory::{Gathered, Inventory, Sources};
+use crate::run::Exit;
 
 const STARTER: &str = include_str!("../../inventory/starter.yml");
 
@@ -35,6 +37,14 @@ pub fn write(args: &InitArgs, path: &Path) -> Result<String, Diagnostic> {
     ))
 }
 
+/// `--dry-run`: shows the inventory instead of writing it.
+pub(super) fn show(text: &str, path: &Path, json: bool) -> Exit {
+    match json {
+        true => output::json(&serde_json::json!({"written": null, "inventory": text})),
+        false => output::result(&format!("Would write {}:\n\n{}", path.display(), output::printable(text))),
+    }
+}
+
 pub(super) fn inventory_option(path: &Path) -> String {
     let text = path.to_string_lossy();
     if text == "inventory.yml" { String::new() } else { format!(" -i {}", shlex::try_quote(&text).unwrap_or_default()) }
@@ -53,7 +63,7 @@ pub(super) fn require_free(path: &Path, force: bool) -> Result<(), Diagnostic> {
     if path.is_dir() {
         let hint = format!("name a file, such as -i {}", path.join("hosts.yml").display());
         let place = Place { file: path.display().to_string(), line: None };
-        return Err(Diagnostic::new("this is a folder").at(place).hint(hint));
+        return Err(Diagnostic::new("this is a directory").at(place).hint(hint));
     }
     if !force && path.symlink_metadata().is_ok() {
         return Err(cannot_write(path, &io::ErrorKind::AlreadyExists.into()));
@@ -75,7 +85,7 @@ pub(super) fn save(text: &str, path: &Path, force: bool) -> Result<(), Diagnosti
     if force { staged.persist(path) } else { staged.persist_noclobber(path) }.map(drop).map_err(|e| failed(e.error))
 }
 
-fn contents(args: &InitArgs) -> Result<String, Diagnostic> {
+pub(super) fn contents(args: &InitArgs) -> Result<String, Diagnostic> {
     let mut names = Vec::new();
     let mut members = String::new();
     for host in &args.hosts {

@@ -65,6 +65,9 @@ pub fn main() -> ExitCode {
         }
         Err(error) => Err(Exit::Failed.because(Diagnostic::new(format!("cannot start: {error}")))),
     };
+    if let Some(error) = outcome.as_ref().err().filter(|_| common.markdown) {
+        output::result(&preview::markdown_without_plan(error));
+    }
     ExitCode::from(outcome.unwrap_or_else(|error| output::fail(&error, common.json)) as u8)
 }
 

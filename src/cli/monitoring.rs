@@ -19,13 +19,13 @@ use crate::run::{Error, Exit};
 
 #[derive(clap::Args)]
 pub struct MonitoringArgs {
-    /// The folder to fill
+    /// The directory to fill
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Where Prometheus will find that folder [default: where it is now]
+    /// Where Prometheus will find that directory [default: where it is now]
     #[arg(long, value_name = "DIR")]
     installed_at: Option<String>,
-    /// Where the alerts link to [default: runbook.md in that folder]
+    /// Where the alerts link to [default: runbook.md in that directory]
     #[arg(long, value_name = "URL")]
     runbook_url: Option<String>,
 }
@@ -43,7 +43,7 @@ fn public(name: &str, text: impl Into<String>) -> File {
 pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error> {
     let here = std::path::absolute(&args.out).ok().filter(|path| path.is_dir() || !path.exists());
     let here = here.ok_or_else(|| {
-        usage(Diagnostic::new(format!("{} is not a folder", args.out.display())).hint("--out names a folder"))
+        usage(Diagnostic::new(format!("{} is not a directory", args.out.display())).hint("--out names a directory"))
     })?;
     let folder = args.installed_at.clone().unwrap_or_else(|| here.to_string_lossy().into_owned());
     let (folder, look) = (folder.trim_end_matches('/'), Look::take(common).await?);
@@ -73,7 +73,7 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
     if let Some(name) = foreign {
         let problem =
             Diagnostic::new(format!("{} exists, and etcdform did not write it", args.out.join(name).display()));
-        return Err(Exit::Refused.because(problem.hint("choose a folder of its own")));
+        return Err(Exit::Refused.because(problem.hint("choose a directory of its own")));
     }
     if !common.dry_run {
         save(&here, &files)
@@ -107,7 +107,7 @@ fn client_files(
             warnings.push(
                 refusal
                     .diagnostic
-                    .hint(format!("put ca.pem, {certificate} and {key} from your own CA into the folder")),
+                    .hint(format!("put ca.pem, {certificate} and {key} from your own CA into the directory")),
             );
             return Ok(Vec::new());
         }
@@ -119,7 +119,7 @@ fn client_files(
         .is_some_and(|dir| Some(dir) == folder.canonicalize().ok());
     if is_ca_dir {
         return Err(usage(
-            Diagnostic::new("that folder is etcd_ca_dir, whose ca.pem would be replaced").hint("choose another"),
+            Diagnostic::new("that directory is etcd_ca_dir, whose ca.pem would be replaced").hint("choose another"),
         ));
     }
     let mut files = vec![public("ca.pem", pki::bundle(&issuer.trusted))];

@@ -52,10 +52,10 @@ pub fn export(folder: &Path, common: &Common) -> Result<Exit, Error> {
         return Err(usage(
             Diagnostic::new("these files differ from the built-in ones, and would be lost")
                 .details(edited)
-                .hint("export into another folder"),
+                .hint("export into another directory"),
         ));
     }
-    for (path, text) in &files {
+    for (path, text) in files.iter().filter(|_| !common.dry_run) {
         let written = path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(path, text));
         written.map_err(|error| {
             Exit::Failed.because(Diagnostic::new(format!("cannot write {}: {error}", path.display())))
@@ -67,6 +67,9 @@ pub fn export(folder: &Path, common: &Common) -> Result<Exit, Error> {
         ));
     }
     let folder = folder.display();
+    if common.dry_run {
+        return Ok(output::result(&format!("Would write {} files into {folder}\n", files.len())));
+    }
     Ok(output::result(&format!(
         "Wrote {} files. Keep those that you edit, and pass --playbook-dir {folder}\n",
         files.len()

@@ -15,7 +15,7 @@ pub struct RestoreArgs {
     /// Make a new CA if no member has one any more
     #[arg(long)]
     new_ca: bool,
-    /// Accept a member's member/snap/db, which has no digest
+    /// Accept a member's member/snap/db, which has no checksum
     #[arg(long)]
     raw_database: bool,
     #[command(flatten)]

@@ -18,9 +18,9 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
             causes.add(state.members.iter().filter_map(|member| member::obstacle(case, member)));
             if state.members.iter().any(MemberState::is_kubeadms) {
                 let task = "run `kubeadm init`, or `etcdform restore` to bring back a backup";
-                return causes.add([Code::NotFounded.for_person(format!("{name} has not been founded"), task)]);
+                return causes.add([Code::NotFounded.for_person(format!("{name} has not been bootstrapped"), task)]);
             }
-            let finding = Code::NotFounded.finding(format!("{name} has not been founded"), Remedy::apply());
+            let finding = Code::NotFounded.finding(format!("{name} has not been bootstrapped"), Remedy::apply());
             return causes.add([finding.hint("run `etcdform apply`, or `etcdform restore` to bring back a backup")]);
         }
         Lifecycle::Live => {}

@@ -98,7 +98,7 @@ fn read_only(host: &str, facts: &HostFacts, folder: &str, otherwise: &str) -> Op
 
 /// It matters only when a release is to be installed.
 pub fn read_only_programs(host: &Host, facts: &HostFacts) -> Option<Finding> {
-    read_only(&host.name, facts, &host.layout.releases_dir(), "; or set bin_dir to a folder such as /opt/bin")
+    read_only(&host.name, facts, &host.layout.releases_dir(), "; or set bin_dir to a directory such as /opt/bin")
 }
 
 /// Why a member cannot write its data, whether or not it serves at this moment.
@@ -114,7 +114,7 @@ pub fn storage_fault(member: &MemberState, facts: &HostFacts) -> Option<Finding>
 pub(super) fn disk_full(host: &str, folder: &str) -> Finding {
     Code::DiskFull.for_person(
         format!("the disk under {folder} on {host} is full"),
-        format!("free at least {} there; etcd's own member folder must stay as it is", bytes(ROOM_TO_START)),
+        format!("free at least {} there; etcd's own member directory must stay as it is", bytes(ROOM_TO_START)),
     )
 }
 

@@ -38,13 +38,13 @@ pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &
         Fatal::DamagedProgram => person(
             Code::MemberCrashing,
             "has a damaged program",
-            &format!("delete its version's folder in bin_dir/etcd-releases on {host}, and run `etcdform apply`"),
+            &format!("delete its version's directory in bin_dir/etcd-releases on {host}, and run `etcdform apply`"),
         ),
         Fatal::PermissionDenied => person(
             Code::PermissionDenied,
             "may not open one of its files",
             &format!(
-                "if that file is in its data folder, `chown -R` the folder on {host} to the unit's user; otherwise run `etcdform apply`"
+                "if that file is in its data directory, `chown -R` the directory on {host} to the unit's user; otherwise run `etcdform apply`"
             ),
         ),
         Fatal::BadSetting if static_pod::is_member_manifest(&runtime.main_path()) => person(

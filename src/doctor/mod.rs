@@ -82,7 +82,7 @@ struct Exam<'a> {
 
 const NO_HOST: &str = "no host could be examined";
 const NO_MEMBER: &str = "no member could be examined";
-const NOT_FOUNDED: &str = "no cluster has been founded yet";
+const NOT_FOUNDED: &str = "no cluster has been bootstrapped yet";
 
 impl Scope<'_> {
     pub fn covers(&self, host: &str) -> bool {
@@ -183,7 +183,7 @@ impl<'a> Exam<'a> {
         });
         Check::new(
             "system",
-            "commands run as root; members have systemd, the programs needed and writable folders",
+            "commands run as root; members have systemd, the programs needed and writable directories",
             faults,
         )
         .skipped_if(hosts.is_empty(), NO_HOST)

@@ -56,7 +56,7 @@ fn locate(named: Option<String>, warnings: &mut Vec<Diagnostic>) -> Option<PathB
         if Path::new(".").metadata().is_ok_and(|folder| folder.permissions().mode() & 0o002 == 0) {
             return Some(local.to_owned());
         }
-        let warning = Diagnostic::new("this file is not read, because anyone may write to its folder");
+        let warning = Diagnostic::new("this file is not read, because anyone may write to its directory");
         warnings.push(warning.at(place_of(local)).hint("run `chmod o-w .`, or name it in ANSIBLE_CONFIG"));
     }
     let home = std::env::home_dir().map(|home| home.join(".ansible.cfg"));

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::actions::{api_servers, snapshot};
 use super::files::Files;
 use super::review;
-use super::{Change, ClusterRef, Ending, Given, Op, Plan, Step, Work};
+use super::{Change, ClusterRef, Consequence, Ending, Given, Op, Plan, Step, Work};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{HostFacts, KubeadmConfig};
 use crate::host::edit::Edit;
@@ -168,7 +168,7 @@ impl<'a> Draft<'a> {
         let clusters = self.clusters()?;
         match clusters.iter().find(|state| state.lifecycle != Lifecycle::Live) {
             Some(state) => Err(Reason::NoQuorum
-                .refuse(format!("{} has not been founded yet", state.kind.name))
+                .refuse(format!("{} has not been bootstrapped yet", state.kind.name))
                 .hint("run `etcdform apply` first")),
             None => Ok(clusters),
         }
@@ -284,6 +284,10 @@ impl<'a> Draft<'a> {
 
     pub fn warn(&mut self, warning: impl Into<Diagnostic>) {
         add_once(&mut self.plan.warnings, warning.into());
+    }
+
+    pub fn foretell(&mut self, consequence: Consequence) {
+        self.plan.consequences.insert(consequence);
     }
 
     pub fn leave_undone(&mut self, problem: impl Into<Diagnostic>) {

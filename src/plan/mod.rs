@@ -3,6 +3,7 @@
 mod actions;
 mod change;
 pub mod consent;
+mod consequence;
 mod diff;
 mod draft;
 pub mod effects;
@@ -19,6 +20,7 @@ use std::sync::OnceLock;
 
 pub use actions::certificates;
 pub use change::*;
+pub use consequence::Consequence;
 pub use diff::diff;
 pub use outline::{Ending, Expectation, Plan, Step, Work};
 pub use render::member_files;

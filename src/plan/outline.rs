@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Change, ClusterOp, ClusterRef, Op, Repair};
+use indexmap::IndexSet;
+
+use super::{Change, ClusterOp, ClusterRef, Consequence, Op, Repair};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::etcd::{CORRUPT, Id, NO_SPACE};
@@ -24,8 +26,7 @@ pub struct Plan {
     /// What stays wrong even after every change, such as a host that did not answer. The command then fails.
     pub left_undone: Vec<Diagnostic>,
     pub upgrade_due: bool,
-    /// The restarts that come after a pause, and so are not among the steps yet.
-    pub later_disruptions: Vec<String>,
+    pub consequences: IndexSet<Consequence>,
     /// The URL of each archive that it installs, with the checksum if that is known without a download.
     pub archives: Vec<String>,
     /// The clusters whose plain listeners it closes, unless they turn out to have clients.

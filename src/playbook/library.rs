@@ -57,7 +57,7 @@ impl Library {
             folder.as_ref().filter(|dir| !dir.join("playbooks").is_dir() && !dir.join("templates").is_dir())
         {
             return Err(Diagnostic::new(format!("{} holds neither playbooks/ nor templates/", folder.display()))
-                .hint("--playbook-dir takes a folder that `etcdform playbook export` wrote"));
+                .hint("--playbook-dir takes a directory that `etcdform playbook export` wrote"));
         }
         Ok(Self { folder })
     }

@@ -95,6 +95,6 @@ impl Cache {
 
     pub fn failed(&self, error: io::Error) -> Diagnostic {
         Diagnostic::new(format!("cannot use the download cache {}: {error}", self.folder.display()))
-            .hint("set ETCDFORM_CACHE_DIR to a folder that you can write to")
+            .hint("set ETCDFORM_CACHE_DIR to a directory that you can write to")
     }
 }

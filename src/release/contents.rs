@@ -100,7 +100,7 @@ impl Contents {
             {
                 [program] => program,
                 [] if version < since || spared.contains(&name) => continue,
-                [] => return Err(format!("it has no {name} in a top folder")),
+                [] => return Err(format!("it has no {name} in a top directory")),
                 _ => return Err(format!("it has more than one {name}")),
             };
             match program.machine.map(arch) {

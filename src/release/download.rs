@@ -206,7 +206,7 @@ fn explain(url: &Url, error: reqwest::Error) -> Failure {
         }
         None if error.is_builder() || error.is_redirect() => Failure::Lasting(failed),
         None => Failure::Passing(failed.hint(
-            "behind a proxy set https_proxy; without internet access point etcd_download_url at a folder from `etcdform fetch`",
+            "behind a proxy set https_proxy; without internet access point etcd_download_url at a directory from `etcdform fetch`",
         )),
     }
 }

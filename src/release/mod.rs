@@ -71,7 +71,7 @@ impl Store {
 
     fn cache(&self) -> Result<Cache, Diagnostic> {
         let homeless =
-            || Diagnostic::new("there is no home folder to keep downloads in").hint("set ETCDFORM_CACHE_DIR");
+            || Diagnostic::new("there is no home directory to keep downloads in").hint("set ETCDFORM_CACHE_DIR");
         self.cache.clone().ok_or_else(homeless)
     }
 

@@ -5,19 +5,23 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
 
 use super::Session;
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::facts::{Facts, HostFacts};
+use crate::facts::{Facts, FleetError, HostFacts};
 use crate::release::Archive;
 use crate::runtime::{Tool, releases};
 use crate::spec::{Host, ReleaseSource};
+use crate::transfer::Transfer;
 use crate::units::list;
 use crate::version::{Arch, Version};
 
 const HASH_DEADLINE: Duration = Duration::from_secs(60);
 const READ_DEADLINE: Duration = Duration::from_secs(900);
+const LARGEST_PROGRAM: u64 = 256 << 20;
 
 /// A member's copy of the programs.
 struct Holder<'a> {
@@ -96,15 +100,26 @@ async fn read(
 ) -> Result<Vec<(&'static str, Vec<u8>)>, Diagnostic> {
     let mut programs = Vec::new();
     for ((tool, path), sha256) in tools.iter().zip(&holder.paths).zip(&holder.digests) {
-        let bytes = session
-            .fleet
-            .run(holder.host, &releases::read(path), READ_DEADLINE)
-            .await
-            .map_err(|error| error.diagnostic)?;
+        let late = |_| Diagnostic::new(format!("{path} was not read in {READ_DEADLINE:?}"));
+        let bytes = timeout(READ_DEADLINE, download(session, holder.host, path)).await.map_err(late)??;
         if digest::sha256(&bytes) != *sha256 {
             return Err(Diagnostic::new(format!("{path} changed while it was read")));
         }
         programs.push((tool.name(), bytes));
     }
     Ok(programs)
+}
+
+async fn download(session: &Session, host: &str, path: &str) -> Result<Vec<u8>, Diagnostic> {
+    let process = session.fleet.spawn(host, &releases::read(path)).await.map_err(|error| error.diagnostic)?;
+    let (transfer, mut bytes) = (Transfer::begin(format!("{path} from {host}"), None), Vec::new());
+    let mut output = process.stdout.take(LARGEST_PROGRAM);
+    while let Ok(length @ 1..) = output.read_buf(&mut bytes).await {
+        transfer.advance(length);
+    }
+    if output.limit() == 0 {
+        return Err(Diagnostic::new(format!("{path} is too large to be one of etcd's programs")));
+    }
+    let exit = process.exit.await.map_err(|error| error.diagnostic)?;
+    if exit.status == 0 { Ok(bytes) } else { Err(FleetError::exited(exit.status, &exit.stderr).diagnostic) }
 }

@@ -39,7 +39,7 @@ fn temporary_folder() -> PathBuf {
 
 pub(super) fn no_temporary_copy(error: &io::Error) -> Diagnostic {
     Diagnostic::new(format!("cannot keep a copy of the snapshot in {}: {error}", temporary_folder().display()))
-        .hint("set TMPDIR to a folder that has room for it")
+        .hint("set TMPDIR to a directory that has room for it")
 }
 
 impl SnapshotFile {

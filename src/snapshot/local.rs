@@ -50,10 +50,10 @@ impl Out {
             Self::Stdout => return Ok(()),
         };
         if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(unfit("is a folder").hint("name the file to write, such as etcd.db"));
+            return Err(unfit("is a directory").hint("name the file to write, such as etcd.db"));
         }
         if !folder(path).is_dir() {
-            return Err(unfit("is in a folder that does not exist").hint("make the folder first"));
+            return Err(unfit("is in a directory that does not exist").hint("make the directory first"));
         }
         let Ok(existing) = path.symlink_metadata() else { return Ok(()) };
         if !existing.is_file() {

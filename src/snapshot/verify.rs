@@ -1,4 +1,4 @@
-//! Checks a snapshot against its own digest, and walks its pages. etcd sends a bbolt file, and then the SHA-256 of it.
+//! Checks a snapshot against its own checksum, and walks its pages. etcd sends a bbolt file, and then the SHA-256 of it.
 
 use crate::finding::Code;
 use std::io;
@@ -33,9 +33,9 @@ enum Flaw {
     Compressed,
     #[error("is truncated: it has {size} of {whole} bytes")]
     Truncated { size: u64, whole: u64 },
-    #[error("has no digest at its end: it is truncated, or a copy of a member's database file")]
+    #[error("has no checksum at its end: it is truncated, or a copy of a member's database file")]
     Bare,
-    #[error("is damaged: it does not match its own digest")]
+    #[error("is damaged: it does not match its own checksum")]
     Digest,
     #[error("is damaged: {0}")]
     Page(Fault),

@@ -37,7 +37,7 @@ impl Error {
 
     pub fn overflow(most_bytes: u64) -> Self {
         Self::new(ErrorKind::Overflow, format!("it sent more than the {} that it may", crate::units::bytes(most_bytes)))
-            .hint("look for a huge file in its certificate folder or in /var/lib/etcdform")
+            .hint("look for a huge file in its certificate directory or in /var/lib/etcdform")
     }
 
     pub fn dropped() -> Self {

@@ -44,7 +44,7 @@ pub(super) fn identify(evidence: &Evidence<'_>, veto: &Veto, new_cluster: bool) 
         let refusal = Reason::Mismatch
             .refuse(format!("the hosts disagree about which cluster {} is", evidence.kind.name))
             .details(held.chain(recorded.iter().map(|(id, hosts)| format!("a record of cluster {id}: {}", list(hosts)))))
-            .hint("check that the inventory names the right hosts; move aside the data folder of any that does not belong");
+            .hint("check that the inventory names the right hosts; move aside the data directory of any that does not belong");
         return Identity::Doubtful(None, refusal);
     };
     match evidence.successors(id).find(|successor| !holders.contains_key(successor)) {
@@ -126,7 +126,7 @@ fn not_known_blank(evidence: &Evidence<'_>) -> Option<Refusal> {
     Some(
         Reason::Mismatch
             .refuse(format!("{} runs or holds data for {} that etcdform cannot read", seen.host.name, kind.name))
-            .hint(format!("check that {}data_dir names the folder that it uses", kind.variable_prefix)),
+            .hint(format!("check that {}data_dir names the directory that it uses", kind.variable_prefix)),
     )
 }
 

@@ -104,7 +104,8 @@ impl Amendment {
         let folders = pods.iter().map(|(member, _)| &member.spec.data_dir);
         let folder = shared(folders);
         if folder.is_none() {
-            self.omitted.push(format!("the data folder differs between the members, and kubeadm gives each {stated}"));
+            self.omitted
+                .push(format!("the data directory differs between the members, and kubeadm gives each {stated}"));
         }
         if let Some(folder) = folder.filter(|folder| *folder != stated) {
             self.configuration.set_etcd_value("dataDir", folder);

@@ -357,7 +357,7 @@ impl Matching<'_> {
             return refuse(
                 format!("{cluster} on {host} keeps its {what} in {was}, but the inventory puts it in {is}"),
                 format!(
-                    "put {variable} back as it was; to move the folder, run `etcdform member stop {host}`, move it, {then}apply, and start the member"
+                    "put {variable} back as it was; to move the directory, run `etcdform member stop {host}`, move it, {then}apply, and start the member"
                 ),
             );
         }

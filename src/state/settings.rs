@@ -146,7 +146,7 @@ pub fn hazard(member: &MemberState, next: &Definition) -> Option<Finding> {
         }
         // etcdform leaves a pod's volumes as they are.
         Source::Own(path) if member.is_kubeadms() && name.ends_with("_DIR") => Remedy::person(format!(
-            "change the hostPath in {path} on {host} to the inventory's folder; while the member is stopped, that file is {}",
+            "change the hostPath in {path} on {host} to the inventory's directory; while the member is stopped, that file is {}",
             static_pod::parked(path)
         )),
         Source::Own(_) | Source::Inherited => Remedy::apply(),

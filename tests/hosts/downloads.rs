@@ -199,7 +199,7 @@ async fn an_archive_that_would_not_run_is_refused() {
         (archive(&ALL, &program(ARM64)), "built for arm64"),
         (archive(&ALL, b"#!/bin/sh\n"), "not a Linux program"),
         (archive(&ALL[..2], &program(AMD64)), "no etcdutl"),
-        (archive(&["etcd", "a/b/etcd"], &program(AMD64)), "no etcd in a top folder"),
+        (archive(&["etcd", "a/b/etcd"], &program(AMD64)), "no etcd in a top directory"),
         (archive(&["a/etcd", "b/etcd"], &program(AMD64)), "more than one etcd"),
         (good[..good.len() - 4].to_vec(), "cannot be unpacked"),
         (Vec::new(), "is not etcd 3.6.99 for amd64"),

@@ -37,7 +37,7 @@ fn the_file_is_found_as_ansible_finds_it() {
     }
     std::fs::set_permissions(site.path("."), PermissionsExt::from_mode(0o777)).unwrap();
     assert_eq!(member(&site, &[]), "home");
-    assert!(run(&site, &[], &["inventory"]).stderr.contains("anyone may write to its folder"));
+    assert!(run(&site, &[], &["inventory"]).stderr.contains("anyone may write to its directory"));
 }
 
 #[test]

@@ -51,3 +51,19 @@ fn an_existing_file_is_replaced_only_with_force_and_good_arguments() {
     assert_eq!(column(&site.read(&[])["hosts"], "/name"), json!(["a"]));
     assert_eq!(std::fs::read_dir(site.path("")).unwrap().count(), 1);
 }
+
+#[test]
+fn a_dry_run_of_a_command_that_writes_on_the_workstation_leaves_every_file_as_it_is() {
+    let site = Site::new(&[("inventory.yml", "mine")]);
+    site.write("mirror.yml", "all:\n  vars: {etcd_download_url: 'file:///nowhere/etcd.tgz'}\netcd:\n  hosts: {a: }\n");
+    for (line, said) in [
+        ("init --force a.example", "a.example"),
+        ("playbook export site", "Would write"),
+        ("fetch -i mirror.yml --version 3.6.14 --out site", "Would download file:///nowhere/etcd.tgz"),
+    ] {
+        let ran = site.run(&line.split(' ').chain(["--dry-run"]).collect::<Vec<_>>());
+        assert!(ran.code == Some(0) && ran.stdout.contains(said), "{line}: {}{}", ran.stdout, ran.stderr);
+        assert_eq!(std::fs::read_to_string(site.path("inventory.yml")).unwrap(), "mine");
+        assert!(!site.path("site").exists());
+    }
+}

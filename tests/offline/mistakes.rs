@@ -31,7 +31,7 @@ fn a_bad_value_is_refused_by_name() {
         ("etcd_peer_port: 70000", "65535"),
         ("etcd_address: 0.0.0.0", "own addresses"),
         ("etcd_client_url: http://a:2379", "https://HOST:PORT"),
-        ("etcd_data_dir: /var/lib", "folder of its own"),
+        ("etcd_data_dir: /var/lib", "directory of its own"),
         ("etcd_data_dir: \"/data\\nExecStart=/bin/false\"", "`etcd_data_dir`"),
         ("etcd_owner: 'etcd; reboot'", "`etcd_owner`"),
         ("etcd_election_timeout: 1000", "5 times"),

@@ -182,3 +182,19 @@ fn a_site_task_cannot_touch_data_units_keys_or_snapshots() {
 fn the_manual_shows_the_example_that_is_tested() {
     assert!(include_str!("../../docs/playbooks.md").contains(include_str!("../../docs/examples/site.yml")));
 }
+
+#[test]
+fn markdown_says_why_there_is_no_plan() {
+    let ran = Site::with_vars("").run(&["plan", "--offline", "--format", "markdown", "--expect-plan", "0123"]);
+    assert_eq!(ran.code, Some(3));
+    assert!(ran.stdout.starts_with("## etcdform plan\n\n**Refused**\n\n```text\nerror: the plan's"), "{}", ran.stdout);
+}
+
+#[test]
+fn an_offline_plans_digest_covers_the_archive() {
+    let digest = |digit: &str| {
+        plan(&Site::with_vars(&format!("etcd_binary_checksum: {}", digit.repeat(64))), "")["digest"].clone()
+    };
+    assert_eq!(digest("a"), digest("a"));
+    assert_ne!(digest("a"), digest("b"));
+}

@@ -7,7 +7,11 @@ use crate::site::Site;
 const INTRODUCTION: &str = "\
 # Command line
 
-A test generates this page from the program's help. `ETCDFORM_UPDATE_DOCS=1 cargo test --test offline reference` rewrites it.
+This page lists every command, option and exit code. To see the same for one command, with examples, ask for its help:
+
+```sh
+etcdform restore --help
+```
 
 Results go to stdout, progress and logs to stderr. At a terminal, a command that changes anything shows its plan and asks
 once. Without a terminal it goes ahead, but one that removes, replaces, restores or changes a version or the CA needs `--yes`.

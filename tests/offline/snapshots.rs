@@ -103,7 +103,7 @@ fn verify_needs_no_inventory_and_says_what_is_wrong_with_a_file() {
         (b"<html>", "is not an etcd snapshot"),
         (b"\x1f\x8b\x08", "is compressed"),
         (&whole[..PAGE], "has 512 of 4640 bytes"),
-        (&whole[..9 * PAGE], "has no digest"),
+        (&whole[..9 * PAGE], "has no checksum"),
         (&[&whole[..], b"\n"].concat(), "is damaged"),
     ] {
         site.write("a.db", bytes);
@@ -117,7 +117,8 @@ fn verify_needs_no_inventory_and_says_what_is_wrong_with_a_file() {
 #[test]
 fn a_snapshot_is_never_saved_over_something_else() {
     let site = Site::new(&[("notes.txt", "mine"), ("folder/file", "")]);
-    for (out, why) in [("notes.txt", "is not a snapshot"), ("folder", "is a folder"), ("no/a.db", "does not exist")] {
+    for (out, why) in [("notes.txt", "is not a snapshot"), ("folder", "is a directory"), ("no/a.db", "does not exist")]
+    {
         let ran = site.run(&["backup", "create", "--out", out]);
         assert!(ran.code == Some(2) && ran.stderr.contains(why), "{out}: {}", ran.stderr);
     }

@@ -62,3 +62,23 @@ fn a_dry_run_fails_for_a_missing_archive() {
     assert!(run.exit == Some(1) && run.says("/nowhere/"), "{run}");
     assert!(run.text.lines().last().unwrap().contains("1 error to mend"), "{}", run.text);
 }
+
+/// The lines of the first section, and the last line.
+fn impact(mut story: Story, command: &str) -> String {
+    let text = text(&mut story, command);
+    let lines = text.lines().take_while(|line| !line.is_empty()).chain(text.lines().last());
+    format!("$ {command}\n{}\n", lines.skip(1).map(|line| format!("{line}\n")).collect::<String>())
+}
+
+#[test]
+fn a_plan_leads_with_costs_that_no_single_change_shows() {
+    let impacts = [
+        impact(Story::founded(3).run("member stop host2"), "member stop host3 --allow-downtime"),
+        impact(Story::founded(1), "restart --allow-downtime"),
+        impact(Story::founded(3).back_up().power_off("host3"), "restore $SNAPSHOT --lost host3"),
+        impact(Story::founded(3).power_off("host2").power_off("host3"), "recover --lost host2,host3"),
+        impact(Story::founded(3), "member remove host3"),
+        impact(Story::founded(3), "reset"),
+    ];
+    insta::assert_snapshot!(impacts.concat());
+}

@@ -117,7 +117,7 @@ fn nothing_is_bootstrapped_beside_a_cluster_that_answers() {
         world.host("host1").disk.put_data(&member_dir("etcd"), other);
         world.start("host1", UNIT).unwrap();
     });
-    let run = stopped(story, "apply", "etcd is not founded, since cluster");
+    let run = stopped(story, "apply", "etcd is not bootstrapped, since cluster");
     assert_eq!(count(&run, "stop_unit"), 0);
 }
 
@@ -182,6 +182,6 @@ fn success_needs_every_member_to_serve() {
 #[test]
 fn history_is_not_dropped_unless_the_preview_showed_it() {
     let story = Story::founded(3).after_preview(|world| world.fill("etcd"));
-    let run = stopped(story, "defrag", "changes that the preview did not show");
+    let run = stopped(story, "defrag", "changes that the plan did not show");
     assert_eq!((run.exit, count(&run, "etcd.compact")), (Some(3), 0));
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::cli::output::printable;
+use crate::host::edit::Edit;
 use crate::plan::effects::{Disruption, Loss, Membership, Stop};
-use crate::plan::{Change, Ending, Plan};
+use crate::plan::{Change, Consequence, Ending, Plan};
 use crate::units::{count, list};
 
 pub const TITLE: &str = "What will stop, be removed or be lost";
@@ -27,7 +28,9 @@ fn felt(plan: &Plan) -> BTreeMap<Disruption, Vec<&Change>> {
 }
 
 pub fn lines(plan: &Plan) -> Vec<String> {
-    let mut lines = Vec::new();
+    let is_outage = |consequence: &&Consequence| matches!(consequence, Consequence::NoQuorum { .. });
+    let (outages, others): (Vec<_>, Vec<_>) = plan.consequences.iter().partition(is_outage);
+    let mut lines: Vec<String> = outages.into_iter().map(foretold).collect();
     for (disruption, changes) in felt(plan) {
         let mut by_cluster: IndexMap<&str, Vec<&Change>> = IndexMap::new();
         for change in changes {
@@ -35,16 +38,50 @@ pub fn lines(plan: &Plan) -> Vec<String> {
         }
         lines.extend(by_cluster.iter().filter_map(|(cluster, changes)| sentence(disruption, cluster, changes)));
     }
-    let rebuilds = |change: &&Change| matches!(change.effects().changes_members, Some(Membership::Rebuilt(_)));
-    let rebuilt: IndexSet<&str> =
-        plan.shown_changes().filter(rebuilds).filter_map(|change| Some(change.cluster()?.name)).collect();
-    lines.extend(
-        rebuilt
-            .iter()
-            .map(|cluster| format!("{cluster} loses every write that is not in the data that it is rebuilt from")),
-    );
-    lines.extend(plan.later_disruptions.iter().cloned());
+    let loses_writes = |cluster| format!("{cluster} loses every write that is not in the data that it is rebuilt from");
+    lines.extend(rebuilt(plan).into_iter().map(loses_writes));
+    let keyless: IndexSet<_> = plan.shown_changes().filter(deletes_key).map(|change| &change.host).collect();
+    if !keyless.is_empty() && !plan.consequences.contains(&Consequence::CertificatesDeleted) {
+        lines.push(format!("private keys are deleted on {}", list(keyless)));
+    }
+    lines.extend(others.into_iter().map(foretold));
     lines.iter().map(|line| printable(line)).collect()
+}
+
+fn rebuilt(plan: &Plan) -> IndexSet<&'static str> {
+    let rebuilds = |change: &&Change| matches!(change.effects().changes_members, Some(Membership::Rebuilt(_)));
+    plan.shown_changes().filter(rebuilds).filter_map(|change| Some(change.cluster()?.name)).collect()
+}
+
+/// A rotation deletes `ca-next-key.pem` only once it has become `ca-key.pem`.
+fn deletes_key(change: &&Change) -> bool {
+    let is_key = |path: &str| path.ends_with("-key.pem") && !path.ends_with("/ca-next-key.pem");
+    change.edits().iter().any(|edit| matches!(edit, Edit::Delete(path) if is_key(path)))
+}
+
+fn foretold(consequence: &Consequence) -> String {
+    match consequence {
+        Consequence::NoQuorum { cluster } => {
+            format!("{cluster} has an outage, because too few members stay for a quorum")
+        }
+        Consequence::ApiServersDown { hosts, cluster, member_host, until } => {
+            format!("the API server on {} uses only {cluster} on {member_host}, and is down {until}", list(hosts))
+        }
+        Consequence::LeftOut { cluster, hosts } => {
+            format!("{cluster} goes on without {}, which must stay off or be wiped", list(hosts))
+        }
+        Consequence::PlainListenersClose { cluster } => format!("{cluster} stops accepting plain HTTP clients"),
+        Consequence::CertificatesDeleted => "the CA and the certificates on the hosts are deleted for good".to_owned(),
+        Consequence::RestartsAfterPause { cluster, purpose } => {
+            format!("after the pause, {cluster} restarts on every member, {purpose}")
+        }
+        Consequence::ApiServersRestartAfterPause { hosts } => {
+            format!("after the pause, the API server restarts on {}", list(hosts))
+        }
+        Consequence::OldCaEndsAfterPause => {
+            "after the pause, every certificate from the old CA stops working".to_owned()
+        }
+    }
 }
 
 fn sentence(disruption: Disruption, cluster: &str, changes: &[&Change]) -> Option<String> {
@@ -93,10 +130,15 @@ pub fn summary(plan: &Plan) -> String {
     let felt = felt(plan);
     let stops =
         [Disruption::Restart, Disruption::Stop, Disruption::ApiServer].iter().any(|stop| felt.contains_key(stop));
-    let calm = (!stops && plan.later_disruptions.is_empty()).then(|| "no restarts".to_owned());
-    let told = felt.iter().filter_map(|(disruption, changes)| tally(*disruption, changes));
-    let later = (!plan.later_disruptions.is_empty()).then(|| "restarts in a later stage".to_owned());
-    let told: Vec<String> = calm.into_iter().chain(told).chain(later).chain(left).collect();
+    let foretells = |is: fn(&Consequence) -> bool| plan.consequences.iter().any(is);
+    let has_outage = foretells(|consequence| matches!(consequence, Consequence::NoQuorum { .. }));
+    let restarts_later = foretells(|consequence| matches!(consequence, Consequence::RestartsAfterPause { .. }));
+    let rebuilds = !rebuilt(plan).is_empty();
+    let said = |(holds, words): (bool, &str)| holds.then(|| words.to_owned());
+    let first = [(!stops && !restarts_later && !rebuilds, "no restarts"), (has_outage, "an outage")].map(said);
+    let last = [(rebuilds, "later writes lost"), (restarts_later, "restarts in a later stage")].map(said);
+    let tallies = felt.iter().map(|(disruption, changes)| tally(*disruption, changes));
+    let told: Vec<String> = first.into_iter().chain(tallies).chain(last).chain([left]).flatten().collect();
     let (changes, hosts) = (count(plan.shown_changes().count(), "change"), count(hosts.len(), "host"));
     format!("Plan: {changes} on {hosts}, {}. Digest {digest}", told.join(", "))
 }

@@ -2,20 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::steps::diff_text;
-use crate::plan::{Change, Ending, Op, Plan};
+use super::steps::{diff_text, inner_edits};
+use crate::plan::{Change, Ending, Plan};
 use crate::secret::Secrets;
 
 pub fn change_json(task: &str, change: &Change, diffs: Option<&Secrets>) -> Value {
     let (action, target) = change.describe();
     let cluster = change.cluster().map(|kind| kind.name);
     let mut value = json!({"task": task, "host": change.host, "cluster": cluster, "action": action, "target": target, "why": change.why});
-    if let (Op::Cluster(..) | Op::RestartApiServer(_), [_, ..]) = (&change.op, change.edits()) {
-        value["files"] = change
-            .edits()
-            .iter()
-            .map(|edit| json!({"action": edit.describe().0, "target": edit.describe().1}))
-            .collect();
+    if let edits @ [_, ..] = inner_edits(change) {
+        value["files"] =
+            edits.iter().map(|edit| json!({"action": edit.describe().0, "target": edit.describe().1})).collect();
     }
     if let [_, ..] = change.settings() {
         let shown = change.settings().iter().map(|setting| {

@@ -4,12 +4,18 @@ use console::strip_ansi_codes;
 
 use super::{Depth, impact, settings, steps};
 use crate::cli::output::printable;
-use crate::plan::Plan;
+use crate::diagnostic::Diagnostic;
+use crate::plan::{Ending, Plan};
+use crate::run::{Error, Exit};
 
 /// All that comes from an inventory or a host stands in code blocks, where it cannot be taken for markup.
 pub fn markdown(plan: &Plan, depth: Depth) -> String {
-    let told = [("error", &plan.left_undone), ("warning", &plan.warnings), ("note", &plan.notes)];
-    let told = told.iter().flat_map(|(label, all)| all.iter().map(move |one| printable(&format!("{label}: {one}"))));
+    let pause = match &plan.ending {
+        Ending::Paused(pause) if plan.is_empty() => std::slice::from_ref(&**pause),
+        _ => &[],
+    };
+    let told = [("error", &*plan.left_undone), ("paused", pause), ("warning", &plan.warnings), ("note", &plan.notes)];
+    let told = told.into_iter().flat_map(|(label, all)| labelled(label, all));
     let sections = [
         (impact::TITLE, impact::lines(plan).join("\n")),
         (settings::TITLE, settings::lines(plan).join("\n")),
@@ -19,6 +25,17 @@ pub fn markdown(plan: &Plan, depth: Depth) -> String {
     let sections = sections.iter().filter(|(_, text)| !text.is_empty());
     let sections: String = sections.map(|(title, text)| format!("\n### {title}\n\n{}", fenced(text))).collect();
     format!("## etcdform plan\n\n**{}**\n{sections}", impact::summary(plan))
+}
+
+/// Stands in for a plan that could not be made, so that a reviewer is not left with an empty page.
+pub fn markdown_without_plan(error: &Error) -> String {
+    let verdict = if error.exit == Exit::Refused { "Refused" } else { "No plan could be made" };
+    let errors: Vec<String> = labelled("error", &error.diagnostics).collect();
+    format!("## etcdform plan\n\n**{verdict}**\n\n{}", fenced(&errors.join("\n")))
+}
+
+fn labelled(label: &str, all: &[Diagnostic]) -> impl Iterator<Item = String> {
+    all.iter().map(move |one| printable(&format!("{label}: {one}")))
 }
 
 fn fenced(text: &str) -> String {

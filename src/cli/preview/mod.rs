@@ -9,7 +9,7 @@ mod steps;
 use console::{Style, style};
 
 pub use self::json::{change_json, json};
-pub use self::markdown::markdown;
+pub use self::markdown::{markdown, markdown_without_plan};
 use super::output::labelled;
 use crate::plan::Plan;
 

@@ -15,9 +15,13 @@ pub fn text(plan: &Plan, depth: Depth) -> String {
     let tasks = |steps: &[Step]| -> String {
         steps.chunk_by(|one, next| one.task == next.task).map(|steps| task_text(steps, depth, &plan.secrets)).collect()
     };
+    let section = |title: &str, text: &str| {
+        let lines: String = printable(text).lines().map(|line| format!("  {line}\n")).collect();
+        format!("{}\n{lines}", style(title).bold())
+    };
     let ending = match &plan.ending {
-        Ending::Replan(why) => format!("{}\n  {why}\n", style("Then observe and plan again").bold()),
-        Ending::Paused(pause) if !plan.is_empty() => format!("{}\n  {}\n", style("Then pause").bold(), pause.message),
+        Ending::Replan(why) => section("Then observe and plan again", why),
+        Ending::Paused(pause) if !plan.is_empty() => section("Then pause", &pause.to_string()),
         Ending::Paused(_) | Ending::Complete => String::new(),
     };
     tasks(&plan.steps) + &ending + &tasks(&plan.forecast)
@@ -32,7 +36,8 @@ fn task_text(steps: &[Step], depth: Depth, secrets: &Secrets) -> String {
     let folds = depth == Depth::Folded && distinct.len() > 1;
     let title = style(printable(steps.first().map_or("", |step| &step.task))).bold();
     let tally = if folds { format!("  {}\n", tally(&routine)) } else { String::new() };
-    let rest = steps.iter().map(|step| step_text(step, |change| !folds || self::routine(change).is_none(), diffs));
+    let told = |change: &Change| change_text(change, depth, diffs);
+    let rest = steps.iter().map(|step| step_text(step, |change| !folds || self::routine(change).is_none(), told));
     format!("{title}\n{tally}{}", rest.collect::<String>())
 }
 
@@ -46,7 +51,7 @@ fn routine(change: &Change) -> Option<(&'static str, &'static str)> {
     Some(match edit {
         Edit::User(_) => ("add", "user"),
         Edit::Group(_) => ("add", "group"),
-        Edit::Dir { .. } => ("prepare", "folder"),
+        Edit::Dir { .. } => ("prepare", "directory"),
         Edit::Permissions { .. } => ("correct the permissions of", "file"),
         Edit::Write { .. } => ("write", "file"),
         Edit::Record(_) => ("update", "host record"),
@@ -75,19 +80,19 @@ fn tally(changes: &[&Change]) -> String {
     format!("{}: {}", list(hosts), told.collect::<Vec<_>>().join(", "))
 }
 
-fn step_text(step: &Step, is_shown: impl Fn(&Change) -> bool, diffs: Option<&Secrets>) -> String {
+fn step_text(step: &Step, is_shown: impl Fn(&Change) -> bool, told: impl Fn(&Change) -> String) -> String {
     if let Work::Roll { changes, throttle, .. } = &step.work {
         let numbered = changes
             .iter()
             .enumerate()
-            .map(|(index, change)| format!("  {}. {}: {}", index + 1, change.host, change_text(change, diffs)));
+            .map(|(index, change)| format!("  {}. {}: {}", index + 1, change.host, told(change)));
         let pace = (*throttle > 1 && changes.len() > 2)
             .then(|| format!("  after the first, up to {throttle} at a time as quorum allows; the leader alone\n"));
         return numbered.chain(pace).collect();
     }
     let mut by_host: IndexMap<&str, Vec<String>> = IndexMap::new();
     for change in step.changes().into_iter().filter(|change| is_shown(change)) {
-        by_host.entry(&change.host).or_default().push(change_text(change, diffs));
+        by_host.entry(&change.host).or_default().push(told(change));
     }
     // Hosts that get the same changes, but for their own name in a certificate's path, are shown once.
     let mut alike: IndexMap<Vec<String>, Vec<(&str, Vec<String>)>> = IndexMap::new();
@@ -108,7 +113,7 @@ fn step_text(step: &Step, is_shown: impl Fn(&Change) -> bool, diffs: Option<&Sec
     alike.into_iter().map(group).collect()
 }
 
-fn change_text(change: &Change, diffs: Option<&Secrets>) -> String {
+fn change_text(change: &Change, depth: Depth, diffs: Option<&Secrets>) -> String {
     let (action, target) = change.describe();
     let disrupts = change.effects().disruptions().into_iter().any(is_felt);
     let colour = if disrupts || action == "delete" { Style::new().yellow().bold() } else { Style::new().green() };
@@ -118,6 +123,10 @@ fn change_text(change: &Change, diffs: Option<&Secrets>) -> String {
         printable(&target),
         style(printable(&format!("({})", change.why))).dim()
     );
+    for edit in inner_edits(change).iter().filter(|edit| depth != Depth::Folded || edit.describe().0 == "delete") {
+        let (action, target) = edit.describe();
+        text += &format!("        {action} {}\n", printable(target));
+    }
     for line in printable(&diff_text(change, diffs)).lines() {
         let colour = match line.chars().next() {
             Some('+') => Style::new().green(),
@@ -127,6 +136,11 @@ fn change_text(change: &Change, diffs: Option<&Secrets>) -> String {
         text += &format!("        {}\n", colour.apply_to(line));
     }
     text
+}
+
+/// The file work that is part of a restart or a stop.
+pub fn inner_edits(change: &Change) -> &[Edit] {
+    if matches!(change.op, Op::Cluster(..) | Op::RestartApiServer(_)) { change.edits() } else { &[] }
 }
 
 pub fn diff_text(change: &Change, diffs: Option<&Secrets>) -> String {

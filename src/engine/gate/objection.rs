@@ -54,7 +54,8 @@ impl Objection {
         match self {
             Self::Quorum(cost) => cost,
             Self::LeadNotHandedOver { member, error } => {
-                Diagnostic::new(format!("{member} did not hand over the lead of {cluster}")).detail(error.to_string())
+                Diagnostic::new(format!("{member} did not transfer the leadership of {cluster}"))
+                    .detail(error.to_string())
             }
             Self::StillAMember { host } => {
                 Diagnostic::new(format!("{host} has a member of {cluster}, where the plan expected none"))
@@ -68,7 +69,7 @@ impl Objection {
                 Diagnostic::new(format!("{cluster} has a quorum again, so it needs no recovery")).hint(LOOK)
             }
             Self::AnotherCluster { host, cluster: id } => {
-                Diagnostic::new(format!("{cluster} is not founded, since cluster {id} answers on {host}"))
+                Diagnostic::new(format!("{cluster} is not bootstrapped, since cluster {id} answers on {host}"))
                     .hint(PLAN_AGAIN)
             }
             Self::MembersChanged { gone, new } => {

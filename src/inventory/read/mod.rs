@@ -30,7 +30,7 @@ pub fn source(path: &Path, vault: &Vault, listing: &mut Listing) {
         folder(path, 0, vault, listing);
     } else if path.try_exists().is_ok_and(|exists| !exists) {
         let error = Diagnostic::new("there is no such inventory").at(place_of(path));
-        listing.errors.push(error.hint("name a file or folder with -i, or write one with `etcdform init`"));
+        listing.errors.push(error.hint("name a file or directory with -i, or write one with `etcdform init`"));
     } else {
         file(path, vault, listing);
     }
@@ -54,7 +54,7 @@ fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
             with_hosts.extend((listing.mentions > mentions).then_some(entry));
         } else {
             let warning = Diagnostic::new("this file is not read as part of the inventory").at(place_of(&entry));
-            listing.warnings.push(warning.hint("move it out of the folder, or name it with its own -i"));
+            listing.warnings.push(warning.hint("move it out of the directory, or name it with its own -i"));
         }
     }
     listing.warnings.extend(leftover_ini(&with_hosts));
@@ -134,7 +134,7 @@ fn entries(folder: &Path, depth: usize) -> Result<Vec<PathBuf>, Diagnostic> {
     let real = folder.canonicalize().ok();
     let repeats = folder.ancestors().skip(1).take(depth).any(|outer| outer.canonicalize().ok() == real);
     if repeats || depth > limits::NESTING {
-        let message = format!("this folder contains itself, or is deeper than the limit of {}", limits::NESTING);
+        let message = format!("this directory contains itself, or is deeper than the limit of {}", limits::NESTING);
         return Err(Diagnostic::new(message).at(place_of(folder)).hint("remove the link that leads back"));
     }
     let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());

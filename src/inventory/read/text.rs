@@ -62,7 +62,7 @@ pub fn place_of(path: &Path) -> Place {
 
 pub fn unreadable(path: &Path, error: &std::io::Error) -> Diagnostic {
     match error.kind() {
-        ErrorKind::NotFound => Diagnostic::new("there is no such file or folder").hint("check the path"),
+        ErrorKind::NotFound => Diagnostic::new("there is no such file or directory").hint("check the path"),
         _ => Diagnostic::new(format!("cannot read it: {error}")).hint("check the path and its permissions"),
     }
     .at(place_of(path))

@@ -103,7 +103,7 @@ fn folders(scope: Scope, members: &[(&Kind, &Member)], host: &Host) {
             let error = Diagnostic::new(format!("`{inner}` is inside `{name}`"));
             let variables = [inner, name].map(|name| name.split('.').next().unwrap_or(name));
             scope.error(
-                error.at(scope.place(&variables)).hint("give each cluster's data a folder that holds nothing else"),
+                error.at(scope.place(&variables)).hint("give each cluster's data a directory that holds nothing else"),
             );
         }
     }

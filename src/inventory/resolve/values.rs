@@ -236,7 +236,7 @@ pub fn own_folder(text: &str) -> Parsed<String> {
     check(
         &path,
         !SHARED.split(' ').any(|shared| shared == path),
-        &format!("give etcd a folder of its own, such as {path}/etcd"),
+        &format!("give etcd a directory of its own, such as {path}/etcd"),
     )
 }
 

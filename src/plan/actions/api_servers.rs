@@ -9,7 +9,7 @@ use crate::kubernetes::{API_SERVER_MANIFEST, endpoints};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::effects::{Interruption, Membership, Stop};
 use crate::plan::files::Files;
-use crate::plan::{ApiServerRestart, Change, Op};
+use crate::plan::{ApiServerRestart, Change, Consequence, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::static_pod::{self, ApiServer};
 use crate::spec::Host;
@@ -243,9 +243,11 @@ pub(in crate::plan) fn warn_of_outage(draft: &mut Draft<'_>, change: &Change) {
     if !hosts.is_empty() && state.members.len() > 1 {
         let message = format!(
             "the API server on {} uses only {cluster} on {}, and will be unavailable {until}",
-            list(hosts),
+            list(&hosts),
             change.host
         );
+        let (hosts, member_host) = (hosts.into_iter().collect(), change.host.clone());
+        draft.foretell(Consequence::ApiServersDown { hosts, cluster, member_host, until });
         draft.warn(Diagnostic::new(message).hint("`etcdform endpoints --apply` gives each API server every member"));
     }
 }

@@ -63,7 +63,9 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
             Lifecycle::Live => Reason::NoQuorum
                 .refuse(format!("no member of {name} answers, so none can give a snapshot"))
                 .hint("see `etcdform status`"),
-            _ => Reason::NoQuorum.refuse(format!("{name} has not been founded yet")).hint("run `etcdform apply` first"),
+            _ => Reason::NoQuorum
+                .refuse(format!("{name} has not been bootstrapped yet"))
+                .hint("run `etcdform apply` first"),
         });
     };
     let message =

@@ -20,7 +20,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             initial_members.push(member.ok_or_else(|| {
                 Reason::Unfinished
                     .refuse(format!(
-                        "the founding of {} was begun with {} at {}",
+                        "the bootstrap of {} was begun with {} at {}",
                         state.kind.name, initial_member.host, initial_member.peer_url
                     ))
                     .hint("put it back in the inventory as it was and apply; or start over with `etcdform reset`")
@@ -28,7 +28,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         draft.require_hosts(
             initial_members.iter().map(|member| &member.host),
-            &format!("founding {}", state.kind.name),
+            &format!("bootstrapping {}", state.kind.name),
         )?;
         for member in initial_members {
             let blank = member.disk != Disk::Current;

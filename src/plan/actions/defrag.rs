@@ -3,7 +3,7 @@
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{NO_SPACE, Status, settings};
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Repair};
+use crate::plan::{ClusterOp, Consequence, Repair};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::bytes;
@@ -77,7 +77,10 @@ fn free_percent(status: &Status) -> u64 {
 fn require_quorum_without(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
     match state.quorum().may_stop(&member.host.name, "defragmenting") {
         Err(cost) if !draft.given.request.allow_downtime => return Err(Reason::Quorum.because(cost)),
-        Err(_) => draft.warn(Diagnostic::new(format!("{} will pause while it is defragmented", state.kind.name))),
+        Err(_) => {
+            draft.foretell(Consequence::NoQuorum { cluster: state.kind.name });
+            draft.warn(Diagnostic::new(format!("{} will pause while it is defragmented", state.kind.name)));
+        }
         Ok(()) => {}
     }
     Ok(())

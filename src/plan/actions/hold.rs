@@ -4,7 +4,7 @@ use super::roll::{self, PendingRestart};
 use super::{api_servers, configure};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, render};
+use crate::plan::{ClusterOp, Consequence, render};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
@@ -37,11 +37,10 @@ pub fn stop(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         let host = &member.host.name;
         let is_done = member.held && !draft.host(host)?.service(state.kind).enabled;
         let Some(id) = member.id.filter(|_| !is_done) else { continue };
-        if member.liveness != Liveness::Down && !allow_downtime {
-            state
-                .quorum()
-                .may_stop(host, "stopping")
-                .map_err(|cost| Reason::Quorum.because(state.minding_holds(cost)))?;
+        match state.quorum().may_stop(host, "stopping").err().filter(|_| member.liveness != Liveness::Down) {
+            Some(cost) if !allow_downtime => return Err(Reason::Quorum.because(state.minding_holds(cost))),
+            Some(_) => draft.foretell(Consequence::NoQuorum { cluster: state.kind.name }),
+            None => {}
         }
         if member.liveness == Liveness::Serving && !allow_downtime {
             api_servers::require_no_dependents(draft, &state, host)?;

@@ -25,7 +25,7 @@ pub(in crate::plan) fn require_founded(draft: &Draft<'_>) -> Result<(), Refusal>
             .refuse(format!("kubeadm runs these hosts' etcd, and it runs no {}", state.kind.name))
             .hint(format!("set {}cluster_enabled: false", state.kind.variable_prefix))),
         Some(state) => Err(Reason::KubeadmsJob
-            .refuse(format!("founding {} is kubeadm's job on these hosts", state.kind.name))
+            .refuse(format!("bootstrapping {} is kubeadm's job on these hosts", state.kind.name))
             .detail("to bring back a cluster that was lost, run `etcdform restore` instead")
             .hint("run `kubeadm init` on the first host, and `kubeadm join --control-plane` on the others")),
     }

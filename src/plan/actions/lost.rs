@@ -6,7 +6,7 @@ use crate::diagnose;
 use crate::diagnostic::{self, Diagnostic};
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Repair};
+use crate::plan::{ClusterOp, Consequence, Repair};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::KINDS;
 use crate::state::ClusterState;
@@ -58,10 +58,16 @@ pub fn require_named(draft: &Draft<'_>, state: &ClusterState, doing: &str) -> Re
     Ok(gone)
 }
 
-pub fn must_stay_off(gone: &[String], otherwise: &str) -> Diagnostic {
-    Diagnostic::new(format!("{} must stay off, or be wiped", list(gone)))
-        .detail(otherwise)
-        .hint("if one does return, run `etcdform apply` at once: it sets the old data aside and rejoins the host")
+pub fn must_stay_off(draft: &mut Draft<'_>, state: &ClusterState, gone: &[String], otherwise: &str) {
+    if gone.is_empty() {
+        return;
+    }
+    draft.foretell(Consequence::LeftOut { cluster: state.kind.name, hosts: gone.to_vec() });
+    draft.warn(
+        Diagnostic::new(format!("{} must stay off, or be wiped", list(gone)))
+            .detail(otherwise)
+            .hint("if one does return, run `etcdform apply` at once: it sets the old data aside and rejoins the host"),
+    );
 }
 
 /// Takes the members that the inventory no longer lists out of the cluster's memory.

@@ -17,7 +17,7 @@ pub fn before_configuring(draft: &mut Draft<'_>, state: &ClusterState, member: &
     let why = if state.lifecycle == Lifecycle::Live {
         format!("the ID of {}", state.kind.name)
     } else {
-        format!("the founders of {}", state.kind.name)
+        format!("the initial members of {}", state.kind.name)
     };
     draft.edit(&member.host.name, |files| {
         files.amend_record(&why, |record| {

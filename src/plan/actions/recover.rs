@@ -53,7 +53,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 fn leave_alone(draft: &mut Draft<'_>, state: &ClusterState) {
     let name = state.kind.name;
-    let condition = if state.has_member_list { "has a quorum" } else { "has not been founded" };
+    let condition = if state.has_member_list { "has a quorum" } else { "has not been bootstrapped" };
     draft.note(
         Diagnostic::new(format!("{name} {condition}, so it is left alone"))
             .hint("`etcdform apply` starts and rejoins members, and `etcdform member remove` drops one that is gone"),
@@ -119,7 +119,7 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
             }
             Some(Ok(_)) => unfit.push(format!("{host}: it never became a voter")),
             Some(Err(why)) => unfit.push(format!("{host}: {why}")),
-            None => unfit.push(format!("{host}: its data folder holds no log")),
+            None => unfit.push(format!("{host}: its data directory holds no log")),
         }
     }
     fit.sort_by_key(|candidate| std::cmp::Reverse((candidate.committed, candidate.remains.logged)));
@@ -169,18 +169,14 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
                     count(doubtful, "record")
                 )
             }))
-            .detail("every member's data is kept in its data folder, as set-aside-DATE")
+            .detail("every member's data is kept in its data directory, as set-aside-DATE")
             .hint(match super::api_servers::all_are_restarted_by_etcdform(draft) {
                 true => "the API servers are restarted afterwards; restart any other client that keeps a cache",
                 false => "afterwards restart every API server, whose cache may be ahead of the recovered data",
             }),
     );
-    if !gone.is_empty() {
-        draft.warn(lost::must_stay_off(
-            &gone,
-            &format!("a majority that returns and cannot reach {host} serves the old data"),
-        ));
-    }
+    let otherwise = format!("a majority that returns and cannot reach {host} serves the old data");
+    lost::must_stay_off(draft, state, &gone, &otherwise);
     let mut evicts: BTreeSet<Id> = state.members.iter().filter_map(|member| member.id).collect();
     evicts.extend(state.health.last_known_member_list().unwrap_or_default().iter().map(|peer| peer.id));
     for Candidate { remains, .. } in &fit {

@@ -78,7 +78,7 @@ fn require_something_to_prune(draft: &Draft<'_>) -> Result<(), Refusal> {
         .detail(
             "to move a cluster to new hosts, list both old and new and apply; then drop the old and apply with --prune",
         )
-        .hint("to found an empty cluster here, leave out --prune"))
+        .hint("to bootstrap an empty cluster here, leave out --prune"))
 }
 
 /// `member remove`

@@ -5,7 +5,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::paths::{self, Storage};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Change, ClusterOp, ClusterRef, Op, Scope, TakeDown};
+use crate::plan::{Change, ClusterOp, ClusterRef, Consequence, Op, Scope, TakeDown};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::spec::{Host, KINDS, Kind};
@@ -67,7 +67,10 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         });
     }
     if !draft.plan.is_empty() {
-        draft.note(Diagnostic::new("snapshots in the backup folder and the service user are kept"));
+        if request.cluster.is_none() && spec.certificates.managed {
+            draft.foretell(Consequence::CertificatesDeleted);
+        }
+        draft.note(Diagnostic::new("snapshots in the backup directory and the service user are kept"));
     }
     Ok(())
 }

@@ -265,12 +265,12 @@ fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restorat
             .details(taken.into_iter().chain([held]))
             .details(served.map(|revision| format!("{name} is at revision {revision} now")))
             .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
-            .detail("every member stops, and any data that it has is kept in its data folder, as set-aside-DATE"),
+            .detail("every member stops, and any data that it has is kept in its data directory, as set-aside-DATE"),
     );
     offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
     if offered.digest.is_none() {
         draft.warn(
-            Diagnostic::new(format!("{} is a raw database, which has no digest", offered.name))
+            Diagnostic::new(format!("{} is a raw database, which has no checksum", offered.name))
                 .detail("its pages are checked before any member stops, but a changed value cannot be noticed")
                 .detail("it may lack the last moments of writes, which were only in the member's log"),
         );
@@ -294,11 +294,8 @@ fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restorat
                 )),
         );
     }
-    if !gone.is_empty() {
-        let otherwise =
-            "a majority that returns revives the old cluster, and clients split their writes between the two";
-        draft.warn(lost::must_stay_off(gone, otherwise));
-    }
+    let otherwise = "a majority that returns revives the old cluster, and clients split their writes between the two";
+    lost::must_stay_off(draft, state, gone, otherwise);
 }
 
 /// The usual way out of a CA that cannot sign is a rotation, and that needs a cluster to be there.
@@ -407,7 +404,7 @@ fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result
         return Err(Reason::UnfitHost
             .refuse(format!("{} on {} has {} free", storage.data_dir, member.host.name, bytes(*free)))
             .detail(format!("the snapshot and the data made from it need {}", bytes(needed)))
-            .hint("free some space; its folders staging and set-aside-* hold only what earlier runs left"));
+            .hint("free some space; its directories staging and set-aside-* hold only what earlier runs left"));
     }
     let settings = settings::defined_by(member, facts, &render::member_files(draft.given, member, facts)?).own_settings;
     Ok(Staging {

@@ -11,7 +11,7 @@ use crate::host::env_file::Environment;
 use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::render;
-use crate::plan::{ClusterOp, Fallback, Restart, SettingChange, Work};
+use crate::plan::{ClusterOp, Consequence, Fallback, Restart, SettingChange, Work};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::File;
 use crate::runtime::static_pod::ApiServer;
@@ -124,7 +124,7 @@ fn note_lack_of_nft(draft: &mut Draft<'_>, state: &ClusterState) {
     let lacking: Vec<&str> = state.members.iter().map(|member| member.host.name.as_str()).filter(lacks).collect();
     if state.has_api_servers && state.members.len() > 1 && !lacking.is_empty() {
         draft.note(
-            Diagnostic::new("an API server may fail a write in the moment when the lead changes hands")
+            Diagnostic::new("an API server may fail a write in the moment when leadership moves")
                 .detail(format!("requests cannot be held back on {}, where nft is not installed", list(lacking)))
                 .hint("install the package nftables there; its service need not run"),
         );
@@ -198,7 +198,8 @@ fn round(draft: &mut Draft<'_>, state: &ClusterState, turns: Vec<PendingRestart>
         match draft.current(state).quorum().may_stop(host, "restarting").err().filter(|_| was_running) {
             Some(cost) if !allow_downtime => return Err(Reason::Quorum.because(state.minding_holds(cost))),
             Some(_) => {
-                draft.warn(Diagnostic::new(format!("{} will be unavailable while it restarts", state.kind.name)))
+                draft.foretell(Consequence::NoQuorum { cluster: state.kind.name });
+                draft.warn(Diagnostic::new(format!("{} will be unavailable while it restarts", state.kind.name)));
             }
             None => {}
         }

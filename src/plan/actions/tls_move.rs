@@ -4,6 +4,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::env_file;
 use crate::host::paths::Role;
 use crate::pki::Name;
+use crate::plan::Consequence;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{ClientTls, Host};
@@ -104,8 +105,13 @@ pub fn advance(draft: &mut Draft<'_>, state: &ClusterState) -> bool {
         );
         return false;
     }
-    if next.client == ClientTls::Tls && least.client != ClientTls::Tls && !may_close(draft, &state) {
-        return false;
+    if next.client == ClientTls::Tls && least.client != ClientTls::Tls {
+        let cluster = state.kind.name;
+        if !may_close(draft, &state) {
+            draft.foretell(Consequence::RestartsAfterPause { cluster, purpose: "to close its plain HTTP listeners" });
+            return false;
+        }
+        draft.foretell(Consequence::PlainListenersClose { cluster });
     }
     draft.update_cluster(&state, |state| tls::assign(&state.spec, &mut state.members, true, true));
     true

@@ -78,7 +78,7 @@ impl CaRotation {
             local.chain(staged).find(|(next, _)| next.certificate.fingerprint() == rotation.to).ok_or_else(|| {
                 Reason::Certificates
                     .refuse("a CA rotation is under way, but the new CA's key is not at hand")
-                    .hint(format!("set etcd_ca_dir to the folder with the CA whose SHA-256 is {}", rotation.to))
+                    .hint(format!("set etcd_ca_dir to the directory with the CA whose SHA-256 is {}", rotation.to))
             })?;
         // Only members count: a CA that turns up on a client host must not spread to them.
         let mut old = held_by(draft, spec.members());

@@ -62,7 +62,7 @@ fn require_managed(draft: &Draft<'_>) -> Result<(), Refusal> {
     if !policy.named.unmanaged {
         return Err(Reason::Certificates
             .refuse("the members' certificates are from a CA whose key is not at hand, or from more than one")
-            .hint("set etcd_ca_dir to a folder that has the key, or replace the files yourself"));
+            .hint("set etcd_ca_dir to a directory that has the key, or replace the files yourself"));
     }
     Err(Reason::Usage
         .refuse("with cert_management: none, etcdform never writes certificates")

@@ -9,10 +9,10 @@ use super::{check_served, copies, install, require_managed};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Operation, RotationStage};
-use crate::plan::Ending;
 use crate::plan::actions::roll::{self, PendingRestart};
 use crate::plan::actions::{api_servers, clients, configure};
 use crate::plan::draft::Draft;
+use crate::plan::{Consequence, Ending};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS};
 use crate::state::{ClusterState, Liveness};
@@ -182,9 +182,16 @@ fn clients_follow(draft: &mut Draft<'_>, vouched: bool, what: &str, step: &str) 
         .detail("give the same to every client whose files came from `etcdform certs issue`")
         .hint("then run `etcdform certs rotate --ca --clients-reloaded`");
     draft.plan.ending = Ending::Paused(Box::new(pause));
-    let later = |state: &ClusterState| {
-        format!("after the pause, {} restarts on every member, to drop the old CA", state.kind.name)
+    for state in draft.selected() {
+        draft.foretell(Consequence::RestartsAfterPause { cluster: state.kind.name, purpose: "to drop the old CA" });
+    }
+    let is_restarted = |host: &&Host| {
+        draft.hosts.get(&host.name).is_some_and(|facts| api_servers::is_restarted_by_etcdform(host, facts))
     };
-    draft.plan.later_disruptions = draft.selected().iter().map(later).collect();
+    let hosts: Vec<String> = draft.given.spec.hosts.iter().filter(is_restarted).map(|host| host.name.clone()).collect();
+    if !hosts.is_empty() {
+        draft.foretell(Consequence::ApiServersRestartAfterPause { hosts });
+    }
+    draft.foretell(Consequence::OldCaEndsAfterPause);
     Ok(false)
 }

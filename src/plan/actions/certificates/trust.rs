@@ -128,7 +128,7 @@ impl Trust {
             }
             None => Err((
                 "the CA's key is not at hand",
-                "set etcd_ca_dir to a folder that has it, or run `etcdform certs rotate --ca`",
+                "set etcd_ca_dir to a directory that has it, or run `etcdform certs rotate --ca`",
             )),
         }
     }
