@@ -149,7 +149,7 @@ fn settings(lab: &Lab, host: &Host, cluster: Cluster, state: &str) -> String {
         ("INITIAL_CLUSTER_STATE", state.into()),
         ("INITIAL_CLUSTER_TOKEN", format!("k8s_{}", cluster.name)),
         ("PROXY", "off".into()),
-        ("HEARTBEAT_INTERVAL", "100".into()),
+        ("HEARTBEAT_INTERVAL", "250".into()),
         ("ELECTION_TIMEOUT", "1500".into()),
     ];
     let tls = [

@@ -39,7 +39,7 @@ impl Cluster {
     fn build(layout: &str) -> Lab {
         timed(&format!("{layout} start"), || {
             let mut lab = Lab::with_image(3, "kubeadm");
-            for name in ["version", "events_cluster_enabled", "heartbeat_interval", "election_timeout"] {
+            for name in ["version", "events_cluster_enabled", "election_timeout"] {
                 lab.inventory.unset(&format!("etcd_{name}"));
             }
             lab.kubeadm(&format!("{layout} {V3_5}"));

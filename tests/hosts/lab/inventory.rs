@@ -35,7 +35,6 @@ impl Inventory {
             .set("etcd_version", assets::V3_6)
             .set("etcd_download_url", assets::download_url())
             .set("etcd_events_cluster_enabled", true)
-            .set("etcd_heartbeat_interval", 100)
             .set("etcd_election_timeout", 1500)
             .set("retry_stagger", 1);
         inventory

@@ -44,7 +44,7 @@ impl Cluster {
 
     fn build(kind: &str, image: &str, ports: lab::Cluster) -> Self {
         let mut lab = Lab::with_image(3, image);
-        for name in ["version", "events_cluster_enabled", "heartbeat_interval", "election_timeout"] {
+        for name in ["version", "events_cluster_enabled", "election_timeout"] {
             lab.inventory.unset(&format!("etcd_{name}"));
         }
         lab.others(&format!("{kind} 1 2 3"));
