@@ -47,6 +47,7 @@ fn downgrade() {
 }
 
 #[test]
+#[ignore = "takes seconds; scripts/test runs it"]
 fn restore() {
     let story = Story::founded(3).back_up();
     let old = story.checker.truths["etcd"].id;
@@ -54,6 +55,7 @@ fn restore() {
 }
 
 #[test]
+#[ignore = "takes seconds; scripts/test runs it"]
 fn recover() {
     assert_resumes(Story::founded(3).wipe("host2").wipe("host3"), "recover", is_whole);
 }

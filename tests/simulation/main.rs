@@ -53,7 +53,9 @@ macro_rules! stories {
 stories! {
     stories_0: 0..7;
     stories_1: 7..14;
+    #[ignore = "takes seconds; scripts/test runs it"]
     stories_2: 14..20;
+    #[ignore = "takes seconds; scripts/test runs it"]
     stories_3: 20..26;
     #[ignore = "takes minutes"]
     sweep_0: 26..300;

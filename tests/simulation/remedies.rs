@@ -101,11 +101,13 @@ fn cure_every_pair(members: usize) {
 }
 
 #[test]
+#[ignore = "takes seconds; scripts/test runs it"]
 fn every_pair_of_faults_among_three_members() {
     cure_every_pair(3);
 }
 
 #[test]
+#[ignore = "takes seconds; scripts/test runs it"]
 fn every_pair_of_faults_among_five_members() {
     cure_every_pair(5);
 }

@@ -21,6 +21,7 @@ fn has_moved(story: &Story) -> bool {
 const MOVE: &str = "apply -e etcd_peer_tls=true -e etcd_client_tls=true";
 
 #[test]
+#[ignore = "takes seconds; scripts/test runs it"]
 fn a_move_that_is_killed_anywhere_is_finished() {
     assert_resumes(plain(), MOVE, has_moved);
 }
