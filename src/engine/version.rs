@@ -33,6 +33,10 @@ impl Worker<'_> {
         let patience = self.step.timeout.unwrap_or(AGREEMENT_DEADLINE);
         match op {
             VersionOp::CheckV2(check) => poll(patience, async || self.check_v2(host, cluster, check).await).await,
+            VersionOp::SaveIndex => {
+                let headline = format!("{} did not take a write", cluster.kind.name);
+                poll(patience, async || Ok(again_within(&headline, self.save_index(cluster).await))).await
+            }
             VersionOp::Lower(series) => {
                 let headline = format!("{} is not ready for members of {}", cluster.kind.name, series.short());
                 poll(patience, async || Ok(again_within(&headline, self.lower(host, cluster, *series).await))).await
@@ -71,6 +75,16 @@ impl Worker<'_> {
         let client = self.fleet().client(cluster.kind, host).await?;
         let entries = (0..=count).map(async |_| client.append_harmless_entry().await);
         join_all(entries).await.into_iter().collect()
+    }
+
+    /// Through each member, since only the one that answers is sure to have applied the write.
+    async fn save_index(&self, cluster: &ClusterRef) -> Result<(), Failure> {
+        for host in cluster.hosts.values() {
+            let written =
+                async { self.fleet().client(cluster.kind, host).await?.put_and_delete(VersionOp::SCRATCH_KEY).await };
+            written.await.map_err(|error| Failure::new(format!("{host}: {error}")))?;
+        }
+        Ok(())
     }
 
     async fn lower(&self, host: &str, cluster: &ClusterRef, series: Version) -> Result<(), Failure> {

@@ -28,6 +28,9 @@ pub trait Api: Send + Sync {
     /// Succeeds if etcd would take a write now. It leaves no key, and does not move the revision.
     async fn try_write(&self) -> Result<(), Error>;
 
+    /// Moves the revision, and leaves no key.
+    async fn put_and_delete(&self, key: &str) -> Result<(), Error>;
+
     async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error>;
 
     /// In one transaction, and only if no key has been written since. Returns whether they were put.

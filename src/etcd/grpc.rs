@@ -84,6 +84,11 @@ impl Api for Grpc {
         within(DEADLINE, self.0.clone().txn(never)).await.map(drop)
     }
 
+    async fn put_and_delete(&self, key: &str) -> Result<(), Error> {
+        within(CHANGE_DEADLINE, self.0.clone().put(key, "", None)).await?;
+        within(CHANGE_DEADLINE, self.0.clone().delete(key, None)).await.map(drop)
+    }
+
     async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error> {
         // A site may have raised etcd's limit on a request far beyond gRPC's usual one on a reply.
         let mut keys = self.0.kv_client().max_decoding_message_size(256 << 20);

@@ -138,6 +138,14 @@ pub(super) async fn database_revision(fleet: &Fleet, host: &str, storage: &Stora
     bolt::revision(&header, &|range| Box::pin(files.part(range))).await.ok()?
 }
 
+/// The members that a database lists as removed. `None` may only mean that its member wrote to it meanwhile.
+pub(super) async fn removed_members(fleet: &Fleet, host: &str, storage: &Storage) -> Option<Vec<Id>> {
+    let files = Files { fleet, host, storage };
+    let header = Header::newer(&files.part(0..Header::BYTES_OF_BOTH).await.ok()?)?;
+    let keys = bolt::keys(&header, &|range| Box::pin(files.part(range)), b"members_removed").await.ok()??;
+    keys.into_iter().map(|key| Id::try_from(String::from_utf8(key).ok()?).ok()).collect()
+}
+
 struct Files<'a> {
     fleet: &'a Fleet,
     host: &'a str,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::{Facts, Fleet};
-use crate::etcd;
+use super::{Facts, Fleet, disaster};
+use crate::etcd::{self, Id};
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
 use crate::runtime::{Runtime, Tool};
@@ -14,15 +14,19 @@ use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
 
 const CHECK_DEADLINE: Duration = Duration::from_secs(180);
+/// A running member may reuse a page of its database between two reads of it.
+const DATABASE_READS: usize = 8;
 
 /// `None` is what could not be found out, or does not matter to this member's version.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Legacy {
     pub auth_enabled: Option<bool>,
     /// Known while the v2 API is on.
     pub serves_v2_keys: Option<bool>,
     /// Known where the member's own release can check.
     pub v2_traces: Option<Traces>,
+    /// As its database lists them. 3.6 believes that list, which earlier releases never read.
+    pub removed_members: Option<Vec<Id>>,
 }
 
 /// By cluster and host.
@@ -52,6 +56,12 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
         let script = v2::check(&in_image.unwrap_or_else(|| layout.tool(version, Tool::Etcdutl)), &Storage::of(member));
         let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
         legacy.v2_traces = v2::read(&output).ok();
+    }
+    for _ in 0..DATABASE_READS {
+        legacy.removed_members = disaster::removed_members(fleet, host, &Storage::of(member)).await;
+        if legacy.removed_members.is_some() {
+            break;
+        }
     }
     Some(legacy)
 }

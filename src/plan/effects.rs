@@ -203,7 +203,7 @@ impl ClusterOp {
             |id: &Id, how, allow_downtime: &bool| Some(Stop::Member { id: *id, how, allow_downtime: *allow_downtime });
         match self {
             Self::Snapshot(_) => Effects { copies_data: true, ..none },
-            Self::Version(VersionOp::CheckV2(_) | VersionOp::Settle(_)) => none,
+            Self::Version(VersionOp::CheckV2(_) | VersionOp::SaveIndex | VersionOp::Settle(_)) => none,
             Self::CheckServed { .. } => Effects { only_looks: true, ..none },
             Self::Version(VersionOp::Lower(_)) => Effects { discards: Some(Loss::NewerFormat), ..none },
             Self::Bootstrap { bootstrap, .. } => {

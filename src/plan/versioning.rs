@@ -8,6 +8,8 @@ use crate::version::Version;
 #[derive(Clone, Debug)]
 pub enum VersionOp {
     CheckV2(V2Check),
+    /// Has each member of 3.4 note in its database how much of its log is applied.
+    SaveIndex,
     /// Has the cluster accept members of this older series, through etcd's downgrade API.
     Lower(Version),
     /// Waits until the cluster has agreed on this series, and ends any downgrade that is still enabled.
@@ -31,9 +33,12 @@ impl V2Check {
 }
 
 impl VersionOp {
+    pub const SCRATCH_KEY: &str = "/etcdform/upgrade";
+
     pub(super) fn action(&self) -> &'static str {
         match self {
             Self::CheckV2(_) => "check-v2",
+            Self::SaveIndex => "save-index",
             Self::Lower(_) => "enable-downgrade",
             Self::Settle(_) => "await-version",
         }

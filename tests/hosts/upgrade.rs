@@ -113,6 +113,41 @@ fn a_loaded_cluster_goes_from_3_4_to_3_7_and_loses_no_write() {
 
 #[test]
 #[ignore = "needs root and test hosts"]
+fn a_cluster_that_was_never_written_to_goes_from_3_4_to_3_6_with_all_its_members() {
+    if !have(&[V3_4, V3_5]) {
+        return;
+    }
+    let mut lab = founded_on(V3_4, 3, |_| ());
+    lab.inventory.set("etcd_version", V3_6);
+    let upgrade = |cluster: &str| format!("upgrade --via {V3_5} --cluster {cluster} --yes");
+
+    lab.run(&upgrade("etcd")).succeeds();
+    assert_all_run(&lab.members(ETCD), V3_6);
+    assert_eq!(lab.host(1).member(ETCD).etcdctl("get --prefix --keys-only /"), "");
+
+    // By hand, nothing is written first.
+    for member in lab.members(EVENTS) {
+        member.host.sh(&format!(
+            "sed -i s,/{V3_4}/,/{V3_5}/, /etc/systemd/system/etcd-events.service; systemctl daemon-reload"
+        ));
+        member.systemctl("restart");
+        wait_until("it serves", || member.try_etcdctl("get none").ok());
+    }
+    assert_all_run(&lab.members(EVENTS), V3_5);
+    let mut outcome = lab.unchanged_by(|| lab.run(&upgrade("etcd-events"))).exits(3).says("live members as removed");
+    // The member whose addition is applied first is on no list.
+    for _ in 0..2 {
+        let remedy = outcome.stderr.split('`').find_map(|part| part.strip_prefix("etcdform "));
+        lab.run(&format!("{} --yes", remedy.unwrap_or_else(|| panic!("no remedy in {outcome}")))).succeeds();
+        outcome = lab.run(&upgrade("etcd-events"));
+    }
+    outcome.succeeds();
+    assert_all_run(&lab.all_members(), V3_6);
+    lab.assert_healthy();
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
 fn v2_requests_are_cleaned_away_and_v2_keys_are_refused() {
     if !have(&[V3_5_EARLY, V3_5]) {
         return;

@@ -30,7 +30,17 @@ pub async fn values<'a>(
     fetch: &'a Fetch<'a>,
     bucket: &[u8],
 ) -> Result<Option<Vec<Vec<u8>>>, Diagnostic> {
-    unless_strange(Walk::new(header, fetch).values(bucket).await)
+    let place = |element: &Element| element.value..element.value + element.value_length;
+    unless_strange(Walk::new(header, fetch).parts(bucket, place).await)
+}
+
+/// Every key in a small top-level bucket.
+pub async fn keys<'a>(
+    header: &'a Header,
+    fetch: &'a Fetch<'a>,
+    bucket: &[u8],
+) -> Result<Option<Vec<Vec<u8>>>, Diagnostic> {
+    unless_strange(Walk::new(header, fetch).parts(bucket, |element| element.key.clone()).await)
 }
 
 fn unless_strange<T>(outcome: Result<T, Stop>) -> Result<Option<T>, Diagnostic> {
@@ -62,7 +72,7 @@ impl<'a> Walk<'a> {
         Self { header, fetch, start: 0, window: Vec::new() }
     }
 
-    async fn values(&mut self, bucket: &[u8]) -> Result<Vec<Vec<u8>>, Stop> {
+    async fn parts(&mut self, bucket: &[u8], place: fn(&Element) -> Range<u64>) -> Result<Vec<Vec<u8>>, Stop> {
         const MOST_VALUES: usize = 1000;
         let (mut waiting, mut values) = (vec![self.bucket(bucket).await?], Vec::new());
         for _ in 0..MOST_PAGES {
@@ -70,10 +80,11 @@ impl<'a> Walk<'a> {
             let (kind, count) = self.kind_and_count(page).await?;
             for index in 0..count {
                 let element = self.element(page, index, kind).await?;
+                let Range { start, end } = place(&element);
                 match kind {
                     BRANCH => waiting.push(element.value),
                     _ if values.len() == MOST_VALUES => return Err(Stop::Strange),
-                    _ => values.push(self.bytes(element.value, element.value_length).await?.to_vec()),
+                    _ => values.push(self.bytes(start, end - start).await?.to_vec()),
                 }
             }
         }

@@ -17,12 +17,12 @@ use crate::version::Version;
 const CLEANING_SNAPSHOT_COUNT: u64 = 100;
 const ENABLE_V2: &str = "ETCD_ENABLE_V2";
 
-fn observed(draft: &Draft<'_>, member: &MemberState) -> Legacy {
-    draft.given.facts.legacy.get(&(member.kind.name, member.host.name.clone())).copied().unwrap_or_default()
+pub fn observed(draft: &Draft<'_>, member: &MemberState) -> Legacy {
+    draft.given.facts.legacy.get(&(member.kind.name, member.host.name.clone())).cloned().unwrap_or_default()
 }
 
 /// The members that this route takes to a release without the v2 API.
-fn leaving_v2(route: &Route) -> impl Iterator<Item = &MemberState> {
+pub fn leaving_v2(route: &Route) -> impl Iterator<Item = &MemberState> {
     route.state.members.iter().filter(|member| member.version < v2::GONE_IN && route.to >= v2::GONE_IN)
 }
 

@@ -4,6 +4,7 @@ mod goal;
 mod legacy;
 mod path;
 mod releases;
+mod removed;
 
 use std::collections::BTreeSet;
 
@@ -25,6 +26,7 @@ pub fn up(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let goal = goal::find(draft, Direction::Up)?;
     let routes = busy_routes(draft, &goal)?;
     routes.iter().try_for_each(|route| legacy::require_none(draft, route))?;
+    routes.iter().try_for_each(|route| removed::require_none_live(draft, route))?;
     let cleanings: Vec<(&Route, Option<Version>)> =
         routes.iter().map(|route| (*route, legacy::cleaning_release(draft, route))).collect();
     phase(draft, "stage the releases", |draft| {
@@ -72,7 +74,10 @@ fn step_up(draft: &mut Draft<'_>, cleanings: &[(&Route, Option<Version>)], relea
             None if is_step => format!("{cluster} to {release}"),
             None => format!("{cluster} without the v2 API"),
         };
-        phase(draft, &heading, |draft| roll::roll(draft, &route.state, turns))?;
+        phase(draft, &heading, |draft| {
+            left.inspect(|left| removed::prevent(draft, route, *left));
+            roll::roll(draft, &route.state, turns)
+        })?;
         risen.extend(left.map(|_| *route));
     }
     phase(draft, &format!("settle on {release}"), |draft| {

@@ -168,6 +168,10 @@ impl Api for Connection {
         self.change("try_write", "", |world, place| world.write(place, None)).await
     }
 
+    async fn put_and_delete(&self, key: &str) -> Result<(), Error> {
+        self.change("put_and_delete", key, |world, place| world.write(place, None)).await
+    }
+
     async fn get(&self, _: &[u8]) -> Result<Option<Stored>, Error> {
         panic!("the simulation does not model single keys")
     }

@@ -43,12 +43,16 @@ pub fn database(replica: &Replica) -> Vec<u8> {
     let keyspace = &replica.keyspace;
     let mut members: Vec<Element> = replica.members.iter().map(stored).collect();
     members.sort();
+    let mut removed: Vec<Element> =
+        replica.removed.iter().map(|id| (format!("{id:x}").into(), "removed".into())).collect();
+    removed.sort();
     let all = [MARK, &serde_json::to_vec(keyspace).unwrap()].concat();
     let version = replica.version.map(|version| ("clusterVersion".into(), version.series().to_string().into()));
     bolt::database(&[
         ("cluster", version.into_iter().collect()),
         ("key", vec![bolt::write(keyspace.revision, b"all", Some(&all))]),
         ("members", members),
+        ("members_removed", removed),
         ("meta", vec![("finishedCompactRev".into(), bolt::revision(keyspace.compacted))]),
     ])
 }
