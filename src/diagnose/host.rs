@@ -23,7 +23,7 @@ pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterS
     for (host, problem) in &facts.unknown {
         let without_quorum = clusters.iter().filter(|state| !state.quorum().holds()).count() > 0;
         let is_down = |state: &&ClusterState| state.member(host).is_some() && !state.quorum().is_healthy(host);
-        let task = match (clusters.iter().any(is_down), without_quorum) {
+        let task = match (clusters.iter().any(is_down) && !facts.denied.contains(host), without_quorum) {
             (false, _) => None,
             (true, true) => Some("bring the host back, or name it in `etcdform recover --lost`".to_owned()),
             (true, false) if clusters.iter().all(|state| has_left(state, host)) => {

@@ -72,6 +72,12 @@ impl Fleet {
         self.links.retain(|host, link| !link.as_ref().is_err_and(|error| wanted(host, error)));
     }
 
+    /// Whether what kept etcdform out is a host key, a login, sudo or an SSH setting, and so no sign of a dead host.
+    pub fn was_denied(&self, host: &str) -> bool {
+        use transport::ErrorKind::{HostKey, Login, Sudo, Unsupported};
+        matches!(self.links.get(host), Some(Err(transport::Error { kind: HostKey | Login | Sudo | Unsupported, .. })))
+    }
+
     fn opened(&self, host: &str) -> Result<&Opened, FleetError> {
         let absent = || FleetError { link_lost: false, diagnostic: Diagnostic::new(format!("no link to {host}")) };
         self.links.get(host).ok_or_else(absent)?.as_ref().map_err(|error| error.clone().into())

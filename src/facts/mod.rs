@@ -56,6 +56,8 @@ pub struct Facts {
     pub hosts: IndexMap<String, HostFacts>,
     /// The hosts that could not be observed, and why.
     pub unknown: IndexMap<String, Diagnostic>,
+    /// Those of them that may well be up, but that etcdform could not log in to.
+    pub denied: Vec<String>,
     /// By cluster name.
     pub clusters: BTreeMap<&'static str, ClusterFacts>,
     /// By cluster name. Only under an alarm, for `doctor`, and where a plan copies data or restarts a member.
@@ -153,6 +155,7 @@ pub async fn observe(
             break;
         }
     }
+    facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
     fleet.learn_access(spec, &facts);
     let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
     let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, &mut facts));

@@ -99,4 +99,8 @@ fn doctor_finds_a_member_whose_data_differs_and_one_that_the_inventory_lacks() {
     assert_eq!(checks(&faulty, "failed"), ["members", "hashes", "overwrite"], "{faulty}");
     let faulty = faulty.says("the members of etcd hold different data").says("etcdform member replace node3");
     faulty.says(":2392 is a member of etcd-events").says("the user etcd cannot read");
+
+    // Hosts that only have unknown keys are no reason to think of a recovery.
+    std::fs::write(lab.known_hosts(), "").unwrap();
+    lab.run("doctor").says("the host key of").never_says("bring the host back").never_says("recover --lost");
 }
