@@ -449,6 +449,12 @@ impl ClusterOp {
             Self::Repair(repair) => repair.substance(),
             Self::Remove { member, .. } => member.to_string(),
             Self::Version(op) => format!("{op:?}"),
+            Self::Snapshot(Snapshot { destination: Destination::Local(saving), .. }) => {
+                format!("{:?}", (&saving.out, &saving.recipients))
+            }
+            Self::Snapshot(Snapshot { destination: Destination::Host(place), .. }) => {
+                format!("{:?}", (&place.dir, &place.encryption, place.uploader.is_some()))
+            }
             _ => String::new(),
         }
     }

@@ -82,3 +82,11 @@ fn a_plan_leads_with_costs_that_no_single_change_shows() {
     ];
     insta::assert_snapshot!(impacts.concat());
 }
+
+#[test]
+fn a_backup_that_goes_elsewhere_gives_another_digest() {
+    let mut story = Story::founded(3);
+    let mut digest = |options: &str| story.attempt(&format!("backup create --dry-run{options}")).json["digest"].clone();
+    assert_eq!(digest(""), digest(""));
+    assert_ne!(digest(""), digest(" --out -"));
+}
