@@ -1,5 +1,6 @@
 //! From the common options to an inventory and a session, and the commands that need no host.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use super::args::{Common, FetchArgs};
@@ -101,6 +102,25 @@ pub fn show_inventory(common: &Common) -> Result<Exit, Error> {
     Ok(output::result(&inventory::report(&inventory, &resolved, common.json)))
 }
 
+/// Variables are resolved for a host, so this makes one up. Nothing connects to it.
+fn read_extra_vars_alone(common: &Common) -> Result<(Inventory, Resolved), Error> {
+    let written = tempfile::Builder::new()
+        .suffix(".yml")
+        .tempfile()
+        .and_then(|mut file| file.write_all(b"etcd: {hosts: {localhost: }}").map(|()| file));
+    let file = written
+        .map_err(|error| Exit::Failed.because(Diagnostic::new(format!("cannot write a temporary file: {error}"))))?;
+    let sources = Sources {
+        paths: vec![file.path().to_owned()],
+        extra_vars: common.extra_vars.clone(),
+        vault_password_files: common.vault_password_file.clone(),
+        ..Sources::default()
+    };
+    let inventory = Inventory::load(&sources).map_err(|problems| Exit::Usage.because_of(problems))?;
+    let resolved = inventory.resolve(&Gathered::new()).map_err(|problems| Exit::Usage.because_of(problems))?;
+    Ok((inventory, resolved))
+}
+
 /// Needs no inventory, but follows one's mirror, proxy and checksums if there is one.
 pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
     let has_inventory = common.inventory.iter().any(|path| path.exists() || path.as_os_str() != "inventory.yml");
@@ -112,6 +132,10 @@ pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
             None
         }),
         None => has_inventory.then(|| read_inventory(common)).transpose()?,
+    };
+    let read = match read {
+        None if !common.extra_vars.is_empty() => Some(read_extra_vars_alone(common)?),
+        read => read,
     };
     let wanted = args.version.iter().flat_map(|version| args.arch.iter().map(move |arch| (*version, *arch)));
     let source = |(version, arch)| match &read {

@@ -67,3 +67,10 @@ fn a_dry_run_of_a_command_that_writes_on_the_workstation_leaves_every_file_as_it
         assert!(!site.path("site").exists());
     }
 }
+
+#[test]
+fn fetch_follows_extra_variables_without_an_inventory() {
+    let line = "fetch --version 3.6.14 --out site -e etcd_download_url=file:///nowhere/etcd.tgz --dry-run";
+    let ran = Site::new(&[]).run(&line.split(' ').collect::<Vec<_>>());
+    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("Would download file:///nowhere/etcd.tgz\n", ""));
+}
