@@ -88,7 +88,7 @@ impl Progress {
                 spinner.finish_and_clear();
                 live.remove(&spinner);
                 let mark = if matches!(event, Event::Done(_)) { style("✓").green() } else { style("✗").red() };
-                let what = if is_instant(change) { change.host.clone() } else { title(change) };
+                let what = if is_instant(change) { format!("{}: files", change.host) } else { title(change) };
                 let took = style(format!("{:.1} s", spinner.elapsed().as_secs_f32())).for_stderr().dim();
                 print(format!("  {} {what}  {took}", mark.for_stderr()));
             }

@@ -26,7 +26,7 @@ impl Worker<'_> {
         (source, size): (impl AsyncRead + Unpin, u64),
         convert: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
     ) -> Result<(), Failure> {
-        let transfer = Transfer::begin(format!("{} to {host}", change.describe().1), Some(size));
+        let transfer = Transfer::begin(format!("to {host}: {}", change.describe().1), Some(size));
         send(self.fleet(), host, script, source, convert, transfer).await.map(drop)
     }
 }

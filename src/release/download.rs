@@ -170,7 +170,9 @@ pub async fn open_local(url: &Url) -> Result<tokio::fs::File, Failure> {
 fn unreadable(url: &Url, error: &std::io::Error) -> Failure {
     let path = url.to_file_path().unwrap_or_default();
     let why = Diagnostic::new(format!("cannot read {}: {error}", path.display()));
-    Failure::Missing(why.hint("a file:// URL names a file on this machine; `etcdform fetch` makes one"))
+    Failure::Missing(
+        why.hint("etcd_download_url is a file:// URL, so put the file at that path on this machine, or change the URL"),
+    )
 }
 
 fn local_path(url: &Url) -> Result<PathBuf, Failure> {

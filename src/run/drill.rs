@@ -60,7 +60,7 @@ impl Venue {
     ) -> Result<bool, Failed> {
         let (Verified { file, contents, .. }, Self { host, version, .. }) = (verified, self);
         let script = drill::script(state.kind, &self.programs, file.size(), contents.revision());
-        let transfer = Transfer::begin(format!("the snapshot to {host}"), Some(file.size()));
+        let transfer = Transfer::begin(format!("to {host}: the snapshot"), Some(file.size()));
         let output = upload::send(&session.fleet, host, &script, file.reader(), |_| Ok(()), transfer).await;
         let output =
             output.map_err(|failure| Failed::Drill(*failure.within("the drill could not be held").diagnostic))?;

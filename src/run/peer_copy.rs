@@ -112,7 +112,7 @@ async fn read(
 
 async fn download(session: &Session, host: &str, path: &str) -> Result<Vec<u8>, Diagnostic> {
     let process = session.fleet.spawn(host, &releases::read(path)).await.map_err(|error| error.diagnostic)?;
-    let (transfer, mut bytes) = (Transfer::begin(format!("{path} from {host}"), None), Vec::new());
+    let (transfer, mut bytes) = (Transfer::begin(format!("from {host}: {path}"), None), Vec::new());
     let mut output = process.stdout.take(LARGEST_PROGRAM);
     while let Ok(length @ 1..) = output.read_buf(&mut bytes).await {
         transfer.advance(length);

@@ -35,7 +35,7 @@ pub fn set_endpoints(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if is_asked && !draft.hosts.values().any(|facts| facts.has(API_SERVER_MANIFEST)) {
         return Err(Reason::Usage
             .refuse(format!("no host in the inventory has {API_SERVER_MANIFEST}"))
-            .hint("list the API servers' hosts in the group kube_control_plane"));
+            .hint("list the API servers' hosts in the group kube_control_plane; if they do not run as static pods, give them the flags from `etcdform endpoints` yourself"));
     }
     kubeadm::keep_config_in_step(draft, Occasion { set_endpoints: true, ..Occasion::default() });
     Ok(())

@@ -107,7 +107,11 @@ fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]
     };
     donors.sort_by_key(|donor| !can_upload(donor.member));
     let donor = donors.first().ok_or_else(|| {
-        Reason::UnfitHost.refuse(format!("no member of {name} has etcdctl")).hint("save it here with --out FILE")
+        let message = match state.members.iter().all(MemberState::is_unadopted) {
+            true => format!("{name} is not adopted, so no backup can be kept on its hosts"),
+            false => format!("no member of {name} has etcdctl"),
+        };
+        Reason::UnfitHost.refuse(message).hint("save it here with --out FILE")
     })?;
     let uploader = can_upload(donor.member).then_some(job);
     if wants_upload && uploader.is_none() {
