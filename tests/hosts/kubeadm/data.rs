@@ -90,9 +90,16 @@ pub fn an_interrupted_restore_is_finished(cluster: &mut Cluster) {
 
 pub fn one_survivor_is_enough(cluster: &mut Cluster) {
     cluster.etcd(1).put("/last", "acknowledged");
+    // Otherwise the kubelet may restart an emptied member in time for it to vote, and so to bring the quorum back.
+    cluster.lab.hosts().iter().for_each(|host| host.firewall("tcp dport 2380 reject with tcp reset"));
     [2, 3].into_iter().for_each(|host| cluster.etcd(host).lose_data());
 
-    cluster.lab.run("recover --yes").succeeds().says("etcd is rebuilt from node1");
+    let mut run = cluster.lab.spawn("recover --yes");
+    run.wait_for_line(r"^node1: recover etcd \.\.\.");
+    run.signal("STOP");
+    cluster.lab.heal();
+    run.signal("CONT");
+    run.finish().succeeds().says("etcd is rebuilt from node1");
     cluster.lab.converge("apply");
 
     cluster.assert_healthy();

@@ -92,7 +92,7 @@ fn a_database_alone_is_restored(version: &str) {
     (0..3).for_each(|_| ward.write(&member));
     member.host.sh(&format!(
         "systemctl stop etcd; rm -r /var/lib/etcd/member/wal; cp {DATABASE} /root/torn.db; \
-         tr '\\0' x </dev/zero | dd of=/root/torn.db bs=4096 seek=2 count=3 iflag=fullblock conv=notrunc status=none"
+         tr '\\0' x </dev/zero | dd of=/root/torn.db bs=4096 seek=2 count=64 iflag=fullblock conv=notrunc status=none"
     ));
     lab.run("apply").exits(3).says("--raw-database");
     lab.run(&format!("restore node1:{DATABASE} --yes")).exits(3).says("--raw-database");
