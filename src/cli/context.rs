@@ -10,6 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::inventory::{AnsibleConfig, Gathered, Inventory, Resolved, Sources};
 use crate::release::Store;
 use crate::run::{Error, Exit, Session};
+use crate::secret::Secret;
 use crate::spec::{KINDS, Proxy, ReleaseSource, Retries};
 use crate::ssh::{self, Prompter};
 use crate::transport::OverSsh;
@@ -26,6 +27,10 @@ pub fn read_ansible_cfg(common: &mut Common, is_default_inventory: bool) {
     }
 }
 
+fn ask_vault_password(common: &Common) -> Result<Option<Secret>, Error> {
+    common.ask_vault_pass.then(|| terminal::password("vault", "use --vault-password-file")).transpose().map_err(usage)
+}
+
 pub fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
     common.ansible.warnings.iter().for_each(output::warning);
     let (paths, named_at) = common.ansible.inventory.clone().unzip();
@@ -35,12 +40,11 @@ pub fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
         }
         Exit::Usage.because_of(problems)
     };
-    let ask = || terminal::password("vault", "use --vault-password-file");
     let sources = Sources {
         paths: paths.unwrap_or_else(|| common.inventory.clone()),
         extra_vars: common.extra_vars.clone(),
         vault_password_files: common.vault_password_file.clone(),
-        vault_password: common.ask_vault_pass.then(ask).transpose().map_err(usage)?,
+        vault_password: ask_vault_password(common)?,
         user: common.user.clone(),
         private_key: common.private_key.clone(),
         force_become: common.force_become,
@@ -114,6 +118,7 @@ fn read_extra_vars_alone(common: &Common) -> Result<(Inventory, Resolved), Error
         paths: vec![file.path().to_owned()],
         extra_vars: common.extra_vars.clone(),
         vault_password_files: common.vault_password_file.clone(),
+        vault_password: ask_vault_password(common)?,
         ..Sources::default()
     };
     let inventory = Inventory::load(&sources).map_err(|problems| Exit::Usage.because_of(problems))?;
@@ -127,7 +132,9 @@ pub async fn fetch(args: &FetchArgs, common: &Common) -> Result<Exit, Error> {
     let read = match &common.ansible.inventory {
         // It may be for other work altogether.
         Some((_, place)) => read_inventory(common).ok().or_else(|| {
-            let warning = Diagnostic::new("this inventory cannot be used, so the archives come from upstream");
+            let warning = Diagnostic::new(
+                "this inventory cannot be used, so the archives come from upstream, unless -e names another URL",
+            );
             output::warning(&warning.at(place.clone()).hint("`etcdform inventory` says why"));
             None
         }),

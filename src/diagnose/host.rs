@@ -24,7 +24,7 @@ pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterS
         let without_quorum = clusters.iter().filter(|state| !state.quorum().holds()).count() > 0;
         let is_down = |state: &&ClusterState| state.member(host).is_some() && !state.quorum().is_healthy(host);
         let task = match (clusters.iter().any(is_down) && !facts.denied.contains(host), without_quorum) {
-            (false, _) => None,
+            (false, _) => (facts.denied.contains(host) && problem.hint.is_none()).then(|| "mend the login".to_owned()),
             (true, true) => Some("bring the host back, or name it in `etcdform recover --lost`".to_owned()),
             (true, false) if clusters.iter().all(|state| has_left(state, host)) => {
                 Some("bring the host back, or take it out of the inventory".to_owned())

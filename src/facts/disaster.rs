@@ -138,18 +138,10 @@ pub(super) async fn database_revision(fleet: &Fleet, host: &str, storage: &Stora
     bolt::revision(&header, &|range| Box::pin(files.part(range))).await.ok()?
 }
 
-/// The members that a database lists as removed. `None` may only mean that its member wrote to it meanwhile.
-pub(super) async fn removed_members(fleet: &Fleet, host: &str, storage: &Storage) -> Option<Vec<Id>> {
-    let files = Files { fleet, host, storage };
-    let header = Header::newer(&files.part(0..Header::BYTES_OF_BOTH).await.ok()?)?;
-    let keys = bolt::keys(&header, &|range| Box::pin(files.part(range)), b"members_removed").await.ok()??;
-    keys.into_iter().map(|key| Id::try_from(String::from_utf8(key).ok()?).ok()).collect()
-}
-
-struct Files<'a> {
-    fleet: &'a Fleet,
-    host: &'a str,
-    storage: &'a Storage,
+pub(super) struct Files<'a> {
+    pub fleet: &'a Fleet,
+    pub host: &'a str,
+    pub storage: &'a Storage,
 }
 
 const DAMAGED: &str = "its database is damaged";
@@ -159,7 +151,7 @@ impl Files<'_> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
     }
 
-    async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
+    pub async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
         let script = call!(DATA, "read_database", self.storage.member_dir(), range.start, range.end - range.start);
         self.run(&script).await.map_err(Diagnostic::new)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::{Facts, Fleet, disaster};
+use super::{Facts, Fleet, removed};
 use crate::etcd::{self, Id};
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
@@ -14,8 +14,6 @@ use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
 
 const CHECK_DEADLINE: Duration = Duration::from_secs(180);
-/// A running member may reuse a page of its database between two reads of it.
-const DATABASE_READS: usize = 8;
 
 /// `None` is what could not be found out, or does not matter to this member's version.
 #[derive(Clone, Debug, Default)]
@@ -57,12 +55,7 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
         let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
         legacy.v2_traces = v2::read(&output).ok();
     }
-    for _ in 0..DATABASE_READS {
-        legacy.removed_members = disaster::removed_members(fleet, host, &Storage::of(member)).await;
-        if legacy.removed_members.is_some() {
-            break;
-        }
-    }
+    legacy.removed_members = removed::observe(fleet, kind, host, &Storage::of(member)).await;
     Some(legacy)
 }
 

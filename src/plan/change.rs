@@ -450,7 +450,8 @@ impl ClusterOp {
             Self::Remove { member, .. } => member.to_string(),
             Self::Version(op) => format!("{op:?}"),
             Self::Snapshot(Snapshot { destination: Destination::Local(saving), .. }) => {
-                format!("{:?}", (&saving.out, &saving.recipients))
+                // Not the file's name, which may hold the time.
+                format!("on the workstation, for {:?}", saving.recipients)
             }
             Self::Snapshot(Snapshot { destination: Destination::Host(place), .. }) => {
                 format!("{:?}", (&place.dir, &place.encryption, place.uploader.is_some()))

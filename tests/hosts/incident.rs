@@ -18,9 +18,11 @@ pub fn answers_without_adoption(lab: &Lab) {
     let revision = lab.run("etcdctl --json -- get /incident/a").succeeds().json()["header"]["revision"].clone();
     lab.run("etcdctl -- del /incident/a").succeeds();
     lab.run("keys get /incident/a").exits(1).says("it was deleted");
-    lab.run(&format!("keys restore --at-revision {revision} --prefix /incident/ --yes"))
-        .succeeds()
-        .says("snapshot etcd");
+    let restore = format!("keys restore --at-revision {revision} --prefix /incident/");
+    let digest = lab.run(&format!("{restore} --dry-run --json")).succeeds().json()["digest"].clone();
+    // The name of the snapshot that it takes first holds the time, which must not count.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    lab.run(&format!("{restore} --expect-plan {digest} --yes")).succeeds().says("snapshot etcd");
     assert_eq!(lab.run("etcdctl -- get /incident/a --print-value-only").succeeds().stdout, "stored-word\n");
     lab.run("usage").succeeds().says("/incident/").says("would give back").never_says("stored-word");
     let logged = lab.run("logs --json").succeeds().json();

@@ -7,22 +7,22 @@ use std::collections::BTreeSet;
 
 use super::goal::Route;
 use super::legacy::{leaving_v2, observed};
-use crate::diagnostic::Diagnostic;
 use crate::plan::VersionOp;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::units::list;
 use crate::version::Version;
 
-pub fn require_none_live(draft: &mut Draft<'_>, route: &Route) -> Result<(), Refusal> {
+pub fn require_none_live(draft: &Draft<'_>, route: &Route) -> Result<(), Refusal> {
     let cluster = route.state.kind.name;
     let (mut listing, mut listed) = (Vec::new(), BTreeSet::new());
     for member in leaving_v2(route) {
         let host = &member.host.name;
         let Some(removed) = observed(draft, member).removed_members else {
-            let message = format!("the list of removed members of {cluster} on {host} could not be read");
-            draft.warn(Diagnostic::new(message).detail("if it names a live member, etcd 3.6 makes that member stop"));
-            continue;
+            return Err(Reason::Unhealthy
+                .refuse(format!("the database of {cluster} on {host} could not be checked for etcd 3.6"))
+                .detail("its list of removed members could be read neither in place nor from a snapshot")
+                .hint(format!("`etcdform backup create --cluster {cluster} --limit {host} --out FILE` shows why")));
         };
         let live = route.state.members.iter().filter(|other| other.id.is_some_and(|id| removed.contains(&id)));
         let live: Vec<&str> = live.map(|other| other.host.name.as_str()).collect();
@@ -32,13 +32,18 @@ pub fn require_none_live(draft: &mut Draft<'_>, route: &Route) -> Result<(), Ref
         }
     }
     let Some(first) = listed.first() else { return Ok(()) };
-    Err(Reason::Version
-        .refuse(format!("{cluster} lists live members as removed, and etcd 3.6 would make them stop"))
-        .details(listing)
-        .hint(format!(
+    let hint = match route.state.members.len() {
+        1 => format!(
+            "give it a new ID: run `etcdform backup create --cluster {cluster}`, and `etcdform restore` that backup"
+        ),
+        _ => format!(
             "give each of those members a new ID, one after another, beginning with \
              `etcdform member replace {first} --cluster {cluster}`"
-        )))
+        ),
+    };
+    let message =
+        format!("{cluster} lists live members as removed, and etcd 3.6 lets no such member talk to its peers");
+    Err(Reason::Version.refuse(message).details(listing).hint(hint))
 }
 
 /// Comes before the first restart of a step away from `left`.
