@@ -135,7 +135,9 @@ fn a_cluster_that_was_never_written_to_goes_from_3_4_to_3_6_with_all_its_members
     }
     assert_all_run(&lab.members(EVENTS), V3_5);
     // Where the list cannot be read in place, it comes from a snapshot.
-    lab.host(1).sh(r"printf '#!/bin/sh\ntouch /run/dd-ran; exit 1\n' >/usr/local/bin/dd; chmod +x /usr/local/bin/dd");
+    let dd = "#!/bin/sh\ncase $1 in */snap/db) touch /run/dd-ran; exit 1 ;; esac\nexec /bin/dd \"$@\"\n";
+    lab.host(1).write("/usr/local/bin/dd", dd);
+    lab.host(1).sh("chmod 755 /usr/local/bin/dd");
     lab.run(&upgrade("etcd-events")).exits(3).says("the database on node1 lists");
     lab.host(1).sh("rm /run/dd-ran /usr/local/bin/dd");
     let mut outcome = lab.unchanged_by(|| lab.run(&upgrade("etcd-events"))).exits(3).says("live members as removed");
