@@ -6,6 +6,7 @@ mod alarms;
 mod api_server;
 mod defrag;
 mod edits;
+mod election;
 mod failure;
 mod gate;
 mod hand_over;
@@ -14,6 +15,7 @@ mod live;
 mod lock;
 mod membership;
 mod move_snapshots;
+mod peer_port;
 mod ports;
 mod release;
 mod repair;
@@ -98,8 +100,8 @@ impl Engine<'_> {
                 following -= 1;
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
-                    let (failing, stagger) = Default::default();
-                    Worker { engine: self, gate: &gate, step, secrets: &plan.secrets, failing, stagger }.work().await?;
+                    let (secrets, (failing, stagger, turnout)) = (&plan.secrets, Default::default());
+                    Worker { engine: self, gate: &gate, step, secrets, failing, stagger, turnout }.work().await?;
                 }
             }
             if plan.is_conclusive() {
@@ -137,6 +139,7 @@ struct Worker<'a> {
     /// Set once any lane has failed.
     failing: AtomicBool,
     stagger: stagger::Stagger,
+    turnout: election::Turnout,
 }
 
 impl Worker<'_> {

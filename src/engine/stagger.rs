@@ -4,49 +4,25 @@
 //! that start together so wait for each other until that times out, whereas a closed port is passed over at once. So
 //! the members get an order, and each waits only for those before it.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::wait::{Try, poll};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
 use super::{Failure, SCRIPT_DEADLINE, Worker};
-use crate::etcd::{Url, http};
+use crate::etcd::Url;
 use crate::host::shell::SOCKETS;
 use crate::plan::{Change, ClusterRef, Launch, Repair};
 use crate::script::call;
+use crate::transport::Process;
 
-const PAUSE: Duration = Duration::from_millis(80);
-
-/// The order in which a step starts members.
-#[derive(Default)]
-pub(super) struct Stagger {
-    /// Held by a member until the next may start.
-    turn: tokio::sync::Mutex<()>,
-    /// Each one's cluster and peer URL.
-    started: Mutex<Vec<(&'static str, Url)>>,
-}
-
-impl Stagger {
-    /// Gives the member's place, counted from 1.
-    fn add(&self, cluster: &ClusterRef, url: &Url) -> usize {
-        let mut started = self.started.lock().unwrap_or_else(PoisonError::into_inner);
-        started.push((cluster.kind.name, url.clone()));
-        started.len()
-    }
-
-    /// A filter for `ss` that matches calls to the cluster's members after this place.
-    fn calls_after(&self, cluster: &ClusterRef, place: usize) -> Option<String> {
-        let started = self.started.lock().unwrap_or_else(PoisonError::into_inner);
-        let later = started.iter().skip(place).filter(|(name, _)| *name == cluster.kind.name);
-        let later: Vec<String> = later.filter_map(|(_, url)| Some(format!("dst {}", socket(url)?))).collect();
-        (!later.is_empty()).then(|| format!("( {} )", later.join(" or ")))
-    }
-}
+/// The peer URLs of the members that a step has started. A member holds the lock until the next may start.
+pub(super) type Stagger = tokio::sync::Mutex<BTreeSet<String>>;
 
 /// ss takes no names.
-fn socket(url: &Url) -> Option<SocketAddr> {
-    Some(SocketAddr::new(url.host.parse().ok()?, url.port))
+fn socket(url: &str) -> Option<SocketAddr> {
+    Url::parse(url).and_then(|url| Some(SocketAddr::new(url.host.parse().ok()?, url.port)))
 }
 
 impl Worker<'_> {
@@ -61,59 +37,56 @@ impl Worker<'_> {
     ) -> Result<(), Failure> {
         let Some(url) = Url::parse(&launch.peer_url) else { return self.launch_if_down(change, cluster, launch).await };
         let host = &change.host;
-        let can_hang_up = self.starts_only_addresses()
-            && self.run(host, call!(SOCKETS, "require_closing"), SCRIPT_DEADLINE).await.is_ok();
-        let turn = self.stagger.turn.lock().await;
-        let place = self.stagger.add(cluster, &url);
+        let can_hang_up = self.run(host, call!(SOCKETS, "require_closing"), SCRIPT_DEADLINE).await.is_ok();
+        let mut started = self.stagger.lock().await;
+        started.insert(launch.peer_url.clone());
+        let later = self.peer_sockets(cluster, &started).filter(|_| can_hang_up);
         self.launch_if_down(change, cluster, launch).await?;
         // Or the next member could find the port closed, and the two would never compare their hashes.
-        self.await_open(host, &url).await;
-        let _kept = (!can_hang_up).then_some(turn);
-        let is_checked = AtomicBool::new(false);
-        let waiting = async {
-            self.await_check(host, &url, db_size).await;
-            is_checked.store(true, Ordering::Relaxed);
-        };
-        // It ends before the member can take part in an election, after which a connection may carry a proposal.
-        let hanging_up = async {
-            while can_hang_up && !is_checked.load(Ordering::Relaxed) && self.hang_up(host, cluster, place).await {
-                tokio::time::sleep(PAUSE).await;
+        self.await_peer_port(host, &url).await;
+        let _kept = later.is_none().then_some(started);
+        let checked = self.await_peer_answer(host, &url, db_size);
+        let hanging_up = match later.filter(|later| !later.is_empty()) {
+            Some(later) => {
+                let calls: Vec<String> = later.iter().map(|socket| format!("dst {socket}")).collect();
+                let (calls, seconds) = (format!("( {} )", calls.join(" or ")), self.patience(db_size).as_secs());
+                self.fleet().spawn(host, &call!(SOCKETS, "hang_up_on", calls, seconds)).await.ok()
             }
+            None => None,
         };
-        tokio::join!(waiting, hanging_up);
+        match hanging_up {
+            Some(process) => hang_up_until(process, checked).await,
+            None => drop(checked.await),
+        }
         Ok(())
     }
 
-    fn starts_only_addresses(&self) -> bool {
-        self.step.changes().iter().all(|change| match change.repair() {
-            Some(Repair::Launch { launch, .. }) => Url::parse(&launch.peer_url).as_ref().and_then(socket).is_some(),
-            _ => true,
-        })
-    }
-
-    /// On the members after this place. False if the host fails to.
-    async fn hang_up(&self, host: &str, cluster: &ClusterRef, place: usize) -> bool {
-        let Some(calls) = self.stagger.calls_after(cluster, place) else { return true };
-        self.run(host, call!(SOCKETS, "hang_up_on", calls), SCRIPT_DEADLINE).await.is_ok()
-    }
-
-    /// However this wait and the next end, the wait for the member to serve says whether it started.
-    async fn await_open(&self, host: &str, url: &Url) {
-        // A host may be unable to reach its own peer URL.
-        const OPENING: Duration = Duration::from_secs(10);
-        let Ok(link) = self.fleet().link(host) else { return };
-        let _ = poll(OPENING, async || until(link.reach(&url.address()).await.is_ok())).await;
-    }
-
-    async fn await_check(&self, host: &str, url: &Url, db_size: u64) {
-        let Ok(link) = self.fleet().link(host) else { return };
-        let (address, tls) = (url.address(), self.fleet().tls(host, url.is_tls).ok().flatten());
-        let answers = async || link.etcd_page(&address, tls.as_ref(), http::VERSION_PAGE).await;
-        let _ =
-            poll(self.patience(db_size), async || until(!answers().await.is_err_and(|error| error.is_silence()))).await;
+    /// Of the cluster's members that this step has yet to start. `None` if one has a name in place of an address.
+    fn peer_sockets(&self, cluster: &ClusterRef, started: &BTreeSet<String>) -> Option<Vec<SocketAddr>> {
+        let changes = self.step.changes().into_iter().filter(|change| change.cluster() == Some(cluster.kind));
+        let urls = changes.filter_map(|change| match change.repair()? {
+            Repair::Launch { launch, .. } => Some(&launch.peer_url),
+            _ => None,
+        });
+        urls.filter(|url| !started.contains(*url)).map(|url| socket(url)).collect()
     }
 }
 
-fn until(is_done: bool) -> Result<Try<()>, Failure> {
-    Ok(if is_done { Try::Done(()) } else { Try::Again(Failure::new("not yet")) })
+/// Soon after the check a connection may carry a proposal, which etcd would repeat only after many seconds. So one
+/// script stays ready on the host, no request queues behind another, and it has ended before the election is called.
+async fn hang_up_until(mut process: Process, checked: impl Future) {
+    const PAUSE: Duration = Duration::from_millis(80);
+    let hanging_up = async {
+        while process.stdin.write_all(b"\n").await.is_ok() && process.stdout.read_u8().await.is_ok() {
+            tokio::time::sleep(PAUSE).await;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        _ = checked => {}
+        () = hanging_up => {}
+    }
+    let _ = process.stdin.shutdown().await;
+    let _ = tokio::time::timeout(SCRIPT_DEADLINE, process.exit).await;
 }

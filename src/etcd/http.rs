@@ -3,7 +3,7 @@
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::grpc::DEADLINE;
-use super::{Error, Tls};
+use super::{Candidate, Error, Tls};
 use crate::version::Version;
 
 pub const VERSION_PAGE: &str = "/version";
@@ -25,12 +25,28 @@ pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
 
 /// The beginning of the body of a plain HTTP reply, or all of the metrics.
 pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error> {
+    let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n");
+    exchange(stream, tls, request.as_bytes(), path == METRICS_PAGE).await
+}
+
+/// `stream` leads to its peer URL. The reply does not say whether it stood.
+pub async fn call_election<S>(stream: S, tls: Option<&Tls>, candidate: Candidate) -> Result<(), Error>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    exchange(stream, tls, &candidate.request(), false).await.map(drop)
+}
+
+async fn exchange<S>(stream: S, tls: Option<&Tls>, request: &[u8], is_long: bool) -> Result<String, Error>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
     let exchange = async {
         let mut stream = super::tls::open(stream, tls, "http/1.1").await?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).await?;
+        stream.write_all(request).await?;
         stream.flush().await?;
-        let (mut reply, mut stream) = (Vec::new(), stream.take(if path == METRICS_PAGE { 16 << 20 } else { 4096 }));
-        while path == METRICS_PAGE || !is_whole(&String::from_utf8_lossy(&reply)) {
+        let (mut reply, mut stream) = (Vec::new(), stream.take(if is_long { 16 << 20 } else { 4096 }));
+        while is_long || !is_whole(&String::from_utf8_lossy(&reply)) {
             match stream.read_buf(&mut reply).await {
                 // A close without TLS's own farewell is an error here, yet the reply is whole.
                 Err(error) if reply.is_empty() => return Err(error),
@@ -49,5 +65,5 @@ pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>
 fn is_whole(reply: &str) -> bool {
     let Some((head, body)) = reply.split_once("\r\n\r\n") else { return false };
     let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
-    length.is_some_and(|length| body.len() >= length)
+    head.contains(" 204 No Content") || length.is_some_and(|length| body.len() >= length)
 }

@@ -31,6 +31,7 @@ pub enum Repair {
     Launch {
         launch: Launch,
         db_size: u64,
+        member: Id,
         /// All of the rebuilt cluster's.
         members: BTreeSet<Id>,
         /// Its data still has another peer URL for it.

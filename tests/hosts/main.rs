@@ -18,6 +18,7 @@ mod downloads;
 mod endpoints;
 mod evidence;
 mod faults;
+mod first_start;
 mod founding;
 mod growing;
 mod harness;

@@ -45,5 +45,11 @@ require_closing() {
   { cat "/boot/config-$(uname -r)" || gzip -dc /proc/config.gz; } 2>/dev/null | grep -qx CONFIG_INET_DIAG_DESTROY=y
 }
 
-# hang_up_on FILTER: closes the connections that match this filter for ss.
-hang_up_on() { ss -tK state established "$1" >/dev/null; }
+# hang_up_on FILTER SECONDS: for each line of standard input, closes the connections that match this filter for ss, and
+# prints a line. So it does nothing once the link is lost.
+hang_up_on() {
+  timeout "$2" cat | while read -r _; do
+    ss -tK state established "$1" >/dev/null
+    echo
+  done
+}

@@ -12,7 +12,7 @@ start_unit() {
 # stop_unit UNIT CLIENT_SOCKETS [DRAIN_SECONDS]: returns when the process is gone. CLIENT_SOCKETS is a filter for ss, or
 # empty.
 stop_unit() {
-  hasten_stop "$1" "$2" 500 "${3:-}"
+  hasten_stop "$@"
   # 5 is a unit that systemd does not know.
   stop_alone "$1" || [ $? = 5 ]
 }
@@ -39,16 +39,16 @@ remove_container() {
     fail "the container $2 cannot be removed"
 }
 
-# kill_unit UNIT CLIENT_SOCKETS: for members that stop together, whose leader would wait many seconds for a successor
-# that is stopping too. Its log holds every write that it acknowledged, so it is killed if it takes more than a moment.
+# kill_unit UNIT: for members that stop together, whose leader would wait many seconds for a successor that is stopping
+# too. A member's log holds every write that it acknowledged. The stop comes first, or systemd would start it again.
 kill_unit() {
-  hasten_stop "$1" "$2" 6
-  timeout 0.2 systemctl stop "$1" || systemctl kill --signal=KILL "$1" || :
-  systemctl stop "$1"
+  stop_alone --no-block "$1"
+  systemctl kill --signal=KILL "$1" 2>/dev/null || :
+  stop_alone "$1"
   systemctl reset-failed "$1" 2>/dev/null || :
 }
 
-# hasten_stop UNIT CLIENT_SOCKETS TRIES [DRAIN_SECONDS]
+# hasten_stop UNIT CLIENT_SOCKETS [DRAIN_SECONDS]
 #
 # After SIGTERM etcd waits many seconds for watches, which never end. Closing its client sockets lets it finish at once
 # and sends the watchers to another member. Without ss it just takes longer.
@@ -59,9 +59,9 @@ hasten_stop() {
   [ -n "$2" ] || return 0
   pid=$(systemctl show -p MainPID --value "$1")
   [ "$pid" != 0 ] || return 0
-  peers=$(peer_sockets "$pid") tries=$3
+  peers=$(peer_sockets "$pid") tries=500
   stop_alone --no-block "$1"
-  [ -z "${4:-}" ] || sleep "$4"
+  [ -z "${3:-}" ] || sleep "$3"
   while [ "$tries" != 0 ] && sleep 0.03 && [ -d "/proc/$pid" ]; do
     ss -tK state established "$2" >/dev/null 2>&1 || break
     if [ -n "$peers" ] && listening=$(ss -Hltn "$peers" 2>/dev/null) && [ -z "$listening" ]; then

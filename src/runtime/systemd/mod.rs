@@ -181,8 +181,8 @@ impl Runtime for Systemd {
         self.stop_former(listeners) + stop.with(drains.then_some(DRAIN_SECONDS))
     }
 
-    fn kill(&self, listeners: &[(String, u16)]) -> Script {
-        call!(MEMBER, "kill_unit", self.service(), socket_filter(listeners))
+    fn kill(&self, _: &[(String, u16)]) -> Script {
+        call!(MEMBER, "kill_unit", self.service())
     }
 
     fn require_stopped(&self) -> Script {

@@ -1,0 +1,48 @@
+//! What spares the members of a new or restored cluster their waits for each other.
+
+use crate::lab::{ETCD, Lab, wait_until};
+
+/// etcd opens its peer port, and then waits for the lock on its database.
+const HOLD_THE_NEW_DATABASE: &str = "
+cd /var/lib/etcd
+until [ -e staging/data/member/snap/db ]; do sleep 0.02; done
+exec 3<staging/data/member/snap/db
+until [ -e staging/ready ] || [ ! -e staging ]; do sleep 0.02; done
+flock 3
+until [ -e /root/go ]; do sleep 0.02; done
+";
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_hashes() {
+    let mut lab = Lab::new(3);
+    // By themselves they would hold an election after 20 s at the earliest.
+    lab.inventory.set("etcd_heartbeat_interval", 10_000).set("etcd_election_timeout", 50_000);
+    lab.inventory.set("etcd_events_cluster_enabled", false);
+    let logged =
+        |text: &str| -> usize { lab.members(ETCD).iter().map(|one| one.journal().matches(text).count()).sum() };
+    let assert_elections_called = |number| {
+        wait_until("the election is logged", || logged("became leader at term 2") == number);
+        assert_eq!(logged("[term 1] received MsgTimeoutNow"), number);
+    };
+
+    lab.run("apply --yes").succeeds();
+    assert_elections_called(1);
+
+    lab.run("backup create --out saved.db").succeeds();
+    for host in lab.hosts() {
+        host.write("/root/hold.sh", HOLD_THE_NEW_DATABASE);
+        host.start_unit("hold", "sh /root/hold.sh");
+    }
+    let mut run = lab.spawn("restore saved.db --yes");
+    (0..3).for_each(|_| drop(run.wait_for_line("launch etcd: started")));
+    for host in lab.hosts() {
+        wait_until("its peer port is open", || !host.sh("ss -Hltn sport = :2380").is_empty());
+    }
+    lab.hosts().iter().for_each(|host| host.write("/root/go", ""));
+    run.finish().succeeds();
+
+    assert_elections_called(2);
+    assert_eq!(logged("initial corruption checking passed"), 3);
+    assert_eq!(logged("context deadline exceeded") + logged("failed to publish local member"), 0);
+}
