@@ -75,18 +75,16 @@ observe_processes() {
   for database; do
     case $held in *"$newline$database$newline"*) continue ;; esac
     [ -e "$database" ] || continue
-    # etcd locks its database.
-    while read -r _ kind _ _ pid _; do
-      [ "$kind" = FLOCK ] && holds "$pid" "$database" && observe_process "$pid" "$@"
-    done </proc/locks
+    for pid in $(lock_holders); do holds "$pid" "$database" && observe_process "$pid" "$@"; done
   done
   [ "$seen" = ' 0 ' ] || return 0
   # The program may have any name.
-  while read -r _ kind _ _ pid _; do
-    [ "$kind" = FLOCK ] && [ -n "$(databases_of "$pid")" ] && observe_process "$pid" "$@"
-  done </proc/locks
+  for pid in $(lock_holders); do [ -n "$(databases_of "$pid")" ] && observe_process "$pid" "$@"; done
   return 0
 }
+
+# etcd locks its database. The list can be long, and the shell would read it a byte at a time.
+lock_holders() { sed -n 's/^[0-9]*: FLOCK *[A-Z]* *[A-Z]* *\([0-9]*\) .*/\1/p' /proc/locks; }
 
 # databases_of PID: as that process names them.
 databases_of() { readlink "/proc/$1/fd"/* | grep '/member/snap/db$'; }
