@@ -80,12 +80,12 @@ restore_by_hand() {
   on_all_hosts start_by_hand
 }
 
-# Prints the microseconds from the first member's stop until the last one serves again, by their journals.
+# Prints the microseconds from the first member's stop until one serves again, and until all do, by their journals.
 outage() {
   local n
   for n in 1 2 3; do as_root_on "$n" 'journalctl --sync; journalctl --unit etcd --output short-unix'; done | sort -n |
-    awk '/Stopping etcd/ && !first { first = $1 } /ready to serve client requests/ { last = $1 }
-      END { if (!first) exit 1; printf "%.0f\n", (last - first) * 1e6 }'
+    awk '/Stopping etcd/ && !first { first = $1 } first && /ready to serve client requests/ { last = $1; if (!one) one = $1 }
+      END { if (!one) exit 1; printf "%.0f %.0f\n", (one - first) * 1e6, (last - first) * 1e6 }'
 }
 
 # Reading the journals afterwards does not count.
@@ -94,7 +94,7 @@ noting_outage() {
   "$@"
   whole=$((${EPOCHREALTIME/./} - start))
   outage >"$work/outage"
-  echo $(($(<"$work/outage") / 1000)) >"$work/stall"
+  echo $(($(cut -d' ' -f1 "$work/outage") / 1000)) >"$work/stall"
   echo "$whole" >"$work/part"
 }
 
