@@ -53,6 +53,8 @@ struct Listed {
     created: String,
     revision: i64,
     occasion: Occasion,
+    /// `version change` or `restore`, if it is the way back from one.
+    taken_before: Option<&'static str>,
     encrypted: bool,
     size: u64,
     /// Each as `backup verify` and `restore` take it.
@@ -64,15 +66,15 @@ struct Listed {
 pub async fn list(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let facts = observe(&mut session).await;
-    let Catalog { mut backups, unread, places_read, .. } = snapshot::list(&session.spec, &session.fleet, &facts).await;
+    let mut catalog = snapshot::list(&session.spec, &session.fleet, &facts).await;
     session.fleet.close().await;
-    if places_read == 0 {
-        return Err(Exit::Failed.because_of(unread));
+    if catalog.places_read == 0 {
+        return Err(Exit::Failed.because_of(catalog.unread));
     }
     let cluster_of = |copy: &Located| copy.label.as_ref().map(|label| label.cluster.clone());
-    backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
-    let total = backups.iter().fold(0, |total: u64, copy| total.saturating_add(copy.size));
-    let listed = gather(&backups, &session.spec, &facts);
+    catalog.backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
+    let total = catalog.backups.iter().fold(0, |total: u64, copy| total.saturating_add(copy.size));
+    let (listed, unread) = (gather(&catalog, &session.spec, &facts), &catalog.unread);
     unread.iter().for_each(output::warning);
     if common.json {
         return Ok(output::json(&json!({"backups": listed, "total_size": total, "unread": unread})));
@@ -82,7 +84,8 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     }
     let row = |backup: &Listed| {
         let remark = if backup.foreign { " (another installation's)" } else { "" };
-        let places = format!("{}{remark}", backup.places.join(", "));
+        let before = backup.taken_before.map(|change| format!(" (before a {change})")).unwrap_or_default();
+        let places = format!("{}{remark}{before}", backup.places.join(", "));
         vec![backup.name.clone(), backup.created.clone(), backup.revision.to_string(), bytes(backup.size), places]
     };
     let rows: Vec<Vec<String>> = listed.iter().map(row).collect();
@@ -90,11 +93,12 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     Ok(output::result(&format!("{table}{}, {} in all copies\n", count(listed.len(), "backup"), bytes(total))))
 }
 
-fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
+fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
     let own: Vec<&String> =
         spec.members().filter_map(|host| Some(&facts.hosts.get(&host.name)?.record.as_ref()?.installation)).collect();
     let mut listed: IndexMap<&str, Listed> = IndexMap::new();
-    for (copy, label) in copies.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
+    let changes = [("version change", &catalog.before_upgrade), ("restore", &catalog.undoing)];
+    for (copy, label) in catalog.backups.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
         let backup = listed.entry(copy.file_name()).or_insert_with(|| Listed {
             name: copy.file_name().to_owned(),
             cluster: label.cluster.clone(),
@@ -103,6 +107,7 @@ fn gather(copies: &[Located], spec: &Spec, facts: &Facts) -> Vec<Listed> {
             created: rfc3339(label.created),
             revision: label.revision,
             occasion: label.occasion,
+            taken_before: changes.iter().find(|(_, names)| names.contains(copy.file_name())).map(|(change, _)| *change),
             encrypted: label.is_encrypted,
             size: copy.size,
             locations: Vec::new(),

@@ -55,6 +55,7 @@ pub fn main() -> ExitCode {
     common.line = history::command_line(&command_line(), &matches);
     context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));
     common.markdown = help::wants_markdown(&matches);
+    common.json |= matches!(&command, Command::Status(args) if args.wants_json());
     output::start_logging(common.verbose);
     bars::start(common.verbose > 0);
     let outcome = match tokio::runtime::Runtime::new() {

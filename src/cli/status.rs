@@ -39,6 +39,12 @@ pub struct StatusArgs {
     format: Option<Format>,
 }
 
+impl StatusArgs {
+    pub fn wants_json(&self) -> bool {
+        matches!(self.format, Some(Format::Json))
+    }
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     Text,

@@ -20,11 +20,17 @@ pub(super) fn beyond_starting(case: Case<'_>) -> Option<Finding> {
     let lost: Vec<&str> = damaged.into_iter().chain(unreachable).chain(outsiders.iter().map(String::as_str)).collect();
     let names = lost.join(",");
     let words = if lost.is_empty() { vec!["recover"] } else { vec!["recover", "--lost", &names] };
+    // Such a host may well be up, and hold the latest writes.
+    let denied = hosts(&|member| case.facts.denied.contains(&member.host.name));
+    let recover = |code: Code, message: String| match denied.is_empty() {
+        true => code.finding(message, case.command(&words)),
+        false => code.for_person(message, format!("mend the login to {}, then run `etcdform status`", list(&denied))),
+    };
 
     if sound.len() * 2 > voters {
         return state.has_moved().then(|| {
             let message = format!("every member of {name} has a new address, so they cannot find each other");
-            Code::AddressesChanged.finding(message, case.command(&words))
+            recover(Code::AddressesChanged, message)
         });
     }
     if (sound.len() + away) * 2 > voters || sound.is_empty() && away > 0 {
@@ -35,7 +41,7 @@ pub(super) fn beyond_starting(case: Case<'_>) -> Option<Finding> {
     }
     let message = format!("{name} has no quorum, and a majority of its members has lost its data");
     let left = format!("of {}, only {} has sound data", count(voters, "member"), list(sound));
-    Some(Code::MajorityLost.finding(message, case.command(&words)).detail(left))
+    Some(recover(Code::MajorityLost, message).detail(left))
 }
 
 pub(super) fn no_member_left(case: Case<'_>) -> Finding {

@@ -141,6 +141,10 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
     ]);
     let health = exam.health(&mut checks);
     checks.push(health);
+    // Each check's own reason would claim to know something of the hosts.
+    for check in checks.iter_mut().filter(|check| check.status == Status::Skipped && exam.hosts().is_empty()) {
+        NO_HOST.clone_into(&mut check.summary);
+    }
     checks
 }
 

@@ -56,7 +56,7 @@ pub struct Collector {
     deleted: BTreeMap<Vec<u8>, i64>,
     /// The last life of each key that belongs to no lease, and of the namespace.
     lives: BTreeMap<Vec<u8>, Life>,
-    /// The first and the latest revision of the namespace's last deletion, even if it has been created again.
+    /// The first and the latest revision of the namespace's last deletion by Kubernetes, even if it has been created again.
     emptying: Option<(i64, i64)>,
 }
 
@@ -125,7 +125,9 @@ impl Collector {
         let ended = life.ended.or(ends.then_some(write.revision));
         self.lives.insert(write.key.to_vec(), Life { ended, is_gone: write.is_deletion, ..life });
         if self.namespace_key.as_ref().is_some_and(|key| key.as_bytes() == write.key) {
-            self.emptying = ended.map(|first| (first, write.revision)).or(self.emptying);
+            // Kubernetes marks it before it empties it. By hand, its key may just as well be the last to go.
+            let is_by_hand = write.is_deletion && life.ended.is_none();
+            self.emptying = ended.map(|first| (first, write.revision)).or(self.emptying).filter(|_| !is_by_hand);
         }
     }
 

@@ -28,6 +28,8 @@ pub struct Catalog {
     pub backups: Vec<Located>,
     /// The names of those from just before a restore, which hold what somebody chose to replace.
     pub undoing: BTreeSet<String>,
+    /// The names of those from just before a change of version.
+    pub before_upgrade: BTreeSet<String>,
     /// The hosts and buckets that could not be read.
     pub unread: Vec<Diagnostic>,
     /// How many could.
@@ -44,8 +46,9 @@ pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
         match listing {
             Ok(found) => {
                 catalog.places_read += 1;
-                let undoing = found.iter().filter_map(|located| Mark::Undo.of(located.file_name()));
-                catalog.undoing.extend(undoing.map(str::to_owned));
+                let marked = |mark: Mark| found.iter().filter_map(move |located| mark.of(located.file_name()));
+                catalog.undoing.extend(marked(Mark::Undo).map(str::to_owned));
+                catalog.before_upgrade.extend(marked(Mark::Upgrade).map(str::to_owned));
                 catalog.backups.extend(found.into_iter().filter(|located| located.label.is_some()));
             }
             Err(problem) => catalog.unread.push(problem),

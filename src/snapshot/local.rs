@@ -106,10 +106,15 @@ impl Out {
         sink.finish().map_err(|error| self.unwritable(&error))
     }
 
+    /// Where the CA of an encrypted snapshot goes.
+    pub fn for_ca(&self) -> Option<Self> {
+        let Self::File(path) = self else { return None };
+        Some(Self::File(ca_beside(&path.to_string_lossy()).into()))
+    }
+
     /// Puts the encrypted CA beside the file, and returns where.
     pub fn save_ca(&self, encrypted: Option<&[u8]>) -> Result<Option<Self>, Diagnostic> {
-        let (Self::File(path), Some(bytes)) = (self, encrypted) else { return Ok(None) };
-        let out = Self::File(ca_beside(&path.to_string_lossy()).into());
+        let (Some(out), Some(bytes)) = (self.for_ca(), encrypted) else { return Ok(None) };
         let saved = out.begin().and_then(|mut sink| sink.write_all(bytes).and_then(|()| sink.finish()));
         saved.map_err(|error| out.unwritable(&error))?;
         Ok(Some(out))

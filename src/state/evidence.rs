@@ -19,6 +19,8 @@ pub(super) struct Evidence<'a> {
     pub hosts: Vec<MemberHost<'a>>,
     /// For each of the others, why it was not.
     pub unanswered: Vec<String>,
+    /// Whether one of those may well be up, but etcdform could not log in to it.
+    pub is_login_denied: bool,
 }
 
 pub(super) struct MemberHost<'a> {
@@ -59,6 +61,7 @@ impl<'a> Evidence<'a> {
             reports: probes.filter_map(Probe::report).collect(),
             hosts: spec.members().filter_map(member_host).collect(),
             unanswered: spec.members().filter_map(|host| facts.why_unknown(&host.name)).collect(),
+            is_login_denied: spec.members().any(|host| facts.denied.contains(&host.name)),
         }
     }
 

@@ -56,9 +56,16 @@ pub(super) fn identify(evidence: &Evidence<'_>, veto: &Veto, new_cluster: bool) 
                     "a record says that cluster {successor} replaced {id}, and a host that does not answer may hold it"
                 ))
                 .details(&evidence.unanswered)
-                .hint("bring those hosts back, or take them out of the inventory"),
+                .hint(way_to_reach(evidence)),
         ),
         _ => Identity::Existing(id),
+    }
+}
+
+fn way_to_reach(evidence: &Evidence<'_>) -> &'static str {
+    match evidence.is_login_denied {
+        true => "mend the login to those hosts; `etcdform doctor` checks it",
+        false => "bring those hosts back, or take them out of the inventory",
     }
 }
 
@@ -107,12 +114,7 @@ fn not_known_blank(evidence: &Evidence<'_>) -> Option<Refusal> {
     let kind = evidence.kind;
     if !evidence.unanswered.is_empty() {
         let message = format!("no host that answers has data for {}, and a host that does not answer might", kind.name);
-        return Some(
-            Reason::Unreachable
-                .refuse(message)
-                .details(&evidence.unanswered)
-                .hint("bring those hosts back, or take them out of the inventory"),
-        );
+        return Some(Reason::Unreachable.refuse(message).details(&evidence.unanswered).hint(way_to_reach(evidence)));
     }
     if let Some(refusal) =
         evidence.hosts.iter().find_map(|seen| super::run_by_something_else(&seen.host.name, seen.facts, kind))

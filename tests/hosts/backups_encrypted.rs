@@ -45,7 +45,7 @@ fn every_host_is_lost_and_an_encrypted_backup_brings_back_the_data_and_the_ca() 
     lab.converge("apply");
     lab.perform("backup create");
     lab.perform("restart --limit node2");
-    lab.run("backup create --out here.db.age").succeeds();
+    lab.run("backup create --out here.db.age").succeeds().says("with the CA in here.ca.age");
 
     let occasions: Vec<Value> = listed(&lab, "").iter().map(|one| json!([one["occasion"], one["encrypted"]])).collect();
     assert_eq!(json!(occasions), json!([["scheduled", true], ["manual", true], ["change", true]]));

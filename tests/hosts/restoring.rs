@@ -80,6 +80,7 @@ fn only_a_sound_snapshot_is_restored_and_revisions_pass_all_that_were_served() {
     }
     assert_eq!(events, lab.members(EVENTS).iter().map(Member::pid).collect::<Vec<_>>());
     assert_eq!(lab.host(1).sh("ls /var/backups/etcdform/*_change.db").lines().count(), 2);
+    assert_eq!(lab.run("backup list --json").succeeds().json()["backups"][0]["taken_before"], "restore");
     lab.assert_healthy();
 }
 

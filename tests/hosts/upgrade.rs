@@ -324,6 +324,7 @@ fn a_killed_upgrade_is_finished_and_a_newer_version_is_kept() {
     lab.converge("upgrade");
     assert_all_run(&lab.all_members(), V3_6);
     lab.run("status").succeeds();
+    lab.run("backup list").succeeds().says("(before a version change)");
 
     lab.unchanged_by(|| lab.run("upgrade --yes")).succeeds().says("newer than the inventory's");
     lab.add_hosts(1);

@@ -17,4 +17,5 @@ mod shell;
 mod site;
 mod snapshots;
 mod templates;
+mod unreachable;
 mod vault;

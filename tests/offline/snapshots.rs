@@ -215,4 +215,6 @@ fn the_revision_before_a_loss_is_that_of_the_greatest_one_and_comes_before_any_f
     let created_again = [put(2, space), put(3, key), marked(5, space), delete(6, key), delete(7, space), put(8, space)];
     assert_eq!(before_deletion(created_again.to_vec(), "--namespace=n"), 4);
     assert_eq!(before_deletion([&created_again[..], &[put(9, key), delete(20, key)]].concat(), "--namespace=n"), 19);
+    let by_hand = vec![put(2, space), put(3, key), delete(6, key), delete(7, space)];
+    assert_eq!(before_deletion(by_hand, "--namespace=n"), 5);
 }

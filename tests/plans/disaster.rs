@@ -31,6 +31,7 @@ plans! {
     restore_on_reimaged_hosts_with_a_new_ca: all_reimaged() => "restore $SNAPSHOT --new-ca";
     restore_killed_after_a_stop: half_restored() => "restore $SNAPSHOT";
     apply_during_a_restore: half_restored() => "apply";
+    apply_with_only_blank_hosts_and_a_refused_login: majority_wiped().then(|world| world.host("host1").refuses_login = true) => "apply";
     recover_a_live_cluster: Story::founded(3) => "recover";
     recover_after_a_majority_was_wiped: majority_wiped() => "recover";
     recover_with_a_majority_stopped: Story::founded(3).stop("host2").stop("host3") => "recover";

@@ -112,6 +112,18 @@ fn every_pair_of_faults_among_five_members() {
     cure_every_pair(5);
 }
 
+#[test]
+fn no_remedy_gives_up_a_host_that_only_refuses_the_login() {
+    let story = Story::founded(5).wipe("host3").wipe("host4").wipe("host5");
+    let remedy = |mut story: Story| {
+        let findings = story.attempt("status").list("findings").to_vec();
+        findings.iter().find(|finding| finding["code"] == "majority-lost").unwrap()["remedy"].to_string()
+    };
+    assert!(remedy(story.clone().power_off("host2")).contains(r#""--lost","host2""#));
+    let refused = remedy(story.then(|world| world.host("host2").refuses_login = true));
+    assert!(refused.contains("mend the login to host2") && !refused.contains("--lost"), "{refused}");
+}
+
 fn with_wrong_values(story: Story, hosts: &[&str]) -> Story {
     story.then(|world| {
         for host in hosts {

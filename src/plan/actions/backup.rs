@@ -80,7 +80,8 @@ pub(super) fn on_workstation(draft: &mut Draft<'_>, state: &ClusterState, member
     if ca.is_some() && *out == Out::Stdout {
         draft.note(Diagnostic::new("standard output takes only the snapshot, so the CA is not saved"));
     }
-    let why = format!("into {out}{}", if recipients.is_empty() { "" } else { ", encrypted" });
+    let beside = ca.as_ref().and(out.for_ca()).map(|file| format!(", with the CA in {file}")).unwrap_or_default();
+    let why = format!("into {out}{}{beside}", if recipients.is_empty() { "" } else { ", encrypted" });
     let destination = Destination::Local(Box::new(Saving { out: out.clone(), recipients, ca }));
     let snapshot = ClusterOp::Snapshot(Snapshot { occasion: Occasion::Manual, destination });
     draft.queue(&member.host.name, state.change(&member.host.name, why, snapshot));

@@ -62,6 +62,7 @@ impl Transport for Network {
         self.travel().await;
         let mut stage = self.stage();
         let mut dial = |name: &String| match stage.world.hosts.get(name).filter(|host| host.is_on) {
+            Some(host) if host.refuses_login => Err(Error::new(ErrorKind::Login, "the login was refused")),
             Some(host) => Ok(Arc::new(HostLink { network: self.clone(), host: name.clone(), session: host.session })
                 as Arc<dyn Link>),
             None => {

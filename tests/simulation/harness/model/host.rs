@@ -15,6 +15,7 @@ const WANTED_DIR: &str = "/etc/systemd/system/multi-user.target.wants";
 pub struct Host {
     pub address: String,
     pub is_on: bool,
+    pub refuses_login: bool,
     /// Rises when the host loses power.
     pub boot: u64,
     /// Rises when the host's SSH connections are cut.
@@ -122,6 +123,7 @@ impl Host {
         Self {
             address: address.to_owned(),
             is_on: true,
+            refuses_login: false,
             boot: 0,
             session: 0,
             disk,
