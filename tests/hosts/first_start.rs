@@ -1,5 +1,7 @@
 //! What spares the members of a new or restored cluster their waits for each other.
 
+use std::time::Duration;
+
 use crate::lab::{ETCD, Lab, wait_until};
 
 /// etcd opens its peer port, and then waits for the lock on its database.
@@ -35,11 +37,17 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
         host.start_unit("hold", "sh /root/hold.sh");
     }
     let mut run = lab.spawn("restore saved.db --yes");
-    (0..3).for_each(|_| drop(run.wait_for_line("launch etcd: started")));
+    let [_, _, third] = [(); 3].map(|()| run.wait_for_line("launch etcd: started"));
+    let (last, earlier): (Vec<_>, Vec<_>) = lab.hosts().into_iter().partition(|host| third.starts_with(&host.name));
     for host in lab.hosts() {
         wait_until("its peer port is open", || !host.sh("ss -Hltn sport = :2380").is_empty());
     }
-    lab.hosts().iter().for_each(|host| host.write("/root/go", ""));
+    earlier.iter().for_each(|host| host.write("/root/go", ""));
+    wait_until("a majority has made its check", || logged("initial corruption checking passed") == 2);
+    // Time for a call that would come too soon.
+    run.allow(Duration::from_secs(2));
+    assert_elections_called(1);
+    last[0].write("/root/go", "");
     run.finish().succeeds();
 
     assert_elections_called(2);
