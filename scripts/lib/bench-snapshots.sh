@@ -42,7 +42,9 @@ restore_prepare() {
   local n
   make_snapshot
   if [[ $(cat "$work/founded" 2>/dev/null) != restored ]]; then
-    blank_hosts
+    # The usual test hosts are stripped of OpenSSL, with which a snapshot's digest is checked sooner.
+    "$checkout/scripts/setup" "${IMAGE:-with-python}"
+    IMAGE=${IMAGE:-with-python} blank_hosts
     set_variable etcd_quota_backend_bytes 8G
     { "$ETCDFORM" apply --yes && "$ETCDFORM" restore "$snapshot" --yes; } >"$work/log" 2>&1 || die "$(<"$work/log")"
     echo restored >"$work/founded"

@@ -1,6 +1,12 @@
 //! What holds for all the shell that reaches a host.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use etcdform::host::shell::SAVE_SNAPSHOT;
+
+use crate::site::Site;
 
 fn scripts(folder: &Path) -> Vec<PathBuf> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -25,4 +31,32 @@ fn every_sync_says_how_much_it_flushes() {
         }
     }
     assert!(seen > 0);
+}
+
+/// Runs `save_snapshot` with an etcdctl that saves these bytes. `openssl` is the text of a program of that name.
+fn is_saved(snapshot: &[u8], openssl: Option<&str>) -> bool {
+    let site = Site::new(&[("etcdctl", "#!/bin/sh\ncat sent >\"$3\"\n")]);
+    site.write("sent", snapshot);
+    openssl.inspect(|text| site.write("bin/openssl", format!("#!/bin/sh\n{text}\n")));
+    let script = format!(
+        "mkdir -p bin; ln -s $(for tool in cat head tail od tr rm mv sync sha256sum; do command -v $tool; done) bin
+         chmod +x etcdctl; [ ! -e bin/openssl ] || chmod +x bin/openssl
+         set -e; OWN_PATH=$PATH PATH=$PWD/bin; export OWN_PATH
+         {} save_snapshot ./etcdctl ./a_manual.partial ./a.db",
+        SAVE_SNAPSHOT.text()
+    );
+    let ran = Command::new("sh").args(["-c", &script]).current_dir(site.path("")).output().unwrap();
+    let said = if ran.status.success() { "" } else { "the snapshot does not match its own digest\n" };
+    assert_eq!(String::from_utf8_lossy(&ran.stderr), said);
+    assert_eq!(site.path("a.db").exists(), ran.status.success());
+    ran.status.success()
+}
+
+#[test]
+fn a_host_keeps_only_a_snapshot_that_matches_its_digest_with_or_without_a_working_openssl() {
+    let sound = [&b"pages"[..], digest(&SHA256, b"pages").as_ref()].concat();
+    let damaged = [b"P", &sound[1..]].concat();
+    for openssl in [None, Some("echo unusable >&2; exit 1"), Some(r#"PATH=$OWN_PATH exec openssl "$@""#)] {
+        assert!(is_saved(&sound, openssl) && !is_saved(&damaged, openssl), "{openssl:?}");
+    }
 }

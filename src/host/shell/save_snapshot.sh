@@ -10,12 +10,15 @@ save_snapshot() {
   rm -f "$part" "$part.part"
   # What a power cut left is not encrypted. The lock allows no other snapshot of these two kinds at the same time.
   case $part in *_scheduled.partial) ;; *) rm -f "${part%_*}"_change.partial* "${part%_*}"_manual.partial* ;; esac
-  if ! said=$(umask 077; ETCDCTL_API=3 "$1" snapshot save "$part" 2>&1); then
+  # With its tiny heap, etcdctl would spend a fifth of its time on collecting garbage.
+  if ! said=$(umask 077; ETCDCTL_API=3 GOGC=800 "$1" snapshot save "$part" 2>&1); then
     rm -f "$part" "$part.part"
     printf '%s\n' "$said" | tail -n 1 >&2
     exit 1
   fi
-  computed=$(head -c -32 "$part" | sha256sum)
+  # OpenSSL is several times as fast as some builds of sha256sum, but a host need not have it.
+  { command -v openssl >/dev/null && computed=$(head -c -32 "$part" | openssl dgst -sha256 -r 2>/dev/null); } ||
+    computed=$(head -c -32 "$part" | sha256sum)
   stated=$(tail -c 32 "$part" | od -An -v -tx1 | tr -d ' \n')
   if [ "${computed%% *}" != "$stated" ]; then
     rm -f "$part"
