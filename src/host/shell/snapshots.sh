@@ -34,12 +34,13 @@ leave_marks() {
 # list_names FOLDER: hidden ones too.
 list_names() { [ ! -d "$1" ] || ls -A "$1"; }
 
-# list_snapshots FOLDER: prints "SIZE ./NAME" for each, and for each mark of a restore. A file may be pruned between the two looks at it.
+# list_snapshots FOLDER: prints "SIZE ./NAME" for each, and for each mark. A file may be pruned between the two
+# looks at it.
 list_snapshots() {
   [ -d "$1" ] || return 0
   cd "$1" || exit
   set --
-  for file in ./*.db ./*.db.age ./.*.undo; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
+  for file in ./*.db ./*.db.age ./.*.undo ./.*.upgrade; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
   [ $# = 0 ] || stat -L -c '%s %n' "$@" || :
 }
 

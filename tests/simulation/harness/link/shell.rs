@@ -111,7 +111,11 @@ impl Shell {
                 disk.list(folder).iter().for_each(|path| self.print([file_name(path), "\n"].concat()))
             }
             ("list_snapshots", [folder]) => {
-                for path in disk.list(folder).iter().filter(|path| path.ends_with(".db") || path.ends_with(".undo")) {
+                for path in disk
+                    .list(folder)
+                    .iter()
+                    .filter(|path| [".db", ".undo", ".upgrade"].iter().any(|end| path.ends_with(end)))
+                {
                     self.print(format!("{} ./{}\n", disk.read(path).unwrap().len(), file_name(path)));
                 }
             }
