@@ -33,16 +33,18 @@ fn every_sync_says_how_much_it_flushes() {
     assert!(seen > 0);
 }
 
-/// Runs `save_snapshot` with an etcdctl that saves these bytes. `openssl` is the text of a program of that name.
-fn is_saved(snapshot: &[u8], openssl: Option<&str>) -> bool {
-    let site = Site::new(&[("etcdctl", "#!/bin/sh\ncat sent >\"$3\"\n")]);
+/// Runs `save_snapshot` with an etcdctl that saves these bytes. `programs` are scripts, by name, which are found
+/// before the few real ones that it needs.
+fn is_saved(snapshot: &[u8], programs: &[(&str, &str)]) -> bool {
+    let site = Site::new(&[("own/etcdctl", "#!/bin/sh\ncat sent >\"$3\"\n")]);
     site.write("sent", snapshot);
-    openssl.inspect(|text| site.write("bin/openssl", format!("#!/bin/sh\n{text}\n")));
+    for (name, text) in programs {
+        site.write(&format!("own/{name}"), format!("#!/bin/sh\n{text}\n"));
+    }
     let script = format!(
         "mkdir -p bin; ln -s $(for tool in cat head tail od tr rm mv sync sha256sum; do command -v $tool; done) bin
-         chmod +x etcdctl; [ ! -e bin/openssl ] || chmod +x bin/openssl
-         set -e; OWN_PATH=$PATH PATH=$PWD/bin; export OWN_PATH
-         {} save_snapshot ./etcdctl ./a_manual.partial ./a.db",
+         set -e; chmod +x own/*; PATH=$PWD/own:$PWD/bin
+         {} save_snapshot etcdctl ./a_manual.partial ./a.db",
         SAVE_SNAPSHOT.text()
     );
     let ran = Command::new("sh").args(["-c", &script]).current_dir(site.path("")).output().unwrap();
@@ -56,7 +58,14 @@ fn is_saved(snapshot: &[u8], openssl: Option<&str>) -> bool {
 fn a_host_keeps_only_a_snapshot_that_matches_its_digest_with_or_without_a_working_openssl() {
     let sound = [&b"pages"[..], digest(&SHA256, b"pages").as_ref()].concat();
     let damaged = [b"P", &sound[1..]].concat();
-    for openssl in [None, Some("echo unusable >&2; exit 1"), Some(r#"PATH=$OWN_PATH exec openssl "$@""#)] {
-        assert!(is_saved(&sound, openssl) && !is_saved(&damaged, openssl), "{openssl:?}");
+    let only_openssl =
+        [("openssl", r#"[ "$*" = 'dgst -sha256 -r' ] && exec bin/sha256sum --binary"#), ("sha256sum", "echo unused")];
+    for programs in
+        [&[][..], &[("openssl", "echo unusable >&2; exit 1")], &[("openssl", "echo welcome")], &only_openssl]
+    {
+        assert!(
+            is_saved(&sound, programs) && !is_saved(&damaged, programs) && !is_saved(b"", programs),
+            "{programs:?}"
+        );
     }
 }

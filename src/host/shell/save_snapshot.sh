@@ -16,10 +16,10 @@ save_snapshot() {
     printf '%s\n' "$said" | tail -n 1 >&2
     exit 1
   fi
-  # OpenSSL is several times as fast as some builds of sha256sum, but a host need not have it.
-  { command -v openssl >/dev/null && computed=$(head -c -32 "$part" | openssl dgst -sha256 -r 2>/dev/null); } ||
-    computed=$(head -c -32 "$part" | sha256sum)
   stated=$(tail -c 32 "$part" | od -An -v -tx1 | tr -d ' \n')
+  # OpenSSL is several times as fast as some builds of sha256sum, but a host need not have one that works.
+  computed=$({ head -c -32 "$part" | openssl dgst -sha256 -r; } 2>/dev/null) || :
+  [ "${computed%% *}" = "${stated:-none}" ] || computed=$(head -c -32 "$part" | sha256sum)
   if [ "${computed%% *}" != "$stated" ]; then
     rm -f "$part"
     echo 'the snapshot does not match its own digest' >&2
