@@ -90,6 +90,12 @@ impl Facts {
         })
     }
 
+    /// Comes before any advice to give these hosts up: one that refuses the login is on, and may hold the latest writes.
+    pub fn login_advice<'a>(&self, hosts: impl IntoIterator<Item = &'a String>) -> Option<String> {
+        let denied: Vec<&String> = hosts.into_iter().filter(|host| self.denied.contains(host)).collect();
+        (!denied.is_empty()).then(|| format!("mend the login to {}, then run the command again", units::list(denied)))
+    }
+
     /// The CA among `trusted` whose key is on the workstation or on a member.
     pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
         let local = self.local_ca.iter().flat_map(|ca| [Some(ca.authority.key.clone()), ca.previous_key.clone()]);
@@ -135,6 +141,28 @@ impl LocalCa {
 /// Reads every host in one round trip each, then asks every member. Hosts that turn out to keep their files elsewhere
 /// complete `spec`, and cost a second round trip.
 pub async fn observe(
+    transport: &dyn Transport,
+    fleet: &Fleet,
+    spec: &mut Spec,
+    wishes: &BTreeMap<String, Wishes>,
+) -> Result<Facts, Diagnostic> {
+    let facts = observe_once(transport, fleet, spec, wishes).await?;
+    if may_have_missed_a_start(spec, &facts) { observe_once(transport, fleet, spec, wishes).await } else { Ok(facts) }
+}
+
+/// Disks are read before members are asked. One that first starts in between would seem to have lost its data.
+fn may_have_missed_a_start(spec: &Spec, facts: &Facts) -> bool {
+    KINDS.iter().any(|kind| {
+        let hosts = spec.members().filter_map(|host| facts.hosts.get(&host.name));
+        let disks: Vec<Data> = hosts.map(|host| host.service(kind).data).collect();
+        let is_on_a_disk = |id| disks.iter().any(|disk| disk.owner().is_some_and(|owner| owner.member == id));
+        let probes = facts.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+        disks.contains(&Data::None)
+            && probes.filter_map(Probe::report).any(|report| !is_on_a_disk(report.status.member))
+    })
+}
+
+async fn observe_once(
     transport: &dyn Transport,
     fleet: &Fleet,
     spec: &mut Spec,

@@ -142,10 +142,11 @@ impl<'a> Draft<'a> {
         if silent.is_empty() {
             return Ok(());
         }
+        let advice = self.given.facts.login_advice(hosts.iter().map(|host| &host.name));
         Err(Reason::Unreachable
             .refuse(format!("{doing} needs every host"))
             .details(silent)
-            .hint("bring them back, or take them out of the inventory"))
+            .hint(advice.unwrap_or_else(|| "bring them back, or take them out of the inventory".into())))
     }
 
     /// The clusters that `--cluster` selects and that etcdform runs, in whatever state.

@@ -14,6 +14,7 @@ plans! {
     rotate_without_a_quorum: Story::founded(3).stop("host2").stop("host3") => "certs rotate";
     rotate_ca: Story::founded(3) => "certs rotate --ca";
     rotate_ca_with_a_member_off: Story::founded(3).power_off("host3") => "certs rotate --ca";
+    rotate_ca_with_a_refused_login: Story::founded(3).then(|world| world.host("host3").refuses_login = true) => "certs rotate --ca";
     rotate_ca_with_a_client_off: Story::founded(3).power_off("client") => "certs rotate --ca";
     rotate_ca_on_a_lone_member: Story::founded(1) => "certs rotate --ca";
     rotate_ca_killed_between_restarts: half_rotated() => "certs rotate --ca";

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use crate::harness::Story;
 use crate::harness::checker::RECORD;
 use crate::harness::model::data::Flaw;
 use crate::harness::model::{World, member_dir};
+use crate::harness::{On, Story};
 
 const UNIT: &str = "etcd.service";
 const DISK: &str = "/var/lib/etcd";
@@ -181,4 +181,16 @@ fn a_run_with_no_change_compares_no_hashes() {
     for command in ["apply", "status"] {
         assert!(story.attempt(command).calls.iter().all(|call| call.name != "etcd.hash"));
     }
+}
+
+#[test]
+fn a_member_that_starts_after_its_disk_was_read_has_not_lost_its_data() {
+    let mut story = Story::founded(3).stop("host1");
+    story = story.then(|world| world.host("host1").disk.rename(&member_dir("etcd"), AWAY));
+    story = story.before(On::call("etcd.status"), |world| {
+        world.host("host1").disk.rename(AWAY, &member_dir("etcd"));
+        world.start("host1", UNIT).unwrap();
+    });
+    let run = story.attempt("status");
+    assert!(run.exit == Some(0) && run.list("findings").is_empty(), "{run}");
 }

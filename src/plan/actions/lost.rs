@@ -49,10 +49,12 @@ pub fn require_named(draft: &Draft<'_>, state: &ClusterState, doing: &str) -> Re
     let why = |host: &String| facts.why_unknown(host).unwrap_or_else(|| format!("{host}: not in the inventory"));
     let unnamed: Vec<String> = gone.iter().filter(|host| !named.contains(host)).map(why).collect();
     if !unnamed.is_empty() {
+        let give_up = || format!("bring them back; if they are off for good, pass --lost {}", shell(&gone.join(",")));
+        let advice = facts.login_advice(gone.iter().filter(|host| !named.contains(host)));
         return Err(Reason::Unreachable
             .refuse(format!("{doing} {} must stop every member, and some cannot be reached", state.kind.name))
             .details(unnamed)
-            .hint(format!("bring them back; if they are off for good, pass --lost {}", shell(&gone.join(",")))));
+            .hint(advice.unwrap_or_else(give_up)));
     }
     draft.require_hosts(hosts().filter(|host| !gone.contains(&host.name)), &format!("{doing} {}", state.kind.name))?;
     Ok(gone)
