@@ -26,10 +26,13 @@ plans! {
     restore_over_a_live_cluster: backed_up() => "restore $SNAPSHOT";
     restore_after_a_majority_was_wiped: backed_up().wipe("host2").wipe("host3") => "restore $SNAPSHOT";
     restore_with_a_member_off: backed_up().power_off("host3") => "restore $SNAPSHOT";
+    restore_with_a_refused_login: backed_up().stop("host3").then(|world| world.host("host3").refuses_login = true) => "restore $SNAPSHOT";
     restore_without_a_lost_member: backed_up().power_off("host3") => "restore $SNAPSHOT --lost host3";
     restore_on_reimaged_hosts: all_reimaged() => "restore $SNAPSHOT";
     restore_on_reimaged_hosts_with_a_new_ca: all_reimaged() => "restore $SNAPSHOT --new-ca";
     restore_killed_after_a_stop: half_restored() => "restore $SNAPSHOT";
+    restore_killed_after_a_launch: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit").nth(2)) => "restore $SNAPSHOT";
+    restore_with_a_member_held: backed_up().run("member stop host3") => "restore $SNAPSHOT";
     apply_during_a_restore: half_restored() => "apply";
     apply_with_only_blank_hosts_and_a_refused_login: majority_wiped().then(|world| world.host("host1").refuses_login = true) => "apply";
     recover_a_live_cluster: Story::founded(3) => "recover";

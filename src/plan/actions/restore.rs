@@ -25,7 +25,7 @@ use crate::runtime::staging::{Staging, Unpacking, vital_settings};
 use crate::state::settings;
 use crate::state::veto;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
-use crate::units::{Timestamp, bytes, rfc3339};
+use crate::units::{Timestamp, bytes, list, rfc3339};
 use crate::version::Version;
 
 /// Three log files of 64 MB during the trial, and room to spare.
@@ -63,11 +63,12 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.rebuild = Rebuilding::Planned;
     check_version(draft, offered, restoration.version)?;
+    draft.warn(if resumed.is_some() { resumption(&state, offered) } else { loss(&state, offered) });
     warn(draft, &state, offered, &restoration, &gone);
     let new_ca = starting_ca::is_needed(draft, offered)?;
 
     let mut way_back = None;
-    if resumed.is_none() && state.members.iter().any(|member| member.liveness == Liveness::Serving) {
+    if resumed.is_none() && serves(&state) {
         way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
     }
     // It is taken while the new data is made, unless room is short or the hosts' certificates are about to change.
@@ -254,19 +255,34 @@ fn check_version(draft: &mut Draft<'_>, offered: &Offered, running: Version) -> 
     Ok(())
 }
 
-fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {
+fn loss(state: &ClusterState, offered: &Offered) -> Diagnostic {
     let name = state.kind.name;
     let taken = offered.provenance.as_ref().map(|made| format!("it was taken at {}", rfc3339(made.created)));
     let held = format!("it holds revision {}", offered.contents.revision());
     let served = state.health.reports().map(|report| report.status.revision).max();
     let abandoned = unfinished(state).filter(|begun| begun.sha256 != offered.sha256);
-    draft.warn(
-        Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
-            .details(taken.into_iter().chain([held]))
-            .details(served.map(|revision| format!("{name} is at revision {revision} now")))
-            .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
-            .detail("every member stops, and any data that it has is kept in its data directory, as set-aside-DATE"),
-    );
+    let is_unsaved = !serves(state) && state.members.iter().any(|member| member.disk == Disk::Current);
+    let on_hold: Vec<&String> = state.members.iter().filter(|one| one.held).map(|one| &one.host.name).collect();
+    Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
+        .details(taken.into_iter().chain([held]))
+        .details(served.map(|revision| format!("{name} is at revision {revision} now")))
+        .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
+        .details(is_unsaved.then_some("no snapshot of the present data is taken first, because no member serves"))
+        .detail("every member stops, and any data that it has is kept in its data directory, as set-aside-DATE")
+        .details((!on_hold.is_empty()).then(|| format!("this ends the `member stop` of {name} on {}", list(on_hold))))
+}
+
+fn resumption(state: &ClusterState, offered: &Offered) -> Diagnostic {
+    Diagnostic::new(format!("this finishes the interrupted restore of {} to {}", state.kind.name, offered.name))
+        .detail("what the old cluster accepted after that snapshot is lost")
+        .detail("members that already have the restored data keep it, with any writes that they have accepted since")
+}
+
+fn serves(state: &ClusterState) -> bool {
+    state.members.iter().any(|member| member.liveness == Liveness::Serving)
+}
+
+fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {
     offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
     if offered.digest.is_none() {
         draft.warn(
