@@ -31,6 +31,8 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
     lab.run("apply --yes").succeeds();
     assert_elections_called(1);
 
+    // Without this the members start one after another, and the first would be held for ever.
+    lab.host(1).sh("{ cat /boot/config-$(uname -r) || zcat /proc/config.gz; } | grep -x CONFIG_INET_DIAG_DESTROY=y");
     lab.run("backup create --out saved.db").succeeds();
     for host in lab.hosts() {
         host.write("/root/hold.sh", HOLD_THE_NEW_DATABASE);
