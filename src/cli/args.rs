@@ -134,13 +134,25 @@ pub struct ApplyArgs {
 #[derive(Subcommand)]
 pub enum MemberCommand {
     /// Take a host's members out of the clusters, set their data aside and delete their keys
-    Remove { host: String },
+    Remove {
+        /// The host's name
+        host: String,
+    },
     /// Remove a host's members, and join them again with fresh data
-    Replace { host: String },
+    Replace {
+        /// The host's name in the inventory
+        host: String,
+    },
     /// Stop a host's members for maintenance, and keep them down through reboots and `apply`
-    Stop { host: String },
+    Stop {
+        /// The host's name in the inventory
+        host: String,
+    },
     /// Start a host's members, and wait until they have caught up
-    Start { host: String },
+    Start {
+        /// The host's name in the inventory
+        host: String,
+    },
 }
 
 #[derive(Subcommand)]
@@ -182,9 +194,15 @@ pub enum PlaybookCommand {
     /// Show each playbook's tasks and tags
     List,
     /// Write the built-in playbooks and templates into a directory, for use with --playbook-dir
-    Export { dir: PathBuf },
+    Export {
+        /// The directory to write them into
+        dir: PathBuf,
+    },
     /// Run a playbook of your own
-    Run { file: PathBuf },
+    Run {
+        /// The playbook's YAML file
+        file: PathBuf,
+    },
 }
 
 #[derive(Args, Clone)]

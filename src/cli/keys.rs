@@ -30,6 +30,7 @@ pub enum KeysCommand {
     },
     /// Print one key's value from a backup, at an earlier revision, or now
     Get {
+        /// The whole key, such as /registry/configmaps/default/settings
         key: String,
         #[command(flatten)]
         when: When,

@@ -19,7 +19,7 @@ static OBSERVE: Functions = Functions(include_str!("observe.sh"));
 /// Addresses far away, whose route is the default one. Nothing is sent to them.
 pub(super) const WORLD: [&str; 2] = ["8.8.8.8", "2001:4860:4860::8888"];
 const PROGRAMS_ON_CLIENTS: &str = "tar sha256sum";
-const PROGRAMS_ON_MEMBERS: &str = "tar sha256sum flock timeout realpath getent chroot";
+const PROGRAMS_ON_MEMBERS: &str = "tar sha256sum sed grep flock timeout realpath getent chroot";
 
 /// What a site's own tasks need to know about a host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
