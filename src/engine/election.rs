@@ -47,21 +47,17 @@ impl Worker<'_> {
         }
     }
 
-    /// The last member to answer stands. As a member begins to answer, dead connections can take the place of its live
-    /// ones. If another led by then, its first proposal could go into one, and etcd repeats that only after many seconds.
+    /// A candidate that found no majority would make the wait longer. The last member to answer finds all the others.
     async fn stand_if_last(&self, Voter { host, cluster, launch, id, among, db_size }: Voter<'_>) {
         // A member passes the call over until it has applied its member list.
         const CALLS: usize = 4;
         const PAUSE: Duration = Duration::from_millis(250);
-        // For a member that began to answer just before this one.
-        const SETTLING: Duration = Duration::from_millis(100);
         // A lone member elects itself at once.
         let Some(url) = Url::parse(&launch.peer_url).filter(|_| among > 1) else { return };
         self.await_peer_port(host, &url).await;
         if !self.await_peer_answer(host, &url, db_size).await || self.turnout.add(cluster) != among {
             return;
         }
-        tokio::time::sleep(SETTLING).await;
         let (Ok(link), Ok(tls)) = (self.fleet().link(host), self.fleet().tls(host, url.is_tls)) else { return };
         let candidate = Candidate { cluster: cluster.lineage.id, member: id, version: launch.version };
         for _ in 0..CALLS {

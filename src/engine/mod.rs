@@ -163,6 +163,12 @@ impl Worker<'_> {
         self.failing.load(Ordering::Relaxed)
     }
 
+    async fn until_failing(&self) {
+        while !self.is_failing() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
     /// Neighbouring edits of one host go in one round trip.
     async fn lane(&self, lane: &[Change]) -> Result<(), Failure> {
         let is_edit = |change: &Change| matches!(change.op, Op::Edit(_) | Op::Issue(_));

@@ -114,9 +114,7 @@ impl Worker<'_> {
             self.launch_if_down(change, cluster, launch).await?;
         }
         let give_up = async {
-            while !self.is_failing() {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+            self.until_failing().await;
             // Time enough for this member to show a fault of its own.
             tokio::time::sleep(Duration::from_secs(1)).await;
         };

@@ -31,8 +31,6 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
     lab.run("apply --yes").succeeds();
     assert_elections_called(1);
 
-    // Without this the members start one after another, and the first would be held for ever.
-    lab.host(1).sh("{ cat /boot/config-$(uname -r) || zcat /proc/config.gz; } | grep -x CONFIG_INET_DIAG_DESTROY=y");
     lab.run("backup create --out saved.db").succeeds();
     for host in lab.hosts() {
         host.write("/root/hold.sh", HOLD_THE_NEW_DATABASE);
@@ -44,10 +42,11 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
     for host in lab.hosts() {
         wait_until("its peer port is open", || !host.sh("ss -Hltn sport = :2380").is_empty());
     }
+    let displaced = logged("closed TCP streaming connection");
     earlier.iter().for_each(|host| host.write("/root/go", ""));
     wait_until("a majority has made its check", || logged("initial corruption checking passed") == 2);
-    // Time for a call that would come too soon.
-    run.allow(Duration::from_secs(2));
+    // Longer than a waiting call lasts, and than a refusal that is not renewed.
+    run.allow(Duration::from_secs(7));
     assert_elections_called(1);
     last[0].write("/root/go", "");
     run.finish().succeeds();
@@ -55,4 +54,6 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
     assert_elections_called(2);
     assert_eq!(logged("initial corruption checking passed"), 3);
     assert_eq!(logged("context deadline exceeded") + logged("failed to publish local member"), 0);
+    assert_eq!(logged("closed TCP streaming connection"), displaced, "a dead connection took a live one's place");
+    lab.hosts().iter().for_each(|host| assert!(!host.sh("nft list tables").contains("etcdform")));
 }

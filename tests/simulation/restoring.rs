@@ -25,3 +25,12 @@ fn a_failed_trial_stops_no_member_and_leaves_no_staged_data() {
     assert_eq!(run.calls.iter().filter(|call| call.name == "mark_staged").count(), 2);
     assert!(story.world.hosts.values().all(|host| !host.disk.has("/var/lib/etcd/staging")));
 }
+
+#[test]
+fn a_resumed_restore_lets_a_member_compare_its_hash_with_one_that_already_runs() {
+    let killed = Story::founded(3).back_up().kill_during("restore $SNAPSHOT", On::call("start_unit").nth(3));
+    let run = killed.stop("host1").stop("host2").attempt("restore $SNAPSHOT");
+    let refusals = run.calls.iter().filter(|call| call.name == "refuse_calls");
+    let refused: Vec<_> = refusals.flat_map(|call| &call.arguments).filter(|word| word.starts_with("192.")).collect();
+    assert!(run.exit == Some(0) && refused.len() == 1 && refused[0] != "192.0.2.3", "{refused:?}\n{run}");
+}

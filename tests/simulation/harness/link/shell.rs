@@ -64,7 +64,7 @@ impl Shell {
         match (function, arguments) {
             ("sync_paths" | "relabel_files" | "verify_units" | "rebuild_system_trust" | "forget_failure", _) => {}
             ("run_command" | "note_run" | "await_crash" | "check_pages", _) => {}
-            ("prepare_hold" | "hold_requests" | "release_requests" | "require_closing" | "hang_up_on", _) => {}
+            ("prepare_hold" | "hold_requests" | "release_requests" | "refuse_calls", _) => {}
             ("add_group", [name]) => _ = host.groups.insert((*name).into()),
             ("add_user", [name]) => drop((host.groups.insert((*name).into()), host.users.insert((*name).into()))),
             ("make_dir", [path, mode, ownership]) => {
