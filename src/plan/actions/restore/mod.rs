@@ -3,15 +3,17 @@
 //! Every member's new data is made while the old cluster still serves. Then all stop, all swap their data, and all
 //! start. From the first stop until all serve, the record keeps every other command away.
 
-use crate::etcd::settings::checks_peers_at_start;
-use crate::spec::Identity;
+mod warnings;
+
 use std::collections::BTreeSet;
 
+use self::warnings::{loss, resumption, warn};
 use super::snapshot::{self, Retention};
 use super::{api_servers, certificates, check, configure, install, lost, record, starting_ca};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::etcd::settings::checks_peers_at_start;
 use crate::facts::HostFacts;
 use crate::facts::{Health, Offered};
 use crate::host::quote::shell;
@@ -25,7 +27,7 @@ use crate::runtime::staging::{Staging, Unpacking, vital_settings};
 use crate::state::settings;
 use crate::state::veto;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
-use crate::units::{Timestamp, bytes, list, rfc3339};
+use crate::units::{Timestamp, bytes};
 use crate::version::Version;
 
 /// Three log files of 64 MB during the trial, and room to spare.
@@ -255,63 +257,8 @@ fn check_version(draft: &mut Draft<'_>, offered: &Offered, running: Version) -> 
     Ok(())
 }
 
-fn loss(state: &ClusterState, offered: &Offered) -> Diagnostic {
-    let name = state.kind.name;
-    let taken = offered.provenance.as_ref().map(|made| format!("it was taken at {}", rfc3339(made.created)));
-    let held = format!("it holds revision {}", offered.contents.revision());
-    let served = state.health.reports().map(|report| report.status.revision).max();
-    let abandoned = unfinished(state).filter(|begun| begun.sha256 != offered.sha256);
-    let is_unsaved = !serves(state) && state.members.iter().any(|member| member.disk == Disk::Current);
-    let on_hold: Vec<&String> = state.members.iter().filter(|one| one.held).map(|one| &one.host.name).collect();
-    Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
-        .details(taken.into_iter().chain([held]))
-        .details(served.map(|revision| format!("{name} is at revision {revision} now")))
-        .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
-        .details(is_unsaved.then_some("no snapshot of the present data is taken first, because no member serves"))
-        .detail("every member stops, and any data that it has is kept in its data directory, as set-aside-DATE")
-        .details((!on_hold.is_empty()).then(|| format!("this ends the `member stop` of {name} on {}", list(on_hold))))
-}
-
-fn resumption(state: &ClusterState, offered: &Offered) -> Diagnostic {
-    Diagnostic::new(format!("this finishes the interrupted restore of {} to {}", state.kind.name, offered.name))
-        .detail("what the old cluster accepted after that snapshot is lost")
-        .detail("members that already have the restored data keep it, with any writes that they have accepted since")
-}
-
 fn serves(state: &ClusterState) -> bool {
     state.members.iter().any(|member| member.liveness == Liveness::Serving)
-}
-
-fn warn(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered, restoration: &Restoration, gone: &[String]) {
-    offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
-    if offered.digest.is_none() {
-        draft.warn(
-            Diagnostic::new(format!("{} is a raw database, which has no checksum", offered.name))
-                .detail("its pages are checked before any member stops, but a changed value cannot be noticed")
-                .detail("it may lack the last moments of writes, which were only in the member's log"),
-        );
-    }
-    if !offered.contents.has_authentication && draft.given.spec.certificates.identity != Identity::AdminCertificate {
-        draft.warn(
-            Diagnostic::new(format!(
-                "etcd's own authentication is off in {}, so any client certificate will open all data",
-                offered.name
-            ))
-            .hint("if it should be on, add its users again afterwards and run `auth enable`"),
-        );
-    }
-    if !can_bump(restoration.version) {
-        let patched = if restoration.version < Version::v3(5, 0) { "3.4.27" } else { "3.5.10" };
-        draft.warn(
-            Diagnostic::new(format!("etcd {} cannot move a restored revision forward", restoration.version))
-                .detail("revisions will go back, so watches miss changes and API servers keep stale caches")
-                .hint(format!(
-                    "restart every client afterwards, or set etcd_version to {patched} or a later patch release"
-                )),
-        );
-    }
-    let otherwise = "a majority that returns revives the old cluster, and clients split their writes between the two";
-    lost::must_stay_off(draft, state, gone, otherwise);
 }
 
 /// The usual way out of a CA that cannot sign is a rotation, and that needs a cluster to be there.
