@@ -170,7 +170,9 @@ impl Worker<'_> {
         let (host, name) = (&change.host, cluster.kind.name);
         let (mut checked, mut meter) = (Instant::now(), Meter::new(db_size));
         poll(patience, async || {
-            let last_seen = match Probe::local(self.fleet(), cluster.kind, host).await.answer {
+            let answer = Probe::local(self.fleet(), cluster.kind, host).await.answer;
+            let is_silent = answer.is_err();
+            let last_seen = match answer {
                 Ok(report) if report.status.cluster != cluster.lineage.id => {
                     return Err(Failure::new(format!(
                         "{name} on {host} came up in cluster {}, not in {}",
@@ -182,7 +184,7 @@ impl Worker<'_> {
                 Ok(_) => "it answers, but has not caught up".to_owned(),
                 Err(error) => error.to_string(),
             };
-            if checked.elapsed() >= STATE_INTERVAL {
+            if is_silent && checked.elapsed() >= STATE_INTERVAL {
                 if is_down(self.fleet(), host, cluster).await? {
                     return Err(Failure::new(format!("{name} on {host} exited as it started")));
                 }

@@ -19,7 +19,8 @@ use super::pipes::{self, Far, Near};
 use super::transport::{KEEPALIVE, Watch, Watched};
 
 const PACKET: usize = 32 << 10;
-const GOODBYE_DEADLINE: Duration = Duration::from_secs(1);
+/// Enough to send it. A distant host's answer is not worth waiting for.
+const GOODBYE_DEADLINE: Duration = Duration::from_millis(100);
 
 pub type Handle = russh::client::Handle<KeyCheck>;
 
@@ -88,7 +89,7 @@ pub struct Connection {
     watch: Watch,
     /// The host refused a session, and none has ended since.
     full: AtomicBool,
-    /// A session that is opened ahead of the next command, which then takes one round trip instead of two.
+    /// A session that is opened ahead of the next command, which saves that command a round trip.
     spare: Mutex<Option<JoinHandle<Option<Channel<Msg>>>>>,
     /// The host refused a spare session. sshd logs each refusal as an error, so it is not asked for another.
     has_few_sessions: AtomicBool,
