@@ -36,7 +36,7 @@ pub struct Lock {
 
 impl Lock {
     /// Locks the first host by name, which decides between two runs, and then the others at once.
-    /// `token` is the run's, and `holder` says who runs what.
+    /// `token` is as `hold_lock` describes it, and `holder` says who runs what.
     pub async fn acquire(
         fleet: &Fleet,
         hosts: BTreeSet<String>,
@@ -84,7 +84,7 @@ impl Lock {
         self.hosts.contains(host)
     }
 
-    /// Wraps a script so that it runs only while this run holds the host's lock.
+    /// Wraps a script so that it runs only while this lock is held on the host.
     pub(super) fn fence(&self, host: &str, script: Script) -> Script {
         if self.covers(host) && !self.folders.contains_key(host) {
             call!(LOCK, "enter_lock", RUN_DIR, self.token) + script
@@ -168,5 +168,45 @@ async fn keep(process: Process, host: String, lost: watch::Sender<Option<String>
         let _ = exit.await;
     } else {
         lost.send_modify(|first| *first = first.take().or(Some(host)));
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Child, Command, Stdio};
+
+    use super::*;
+
+    fn shell(script: &Script) -> Command {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script.text()]);
+        shell
+    }
+
+    fn hold(run_dir: &str, token: &str) -> Child {
+        let mut shell = shell(&call!(LOCK, "hold_lock", run_dir, token, "someone", 600, 600));
+        let mut holder = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let answer = BufReader::new(holder.stdout.take().unwrap()).lines().next();
+        assert_eq!(answer.unwrap().unwrap(), "held");
+        holder
+    }
+
+    #[test]
+    fn a_script_that_arrives_after_its_lock_has_ended_does_not_run() {
+        let folder = tempfile::tempdir().unwrap();
+        let run_dir = folder.path().to_str().unwrap();
+        let enters = |token: &str| shell(&call!(LOCK, "enter_lock", run_dir, token)).output().unwrap().status.success();
+
+        let mut first = hold(run_dir, "run.0");
+        assert!(enters("run.0"));
+        // Waiting closes its input, which ends the lock.
+        first.wait().unwrap();
+        assert!(!enters("run.0"));
+
+        let mut second = hold(run_dir, "run.1");
+        assert!(!enters("run.0"));
+        assert!(enters("run.1"));
+        second.wait().unwrap();
     }
 }

@@ -1,7 +1,7 @@
 //! A playbook on its way through the pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -44,6 +44,7 @@ pub struct Execution {
     seed: Seed,
     /// Who runs what, for anyone who finds the hosts locked.
     holder: String,
+    locks_taken: AtomicUsize,
     baseline: Option<Facts>,
     /// The snapshot to restore. It is verified once, and each host checks that it got the same.
     restoring: Option<(Arc<SnapshotFile>, Offered)>,
@@ -64,6 +65,7 @@ impl Execution {
             order,
             seed: Seed::new(nonce),
             holder,
+            locks_taken: AtomicUsize::new(0),
             baseline: None,
             restoring: None,
             taken: Mutex::default(),
@@ -222,7 +224,8 @@ impl Execution {
         let hosts =
             session.spec.members().map(|host| host.name.clone()).filter(|host| session.fleet.link(host).is_ok());
         let holder = format!("{}, since {}", self.holder, units::rfc3339(session.transport.now()));
-        Lock::acquire(&session.fleet, hosts.collect(), self.folders_to_lock(session), &self.seed.nonce, &holder).await
+        let token = format!("{}.{}", self.seed.nonce, self.locks_taken.fetch_add(1, Ordering::Relaxed));
+        Lock::acquire(&session.fleet, hosts.collect(), self.folders_to_lock(session), &token, &holder).await
     }
 
     /// Where a command that only looks would otherwise leave the first of etcdform's files on a host.

@@ -2,35 +2,38 @@
 # The lock is a flock on RUN_DIR/lock. Each command under it also holds a shared one on RUN_DIR/busy.
 
 # hold_lock RUN_DIR TOKEN HOLDER EXPIRY_SECONDS BUSY_SECONDS: prints "held", and keeps the lock while lines arrive on
-# standard input; or prints "taken" and who has it.
+# standard input; or prints "taken" and who has it. TOKEN is RUN.N, for the Nth time that a run takes the lock.
 hold_lock() {
   mkdir -p "$1"
   cd "$1" || exit
   umask 077
-  : >>busy
   : >>holder
-  exec 9>>lock
+  exec 8>>busy 9>>lock
   # A run that was just killed lets go within a second. This run's own lock, on a dead link, takes until it expires.
   read -r last <holder || :
   patience=2
-  [ "$last" != "$2" ] || patience=$(($4 + 5))
+  [ "${last%.*}" != "${2%.*}" ] || patience=$(($4 + 5))
   if ! flock -w "$patience" 9; then
     echo "taken $(tail -n 1 holder)"
-  elif ! flock -w "$5" busy true; then
+  elif ! flock -w "$5" 8; then
     echo "taken by a command that still runs for $(tail -n 1 holder)"
   else
     printf '%s\n%s\n' "$2" "$3" >holder
+    # Only now, so that no script enters between the wait and the new token.
+    exec 8>&-
     echo held
     while timeout "$4" sh -c 'read -r beat' 9>&-; do :; done
   fi
 }
 
-# enter_lock RUN_DIR TOKEN: the rest of the script runs only if this run still holds the lock.
+# enter_lock RUN_DIR TOKEN: the rest of the script runs only if the lock that it was sent under is still held.
+# A script on a link that was given up may arrive long after the run has gone on without it.
 enter_lock() {
   exec 8>>"$1/busy"
   flock -s 8
   read -r holder <"$1/holder"
   [ "$holder" = "$2" ] || fail 'another run has taken the lock'
+  ! flock -ns "$1/lock" true || fail 'the lock has expired'
 }
 
 # hold_folder FOLDER EXPIRY_SECONDS: as hold_lock, for a run that must leave no file behind.

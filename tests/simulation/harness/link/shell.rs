@@ -178,6 +178,7 @@ impl Shell {
             ("enter_lock", [run_dir, token]) => {
                 let holder = host.disk.text(&format!("{run_dir}/holder")).and_then(|text| text.lines().next());
                 holder.filter(|holder| holder == token).ok_or("another run has taken the lock")?;
+                host.is_locked.then_some(()).ok_or("the lock has expired")?;
             }
             ("listen_on", sockets) => {
                 for socket in sockets {
