@@ -6,12 +6,17 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::FleetError;
 use crate::finding::Finding;
 
+/// How the shell function `outdated` begins its message.
+const OUTDATED: &str = "etcdform-outdated: ";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// A guard said no, before the change began.
     Refused,
     /// A link or the lock was lost. The run can connect, observe and go on.
     LinkLost,
+    /// A host is no longer as the plan saw it. The run can observe and go on.
+    Outdated,
     Failed,
     /// Given up because another change of the same step failed.
     Abandoned,
@@ -24,6 +29,10 @@ pub struct Failure {
 }
 
 impl Cause {
+    pub fn calls_for_a_new_plan(self) -> bool {
+        matches!(self, Self::LinkLost | Self::Outdated)
+    }
+
     pub fn because(self, diagnostic: Diagnostic) -> Failure {
         Failure { cause: self, diagnostic: Box::new(diagnostic) }
     }
@@ -42,8 +51,11 @@ impl Failure {
 
     pub fn on(host: &str, error: impl Into<FleetError>) -> Self {
         let FleetError { link_lost, diagnostic } = error.into();
-        let cause = if link_lost { Cause::LinkLost } else { Cause::Failed };
-        cause.because(Diagnostic { message: format!("{host}: {}", diagnostic.message), ..diagnostic })
+        let (cause, message) = match diagnostic.message.strip_prefix(OUTDATED) {
+            Some(message) => (Cause::Outdated, message),
+            None => (if link_lost { Cause::LinkLost } else { Cause::Failed }, diagnostic.message.as_str()),
+        };
+        cause.because(Diagnostic { message: format!("{host}: {message}"), ..diagnostic })
     }
 
     pub fn detail(self, detail: impl ToString) -> Self {

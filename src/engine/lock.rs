@@ -86,11 +86,16 @@ impl Lock {
 
     /// Wraps a script so that it runs only while this lock is held on the host.
     pub(super) fn fence(&self, host: &str, script: Script) -> Script {
-        if self.covers(host) && !self.folders.contains_key(host) {
-            call!(LOCK, "enter_lock", RUN_DIR, self.token) + script
-        } else {
-            script
-        }
+        self.guard(host, call!(LOCK, "enter_lock", RUN_DIR, self.token), script)
+    }
+
+    /// As `fence`, but the next run does not wait for it: on a dead link, the rest of its input may never come.
+    pub(super) fn fence_upload(&self, host: &str, script: Script) -> Script {
+        self.guard(host, call!(LOCK, "require_lock", RUN_DIR, self.token), script)
+    }
+
+    fn guard(&self, host: &str, check: Script, script: Script) -> Script {
+        if self.covers(host) && !self.folders.contains_key(host) { check + script } else { script }
     }
 
     pub(super) async fn lost(&self) -> Failure {
@@ -177,6 +182,7 @@ mod tests {
     use std::process::{Child, Command, Stdio};
 
     use super::*;
+    use crate::script::Functions;
 
     fn shell(script: &Script) -> Command {
         let mut shell = Command::new("sh");
@@ -184,29 +190,59 @@ mod tests {
         shell
     }
 
-    fn hold(run_dir: &str, token: &str) -> Child {
-        let mut shell = shell(&call!(LOCK, "hold_lock", run_dir, token, "someone", 600, 600));
-        let mut holder = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let answer = BufReader::new(holder.stdout.take().unwrap()).lines().next();
-        assert_eq!(answer.unwrap().unwrap(), "held");
-        holder
+    fn spawn(mut shell: Command) -> Child {
+        shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+    }
+
+    fn ask_for_lock(run_dir: &str, token: &str) -> Child {
+        spawn(shell(&call!(LOCK, "hold_lock", run_dir, token, "someone", 600, 600)))
+    }
+
+    fn after_line(mut child: Child, expected: &str) -> Child {
+        assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(), expected);
+        child
+    }
+
+    /// Why a script that was sent under this token does not run.
+    fn refusal(run_dir: &str, token: &str) -> Option<Cause> {
+        let output = shell(&call!(LOCK, "enter_lock", run_dir, token)).output().unwrap();
+        let error = FleetError::exited(1, &String::from_utf8_lossy(&output.stderr));
+        (!output.status.success()).then(|| Failure::on("host", error).cause)
     }
 
     #[test]
     fn a_script_that_arrives_after_its_lock_has_ended_does_not_run() {
         let folder = tempfile::tempdir().unwrap();
         let run_dir = folder.path().to_str().unwrap();
-        let enters = |token: &str| shell(&call!(LOCK, "enter_lock", run_dir, token)).output().unwrap().status.success();
 
-        let mut first = hold(run_dir, "run.0");
-        assert!(enters("run.0"));
+        let mut first = after_line(ask_for_lock(run_dir, "run.0"), "held");
+        assert_eq!(refusal(run_dir, "run.0"), None);
         // Waiting closes its input, which ends the lock.
         first.wait().unwrap();
-        assert!(!enters("run.0"));
+        assert_eq!(refusal(run_dir, "run.0"), Some(Cause::Outdated));
 
-        let mut second = hold(run_dir, "run.1");
-        assert!(!enters("run.0"));
-        assert!(enters("run.1"));
+        let mut second = after_line(ask_for_lock(run_dir, "run.1"), "held");
+        assert_eq!((refusal(run_dir, "run.0"), refusal(run_dir, "run.1")), (Some(Cause::Outdated), None));
         second.wait().unwrap();
+    }
+
+    #[test]
+    fn nor_does_it_run_while_the_next_holder_waits_for_an_earlier_script() {
+        static LINGER: Functions = Functions("\nlinger() { echo running; cat; }\n");
+        let folder = tempfile::tempdir().unwrap();
+        let run_dir = folder.path().to_str().unwrap();
+        let mut first = after_line(ask_for_lock(run_dir, "run.0"), "held");
+        let lingering = call!(LOCK, "enter_lock", run_dir, "run.0") + call!(LINGER, "linger");
+        let mut earlier = after_line(spawn(shell(&lingering)), "running");
+        first.wait().unwrap();
+
+        let second = ask_for_lock(run_dir, "run.1");
+        let has_changed_hands = (0..1000).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            std::fs::read_to_string(folder.path().join("holder")).unwrap().starts_with("run.1\n")
+        });
+        assert_eq!((has_changed_hands, refusal(run_dir, "run.0")), (true, Some(Cause::Outdated)));
+        earlier.wait().unwrap();
+        after_line(second, "held").wait().unwrap();
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::start::with_log;
 use super::wait::{Meter, Try, poll};
 use super::{Cause, Failure, Gate, SCRIPT_DEADLINE, Worker};
+use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id, Peer};
 use crate::host::edit::Edit;
 use crate::host::shell::DATA;
@@ -27,8 +28,8 @@ impl Worker<'_> {
         }
         let (own, member_list, db_size) = self.add_learner(change, cluster, launch).await?;
         if blank && own.has_started() {
-            return Err(Failure::new(format!("a member of {name} has already run at {}", launch.peer_url))
-                .hint("run the command again"));
+            let problem = Diagnostic::new(format!("a member of {name} has already run at {}", launch.peer_url));
+            return Err(Cause::Outdated.because(problem.hint("run the command again")));
         }
         let initial_cluster = initial_cluster(&member_list, &own, &launch.name);
         let caught_up = async {

@@ -116,7 +116,8 @@ impl Engine<'_> {
             outcome = steps => outcome,
             lost = self.lock.lost() => return Err(vec![lost]),
         };
-        if outcome.as_ref().is_err_and(|failures| failures.iter().all(|failure| failure.cause != Cause::LinkLost)) {
+        if outcome.as_ref().is_err_and(|failures| failures.iter().all(|failure| !failure.cause.calls_for_a_new_plan()))
+        {
             let taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner).clone();
             futures::future::join_all(taken.iter().map(|taken| self.prune_after_failure(taken))).await;
         }

@@ -29,7 +29,7 @@ impl Worker<'_> {
             Ok::<_, Failure>(())
         };
         match moved.await {
-            Err(failure) if failure.cause != Cause::LinkLost => {
+            Err(failure) if !failure.cause.calls_for_a_new_plan() => {
                 let problem =
                     Diagnostic::new(format!("{host} still has snapshots in {from}, where no listing shows them"));
                 let hint = format!("move them to {} yourself, or delete them", what.to.0);

@@ -17,7 +17,6 @@ const STALL: Duration = Duration::from_secs(330);
 const LONGEST_REPLY: u64 = 1 << 20;
 
 impl Worker<'_> {
-    /// Not under the lock's fence: on a dead link it could wait for the rest of its input, and hold up the next run.
     pub(super) async fn upload_to(
         &self,
         host: &str,
@@ -27,7 +26,8 @@ impl Worker<'_> {
         convert: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
     ) -> Result<(), Failure> {
         let transfer = Transfer::begin(format!("to {host}: {}", change.describe().1), Some(size));
-        send(self.fleet(), host, script, source, convert, transfer).await.map(drop)
+        let script = self.engine.lock.fence_upload(host, script.clone());
+        send(self.fleet(), host, &script, source, convert, transfer).await.map(drop)
     }
 }
 

@@ -269,7 +269,7 @@ impl Execution {
             events(event);
         };
         let mut archives = BTreeMap::new();
-        let mut reconnections = session.spec.retries.count;
+        let mut resumptions = session.spec.retries.count;
         let mut last_lock = None;
         let stages = async {
             let mut is_resuming = false;
@@ -293,17 +293,11 @@ impl Execution {
                         release(last_lock.take()).await;
                     }
                     Err(Stop::Failures(failures))
-                        if reconnections > 0 && failures.iter().any(|failure| failure.cause == Cause::LinkLost) =>
+                        if resumptions > 0 && failures.iter().any(|failure| failure.cause.calls_for_a_new_plan()) =>
                     {
                         release(last_lock.take()).await;
-                        reconnections -= 1;
-                        let lost = failures
-                            .iter()
-                            .filter(|failure| failure.cause == Cause::LinkLost)
-                            .map(|failure| &failure.diagnostic.message);
-                        track(Event::Warning(
-                            &Diagnostic::new("a link was lost; connecting and observing again").details(lost),
-                        ));
+                        resumptions -= 1;
+                        track(Event::Warning(&why_resumed(&failures)));
                         session.reconnect().await.map_err(Stop::Error)?;
                         is_resuming = true;
                     }
@@ -416,6 +410,15 @@ async fn release(lock: Option<Lock>) {
     if let Some(lock) = lock {
         lock.release().await;
     }
+}
+
+fn why_resumed(failures: &[Failure]) -> Diagnostic {
+    let headline = match failures.iter().any(|failure| failure.cause == Cause::LinkLost) {
+        true => "a link was lost; connecting and observing again",
+        false => "the hosts changed after the plan was made; observing again",
+    };
+    let reasons = failures.iter().filter(|failure| failure.cause.calls_for_a_new_plan());
+    Diagnostic::new(headline).details(reasons.map(|failure| &failure.diagnostic.message))
 }
 
 enum Stop {

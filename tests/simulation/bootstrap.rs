@@ -1,7 +1,7 @@
 //! A cluster is bootstrapped once, however its first run ended and whatever was wiped since.
 
 use crate::harness::checker::RECORD;
-use crate::harness::model::CLIENT;
+use crate::harness::model::{CLIENT, World, unit_of};
 use crate::harness::{On, Story};
 
 const ALL: [&str; 3] = ["host1", "host2", "host3"];
@@ -55,6 +55,39 @@ fn one_that_never_had_a_quorum_is_completed() {
     let story = Story::blank(3).kill_during("apply", On::call("start_unit"));
     let begun = story.world.stored("host1", "etcd").unwrap().cluster;
     assert_eq!(cluster_id(&story.reboot("host1").run("apply")), begun);
+}
+
+/// The first run is killed after `started` founders. During the next, systemd starts host3 just before that call.
+fn assert_takes_in_a_late_founder(started: usize, call: On, seen_as: &str) {
+    const INITIAL_CLUSTER: &str = "/run/etcdform/etcd.bootstrap";
+    let story = Story::blank(3).kill_during("apply", On::call("start_unit").nth(started));
+    assert!(story.world.stored("host3", "etcd").is_none());
+    let begun = story.world.stored("host1", "etcd").unwrap().cluster;
+    let initial_cluster = story.world.hosts["host1"].disk.text(INITIAL_CLUSTER).unwrap().to_owned();
+    let give = move |world: &mut World| _ = world.host("host3").disk.write(INITIAL_CLUSTER, &initial_cluster);
+    let mut story = story.then(give.clone()).before(call, move |world| {
+        give(world);
+        world.start("host3", &unit_of("etcd")).unwrap();
+    });
+    let run = story.attempt("apply");
+    assert!(run.exit == Some(0) && run.says(seen_as), "{run}");
+    assert_eq!((story.serving("etcd"), cluster_id(&story)), (ALL.to_vec(), begun));
+    assert!(run.calls.iter().all(|call| call.name != "etcd.remove"));
+}
+
+#[test]
+fn a_founder_that_comes_up_before_its_join_is_taken_as_it_is() {
+    assert_takes_in_a_late_founder(2, On::call("delete_files"), "has come up as a member by itself");
+}
+
+#[test]
+fn a_founder_that_comes_up_as_its_join_begins_keeps_its_data() {
+    assert_takes_in_a_late_founder(2, On::call("stop_unit"), "has already run at");
+}
+
+#[test]
+fn a_founder_that_comes_up_as_the_founding_is_resumed_keeps_its_data() {
+    assert_takes_in_a_late_founder(1, On::call("stop_unit"), "holds a member's log");
 }
 
 #[test]

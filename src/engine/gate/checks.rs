@@ -44,9 +44,15 @@ pub(super) fn before(
 ) -> Result<(), Objection> {
     match effects.stops {
         Some(Stop::Member { id, how, allow_downtime }) if !is_down && !allow_downtime => keeps_quorum(live, id, how)?,
-        Some(Stop::FormerMember(id)) => is_no_member(live, host, id)?,
+        Some(Stop::FormerMember(id)) if is_member(live, host, id)? => {
+            let host = host.to_owned();
+            return Err(match effects.changes_members {
+                Some(Membership::Add { .. }) if effects.discards.is_none() => Objection::AlreadyAMember { host },
+                _ => Objection::StillAMember { host },
+            });
+        }
         Some(Stop::Survivor) => has_no_quorum(live)?,
-        Some(Stop::Member { .. } | Stop::WholeCluster) | None => {}
+        Some(Stop::Member { .. } | Stop::FormerMember(_) | Stop::WholeCluster) | None => {}
     }
     match &effects.changes_members {
         Some(Membership::Remove { id, .. }) => can_be_removed(live, *id)?,
@@ -108,13 +114,10 @@ pub(super) fn can_be_removed(live: &Live<'_>, member: Id) -> Result<(), Objectio
     live.quorum().may_remove(&live.label(member)).map_err(Objection::Quorum)
 }
 
-fn is_no_member(live: &Live<'_>, host: &str, stored: Option<Id>) -> Result<(), Objection> {
+fn is_member(live: &Live<'_>, host: &str, stored: Option<Id>) -> Result<bool, Objection> {
     let running = live.health.on(host).and_then(Probe::report).map(|report| report.status.member);
     let members = live.members().ok_or_else(|| Objection::NoQuorum { summary: live.quorum().summary() })?;
-    match running.into_iter().chain(stored).any(|id| members.contains(&id)) {
-        true => Err(Objection::StillAMember { host: host.to_owned() }),
-        false => Ok(()),
-    }
+    Ok(running.into_iter().chain(stored).any(|id| members.contains(&id)))
 }
 
 fn has_no_quorum(live: &Live<'_>) -> Result<(), Objection> {

@@ -192,6 +192,7 @@ impl<'a> Gate<'a> {
 
 fn judge(cause: Cause, cluster: &ClusterRef, objection: Objection) -> Result<Try<()>, Failure> {
     let is_final = objection.is_final();
+    let cause = if matches!(objection, Objection::AlreadyAMember { .. }) { Cause::Outdated } else { cause };
     let failure = cause.because(objection.explain(cluster.kind.name));
     if is_final { Err(failure) } else { Ok(Try::Again(failure)) }
 }

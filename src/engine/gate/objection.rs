@@ -17,6 +17,10 @@ pub(in crate::engine) enum Objection {
     StillAMember {
         host: String,
     },
+    /// What is to join without data has come up as a member, as a founder does that systemd keeps restarting.
+    AlreadyAMember {
+        host: String,
+    },
     /// What is to be moved or deleted is in use.
     StillRunning {
         host: String,
@@ -45,7 +49,7 @@ pub(in crate::engine) enum Objection {
 impl Objection {
     /// Whether waiting could not help.
     pub fn is_final(&self) -> bool {
-        matches!(self, Self::HasQuorum | Self::AnotherCluster { .. } | Self::Alarm(_))
+        matches!(self, Self::AlreadyAMember { .. } | Self::HasQuorum | Self::AnotherCluster { .. } | Self::Alarm(_))
     }
 
     pub fn explain(self, cluster: &str) -> Diagnostic {
@@ -60,6 +64,9 @@ impl Objection {
             Self::StillAMember { host } => {
                 Diagnostic::new(format!("{host} has a member of {cluster}, where the plan expected none"))
                     .hint(PLAN_AGAIN)
+            }
+            Self::AlreadyAMember { host } => {
+                Diagnostic::new(format!("{cluster} on {host} has come up as a member by itself")).hint(PLAN_AGAIN)
             }
             Self::StillRunning { host } => {
                 Diagnostic::new(format!("{cluster} still answers on {host}, so its data is left where it is"))

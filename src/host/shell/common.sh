@@ -7,6 +7,9 @@ fail() {
   exit 1
 }
 
+# outdated MESSAGE: what the script was sent for no longer holds, so the run observes and plans again.
+outdated() { fail "etcdform-outdated: $1"; }
+
 # section NAME...: opens a part of a host's facts.
 section() { printf '\n\036%s\n' "$*"; }
 

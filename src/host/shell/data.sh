@@ -14,7 +14,7 @@ purge_data() {
 # require_no_log WAL_DIR
 require_no_log() {
   for log in "$1"/*.wal; do
-    [ ! -e "$log" ] || fail "$1 holds a member's log, which was not there when the plan was made"
+    [ ! -e "$log" ] || outdated "$1 holds a member's log, which was not there when the plan was made"
   done
 }
 

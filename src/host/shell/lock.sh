@@ -15,25 +15,36 @@ hold_lock() {
   [ "${last%.*}" != "${2%.*}" ] || patience=$(($4 + 5))
   if ! flock -w "$patience" 9; then
     echo "taken $(tail -n 1 holder)"
-  elif ! flock -w "$5" 8; then
-    echo "taken by a command that still runs for $(tail -n 1 holder)"
-  else
-    printf '%s\n%s\n' "$2" "$3" >holder
-    # Only now, so that no script enters between the wait and the new token.
-    exec 8>&-
-    echo held
-    while timeout "$4" sh -c 'read -r beat' 9>&-; do :; done
+    return
   fi
+  # The token changes at once, so that no late script of the last holder enters during the wait for its others.
+  before=$(tail -n 1 holder)
+  printf '%s\n%s\n' "$2" "$before" >holder
+  if ! flock -w "$5" 8; then
+    echo "taken by a command that still runs for $before"
+    return
+  fi
+  printf '%s\n%s\n' "$2" "$3" >holder
+  exec 8>&-
+  echo held
+  while timeout "$4" sh -c 'read -r beat' 9>&-; do :; done
 }
 
-# enter_lock RUN_DIR TOKEN: the rest of the script runs only if the lock that it was sent under is still held.
+# require_lock RUN_DIR TOKEN: the rest of the script runs only if the lock that it was sent under is still held.
 # A script on a link that was given up may arrive long after the run has gone on without it.
+require_lock() {
+  tried=0
+  flock -ns -E 75 "$1/lock" true || tried=$?
+  [ "$tried" = 75 ] || outdated 'the lock has expired'
+  read -r holder <"$1/holder" || :
+  [ "$holder" = "$2" ] || outdated 'the lock has been taken anew'
+}
+
+# enter_lock RUN_DIR TOKEN: as require_lock, and the next holder waits until the script has ended.
 enter_lock() {
   exec 8>>"$1/busy"
   flock -s 8
-  read -r holder <"$1/holder"
-  [ "$holder" = "$2" ] || fail 'another run has taken the lock'
-  ! flock -ns "$1/lock" true || fail 'the lock has expired'
+  require_lock "$@"
 }
 
 # hold_folder FOLDER EXPIRY_SECONDS: as hold_lock, for a run that must leave no file behind.

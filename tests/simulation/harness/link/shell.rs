@@ -175,10 +175,10 @@ impl Shell {
                 host.is_locked = true;
                 self.print("held\n");
             }
-            ("enter_lock", [run_dir, token]) => {
+            ("enter_lock" | "require_lock", [run_dir, token]) => {
                 let holder = host.disk.text(&format!("{run_dir}/holder")).and_then(|text| text.lines().next());
-                holder.filter(|holder| holder == token).ok_or("another run has taken the lock")?;
-                host.is_locked.then_some(()).ok_or("the lock has expired")?;
+                host.is_locked.then_some(()).ok_or_else(|| outdated("the lock has expired"))?;
+                holder.filter(|holder| holder == token).ok_or_else(|| outdated("the lock has been taken anew"))?;
             }
             ("listen_on", sockets) => {
                 for socket in sockets {
@@ -195,6 +195,10 @@ impl Shell {
         }
         Ok(())
     }
+}
+
+pub(super) fn outdated(message: &str) -> String {
+    format!("etcdform-outdated: {message}")
 }
 
 pub(super) fn sub_state(state: &State) -> &'static str {

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use super::shell::{Outcome, Shell, missing};
+use super::shell::{Outcome, Shell, missing, outdated};
 use crate::harness::model::data::Data;
 use crate::harness::model::disk::{Disk, file_name};
 use crate::harness::model::process::{addresses, require_version};
@@ -51,7 +51,7 @@ impl Shell {
             ("set_data_aside", [data_dir, ""]) => set_aside(disk, data_dir, serial),
             ("purge_data", [data_dir, ""]) => disk.remove(data_dir),
             ("require_no_log", [folder]) if disk.list(folder).is_empty() => {}
-            ("require_no_log", [folder]) => return Err(format!("{folder} holds a member's log")),
+            ("require_no_log", [folder]) => return Err(outdated(&format!("{folder} holds a member's log"))),
             ("used_bytes", [member_dir, ..]) => {
                 self.print(format!("{}\ttotal\n", disk.data(member_dir).map_or(0, Data::bytes)))
             }
