@@ -11,7 +11,7 @@ use crate::host::edit::Edit;
 use crate::host::shell::DATA;
 use crate::plan::{Change, ClusterRef, Launch};
 use crate::runtime::{InitialCluster, batch};
-use crate::script::{Script, call};
+use crate::script::call;
 
 impl Worker<'_> {
     pub(super) async fn join(
@@ -24,7 +24,7 @@ impl Worker<'_> {
         let (host, name) = (&change.host, cluster.kind.name);
         if blank {
             // A member of a superseded cluster must not go on serving while this one waits its turn.
-            self.run(host, self.stop_script(host, cluster), SCRIPT_DEADLINE).await?;
+            self.run(host, self.stop_blank(change, cluster, launch), SCRIPT_DEADLINE).await?;
         }
         let (own, member_list, db_size) = self.add_learner(change, cluster, launch).await?;
         if blank && own.has_started() {
@@ -42,7 +42,7 @@ impl Worker<'_> {
                 )
                 .await?;
             } else {
-                self.launch(change, cluster, launch, Script::default()).await?;
+                self.launch(change, cluster, launch).await?;
             }
             self.await_learner(change, cluster, launch, db_size).await?;
             self.promote(change, cluster, own.id, db_size).await
@@ -81,7 +81,7 @@ impl Worker<'_> {
                 return outcome.map(drop);
             }
             if had_snapshot {
-                self.launch(change, cluster, launch, Script::default()).await?;
+                self.launch(change, cluster, launch).await?;
                 break;
             }
             had_snapshot = !self

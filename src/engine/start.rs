@@ -50,16 +50,29 @@ impl Worker<'_> {
         cluster.runtime.kill(&self.client_sockets(host, cluster))
     }
 
-    /// Starts a member that is in no quorum yet. `prepare` runs while it is stopped.
-    pub(super) async fn launch(
+    /// Stops what the plan took for a member without data. One that has come up since may be voting, and is left to run.
+    pub(super) fn stop_blank(&self, change: &Change, cluster: &ClusterRef, launch: &Launch) -> Script {
+        let still_blank = match change.effects().discards {
+            None => call!(DATA, "require_no_log", launch.storage.wal_dir()),
+            Some(_) => Script::default(),
+        };
+        still_blank.clone() + self.stop_script(&change.host, cluster) + still_blank
+    }
+
+    /// Starts a member that is in no quorum yet.
+    pub(super) async fn launch(&self, change: &Change, cluster: &ClusterRef, launch: &Launch) -> Result<(), Failure> {
+        self.start_after(self.stop_script(&change.host, cluster), change, cluster, launch).await
+    }
+
+    async fn start_after(
         &self,
+        prepare: Script,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
-        prepare: Script,
     ) -> Result<(), Failure> {
         let host = &change.host;
-        self.run(host, self.stop_script(host, cluster) + prepare + cluster.runtime.start(), SCRIPT_DEADLINE).await?;
+        self.run(host, prepare + cluster.runtime.start(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(cluster.kind, host, launch.client_listeners.clone());
         self.progress(change, "started");
         Ok(())
@@ -73,7 +86,7 @@ impl Worker<'_> {
         launch: &Launch,
     ) -> Result<(), Failure> {
         match is_down(self.fleet(), &change.host, cluster).await? {
-            true => self.launch(change, cluster, launch, Script::default()).await,
+            true => self.launch(change, cluster, launch).await,
             false => Ok(()),
         }
     }
@@ -86,12 +99,10 @@ impl Worker<'_> {
         launch: &Launch,
         initial: &InitialCluster<'_>,
     ) -> Result<(), Failure> {
-        let mut prepare = Script::default();
-        if change.effects().discards.is_none() {
-            prepare += call!(DATA, "require_no_log", launch.storage.wal_dir());
-        }
-        prepare += call!(DATA, "set_data_aside").with(launch.storage.arguments());
-        self.launch(change, cluster, launch, prepare + cluster.runtime.give_initial_cluster(initial)).await
+        let prepare = self.stop_blank(change, cluster, launch)
+            + call!(DATA, "set_data_aside").with(launch.storage.arguments())
+            + cluster.runtime.give_initial_cluster(initial);
+        self.start_after(prepare, change, cluster, launch).await
     }
 
     pub(super) async fn bootstrap(

@@ -226,10 +226,18 @@ impl Matching<'_> {
             && known.and_then(|host| host.parse().ok()).is_some_and(|address| !facts.can_bind(address))
     }
 
+    /// The name that an unfinished bootstrap gave to a host's member.
+    fn initial_name(&self, host: &Host) -> Option<String> {
+        let mut begun = self.records.bootstraps.iter().filter(|_| self.records.ids.is_empty());
+        let begun = begun.find(|bootstrap| bootstrap.cluster_id() == self.lineage.id)?;
+        Some(begun.initial_members.iter().find(|initial| initial.host == host.name)?.name.clone())
+    }
+
     /// Live members keep their names. A new one takes its position's, or the next that is free.
     fn name(&self, members: &mut [MemberState], sibling: Option<&ClusterState>) {
         for member in members.iter_mut().filter(|member| member.name.is_empty()) {
             let listed = member.peer.as_ref().map(|peer| peer.name.clone()).filter(|name| !name.is_empty());
+            let listed = listed.or_else(|| self.initial_name(&member.host));
             let given = member.spec.name.clone();
             member.name = if member.id.is_some() { listed.or(given) } else { given.or(listed) }.unwrap_or_default();
         }

@@ -2,7 +2,7 @@
 
 use crate::harness::checker::RECORD;
 use crate::harness::model::{CLIENT, World, unit_of};
-use crate::harness::{On, Story};
+use crate::harness::{On, Run, Story};
 
 const ALL: [&str; 3] = ["host1", "host2", "host3"];
 
@@ -58,7 +58,7 @@ fn one_that_never_had_a_quorum_is_completed() {
 }
 
 /// The first run is killed after `started` founders. During the next, systemd starts host3 just before that call.
-fn assert_takes_in_a_late_founder(started: usize, call: On, seen_as: &str) {
+fn assert_takes_in_a_late_founder(started: usize, call: On, seen_as: &str) -> Run {
     const INITIAL_CLUSTER: &str = "/run/etcdform/etcd.bootstrap";
     let story = Story::blank(3).kill_during("apply", On::call("start_unit").nth(started));
     assert!(story.world.stored("host3", "etcd").is_none());
@@ -73,6 +73,7 @@ fn assert_takes_in_a_late_founder(started: usize, call: On, seen_as: &str) {
     assert!(run.exit == Some(0) && run.says(seen_as), "{run}");
     assert_eq!((story.serving("etcd"), cluster_id(&story)), (ALL.to_vec(), begun));
     assert!(run.calls.iter().all(|call| call.name != "etcd.remove"));
+    run
 }
 
 #[test]
@@ -82,12 +83,25 @@ fn a_founder_that_comes_up_before_its_join_is_taken_as_it_is() {
 
 #[test]
 fn a_founder_that_comes_up_as_its_join_begins_keeps_its_data() {
-    assert_takes_in_a_late_founder(2, On::call("stop_unit"), "has already run at");
+    assert_takes_in_a_late_founder(2, On::call("stop_unit"), "holds a member's log");
 }
 
 #[test]
 fn a_founder_that_comes_up_as_the_founding_is_resumed_keeps_its_data() {
     assert_takes_in_a_late_founder(1, On::call("stop_unit"), "holds a member's log");
+}
+
+#[test]
+fn a_founder_that_has_come_up_is_not_stopped() {
+    let run = assert_takes_in_a_late_founder(1, On::call("enter_lock"), "holds a member's log");
+    assert!(run.calls.iter().all(|call| call.name != "stop_unit" || call.host != "host3"), "{run}");
+}
+
+#[test]
+fn its_members_keep_their_names_when_the_inventory_is_put_in_another_order() {
+    let story = Story::blank(3).kill_during("apply", On::call("start_unit")).members(&[3, 1, 2]).run("apply");
+    let names: Vec<&str> = story.checker.truths["etcd"].replica.members.iter().map(|member| &*member.name).collect();
+    assert_eq!((story.serving("etcd"), names), (ALL.to_vec(), vec!["etcd1", "etcd2", "etcd3"]));
 }
 
 #[test]

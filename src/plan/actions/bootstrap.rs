@@ -17,12 +17,16 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             let member = state
                 .member(&initial_member.host)
                 .filter(|member| member.addresses.peer_url == initial_member.peer_url || member.disk == Disk::Unknown);
-            initial_members.push(member.ok_or_else(|| {
+            // etcd looks itself up in the initial members by name, and would take another member's ID.
+            let is_renamed =
+                member.is_some_and(|member| member.disk == Disk::Blank && member.name != initial_member.name);
+            initial_members.push(member.filter(|_| !is_renamed).ok_or_else(|| {
                 Reason::Unfinished
                     .refuse(format!(
                         "the bootstrap of {} was begun with {} at {}",
                         state.kind.name, initial_member.host, initial_member.peer_url
                     ))
+                    .details(is_renamed.then(|| format!("its member was named {}", initial_member.name)))
                     .hint("put it back in the inventory as it was and apply; or start over with `etcdform reset`")
             })?);
         }
