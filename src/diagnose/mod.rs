@@ -29,9 +29,10 @@ pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
 use crate::facts::Facts;
 use crate::finding::{Code, Finding, Remedy};
+use crate::host::record::Operation;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::Spec;
-use crate::state::{ClusterState, Lifecycle, SiteState};
+use crate::state::{ClusterState, Lifecycle, MemberState, SiteState};
 
 /// One cluster, with all that is known around it.
 #[derive(Clone, Copy)]
@@ -98,6 +99,15 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     causes.0.into_iter().map(|(_, finding)| finding).collect::<IndexSet<_>>().into_iter().collect()
 }
 
+/// A rotation keeps the members together with a bridge. It has none if the old CA was lost or had expired.
+fn is_split_by_rotation(facts: &Facts, site: &SiteState) -> bool {
+    let trusted =
+        |member: &MemberState| Some(facts.hosts.get(&member.host.name)?.service(member.kind).process?.started_with?.ca);
+    let is_split = |state: &ClusterState| state.members.iter().filter_map(trusted).collect::<IndexSet<_>>().len() > 1;
+    matches!(&site.operation, Some(Operation::RotateCa(rotation)) if rotation.chain.is_empty())
+        && site.clusters.iter().any(is_split)
+}
+
 /// Adds to a refusal that comes of a sick cluster the causes that the refusal itself cannot see.
 pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -> Refusal {
     const CAUSES: [Code; 14] = [
@@ -123,9 +133,17 @@ pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -
     }
     let mut causes = findings(spec, facts, site, &site.clusters.iter().collect::<Vec<_>>());
     causes.retain(|finding| CAUSES.contains(&finding.code()));
-    let Some(first) = causes.first() else { return refusal };
     // The cause may be beyond mending, and then the refusal's own hint is the way out.
     let otherwise = refusal.diagnostic.hint.as_ref().map(|hint| format!("if that cannot be mended: {hint}"));
+    let Some(first) = causes.first() else {
+        if refusal.reason != Reason::NoQuorum || !is_split_by_rotation(facts, site) {
+            return refusal;
+        }
+        return refusal
+            .detail("cause: a rotation of the CA is not finished, and the members trust different CAs")
+            .details(otherwise)
+            .hint("finish it with `etcdform certs rotate --ca --allow-downtime`");
+    };
     let mut explained =
         refusal.details(causes.iter().map(|cause| format!("cause: {}", cause.text().message)).chain(otherwise));
     explained.diagnostic.diagnosis = Some(Box::new(first.diagnosis.clone()));

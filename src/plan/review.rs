@@ -164,6 +164,13 @@ pub(super) fn expect(draft: &mut Draft<'_>, tasks: &[Bound]) {
         |host: &String| tasks.iter().any(|task| task.hosts.as_ref().is_none_or(|hosts| hosts.contains(host)));
     soundness::report(draft, holds(&[Action::Roll, Action::StartStopped, Action::Restart]));
     let selected = draft.selected();
+    let is_excused = holds(&[Action::Reset]) || actions.iter().all(|action| *action == Action::CreateBackup);
+    // Tasks that only write files do not refuse a cluster that is gone, but they have not mended it either.
+    for state in selected.iter().filter(|_| !is_excused) {
+        if let Lifecycle::Blocked(refusal) = &state.lifecycle {
+            draft.leave_undone(*refusal.diagnostic.clone());
+        }
+    }
     for state in draft.site.clusters.clone() {
         let observed = draft.observed.cluster(state.kind).filter(|before| before.lifecycle == Lifecycle::Live);
         let was_writable = observed.is_some_and(|before| before.has_member_list && before.health.alarms().is_empty());

@@ -173,7 +173,7 @@ impl ClusterState {
 
     /// For a problem that comes of members being down: one that is only held needs starting, not repair.
     pub fn minding_holds(&self, problem: Diagnostic) -> Diagnostic {
-        match self.members.iter().find(|member| member.held && member.votes) {
+        match self.members.iter().find(|member| member.held && member.votes && member.is_established()) {
             Some(MemberState { host, .. }) => {
                 problem.hint(format!("{0} is held down; run `etcdform member start {0}` first", host.name))
             }

@@ -82,3 +82,10 @@ fn a_joiner_is_waited_for_as_long_as_it_takes_in_data() {
     let run = story.attempt("apply");
     assert!(run.exit == Some(0) && run.progress.iter().any(|line| line.contains("catching up")), "{run}");
 }
+
+#[test]
+fn new_certificates_for_a_cluster_that_is_gone_are_no_success() {
+    let mut story = Story::founded(3).wipe("host1").wipe("host2").wipe("host3");
+    let run = story.attempt("certs rotate");
+    assert!(run.exit == Some(1) && run.hints().any(|hint| hint.contains("etcdform restore")), "{run}");
+}

@@ -156,3 +156,25 @@ fn a_recovery_sets_aside_data_that_appeared_on_a_wiped_member_before_it_was_stop
     assert!(run.exit == Some(0) && run.done().iter().any(sets_aside), "{run}");
     assert_eq!(story.serving("etcd").len(), 3);
 }
+
+#[test]
+fn the_held_member_that_a_quorum_needs_is_named() {
+    let mut story = Story::founded(3).run("member stop host3").wipe("host2").stop("host1");
+    let run = story.attempt("apply");
+    assert!(run.says("too few members") && run.says("`etcdform member start host3`"), "{run}");
+    assert_eq!(story.mended().serving("etcd"), ALL);
+}
+
+#[test]
+fn a_held_member_without_data_is_not_offered_as_the_way_to_a_quorum() {
+    let mut story = Story::founded(3).run("member stop host2").wipe("host2").wipe("host3");
+    let run = story.attempt("apply");
+    assert!(run.says("`etcdform recover`") && !run.says("`etcdform member start host2` first"), "{run}");
+    assert_eq!(story.mended().serving("etcd"), ALL);
+}
+
+#[test]
+fn a_removed_member_that_still_has_data_does_not_count_against_a_recovery() {
+    let story = Story::founded(3).stop("host2").kill_during("member replace host2", On::call("etcd.remove"));
+    assert_eq!(story.wipe("host3").run("recover").serving("etcd"), ALL);
+}

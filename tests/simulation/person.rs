@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::checker::{CA_FILE, Violation};
+use crate::harness::checker::{CA_FILE, RECORD, Violation};
 use crate::harness::model::{CLIENT, CLUSTERS, HOSTS};
 use crate::harness::{Run, Story};
 
@@ -25,11 +25,7 @@ impl Story {
         self.happen(|world| HOSTS.iter().for_each(|host| world.power_on(host)))?;
         let wanted = self.members.clone();
         // "List both old and new and apply; then drop the old and apply with --prune."
-        let is_voter = |host: &&str| {
-            self.clusters().iter().any(|cluster| self.checker.voter_on(&self.world, host, cluster).is_some())
-        };
-        let dropped: Vec<&str> =
-            HOSTS.into_iter().filter(is_voter).filter(|host| !wanted.iter().any(|kept| kept == host)).collect();
+        let dropped = self.dropped_voters();
         let is_led_to = |cluster: &&str| self.serving(cluster).iter().any(|host| !dropped.contains(host));
         if !dropped.is_empty() && !self.clusters().iter().all(is_led_to) {
             self.members.extend(dropped.into_iter().map(str::to_owned));
@@ -39,6 +35,14 @@ impl Story {
         self.follow_hints()
     }
 
+    /// The hosts that have a voter's data, and that the inventory no longer lists.
+    fn dropped_voters(&self) -> Vec<&'static str> {
+        let is_voter = |host: &&str| {
+            self.clusters().iter().any(|cluster| self.checker.voter_on(&self.world, host, cluster).is_some())
+        };
+        HOSTS.into_iter().filter(is_voter).filter(|host| !self.members.iter().any(|kept| kept == host)).collect()
+    }
+
     fn follow_hints(&mut self) -> Result<(), Violation> {
         self.told.push(format!("mending, for {:?}", self.members));
         let mut tries: BTreeMap<String, usize> = BTreeMap::new();
@@ -46,12 +50,27 @@ impl Story {
         for _ in 0..MOST_COMMANDS {
             let run = self.try_attempt(&command)?;
             *tries.entry(command.clone()).or_default() += 1;
-            let advice: Vec<String> = advice(&command, &run).iter().filter_map(|line| self.accept(line)).collect();
+            let is_unfinished = run.says("a restore was begun and is not finished");
+            let advice: Vec<String> =
+                advice(&command, &run).iter().filter_map(|line| self.accept(line, is_unfinished)).collect();
             if command == "apply" && run.exit == Some(0) && run.changes().is_empty() && advice.is_empty() {
                 return self.require_whole();
             }
             if run.says("move ca.pem and ca-key.pem away") {
                 self.move_wrong_cas_away()?;
+            }
+            if run.says(&format!("the record on the client host {CLIENT} contradicts")) && run.says("then delete it") {
+                self.told.push(format!("the record is deleted on {CLIENT}"));
+                self.happen(|world| world.host(CLIENT).disk.remove(RECORD))?;
+            }
+            let is_missed = |host: &&str| {
+                run.says(&format!("was begun with {host} at")) || run.says(&format!("{host} was a member"))
+            };
+            if let Some(host) = HOSTS.into_iter().filter(|_| run.says("put it back in the inventory")).find(is_missed) {
+                return self.mend_with(host);
+            }
+            if let Some(host) = self.dropped_voters().first().filter(|_| run.says("bring a majority back")) {
+                return self.mend_with(host);
             }
             // What has not helped so far comes last, and `apply` shows what is still wrong.
             let is_done = run.exit == Some(0) && command != "apply";
@@ -65,8 +84,20 @@ impl Story {
         Err(Violation::NoWayBack("the hints lead in circles".into()))
     }
 
+    /// Lists a host until the clusters are whole, and then drops it again.
+    fn mend_with(&mut self, host: &str) -> Result<(), Violation> {
+        let wanted = self.members.clone();
+        if wanted.iter().any(|member| member == host) {
+            return Err(Violation::NoWayBack(format!("{host} is asked for, but it is in the inventory")));
+        }
+        self.members.push(host.to_owned());
+        self.follow_hints()?;
+        self.members = wanted;
+        self.follow_hints()
+    }
+
     /// The command as this person would type it, if they would.
-    fn accept(&self, line: &str) -> Option<String> {
+    fn accept(&self, line: &str, is_unfinished: bool) -> Option<String> {
         let clusters = self.clusters();
         let mut gone = clusters.iter().filter(|cluster| self.checker.is_beyond_repair(&self.world, cluster));
         let has_survivor = |cluster: &str| {
@@ -80,6 +111,10 @@ impl Story {
             ["restore"] | ["restore", "SNAPSHOT"] => {
                 let latest = gone.filter(|cluster| !has_survivor(cluster)).find_map(|cluster| snapshot(cluster))?;
                 return Some(format!("restore {} --cluster {}", latest.path.display(), latest.cluster));
+            }
+            // The restored cluster may already have served, with steps of the restore still to come.
+            ["restore", path, ..] if is_unfinished && self.snapshots.iter().any(|own| own.path.as_os_str() == path) => {
+                true
             }
             ["restore", ..] => is_begun || gone.next().is_some(),
             ["recover", "--lost"] => false,

@@ -107,3 +107,39 @@ fn an_unfinished_upgrade_does_not_hide_a_changed_ca_file() {
     let restarts = run.done().iter().filter(|change| change["action"] == "restart");
     assert_eq!(restarts.map(|change| &change["host"]).collect::<Vec<_>>(), ["host2"]);
 }
+
+fn move_ca_away(world: &mut World, host: &str) {
+    [CA_FILE, &CA_FILE.replace(".pem", "-key.pem")].iter().for_each(|file| world.host(host).disk.remove(file));
+}
+
+#[test]
+fn a_member_that_runs_with_a_foreign_ca_is_restarted_before_another_joins() {
+    let story = Story::founded(3);
+    let earlier = story.world.clone();
+    let mut story = story.lie("host1", Lie::ForeignCa, &earlier).stop("host1").start("host1").members(&[1, 2, 3, 4]);
+    assert_eq!(story.serving("etcd"), ["host2", "host3"]);
+    story = story.then(|world| move_ca_away(world, "host1"));
+    assert_eq!(story.run("apply").serving("etcd"), ["host1", "host2", "host3", "host4"]);
+}
+
+fn with_the_only_ca_on_an_unlisted_member() -> Story {
+    Story::founded(3).members(&[2, 3]).reimage("host3").then(|world| move_ca_away(world, "host2"))
+}
+
+#[test]
+fn a_member_that_left_the_inventory_with_the_only_ca_is_named() {
+    let mut story = with_the_only_ca_on_an_unlisted_member();
+    let run = story.attempt("apply");
+    assert!(run.says("no member has the CA") && run.says("host1 was a member and may have it"), "{run}");
+    assert_eq!(story.mended().serving("etcd"), ["host2", "host3"]);
+}
+
+#[test]
+fn a_rotation_that_has_split_the_members_is_named_as_the_cause() {
+    let mut story = with_the_only_ca_on_an_unlisted_member();
+    assert_eq!(story.attempt("certs rotate --ca --allow-downtime").exit, Some(1));
+    story = story.members(&[1, 2, 3]);
+    let run = story.attempt("apply");
+    assert!(run.says("no quorum") && run.says("`etcdform certs rotate --ca --allow-downtime`"), "{run}");
+    assert_eq!(story.mended().serving("etcd"), ALL);
+}

@@ -1,6 +1,6 @@
 //! Adds members as learners, one at a time. A member that lost its data is removed first.
 
-use super::{configure, kubeadm, ports, remove};
+use super::{configure, kubeadm, ports, remove, roll};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Joiner, Launch};
@@ -19,6 +19,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if state.has_member_list { growing.push(state) } else { waiting.push((state, joiners)) }
     }
     waiting.iter().try_for_each(|(state, joiners)| without_quorum(draft, state, joiners))?;
+    roll::silent_before_join(draft, &growing)?;
+    let growing: Vec<ClusterState> = growing.iter().map(|state| draft.current(state)).collect();
     ports::check(draft, &growing);
     for state in &growing {
         for member in joiners(draft, state) {

@@ -96,6 +96,9 @@ fn is_damage(words: &LastWords) -> bool {
 /// The voters that still have their data, the newest first, and why each other member with data is unfit.
 fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<'a>>, Vec<String>) {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
+    // A member list says nothing of a member whose log goes further than its own.
+    let listers = state.health.reports().filter(|report| report.members.is_some());
+    let listed_at = listers.map(|report| report.status.applied_index).max().unwrap_or(0);
     for member in state.members.iter().filter(|member| member.disk == Disk::Current) {
         let (host, Some(id)) = (&member.host.name, member.id) else { continue };
         let report = state.health.report(id);
@@ -111,6 +114,9 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
             _ if state.outvoted().contains(&id) => unfit.push(format!("{host}: the others outvote its data")),
             _ if member.last_words.as_ref().is_some_and(is_damage) => {
                 unfit.push(format!("{host}: its data is damaged"))
+            }
+            Some(Ok(remains)) if votes(remains) && !member.votes && remains.committed <= listed_at => {
+                unfit.push(format!("{host}: the other members do not list it as a voter"))
             }
             Some(Ok(remains)) if votes(remains) => {
                 // A running member knows of commits that it writes down only as it stops.

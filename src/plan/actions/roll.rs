@@ -42,6 +42,15 @@ pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     converge(draft, |member| member.liveness == Liveness::Down)
 }
 
+/// etcd adds no member while a voter does not serve, and a restart that is due anyway may bring that one back.
+pub fn silent_before_join(draft: &mut Draft<'_>, growing: &[ClusterState]) -> Result<(), Refusal> {
+    let is_in_the_way = |member: &MemberState| member.votes && member.liveness == Liveness::Silent;
+    for state in growing.iter().filter(|state| state.members.iter().any(is_in_the_way)) {
+        converge(draft, |member| member.kind == state.kind && is_in_the_way(member))?;
+    }
+    Ok(())
+}
+
 pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     converge(draft, |_| true)?;
     for state in draft.clusters()? {
@@ -182,10 +191,10 @@ fn expect_quorum(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refu
     if quorum.healthy() + unknown >= quorum.needed() {
         return Ok(());
     }
-    Err(Reason::NoQuorum
-        .refuse(format!("too few members of {} can be started to make a quorum", state.kind.name))
+    let problem = Diagnostic::new(format!("too few members of {} can be started to make a quorum", state.kind.name))
         .detail(quorum.summary())
-        .hint("start any that are held with `etcdform member start`; if their data is gone for good, run `etcdform recover`"))
+        .hint("bring a majority back; if it is gone for good, run `etcdform recover`");
+    Err(Reason::NoQuorum.because(after.minding_holds(problem)))
 }
 
 fn round(draft: &mut Draft<'_>, state: &ClusterState, turns: Vec<PendingRestart>) -> Result<(), Refusal> {

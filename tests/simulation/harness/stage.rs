@@ -184,6 +184,7 @@ impl Stage {
                     let after = self.in_quorums();
                     let failed = before.into_iter().filter(|place| !after.contains(place));
                     self.checker.unseen.extend(failed.map(|place| place.host));
+                    self.checker.forget_the_traceless(&self.world);
                     let noticed = self.checker.notice(&self.world);
                     self.judge(noticed);
                 }

@@ -1,6 +1,6 @@
 //! Which CA the hosts trust, and which signs.
 
-use crate::plan::actions::starting_ca;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -11,6 +11,7 @@ use crate::host::paths::Role;
 use crate::host::record::Operation;
 use crate::pki::{self, Authority, Certificate};
 use crate::plan::Given;
+use crate::plan::actions::starting_ca;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
@@ -84,8 +85,13 @@ impl Trust {
             }
             (None, _) if !draft.site.clusters.iter().any(ClusterState::needs_certificates) => return Err(unencrypted()),
             (None, _) => {
+                let recorded = draft.site.clusters.iter().flat_map(|state| state.records.members.keys());
+                let unlisted: BTreeSet<_> =
+                    recorded.filter(|host| spec.members().all(|listed| listed.name != **host)).collect();
+                let may_have_it = |host| format!("{host} was a member and may have it: put it back in the inventory");
                 return Err(Reason::Certificates
                     .refuse("no member has the CA")
+                    .details(unlisted.into_iter().map(may_have_it))
                     .hint("a new cluster gets one from `etcdform apply`, an existing one from `etcdform certs rotate --ca --allow-downtime`"));
             }
         };

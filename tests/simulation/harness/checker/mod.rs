@@ -148,6 +148,7 @@ impl Checker {
         if self.order.has("--dry-run") {
             return;
         }
+        self.forget_the_traceless(world);
         for cluster in CLUSTERS {
             let successor = self.successor(world, cluster);
             self.successors.extend(successor.map(|successor| (cluster, successor)));
@@ -159,8 +160,9 @@ impl Checker {
         self.trust.may_make_ca |= starts_over || self.order.has("--ca") || self.order.has("--new-ca");
     }
 
-    fn successor(&mut self, world: &World, cluster: &'static str) -> Option<Successor> {
-        let truth = self.truths.get(cluster)?;
+    /// Whether a host that a run asks, or any host at all, has data that served or a record of the cluster.
+    fn has_trace(&self, world: &World, cluster: &str, anywhere: bool) -> bool {
+        let Some(truth) = self.truths.get(cluster) else { return false };
         let has_served = |host: &str| {
             let data = world.stored(host, cluster);
             data.is_some_and(|data| data.replica.lineage == truth.replica.lineage && data.replica.has_served())
@@ -169,13 +171,23 @@ impl Checker {
             let record = world.hosts[host].disk.text(RECORD).and_then(|text| serde_json::from_str::<Value>(text).ok());
             record.is_some_and(|record| record["clusters"][cluster]["id"] == format!("{:x}", truth.id))
         };
-        let order = &self.order;
-        let is_traceable = remembers(CLIENT) || order.members.iter().any(|host| has_served(host) || remembers(host));
-        if !is_traceable && !world.hosts.keys().any(|host| has_served(host)) {
-            // Nothing anywhere tells it from a cluster that never was.
-            self.forget(cluster);
-            None
-        } else if !order.covers(cluster) {
+        remembers(CLIENT)
+            || self.order.members.iter().any(|host| has_served(host) || remembers(host))
+            || anywhere && world.hosts.keys().any(|host| has_served(host))
+    }
+
+    /// Once a fault has erased every trace of a cluster, nothing tells it from one that never was.
+    pub fn forget_the_traceless(&mut self, world: &World) {
+        for cluster in CLUSTERS {
+            if self.truths.contains_key(cluster) && !self.has_trace(world, cluster, true) {
+                self.forget(cluster);
+            }
+        }
+    }
+
+    fn successor(&self, world: &World, cluster: &'static str) -> Option<Successor> {
+        let (order, is_traceable) = (&self.order, self.has_trace(world, cluster, false));
+        if !self.truths.contains_key(cluster) || !order.covers(cluster) {
             None
         } else if order.is("restore") {
             order.snapshot.clone().map(Successor::Restored)

@@ -175,6 +175,8 @@ impl Shell {
                 host.is_locked = true;
                 self.print("held\n");
             }
+            // No story runs two commands at once, and this lock is not one that others can observe.
+            ("hold_folder", [folder, _]) if host.disk.has(folder) || *folder == "/run" => self.print("held\n"),
             ("enter_lock" | "require_lock", [run_dir, token]) => {
                 let holder = host.disk.text(&format!("{run_dir}/holder")).and_then(|text| text.lines().next());
                 host.is_locked.then_some(()).ok_or_else(|| outdated("the lock has expired"))?;

@@ -32,6 +32,11 @@ async fn serve(
     while has("refuse_calls") && input.read_u8().await.is_ok() {
         let _ = output.write_all(b"y").await;
     }
+    while has("hold_folder") && input.read_u8().await.is_ok() {
+        if link.is_cut(&link.network.stage()) {
+            return Err(Error::dropped());
+        }
+    }
     if has("listen_on") || has("hold_lock") && result.stdout == b"held\n" {
         while input.read_u8().await.is_ok() {
             if link.is_cut(&link.network.stage()) {
