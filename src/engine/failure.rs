@@ -51,11 +51,13 @@ impl Failure {
 
     pub fn on(host: &str, error: impl Into<FleetError>) -> Self {
         let FleetError { link_lost, diagnostic } = error.into();
-        let (cause, message) = match diagnostic.message.strip_prefix(OUTDATED) {
-            Some(message) => (Cause::Outdated, message),
-            None => (if link_lost { Cause::LinkLost } else { Cause::Failed }, diagnostic.message.as_str()),
-        };
-        cause.because(Diagnostic { message: format!("{host}: {message}"), ..diagnostic })
+        // Earlier commands of the script may have printed warnings.
+        let last_line = diagnostic.details.last().unwrap_or(&diagnostic.message);
+        if let Some(message) = last_line.strip_prefix(OUTDATED) {
+            return Cause::Outdated.because(Diagnostic::new(format!("{host}: {message}")));
+        }
+        let cause = if link_lost { Cause::LinkLost } else { Cause::Failed };
+        cause.because(Diagnostic { message: format!("{host}: {}", diagnostic.message), ..diagnostic })
     }
 
     pub fn detail(self, detail: impl ToString) -> Self {
@@ -87,5 +89,18 @@ impl Failure {
 
     pub(super) fn after(self, waited: Duration) -> Self {
         self.detail(format!("gave up after {} s", waited.as_secs()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_is_outdated_whatever_it_printed_before() {
+        let failure = |stderr| Failure::on("node1", FleetError::exited(1, stderr));
+        let outdated = failure("Warning: The unit file changed on disk.\netcdform-outdated: a log is there\n");
+        assert_eq!((outdated.cause, outdated.diagnostic.message.as_str()), (Cause::Outdated, "node1: a log is there"));
+        assert_eq!(failure("Warning: The unit file changed on disk.\nJob failed.\n").cause, Cause::Failed);
     }
 }

@@ -1,6 +1,6 @@
 //! Adds members as learners, one at a time. A member that lost its data is removed first.
 
-use super::{configure, kubeadm, ports, remove, roll};
+use super::{configure, kubeadm, ports, remove};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Joiner, Launch};
@@ -19,13 +19,10 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if state.has_member_list { growing.push(state) } else { waiting.push((state, joiners)) }
     }
     waiting.iter().try_for_each(|(state, joiners)| without_quorum(draft, state, joiners))?;
-    roll::silent_before_join(draft, &growing)?;
-    let growing: Vec<ClusterState> = growing.iter().map(|state| draft.current(state)).collect();
     ports::check(draft, &growing);
     for state in &growing {
         for member in joiners(draft, state) {
-            // A member that comes back empty has forgotten its votes, so it must not keep its ID.
-            let forgetful = member.disk != Disk::Current && member.peer.as_ref().is_some_and(|peer| peer.has_started());
+            let forgetful = is_forgetful(&member);
             if forgetful || member.old_peer_url().is_some() {
                 remove::member(
                     draft,
@@ -38,6 +35,19 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.flush();
     growing.iter().try_for_each(|state| add(draft, &draft.current(state)))
+}
+
+/// A member that comes back empty has forgotten its votes, so it must not keep its ID.
+fn is_forgetful(member: &MemberState) -> bool {
+    member.disk != Disk::Current && member.peer.as_ref().is_some_and(|peer| peer.has_started())
+}
+
+/// Whether a join will have to add to the member list, which etcd allows only while every voter serves.
+pub fn needs_room(state: &ClusterState) -> bool {
+    let is_added =
+        |member: &MemberState| member.peer.is_none() || is_forgetful(member) || member.old_peer_url().is_some();
+    state.has_member_list
+        && state.members.iter().any(|member| member.needs_joining() && !member.held && is_added(member))
 }
 
 /// Those that the cluster is already waiting for come first.

@@ -109,19 +109,19 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
                     || !remains.member_list.iter().any(|peer| peer.id == id && peer.is_learner)
             }
         };
+        // A running member knows of commits that it writes down only as it stops.
+        let committed = |remains: &Remains| remains.committed.max(report.map_or(0, |report| report.status.raft_index));
         match remains(draft, member) {
             _ if draft.given.request.lost.contains(host) => unfit.push(format!("{host}: named in --lost")),
             _ if state.outvoted().contains(&id) => unfit.push(format!("{host}: the others outvote its data")),
             _ if member.last_words.as_ref().is_some_and(is_damage) => {
                 unfit.push(format!("{host}: its data is damaged"))
             }
-            Some(Ok(remains)) if votes(remains) && !member.votes && remains.committed <= listed_at => {
+            Some(Ok(remains)) if votes(remains) && !member.votes && committed(remains) <= listed_at => {
                 unfit.push(format!("{host}: the other members do not list it as a voter"))
             }
             Some(Ok(remains)) if votes(remains) => {
-                // A running member knows of commits that it writes down only as it stops.
-                let reported = report.map_or(0, |report| report.status.raft_index);
-                fit.push(Candidate { member, id, committed: remains.committed.max(reported), remains });
+                fit.push(Candidate { member, id, committed: committed(remains), remains });
             }
             Some(Ok(_)) => unfit.push(format!("{host}: it never became a voter")),
             Some(Err(why)) => unfit.push(format!("{host}: {why}")),

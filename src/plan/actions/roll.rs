@@ -1,6 +1,6 @@
 //! Starts and restarts members that have their data.
 
-use super::{adoption, alarms, api_servers, certificates, configure, install, tls_move};
+use super::{adoption, alarms, api_servers, certificates, configure, install, join, tls_move};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
@@ -39,14 +39,13 @@ pub fn candidates(draft: &mut Draft<'_>, state: &ClusterState) -> Vec<MemberStat
 }
 
 pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    converge(draft, |member| member.liveness == Liveness::Down)
-}
-
-/// etcd adds no member while a voter does not serve, and a restart that is due anyway may bring that one back.
-pub fn silent_before_join(draft: &mut Draft<'_>, growing: &[ClusterState]) -> Result<(), Refusal> {
+    converge(draft, |member| member.liveness == Liveness::Down)?;
+    // A restart that is due anyway may bring back the voter that stands in the way of a join.
     let is_in_the_way = |member: &MemberState| member.votes && member.liveness == Liveness::Silent;
-    for state in growing.iter().filter(|state| state.members.iter().any(is_in_the_way)) {
-        converge(draft, |member| member.kind == state.kind && is_in_the_way(member))?;
+    for state in draft.clusters()? {
+        if join::needs_room(&state) && state.members.iter().any(is_in_the_way) {
+            converge(draft, |member| member.kind == state.kind && is_in_the_way(member))?;
+        }
     }
     Ok(())
 }
