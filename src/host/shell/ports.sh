@@ -13,6 +13,7 @@ listen_on() {
   SYSTEMD_LOG_TARGET=console SYSTEMD_LOG_LEVEL=info timeout 60 systemd-socket-activate "$@" sleep 60 2>&1 </dev/null &
   exec >/dev/null 2>&1
   timeout 60 cat
-  kill $!
+  # Its whole process group: a `timeout` that has only just forked exits without passing the signal on.
+  kill -s TERM -- "$!" "-$!"
   wait
 }
