@@ -233,7 +233,13 @@ impl Matching<'_> {
         Some(begun.initial_members.iter().find(|initial| initial.host == host.name)?.name.clone())
     }
 
-    /// Live members keep their names. A new one takes its position's, or the next that is free.
+    /// The name in etcdform's files on a host that is to join the cluster again, as after a recovery.
+    fn former_name(&self, host: &Host) -> Option<String> {
+        let facts = self.facts.hosts.get(&host.name).filter(|facts| facts.definition(self.kind).release.is_some())?;
+        facts.settings(self.kind).remove("ETCD_NAME").filter(|_| !self.member_list.is_empty())
+    }
+
+    /// Members keep their names. A new one takes its position's, or the next that is free.
     fn name(&self, members: &mut [MemberState], sibling: Option<&ClusterState>) {
         for member in members.iter_mut().filter(|member| member.name.is_empty()) {
             let listed = member.peer.as_ref().map(|peer| peer.name.clone()).filter(|name| !name.is_empty());
@@ -243,6 +249,9 @@ impl Matching<'_> {
         }
         let mut used: BTreeSet<String> = self.member_list.iter().map(|peer| peer.name.clone()).collect();
         used.extend(members.iter().map(|member| member.name.clone()));
+        for member in members.iter_mut().filter(|member| member.name.is_empty()) {
+            member.name = self.former_name(&member.host).filter(|name| used.insert(name.clone())).unwrap_or_default();
+        }
         for (index, member) in members.iter_mut().enumerate().filter(|(_, member)| member.name.is_empty()) {
             let beside =
                 sibling.and_then(|sibling| sibling.member(&member.host.name)).map(|member| member.name.clone());

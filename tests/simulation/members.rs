@@ -178,3 +178,12 @@ fn a_removed_member_that_still_has_data_does_not_count_against_a_recovery() {
     let story = Story::founded(3).stop("host2").kill_during("member replace host2", On::call("etcd.remove"));
     assert_eq!(story.wipe("host3").run("recover").serving("etcd"), ALL);
 }
+
+#[test]
+fn members_keep_their_names_through_a_recovery() {
+    let story = Story::founded(3).members(&[3, 1, 2]).wipe("host2").wipe("host3").run("recover");
+    for (host, name) in ALL.into_iter().zip(["etcd1", "etcd2", "etcd3"]) {
+        let data = story.world.stored(host, "etcd").unwrap();
+        assert_eq!(data.replica.member(data.member).unwrap().name, name);
+    }
+}
