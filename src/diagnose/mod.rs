@@ -99,7 +99,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     causes.0.into_iter().map(|(_, finding)| finding).collect::<IndexSet<_>>().into_iter().collect()
 }
 
-/// A rotation keeps the members together with a bridge. It has none if the old CA was lost or had expired.
+/// Whether members trust different CAs, in a rotation whose old CA could not cross-sign the new one.
 fn is_split_by_rotation(facts: &Facts, site: &SiteState) -> bool {
     let trusted =
         |member: &MemberState| Some(facts.hosts.get(&member.host.name)?.service(member.kind).process?.started_with?.ca);

@@ -19,7 +19,7 @@ use super::pipes::{self, Far, Near};
 use super::transport::{KEEPALIVE, Watch, Watched};
 
 const PACKET: usize = 32 << 10;
-/// Enough to send it. A distant host's answer is not worth waiting for.
+/// Enough to send SSH's disconnect message. A distant host's answer is not worth waiting for.
 const GOODBYE_DEADLINE: Duration = Duration::from_millis(100);
 
 pub type Handle = russh::client::Handle<KeyCheck>;

@@ -17,7 +17,7 @@ pub(in crate::engine) enum Objection {
     StillAMember {
         host: String,
     },
-    /// What is to join without data has come up as a member, as a founder does that systemd keeps restarting.
+    /// A host that was blank, and was to join, now runs a member: systemd has restarted an initial member that crashed.
     AlreadyAMember {
         host: String,
     },

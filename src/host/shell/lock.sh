@@ -17,7 +17,7 @@ hold_lock() {
     echo "taken $(tail -n 1 holder)"
     return
   fi
-  # The token changes at once, so that no late script of the last holder enters during the wait for its others.
+  # The token changes before the wait for the last holder's scripts, so that no more of them can start meanwhile.
   before=$(tail -n 1 holder)
   printf '%s\n%s\n' "$2" "$before" >holder
   if ! flock -w "$5" 8; then

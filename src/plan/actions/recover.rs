@@ -96,7 +96,7 @@ fn is_damage(words: &LastWords) -> bool {
 /// The voters that still have their data, the newest first, and why each other member with data is unfit.
 fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<'a>>, Vec<String>) {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
-    // A member list says nothing of a member whose log goes further than its own.
+    // A member that is ahead of those who gave the member list may have been added or promoted since.
     let listers = state.health.reports().filter(|report| report.members.is_some());
     let listed_at = listers.map(|report| report.status.applied_index).max().unwrap_or(0);
     for member in state.members.iter().filter(|member| member.disk == Disk::Current) {
