@@ -42,6 +42,17 @@ fn upgrade() {
 }
 
 #[test]
+fn an_upgrade_that_is_run_again_tidies_up_on_every_host() {
+    // Each of the three hosts records the beginning and the end.
+    for written in 1..=6 {
+        let record = On::call("put_in_place").with("record.json").nth(written);
+        let story = Story::founded(3).kill_during("upgrade --to 3.7.1", record);
+        let run = story.run("upgrade --to 3.7.1").attempt("apply --dry-run");
+        assert!(run.exit == Some(0) && run.changes().is_empty(), "killed after {written}: {run}");
+    }
+}
+
+#[test]
 fn downgrade() {
     assert_resumes(Story::founded(3), "downgrade --to 3.5.33", |story| runs(story, "3.5.33"));
 }

@@ -13,7 +13,7 @@ use super::roll::{self, PendingRestart};
 use super::snapshot::{self, Retention};
 use super::{configure, kubeadm};
 use crate::diagnostic::Diagnostic;
-use crate::host::record::{Direction, Operation};
+use crate::host::record::{Direction, Operation, VersionChange};
 use crate::host::v2;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, VersionOp, render};
@@ -158,18 +158,18 @@ fn begin(draft: &mut Draft<'_>, goal: &Goal, routes: &[&Route]) -> Result<(), Re
         moving
             .iter()
             .try_for_each(|route| snapshot::before(draft, &route.state, "the change of version", retention))?;
-        record(
-            draft,
-            "the target, for a run that has to finish this one",
-            Some(Operation::ChangeVersion(goal.change.clone())),
-        );
+        record_change(draft, &goal.change);
         Ok(())
     })
 }
 
 fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
     if !goal.was_begun && goal.routes.iter().all(|route| route.steps.is_empty()) {
-        return Ok(());
+        // A run may have ended when only some hosts had been told that it was finished.
+        return phase(draft, "tidy up", |draft| {
+            forget_change(draft);
+            Ok(())
+        });
     }
     phase(draft, "tidy up", |draft| {
         releases::link_tools(draft);
@@ -184,16 +184,32 @@ fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
             draft.given.spec.members().for_each(|host| releases::prune(draft, host, &goal.routes));
         }
         kubeadm::keep_config_in_step(draft, Occasion { changed_version: true, ..Occasion::default() });
-        record(draft, "the change of version is finished", None);
+        // Once most hosts have forgotten the change, no later run would tidy up on the rest.
+        draft.flush();
+        forget_change(draft);
         Ok(())
     })
 }
 
-fn record(draft: &mut Draft<'_>, why: &str, operation: Option<Operation>) {
+fn record_change(draft: &mut Draft<'_>, change: &VersionChange) {
+    let why = "the target, for a run that has to finish this one";
+    let operation = Some(Operation::ChangeVersion(change.clone()));
     for host in draft.given.spec.members() {
         draft.edit(&host.name, |files| files.amend_record(why, |record| record.operation.clone_from(&operation)));
     }
     draft.site.operation = operation;
+}
+
+fn forget_change(draft: &mut Draft<'_>) {
+    for host in draft.given.spec.members() {
+        draft.edit(&host.name, |files| {
+            let operation = files.facts.record.as_ref().and_then(|record| record.operation.as_ref());
+            if matches!(operation, Some(Operation::ChangeVersion(_))) {
+                files.amend_record("the change of version is finished", |record| record.operation = None);
+            }
+        });
+    }
+    draft.site.operation = None;
 }
 
 fn turn(draft: &Draft<'_>, member: &MemberState, release: Version) -> Result<PendingRestart, Refusal> {
