@@ -1,9 +1,9 @@
-//! Certificates that expire, are gone or untrusted, or lack an address from which their member dials.
+//! Certificates that expire, or lack an address from which their member dials.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::Causes;
+use super::{Causes, unusable_files};
 use crate::facts::{Facts, HostFacts};
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file;
@@ -37,41 +37,16 @@ pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &S
             let own = [&host.name];
             causes.blame(if leaf.has_expired(now) && *role != Role::Node { &own } else { &[] }, finding);
         }
-        if let Some(finding) = unusable(spec, site, host, observed) {
+        let own = site.clusters.iter().filter_map(|state| state.member(&host.name));
+        // The log of a member that does not run says why.
+        let running = own.filter(|member| observed.service(member.kind).process.is_some());
+        for finding in running.filter_map(|member| unusable_files(spec, site, &facts.hosts, member, now)) {
             causes.blame(&[&host.name], finding);
         }
         if let Some(finding) = uncovered_sources(spec, site, host, observed) {
             causes.blame(&[&host.name], finding);
         }
     }
-}
-
-/// A running member reads its pair again at every handshake, so this breaks each new connection.
-fn unusable(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts) -> Option<Finding> {
-    let ca = host.layout.ca().certificate;
-    let running = site.clusters.iter().filter_map(|state| facts.service(state.member(&host.name)?.kind).process);
-    let running: Vec<_> = running.filter(|_| site.operation.is_none()).collect();
-    let trusted = facts.certificates(&ca);
-    let message = [(Role::Member, "ETCD_"), (Role::Peer, "ETCD_PEER_")].into_iter().find_map(|(role, stem)| {
-        let pair = host.layout.leaf(role, &host.name);
-        let files = [("CERT", &pair.certificate), ("KEY", &pair.key), ("TRUSTED_CA", &ca)];
-        running.iter().find(|process| {
-            files.iter().all(|(part, path)| process.settings.get(&format!("{stem}{part}_FILE")) == Some(path))
-        })?;
-        if let Some(path) = [&pair.certificate, &pair.key].into_iter().find(|path| !facts.has(path)) {
-            return Some(format!("{path} is missing on {}", host.name));
-        }
-        let chain = facts.certificates(&pair.certificate);
-        let is_trusted = trusted.iter().any(|ca| chain.iter().any(|link| link.is_signed_by(ca)));
-        // A site's clients may trust another CA than the one that its members check them by.
-        let may_differ = host.layout.adopted.is_some() && role == Role::Member;
-        (!is_trusted && !may_differ && !trusted.is_empty() && !chain.is_empty())
-            .then(|| format!("{} on {} is not from a CA in {ca}", pair.certificate, host.name))
-    })?;
-    Some(match spec.certificates.managed {
-        true => Code::CertificateUnusable.finding(message, Remedy::apply()),
-        false => Code::CertificateUnusable.for_person(message, "replace it; etcd needs no restart"),
-    })
 }
 
 fn is_due(certificate: &Certificate, policy: &CertificatePolicy, now: Timestamp) -> bool {

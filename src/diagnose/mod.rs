@@ -13,6 +13,7 @@ mod member;
 mod network;
 pub mod performance;
 mod quorum;
+mod tls_files;
 
 use indexmap::IndexSet;
 
@@ -27,9 +28,10 @@ pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints, mani
 pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
+pub use self::tls_files::unusable_files;
 use crate::facts::Facts;
 use crate::finding::{Code, Finding, Remedy};
-use crate::host::record::Operation;
+use crate::host::record::{Operation, RotationStage};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::Spec;
 use crate::state::{ClusterState, Lifecycle, MemberState, SiteState};
@@ -87,9 +89,13 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     host::diagnose(&mut causes, facts, clusters);
     network::diagnose(&mut causes, facts);
     certificates::diagnose(&mut causes, spec, facts, site);
+    let split = split_rotation(facts, site);
+    if let Some(split) = &split {
+        causes.blame(&spec.members().map(|host| &host.name).collect::<Vec<_>>(), split.clone());
+    }
     cases().for_each(|case| cluster::diagnose(&mut causes, case));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
-    causes.add(site.operation.iter().map(unfinished));
+    causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));
     causes.add(kubernetes::kubeadm_config(spec, facts, site));
     causes.add(site.disputes.iter().map(|dispute| Code::ClientHostDisputed.of(dispute.diagnostic.clone())));
@@ -99,13 +105,20 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
     causes.0.into_iter().map(|(_, finding)| finding).collect::<IndexSet<_>>().into_iter().collect()
 }
 
-/// Whether members trust different CAs, in a rotation whose old CA could not cross-sign the new one.
-fn is_split_by_rotation(facts: &Facts, site: &SiteState) -> bool {
+/// A quorum that is lost because members trust different CAs, in a rotation whose old CA could not cross-sign the new one.
+fn split_rotation(facts: &Facts, site: &SiteState) -> Option<Finding> {
+    const FINISH: &str = "etcdform certs rotate --ca --allow-downtime";
     let trusted =
         |member: &MemberState| Some(facts.hosts.get(&member.host.name)?.service(member.kind).process?.started_with?.ca);
     let is_split = |state: &ClusterState| state.members.iter().filter_map(trusted).collect::<IndexSet<_>>().len() > 1;
-    matches!(&site.operation, Some(Operation::RotateCa(rotation)) if rotation.chain.is_empty())
-        && site.clusters.iter().any(is_split)
+    let Some(Operation::RotateCa(rotation)) = &site.operation else { return None };
+    // Until the last stage, every member trusts the old CA.
+    let is_abrupt = rotation.chain.is_empty() && rotation.stage == RotationStage::Dropping;
+    (is_abrupt && site.clusters.iter().any(|state| !state.quorum().holds() && is_split(state))).then(|| {
+        Code::Unfinished
+            .finding("a rotation of the CA is not finished, and the members trust different CAs", Remedy::line(FINISH))
+            .hint(format!("finish it with `{FINISH}`"))
+    })
 }
 
 /// Adds to a refusal that comes of a sick cluster the causes that the refusal itself cannot see.
@@ -133,17 +146,10 @@ pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -
     }
     let mut causes = findings(spec, facts, site, &site.clusters.iter().collect::<Vec<_>>());
     causes.retain(|finding| CAUSES.contains(&finding.code()));
+    causes.extend(split_rotation(facts, site).filter(|_| refusal.reason == Reason::NoQuorum));
     // The cause may be beyond mending, and then the refusal's own hint is the way out.
     let otherwise = refusal.diagnostic.hint.as_ref().map(|hint| format!("if that cannot be mended: {hint}"));
-    let Some(first) = causes.first() else {
-        if refusal.reason != Reason::NoQuorum || !is_split_by_rotation(facts, site) {
-            return refusal;
-        }
-        return refusal
-            .detail("cause: a rotation of the CA is not finished, and the members trust different CAs")
-            .details(otherwise)
-            .hint("finish it with `etcdform certs rotate --ca --allow-downtime`");
-    };
+    let Some(first) = causes.first() else { return refusal };
     let mut explained =
         refusal.details(causes.iter().map(|cause| format!("cause: {}", cause.text().message)).chain(otherwise));
     explained.diagnostic.diagnosis = Some(Box::new(first.diagnosis.clone()));

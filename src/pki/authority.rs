@@ -232,6 +232,15 @@ mod tests {
     }
 
     #[test]
+    fn a_signature_that_cannot_be_checked_is_not_taken_for_a_false_one() {
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512).unwrap();
+        let own = Certificate::from_der(rcgen::CertificateParams::default().self_signed(&key).unwrap().der()).unwrap();
+        assert!(own.may_be_signed_by(&own));
+        let (one, other) = (authority(KeyKind::EcdsaP256), authority(KeyKind::EcdsaP256));
+        assert!(!own.may_be_signed_by(&one.certificate) && !leaf(&one).leaf.may_be_signed_by(&other.certificate));
+    }
+
+    #[test]
     fn a_leaf_is_backdated_covers_its_names_and_survives_pem() {
         let ca = authority(KeyKind::Rsa2048);
         let issued = leaf(&ca);

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use base64::Engine;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::prelude::{GeneralName, X509Certificate, parse_x509_certificate};
+use x509_parser::prelude::{GeneralName, X509Certificate, X509Error, parse_x509_certificate};
 
 use super::Key;
 use crate::digest;
@@ -120,10 +120,18 @@ impl Certificate {
     }
 
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
-        self.x509().zip(issuer.x509()).is_some_and(|(own, issuer)| {
-            own.issuer().as_raw() == issuer.subject().as_raw()
-                && own.verify_signature(Some(issuer.public_key())).is_ok()
-        })
+        self.check_signature(issuer) == Some(Ok(()))
+    }
+
+    /// Also true where the issuer's name fits and the signature is of a kind that only etcd can check, such as P-521's.
+    pub fn may_be_signed_by(&self, issuer: &Self) -> bool {
+        matches!(self.check_signature(issuer), Some(Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm)))
+    }
+
+    /// `None` if this certificate names another issuer.
+    fn check_signature(&self, issuer: &Self) -> Option<Result<(), X509Error>> {
+        let (own, issuer) = self.x509().zip(issuer.x509())?;
+        (own.issuer().as_raw() == issuer.subject().as_raw()).then(|| own.verify_signature(Some(issuer.public_key())))
     }
 
     /// Whether signatures lead from this certificate to one of `anchors`, through any of `chain` in any order.

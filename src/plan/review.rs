@@ -6,6 +6,7 @@ use super::actions::{check, clients, kubeadm};
 use super::draft::Draft;
 use super::effects::{Effects, Interruption, Loss, Membership, Stop};
 use super::{Change, ClusterOp, Expectation, Op, soundness};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
 use crate::facts::HostFacts;
@@ -94,6 +95,9 @@ pub(super) fn require_safe_now(draft: &Draft<'_>, change: &Change) -> Result<(),
     let state =
         change.cluster().and_then(|kind| draft.site.cluster(kind)).filter(|_| change.effects().starts.is_some());
     let Some(member) = state.and_then(|state| state.member(&change.host)) else { return Ok(()) };
+    if matches!(change.effects().stops, Some(Stop::Member { how: Interruption::Restart, .. })) {
+        require_usable_files(draft, member)?;
+    }
     let Some(next) = next_start(draft, member) else { return Ok(()) };
     require_no_hazard(member, &next)?;
     require_room_in_quota(draft, member, etcd_settings::quota(&next.settings))
@@ -106,6 +110,15 @@ fn next_start(draft: &Draft<'_>, member: &MemberState) -> Option<Definition> {
 
 fn require_no_hazard(member: &MemberState, next: &Definition) -> Result<(), Refusal> {
     settings::hazard(member, next).map_or(Ok(()), |hazard| Err(Reason::Mismatch.because(hazard)))
+}
+
+pub(super) fn require_usable_files(draft: &Draft<'_>, member: &MemberState) -> Result<(), Refusal> {
+    let (spec, now) = (draft.given.spec, draft.given.facts.now);
+    let Some(fault) = diagnose::unusable_files(spec, &draft.site, &draft.hosts, member, now) else {
+        return Ok(());
+    };
+    let outcome = format!("{} on {} would not come back from a restart", member.kind.name, member.host.name);
+    Err(Reason::Certificates.because(fault.detail(outcome)))
 }
 
 /// One member with too low a quota raises the alarm that stops the writes of all.
@@ -208,7 +221,7 @@ pub(super) fn expect(draft: &mut Draft<'_>, tasks: &[Bound]) {
         }
         for alarm in state.health.alarms().iter().filter(|_| is_concerned && !holds(&[Action::Reset])) {
             if !draft.plan.ends_alarm(state.kind, alarm) {
-                draft.warn(crate::diagnose::alarm(name, alarm));
+                draft.warn(diagnose::alarm(name, alarm));
             }
         }
         draft.plan.expectations.push(expectation);

@@ -35,6 +35,7 @@ plans! {
     restore_with_a_member_held: backed_up().run("member stop host3") => "restore $SNAPSHOT";
     apply_during_a_restore: half_restored() => "apply";
     apply_with_only_blank_hosts_and_a_refused_login: majority_wiped().then(|world| world.host("host1").refuses_login = true) => "apply";
+    recover_with_one_member_off: Story::founded(3).power_off("host3") => "recover";
     recover_a_live_cluster: Story::founded(3) => "recover";
     recover_after_a_majority_was_wiped: majority_wiped() => "recover";
     recover_with_a_majority_stopped: Story::founded(3).stop("host2").stop("host3") => "recover";

@@ -13,6 +13,7 @@ mod releases;
 mod remedies;
 mod restoring;
 mod sabotage;
+mod tls_files;
 mod tls_move;
 mod wrong_hosts;
 

@@ -141,5 +141,8 @@ fn a_rotation_that_has_split_the_members_is_named_as_the_cause() {
     story = story.members(&[1, 2, 3]);
     let run = story.attempt("apply");
     assert!(run.says("no quorum") && run.says("`etcdform certs rotate --ca --allow-downtime`"), "{run}");
+    let run = story.attempt("status");
+    let first = &run.list("findings")[0];
+    assert_eq!(first["remedy"]["command"], json!(["certs", "rotate", "--ca", "--allow-downtime"]), "{run}");
     assert_eq!(story.mended().serving("etcd"), ALL);
 }

@@ -13,11 +13,11 @@ use crate::etcd::last_words::{Fatal, LastWords};
 use crate::facts::{Data, Remains};
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::plan::draft::{Draft, Rebuilding};
-use crate::plan::{ClusterOp, Launch, Repair, render};
+use crate::plan::{ClusterOp, Launch, Repair, render, review};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, vital_settings};
-use crate::state::{ClusterState, Disk, Lifecycle, MemberState};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{bytes, count, list};
 
 /// Beyond the copy itself: the next log file, which etcd allocates as it starts, and room to spare.
@@ -54,10 +54,13 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 fn leave_alone(draft: &mut Draft<'_>, state: &ClusterState) {
     let name = state.kind.name;
     let condition = if state.has_member_list { "has a quorum" } else { "has not been bootstrapped" };
-    draft.note(
-        Diagnostic::new(format!("{name} {condition}, so it is left alone"))
+    let note = Diagnostic::new(format!("{name} {condition}, so it is left alone"));
+    let all_serve = state.members.iter().all(|member| member.liveness == Liveness::Serving);
+    draft.note(match all_serve && state.quorum().down().is_empty() {
+        true => note,
+        false => note
             .hint("`etcdform apply` starts and rejoins members, and `etcdform member remove` drops one that is gone"),
-    );
+    });
     state.health.alarms().iter().for_each(|alarm| draft.leave_undone(diagnose::alarm(name, alarm)));
     if state.records.rebuild.is_some() {
         remember(draft, state, None, "the recovery is called off");
@@ -139,7 +142,7 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
         return Err(Reason::NoQuorum
             .refuse(format!("no member of {name} that answers has data to recover from"))
             .details(unfit)
-            .hint("bring a member back, or run `etcdform restore` with a backup"));
+            .hint(format!("bring a member back, or run `{}` with a backup", state.kind.restore_command())));
     };
     if state.camps().values().filter(|camp| fit.iter().any(|candidate| camp.contains(&candidate.id))).count() > 1 {
         return Err(Reason::Unhealthy
@@ -236,8 +239,11 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let intent = Rebuild::Recover(recovery.clone());
 
     // An earlier run that got as far as blocking a cluster has issued them.
-    if member.has_left_address && draft.clusters().is_ok() {
-        certificates::issue(draft)?;
+    if draft.clusters().is_ok() {
+        if member.has_left_address || review::require_usable_files(draft, member).is_err() {
+            certificates::issue(draft)?;
+        }
+        review::require_usable_files(draft, member)?;
     }
     draft.rebuild = Rebuilding::Planned;
     draft.flush();

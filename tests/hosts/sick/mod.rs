@@ -1,5 +1,6 @@
 //! Sick clusters, mended by a driver that only does what the findings tell it to.
 
+mod certificates;
 mod data;
 mod disks;
 mod network;
