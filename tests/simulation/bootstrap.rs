@@ -105,6 +105,14 @@ fn its_members_keep_their_names_when_the_inventory_is_put_in_another_order() {
 }
 
 #[test]
+fn a_founder_that_has_not_started_cannot_be_given_another_name() {
+    let story = Story::blank(3).kill_during("apply", On::call("start_unit"));
+    let names = "etcd_member_name={{ inventory_hostname | replace('host3', 'renamed') | replace('host', 'etcd') }}";
+    let run = story.set(names).attempt("apply");
+    assert!(run.reason() == "unfinished" && run.says("its member was named etcd3"), "{run}");
+}
+
+#[test]
 fn an_inventory_with_no_trace_of_a_cluster_gets_its_own() {
     let story = Story::founded(1).reimage(CLIENT).members(&[2]);
     let old = cluster_id(&story);
