@@ -70,6 +70,9 @@ pub(super) struct ClusterReport {
     /// etcd's authentication keeps etcdform from seeing whether it has one.
     #[serde(skip)]
     is_denied: bool,
+    /// A restore or a recovery was begun and is not finished.
+    #[serde(skip)]
+    is_being_rebuilt: bool,
     pub leader: Option<String>,
     pub failures_tolerated: usize,
     pub alarms: Vec<String>,
@@ -191,6 +194,7 @@ impl Report {
                 id: is_live.then_some(cluster.lineage.id),
                 has_quorum: quorum.holds(),
                 is_denied: cluster.check(None).is_err_and(|refusal| refusal.reason == Reason::Denied),
+                is_being_rebuilt: cluster.records.rebuild.is_some(),
                 leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
                 alarms: cluster.health.alarms().into_iter().collect(),
@@ -234,6 +238,7 @@ impl ClusterReport {
             (true, true) => style("healthy").green(),
             (true, false) => style("degraded").yellow(),
             (false, _) if self.is_denied => style("access denied").red(),
+            (false, _) if self.is_being_rebuilt => style("being rebuilt").red(),
             (false, _) if self.id.is_none() => style("not found").red(),
             (false, _) => style("no quorum").red(),
         };

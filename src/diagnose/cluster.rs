@@ -21,7 +21,8 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
                 return causes.add([Code::NotFounded.for_person(format!("{name} has not been bootstrapped"), task)]);
             }
             let finding = Code::NotFounded.finding(format!("{name} has not been bootstrapped"), Remedy::apply());
-            return causes.add([finding.hint("run `etcdform apply`, or `etcdform restore` to bring back a backup")]);
+            let hint = format!("run `etcdform apply`, or `{}` to bring back a backup", state.kind.restore_command());
+            return causes.add([finding.hint(hint)]);
         }
         Lifecycle::Live => {}
     }

@@ -48,7 +48,7 @@ pub(super) fn no_member_left(case: Case<'_>) -> Finding {
     database_left(case).unwrap_or_else(|| {
         Code::AllDataLost.for_person(
             format!("{} has no quorum, and no member has sound data", case.state.kind.name),
-            "choose a backup from `etcdform backup list`, and run `etcdform restore` with it",
+            format!("find a backup with `etcdform backup list`, and run `{}`", case.state.kind.restore_command()),
         )
     })
 }

@@ -69,11 +69,12 @@ impl Worker<'_> {
     async fn fork(&self, host: &str, staging: &Staging) -> Result<(), Failure> {
         let deadline = self.step.timeout.unwrap_or(TRANSFER_DEADLINE);
         let Err(failure) = self.run(host, staging.fork(), deadline).await else { return Ok(()) };
+        let restore = staging.kind.restore_command();
         Err(self
             .discard_staged(host, staging, failure)
             .await
             .within(&format!("{} could not be recovered from {host}, whose data is as it was", staging.kind.name))
-            .hint(format!("add {host} to --lost to use another survivor, or run `etcdform restore` with a backup")))
+            .hint(format!("add {host} to --lost to use another survivor, or run `{restore}` with a backup")))
     }
 
     /// What was staged may be what fills the disk.

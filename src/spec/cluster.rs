@@ -42,6 +42,14 @@ pub static KINDS: [Kind; 2] = [
     },
 ];
 
+impl Kind {
+    /// For hints. Without `--cluster`, a restore is of the first cluster.
+    pub fn restore_command(&self) -> String {
+        let choice = if KINDS.first() == Some(self) { String::new() } else { format!(" --cluster {}", self.name) };
+        format!("etcdform restore SNAPSHOT{choice}")
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Cluster {
     pub kind: &'static Kind,

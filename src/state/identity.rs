@@ -154,8 +154,14 @@ fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Op
         Reason::Remembered
             .refuse(format!("every member of {} is blank, but the cluster seems to have existed", kind.name))
             .details(signs)
-            .detail("to move it to new hosts, list both old and new and apply; then drop the old and apply with --prune")
-            .hint("bring its data back with `etcdform restore`, or start an empty one with `etcdform apply --new-cluster`")
+            .detail(
+                "to move it to new hosts, list both old and new and apply; then drop the old and apply with --prune",
+            )
+            .hint(format!(
+                "find a backup with `etcdform backup list` and run `{}`, or start an empty cluster with \
+                 `etcdform apply --new-cluster`",
+                kind.restore_command()
+            ))
     })
 }
 

@@ -32,6 +32,7 @@ plans! {
     majority_stopped: Story::founded(3).stop("host2").stop("host3") => "apply";
     majority_off: Story::founded(3).power_off("host2").power_off("host3") => "apply";
     majority_wiped: Story::founded(3).wipe("host2").wipe("host3") => "apply";
+    every_events_member_wiped: Story::blank(1).set("etcd_events_cluster_enabled=true").run("apply").then(|world| world.wipe("host1", "etcd-events")) => "apply";
     every_member_wiped: all_wiped() => "apply";
     every_member_wiped_and_a_new_cluster_asked_for: all_wiped() => "apply --new-cluster";
     every_member_reimaged: Story::founded(3).reimage("host1").reimage("host2").reimage("host3") => "apply";

@@ -20,6 +20,7 @@ plans! {
     start_a_held_member: held() => "member start host2";
     start_a_running_member: Story::founded(3) => "member start host2";
     start_a_held_member_that_was_wiped: held().wipe("host2") => "member start host2";
+    start_with_one_of_two_members_wiped: both_clusters().wipe("host2") => "member start host2";
     start_without_a_quorum: held().run("member stop host3 --allow-downtime") => "member start host2";
     replace_a_live_member: Story::founded(3) => "member replace host2";
     replace_a_wiped_member: Story::founded(3).wipe("host2") => "member replace host2";

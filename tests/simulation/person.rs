@@ -108,7 +108,7 @@ impl Story {
         let snapshot = |cluster: &str| self.snapshots.iter().rfind(|snapshot| snapshot.cluster == cluster);
         let is_begun = clusters.iter().any(|cluster| self.checker.is_being_rebuilt(cluster));
         let accepted = match line.split(' ').collect::<Vec<_>>()[..] {
-            ["restore"] | ["restore", "SNAPSHOT"] => {
+            ["restore"] | ["restore", "SNAPSHOT", ..] => {
                 let latest = gone.filter(|cluster| !has_survivor(cluster)).find_map(|cluster| snapshot(cluster))?;
                 return Some(format!("restore {} --cluster {}", latest.path.display(), latest.cluster));
             }

@@ -77,7 +77,14 @@ fn startable(draft: &Draft<'_>) -> Result<Vec<(ClusterState, MemberState)>, Refu
 }
 
 pub fn start(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    for (state, member) in startable(draft)? {
+    let startable = startable(draft)?;
+    for state in draft.clusters()?.iter().filter(|state| startable.iter().all(|(other, _)| other.kind != state.kind)) {
+        if let Some(member) = draft.given.request.subject.as_deref().and_then(|host| state.member(host)) {
+            let message = format!("{} has no member of {} to start", member.host.name, state.kind.name);
+            draft.warn(Diagnostic::new(message).hint("`etcdform apply` joins it"));
+        }
+    }
+    for (state, member) in startable {
         member.problem.clone().map_or(Ok(()), Err)?;
         let (host, cluster) = (&member.host.name, state.kind.name);
         let can_serve = has_enough_company(&state, &member);

@@ -34,7 +34,8 @@ pub fn require_none_live(draft: &Draft<'_>, route: &Route) -> Result<(), Refusal
     let Some(first) = listed.first() else { return Ok(()) };
     let hint = match route.state.members.len() {
         1 => format!(
-            "give it a new ID: run `etcdform backup create --cluster {cluster}`, and `etcdform restore` that backup"
+            "give it a new ID: run `etcdform backup create --cluster {cluster}`, and `{}` with that backup",
+            route.state.kind.restore_command()
         ),
         _ => format!(
             "give each of those members a new ID, one after another, beginning with \
