@@ -232,12 +232,12 @@ mod tests {
     }
 
     #[test]
-    fn a_signature_that_cannot_be_checked_is_not_taken_for_a_false_one() {
-        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512).unwrap();
-        let own = Certificate::from_der(rcgen::CertificateParams::default().self_signed(&key).unwrap().der()).unwrap();
-        assert!(own.may_be_signed_by(&own));
-        let (one, other) = (authority(KeyKind::EcdsaP256), authority(KeyKind::EcdsaP256));
-        assert!(!own.may_be_signed_by(&one.certificate) && !leaf(&one).leaf.may_be_signed_by(&other.certificate));
+    fn a_p521_signature_is_told_from_that_of_another_key_with_the_same_name() {
+        let [one, other] = [(); 2].map(|()| {
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512).unwrap();
+            Certificate::from_der(rcgen::CertificateParams::default().self_signed(&key).unwrap().der()).unwrap()
+        });
+        assert!(one.is_signed_by(&one) && !one.is_signed_by(&other));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use base64::Engine;
+use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{GeneralName, X509Certificate, X509Error, parse_x509_certificate};
@@ -120,18 +121,9 @@ impl Certificate {
     }
 
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
-        self.check_signature(issuer) == Some(Ok(()))
-    }
-
-    /// Also true where the issuer's name fits and the signature is of a kind that only etcd can check, such as P-521's.
-    pub fn may_be_signed_by(&self, issuer: &Self) -> bool {
-        matches!(self.check_signature(issuer), Some(Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm)))
-    }
-
-    /// `None` if this certificate names another issuer.
-    fn check_signature(&self, issuer: &Self) -> Option<Result<(), X509Error>> {
-        let (own, issuer) = self.x509().zip(issuer.x509())?;
-        (own.issuer().as_raw() == issuer.subject().as_raw()).then(|| own.verify_signature(Some(issuer.public_key())))
+        self.x509().zip(issuer.x509()).is_some_and(|(own, issuer)| {
+            own.issuer().as_raw() == issuer.subject().as_raw() && has_signature_of(&own, &issuer)
+        })
     }
 
     /// Whether signatures lead from this certificate to one of `anchors`, through any of `chain` in any order.
@@ -150,6 +142,17 @@ impl Certificate {
     pub(super) fn x509(&self) -> Option<X509Certificate<'_>> {
         parse_x509_certificate(&self.der).ok().map(|(_, x509)| x509)
     }
+}
+
+/// x509-parser knows neither P-521 nor ECDSA with SHA-512, which etcd and rustls accept.
+fn has_signature_of(own: &X509Certificate<'_>, issuer: &X509Certificate<'_>) -> bool {
+    let outcome = own.verify_signature(Some(issuer.public_key()));
+    if outcome != Err(X509Error::SignatureUnsupportedAlgorithm) {
+        return outcome.is_ok();
+    }
+    let (key, signature) = (&issuer.public_key().subject_public_key.data, &own.signature_value.data);
+    let known = aws_lc_rs::default_provider().signature_verification_algorithms.all;
+    known.iter().any(|algorithm| algorithm.verify_signature(key, own.tbs_certificate.as_ref(), signature).is_ok())
 }
 
 fn name(name: &GeneralName<'_>) -> Option<Name> {
