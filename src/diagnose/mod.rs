@@ -145,6 +145,9 @@ pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -
         return refusal;
     }
     let mut causes = findings(spec, facts, site, &site.clusters.iter().collect::<Vec<_>>());
+    // Their remedy is `apply`, which may be the very command that was refused, so they leave the hint as it is.
+    let unusable = causes.iter().filter(|finding| finding.code() == Code::CertificateUnusable);
+    let refusal = refusal.details(unusable.map(|cause| format!("cause: {}", cause.text().message)));
     causes.retain(|finding| CAUSES.contains(&finding.code()));
     causes.extend(split_rotation(facts, site).filter(|_| refusal.reason == Reason::NoQuorum));
     // The cause may be beyond mending, and then the refusal's own hint is the way out.

@@ -5,11 +5,12 @@
 
 use indexmap::IndexMap;
 
-use crate::facts::HostFacts;
+use crate::digest::sha256;
+use crate::facts::{EntryKind, HostFacts};
 use crate::finding::{Code, Finding, Remedy};
-use crate::host::paths::{Pair, Role};
+use crate::host::paths::{self, Pair, Role};
 use crate::host::record::Operation;
-use crate::pki::Certificate;
+use crate::pki::{Certificate, Pem};
 use crate::spec::{Host, Spec};
 use crate::state::{MemberState, SiteState};
 use crate::units::{Timestamp, list};
@@ -41,18 +42,18 @@ impl<'a> Files<'a> {
     }
 
     fn chain(&self) -> Vec<Certificate> {
-        self.facts.certificates(&self.pair.certificate)
+        self.facts.pem(&self.pair.certificate).iter().flat_map(Pem::certificates).collect()
     }
 
     fn trusted(&self) -> Vec<Certificate> {
-        self.ca.iter().flat_map(|ca| self.facts.certificates(ca)).collect()
+        self.ca.iter().filter_map(|ca| self.facts.pem(ca)).flat_map(|pem| pem.certificates()).collect()
     }
 
     /// Whether this CA file vouches for the other's certificate. `None` if either is not known.
     fn accepts(&self, other: &Files<'_>) -> Option<bool> {
         let (trusted, chain) = (self.trusted(), other.chain());
         (!trusted.is_empty() && !chain.is_empty())
-            .then(|| trusted.iter().any(|ca| chain.iter().any(|link| link.may_be_signed_by(ca))))
+            .then(|| trusted.iter().any(|ca| chain.iter().any(|link| link.is_signed_by(ca))))
     }
 
     /// What etcd cannot even load. A file that a plan has yet to make has no text, and passes.
@@ -62,15 +63,39 @@ impl<'a> Files<'a> {
         if let Some(path) = certificates().chain([&pair.key]).find(|path| !facts.has(path)) {
             return Some(format!("{path} is missing on {host}"));
         }
-        let lacks = |path: &str, block: &str| facts.text(path).is_some_and(|text| !text.contains(block));
-        if let Some(path) = certificates().find(|path| lacks(path, "-----END CERTIFICATE-----")) {
-            return Some(format!("{path} on {host} holds no certificate"));
+        let fails = |path: &str, test: fn(&Pem) -> bool| facts.pem(path).is_some_and(|pem| !test(&pem));
+        if let Some(path) = certificates().find(|path| fails(path, Pem::has_certificate)) {
+            return Some(format!("{path} on {host} holds no certificate that etcd can read"));
         }
-        if lacks(&pair.key, "-----END ") {
-            return Some(format!("{} on {host} holds no key", pair.key));
+        if let Some(path) = ca.as_ref().filter(|path| fails(path, Pem::has_only_certificates)) {
+            return Some(format!("{path} on {host} holds something besides certificates"));
+        }
+        if fails(&pair.key, Pem::has_key) {
+            return Some(format!("{} on {host} holds no key that etcd can read", pair.key));
         }
         let (leaf, key) = self.chain().into_iter().next().zip(facts.key(&pair.key))?;
         (!leaf.matches(&key)).then(|| format!("{} on {host} is not the key of {}", pair.key, pair.certificate))
+    }
+
+    /// A file or folder that only another user may open. Where a group may, the user is taken to be in it.
+    fn denial(&self, user: &str) -> Option<String> {
+        let files = [&self.pair.certificate, &self.pair.key].into_iter().chain(&self.ca);
+        let path = files.flat_map(|path| [paths::parent(path), path]).find(|path| {
+            self.facts.files.get(*path).is_some_and(|entry| {
+                let others_may = if entry.kind == EntryKind::Dir { 0o011 } else { 0o044 };
+                entry.link.is_none() && entry.owner != user && entry.mode & others_may == 0
+            })
+        })?;
+        Some(format!("the user {user} may not open {path} on {}", self.host.name))
+    }
+
+    /// To its peers, a member is a client too.
+    fn misuse(&self) -> Option<String> {
+        let leaf = self.chain().into_iter().next()?;
+        let is_client = self.role == Role::Peer && self.ca.is_some();
+        let uses = [(leaf.serves, "a server"), (leaf.authenticates || !is_client, "a client")];
+        let (_, lacking) = uses.into_iter().find(|(is_allowed, _)| !is_allowed)?;
+        Some(format!("{} on {} is not valid for {lacking}", self.pair.certificate, self.host.name))
     }
 
     fn distrust(&self) -> Option<String> {
@@ -100,15 +125,28 @@ pub fn unusable_files(
         false => code.for_person(message, "replace it; etcd needs no restart"),
     };
     let unusable = |message| finding(Code::CertificateUnusable, message);
-    let damage = || own().find_map(|files| files.damage()).map(unusable);
+    let facts = hosts.get(&member.host.name)?;
+    let service = facts.service(member.kind);
+    // Another tool's unit may give its user rights that cannot be seen.
+    let user = service.user.filter(|user| user != "root" && !member.foreign_unit && !member.is_kubeadms());
+    let damage = || own().find_map(|files| files.damage().or_else(|| files.denial(user.as_ref()?))).map(unusable);
     // The hosts then differ on purpose. A plan that begins a rotation has it only in the records.
-    let operation = hosts.get(&member.host.name)?.record.as_ref().and_then(|record| record.operation.as_ref());
+    let operation = facts.record.as_ref().and_then(|record| record.operation.as_ref());
     if site.is_rotating_ca() || matches!(operation, Some(Operation::RotateCa(_))) {
         return damage();
     }
+    let started_with = service.process.and_then(|process| process.started_with);
+    let ca = member.host.layout.ca().certificate;
+    let way_back =
+        started_with.filter(|started| facts.text(&ca).is_some_and(|text| sha256(text) != started.ca)).map(|_| {
+            format!(
+                "{ca} has changed since the member started; if that was a mistake, put the earlier one back instead"
+            )
+        });
     foreign_ca(site, hosts, member, spec.certificates.managed)
         .or_else(damage)
-        .or_else(|| own().find_map(|files| files.distrust()).map(unusable))
+        .or_else(|| own().find_map(|files| files.distrust()).map(|message| unusable(message).details(way_back)))
+        .or_else(|| own().find_map(|files| files.misuse()).map(unusable))
         .or_else(|| own().find_map(|files| files.expiry(now)).map(|message| finding(Code::CertificateExpiry, message)))
 }
 

@@ -14,7 +14,7 @@ use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
 use crate::host::wal;
 use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
-use crate::pki::{Certificate, Credential, Key};
+use crate::pki::{Certificate, Credential, Key, Pem};
 use crate::runtime::static_pod::StaticPod;
 use crate::runtime::systemd::{Former, Systemd};
 use crate::runtime::{Definition, HostFiles, Runtime};
@@ -261,6 +261,11 @@ impl HostFacts {
 
     pub fn certificates(&self, path: &str) -> Vec<Certificate> {
         self.text(path).map(Certificate::parse_all).unwrap_or_default()
+    }
+
+    /// `None` if the file's text is not known.
+    pub fn pem(&self, path: &str) -> Option<Pem> {
+        self.text(path).map(Pem::as_etcd_reads)
     }
 
     pub fn key(&self, path: &str) -> Option<Key> {

@@ -3,10 +3,12 @@
 mod authority;
 mod certificate;
 mod key;
+mod pem;
 
 pub use authority::{Authority, Request};
 pub use certificate::{Certificate, Name, bundle};
 pub use key::Key;
+pub use pem::Pem;
 
 /// A leaf, the certificates that lead from it towards a CA, and its key.
 #[derive(Clone, Debug)]

@@ -34,6 +34,43 @@ fn the_ca_file_is_missing_empty_or_anothers() {
 }
 
 #[test]
+fn a_file_is_one_that_etcdform_can_read_and_etcd_cannot() {
+    let founded = Story::founded(3);
+    let text = |path: &str| founded.world.hosts["host2"].disk.text(path).unwrap();
+    let (key, leaf) = (key_of("host2"), key_of("host2").replace("-key", ""));
+    for (path, text, cause) in [
+        (CA_FILE, format!("{}{}", text(CA_FILE), text(&key)), "holds something besides certificates"),
+        (CA_FILE, format!("\u{feff}{}", text(CA_FILE)), "ca.pem on host2 holds no certificate"),
+        (&leaf, format!("\u{feff}{}", text(&leaf)), "member-host2.pem on host2 holds no certificate"),
+    ] {
+        assert_is_named_and_spared(with_file(founded.clone(), path, &text), cause);
+    }
+}
+
+#[test]
+fn the_key_is_roots_alone() {
+    let story = Story::founded(3).then(|world| {
+        let (disk, path) = (&mut world.host("host2").disk, key_of("host2"));
+        let text = disk.text(&path).unwrap().to_owned();
+        let node = disk.write(&path, &text);
+        (node.owner, node.mode) = ("root".into(), 0o600);
+    });
+    assert_is_named_and_spared(story, "the user etcd may not open");
+}
+
+#[test]
+fn the_pair_is_a_clients() {
+    let story = Story::founded(3).then(|world| {
+        let disk = &mut world.host("host2").disk;
+        for path in [key_of("host2"), key_of("host2").replace("-key", "")] {
+            let text = disk.text(&path.replace("member-", "admin-")).unwrap().to_owned();
+            disk.write(&path, &text);
+        }
+    });
+    assert_is_named_and_spared(story, "is not valid for a server");
+}
+
+#[test]
 fn the_key_is_empty_or_anothers() {
     let founded = Story::founded(3);
     let other = founded.world.hosts["host1"].disk.text(&key_of("host1")).unwrap().to_owned();

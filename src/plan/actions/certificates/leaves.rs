@@ -68,7 +68,11 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let (spec, now, facts) = (draft.given.spec, draft.given.facts.now, draft.host(&host.name)?);
     let (pair, policy) = (host.layout.leaf(role, &host.name), &spec.certificates);
     let key_permissions = key_permissions(host, role, facts);
-    let held = facts.credential(&pair);
+    let etcd_reads = |held: &Credential| {
+        facts.pem(&pair.certificate).is_some_and(|pem| pem.certificates().first() == Some(&held.leaf))
+            && facts.pem(&pair.key).is_some_and(|pem| pem.has_key())
+    };
+    let held = facts.credential(&pair).filter(etcd_reads);
     let required = required_names(spec, &draft.site, host, facts, role);
     let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),

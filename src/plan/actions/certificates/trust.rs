@@ -112,6 +112,7 @@ impl Trust {
         let path = host.layout.ca().certificate;
         let held = facts.certificates(&path);
         let fits = !held.is_empty()
+            && facts.pem(&path).is_some_and(|pem| pem.has_only_certificates() && pem.certificates() == held)
             && (!self.enforces_bundle
                 || held.len() == self.bundle.len() && held.iter().all(|ca| self.bundle.contains(ca)));
         facts.text(&path).filter(|_| fits).map_or_else(|| pki::bundle(&self.bundle), str::to_owned)
