@@ -59,14 +59,22 @@ pub fn an_issued_pair_is_accepted(cluster: &mut Cluster) {
 
 pub fn a_lost_certificate_is_named_and_issued_again(cluster: &mut Cluster) {
     let (lab, host, peer) = (&cluster.lab, cluster.lab.host(3), format!("{PKI}/etcd/peer.crt"));
-    let key = rcgen::KeyPair::from_pem(&host.read(&format!("{PKI}/etcd/peer.key"))).unwrap();
-    let self_signed = rcgen::CertificateParams::new([host.ip.to_string()]).unwrap().self_signed(&key).unwrap().pem();
-    let replace = format!("printf %s {} >{peer}", quote(&self_signed));
-    for (damage, words) in [(format!("rm {peer}"), "is missing on node3"), (replace, "is not from a CA")] {
-        host.sh(&damage);
+    let mend = |words: &str| {
         lab.run("status").exits(4).says(&peer).says(words);
         lab.converge("apply");
-    }
+    };
+    let self_sign = |key: &rcgen::KeyPair| {
+        let pem = rcgen::CertificateParams::new([host.ip.to_string()]).unwrap().self_signed(key).unwrap().pem();
+        host.sh(&format!("printf %s {} >{peer}", quote(&pem)));
+    };
+    host.sh(&format!("rm {peer}"));
+    mend("is missing on node3");
+    let key = rcgen::KeyPair::from_pem(&host.read(&format!("{PKI}/etcd/peer.key"))).unwrap();
+    self_sign(&key);
+    mend("is not from a CA");
+    // The repair has made a new key.
+    self_sign(&key);
+    mend("is not the key of");
     cluster.assert_healthy();
 }
 
