@@ -145,7 +145,7 @@ pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -
         return refusal;
     }
     let mut causes = findings(spec, facts, site, &site.clusters.iter().collect::<Vec<_>>());
-    // Their remedy is `apply`, which may be the very command that was refused, so they leave the hint as it is.
+    // Bad TLS files are named but give no hint: their remedy is `apply`, which may be the command that was refused.
     let unusable = causes.iter().filter(|finding| finding.code() == Code::CertificateUnusable);
     let refusal = refusal.details(unusable.map(|cause| format!("cause: {}", cause.text().message)));
     causes.retain(|finding| CAUSES.contains(&finding.code()));

@@ -130,7 +130,7 @@ pub fn unusable_files(
     // Another tool's unit may give its user rights that cannot be seen.
     let user = service.user.filter(|user| user != "root" && !member.foreign_unit && !member.is_kubeadms());
     let damage = || own().find_map(|files| files.damage().or_else(|| files.denial(user.as_ref()?))).map(unusable);
-    // The hosts then differ on purpose. A plan that begins a rotation has it only in the records.
+    // During a rotation the hosts' CAs differ on purpose. One that this plan begins is only in the planned records.
     let operation = facts.record.as_ref().and_then(|record| record.operation.as_ref());
     if site.is_rotating_ca() || matches!(operation, Some(Operation::RotateCa(_))) {
         return damage();
