@@ -30,14 +30,14 @@ codes! {
     UnsafeSetting, SettingOverridden, SettingInherited, FileMissing, PermissionDenied, OutOfMemory, VersionTooOld,
     OtherSupervisor, InventoryMismatch,
     // A host and its disks.
-    HostUnreachable, RecordDamaged, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
+    HostUnreachable, RecordDamaged, ForeignHost, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
     // Speed.
     SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.
     ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers,
     // The network.
-    AddressMissing, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
+    AddressMissing, PeerUrlDiffers, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
     SourceAddressNotInCertificate, StaleEndpoints,
     MissingEndpoints,
     // Certificates and scheduled jobs.

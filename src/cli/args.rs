@@ -95,6 +95,8 @@ pub enum Command {
         /// Delete the data too
         #[arg(long)]
         purge: bool,
+        #[command(flatten)]
+        lost: super::restore::LostArg,
     },
     /// List, export or run task plans
     #[command(subcommand)]

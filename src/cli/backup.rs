@@ -12,6 +12,7 @@ use crate::host::paths;
 use crate::run::{Error, Exit};
 use crate::snapshot::{self, Catalog, Located, Occasion, Out, Source};
 use crate::spec::Spec;
+use crate::state::SiteState;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Subcommand)]
@@ -48,8 +49,10 @@ struct Listed {
     name: String,
     cluster: String,
     installation: String,
-    /// Made by another installation than the one that the hosts belong to.
+    /// Made by an installation that the hosts neither belong to nor were restored from.
     foreign: bool,
+    /// Made by one that they were restored from.
+    inherited: bool,
     created: String,
     revision: i64,
     occasion: Occasion,
@@ -83,7 +86,11 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
         return Ok(output::result("No backups were found.\n"));
     }
     let row = |backup: &Listed| {
-        let remark = if backup.foreign { " (another installation's)" } else { "" };
+        let remark = match backup {
+            Listed { foreign: true, .. } => " (another installation's)",
+            Listed { inherited: true, .. } => " (an earlier installation's)",
+            _ => "",
+        };
         let before = backup.taken_before.map(|change| format!(" (before a {change})")).unwrap_or_default();
         let places = format!("{}{remark}{before}", backup.places.join(", "));
         vec![backup.name.clone(), backup.created.clone(), backup.revision.to_string(), bytes(backup.size), places]
@@ -94,8 +101,7 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
 }
 
 fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
-    let own: Vec<&String> =
-        spec.members().filter_map(|host| Some(&facts.hosts.get(&host.name)?.record.as_ref()?.installation)).collect();
+    let own = SiteState::observed(spec, facts).recorded;
     let mut listed: IndexMap<&str, Listed> = IndexMap::new();
     let changes = [("version change", &catalog.before_upgrade), ("restore", &catalog.undoing)];
     for (copy, label) in catalog.backups.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
@@ -103,7 +109,8 @@ fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
             name: copy.file_name().to_owned(),
             cluster: label.cluster.clone(),
             installation: label.installation.clone(),
-            foreign: !own.is_empty() && !own.contains(&&label.installation),
+            foreign: own.as_ref().is_some_and(|own| !own.reads(&label.installation)),
+            inherited: own.as_ref().is_some_and(|own| own.descent.parents.contains(&label.installation)),
             created: rfc3339(label.created),
             revision: label.revision,
             occasion: label.occasion,

@@ -78,7 +78,7 @@ async fn look(logins: &[Login], given: usize, common: &Common) -> Result<Look, E
     let facts = session.observe().await;
     session.fleet.close().await;
     let (facts, spec) = (facts?, session.spec);
-    let mut clusters = SiteState::new(&spec, &facts, "", false).clusters;
+    let mut clusters = SiteState::observed(&spec, &facts).clusters;
     let main = clusters.first().filter(|state| state.health.last_known_member_list().is_none());
     if let Some(state) = main {
         let answers = facts.clusters.get(state.kind.name).into_iter().flat_map(|cluster| &cluster.probes);

@@ -106,7 +106,7 @@ async fn observe(session: &mut Session, common: &Common) -> Result<(Settings, Fa
     let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
     let limit = limit.transpose().map_err(context::usage)?;
     let facts = session.observe().await?;
-    let site = SiteState::new(&session.spec, &facts, "", false);
+    let site = SiteState::observed(&session.spec, &facts);
     let mut clusters = Vec::new();
     for state in site.clusters.iter().filter(|state| common.cluster.as_ref().is_none_or(|name| name == state.kind.name))
     {

@@ -22,7 +22,7 @@ impl<'a> Look<'a> {
         let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
         let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(usage)? };
         let facts = session.observe().await?;
-        let site = SiteState::new(&session.spec, &facts, "", false);
+        let site = SiteState::observed(&session.spec, &facts);
         Ok(Self { session, facts, site, scope })
     }
 

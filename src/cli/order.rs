@@ -38,7 +38,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
         Command::Keys(KeysCommand::Restore(args)) => ("keys-restore", args.into()),
         Command::Recover(args) => ("recover", args.into()),
         Command::Defrag(args) => ("defrag", args.into()),
-        Command::Reset { purge } => ("reset", Request { purge: *purge, ..Request::default() }),
+        Command::Reset { purge, lost } => ("reset", Request { purge: *purge, ..lost.into() }),
         Command::Playbook(PlaybookCommand::Run { .. }) => ("", Request::default()),
         _ => return Ok(None),
     };

@@ -19,11 +19,20 @@ pub struct RestoreArgs {
     #[arg(long)]
     raw_database: bool,
     #[command(flatten)]
-    recover: RecoverArgs,
+    lost: LostArg,
 }
 
 #[derive(Args)]
 pub struct RecoverArgs {
+    #[command(flatten)]
+    lost: LostArg,
+    /// End a split brain: keep the cluster that serves on this host, and join the other hosts to it
+    #[arg(long, value_name = "HOST", conflicts_with = "lost")]
+    keep: Option<String>,
+}
+
+#[derive(Args)]
+pub struct LostArg {
     /// The members to go on without; they must stay off or be wiped
     #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
     lost: Vec<String>,
@@ -42,20 +51,26 @@ fn percent(text: &str) -> Result<u8, &'static str> {
 
 impl From<&RestoreArgs> for Request {
     fn from(args: &RestoreArgs) -> Self {
-        let RestoreArgs { snapshot, from_other_cluster, new_ca, raw_database, recover } = args;
+        let RestoreArgs { snapshot, from_other_cluster, new_ca, raw_database, lost } = args;
         Self {
             snapshot: Some(snapshot.snapshot.clone()),
             identity: snapshot.identity.path(),
             from_other_cluster: *from_other_cluster,
             new_ca: *new_ca,
             raw_database: *raw_database,
-            ..recover.into()
+            ..lost.into()
         }
     }
 }
 
 impl From<&RecoverArgs> for Request {
     fn from(args: &RecoverArgs) -> Self {
+        Self { keep: args.keep.clone(), ..(&args.lost).into() }
+    }
+}
+
+impl From<&LostArg> for Request {
+    fn from(args: &LostArg) -> Self {
         let hosts = args.lost.iter().map(|host| host.trim().to_owned());
         Self { lost: hosts.filter(|host| !host.is_empty()).collect(), ..Self::default() }
     }

@@ -12,7 +12,7 @@ use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, SavedCa};
 use crate::playbook;
 use crate::run::drill::{self, Failed, Venue};
-use crate::run::{Error, Exit, Session};
+use crate::run::{Error, Exit, Session, latest};
 use crate::snapshot::{self, Located, Opener, Out, Verified};
 use crate::spec::KINDS;
 use crate::state::SiteState;
@@ -71,7 +71,7 @@ impl Reached {
         let facts =
             if text.starts_with("s3://") && !needs_hosts { Facts::default() } else { observe(&mut session).await };
         let cluster = common.cluster.as_deref().unwrap_or(KINDS[0].name);
-        let found = snapshot::locate(text, cluster, &session.spec, &session.fleet, &facts).await.map_err(failed)?;
+        let found = latest::locate(text, cluster, None, &session, &facts).await.map_err(failed)?;
         found.doubt.iter().for_each(output::warning);
         Ok(Self { located: found.located, site: Some((session, facts)), identity })
     }
@@ -173,7 +173,7 @@ async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
 }
 
 async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
-    let (located, site) = (&reached.located, SiteState::new(&session.spec, facts, "", false));
+    let (located, site) = (&reached.located, SiteState::observed(&session.spec, facts));
     let named = common.cluster.as_deref().or(located.label.as_ref().map(|label| label.cluster.as_str()));
     let state = site.clusters.iter().find(|state| Some(state.kind.name) == named).or(site.clusters.first());
     let state = state.ok_or_else(|| usage(Diagnostic::new("the inventory has no cluster")))?;

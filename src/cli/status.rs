@@ -73,6 +73,8 @@ pub(super) struct ClusterReport {
     /// A restore or a recovery was begun and is not finished.
     #[serde(skip)]
     is_being_rebuilt: bool,
+    #[serde(skip)]
+    is_split: bool,
     pub leader: Option<String>,
     pub failures_tolerated: usize,
     pub alarms: Vec<String>,
@@ -166,7 +168,7 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
 
 /// What `--wait` is still waiting for.
 fn awaited(spec: &Spec, facts: &Facts, scope: &Scope<'_>) -> Vec<String> {
-    let (site, mut waiting) = (SiteState::new(spec, facts, "", false), Vec::new());
+    let (site, mut waiting) = (SiteState::observed(spec, facts), Vec::new());
     for cluster in scope.clusters(&site) {
         let unready = cluster.members.iter().filter(|member| member.liveness != Liveness::Serving);
         waiting.extend(unready.filter(|member| scope.covers(&member.host.name)).map(|member| {
@@ -182,7 +184,7 @@ fn awaited(spec: &Spec, facts: &Facts, scope: &Scope<'_>) -> Vec<String> {
 impl Report {
     fn new(given: Given<'_>, scope: &Scope<'_>) -> Self {
         let Given { spec, facts, .. } = given;
-        let site = SiteState::new(spec, facts, "", false);
+        let site = SiteState::observed(spec, facts);
         let clusters = scope.clusters(&site);
         let findings = diagnose::findings(spec, facts, &site, &clusters);
         let cluster = |cluster: &&ClusterState| {
@@ -195,6 +197,7 @@ impl Report {
                 has_quorum: quorum.holds(),
                 is_denied: cluster.check(None).is_err_and(|refusal| refusal.reason == Reason::Denied),
                 is_being_rebuilt: cluster.records.rebuild.is_some(),
+                is_split: cluster.is_split(),
                 leader: cluster.leader(),
                 failures_tolerated: quorum.slack(),
                 alarms: cluster.health.alarms().into_iter().collect(),
@@ -235,6 +238,7 @@ impl ClusterReport {
     fn text(&self, now: Timestamp) -> String {
         let ready = self.members.iter().filter(|member| member.ready).count();
         let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
+            _ if self.is_split => style("split brain").red(),
             (true, true) => style("healthy").green(),
             (true, false) => style("degraded").yellow(),
             (false, _) if self.is_denied => style("access denied").red(),
@@ -244,7 +248,7 @@ impl ClusterReport {
         };
         let mut line =
             format!("{}: {}, {ready} of {} ready", style(self.name).bold(), verdict.bold(), self.members.len());
-        if let Some(id) = self.id.filter(|_| self.has_quorum) {
+        if let Some(id) = self.id.filter(|_| self.has_quorum && !self.is_split) {
             line += &format!(", tolerates {} (cluster {id})", count(self.failures_tolerated, "failure"));
         }
         let mut heading = vec!["HOST", "NAME", "STATE", "VERSION", "LAG", "SIZE", "OF QUOTA", "CERTIFICATE"];
@@ -297,7 +301,12 @@ impl ClusterReport {
 impl MemberReport {
     fn new(given: Given<'_>, cluster: &ClusterState, member: &MemberState) -> Self {
         let facts = given.facts;
-        let status = member.id.and_then(|id| cluster.health.report(id)).map(|report| &report.status);
+        let is_apart = cluster.other_side(&member.host.name).is_some();
+        let report = match is_apart {
+            true => facts.clusters.get(cluster.kind.name).and_then(|asked| asked.on(&member.host.name)?.report()),
+            false => member.id.and_then(|id| cluster.health.report(id)),
+        };
+        let status = report.map(|report| &report.status);
         let furthest = cluster.health.reports().map(|report| report.status.applied_index).max().unwrap_or(0);
         let served =
             facts.clusters.get(cluster.kind.name).and_then(|cluster| cluster.on(&member.host.name)?.served.clone());
@@ -316,7 +325,7 @@ impl MemberReport {
             id: member.id,
             ready: member.liveness == Liveness::Serving,
             state: diagnose::condition(facts, cluster, member),
-            is_leader: member.id.is_some() && member.id == cluster.health.leader(),
+            is_leader: !is_apart && member.id.is_some() && member.id == cluster.health.leader(),
             run_by: facts.hosts.get(&member.host.name).filter(|_| member.is_unadopted()).map(|facts| {
                 match facts.other_supervisor(member.kind) {
                     Some(supervisor) => supervisor.to_string(),
@@ -328,7 +337,7 @@ impl MemberReport {
                 .or((member.disk == Disk::Current).then_some(member.version)),
             client_url: member.addresses.client_url.clone(),
             peer_url: member.addresses.peer_url.clone(),
-            lag: status.map(|status| furthest.saturating_sub(status.applied_index)),
+            lag: status.filter(|_| !is_apart).map(|status| furthest.saturating_sub(status.applied_index)),
             revision: status.map(|status| status.revision),
             db_size: status.map(|status| status.db_size),
             db_size_in_use: status.map(|status| status.db_size_in_use),

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Case, Causes, data, kubernetes, member, quorum};
 use crate::diagnostic::Diagnostic;
+use crate::etcd::Url;
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::record::Operation;
 use crate::refusal::{Reason, Refusal};
+use crate::spec::Host;
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
@@ -31,6 +33,7 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
         causes.blame(&hosts, Code::AccessDenied.of(*denial.diagnostic));
     }
     members(causes, case);
+    causes.add(state.members.iter().filter(|member| member.problem.is_none()).filter_map(peer_url));
     causes.add(unlisted_members(state));
     causes.add(mixed_versions(state));
     causes.add(case.facts.hosts.iter().filter_map(|(client, facts)| kubernetes::endpoints(case, client, facts)));
@@ -128,27 +131,37 @@ fn members(causes: &mut Causes, case: Case<'_>) {
 }
 
 pub fn unlisted_members(state: &ClusterState) -> impl Iterator<Item = Finding> {
-    state.unlisted_members.iter().map(|unlisted| {
-        let message = format!("{} is a member of {} but is not in the inventory", unlisted.label(), state.kind.name);
-        Code::UnlistedMember.for_person(message, "add it, or run `etcdform apply --prune`")
+    let task = if state.has_member_list { "add it, or run `etcdform apply --prune`" } else { "add its host" };
+    state.outsiders().into_iter().map(move |label| {
+        let message = format!("{label} is a member of {} but is not in the inventory", state.kind.name);
+        Code::UnlistedMember.for_person(message, task)
     })
 }
 
-/// A superseded cluster that has a quorum again takes writes that the real one never sees.
-pub(super) fn split_brain(Case { facts, state, .. }: Case<'_>) -> Option<Finding> {
-    let probes = facts.clusters.get(state.kind.name)?.probes.iter().filter(|probe| probe.remote.is_none());
-    let revived = probes.filter(|probe| {
-        let superseded = state.member(&probe.from).is_some_and(|member| member.disk == Disk::Superseded);
-        superseded && probe.report().is_some_and(|report| report.serving)
-    });
-    let hosts: Vec<&String> = revived.map(|probe| &probe.from).collect();
-    (!hosts.is_empty()).then(|| {
-        let (name, hosts) = (state.kind.name, list(hosts));
-        let message = format!("EMERGENCY: an old {name} cluster is serving on {hosts}, beside the current one");
-        Code::SplitBrain
-            .finding(message, Remedy::apply())
-            .detail("clients that list both are splitting their writes between the two")
-            .hint("run `etcdform apply` now: it stops those members, sets their data aside and rejoins them")
+/// Members are asked what they hold. Of any other host, it is known only that it runs one of a replaced cluster.
+pub(super) fn split_brain(Case { spec, facts, state }: Case<'_>) -> Option<Finding> {
+    let runs_replaced = |host: &&Host| {
+        let service = facts.hosts.get(&host.name).and_then(|facts| facts.services.get(state.kind.name));
+        let owner = service.filter(|service| service.process.is_some()).and_then(|service| service.data.owner());
+        !host.is_member && owner.is_some_and(|owner| state.records.superseded.contains(&owner.cluster))
+    };
+    let hosts: Vec<&String> = spec.hosts.iter().filter(runs_replaced).map(|host| &host.name).collect();
+    if state.split.is_some() || hosts.is_empty() {
+        return state.split.clone();
+    }
+    let message = format!("EMERGENCY: a cluster that {} replaced still runs on {}", state.kind.name, list(hosts));
+    Some(Code::SplitBrain.for_person(message, "stop it there, or list those hosts as members to see what it holds"))
+}
+
+/// etcd reads a member's own peer URL only at its first start, so the two can differ unnoticed.
+fn peer_url(member: &MemberState) -> Option<Finding> {
+    let (listed, stated) = (member.unstated_peer_url()?, list(member.stated_peer_urls.iter().map(Url::to_string)));
+    let message = format!("{} knows {} as {listed}, but its settings say {stated}", member.kind.name, member.host.name);
+    Some(match member.is_misaddressed() || !member.is_unadopted() {
+        true => Code::PeerUrlDiffers.finding(message, Remedy::apply()),
+        false => {
+            Code::PeerUrlDiffers.for_person(message, "correct the setting, or the URL with `etcdctl member update`")
+        }
     })
 }
 

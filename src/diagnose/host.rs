@@ -154,13 +154,8 @@ fn taken_ports(member: &MemberState, facts: &HostFacts) -> BTreeSet<u16> {
     wanted.extend(member.metrics_urls().iter().filter_map(|url| env_file::address(url)));
     let service = facts.service(member.kind);
     // A unit that keeps crashing may have held its ports for the moment in which they were listed.
-    let own = if service.process.is_some() || service.crashing || service.is_starting {
-        facts.settings(member.kind)
-    } else {
-        Default::default()
-    };
-    let own = own.iter().filter(|(name, _)| name.starts_with("ETCD_LISTEN_"));
-    let own: Vec<u16> = own.flat_map(|(_, urls)| env_file::addresses(urls)).map(|(_, port)| port).collect();
+    let runs = service.process.is_some() || service.crashing || service.is_starting;
+    let own = if runs { facts.ports(member.kind) } else { Vec::new() };
     let taken = |(address, port): &&Address| {
         let clashes =
             |other: std::net::IpAddr| other.to_string() == *address || ["0.0.0.0", "::"].contains(&address.as_str());

@@ -12,6 +12,8 @@ pub fn condition(facts: &Facts, state: &ClusterState, member: &MemberState) -> &
     let crashing = facts.hosts.get(&member.host.name).is_some_and(|facts| facts.service(member.kind).crashing);
     match (member.disk, member.liveness) {
         (_, Liveness::Serving) => "ready",
+        _ if member.is_foreign => "foreign host",
+        _ if state.other_side(&member.host.name).is_some() => "serves apart",
         _ if member.held => "held",
         (Disk::Unknown, _) => "unreachable",
         (Disk::Foreign, _) => "foreign data",

@@ -8,7 +8,9 @@ use crate::snapshot::{self, BackupStatus, Label};
 use crate::state::ClusterState;
 
 pub(super) async fn check(exam: &Exam<'_>) -> Check {
-    let list = async |state: &&ClusterState| Some((state.spec.clone(), snapshot::in_s3(exam.spec, &state.spec).await?));
+    let list = async |state: &&ClusterState| {
+        Some((state.spec.clone(), snapshot::in_s3(exam.spec, exam.fleet, &state.spec).await?))
+    };
     let listings: Vec<_> = join_all(exam.clusters.iter().map(list)).await.into_iter().flatten().collect();
     let (mut emptied, mut unread, mut compared) = (Vec::new(), Vec::new(), 0);
     for (cluster, listing) in &listings {

@@ -100,7 +100,7 @@ impl Scope<'_> {
 
 /// For `status`: the paths from the control plane, and those between members if one runs without serving.
 pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
-    let site = SiteState::new(spec, facts, "", false);
+    let site = SiteState::observed(spec, facts);
     let clusters = scope.clusters(&site);
     let is_cut_off = |member: &MemberState| {
         member.liveness == Liveness::Silent && member.disk == Disk::Current && member.last_words.is_none()
@@ -115,7 +115,7 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
 
 /// Adds all that no other command observes unasked.
 async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
-    let site = SiteState::new(spec, facts, "", false);
+    let site = SiteState::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
     let (peers, clients) =
@@ -128,7 +128,7 @@ async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scop
 
 pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<'_>) -> Vec<Check> {
     look_closer(fleet, spec, &mut facts, &scope).await;
-    let site = SiteState::new(spec, &facts, "", false);
+    let site = SiteState::observed(spec, &facts);
     let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
     let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
     checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);

@@ -3,7 +3,7 @@
 //! The lock is a `flock` held by a shell that ends when its heartbeat does, so a killed run leaves none behind.
 //! Each command under it also holds a second, shared lock, and the next holder waits for those to finish.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -23,11 +23,16 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 const EXPIRY_SECONDS: u64 = 15;
 const BUSY_SECONDS: u64 = 180;
 
+/// What is locked on one host.
+pub struct Place {
+    pub data_dirs: Vec<String>,
+    /// Only those folders are locked, for a run that must not leave the first of etcdform's files there.
+    pub leaves_no_file: bool,
+}
+
 pub struct Lock {
     token: String,
-    hosts: BTreeSet<String>,
-    /// Set for a run that writes nothing on the hosts: the folder that it locks on each, in place of a file.
-    folders: BTreeMap<String, String>,
+    hosts: BTreeMap<String, Place>,
     /// The first host on which the lock ended unasked.
     lost: watch::Sender<Option<String>>,
     release: watch::Sender<bool>,
@@ -39,20 +44,18 @@ impl Lock {
     /// `token` is as `hold_lock` describes it, and `holder` says who runs what.
     pub async fn acquire(
         fleet: &Fleet,
-        hosts: BTreeSet<String>,
-        folders: BTreeMap<String, String>,
+        hosts: BTreeMap<String, Place>,
         token: &str,
         holder: &str,
     ) -> Result<Self, Failure> {
         let mut lock = Self {
             token: token.to_owned(),
             hosts,
-            folders,
             lost: watch::Sender::new(None),
             release: watch::Sender::new(false),
             keepers: JoinSet::new(),
         };
-        let hosts: Vec<String> = lock.hosts.iter().cloned().collect();
+        let hosts: Vec<String> = lock.hosts.keys().cloned().collect();
         let (first, others) = hosts.split_at(hosts.len().min(1));
         for hosts in [first, others] {
             if let Err(failure) = lock.take_all(fleet, hosts, holder).await {
@@ -64,15 +67,17 @@ impl Lock {
     }
 
     async fn take_all(&mut self, fleet: &Fleet, hosts: &[String], holder: &str) -> Result<(), Failure> {
-        let (folders, token) = (&self.folders, &self.token);
-        let attempt = async |host| (host, take(fleet, host, folders.get(host), token, holder).await);
-        let mut attempts: FuturesUnordered<_> = hosts.iter().map(String::as_str).map(attempt).collect();
+        let places = self.hosts.iter().filter(|(host, _)| hosts.contains(host));
+        let attempt = async |(host, place): (&String, &Place)| {
+            (host.clone(), take(fleet, host, place, &self.token, holder).await)
+        };
+        let mut attempts: FuturesUnordered<_> = places.map(attempt).collect();
         let mut failures = BTreeMap::new();
         // Each heartbeat begins at once, since another host may keep us waiting for longer than a lock lasts without.
         while let Some((host, outcome)) = attempts.next().await {
             match outcome {
                 Ok(process) => {
-                    self.keepers.spawn(keep(process, host.to_owned(), self.lost.clone(), self.release.subscribe()));
+                    self.keepers.spawn(keep(process, host, self.lost.clone(), self.release.subscribe()));
                 }
                 Err(failure) => drop(failures.insert(host, failure)),
             }
@@ -81,21 +86,18 @@ impl Lock {
     }
 
     pub fn covers(&self, host: &str) -> bool {
-        self.hosts.contains(host)
+        self.hosts.contains_key(host)
     }
 
-    /// Wraps a script so that it runs only while this lock is held on the host.
-    pub(super) fn fence(&self, host: &str, script: Script) -> Script {
-        self.guard(host, call!(LOCK, "enter_lock", RUN_DIR, self.token), script)
-    }
-
-    /// As `fence`, but the next run does not wait for it: on a dead link, the rest of its input may never come.
-    pub(super) fn fence_upload(&self, host: &str, script: Script) -> Script {
-        self.guard(host, call!(LOCK, "require_lock", RUN_DIR, self.token), script)
-    }
-
-    fn guard(&self, host: &str, check: Script, script: Script) -> Script {
-        if self.covers(host) && !self.folders.contains_key(host) { check + script } else { script }
+    /// Ends a script unless this lock is still held on the host. `None` for a host that cannot tell.
+    ///
+    /// The next run waits for such a script, unless it is an upload: on a dead link, its input may never end.
+    pub(super) fn fence(&self, host: &str, is_upload: bool) -> Option<Script> {
+        self.hosts.get(host).filter(|place| !place.leaves_no_file)?;
+        Some(match is_upload {
+            true => call!(LOCK, "require_lock", RUN_DIR, self.token),
+            false => call!(LOCK, "enter_lock", RUN_DIR, self.token),
+        })
     }
 
     pub(super) async fn lost(&self) -> Failure {
@@ -111,25 +113,13 @@ impl Lock {
     }
 }
 
-async fn take(
-    fleet: &Fleet,
-    host: &str,
-    folder: Option<&String>,
-    token: &str,
-    holder: &str,
-) -> Result<Process, Failure> {
-    let script = match folder {
-        Some(folder) => call!(LOCK, "hold_folder", folder, EXPIRY_SECONDS),
-        None => call!(
-            LOCK,
-            "hold_lock",
-            RUN_DIR,
-            token,
-            holder.replace(char::is_control, " "),
-            EXPIRY_SECONDS,
-            BUSY_SECONDS
-        ),
+async fn take(fleet: &Fleet, host: &str, place: &Place, token: &str, holder: &str) -> Result<Process, Failure> {
+    let holder = holder.replace(char::is_control, " ");
+    let script = match place.leaves_no_file {
+        true => call!(LOCK, "hold_folders", RUN_DIR, EXPIRY_SECONDS),
+        false => call!(LOCK, "hold_lock", RUN_DIR, token, holder, EXPIRY_SECONDS, BUSY_SECONDS),
     };
+    let script = script.with(&place.data_dirs);
     let mut process = fleet.spawn(host, &script).await.map_err(|error| Failure::on(host, error))?;
     let mut line = String::new();
     let mut reader = BufReader::new((&mut process.stdout).take(1024));
@@ -223,6 +213,20 @@ mod tests {
 
         let mut second = after_line(ask_for_lock(run_dir, "run.1"), "held");
         assert_eq!((refusal(run_dir, "run.0"), refusal(run_dir, "run.1")), (Some(Cause::Outdated), None));
+        second.wait().unwrap();
+    }
+
+    #[test]
+    fn a_run_that_leaves_no_file_and_one_that_does_exclude_each_other() {
+        let (run, data) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let [run_dir, data_dir] = [&run, &data].map(|folder| folder.path().to_str().unwrap());
+        let light = || spawn(shell(&call!(LOCK, "hold_folders", run_dir, 600, "/none", data_dir)));
+        let full = || spawn(shell(&call!(LOCK, "hold_lock", run_dir, "run.0", "someone", 600, 600, data_dir)));
+        let mut first = after_line(light(), "held");
+        after_line(full(), "taken by a backup, a defragmentation or a restore of keys").wait().unwrap();
+        first.wait().unwrap();
+        let mut second = after_line(full(), "held");
+        after_line(light(), "taken someone").wait().unwrap();
         second.wait().unwrap();
     }
 

@@ -38,15 +38,16 @@ use futures::StreamExt;
 
 pub use failure::{Cause, Failure};
 pub use gate::Gate;
-pub use lock::Lock;
+pub use lock::{Lock, Place};
 pub use ports::PortProbe;
 pub use retention::Taken;
 
 use self::live::Live;
 use crate::diagnostic::Diagnostic;
 use crate::facts::Fleet;
-use crate::host::shell::FILES;
-use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Work};
+use crate::host::paths::RECORD;
+use crate::host::shell::{FILES, LOCK};
+use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Subject, Work};
 use crate::release::Archive;
 use crate::script::{Script, call};
 use crate::secret::Secrets;
@@ -81,6 +82,7 @@ pub struct Engine<'a> {
     pub transport: &'a dyn Transport,
     pub fleet: &'a Fleet,
     pub lock: &'a Lock,
+    pub subject: &'a Subject,
     pub archives: &'a BTreeMap<(Version, Arch), Archive>,
     /// The snapshot that a restore sends to the hosts.
     pub restoring: Option<&'a Arc<SnapshotFile>>,
@@ -124,9 +126,23 @@ impl Engine<'_> {
         outcome
     }
 
-    /// Runs a script that may write, under the lock.
+    /// Every script that may write passes here. It then runs only on this site's hosts, and only while they are as the
+    /// plan found them: still under this run's lock, or where there is none, with a record that the plan knows.
+    fn fenced(&self, host: &str, script: Script, is_upload: bool) -> Result<Script, Failure> {
+        if self.subject.foreign.contains(host) {
+            return Err(
+                Cause::Refused.because(Diagnostic::new(format!("{host} belongs to another installation or cluster")))
+            );
+        }
+        let by_record = || {
+            let known = self.subject.records.get(host)?.iter().map(|sum| sum.as_deref().unwrap_or("none"));
+            Some(call!(LOCK, "require_record", RECORD).with(known))
+        };
+        Ok(self.lock.fence(host, is_upload).or_else(by_record).unwrap_or_default() + script)
+    }
+
     async fn run(&self, host: &str, script: Script, deadline: Duration) -> Result<String, Failure> {
-        let output = self.fleet.run_for_text(host, &self.lock.fence(host, script), deadline).await;
+        let output = self.fleet.run_for_text(host, &self.fenced(host, script, false)?, deadline).await;
         output.map_err(|error| Failure::on(host, error))
     }
 }

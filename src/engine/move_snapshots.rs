@@ -23,7 +23,9 @@ impl Worker<'_> {
                 |name: &&str| name.starts_with(&format!(".{}_", what.cluster)) && name.contains(".partial");
             let partials = listing.lines().filter(is_partial).map(|name| format!("{from}/{name}"));
             self.run(host, call!(FILES, "delete_files").with(partials), SCRIPT_DEADLINE).await?;
-            for files in in_order(&listing.lines().collect::<Vec<_>>(), what.cluster) {
+            let is_others =
+                |name: &&str| Label::parse(name).is_some_and(|label| label.installation != what.installation);
+            for files in in_order(&listing.lines().filter(|name| !is_others(name)).collect::<Vec<_>>(), what.cluster) {
                 self.move_files(change, what, &files).await?;
             }
             Ok::<_, Failure>(())

@@ -3,7 +3,9 @@
 use super::election::Voter;
 use super::start::with_log;
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
+use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::facts::{DataFiles, FleetError};
 use crate::plan::{Change, ClusterRef, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};
@@ -17,7 +19,7 @@ impl Worker<'_> {
             Repair::Halt { edits, is_survivor: false } => {
                 self.run(host, batch::script(edits) + self.kill_script(host, cluster), SCRIPT_DEADLINE).await.map(drop)
             }
-            Repair::Fork(staging) => self.fork(host, staging).await,
+            Repair::Fork(staging) => self.fork(change, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
             Repair::Launch { launch, db_size, member, members, has_moved, in_turn } => {
                 if *in_turn {
@@ -29,6 +31,7 @@ impl Worker<'_> {
                 let member = self.hastening_election(voter, self.await_rebuilt(change, cluster, *db_size)).await?;
                 if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
             }
+            Repair::SetPeerUrl { member, peer_url } => self.readdress(cluster, *member, peer_url).await,
             Repair::PutKeys(writes) => self.put_keys(change, cluster, writes).await,
             Repair::Compact => self.compact(cluster).await,
             Repair::Defragment { member, data_dir, .. } => self.defragment(change, cluster, *member, data_dir).await,
@@ -66,9 +69,24 @@ impl Worker<'_> {
         futures::future::join_all(clear).await;
     }
 
-    async fn fork(&self, host: &str, staging: &Staging) -> Result<(), Failure> {
-        let deadline = self.step.timeout.unwrap_or(TRANSFER_DEADLINE);
-        let Err(failure) = self.run(host, staging.fork(), deadline).await else { return Ok(()) };
+    async fn fork(&self, change: &Change, staging: &Staging) -> Result<(), Failure> {
+        let (host, deadline) = (&change.host, self.step.timeout.unwrap_or(TRANSFER_DEADLINE));
+        let forked = async {
+            self.run(host, staging.copy(), deadline).await?;
+            // The member may have logged more between the plan and its stop.
+            let copy = DataFiles { fleet: self.fleet(), host, storage: &staging.staged() };
+            let read = tokio::try_join!(copy.members(), copy.log());
+            let amendment =
+                read.and_then(|(stored, log)| log.amendment(stored.applied).map_err(|flaw| flaw.to_string()));
+            let amendment = amendment.map_err(|why| {
+                let link_lost = self.fleet().needs_dialling(host);
+                Failure::on(host, FleetError { link_lost, diagnostic: Diagnostic::new(why) })
+            })?;
+            let records = (&amendment.records[..], amendment.records.len() as u64);
+            self.upload_to(host, change, &staging.amend_log(&amendment), records, |_| Ok(())).await?;
+            self.run(host, staging.fork(amendment.fills_a_gap), deadline).await
+        };
+        let Err(failure) = forked.await else { return Ok(()) };
         let restore = staging.kind.restore_command();
         Err(self
             .discard_staged(host, staging, failure)

@@ -26,7 +26,7 @@ impl Worker<'_> {
         convert: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
     ) -> Result<(), Failure> {
         let transfer = Transfer::begin(format!("to {host}: {}", change.describe().1), Some(size));
-        let script = self.engine.lock.fence_upload(host, script.clone());
+        let script = self.engine.fenced(host, script.clone(), true)?;
         send(self.fleet(), host, &script, source, convert, transfer).await.map(drop)
     }
 }

@@ -33,6 +33,9 @@ pub trait Api: Send + Sync {
 
     async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error>;
 
+    /// It reads the index of every key.
+    async fn count_keys(&self) -> Result<u64, Error>;
+
     /// In one transaction, and only if no key has been written since. Returns whether they were put.
     async fn put_if(&self, puts: &[Put<'_>]) -> Result<bool, Error>;
 

@@ -100,6 +100,11 @@ impl Api for Grpc {
         }))
     }
 
+    async fn count_keys(&self) -> Result<u64, Error> {
+        let all = GetOptions::new().with_all_keys().with_count_only();
+        Ok(within(CHANGE_DEADLINE, self.0.clone().get("", Some(all))).await?.count().unsigned_abs())
+    }
+
     async fn put_if(&self, puts: &[Put<'_>]) -> Result<bool, Error> {
         let unchanged = puts.iter().map(|(key, _, revision)| Compare::mod_revision(*key, CompareOp::Equal, *revision));
         let writes = puts.iter().map(|(key, value, _)| TxnOp::put(*key, &value.0[..], None));

@@ -37,6 +37,24 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// From a value of the bucket `members`.
+    pub fn from_stored(value: &[u8]) -> Option<Self> {
+        #[derive(serde::Deserialize)]
+        struct Stored {
+            id: u64,
+            #[serde(default)]
+            name: String,
+            #[serde(rename = "peerURLs")]
+            peer_urls: Vec<String>,
+            #[serde(default, rename = "clientURLs")]
+            client_urls: Vec<String>,
+            #[serde(default, rename = "isLearner")]
+            is_learner: bool,
+        }
+        let Stored { id, name, peer_urls, client_urls, is_learner } = serde_json::from_slice(value).ok()?;
+        Some(Self { id: Id(id), name, peer_urls, client_urls, is_learner })
+    }
+
     /// A member publishes its client URLs when it first runs.
     pub fn has_started(&self) -> bool {
         !self.client_urls.is_empty()
@@ -121,4 +139,15 @@ pub struct Status {
     /// Reported from 3.6.
     pub storage_version: Option<Version>,
     pub downgrading_to: Option<Version>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_member_may_lack_a_name() {
+        let json = br#"{"id":7,"peerURLs":["https://a:2380"],"isLearner":true}"#;
+        assert_eq!(Peer::from_stored(json).map(|peer| (peer.id, peer.is_learner)), Some((Id(7), true)));
+    }
 }

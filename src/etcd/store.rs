@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use prost::Message;
 
-use super::Id;
 use super::bolt::{self, Fault, Header, ReadAt};
+use super::{Id, Peer};
 use crate::version::Version;
 
 /// etcd's `KeyValue` without the value, which so is never copied.
@@ -66,6 +66,8 @@ pub struct Contents {
     /// The cluster's, which has no patch level.
     pub version: Option<Version>,
     pub members: Vec<Id>,
+    /// Those of the members of the cluster that it was taken from.
+    pub client_urls: Vec<String>,
     /// Whether etcd's own authentication is on.
     pub has_authentication: bool,
     /// In the pages that are not free.
@@ -106,7 +108,10 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
             }
             (b"cluster", b"clusterVersion") => contents.version = String::from_utf8_lossy(stored).parse().ok(),
             (b"auth", b"authEnabled") => contents.has_authentication = stored == [1],
-            (b"members", _) => contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id)),
+            (b"members", _) => {
+                contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
+                contents.client_urls.extend(Peer::from_stored(stored).into_iter().flat_map(|peer| peer.client_urls));
+            }
             _ => {}
         }
         Ok(())

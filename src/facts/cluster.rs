@@ -1,12 +1,13 @@
 //! What the members of one cluster say when asked.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::{Fleet, sides};
 use crate::etcd::{self, Client, Id, Peer, Status, Url};
 use crate::pki::Certificate;
 use crate::spec::Kind;
@@ -36,6 +37,8 @@ pub struct Report {
     pub members: Option<Vec<Peer>>,
     /// Newer releases answer any user this far, and would refuse only the snapshot or the change itself.
     pub denial: Option<String>,
+    /// Counted only while two clusters serve.
+    pub keys: Option<u64>,
 }
 
 /// Which cluster is meant, where a superseded one may still answer at the same addresses.
@@ -54,34 +57,76 @@ impl Lineage {
 impl ClusterFacts {
     pub async fn observe(fleet: &Fleet, kind: &'static Kind) -> Self {
         let hosts = fleet.hosts_of(kind);
-        let mut probes: Vec<Probe> = join_all(hosts.iter().map(|host| Probe::local(fleet, kind, host))).await;
+        let mut facts = Self { probes: join_all(hosts.iter().map(|host| Probe::local(fleet, kind, host))).await };
+        facts.ask_listed(fleet).await;
+        facts.ask_peers(fleet, &fleet.outsiders(kind)).await;
+        facts
+    }
 
-        // An unreachable SSH port does not prove that etcd is down, so ask the rest through a member that answered.
-        let reports = || probes.iter().filter_map(|probe| Some((probe, probe.answer.as_ref().ok()?)));
-        let mut asked: BTreeSet<Id> = reports().map(|(_, report)| report.status.member).collect();
-        let listed =
-            reports().flat_map(|(probe, report)| report.members.iter().flatten().map(move |peer| (probe, peer)));
-        let remote = listed.filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(probe, peer)| {
+    /// An unreachable SSH port does not prove that etcd is down, so the rest are asked through a member that answered.
+    async fn ask_listed(&mut self, fleet: &Fleet) {
+        let reports = self.probes.iter().filter_map(|probe| Some((&probe.from, probe.report()?.members.as_ref()?)));
+        let listed: Vec<(String, Peer)> =
+            reports.flat_map(|(from, list)| list.iter().map(|peer| (from.clone(), peer.clone()))).collect();
+        self.ask_peers(fleet, &listed).await;
+    }
+
+    /// Asks each member that has not been asked yet, from the host that is given with it.
+    async fn ask_peers(&mut self, fleet: &Fleet, peers: &[(String, Peer)]) {
+        let ids = self.probes.iter().filter_map(|probe| probe.remote.or(probe.report().map(|own| own.status.member)));
+        let mut asked: BTreeSet<Id> = ids.collect();
+        let remote = peers.iter().filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(from, peer)| {
+            let is_tls = self.on(from).is_none_or(|own| own.url.is_tls);
             let urls = peer.client_urls.iter().filter_map(|url| Url::parse(url));
             // Loopback would lead to the asking host's own member.
-            let url = urls.min_by_key(|url| (url.is_loopback(), url.is_tls != probe.url.is_tls))?;
-            Some(Probe::ask(fleet, &probe.from, Some(peer.id), url))
+            let url = urls.min_by_key(|url| (url.is_loopback(), url.is_tls != is_tls))?;
+            Some(Probe::ask(fleet, from, Some(peer.id), url))
         });
-        let remote = join_all(remote.collect::<Vec<_>>()).await;
-        probes.extend(remote);
-        Self { probes }
+        let mut remote = join_all(remote.collect::<Vec<_>>()).await;
+        // Its address may have gone to another member.
+        remote.retain(|probe| probe.report().is_none_or(|report| Some(report.status.member) == probe.remote));
+        self.probes.extend(remote);
+    }
+
+    /// Asks members that only a stopped member's data names. Later looks go on asking those that answer.
+    pub(super) async fn ask_outsiders(&mut self, fleet: &Fleet, kind: &'static Kind, mut peers: Vec<(String, Peer)>) {
+        self.ask_peers(fleet, &peers).await;
+        peers.retain(|(_, peer)| self.probes.iter().any(|one| one.remote == Some(peer.id) && one.report().is_some()));
+        fleet.set_outsiders(kind, peers);
+        self.ask_listed(fleet).await;
+    }
+
+    /// The members that serve, by the cluster that they form.
+    pub fn sides(&self) -> Vec<Vec<&Probe>> {
+        sides::of(self.probes.iter())
+    }
+
+    async fn count_keys(&mut self, fleet: &Fleet) {
+        let count = async |probe: &mut Probe| {
+            let keys = async { probe.client(fleet).await?.count_keys().await }.await;
+            probe.answer.iter_mut().for_each(|report| report.keys = keys.as_ref().ok().copied());
+        };
+        let serves = |probe: &&mut Probe| probe.report().is_some_and(|report| report.serving);
+        join_all(self.probes.iter_mut().filter(serves).map(count)).await;
     }
 
     /// As `observe`, but waits out an election, during which a sound cluster looks like one without a quorum.
     pub async fn observe_settled(fleet: &Fleet, kind: &'static Kind) -> Self {
         // Twice the default election timeout is the longest that a first round takes.
         const ELECTION: Duration = Duration::from_secs(12);
-        let began = Instant::now();
+        let (began, mut was_split) = (Instant::now(), false);
         loop {
-            let facts = Self::observe(fleet, kind).await;
-            if !facts.is_electing() || began.elapsed() >= ELECTION {
+            let mut facts = Self::observe(fleet, kind).await;
+            // Answers from before and after a removal look like two clusters, so a split must be seen twice.
+            let is_split = facts.sides().len() > 1;
+            if is_split && was_split {
+                facts.count_keys(fleet).await;
                 return facts;
             }
+            if !is_split && !facts.is_electing() || began.elapsed() >= ELECTION {
+                return facts;
+            }
+            was_split = is_split;
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
@@ -105,10 +150,13 @@ impl ClusterFacts {
     pub fn health(&self, lineage: &Lineage) -> Health {
         let included =
             |probe: &&Probe| probe.report().is_some_and(|r| lineage.includes(r.status.cluster, r.status.member));
-        let all = Health { probes: self.probes.iter().filter(included).cloned().collect(), seceded: Vec::new() };
-        let has_seceded = |probe: &Probe| probe.report().is_some_and(|report| all.has_seceded(report));
-        let (seceded, probes) = all.probes.iter().cloned().partition(has_seceded);
-        Health { probes, seceded }
+        let mut sides = sides::of(self.probes.iter().filter(included));
+        let revision = |side: &[&Probe]| side.iter().filter_map(|probe| Some(probe.report()?.status.revision)).max();
+        sides.sort_by_key(|side| Reverse((side.len(), revision(side))));
+        let seceded: Vec<&Probe> = sides.into_iter().skip(1).flatten().collect();
+        let stays = |probe: &&Probe| seceded.iter().all(|other| !std::ptr::eq(*other, *probe));
+        let probes = self.probes.iter().filter(included).filter(stays).cloned().collect();
+        Health { probes, seceded: seceded.into_iter().cloned().collect() }
     }
 }
 
@@ -156,7 +204,7 @@ async fn report(client: &Client) -> Result<Report, etcd::Error> {
         Err(denied @ etcd::Error::Denied(_)) => return Err(denied),
         listed => listed.ok(),
     };
-    Ok(Report { status, serving: read.is_some() && members.is_some(), members, denial: read.flatten() })
+    Ok(Report { status, serving: read.is_some() && members.is_some(), members, denial: read.flatten(), keys: None })
 }
 
 /// The answers that came from one cluster.
@@ -167,23 +215,19 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether a member serves as a cluster of its own, beside a quorum that still counts it. The first member of a
-    /// kubeadm cluster does that under its old IDs when it starts without its data.
-    fn has_seceded(&self, report: &Report) -> bool {
-        let lists = |report: &Report, id: Id| report.members.iter().flatten().any(|peer| peer.id == id);
-        let own = report.status.member;
-        let is_alone = report.serving && report.members.iter().flatten().all(|peer| peer.id == own);
-        let others = || self.reports().filter(|other| other.serving && other.status.member != own);
-        is_alone && others().filter(|other| lists(other, own)).count() > 1
-    }
-
-    /// The answers of such members, which count for nothing else.
+    /// The answers of members that serve apart from the largest side, under the same cluster ID. The first member of
+    /// a kubeadm cluster does that when it starts without its data. They count for nothing else.
     pub fn seceded(&self) -> impl Iterator<Item = &Report> {
         self.seceded.iter().filter_map(Probe::report)
     }
 
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
         self.probes.iter().filter_map(Probe::report)
+    }
+
+    /// Whether this answer is among them.
+    pub fn has(&self, probe: &Probe) -> bool {
+        self.probes.iter().any(|own| (&own.from, own.remote) == (&probe.from, probe.remote))
     }
 
     pub fn probe(&self, member: Id) -> Option<&Probe> {

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
+use object_store::ObjectStore;
+
 use super::Facts;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::{self, Client, Login, Tls, Url, http, settings};
 use crate::host::paths::Role;
 use crate::host::shell::SNAPSHOTS;
 use crate::pki::{Certificate, Credential, bundle};
@@ -37,6 +39,8 @@ impl From<transport::Error> for FleetError {
 pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+    /// See `Transport::object_store`.
+    pub object_store: Option<Arc<dyn ObjectStore>>,
 }
 
 struct Opened {
@@ -55,9 +59,15 @@ struct Access {
     kept: BTreeMap<(String, Url), Client>,
     /// Where each member listens for clients, by cluster and host.
     listeners: BTreeMap<(&'static str, String), Vec<Url>>,
+    /// By cluster, the members that answer although no listed one does, each with a host that reaches it.
+    outsiders: BTreeMap<&'static str, Vec<(String, Peer)>>,
 }
 
 impl Fleet {
+    pub fn new(transport: &dyn transport::Transport) -> Self {
+        Self { object_store: transport.object_store(), ..Self::default() }
+    }
+
     pub fn add(&mut self, host: &Host, link: Result<Arc<dyn Link>, transport::Error>) {
         self.links.insert(host.name.clone(), link.map(|link| Opened { link, most_bytes: most_bytes_from(host) }));
     }
@@ -178,6 +188,14 @@ impl Fleet {
 
     pub fn listeners(&self, kind: &'static Kind, host: &str) -> Vec<Url> {
         self.access().listeners.get(&(kind.name, host.to_owned())).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn outsiders(&self, kind: &Kind) -> Vec<(String, Peer)> {
+        self.access().outsiders.get(kind.name).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn set_outsiders(&self, kind: &'static Kind, outsiders: Vec<(String, Peer)>) {
+        self.access().outsiders.insert(kind.name, outsiders);
     }
 
     /// The hosts that have settings for a member of this cluster.

@@ -34,14 +34,15 @@ impl Hashes {
 impl ClusterFacts {
     /// The members that serve, or without a quorum those that answer. Of two clusters, the larger counts.
     fn comparable(&self) -> Vec<(Id, &Probe)> {
-        let mut groups: BTreeMap<(bool, Id), Vec<(Id, &Probe)>> = BTreeMap::new();
+        let mut waiting: BTreeMap<Id, Vec<&Probe>> = BTreeMap::new();
         for (probe, report) in self.probes.iter().filter_map(|probe| Some((probe, probe.report()?))) {
             if !report.status.is_learner {
-                groups.entry((report.serving, report.status.cluster)).or_default().push((report.status.member, probe));
+                waiting.entry(report.status.cluster).or_default().push(probe);
             }
         }
-        let largest = groups.into_iter().max_by_key(|((serving, _), members)| (*serving, members.len()));
-        largest.map(|(_, members)| members).unwrap_or_default()
+        let largest =
+            self.sides().into_iter().max_by_key(Vec::len).or_else(|| waiting.into_values().max_by_key(Vec::len));
+        largest.into_iter().flatten().filter_map(|probe| Some((probe.report()?.status.member, probe))).collect()
     }
 
     /// `None` if no member answers. A difference counts only once it has been seen twice.

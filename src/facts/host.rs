@@ -1,18 +1,18 @@
 //! The facts of one host.
 
+use super::{Mounts, Process, StoredMembers, Supervisor};
+use crate::host::{env_file, wal};
 use crate::runtime::systemd::job::Purpose;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Mounts, Process, Supervisor};
 use crate::etcd::last_words::LastWords;
 use crate::finding::{Code, Finding};
 use crate::host::edit::Permissions;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
-use crate::host::wal;
 use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
 use crate::pki::{Certificate, Credential, Key, Pem};
 use crate::runtime::static_pod::StaticPod;
@@ -149,7 +149,9 @@ pub struct Service {
     pub last_log_entry: Option<u64>,
     /// What it said as it died, if it keeps dying.
     pub last_words: Option<LastWords>,
-    /// Read only where the database may be all that is left of the cluster.
+    /// Read only while no member gives a member list.
+    pub stored_members: Option<StoredMembers>,
+    /// Read only where the database may be all that is left of its cluster.
     pub database_revision: Option<i64>,
 }
 
@@ -228,6 +230,13 @@ impl HostFacts {
             Some((_, command)) => format!("run `{command} {}`", programs.join(" ")),
             None => format!("put {} in /opt/bin", programs.join(" and ")),
         }
+    }
+
+    /// Those on which the host's member is set to listen.
+    pub fn ports(&self, kind: &Kind) -> Vec<u16> {
+        let settings = self.settings(kind);
+        let listening = settings.iter().filter(|(name, _)| name.starts_with("ETCD_LISTEN_"));
+        listening.flat_map(|(_, urls)| env_file::addresses(urls)).map(|(_, port)| port).collect()
     }
 
     /// A host whose addresses could not be listed gets the benefit of the doubt.

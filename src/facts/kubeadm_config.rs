@@ -40,12 +40,13 @@ impl KubeadmConfig {
     }
 
     /// Without a quorum the API servers would only keep everyone waiting.
-    pub async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts) -> Self {
+    pub async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts, is_own: impl Fn(&str) -> bool) -> Self {
         let serves = |host: &String| {
             let probe = facts.clusters.get(crate::spec::KINDS[0].name).and_then(|cluster| cluster.on(host));
             probe.map(|probe| probe.report().is_some_and(|report| report.serving))
         };
         let mut api_servers = Self::api_servers(spec, facts);
+        api_servers.retain(|(host, _)| is_own(host));
         if !api_servers.is_empty() && !spec.members().any(|host| serves(&host.name) == Some(true)) {
             return Self::Unread("etcd does not serve".into());
         }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod completion;
+mod data_files;
 mod disaster;
 mod fleet;
 mod former;
@@ -12,6 +13,7 @@ mod kubeadm_config;
 pub mod legacy;
 mod mounts;
 mod origin;
+pub mod outside;
 pub mod paths;
 mod plain_clients;
 mod pods;
@@ -20,6 +22,7 @@ mod removed;
 mod reply;
 mod routes;
 mod script;
+mod sides;
 mod symptoms;
 
 use std::collections::BTreeMap;
@@ -32,6 +35,7 @@ use indexmap::IndexMap;
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
 pub use completion::{complete, kept};
+pub use data_files::{DataFiles, StoredMembers};
 pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa};
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
@@ -45,7 +49,7 @@ pub use script::Wishes;
 
 use crate::diagnostic::Diagnostic;
 use crate::pki::{Authority, Certificate, Key};
-use crate::spec::{Host, KINDS, Spec};
+use crate::spec::{Host, KINDS, Kind, Spec};
 use crate::transport::Transport;
 use crate::units::{self, Timestamp};
 
@@ -72,6 +76,7 @@ pub struct Facts {
     pub kubeadm_config: KubeadmConfig,
     pub local_ca: Option<LocalCa>,
     pub disaster: Disaster,
+    pub outside: outside::Outside,
     /// Nothing was observed: every host is taken to be blank.
     pub assumed: bool,
 }
@@ -88,6 +93,17 @@ impl Facts {
             let hint = problem.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
             format!("{host}: {}{hint}", problem.message)
         })
+    }
+
+    /// Whether no member's host that answered holds or runs any cluster.
+    pub fn are_members_blank(&self, spec: &Spec) -> bool {
+        KINDS.iter().all(|kind| self.is_blank(spec, kind))
+    }
+
+    fn is_blank(&self, spec: &Spec, kind: &Kind) -> bool {
+        let mut services = spec.members().filter_map(|host| self.hosts.get(&host.name)?.services.get(kind.name));
+        let probes = self.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+        services.all(|service| service.data == Data::None) && probes.filter_map(Probe::report).next().is_none()
     }
 
     /// Comes before any advice to give these hosts up: one that refuses the login is on, and may hold the latest writes.
@@ -189,6 +205,7 @@ async fn observe_once(
     let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
     let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, &mut facts));
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
+    outside::observe(fleet, spec, &mut facts).await;
     disaster::read_unfinished_bootstraps(fleet, spec, &mut facts).await;
     symptoms::observe(fleet, spec, &mut facts).await;
     Ok(facts)

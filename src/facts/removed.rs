@@ -3,8 +3,7 @@
 use std::future::ready;
 use std::ops::Range;
 
-use super::Fleet;
-use super::disaster::Files;
+use super::{DataFiles, Fleet};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::etcd::bolt::{self, Fetch, Header, ReadAt};
@@ -15,7 +14,7 @@ use crate::spec::Kind;
 /// A busy member may reuse a page between two reads of its file. A snapshot holds still, but is the whole database.
 pub async fn observe(fleet: &Fleet, kind: &'static Kind, host: &str, storage: &Storage) -> Option<Vec<Id>> {
     const TRIES_IN_PLACE: usize = 8;
-    let files = Files { fleet, host, storage };
+    let files = DataFiles { fleet, host, storage };
     for _ in 0..TRIES_IN_PLACE {
         if let Some(removed) = read(&|range| Box::pin(files.part(range))).await {
             return Some(removed);

@@ -2,9 +2,10 @@
 
 use futures::future::join_all;
 
-use super::{Data, Facts, Fleet, HOST_DEADLINE, Probe, disaster};
+use super::{Data, DataFiles, Facts, Fleet, HOST_DEADLINE, Probe};
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::host::paths::Storage;
+use crate::host::wal::Owner;
 use crate::secret::HIDDEN;
 use crate::spec::{Cluster, Member, Spec};
 
@@ -29,7 +30,7 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     }
 }
 
-/// A member's last words, and the revision in its database if that may be all that is left of the cluster.
+/// A member's last words, and the revision in its database if that may be all that is left of its cluster.
 async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Member) -> (Option<LastWords>, Option<i64>) {
     let (kind, host, storage) = (cluster.kind, &member.host, Storage::of(member));
     let (Some(observed), Some(probes)) = (facts.hosts.get(host), facts.clusters.get(kind.name)) else {
@@ -45,8 +46,11 @@ async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Membe
     }
     let lacks_log = service.data.owner().is_none() || words.as_ref().is_some_and(|w| w.fatal == Fatal::DamagedLog);
     let is_silent = probes.probes.iter().all(|probe| probe.report().is_none());
-    let revision = match lacks_log && is_silent && observed.has(&storage.database()) {
-        true => disaster::database_revision(fleet, host, &storage).await,
+    let serving = || probes.probes.iter().filter_map(Probe::report).filter(|report| report.serving);
+    let is_outside = |owner: Owner| serving().all(|report| report.status.cluster != owner.cluster);
+    let is_beside_another = serving().next().is_some() && service.data.owner().is_some_and(is_outside);
+    let revision = match (lacks_log && is_silent || is_beside_another) && observed.has(&storage.database()) {
+        true => DataFiles { fleet, host, storage: &storage }.revision().await,
         false => None,
     };
     // What it says on an empty folder is no news.

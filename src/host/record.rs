@@ -8,6 +8,7 @@ use super::rebuild::Rebuild;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::finding::Code;
+use crate::units::Timestamp;
 use crate::version::Version;
 
 const FORMAT: u32 = 1;
@@ -17,6 +18,9 @@ pub struct Record {
     format: u32,
     /// Tells this site's backups from another's.
     pub installation: String,
+    /// On members only.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub descent: Descent,
     #[serde(default, skip_serializing_if = "is_default")]
     pub clusters: BTreeMap<String, ClusterRecord>,
     /// SHA-256 fingerprints, so that a host which missed a rotation is brought along.
@@ -30,6 +34,36 @@ pub struct Record {
     /// etcd's CA or data was replaced under this host's API server, which has not been restarted since.
     #[serde(default, skip_serializing_if = "is_default")]
     pub api_server_restart_due: bool,
+}
+
+/// What an installation has from earlier ones.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Descent {
+    /// The installations whose backups it reads as its own and never deletes, nearest first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parents: Vec<String>,
+    /// The installations whose place it took. Their records are replaced on `hosts`, and nowhere else.
+    #[serde(skip_serializing_if = "is_default")]
+    pub replaces: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: BTreeSet<String>,
+}
+
+/// The backup that `latest` meant when a command began.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Latest {
+    pub backup: String,
+    pub began: Timestamp,
+    /// The cluster as it was then.
+    pub cluster: Id,
+    /// Set once a restore has replaced that cluster.
+    pub ended: Option<Timestamp>,
+}
+
+impl Latest {
+    /// The key of a restore's entry.
+    pub const RESTORE: &str = "restore";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +100,12 @@ pub struct ClusterRecord {
     /// A recovery has brought the quorum back, and members have yet to join.
     #[serde(skip_serializing_if = "is_default")]
     pub regrowing: bool,
+    /// By the job that was begun, so that running its command again finishes it from the same backup.
+    #[serde(skip_serializing_if = "is_default")]
+    pub latest: BTreeMap<String, Latest>,
+    /// On client hosts: where the members listen, which shows whether the cluster still exists.
+    #[serde(skip_serializing_if = "is_default")]
+    pub endpoints: BTreeSet<(String, u16)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -206,6 +246,7 @@ impl Record {
         Self {
             format: FORMAT,
             installation: installation.to_owned(),
+            descent: Descent::default(),
             clusters: BTreeMap::new(),
             retired_cas: BTreeSet::new(),
             operation: None,
@@ -235,6 +276,11 @@ impl Record {
             return Err(damaged("the installation's ID is not hex".into()));
         }
         Ok(record)
+    }
+
+    /// Only a member's record does.
+    pub fn lists_members(&self) -> bool {
+        self.clusters.values().any(|cluster| !cluster.members.is_empty())
     }
 
     pub fn to_json(&self) -> String {

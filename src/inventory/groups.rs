@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use std::sync::Arc;
+
 use indexmap::IndexSet;
 
 use super::limits;
@@ -77,6 +79,13 @@ fn settle_ungrouped(listing: &mut Listing) {
     let ungrouped = &mut listing.groups[UNGROUPED].hosts;
     ungrouped.extend(0..listing.hosts.len());
     ungrouped.retain(|host| !grouped.contains(host));
+}
+
+/// The members' names, in a listing that has not been completed.
+pub fn members_of(listing: &Listing) -> IndexSet<Arc<str>> {
+    let groups = [MEMBERS, OTHER_MEMBERS].into_iter().filter_map(|name| listing.groups.get_index_of(name));
+    let hosts = groups.flat_map(|group| hosts_of(listing, group));
+    hosts.filter_map(|host| Some(listing.hosts.get_index(host)?.0.clone())).collect()
 }
 
 /// A group's own hosts, then its descendants', level by level.

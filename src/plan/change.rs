@@ -176,6 +176,8 @@ pub enum Scope {
     /// The cluster goes on without it. With the ID that it had, if its data tells.
     FormerMember(Option<Id>),
     WholeCluster,
+    /// It is in another cluster than the one that stays, after a split brain.
+    OtherSide,
 }
 
 /// A leaf certificate. It is signed, and its key drawn, only when the plan is carried out.
@@ -251,6 +253,8 @@ pub enum Destination {
 #[derive(Clone, Debug)]
 pub struct MoveSnapshots {
     pub cluster: &'static str,
+    /// Any other's stay where they are, since the folder may be shared.
+    pub installation: String,
     pub from: String,
     /// A host and its backup folder.
     pub to: (String, String),

@@ -1,7 +1,61 @@
 //! Holds a later plan of a run to what the preview showed.
 
+use std::collections::BTreeSet;
+
 use super::effects::{Disruption, Interruption, Loss, Stop};
-use super::{Change, Plan};
+use super::{Change, Plan, Subject};
+use crate::diagnostic::Diagnostic;
+use crate::etcd::Id;
+
+/// What a run may go on acting on: what its preview showed, and what it has made since.
+pub struct Consented<'a> {
+    shown: &'a Subject,
+    installations: BTreeSet<String>,
+    clusters: BTreeSet<Id>,
+    /// The run has begun to take data away, so the hosts may look like any of what they held, or like nothing.
+    has_discarded: bool,
+}
+
+impl<'a> Consented<'a> {
+    pub fn to(preview: &'a Plan) -> Self {
+        let shown = &preview.subject;
+        let clusters = shown.clusters.values().flatten().copied().collect();
+        Self { shown, installations: shown.installation.iter().cloned().collect(), clusters, has_discarded: false }
+    }
+
+    /// For a plan that is about to be carried out.
+    pub fn follow(&mut self, plan: &Plan) {
+        let (installation, clusters) = &plan.subject.resulting;
+        self.installations.insert(installation.clone());
+        self.clusters.extend(clusters);
+    }
+
+    pub fn begin(&mut self, change: &Change) {
+        self.has_discarded |= matches!(change.effects().discards, Some(Loss::SetAside | Loss::Purge));
+    }
+
+    pub fn check(&self, plan: &Plan) -> Result<(), Diagnostic> {
+        let (found, shown) = (&plan.subject, self.shown);
+        let is_known = |id: &Id| self.clusters.contains(id) || self.has_discarded && shown.held.contains(id);
+        let is_gone = |(name, ids): (&&str, &BTreeSet<Id>)| {
+            ids.is_empty() && shown.clusters.get(name).is_some_and(|before| !before.is_empty())
+        };
+        if found.installation.iter().all(|id| self.installations.contains(id))
+            && found.clusters.values().flatten().all(is_known)
+            && (self.has_discarded || plan.is_empty() || !found.clusters.iter().any(is_gone))
+        {
+            return Ok(());
+        }
+        let told = |subject: &Subject| match subject.names() {
+            names if names.is_empty() => "the hosts are blank".to_owned(),
+            names => names.join(", "),
+        };
+        Err(Diagnostic::new("the hosts no longer hold the cluster that the plan showed")
+            .detail(format!("in the plan, {}", told(shown)))
+            .detail(format!("now, {}", told(found)))
+            .hint("see `etcdform status` and `etcdform history` before you run the command again"))
+    }
+}
 
 type Key<'a> = (&'a str, Option<&'static str>, Disruption);
 

@@ -6,8 +6,7 @@ use indexmap::IndexMap;
 
 use super::actions::{api_servers, snapshot};
 use super::files::Files;
-use super::review;
-use super::{Change, ClusterRef, Consequence, Ending, Given, Op, Plan, Step, Work};
+use super::{Change, ClusterRef, Consequence, Ending, Given, Op, Plan, Step, Work, ownership, review};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{HostFacts, KubeadmConfig};
 use crate::host::edit::Edit;
@@ -51,7 +50,10 @@ pub enum Rebuilding {
 
 impl<'a> Draft<'a> {
     pub fn new(given: Given<'a>) -> Self {
-        let site = SiteState::new(given.spec, given.facts, &given.seed.nonce, given.request.new_cluster);
+        Self::of(given, given.site())
+    }
+
+    pub fn of(given: Given<'a>, site: SiteState) -> Self {
         Self {
             given,
             hosts: given.facts.hosts.clone(),
@@ -72,7 +74,7 @@ impl<'a> Draft<'a> {
 
     /// The clusters as the run first saw them.
     pub fn baseline(&self) -> SiteState {
-        SiteState::new(self.given.spec, self.given.baseline, &self.given.seed.nonce, false)
+        SiteState::new(self.given.spec, self.given.baseline, &self.given.seed.nonce, None)
     }
 
     pub fn begin(&mut self, task: &'a Bound) {
@@ -133,6 +135,9 @@ impl<'a> Draft<'a> {
     /// Refuses unless the task may change, and can reach, every one of these hosts.
     pub fn require_hosts<'h>(&self, hosts: impl IntoIterator<Item = &'h Host>, doing: &str) -> Result<(), Refusal> {
         let hosts: Vec<&Host> = hosts.into_iter().collect();
+        if let Some(why) = hosts.iter().find_map(|host| self.site.foreign.get(&host.name)) {
+            return Err(Reason::Mismatch.because(why.clone()));
+        }
         if let Some(host) = hosts.iter().find(|host| !self.allows(&host.name)) {
             return Err(Reason::MissingStep
                 .refuse(format!("{doing} cannot leave out {}", host.name))
@@ -208,7 +213,8 @@ impl<'a> Draft<'a> {
 
     fn compare(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) -> Vec<(Op, String)> {
         let Some(facts) = self.hosts.get_mut(host) else { return Vec::new() };
-        let mut files = Files::new(facts, &self.site.installation);
+        let is_member = self.given.spec.host(host).is_some_and(|host| host.is_member);
+        let mut files = Files::new(facts, &self.site.installation, is_member);
         compare(&mut files);
         files.ops
     }
@@ -259,8 +265,10 @@ impl<'a> Draft<'a> {
     pub fn push_step(&mut self, work: Work) {
         self.flush();
         for change in work.changes() {
-            let refusal =
-                review::require_safe_now(self, change).and_then(|()| snapshot::before_change(self, change)).err();
+            let refusal = ownership::require_own(self, change)
+                .and_then(|()| review::require_safe_now(self, change))
+                .and_then(|()| snapshot::before_change(self, change))
+                .err();
             self.refusal = self.refusal.take().or(refusal);
             api_servers::warn_of_outage(self, change);
         }

@@ -34,6 +34,8 @@ pub enum Stop {
     Survivor,
     /// Together with every other member.
     WholeCluster,
+    /// A member of another cluster than the one that stays, after a split brain.
+    OtherSide,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +108,7 @@ impl Effects {
             Stop::Member { how: Interruption::Start, .. } => None,
             Stop::Member { how: Interruption::Restart, .. } => Some(Disruption::Restart),
             Stop::Member { how: Interruption::Pause, .. } => Some(Disruption::Pause),
-            Stop::Member { how: Interruption::Hold, .. } | Stop::Survivor | Stop::WholeCluster => {
+            Stop::Member { how: Interruption::Hold, .. } | Stop::Survivor | Stop::WholeCluster | Stop::OtherSide => {
                 Some(Disruption::Stop)
             }
             // Its removal, or the loss of its data, is what counts.
@@ -146,7 +148,7 @@ impl Effects {
     /// Whether the cluster must be found serving, with the expected members, once this is done.
     pub fn must_be_survived(&self) -> bool {
         match self.stops {
-            Some(Stop::Survivor | Stop::WholeCluster) => false,
+            Some(Stop::Survivor | Stop::WholeCluster | Stop::OtherSide) => false,
             Some(Stop::Member { how: Interruption::Hold, allow_downtime, .. }) => !allow_downtime,
             Some(Stop::Member { .. } | Stop::FormerMember(_)) => true,
             None => self.changes_members.is_some() || matches!(self.discards, Some(Loss::History | Loss::NewerFormat)),
@@ -231,6 +233,7 @@ impl ClusterOp {
                 let stop = match scope {
                     Scope::FormerMember(id) => Stop::FormerMember(*id),
                     Scope::WholeCluster => Stop::WholeCluster,
+                    Scope::OtherSide => Stop::OtherSide,
                 };
                 match step {
                     TakeDown::Kill | TakeDown::Halt => Effects { stops: Some(stop), ..none },
@@ -239,7 +242,9 @@ impl ClusterOp {
                 }
             }
             Self::Repair(repair) => match repair {
-                Repair::Unpack { .. } | Repair::Disarm { .. } | Repair::DisarmCorrupt => none,
+                Repair::Unpack { .. } | Repair::SetPeerUrl { .. } | Repair::Disarm { .. } | Repair::DisarmCorrupt => {
+                    none
+                }
                 Repair::Fork(_) => Effects { copies_data: true, ..none },
                 Repair::Halt { is_survivor: true, .. } => Effects { stops: Some(Stop::Survivor), ..none },
                 Repair::Halt { is_survivor: false, .. } => Effects { stops: Some(Stop::WholeCluster), ..none },

@@ -8,17 +8,19 @@ use crate::host::record::Record;
 use crate::runtime::{File, Guard};
 use crate::secret::Secret;
 use crate::spec::Kind;
+use crate::state::Installation;
 
 pub struct Files<'a> {
     pub facts: &'a mut HostFacts,
-    installation: &'a str,
+    installation: &'a Installation,
+    is_member: bool,
     /// Each with its reason.
     pub(super) ops: Vec<(Op, String)>,
 }
 
 impl<'a> Files<'a> {
-    pub(super) fn new(facts: &'a mut HostFacts, installation: &'a str) -> Self {
-        Self { facts, installation, ops: Vec::new() }
+    pub(super) fn new(facts: &'a mut HostFacts, installation: &'a Installation, is_member: bool) -> Self {
+        Self { facts, installation, is_member, ops: Vec::new() }
     }
 
     /// Adds an edit whose effect no later task needs to see.
@@ -152,8 +154,9 @@ impl<'a> Files<'a> {
     }
 
     pub fn amend_record(&mut self, why: &str, amend: impl FnOnce(&mut Record)) {
-        let mut record = self.facts.record.clone().unwrap_or_else(|| Record::new(self.installation));
-        self.installation.clone_into(&mut record.installation);
+        let mut record = self.facts.record.clone().unwrap_or_else(|| Record::new(&self.installation.id));
+        record.installation.clone_from(&self.installation.id);
+        record.descent = if self.is_member { self.installation.descent.clone() } else { Default::default() };
         amend(&mut record);
         if self.facts.record.as_ref() != Some(&record) {
             self.facts.record = Some(record.clone());

@@ -9,11 +9,13 @@ mod draft;
 pub mod effects;
 mod files;
 mod outline;
+mod ownership;
 mod render;
 mod repair;
 mod review;
 mod setting;
 mod soundness;
+mod subject;
 mod versioning;
 
 use std::sync::OnceLock;
@@ -26,17 +28,20 @@ pub use outline::{Ending, Expectation, Plan, Step, Work};
 pub use render::member_files;
 pub use repair::{KeyWrite, Repair};
 pub use setting::SettingChange;
+pub use subject::Subject;
 pub use versioning::{V2Check, VersionOp, v2_data};
 
 use self::draft::{Draft, Rebuilding};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
+use crate::digest;
 use crate::facts::Facts;
+use crate::keyspace::Selection;
 use crate::pki::Authority;
 use crate::playbook::Bound;
 use crate::refusal::Refusal;
 use crate::spec::Spec;
-use crate::state::SiteState;
+use crate::state::{Beginning, SiteState};
 use crate::templates::Templates;
 use crate::version::Version;
 
@@ -63,8 +68,10 @@ pub struct Request {
     pub snapshot: Option<String>,
     /// The file with the private key that opens it.
     pub identity: Option<std::path::PathBuf>,
-    /// The members that a restore or a recovery goes on without.
+    /// The members that a restore, a recovery or a reset goes on without.
     pub lost: Vec<String>,
+    /// A host on the side of a split brain that stays.
+    pub keep: Option<String>,
     pub from_other_cluster: bool,
     pub new_ca: bool,
     /// The snapshot may be a member's own database file.
@@ -81,8 +88,17 @@ pub struct Request {
 pub struct KeysRequest {
     /// `None` is the cluster's own history.
     pub from: Option<String>,
-    pub selection: crate::keyspace::Selection,
+    pub selection: Selection,
     pub overwrite: bool,
+}
+
+impl KeysRequest {
+    /// Equal for requests that choose the same keys. It names no key, since it is stored.
+    pub fn job(&self) -> String {
+        let Selection { key, prefix, namespace, registry, revision } = &self.selection;
+        let chosen = serde_json::json!([key, prefix, namespace, registry, revision]);
+        format!("keys restore {}", digest::short(&digest::sha256(chosen.to_string()), 12))
+    }
 }
 
 /// The chance in a plan, drawn once for a run so that planning again gives the same answer.
@@ -118,14 +134,33 @@ pub struct Given<'a> {
     pub seed: &'a Seed,
 }
 
+impl Given<'_> {
+    fn site(&self) -> SiteState {
+        let Request { new_cluster, from_other_cluster: is_copy, .. } = *self.request;
+        let beginning = match &self.facts.disaster.snapshot {
+            Some(offered) => {
+                let of = offered.provenance.as_ref().map(|made| made.installation.as_str());
+                Some(Beginning::Backup { of, is_copy })
+            }
+            None => new_cluster.then_some(Beginning::Empty),
+        };
+        SiteState::new(self.spec, self.facts, &self.seed.nonce, beginning)
+    }
+}
+
 pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     plan_tasks(given, tasks).map_err(|refusal| {
-        diagnose::explain(refusal, given.spec, given.facts, &SiteState::new(given.spec, given.facts, "", false))
+        diagnose::explain(refusal, given.spec, given.facts, &SiteState::observed(given.spec, given.facts))
     })
 }
 
 fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
-    let mut draft = Draft::new(given);
+    let site = given.site();
+    ownership::require_no_living_source(given, &site)?;
+    let subject = Subject::found(given, &site);
+    let narrowed = ownership::without_foreign_clients(given, &site);
+    let given = narrowed.as_ref().map_or(given, |(spec, facts)| Given { spec, facts, ..given });
+    let mut draft = Draft::of(given, site);
     draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
     draft.plan.warnings.extend(given.spec.overruled.iter().cloned());
     let mut planned = 0;
@@ -149,6 +184,7 @@ fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     if let Some(pause) = draft.pause.take().filter(|_| draft.plan.ending == Ending::Complete) {
         draft.plan.ending = Ending::Paused(Box::new(pause));
     }
+    draft.plan.subject = subject.completed_by(&draft);
     Ok(forecast(draft, rest))
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use indexmap::IndexSet;
 
-use super::{Change, ClusterOp, ClusterRef, Consequence, Op, Repair};
+use super::{Change, ClusterOp, ClusterRef, Consequence, Op, Repair, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::etcd::{CORRUPT, Id, NO_SPACE};
@@ -14,6 +14,7 @@ use crate::spec::{Kind, Retries};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
+    pub subject: Subject,
     pub steps: Vec<Step>,
     pub ending: Ending,
     /// What is likely to follow `Ending::Replan`. It is shown, and never carried out as it stands.
@@ -119,10 +120,11 @@ impl Plan {
         self.changes().next().is_none()
     }
 
-    /// Equal for plans that do the same things to the same hosts, whoever leads and whichever keys are drawn.
+    /// Equal for plans that do the same things to the same hosts and clusters, whoever leads and whichever keys are drawn.
     pub fn digest(&self) -> String {
         let mut changes: Vec<String> = self.shown_changes().map(Change::fingerprint).collect();
         changes.extend(self.archives.iter().cloned());
+        changes.extend(self.subject.names());
         changes.sort();
         digest::short(&digest::sha256(changes.join("\n")), 16)
     }

@@ -39,6 +39,11 @@ pub enum Repair {
         /// Members that start at the same moment would wait for each other's hashes until that times out.
         in_turn: bool,
     },
+    /// Corrects the URL that the cluster has for a member, which goes on running.
+    SetPeerUrl {
+        member: Id,
+        peer_url: String,
+    },
     /// Transactions, in this order.
     PutKeys(Vec<Vec<KeyWrite>>),
     /// Drops the cluster's history on every member.
@@ -72,6 +77,7 @@ impl Repair {
             Self::Fork(_) => "recover",
             Self::Swap { .. } => "replace-data",
             Self::Launch { .. } => "launch",
+            Self::SetPeerUrl { .. } => "set-peer-url",
             Self::PutKeys(_) => "put-keys",
             Self::Compact => "compact",
             Self::Defragment { .. } => "defragment",
@@ -84,6 +90,7 @@ impl Repair {
             Self::Unpack { staging, sha256, .. } => format!("{staging:?} {sha256}"),
             Self::Fork(staging) | Self::Swap { staging, .. } => format!("{staging:?}"),
             Self::Launch { launch, .. } => format!("{launch:?}"),
+            Self::SetPeerUrl { peer_url, .. } => peer_url.clone(),
             Self::PutKeys(writes) => writes
                 .iter()
                 .flatten()

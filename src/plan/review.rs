@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::actions::{check, clients, kubeadm};
+use super::actions::{adoption, check, clients, kubeadm};
 use super::draft::Draft;
 use super::effects::{Effects, Interruption, Loss, Membership, Stop};
-use super::{Change, ClusterOp, Expectation, Op, soundness};
+use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, soundness};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
 use crate::facts::HostFacts;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
-use crate::runtime::{Definition, Tool};
+use crate::runtime::Definition;
 use crate::spec::Deployment;
 use crate::state::{self, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
@@ -23,8 +23,7 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
         soundness::require_sound(draft, change)?;
         let (Some(kind), effects) = (change.cluster(), change.effects()) else { continue };
         let touches_process = effects.stops.is_some() || effects.starts.is_some() || effects.discards.is_some();
-        if matches!(&change.op, Op::Cluster(_, op) if matches!(op.as_ref(), ClusterOp::Restart(restart) if restart.adopts))
-        {
+        if matches!(&change.op, Op::Cluster(_, op) if ends_former_unit(op)) {
             adopted.insert((kind.name, &change.host));
         }
         let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process && !only_pauses(&effects));
@@ -42,6 +41,15 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
     live.into_iter().try_for_each(|state| clients::require_not_outrun(draft, &state))
 }
 
+/// Whether it stops another tool's unit for good, if the member has one.
+fn ends_former_unit(op: &ClusterOp) -> bool {
+    match op {
+        ClusterOp::Restart(restart) => restart.adopts,
+        ClusterOp::Repair(Repair::Halt { .. }) | ClusterOp::TakeDown(TakeDown::Halt, Scope::OtherSide) => true,
+        _ => false,
+    }
+}
+
 /// Compacting, defragmenting and writing keys go through etcd's API, whatever runs it.
 fn only_pauses(effects: &Effects) -> bool {
     matches!(effects.stops, Some(Stop::Member { how: Interruption::Pause, .. }))
@@ -57,27 +65,16 @@ fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> 
     }
     let selected = draft.selected();
     let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.read_only.clone());
-    // They stop every member, and the settings of these are known only while they run.
+    // A restore stops every member, and the settings of these are known only while they run.
     let is_opaque = |member: &&MemberState| {
-        let facts = draft.hosts.get(&member.host.name).filter(|_| member.foreign_unit);
-        facts.is_some_and(|facts| {
-            let (unit, program) = (facts.definition(member.kind), member.host.layout.linked_tool(Tool::Etcd));
-            facts.service(member.kind).former.is_some()
-                || unit.program != Some(program)
-                || !unit.own_settings.contains_key(etcd_settings::LISTEN_PEER_URLS)
-        })
+        draft.hosts.get(&member.host.name).is_some_and(|facts| adoption::is_opaque(member, facts))
     };
-    let rebuilds = matches!(action, Action::Restore | Action::Recover);
-    let unadopted =
-        selected.iter().flat_map(|state| &state.members).find(is_opaque).filter(|_| rebuilds).map(|member| {
-            Reason::Mismatch
-                .refuse(format!(
-                    "{} on {} must be adopted before it can be rebuilt",
-                    member.kind.name, member.host.name
-                ))
-                .detail("that takes a quorum; without one, first start the best member once with --force-new-cluster")
-                .hint("run `etcdform apply`")
-        });
+    let opaque = selected.iter().flat_map(|state| &state.members).find(is_opaque).filter(|_| action == Action::Restore);
+    let unadopted = opaque.map(|member| {
+        Reason::Mismatch
+            .refuse(format!("{} on {} must be adopted before it can be restored", member.kind.name, member.host.name))
+            .hint("run `etcdform apply`, or without a quorum `etcdform recover`; either adopts it")
+    });
     let refusal = refusal.or(unadopted);
     let as_named = (draft.given.spec.deployment == Some(Deployment::Docker)).then(|| {
         Reason::Mismatch

@@ -1,17 +1,20 @@
 //! What costs too much to observe for every command, and is observed once a plan shows that it matters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
 
 use super::Session;
 use crate::doctor;
-use crate::facts::{Comparison, Facts, PlainClients};
-use crate::plan::Plan;
+use crate::facts::{Comparison, Facts, PlainClients, outside};
 use crate::plan::effects::Membership;
+use crate::plan::{Op, Plan};
 use crate::spec::{Host, KINDS, Kind};
+use crate::state::api_servers::Listing;
 use crate::state::{ClusterState, SiteState};
+
+const MOST_ENDPOINTS: usize = 16;
 
 /// The members are compared, and their clients watched, only once in a run, since both take a while.
 #[derive(Default)]
@@ -47,7 +50,7 @@ impl CloserLook {
             .shown_changes()
             .any(|change| matches!(change.effects().changes_members, Some(Membership::Remove { .. })))
         {
-            let site = SiteState::new(&session.spec, facts, "", false);
+            let site = SiteState::observed(&session.spec, facts);
             let clusters: Vec<&ClusterState> = site.clusters.iter().collect();
             let has_api_server = |host: &&Host| {
                 let observed = facts.hosts.get(&host.name);
@@ -59,7 +62,16 @@ impl CloserLook {
             facts.paths = doctor::try_client_paths(&session.fleet, &clusters, &clients).await;
         }
         self.watch_clients(session, plan, facts).await;
-        differ || !plan.closes_plain_listeners.is_empty() || facts.paths.iter().any(|tried| tried.fault.is_some())
+        if plan
+            .shown_changes()
+            .any(|change| matches!(&change.op, Op::RestartApiServer(restart) if restart.edit.is_some()))
+        {
+            facts.outside.served_elsewhere = api_servers_on_other_clusters(session, facts).await;
+        }
+        differ
+            || !facts.outside.served_elsewhere.is_empty()
+            || !plan.closes_plain_listeners.is_empty()
+            || facts.paths.iter().any(|tried| tried.fault.is_some())
     }
 
     async fn watch_clients(&self, session: &Session, plan: &Plan, facts: &mut Facts) {
@@ -73,4 +85,28 @@ impl CloserLook {
         known().extend(watched);
         facts.plain_clients.clone_from(&known());
     }
+}
+
+/// By cluster name. Only those whose endpoints are no member's are looked into.
+async fn api_servers_on_other_clusters(session: &Session, facts: &Facts) -> BTreeMap<&'static str, BTreeSet<String>> {
+    let site = SiteState::observed(&session.spec, facts);
+    let mut found: BTreeMap<&'static str, BTreeSet<String>> = BTreeMap::new();
+    for state in &site.clusters {
+        let Some(asker) = state.readable().first().map(|member| &member.host.name) else { continue };
+        let look = async |host: &Host| {
+            let observed = facts.hosts.get(&host.name).filter(|_| host.is_control_plane || host.is_member)?;
+            let listing = Listing::of(&host.name, observed, state)?;
+            let stale = Some(listing.stale()).filter(|stale| stale.len() == listing.endpoints.len())?;
+            let has_its_own = site.is_foreign(&host.name) && observed.service(state.kind).process.is_some();
+            let ask = async |endpoint: &&String| {
+                outside::is_another_cluster(&session.fleet, asker, endpoint, state.lineage.id).await
+            };
+            (has_its_own || join_all(stale.iter().take(MOST_ENDPOINTS).map(ask)).await.contains(&true))
+                .then(|| host.name.clone())
+        };
+        for host in join_all(session.spec.hosts.iter().map(look)).await.into_iter().flatten() {
+            found.entry(state.kind.name).or_default().insert(host);
+        }
+    }
+    found
 }

@@ -13,7 +13,7 @@ use crate::host::drill::Drill;
 use crate::runtime::Tool;
 use crate::runtime::systemd::drill::{self, Programs, Served};
 use crate::snapshot::{self, Located, Verified};
-use crate::state::{ClusterState, MemberState};
+use crate::state::{ClusterState, MemberState, SiteState};
 use crate::transfer::Transfer;
 use crate::version::Version;
 
@@ -42,7 +42,8 @@ pub fn venue(state: &ClusterState, facts: &Facts, allows: impl Fn(&str) -> bool)
         let programs = Programs { etcd, etcdctl, restoring };
         Some(Venue { host: member.host.name.clone(), version: member.version, programs })
     };
-    let adopted = state.members.iter().filter(|member| !member.is_unadopted() || member.is_kubeadms());
+    let own = state.members.iter().filter(|member| !member.is_foreign);
+    let adopted = own.filter(|member| !member.is_unadopted() || member.is_kubeadms());
     adopted.filter_map(equipped).min_by_key(|venue| state.leader().as_ref() == Some(&venue.host)).ok_or_else(|| {
         Diagnostic::new(format!("no member of {} that answers has the programs for a drill", state.kind.name))
             .details(facts.unknown.keys().filter_map(|host| facts.why_unknown(host)))
@@ -93,10 +94,10 @@ pub async fn record(
     is_good: bool,
 ) -> Option<Diagnostic> {
     let unrecorded = |why: &str| Diagnostic::new(format!("the drill is not recorded, since {why}"));
+    let site = SiteState::observed(&session.spec, facts);
     let is_own = match &located.label {
         Some(label) => {
-            label.cluster == state.kind.name
-                && Some(&*label.installation) == snapshot::own_installation(&session.spec, facts)
+            label.cluster == state.kind.name && site.recorded.as_ref().is_some_and(|own| own.reads(&label.installation))
         }
         None => state.members.iter().filter_map(|member| member.id).any(|id| inside.contains(&id)),
     };
@@ -105,7 +106,7 @@ pub async fn record(
     }
     let drill = Drill { time: session.transport.now(), name: located.file_name().to_owned() };
     let script = drill::remember(state.kind, &snapshot::drills(&state.spec, facts).after(is_good, drill));
-    let hosts = state.members.iter().map(|member| &member.host.name);
+    let hosts = state.members.iter().map(|member| &member.host.name).filter(|host| !site.is_foreign(host));
     let hosts = hosts.filter(|host| facts.hosts.get(*host).is_some_and(|facts| facts.record.is_some()));
     let written = join_all(hosts.map(|host| session.fleet.run(host, &script, Duration::from_secs(60)))).await;
     let errors = written.iter().filter_map(|outcome| Some(&outcome.as_ref().err()?.diagnostic.message));

@@ -1,7 +1,7 @@
 //! A playbook on its way through the pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -12,8 +12,9 @@ use super::closer_look::CloserLook;
 use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
-use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Taken};
+use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
 use crate::facts::{Facts, Offered};
+use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::{Archive, Lack};
@@ -50,8 +51,8 @@ pub struct Execution {
     restoring: Option<(Arc<SnapshotFile>, Offered)>,
     taken: Mutex<Vec<Taken>>,
     closer_look: CloserLook,
-    /// Whether the members have been told that it began.
-    is_in_history: AtomicBool,
+    /// The members that have been told that it began.
+    historians: Mutex<Option<Vec<String>>>,
 }
 
 impl Execution {
@@ -70,7 +71,7 @@ impl Execution {
             restoring: None,
             taken: Mutex::default(),
             closer_look: CloserLook::default(),
-            is_in_history: AtomicBool::new(false),
+            historians: Mutex::default(),
         }
     }
 
@@ -99,12 +100,13 @@ impl Execution {
             .find_map(|host| Some((host.name.clone(), facts.hosts.get(&host.name)?.locked_by.clone()?)));
         // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
         if holder.is_some() && wait_for_lock {
-            self.lock(session).await.map_err(|failure| error_of(vec![failure], false))?.release().await;
+            let foreign = SiteState::observed(&session.spec, &facts).foreign.into_keys().collect();
+            self.lock(session, &foreign).await.map_err(|failure| error_of(vec![failure], false))?.release().await;
             (facts, tasks) = self.observe(session).await?;
         }
         if let Some(text) = &self.order.request.snapshot {
             let (file, offered) = disaster::verified(text, &self.order.request, session, &facts).await?;
-            facts.disaster.snapshot = Some(offered.clone());
+            disaster::offer(session, &offered, &mut facts).await;
             self.restoring = Some((file, offered));
         }
         if let Some(wanted) = &self.order.request.keys {
@@ -126,7 +128,9 @@ impl Execution {
 
     async fn observe(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let (mut facts, tasks) = self.observe_hosts(session).await?;
-        facts.disaster.snapshot = self.restoring.as_ref().map(|(_, offered)| offered.clone());
+        if let Some((_, offered)) = &self.restoring {
+            disaster::offer(session, offered, &mut facts).await;
+        }
         if let Some(first) = self.baseline.as_ref().and_then(|first| first.disaster.keys.as_ref()) {
             facts.disaster.keys = Some(Arc::new(keys::refreshed(first, &self.order.request, session, &facts).await?));
         }
@@ -135,9 +139,12 @@ impl Execution {
         if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(writes_it)) {
             session.read_kubeadm_config(&mut facts, self.order.request.sets_endpoints).await;
         }
-        if self.order.playbook.holds(|action| action == Action::Recover) {
-            let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
-            disaster::read_remains(session, &site, &mut facts).await;
+        if self.order.playbook.holds(|action| matches!(action, Action::Recover | Action::Restore | Action::Reset)) {
+            let site = SiteState::observed(&session.spec, &facts);
+            let recovers = self.order.playbook.holds(|action| action == Action::Recover);
+            let remains = async { if recovers { disaster::remains(session, &site).await } else { BTreeMap::new() } };
+            let listening = disaster::listening(session, &site, self.order.request.cluster.as_deref());
+            (facts.disaster.remains, facts.outside.listening) = tokio::join!(remains, listening);
         }
         Ok((facts, tasks))
     }
@@ -150,7 +157,7 @@ impl Execution {
         loop {
             let (facts, tasks) = self.observe(session).await?;
             let is_starting = || {
-                let site = SiteState::new(&session.spec, &facts, &self.seed.nonce, false);
+                let site = SiteState::observed(&session.spec, &facts);
                 site.clusters.iter().any(ClusterState::awaits_a_member)
             };
             if !waits || began.elapsed() >= START || !is_starting() {
@@ -163,7 +170,7 @@ impl Execution {
     /// Observes again if the first look shows that more hosts, or more files, matter.
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         let facts = session.observe().await?;
-        let former = SiteState::new(&session.spec, &facts, &self.seed.nonce, false).former_hosts(&session.spec);
+        let former = SiteState::observed(&session.spec, &facts).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.order.request.prune).collect();
         leaving.extend(&self.order.request.subject);
         let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();
@@ -220,31 +227,30 @@ impl Execution {
         })
     }
 
-    async fn lock(&self, session: &Session) -> Result<Lock, Failure> {
-        let hosts =
-            session.spec.members().map(|host| host.name.clone()).filter(|host| session.fleet.link(host).is_ok());
+    async fn lock(&self, session: &Session, foreign: &BTreeSet<String>) -> Result<Lock, Failure> {
+        let place = |host: &Host| {
+            let members = session.spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
+            let data_dirs = members.map(|member| member.data_dir.clone()).collect();
+            (host.name.clone(), Place { data_dirs, leaves_no_file: self.leaves_no_file(&host.name) })
+        };
+        let hosts = session
+            .spec
+            .members()
+            .filter(|host| session.fleet.link(&host.name).is_ok() && !foreign.contains(&host.name));
         let holder = format!("{}, since {}", self.holder, units::rfc3339(session.transport.now()));
         let token = format!("{}.{}", self.seed.nonce, self.locks_taken.fetch_add(1, Ordering::Relaxed));
-        Lock::acquire(&session.fleet, hosts.collect(), self.folders_to_lock(session), &token, &holder).await
+        Lock::acquire(&session.fleet, hosts.map(place).collect(), &token, &holder).await
     }
 
-    /// Where a command that only looks would otherwise leave the first of etcdform's files on a host.
-    fn folders_to_lock(&self, session: &Session) -> BTreeMap<String, String> {
+    /// Whether a command that only looks would otherwise leave the first of etcdform's files on a host.
+    fn leaves_no_file(&self, host: &str) -> bool {
         let Order { playbook, request, .. } = &self.order;
         let only_looks = |action| {
             matches!(action, Action::Defrag | Action::RestoreKeys)
                 || action == Action::CreateBackup && request.out.is_some()
         };
-        let Some(facts) = self.baseline.as_ref().filter(|_| playbook.holds_only(only_looks)) else {
-            return BTreeMap::new();
-        };
-        let folder = |host: &Host| {
-            let facts = facts.hosts.get(&host.name).filter(|facts| facts.record.is_none())?;
-            let members = session.spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
-            let folder = members.map(|member| member.data_dir.as_str()).find(|folder| facts.has(folder));
-            Some((host.name.clone(), folder.unwrap_or("/run").to_owned()))
-        };
-        session.spec.members().filter_map(folder).collect()
+        let facts = self.baseline.as_ref().and_then(|facts| facts.hosts.get(host));
+        playbook.holds_only(only_looks) && facts.is_some_and(|facts| facts.record.is_none())
     }
 
     /// Locks, plans again, and carries that plan out, provided that it holds no disruption which `preview` lacked.
@@ -255,11 +261,16 @@ impl Execution {
         }
         let progress = Mutex::new((String::new(), Outcome::default()));
         let state = || progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let consented = Mutex::new(Consented::to(preview));
+        let consent = || consented.lock().unwrap_or_else(PoisonError::into_inner);
         let track = |event: Event<'_>| {
             let (task, outcome) = &mut *state();
             match event {
                 Event::Task { name, .. } => name.clone_into(task),
-                Event::Began(change) => outcome.began |= !change.effects().only_looks,
+                Event::Began(change) => {
+                    outcome.began |= !change.effects().only_looks;
+                    consent().begin(change);
+                }
                 Event::Saved(_, place) => outcome.saved.push(place.to_owned()),
                 Event::Done(change) => outcome.done.push((task.clone(), change.clone())),
                 // The command's own `Done` comes next.
@@ -279,9 +290,12 @@ impl Execution {
                     let (_, outcome) = &*state();
                     (outcome.done.iter().map(|(_, change)| change.clone()).collect::<Vec<_>>(), outcome.began)
                 };
-                let approve = |plan: &Plan| approve(plan, preview, &done, exactly && !began);
+                let approve = |plan: &Plan| {
+                    consent().check(plan)?;
+                    approve(plan, preview, &done, exactly && !began).inspect(|()| consent().follow(plan))
+                };
                 let is_resumed = std::mem::take(&mut is_resuming);
-                let outcome = match self.lock(session).await {
+                let outcome = match self.lock(session, &preview.subject.foreign).await {
                     Ok(lock) => {
                         let lock = last_lock.insert(lock);
                         self.stage(session, lock, (preview, approve), is_resumed, &mut archives, &track).await
@@ -317,20 +331,24 @@ impl Execution {
             Err(Stop::Error(error)) => outcome.stopped(error),
         };
         let note_the_end = async {
-            if self.is_in_history.load(Ordering::Relaxed) {
-                let entry = history::end(&self.seed.nonce, session, &outcome);
-                history::note(session, &self.historians(session), &entry).await;
-            }
+            let hosts = self.historians.lock().unwrap_or_else(PoisonError::into_inner).take();
+            history::note(session, &hosts.unwrap_or_default(), &history::end(&self.seed.nonce, session, &outcome))
+                .await;
         };
         tokio::join!(note_the_end, release(last_lock));
         outcome
     }
 
-    /// The members that keep the history. A command that promises to leave no file on a host leaves none for that.
-    fn historians(&self, session: &Session) -> Vec<String> {
-        let (untouched, only_downloads) = (self.folders_to_lock(session), self.order.request.out.is_some());
-        let hosts = session.spec.members().map(|host| host.name.clone());
-        hosts.filter(|host| !only_downloads && !untouched.contains_key(host)).collect()
+    /// A command that promises to leave no file on a host leaves none for the history either.
+    async fn note_the_beginning(&self, session: &Session, preview: &Plan, plan: &Plan) {
+        let keeps_it = |host: &String| {
+            self.order.request.out.is_none() && !self.leaves_no_file(host) && !plan.subject.foreign.contains(host)
+        };
+        let hosts: Vec<String> = session.spec.members().map(|host| host.name.clone()).filter(keeps_it).collect();
+        if self.historians.lock().unwrap_or_else(PoisonError::into_inner).replace(hosts.clone()).is_none() {
+            let entry = history::beginning(&self.seed.nonce, session, &self.order.author, preview);
+            history::note(session, &hosts, &entry).await;
+        }
     }
 
     /// With nothing to change there is no lock and no second look, but success still means that writes are accepted.
@@ -363,13 +381,10 @@ impl Execution {
         let plan = self.plan_with_care(session, &tasks, &mut facts).await.map_err(Stop::Error)?;
         approve(&plan).map_err(|problem| Stop::Error(Exit::Refused.because(problem)))?;
         self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
-        if !self.is_in_history.swap(true, Ordering::Relaxed) {
-            let entry = history::beginning(&self.seed.nonce, session, &self.order.author, preview);
-            history::note(session, &self.historians(session), &entry).await;
-        }
+        self.note_the_beginning(session, preview, &plan).await;
         let restoring = self.restoring.as_ref().map(|(file, _)| file);
         let (transport, taken) = (session.transport.as_ref(), &self.taken);
-        Engine { transport, taken, restoring, fleet: &session.fleet, lock, archives, events }
+        Engine { transport, taken, restoring, fleet: &session.fleet, lock, subject: &plan.subject, archives, events }
             .execute(&plan)
             .await
             .map_err(Stop::Failures)?;

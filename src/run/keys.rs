@@ -23,7 +23,7 @@ pub(super) async fn offered(
     facts: &Facts,
 ) -> Result<OfferedKeys, Error> {
     let (spec, fleet, refused) = (&session.spec, &session.fleet, |problem| Exit::Refused.because(problem));
-    let site = SiteState::new(spec, facts, "", false);
+    let site = SiteState::observed(spec, facts);
     let member = reader(&site, request)?;
     let (kind, host, collector) = (member.kind, &member.host.name, Collector::new(&keys.selection, true));
     let (source, label, doubt, read) = match &keys.from {
@@ -34,7 +34,7 @@ pub(super) async fn offered(
             snapshot::read_live(fleet, kind, host, collector).await,
         ),
         Some(text) => {
-            let found = snapshot::locate(text, kind.name, spec, fleet, facts).await;
+            let found = super::latest::locate(text, kind.name, Some(&keys.job()), session, facts).await;
             let Found { located, doubt } = found.map_err(|problem| Exit::Usage.because(problem))?;
             let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref());
             let read = async { opener.read(&located, opener.stored(&located).await?, collector).await }.await;
@@ -78,7 +78,7 @@ pub(super) async fn refreshed(
     session: &Session,
     facts: &Facts,
 ) -> Result<OfferedKeys, Error> {
-    let (site, mut offered) = (SiteState::new(&session.spec, facts, "", false), first.clone());
+    let (site, mut offered) = (SiteState::observed(&session.spec, facts), first.clone());
     let wanted = first.keys.keys().map(Vec::as_slice).chain(first.needed.keys().map(String::as_bytes));
     let mut now = read_live(session, reader(&site, request)?, wanted).await?.into_iter();
     for ((held, live), now) in offered.keys.values_mut().zip(&mut now) {

@@ -7,6 +7,7 @@ mod error;
 mod execution;
 pub mod history;
 mod keys;
+pub mod latest;
 mod outcome;
 mod peer_copy;
 mod session;

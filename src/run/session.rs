@@ -12,6 +12,7 @@ use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
 use crate::release::Store;
 use crate::spec::{Host, Network, Spec, SshTarget};
+use crate::state::SiteState;
 use crate::transport::{ErrorKind, Transport};
 use crate::units::list;
 
@@ -34,7 +35,7 @@ impl Session {
         Self {
             inventory,
             spec: resolved.spec,
-            fleet: Fleet::default(),
+            fleet: Fleet::new(transport.as_ref()),
             expendable: BTreeSet::new(),
             gathered: Gathered::new(),
             wishes: BTreeMap::new(),
@@ -59,7 +60,9 @@ impl Session {
     pub async fn read_kubeadm_config(&self, facts: &mut Facts, sets_endpoints: bool) {
         let runs_members = self.spec.members().any(|host| host.layout.kubeadm.is_some());
         if runs_members || sets_endpoints || self.spec.manages_api_server_endpoints {
-            facts.kubeadm_config = KubeadmConfig::observe(&self.fleet, &self.spec, facts).await;
+            let site = SiteState::observed(&self.spec, facts);
+            let is_own = |host: &str| !site.is_foreign(host);
+            facts.kubeadm_config = KubeadmConfig::observe(&self.fleet, &self.spec, facts, is_own).await;
         }
     }
 

@@ -9,6 +9,7 @@ use crate::host::env_file::Environment;
 use crate::host::paths::Storage;
 use crate::host::record::Bootstrap;
 use crate::host::shell::STAGING;
+use crate::host::wal::Amendment;
 use crate::script::{Script, call};
 use crate::spec::Kind;
 
@@ -103,11 +104,27 @@ impl Staging {
         call!(STAGING, "copy_for_trial") + unflushed.run_alone(flags) + call!(STAGING, "delete_trial")
     }
 
-    /// Stages a copy of the stopped member's data in which it is the cluster's only member.
-    pub fn fork(&self) -> Script {
-        let alone = self.run_alone(self.folder_flags().chain(["--force-new-cluster".to_owned()]));
-        let copy = self.runtime.require_stopped() + self.clear() + call!(STAGING, "copy_own_data");
-        copy + alone + call!(STAGING, "mark_staged")
+    /// Where the staged data is.
+    pub fn staged(&self) -> Storage {
+        let separate_wal = self.storage.separate_wal.as_ref().map(|wal| format!("{wal}.staging"));
+        Storage { data_dir: format!("{}/data", self.storage.staging_dir()), separate_wal }
+    }
+
+    /// Copies the stopped member's data, for a recovery to work on.
+    pub fn copy(&self) -> Script {
+        self.runtime.require_stopped() + self.clear() + call!(STAGING, "copy_own_data")
+    }
+
+    /// Writes the amendment's records, which arrive on stdin, to the copy's log.
+    pub fn amend_log(&self, amendment: &Amendment) -> Script {
+        self.begin() + call!(STAGING, "amend_log", self.staged().wal_dir(), amendment.offset)
+    }
+
+    /// Makes the member the only one in the copy. With `restarts`, it proves that etcd then starts again.
+    pub fn fork(&self, restarts: bool) -> Script {
+        let forced = self.run_alone(self.folder_flags().chain(["--force-new-cluster".to_owned()]));
+        let again = restarts.then(|| self.run_alone(self.folder_flags()));
+        self.begin() + forced + again.unwrap_or_default() + call!(STAGING, "mark_staged")
     }
 
     /// Sets the member's data aside and moves the staged data in.
@@ -116,8 +133,8 @@ impl Staging {
     }
 
     fn folder_flags(&self) -> impl Iterator<Item = String> {
-        let wal = self.storage.separate_wal.as_ref().map(|wal| format!("--wal-dir={wal}.staging"));
-        [format!("--data-dir={}/data", self.storage.staging_dir())].into_iter().chain(wal)
+        let Storage { data_dir, separate_wal } = self.staged();
+        [format!("--data-dir={data_dir}")].into_iter().chain(separate_wal.map(|wal| format!("--wal-dir={wal}")))
     }
 
     fn run_alone(&self, flags: impl IntoIterator<Item = String>) -> Script {

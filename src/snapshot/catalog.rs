@@ -8,7 +8,7 @@ use futures::future::join_all;
 
 use super::read::Reach;
 use super::s3::Bucket;
-use super::{Label, Located, Source, latest, s3};
+use super::{Label, Located, Own, Source, latest, s3};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Facts, Fleet};
 use crate::host::backup::Mark;
@@ -39,7 +39,7 @@ pub struct Catalog {
 pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
     let (on_hosts, in_s3) = tokio::join!(
         join_all(spec.members().map(|host| on_host(host, fleet, facts))),
-        join_all(spec.clusters.iter().map(|cluster| in_s3(spec, cluster))),
+        join_all(spec.clusters.iter().map(|cluster| in_s3(spec, fleet, cluster))),
     );
     let mut catalog = Catalog::default();
     for listing in on_hosts.into_iter().chain(in_s3.into_iter().flatten()) {
@@ -75,16 +75,16 @@ async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Locate
 }
 
 /// `None` if its policy has no bucket.
-pub async fn in_s3(spec: &Spec, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
+pub async fn in_s3(spec: &Spec, fleet: &Fleet, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
     let settings = cluster.backup_policy.as_ref()?.s3.as_ref()?;
     let folder = s3::folder(settings, &spec.site, cluster.name());
-    Some(async { Bucket::new(settings, &spec.proxy)?.list(&folder).await }.await)
+    Some(async { Bucket::new(settings, &spec.proxy, fleet)?.list(&folder).await }.await)
 }
 
 /// A snapshot that a person named.
 pub struct Found {
     pub located: Located,
-    /// Set if `latest` was chosen without a look at every place.
+    /// Set if `latest` may not be the newest backup.
     pub doubt: Option<Diagnostic>,
 }
 
@@ -93,13 +93,18 @@ pub fn needs_inventory(text: &str) -> bool {
     !Path::new(text).exists() && (text == LATEST || text.contains(':') || Label::parse(text).is_some())
 }
 
-/// `text` is a local file, `latest` for that of `cluster`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
-pub async fn locate(text: &str, cluster: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
-    if text != LATEST || Path::new(text).exists() {
+/// Whether `text` leaves the choice of a backup to etcdform.
+pub fn is_latest(text: &str) -> bool {
+    text == LATEST && !Path::new(text).exists()
+}
+
+/// `text` is a local file, `latest`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
+pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
+    if !is_latest(text) {
         return Ok(Found { located: named(text, spec, fleet, facts).await?, doubt: None });
     }
     let catalog = list(spec, fleet, facts).await;
-    let located = latest::choose(&catalog, cluster, latest::own_installation(spec, facts))?.clone();
+    let located = latest::choose(&catalog, own)?.clone();
     let doubt =
         Diagnostic::new(format!("a place that cannot be read may have a newer backup than {}", located.file_name()))
             .details(catalog.unread.iter().map(|problem| &problem.message));
@@ -151,7 +156,7 @@ impl Source {
         let unread = |why: &str| Diagnostic::new(format!("cannot read {self}: {why}"));
         let size = match (&self, reach) {
             (Self::Local(path), _) => return path.exists().then(|| Located::local(path)).transpose(),
-            (Self::S3 { bucket, key }, Some((spec, _))) => Bucket::holding(spec, bucket, key)?.size_of(key).await?,
+            (Self::S3 { bucket, key }, Some(reach)) => Bucket::holding(reach, bucket, key)?.size_of(key).await?,
             (Self::Host { host, path }, Some((_, fleet))) => {
                 let reply = fleet.run_for_text(host, &call!(SNAPSHOTS, "file_size", path), LISTING_DEADLINE).await;
                 reply.map_err(|error| unread(&error.diagnostic.message))?.trim().parse().ok()

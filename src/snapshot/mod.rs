@@ -17,10 +17,10 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub use backup_status::{BackupStatus, drills};
-pub use catalog::{Catalog, Found, in_s3, list, locate, needs_inventory};
+pub use catalog::{Catalog, Found, in_s3, is_latest, list, locate, needs_inventory};
 pub use encryption::recipient;
 pub use file::SnapshotFile;
-pub use latest::own_installation;
+pub use latest::{Own, Replaced};
 pub use local::{Download, Out, Saving};
 pub use open::{Opener, Stored, read_live, streamed};
 pub use s3::folder as s3_folder;

@@ -42,7 +42,7 @@ impl Located {
                 Feed::Plain(Box::new(tokio::fs::File::open(path).await.map_err(|error| self.unreadable(error))?))
             }
             Source::S3 { bucket, key } => {
-                Feed::Plain(Box::new(Bucket::holding(remote()?.0, bucket, key)?.open(key).await?))
+                Feed::Plain(Box::new(Bucket::holding(remote()?, bucket, key)?.open(key).await?))
             }
             Source::Host { .. } => return self.open_on_host(remote()?.1).await,
         };

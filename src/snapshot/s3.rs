@@ -2,10 +2,11 @@
 
 use std::error::Error as _;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::AmazonS3Builder;
 use object_store::path::Path;
 use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::io::AsyncRead;
@@ -13,6 +14,7 @@ use tokio_util::io::StreamReader;
 
 use super::{Located, Source};
 use crate::diagnostic::Diagnostic;
+use crate::facts::Fleet;
 use crate::secret::Secret;
 use crate::spec::{Proxy, S3, S3Keys, Spec};
 
@@ -26,13 +28,16 @@ pub fn folder(settings: &S3, site: &str, cluster: &str) -> String {
 
 pub struct Bucket {
     name: String,
-    store: AmazonS3,
+    store: Arc<dyn ObjectStore>,
 }
 
 impl Bucket {
     /// The keys are always given, so the client never asks a cloud's metadata service for any.
-    pub fn new(settings: &S3, proxy: &Proxy) -> Result<Self, Diagnostic> {
-        Self::with_token(settings, None, proxy)
+    pub fn new(settings: &S3, proxy: &Proxy, fleet: &Fleet) -> Result<Self, Diagnostic> {
+        match &fleet.object_store {
+            Some(store) => Ok(Self { name: settings.bucket.clone(), store: store.clone() }),
+            None => Self::with_token(settings, None, proxy),
+        }
     }
 
     /// `token` goes with temporary keys.
@@ -80,17 +85,17 @@ impl Bucket {
         if !in_header.into_iter().flatten().flat_map(str::chars).all(|c| c.is_ascii_graphic()) {
             return Err(Diagnostic::new("the S3 key ID, token or region holds a space or a character outside ASCII"));
         }
-        Ok(Self { name: settings.bucket.clone(), store: builder.build().map_err(unusable)? })
+        Ok(Self { name: settings.bucket.clone(), store: Arc::new(builder.build().map_err(unusable)?) })
     }
 
     /// With the settings of the policy that writes there, or else of the environment.
-    pub fn holding(spec: &Spec, bucket: &str, key: &str) -> Result<Self, Diagnostic> {
+    pub fn holding((spec, fleet): (&Spec, &Fleet), bucket: &str, key: &str) -> Result<Self, Diagnostic> {
         let policies = spec.clusters.iter().filter_map(|c| Some((c.name(), c.backup_policy.as_ref()?.s3.as_ref()?)));
         let closest = policies
             .filter(|(_, settings)| settings.bucket == bucket)
             .min_by_key(|(cluster, settings)| !key.starts_with(&format!("{}/", folder(settings, &spec.site, cluster))));
         match closest {
-            Some((_, settings)) => Self::new(settings, &spec.proxy),
+            Some((_, settings)) => Self::new(settings, &spec.proxy, fleet),
             None => Self::with_token(&from_environment(bucket)?, variable("AWS_SESSION_TOKEN"), &spec.proxy),
         }
     }

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use super::evidence::Evidence;
 use super::quorum::{Quorum, Voter};
+use super::split::Side;
 use super::veto::Veto;
-use super::{Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
+use super::{Disk, Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
 use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Report};
+use crate::finding::Finding;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Identity, Kind, Spec};
 use crate::version::Version;
@@ -27,11 +29,26 @@ pub struct ClusterState {
     /// One for each member in the inventory, in its order.
     pub members: Vec<MemberState>,
     pub unlisted_members: Vec<UnlistedMember>,
+    /// Those that only a stopped member's data names. Some releases leave former members there, so they can stop a
+    /// command but do not count towards the quorum.
+    pub stored_outsiders: Vec<UnlistedMember>,
+    /// The clusters that serve on the members' hosts.
+    pub sides: Vec<Side>,
+    /// Set while more than one does.
+    pub split: Option<Finding>,
     /// What a new member runs.
     pub version: Version,
     /// It is Kubernetes' store: the inventory lists a control plane, or kubeadm set it up.
     pub has_api_servers: bool,
     denial: Option<String>,
+}
+
+/// A member that etcdform cannot stop, since its host does not answer or is not in the inventory.
+pub struct AbsentMember {
+    /// Its host, or else its name.
+    pub label: String,
+    pub id: Option<Id>,
+    pub peer_urls: Vec<String>,
 }
 
 /// What settles the parts of a cluster that nothing has settled yet.
@@ -90,7 +107,7 @@ impl ClusterState {
             }
             _ => None,
         });
-        let matching::Matched { members, unlisted_members, version } = matched;
+        let matching::Matched { members, unlisted_members, stored_outsiders, version } = matched;
         let has_api_servers =
             spec.hosts.iter().any(|host| host.is_control_plane) || members.iter().any(MemberState::is_kubeadms);
         Self {
@@ -100,6 +117,9 @@ impl ClusterState {
             lineage,
             records,
             has_member_list: health.member_list().is_some(),
+            sides: Side::all(observed, &health),
+            split: None,
+            stored_outsiders,
             health,
             comparison: facts.comparisons.get(kind.name).cloned(),
             members,
@@ -145,16 +165,38 @@ impl ClusterState {
     pub fn known_voters(&self) -> usize {
         match self.health.last_known_member_list() {
             Some(member_list) => member_list.iter().filter(|peer| !peer.is_learner).count(),
-            None if self.records.members.is_empty() => self.members.len(),
+            None if self.records.members.is_empty() => self.members.len() + self.stored_outsiders.len(),
             None => self.records.members.len(),
         }
     }
 
-    /// Members on hosts that the inventory no longer lists, and that therefore cannot be stopped.
+    /// The labels of the members that the inventory does not list.
     pub fn outsiders(&self) -> BTreeSet<String> {
-        let recorded = self.records.members.keys().filter(|host| !self.records.removed.contains(*host));
-        let recorded = recorded.filter(|host| self.member(host).is_none() && !self.has_member_list).cloned();
-        self.unlisted_members.iter().map(UnlistedMember::label).chain(recorded).collect()
+        let labels = self.absent_members().into_iter().map(|absent| absent.label);
+        labels.filter(|label| self.member(label).is_none()).collect()
+    }
+
+    /// By every source: the members that answer, the members' data and their records.
+    pub fn absent_members(&self) -> Vec<AbsentMember> {
+        let recorded_url = |host: &String| self.records.members.get(host).map(|member| member.peer_url.clone());
+        let silent = self.members.iter().filter(|member| member.disk == Disk::Unknown).map(|member| AbsentMember {
+            label: member.host.name.clone(),
+            id: member.id,
+            peer_urls: [member.addresses.peer_url.clone()].into_iter().chain(recorded_url(&member.host.name)).collect(),
+        });
+        let unlisted = self.unlisted_members.iter().chain(&self.stored_outsiders).map(|unlisted| AbsentMember {
+            label: unlisted.label(),
+            id: Some(unlisted.peer.id),
+            peer_urls: unlisted.peer.peer_urls.clone(),
+        });
+        let mut absent: Vec<AbsentMember> = silent.chain(unlisted).collect();
+        for (host, member) in self.records.members.iter().filter(|_| !self.has_member_list) {
+            let is_known = self.member(host).is_some() || absent.iter().any(|known| known.label == *host);
+            if !is_known && !self.records.removed.contains(host) {
+                absent.push(AbsentMember { label: host.clone(), id: None, peer_urls: vec![member.peer_url.clone()] });
+            }
+        }
+        absent
     }
 
     /// Whether no member is left at the address by which the others know it, so that none can ever reach another.

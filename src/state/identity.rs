@@ -93,6 +93,14 @@ fn choose(evidence: &Evidence<'_>, holders: &Hosts<'_>, recorded: &Hosts<'_>) ->
             recorded.iter().filter(|(other, _)| **other != id && !evidence.successors(id).any(|s| s == **other));
         others.map(|(_, hosts)| hosts.len()).sum()
     };
+    // New hosts that found a cluster beside a member with data may well outnumber it.
+    let is_written = |id: Id| evidence.serving(id).any(|report| report.status.revision > 1);
+    if let [written] = those(&is_written)[..]
+        && those(&|id| evidence.serves(id)).len() > 1
+        && objections(written) == 0
+    {
+        return Some(written);
+    }
     // A host with an etcd of its own also serves, so serving alone is not enough against the other members.
     if let [serving] = those(&|id| evidence.serves(id))[..]
         && those(&|id| weight(id) >= weight(serving)).len() == 1

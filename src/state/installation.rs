@@ -3,10 +3,107 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::{ClusterState, Disk};
+use indexmap::IndexSet;
+
+use super::{ClusterState, Disk, Lifecycle};
 use crate::facts::{Facts, HostFacts};
-use crate::host::record::{Operation, Record, RotationStage};
+use crate::host::rebuild::Rebuild;
+use crate::host::record::{Descent, Operation, Record, RotationStage};
 use crate::spec::{Host, Spec};
+
+/// One set of hosts that etcdform manages together. Its ID is in each host's record and in each backup's name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Installation {
+    pub id: String,
+    pub descent: Descent,
+}
+
+impl Installation {
+    /// The IDs of those whose backups it reads, nearest first.
+    pub fn with_parents(&self) -> impl Iterator<Item = &str> {
+        [&self.id].into_iter().chain(&self.descent.parents).map(String::as_str)
+    }
+
+    pub fn reads(&self, id: &str) -> bool {
+        self.with_parents().any(|own| own == id)
+    }
+
+    /// Whether a host whose record names `id` has passed to this installation.
+    pub(super) fn inherits(&self, host: &str, id: &str) -> bool {
+        self.descent.hosts.contains(host) && self.descent.replaces.contains(id)
+    }
+}
+
+/// What blank hosts start over from. They become an installation of their own, because the one that they came from
+/// may live on elsewhere, and their backups would push its backups out.
+#[derive(Clone, Copy)]
+pub enum Beginning<'a> {
+    Empty,
+    /// `of` is the installation in the backup's name. A copy takes none of that installation's hosts.
+    Backup {
+        of: Option<&'a str>,
+        is_copy: bool,
+    },
+}
+
+impl Beginning<'_> {
+    pub(super) fn starts_over(self, spec: &Spec, facts: &Facts, clusters: &[ClusterState]) -> bool {
+        let is_unborn = |state: &ClusterState| {
+            matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
+                && state.members.iter().all(|member| member.disk != Disk::Current)
+        };
+        match self {
+            Self::Empty => clusters.iter().all(is_unborn),
+            // A restore that was begun on blank hosts has given them their ID already.
+            Self::Backup { .. } => {
+                let is_begun = |state: &ClusterState| matches!(state.records.rebuild, Some(Rebuild::Restore(_)));
+                facts.are_members_blank(spec) && !clusters.iter().any(is_begun)
+            }
+        }
+    }
+
+    /// `former` is the one that the members' records name.
+    pub(super) fn installation(
+        self,
+        id: &str,
+        former: Option<&Installation>,
+        spec: &Spec,
+        facts: &Facts,
+    ) -> Installation {
+        const MOST_PARENTS: usize = 16;
+        let record = |host: &Host| facts.hosts.get(&host.name)?.record.as_ref();
+        let (source, is_copy) = if let Self::Backup { of, is_copy } = self { (of, is_copy) } else { (None, false) };
+        let mut descent = former.map(|former| former.descent.clone()).unwrap_or_default();
+        let of_clients = super::veto::installations_of_clients(spec, facts);
+        let lost = match (former, source) {
+            (Some(former), _) => Some(former.id.as_str()),
+            (None, Some(source)) if !is_copy => Some(source),
+            // Only the client hosts can tell which installation was lost, and they must agree.
+            (None, _) => Some(&of_clients)
+                .filter(|all| all.len() == 1)
+                .and_then(BTreeSet::first)
+                .map(String::as_str)
+                .filter(|only| Some(*only) != source),
+        };
+        if let Some(lost) = lost.filter(|lost| *lost != id) {
+            let may_be_its = |host: &&Host| {
+                let is_its = record(host).is_some_and(|record| record.installation == lost);
+                is_its && !facts.outside.in_use.contains_key(&host.name) || !facts.hosts.contains_key(&host.name)
+            };
+            descent.hosts.extend(spec.hosts.iter().filter(may_be_its).map(|host| host.name.clone()));
+            descent.replaces.extend((!descent.hosts.is_empty()).then(|| lost.to_owned()));
+        }
+        let parents: IndexSet<&str> =
+            source.into_iter().chain(former.iter().flat_map(|own| own.with_parents())).collect();
+        descent.parents = match self {
+            Self::Empty => Vec::new(),
+            Self::Backup { .. } => {
+                parents.into_iter().filter(|parent| *parent != id).take(MOST_PARENTS).map(str::to_owned).collect()
+            }
+        };
+        Installation { id: id.to_owned(), descent }
+    }
+}
 
 /// The members' hosts that were observed.
 pub(super) struct Members<'a> {
@@ -29,13 +126,18 @@ impl<'a> Members<'a> {
         self.clusters.iter().filter_map(|state| state.member(&host.name)).any(|member| member.disk == Disk::Current)
     }
 
-    /// The ID that most hosts with the clusters' data have.
-    pub fn installation(&self) -> Option<&'a str> {
-        let support = |id: &str| {
-            let hosts = || self.records().filter(|(_, record)| record.installation == id);
-            (hosts().filter(|(host, _)| self.has_data(host)).count(), hosts().count())
+    /// The one that most hosts with the clusters' data name. Among blank hosts, one that took another's place wins.
+    pub fn installation(&self) -> Option<Installation> {
+        let free = || self.records().filter(|(host, _)| !self.facts.outside.in_use.contains_key(&host.name));
+        let support = |id: &String| {
+            let hosts = || free().filter(|(_, record)| record.installation == *id);
+            let is_replaced = free().any(|(_, record)| record.descent.replaces.contains(id));
+            (hosts().filter(|(host, _)| self.has_data(host)).count(), !is_replaced, hosts().count())
         };
-        self.records().map(|(_, record)| record.installation.as_str()).min_by_key(|id| Reverse(support(id)))
+        // A member that was once only a client host has no descent in its record.
+        let rank = |record: &&Record| Reverse((support(&record.installation), record.descent != Descent::default()));
+        let record = free().map(|(_, record)| record).min_by_key(rank)?;
+        Some(Installation { id: record.installation.clone(), descent: record.descent.clone() })
     }
 
     /// A CA is not retired while as many members with data go on using it as call it retired.

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use super::address::outward;
 use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, TlsStage, UnlistedMember, tls};
-use crate::etcd::{self, Peer};
+use crate::etcd::settings::ADVERTISE_PEER_URLS;
+use crate::etcd::{self, Peer, Url};
 use crate::facts::{Data, Facts, Health, HostFacts, Lineage, kept};
-use crate::finding::{Code, Remedy};
+use crate::finding::Code;
 use crate::host::env_file;
 use crate::host::paths::{Role, Storage};
 use crate::host::wal::Owner;
@@ -18,6 +19,7 @@ use crate::version::Version;
 pub(super) struct Matched {
     pub members: Vec<MemberState>,
     pub unlisted_members: Vec<UnlistedMember>,
+    pub stored_outsiders: Vec<UnlistedMember>,
     pub version: Version,
 }
 
@@ -66,7 +68,8 @@ pub(super) fn member(
     members.iter_mut().zip(problems).for_each(|(member, problem)| member.problem = problem);
     let unlisted_members =
         member_list.iter().filter(|peer| members.iter().all(|member| member.peer.as_ref() != Some(peer)));
-    Matched { unlisted_members: unlisted_members.map(|peer| matching.unlisted(peer)).collect(), members, version }
+    let unlisted_members = unlisted_members.map(|peer| matching.unlisted(peer)).collect();
+    Matched { unlisted_members, stored_outsiders: matching.stored_outsiders(&members), members, version }
 }
 
 fn keep_settings(member: &mut MemberState) {
@@ -112,6 +115,7 @@ impl Matching<'_> {
             .members()
             .filter_map(|host| outward(&self.facts.hosts.get(&host.name)?.settings(kind), "ETCD_LISTEN_CLIENT_URLS"));
         let recorded = facts.and_then(|facts| facts.record.as_ref()?.clusters.get(kind.name));
+        let stated_peer_urls = settings.get(ADVERTISE_PEER_URLS).map(|urls| Url::list(urls)).unwrap_or_default();
         let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
         MemberState {
             kind,
@@ -139,6 +143,8 @@ impl Matching<'_> {
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
             foreign_unit: current.is_some_and(|facts| facts.has_foreign_unit(kind)),
             read_only: None,
+            is_foreign: false,
+            stated_peer_urls,
             lacks_manifest: host.layout.kubeadm.is_some() && facts.is_some_and(|facts| facts.pod(kind).is_none()),
             cleaning_snapshot_count: None,
             last_words: service.last_words,
@@ -200,6 +206,7 @@ impl Matching<'_> {
             let is_open = member.addresses.are_kept || !member.is_placed() && member.running_tls.is_none();
             if let Some(peer) =
                 peer.filter(|_| member.spec.adopted.is_some() && member.id.is_some() && is_open && !is_named)
+                && !member.is_misaddressed()
                 && !peer
                     .peer_urls
                     .iter()
@@ -261,6 +268,28 @@ impl Matching<'_> {
         }
     }
 
+    /// By the newest database, while no member gives a list.
+    fn stored_outsiders(&self, members: &[MemberState]) -> Vec<UnlistedMember> {
+        let current = members.iter().filter(|member| member.disk == Disk::Current && self.member_list.is_empty());
+        let stored = current.filter_map(|member| {
+            self.facts.hosts.get(&member.host.name)?.services.get(self.kind.name)?.stored_members.as_ref()
+        });
+        let is_at = |peer: &Peer, url: &String| {
+            peer.peer_urls.iter().any(|own| env_file::address(own) == env_file::address(url))
+        };
+        let is_listed = |peer: &Peer| {
+            members.iter().any(|member| {
+                let recorded = self.records.members.get(&member.host.name);
+                member.id == Some(peer.id)
+                    || is_at(peer, &member.addresses.peer_url)
+                    || recorded.is_some_and(|recorded| is_at(peer, &recorded.peer_url))
+            })
+        };
+        let peers = stored.max_by_key(|stored| stored.applied).into_iter().flat_map(|stored| &stored.list);
+        let outsiders = peers.filter(|peer| !is_listed(peer) && !self.records.evicted.contains(&peer.id));
+        outsiders.map(|peer| self.unlisted(peer)).filter(|one| !self.records.removed.contains(&one.label())).collect()
+    }
+
     fn unlisted(&self, peer: &Peer) -> UnlistedMember {
         let outsiders = self.spec.hosts.iter().filter(|host| !host.is_member);
         let holder = outsiders
@@ -310,23 +339,6 @@ impl Matching<'_> {
         super::member::run_by_something_else(host, facts, self.kind).filter(|_| is_strange && !can_adopt)
     }
 
-    fn secession(&self, member: &MemberState) -> Option<Refusal> {
-        let own = self.health.seceded().find(|report| Some(report.status.member) == member.id)?.status.revision;
-        let others = self.health.reports().map(|report| report.status.revision).max()?;
-        let (cluster, host) = (self.kind.name, &member.host.name);
-        let remedy = match own <= others {
-            true => Remedy::command(["member", "replace", host, "--cluster", cluster]),
-            false => Remedy::person(format!(
-                "find out whose data is right; to keep the others', run `etcdform member replace {host}`"
-            )),
-        };
-        let finding = Code::SplitBrain
-            .finding(format!("EMERGENCY: {cluster} on {host} serves as a cluster of its own"), remedy)
-            .detail(format!("it is at revision {own}, and the other members are at {others}"))
-            .detail("its clients see other data, and their writes reach no other member");
-        Some(Reason::Mismatch.because(finding))
-    }
-
     fn problem(&self, member: &MemberState, all: &[MemberState]) -> Option<Refusal> {
         let (host, cluster, prefix) = (&member.host.name, self.kind.name, self.kind.variable_prefix);
         let facts = self.facts.hosts.get(host)?;
@@ -351,7 +363,7 @@ impl Matching<'_> {
             }
             return Some(refusal);
         }
-        if let Some(refusal) = self.other_deployment(member, facts).or_else(|| self.secession(member)) {
+        if let Some(refusal) = self.other_deployment(member, facts) {
             return Some(refusal);
         }
         if let Some(refusal) = super::member::unmounted(member, facts) {
@@ -379,6 +391,8 @@ impl Matching<'_> {
             );
         }
         if member.disk == Disk::Foreign {
+            let revision =
+                facts.service(self.kind).database_revision.map(|revision| format!("it is at revision {revision}"));
             let whose = self
                 .owner(&member.host)
                 .map_or("cannot be read".into(), |owner| format!("belongs to cluster {}", owner.cluster));
@@ -388,7 +402,10 @@ impl Matching<'_> {
             let claim = record.filter(|record| record.superseded.contains(&self.lineage.id)).map(|_| {
                 format!("its record says that a restore replaced {}; to keep the restored data, start {cluster} there and apply", self.lineage.id)
             });
-            return Some(Reason::Mismatch.because(Code::ForeignData.for_person(message, replace).details(claim)));
+            return Some(
+                Reason::Mismatch
+                    .because(Code::ForeignData.for_person(message, replace).details(revision).details(claim)),
+            );
         }
         if facts.service(self.kind).data.owner().is_some_and(|stored| Some(stored) != self.owner(&member.host)) {
             let message =
@@ -399,6 +416,10 @@ impl Matching<'_> {
             // Each installation of the package starts a cluster of one, and all of those have the same IDs.
             if let Some(finding) = super::member::packaged(member, facts).filter(|_| self.member_list.len() == 1) {
                 return Some(Reason::UnfitHost.because(finding));
+            }
+            // Twins that both serve are a split brain, which has a remedy of its own.
+            if self.health.seceded().any(|report| Some(report.status.member) == member.id) {
+                return None;
             }
             return refuse(
                 format!("{host} and {} hold the data of one and the same member of {cluster}", twin.host.name),
@@ -426,7 +447,8 @@ impl Matching<'_> {
             return refuse(message, "check the host's `ip` and `access_ip`".into());
         }
         let moves = |live: &String| env_file::address(live) != env_file::address(&member.addresses.peer_url);
-        let live = member.old_peer_url().filter(|live| member.foreign_unit && moves(live))?;
+        let live =
+            member.old_peer_url().filter(|live| member.foreign_unit && moves(live) && !member.is_misaddressed())?;
         refuse(
             format!("adopting {host} would move its member of {cluster} from {live} to {}", member.addresses.peer_url),
             "make the inventory match the live address; it can be changed once the cluster is adopted".into(),

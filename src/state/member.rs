@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::{Addresses, TlsStage};
 use crate::digest;
 use crate::etcd::last_words::LastWords;
-use crate::etcd::{Id, Peer, settings, version_flags};
+use crate::etcd::{Id, Peer, Url, settings, version_flags};
 use crate::facts::{Address, EntryKind, HostFacts, Process, Supervisor};
 use crate::finding::{Code, Finding, Remedy};
+use crate::host::env_file;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
 use crate::refusal::{Reason, Refusal};
@@ -48,6 +49,10 @@ pub struct MemberState {
     pub foreign_unit: bool,
     /// Why it can be looked at, backed up and defragmented, but not changed.
     pub read_only: Option<Refusal>,
+    /// Its host belongs to another installation or cluster.
+    pub is_foreign: bool,
+    /// Those in the settings that it runs with, or would start with.
+    pub stated_peer_urls: Vec<Url>,
     /// kubeadm runs the members, and has written no manifest for this one.
     pub lacks_manifest: bool,
     /// Set while an upgrade cleans its log of v2 requests.
@@ -104,6 +109,28 @@ impl MemberState {
     /// The URL that the cluster knows it by, if the inventory has moved it.
     pub fn old_peer_url(&self) -> Option<String> {
         self.peer.as_ref().filter(|peer| !peer.has_url(&self.addresses.peer_url))?.peer_urls.first().cloned()
+    }
+
+    /// The URL that the cluster knows it by, if its own settings give others. Loopback there is only etcd's default.
+    pub fn unstated_peer_url(&self) -> Option<Url> {
+        let listed: Vec<Url> =
+            self.peer.iter().flat_map(|peer| &peer.peer_urls).filter_map(|url| Url::parse(url)).collect();
+        let is_stated = |url: &Url| self.stated_peer_urls.iter().any(|stated| stated.address() == url.address());
+        if self.stated_peer_urls.iter().all(Url::is_loopback) || listed.iter().any(is_stated) {
+            return None;
+        }
+        listed.into_iter().next()
+    }
+
+    /// Whether that URL cannot lead to it, while its settings have the right one. A restore by hand leaves it so.
+    pub fn is_misaddressed(&self) -> bool {
+        let wanted = env_file::address(&self.addresses.peer_url);
+        self.stated_peer_urls.iter().any(|stated| Some(stated.address()) == wanted)
+            && self.unstated_peer_url().is_some_and(|listed| {
+                listed.is_loopback()
+                    || listed.port != self.addresses.peer_port
+                        && self.stated_peer_urls.iter().all(|stated| stated.port != listed.port)
+            })
     }
 
     pub fn metrics_urls(&self) -> Vec<String> {

@@ -10,9 +10,11 @@ mod installation;
 pub mod kubeadm_config;
 mod matching;
 mod member;
+mod ownership;
 pub mod quorum;
 mod records;
 pub mod settings;
+pub mod split;
 pub mod tls;
 pub mod veto;
 
@@ -21,20 +23,29 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use address::Addresses;
 pub use agreement::Agreement;
 use cluster::Choice;
-pub use cluster::ClusterState;
+pub use cluster::{AbsentMember, ClusterState};
 pub use identity::Lifecycle;
+pub use installation::{Beginning, Installation};
 pub use member::{Disk, Liveness, MemberState, UnlistedMember, packaged, run_by_something_else};
 pub use records::Records;
 pub use tls::{PeerTls, TlsStage};
 use veto::{Dispute, Disputed};
 
+use crate::diagnostic::Diagnostic;
 use crate::facts::Facts;
 use crate::host::record::{MemberAddress, Operation};
 use crate::spec::{Kind, Spec};
 
 #[derive(Clone, Debug)]
 pub struct SiteState {
-    pub installation: String,
+    /// The one that a change is made for.
+    pub installation: Installation,
+    /// The one that the members' records name. Blank hosts that start over get another.
+    pub recorded: Option<Installation>,
+    /// Those that client hosts remember. They can only keep a backup from being restored.
+    pub of_clients: BTreeSet<String>,
+    /// The hosts that belong to another installation or another cluster, each with why.
+    pub foreign: BTreeMap<String, Diagnostic>,
     pub retired_cas: BTreeSet<String>,
     pub operation: Option<Operation>,
     /// In the order of the spec.
@@ -43,29 +54,40 @@ pub struct SiteState {
 }
 
 impl SiteState {
+    /// For looking at. What does not exist yet has no usable ID.
+    pub fn observed(spec: &Spec, facts: &Facts) -> Self {
+        Self::new(spec, facts, "", None)
+    }
+
     /// `nonce` becomes the ID of a new installation and the token of a new cluster.
-    pub fn new(spec: &Spec, facts: &Facts, nonce: &str, new_cluster: bool) -> Self {
+    pub fn new(spec: &Spec, facts: &Facts, nonce: &str, beginning: Option<Beginning<'_>>) -> Self {
+        let new_cluster = matches!(beginning, Some(Beginning::Empty));
         let mut clusters: Vec<ClusterState> = Vec::new();
         for cluster in &spec.clusters {
             let state =
                 ClusterState::new(spec, cluster, facts, Choice { nonce, new_cluster, sibling: clusters.first() });
             clusters.push(state);
         }
-        // Under the old ID, an empty cluster's backups would push out those of the cluster that was lost.
-        let is_unborn = |state: &ClusterState| {
-            matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
-                && state.members.iter().all(|member| member.disk != Disk::Current)
-        };
-        let starts_over = new_cluster && clusters.iter().all(is_unborn);
         let members = installation::Members::new(spec, facts, &clusters);
-        let retired_cas = members.retired_cas();
-        Self {
-            installation: members.installation().filter(|_| !starts_over).unwrap_or(nonce).to_owned(),
-            operation: members.operation(&retired_cas),
-            disputes: veto::disputes(spec, facts, &clusters),
-            retired_cas,
-            clusters,
+        let (recorded, retired_cas) = (members.installation(), members.retired_cas());
+        let operation = members.operation(&retired_cas);
+        let installation = match beginning.filter(|beginning| beginning.starts_over(spec, facts, &clusters)) {
+            Some(beginning) => beginning.installation(nonce, recorded.as_ref(), spec, facts),
+            None => recorded.clone().unwrap_or_else(|| Installation { id: nonce.to_owned(), ..Default::default() }),
+        };
+        let foreign = ownership::foreign_hosts(spec, facts, &clusters, &installation);
+        for state in &mut clusters {
+            ownership::mark(state, &foreign);
+            split::mark(state, spec);
         }
+        let disputes = veto::disputes(spec, facts, &clusters, &foreign);
+        let of_clients = veto::installations_of_clients(spec, facts);
+        Self { installation, recorded, of_clients, foreign, retired_cas, operation, clusters, disputes }
+    }
+
+    /// Whether nothing may be written or deleted on this host.
+    pub fn is_foreign(&self, host: &str) -> bool {
+        self.foreign.contains_key(host)
     }
 
     pub fn cluster(&self, kind: &Kind) -> Option<&ClusterState> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::evidence::{Evidence, MemberHost};
 use crate::etcd::Id;
 use crate::host::rebuild::Rebuild;
-use crate::host::record::{Bootstrap, ClusterRecord, MemberAddress};
+use crate::host::record::{Bootstrap, ClusterRecord, Latest, MemberAddress};
 
 #[derive(Clone, Debug, Default)]
 pub struct Records {
@@ -20,6 +20,7 @@ pub struct Records {
     pub rebuild: Option<Rebuild>,
     pub restored_to: Option<i64>,
     pub regrowing: bool,
+    pub latest: BTreeMap<String, Latest>,
 }
 
 impl Records {
@@ -29,6 +30,7 @@ impl Records {
             superseded: superseded(evidence, cluster),
             evicted: cluster.map(|cluster| evicted(evidence, cluster)).unwrap_or_default(),
             restored_to: evidence.records().filter_map(|(_, record)| record.restored_to).max(),
+            latest: latest(evidence),
             ..Self::default()
         };
         let begun = evidence.records().filter_map(|(_, record)| record.rebuild.as_ref());
@@ -61,6 +63,20 @@ impl Records {
         };
         if has_successor { self.evicted.clone() } else { BTreeSet::new() }
     }
+}
+
+/// What most hosts with a record say. One that was away may have missed the end of a command.
+fn latest(evidence: &Evidence<'_>) -> BTreeMap<String, Latest> {
+    let recording = evidence.hosts.iter().filter(|seen| seen.facts.record.is_some()).count();
+    let all = || evidence.records().flat_map(|(_, record)| &record.latest);
+    let is_shared = |(job, own): &(&String, &Latest)| {
+        let is_same = |other: &Latest| (&other.backup, other.began) == (&own.backup, own.began);
+        all().filter(|(other_job, other)| other_job == job && is_same(other)).count() * 2 > recording
+    };
+    let mut shared: Vec<(&String, &Latest)> = all().filter(is_shared).collect();
+    // One that has ended comes last, and so stays.
+    shared.sort_by_key(|(_, latest)| latest.ended);
+    shared.into_iter().map(|(job, latest)| (job.clone(), latest.clone())).collect()
 }
 
 fn superseded(evidence: &Evidence<'_>, cluster: Option<Id>) -> BTreeSet<Id> {

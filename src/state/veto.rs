@@ -11,7 +11,7 @@ use crate::host::paths::RECORD;
 use crate::host::record::Record;
 use crate::pki::Certificate;
 use crate::spec::{Host, Kind, Spec};
-use crate::units::list;
+use crate::units::{list, rfc3339};
 
 fn observed<'a>(spec: &'a Spec, facts: &'a Facts, members: bool) -> impl Iterator<Item = (&'a Host, &'a HostFacts)> {
     let hosts = spec.hosts.iter().filter(move |host| host.is_member == members);
@@ -48,6 +48,10 @@ impl Veto {
         if members_lack_ca && !clients.is_empty() && clients.iter().all(|host| facts.unknown.contains_key(*host)) {
             reasons.push(format!("no client host answers, and any might remember it: {}", list(clients)));
         }
+        let in_use = facts.outside.in_use.iter().take(usize::from(!reasons.is_empty()));
+        reasons
+            .extend(in_use.map(|(host, address)| format!("the cluster that {host} knows still answers at {address}")));
+        reasons.extend(in_bucket(spec, facts, kind));
         Self(reasons)
     }
 
@@ -56,11 +60,26 @@ impl Veto {
     }
 }
 
-/// The installations that client hosts remember, if none of them remembers this one.
-pub fn against_installation(spec: &Spec, facts: &Facts, installation: &str) -> Option<String> {
-    let records = observed(spec, facts, false).filter_map(|(_, facts)| facts.record.as_ref());
-    let remembered: BTreeSet<&str> = records.map(|record| record.installation.as_str()).collect();
-    (!remembered.is_empty() && !remembered.contains(installation)).then(|| list(remembered))
+/// A bucket outlives every host. One that cannot be read is not known to be empty.
+fn in_bucket(spec: &Spec, facts: &Facts, kind: &Kind) -> Option<String> {
+    let labels = match facts.outside.buckets.get(kind.name)? {
+        Ok(labels) => labels,
+        Err(problem) => return Some(format!("the bucket may hold its backups: {}", problem.message)),
+    };
+    let records: Vec<&Record> = observed(spec, facts, true).filter_map(|(_, facts)| facts.record.as_ref()).collect();
+    let may_be_own = |id: &String| {
+        records.is_empty() || records.iter().any(|own| own.installation == *id || own.descent.parents.contains(id))
+    };
+    let own = labels.iter().filter(|label| label.cluster == kind.name && may_be_own(&label.installation));
+    let newest = own.max_by_key(|label| label.created)?;
+    Some(format!("the bucket holds backups of it, the newest from {}", rfc3339(newest.created)))
+}
+
+/// Those that client hosts remember, apart from any that is known to live elsewhere.
+pub(super) fn installations_of_clients(spec: &Spec, facts: &Facts) -> BTreeSet<String> {
+    let free = observed(spec, facts, false).filter(|(host, _)| !facts.outside.in_use.contains_key(&host.name));
+    let records = free.filter_map(|(_, facts)| facts.record.as_ref()).filter(|record| !record.lists_members());
+    records.map(|record| record.installation.clone()).collect()
 }
 
 /// A file on a client host that contradicts the members. It is left as it is, since the host may serve another site.
@@ -75,9 +94,16 @@ pub struct Dispute {
 pub enum Disputed {
     Record,
     Ca,
+    /// The whole host.
+    Owner,
 }
 
-pub(super) fn disputes(spec: &Spec, facts: &Facts, clusters: &[ClusterState]) -> Vec<Dispute> {
+pub(super) fn disputes(
+    spec: &Spec,
+    facts: &Facts,
+    clusters: &[ClusterState],
+    foreign: &BTreeMap<String, Diagnostic>,
+) -> Vec<Dispute> {
     let live: Vec<&ClusterState> = clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
     let members = || observed(spec, facts, true);
     let records: Vec<&Record> = members().filter_map(|(_, facts)| facts.record.as_ref()).collect();
@@ -89,9 +115,15 @@ pub(super) fn disputes(spec: &Spec, facts: &Facts, clusters: &[ClusterState]) ->
     // What a member's record says too is merely out of date, and is corrected along with that one.
     let shared: BTreeSet<String> = records.iter().flat_map(|record| false_claims(record, &live, &in_use)).collect();
     let mut disputes = Vec::new();
-    for (host, observed) in observed(spec, facts, false).filter(|(host, _)| host.is_client && !live.is_empty()) {
+    for (host, observed) in observed(spec, facts, false).filter(|(host, _)| host.is_client) {
         let name = &host.name;
         let mut dispute = |about, diagnostic| disputes.push(Dispute { host: name.clone(), about, diagnostic });
+        if let Some(why) = foreign.get(name) {
+            dispute(Disputed::Owner, why.clone());
+        }
+        if foreign.contains_key(name) || live.is_empty() {
+            continue;
+        }
         let mut claims =
             observed.record.as_ref().map(|record| false_claims(record, &live, &in_use)).unwrap_or_default();
         claims.retain(|claim| !shared.contains(claim));

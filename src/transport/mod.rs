@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use object_store::ObjectStore;
 
 pub use self::over_ssh::OverSsh;
 use crate::etcd::{self, Candidate, Client, Login, Tls};
@@ -24,6 +25,11 @@ pub trait Transport {
 
     /// The workstation's time.
     fn now(&self) -> Timestamp;
+
+    /// What holds the objects of every bucket, if that is not the bucket's own endpoint.
+    fn object_store(&self) -> Option<Arc<dyn ObjectStore>> {
+        None
+    }
 }
 
 /// One host. Scripts run there as root, and connections start from there.

@@ -212,10 +212,27 @@ fn what_would_quietly_differ_from_ansible_gets_a_warning() {
         etcd_backup_policy: {schedule: daily, s3: {bucket: b, access_key_id: i, secret_access_key: k}}\n";
     let site = Site::new(&[("site/old.ini", "[etcd]\nold\n"), ("site/vars.yml", "all: {vars: {x: 1}}\n")]);
     assert_eq!(site.read(&["-i", "site"])["warnings"], json!([]));
-    site.write("site/hosts.yaml", "etcd: {hosts: {new: }}\n");
+    site.write("site/hosts.yaml", "etcd: {hosts: {old: , new: }}\n");
     site.write("site/group_vars/all.yml", vars);
     let said = site.run(&["inventory", "-i", "site"]).stderr;
     for words in ["old.ini", "site/hosts.yaml, though Kubespray skips it", "`ansible_become_exe`", "has no `region`"] {
         assert!(said.contains(words), "{words}: {said}");
     }
+}
+
+#[test]
+fn a_folder_with_the_inventories_of_several_sites_is_refused() {
+    let site = Site::new(&[
+        ("sites/production.ini", "[etcd]\np[1:3]\n"),
+        ("sites/staging/hosts.yml", "etcd: {hosts: {s1: , s2: , s3: }}\n"),
+    ]);
+    let said = site.run(&["inventory", "-i", "sites"]).stderr;
+    for words in ["the inventories of several sites", "production.ini: p1, p2, p3", "hosts.yml: s1, s2, s3"] {
+        assert!(said.contains(words), "{words}: {said}");
+    }
+    let members = |arguments: &[&str]| site.read(arguments)["clusters"][0]["members"].as_array().unwrap().len();
+    assert_eq!(members(&["-i", "sites/production.ini", "-i", "sites/staging"]), 6);
+    // One site may well keep its members in one file, and its workers and variables in others.
+    site.write("sites/staging/workers.yml", "kube_node: {hosts: {w1: }}\netcd: {hosts: {s1: {ip: 192.0.2.1}}}\n");
+    assert_eq!(members(&["-i", "sites/staging"]), 3);
 }

@@ -8,10 +8,13 @@ use crate::harness::checker::{CA_FILE, RECORD, Violation};
 use crate::harness::lies::Lie;
 use crate::harness::mirror::VERSIONS;
 use crate::harness::model::{CLIENT, CLUSTERS, HOSTS, World, unit_of};
-use crate::harness::{Action, On, Story, When};
+use crate::harness::{Action, NEIGHBOURS, On, Story, When};
+use crate::installations::{POLICY, beside_another_site};
+use crate::unlisted::without_records;
 
 const EVENTS_PER_STORY: usize = 12;
 const EVENTS_AFTER_A_LIE: usize = 4;
+const MISTAKES_PER_STORY: usize = 5;
 const EXTRA: &str = "etcd_extra_vars";
 pub const BAD_SETTING: &str = "{'ETCD_V2_DEPRECATION': 'nonsense'}";
 
@@ -82,6 +85,51 @@ impl Teller {
         self.story.mend()
     }
 
+    /// Beside another site that shares the bucket, with inventories that leave members out or list that site's hosts.
+    pub fn tell_of_mistakes(&mut self) -> Result<(), Violation> {
+        let mut story = Story::founded(self.pick(&[3, 3, 5])).set(POLICY).run("apply").back_up().tick("host1");
+        story = beside_another_site(story).next_door(|other| other.set(POLICY).run("apply").tick("other1"));
+        let right = story.members.clone();
+        self.story = if self.rng.u8(..3) == 0 { without_records(story) } else { story };
+        self.story.world.jitter = Some(self.rng.fork());
+        for _ in 0..MISTAKES_PER_STORY {
+            for _ in 0..self.rng.u8(..3) {
+                let (what, fault) = self.fault();
+                self.story.told.push(what);
+                self.story.happen(fault)?;
+            }
+            self.mistake(&right);
+            self.command()?;
+            self.story.members.clone_from(&right);
+            let host = self.member();
+            self.story = std::mem::take(&mut self.story).group("etcd_clients", &[CLIENT]).tick(&host);
+        }
+        self.story.mend()
+    }
+
+    fn mistake(&mut self, right: &[String]) {
+        let (theirs, mut story) = (self.pick(&NEIGHBOURS), std::mem::take(&mut self.story));
+        match self.rng.u8(..5) {
+            0 | 1 => {
+                story.members = self.rng.choose_multiple(right.iter().cloned(), 1 + usize::from(theirs == "other1"))
+            }
+            2 => story.members.push(theirs.to_owned()),
+            3 => story = story.group("etcd_clients", &[CLIENT, theirs]),
+            _ => {
+                let colleague =
+                    self.pick(&[&["reset --purge", "apply --new-cluster"][..], &["restore $SNAPSHOT"], &["apply"]]);
+                let moment = On::call("enter_lock|require_record").nth(self.rng.usize(1..20));
+                story.told.push(format!("suspended before {moment:?}, for {colleague:?}"));
+                story = story.suspended(moment, move |mut story| {
+                    colleague.iter().for_each(|command| drop(story.attempt(command)));
+                    story
+                });
+            }
+        }
+        story.told.push(format!("the inventory lists {:?}, perhaps with {theirs} as a client", story.members));
+        self.story = story;
+    }
+
     fn event(&mut self) -> Result<(), Violation> {
         match self.rng.u8(..10) {
             0..=4 => self.command(),
@@ -114,7 +162,10 @@ impl Teller {
     }
 
     fn fault(&mut self) -> (String, Fault) {
-        let (host, cluster) = (self.member(), self.pick(&self.story.clusters()));
+        let (mut host, cluster) = (self.member(), self.pick(&self.story.clusters()));
+        if NEIGHBOURS.contains(&host.as_str()) {
+            host.clone_from(&self.story.members[0]);
+        }
         let (what, fault): (_, fn(&mut World, &str, &str)) = match self.rng.u8(..14) {
             0 | 1 => ("stop", |world, host, cluster| world.stop(host, &unit_of(cluster))),
             2..=4 => ("wipe", World::wipe),

@@ -5,6 +5,7 @@ mod gate;
 mod generator;
 mod guards;
 mod harness;
+mod installations;
 mod interruptions;
 mod kubernetes;
 mod members;
@@ -13,8 +14,10 @@ mod releases;
 mod remedies;
 mod restoring;
 mod sabotage;
+mod split_brain;
 mod tls_files;
 mod tls_move;
+mod unlisted;
 mod wrong_hosts;
 
 use std::ops::Range;
@@ -22,14 +25,21 @@ use std::ops::Range;
 use crate::generator::Teller;
 use crate::harness::lies::Lie;
 
-/// Odd seeds tell of a host that lies. `SEED=7 cargo test --test simulation stories_0` tells that story alone.
+/// Seeds from here on tell of mistaken inventories.
+const MISTAKES: u64 = 1000;
+
+/// Of the others, odd seeds tell of a host that lies. `SEED=7 cargo test --test simulation stories_0` tells that story alone.
 fn tell(seeds: Range<u64>) {
     let chosen = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
     let mut failures = Vec::new();
     for seed in chosen.map_or(seeds, |seed| seed..seed + 1) {
         let mut teller = Teller::new(seed);
         let lie = Lie::ALL[seed as usize / 2 % Lie::ALL.len()];
-        let verdict = if seed % 2 == 0 { teller.tell_of_faults() } else { teller.tell_of_a_lie(lie) };
+        let verdict = match seed {
+            MISTAKES.. => teller.tell_of_mistakes(),
+            _ if seed % 2 == 0 => teller.tell_of_faults(),
+            _ => teller.tell_of_a_lie(lie),
+        };
         eprintln!("seed {seed}: {verdict:?}");
         if verdict.is_err() {
             failures.push((seed, teller.story.told.join("\n")));
@@ -58,6 +68,11 @@ stories! {
     stories_2: 14..20;
     #[ignore = "takes seconds; scripts/test runs it"]
     stories_3: 20..26;
+    mistakes_0: 1000..1004;
+    #[ignore = "takes seconds; scripts/test runs it"]
+    mistakes_1: 1004..1014;
+    #[ignore = "takes minutes"]
+    sweep_of_mistakes: 1014..1200;
     #[ignore = "takes minutes"]
     sweep_0: 26..300;
     #[ignore = "takes minutes"]

@@ -63,6 +63,12 @@ impl Story {
                 self.told.push(format!("the record is deleted on {CLIENT}"));
                 self.happen(|world| world.host(CLIENT).disk.remove(RECORD))?;
             }
+            let is_disowned = |host: &&str| run.says(&format!("{host} belongs to another installation"));
+            for host in HOSTS.into_iter().chain([CLIENT]).filter(is_disowned).filter(|_| run.says("its record says so"))
+            {
+                self.told.push(format!("the record and the CA are moved away on {host}"));
+                self.happen(|world| [RECORD, CA_FILE].into_iter().for_each(|file| world.host(host).disk.remove(file)))?;
+            }
             let is_missed = |host: &&str| {
                 run.says(&format!("was begun with {host} at")) || run.says(&format!("{host} was a member"))
             };

@@ -2,9 +2,10 @@
 
 use crate::harness::checker::{CA_FILE, Violation};
 use crate::harness::lies::Lie;
-use crate::harness::model::data::Data;
+use crate::harness::model::data::{Data, Tail};
 use crate::harness::model::{CLIENT, Place, World, member_dir};
 use crate::harness::{On, Story};
+use crate::installations::POLICY;
 
 const UNIT: &str = "etcd.service";
 
@@ -95,4 +96,35 @@ fn an_ending_without_a_quorum_although_the_data_is_there() {
         }
     };
     assert!(matches!(Story::founded(3).then(cut_off).mend(), Err(Violation::NoWayBack(_))));
+}
+
+#[test]
+fn touching_another_sites_host_or_backup() {
+    let story = Story::founded(3).next_door(|other| other.set(POLICY).run("apply").tick("other1"));
+    let harms: [fn(&mut World); 3] = [
+        |world| world.stop("other1", UNIT),
+        |world| world.host("other1").disk.remove(CA_FILE),
+        |world| world.bucket.clear(),
+    ];
+    for harm in harms {
+        assert!(matches!(verdict(story.clone(), harm), Some(Violation::NeighbourHarmed(_))));
+    }
+}
+
+#[test]
+fn ending_a_side_of_a_split_that_holds_more_or_has_no_snapshot() {
+    for (writes, violation) in [(500, Violation::LessDataPreferred), (1, Violation::WriteLost)] {
+        let story = crate::split_brain::forced_alone(Story::founded(3), "host3", writes);
+        let mut story = story.sabotage(On::call("observe_system"), |world| world.stop("host3", UNIT));
+        assert_eq!(story.try_attempt("apply").err(), Some(violation));
+    }
+}
+
+#[test]
+fn dropping_the_end_of_a_survivors_log() {
+    let harm = |world: &mut World| {
+        world.host("host1").disk.data_mut("/var/lib/etcd/staging/data/member").unwrap().tail = Tail::Uncommitted;
+    };
+    let mut story = Story::founded(3).wipe("host2").wipe("host3").sabotage(On::call("amend_log"), harm);
+    assert_eq!(story.try_attempt("recover").err(), Some(Violation::WriteLost));
 }

@@ -5,8 +5,9 @@ use serde_json::json;
 use crate::generator::lived_through;
 use crate::harness::checker::{CA_FILE, RECORD};
 use crate::harness::lies::Lie;
+use crate::harness::model::disk::parent;
 use crate::harness::model::{CLIENT, World};
-use crate::harness::{Run, Story};
+use crate::harness::{On, Run, Story};
 
 const ALL: [&str; 3] = ["host1", "host2", "host3"];
 
@@ -135,10 +136,25 @@ fn a_member_that_left_the_inventory_with_the_only_ca_is_named() {
 }
 
 #[test]
+fn a_rotation_that_would_leave_out_a_member_is_refused() {
+    let run = with_the_only_ca_on_an_unlisted_member().attempt("certs rotate --ca --allow-downtime");
+    assert!(run.exit == Some(3) && run.says("host1"), "{run}");
+}
+
+#[test]
 fn a_rotation_that_has_split_the_members_is_named_as_the_cause() {
-    let mut story = with_the_only_ca_on_an_unlisted_member();
-    assert_eq!(story.attempt("certs rotate --ca --allow-downtime").exit, Some(1));
-    story = story.members(&[1, 2, 3]);
+    let story = Story::founded(3).reimage("host3");
+    let earlier = story.world.hosts["host1"].disk.clone();
+    let story = story.then(|world| ["host1", "host2"].into_iter().for_each(|host| move_ca_away(world, host)));
+    let goes_back = move |world: &mut World| {
+        for path in [parent(CA_FILE), RECORD] {
+            world.host("host1").disk.copy_from(&earlier, path, path);
+        }
+    };
+    let mut story = story
+        .kill_during("certs rotate --ca --allow-downtime", On::call("start_unit").host("host2"))
+        .then(goes_back)
+        .reboot("host1");
     let run = story.attempt("apply");
     assert!(run.says("no quorum") && run.says("`etcdform certs rotate --ca --allow-downtime`"), "{run}");
     let run = story.attempt("status");

@@ -108,6 +108,12 @@ fn sentence(disruption: Disruption, cluster: &str, changes: &[&Change]) -> Optio
     })
 }
 
+/// What the plan and the consent to it hold for.
+pub fn subject(plan: &Plan) -> Option<String> {
+    let names = plan.subject.names();
+    (!names.is_empty() && !plan.is_empty()).then(|| format!("In this plan, {}.", names.join(", ")))
+}
+
 /// The last line, which agrees with the exit code.
 pub fn summary(plan: &Plan) -> String {
     let hosts: IndexSet<&String> = plan.shown_changes().map(|change| &change.host).collect();

@@ -39,6 +39,8 @@ pub fn json(plan: &Plan, with_diffs: bool) -> Value {
     };
     json!({
         "digest": plan.digest(),
+        "installation": plan.subject.installation,
+        "cluster_ids": plan.subject.clusters,
         "changes": changes.collect::<Vec<_>>(),
         "then": then,
         "upgrade_due": plan.upgrade_due,

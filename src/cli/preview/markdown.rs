@@ -24,7 +24,8 @@ pub fn markdown(plan: &Plan, depth: Depth) -> String {
     ];
     let sections = sections.iter().filter(|(_, text)| !text.is_empty());
     let sections: String = sections.map(|(title, text)| format!("\n### {title}\n\n{}", fenced(text))).collect();
-    format!("## etcdform plan\n\n**{}**\n{sections}", impact::summary(plan))
+    let subject = impact::subject(plan).map(|line| format!("\n{line}\n")).unwrap_or_default();
+    format!("## etcdform plan\n\n**{}**\n{subject}{sections}", impact::summary(plan))
 }
 
 /// Stands in for a plan that could not be made, so that a reviewer is not left with an empty page.

@@ -39,5 +39,6 @@ pub fn text(plan: &Plan, depth: Depth) -> String {
     for note in &plan.notes {
         text += &format!("{}\n", labelled("note", &Style::new().cyan().bold(), note));
     }
+    text.extend(impact::subject(plan).map(|line| line + "\n"));
     format!("{text}{}\n", style(impact::summary(plan)).bold())
 }

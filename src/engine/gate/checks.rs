@@ -52,6 +52,7 @@ pub(super) fn before(
             });
         }
         Some(Stop::Survivor) => has_no_quorum(live)?,
+        Some(Stop::OtherSide) => serves_without(live, host)?,
         Some(Stop::Member { .. } | Stop::FormerMember(_) | Stop::WholeCluster) | None => {}
     }
     match &effects.changes_members {
@@ -122,6 +123,16 @@ fn is_member(live: &Live<'_>, host: &str, stored: Option<Id>) -> Result<bool, Ob
 
 fn has_no_quorum(live: &Live<'_>) -> Result<(), Objection> {
     if live.health.member_list().is_some() { Err(Objection::HasQuorum) } else { Ok(()) }
+}
+
+/// The side that stays may have the same IDs as the one that goes, so it is known by its hosts.
+fn serves_without(live: &Live<'_>, host: &str) -> Result<(), Objection> {
+    let kept = live.cluster.hosts.values().filter(|kept| *kept != host);
+    let mut reports = kept.filter_map(|kept| live.facts.on(kept)?.report());
+    match reports.any(|report| report.serving && report.status.cluster == live.cluster.lineage.id) {
+        true => Ok(()),
+        false => Err(Objection::NoQuorum { summary: "the side that was to stay no longer serves".into() }),
+    }
 }
 
 fn is_the_only_cluster(live: &Live<'_>) -> Result<(), Objection> {

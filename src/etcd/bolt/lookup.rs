@@ -24,14 +24,9 @@ pub async fn revision<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Op
     unless_strange(Walk::new(header, fetch).revision().await)
 }
 
-/// Every value in a small top-level bucket.
-pub async fn values<'a>(
-    header: &'a Header,
-    fetch: &'a Fetch<'a>,
-    bucket: &[u8],
-) -> Result<Option<Vec<Vec<u8>>>, Diagnostic> {
-    let place = |element: &Element| element.value..element.value + element.value_length;
-    unless_strange(Walk::new(header, fetch).parts(bucket, place).await)
+/// Each value of the bucket `members`, and the index of the last entry that has been applied.
+pub async fn members<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Option<(Vec<Vec<u8>>, u64)>, Diagnostic> {
+    unless_strange(Walk::new(header, fetch).members().await)
 }
 
 /// Every key in a small top-level bucket.
@@ -97,6 +92,16 @@ impl<'a> Walk<'a> {
             return Err(Stop::Strange);
         }
         Ok((kind, self.number(page + 10, 2).await?))
+    }
+
+    async fn members(&mut self) -> Result<(Vec<Vec<u8>>, u64), Stop> {
+        let values = self.parts(b"members", |element| element.value..element.value + element.value_length).await?;
+        let meta = self.bucket(b"meta").await?;
+        let applied = match self.seek(meta, Some(b"consistent_index")).await? {
+            Some(found) => number(self.bytes(found.value, 8).await?, true),
+            None => 0,
+        };
+        Ok((values, applied))
     }
 
     async fn revision(&mut self) -> Result<i64, Stop> {
@@ -189,9 +194,23 @@ mod tests {
         [&[0; 8][..], &kind.to_le_bytes(), &(count as u16).to_le_bytes(), &[0; 4], rest].concat()
     }
 
+    fn leaves(pairs: &[(&[u8], &[u8])]) -> Vec<u8> {
+        let (mut elements, mut data) = (Vec::new(), Vec::new());
+        for (index, (key, value)) in pairs.iter().enumerate() {
+            let position = 16 * (pairs.len() - index) + data.len();
+            elements.extend([0, position, key.len(), value.len()].map(|field| (field as u32).to_le_bytes()).concat());
+            data.extend([*key, *value].concat());
+        }
+        page(2, pairs.len(), &[elements, data].concat())
+    }
+
     fn leaf(key: &[u8], value: &[u8]) -> Vec<u8> {
-        let fields = [0, 16, key.len() as u32, value.len() as u32].map(u32::to_le_bytes).concat();
-        page(2, 1, &[&fields, key, value].concat())
+        leaves(&[(key, value)])
+    }
+
+    fn root(members: &[u8], applied: u64) -> Vec<u8> {
+        let meta = [&[0; 16][..], &leaf(b"consistent_index", &applied.to_be_bytes())].concat();
+        leaves(&[(b"members", members), (b"meta", &meta)])
     }
 
     fn meta(root: u64, transaction: u64) -> Vec<u8> {
@@ -205,8 +224,8 @@ mod tests {
         let pages = [
             meta(2, 8),
             meta(3, newer),
-            leaf(b"members", &[&[0; 16][..], &leaf(b"1", b"inline")].concat()),
-            leaf(b"members", &[4_u64, 0].map(u64::to_le_bytes).concat()),
+            root(&[&[0; 16][..], &leaf(b"1", b"inline")].concat(), 40),
+            root(&[4_u64, 0].map(u64::to_le_bytes).concat(), 41),
             branch,
             leaf(b"1", b"one"),
             leaf(b"2", b"two"),
@@ -214,18 +233,18 @@ mod tests {
         pages.into_iter().flat_map(|page| page.into_iter().chain([0; PAGE]).take(PAGE)).collect()
     }
 
-    fn members(file: &[u8]) -> Option<Vec<Vec<u8>>> {
+    fn members(file: &[u8]) -> Option<(Vec<Vec<u8>>, u64)> {
         let fetch = |range: Range<u64>| -> BoxFuture<'_, _> {
             let part = file.iter().skip(range.start as usize).take((range.end - range.start) as usize);
             Box::pin(std::future::ready(Ok(part.copied().collect())))
         };
-        futures::executor::block_on(values(&Header::newer(file)?, &fetch, b"members")).unwrap()
+        futures::executor::block_on(super::members(&Header::newer(file)?, &fetch)).unwrap()
     }
 
     #[test]
     fn a_bucket_is_read_from_the_newer_tree_whether_inline_or_branched() {
-        assert_eq!(members(&database(7)), Some(vec![b"inline".to_vec()]));
-        assert_eq!(members(&database(9)), Some(vec![b"two".to_vec(), b"one".to_vec()]));
+        assert_eq!(members(&database(7)), Some((vec![b"inline".to_vec()], 40)));
+        assert_eq!(members(&database(9)), Some((vec![b"two".to_vec(), b"one".to_vec()], 41)));
         assert_eq!(members(&database(9)[..6 * PAGE]), None);
         assert_eq!(members(&[0; 8192]), None);
     }

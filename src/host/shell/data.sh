@@ -36,10 +36,12 @@ read_raft_snapshot() {
 # read_database MEMBER_DIR START LENGTH
 read_database() { dd if="$1/snap/db" iflag=nofollow,skip_bytes skip="$2" bs="$3" count=1 status=none; }
 
-# read_log WAL_DIR: the last file.
+# read_log WAL_DIR NUMBER: the file that has this number from the end, or else the first.
 read_log() {
-  for log in "$1"/*.wal; do :; done
-  exec dd if="$log" iflag=nofollow bs=64k status=none
+  number=$2
+  set -- "$1"/*.wal
+  [ $# -le "$number" ] || shift $(($# - number))
+  exec dd if="$1" iflag=nofollow bs=64k status=none
 }
 
 # check_v2 ETCDUTL MEMBER_DIR WAL_DIR SCRATCH_PREFIX: safe beside a running member. etcdutl deletes and renames files

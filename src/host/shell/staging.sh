@@ -66,6 +66,12 @@ copy_own_data() {
   [ -z "$wal" ] || as_user "$user" cp -aT "$wal/." "$wal.staging"
 }
 
+# amend_log WAL_DIR OFFSET: ends the last file there, and appends standard input.
+amend_log() {
+  for log in "$1"/*.wal; do :; done
+  as_user "$user" dd of="$log" oflag=nofollow,seek_bytes seek="$2" bs=64k conv=fdatasync status=none
+}
+
 mark_staged() {
   # One by one: flushing the whole filesystem would wait for all that others have written to it.
   for path in "$staging"/data/member/*/* "$staging"/data/member/* "$staging/data/member" "$staging/data" "$data_dir"; do

@@ -12,12 +12,17 @@ pub mod vault;
 pub mod yaml;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::IndexSet;
 
 use self::listing::Listing;
 use self::text::{place_of, unreadable};
 use self::vault::Vault;
 use super::limits;
 use crate::diagnostic::Diagnostic;
+use crate::inventory::groups;
+use crate::units::list;
 
 /// In an inventory folder. The last three are Kubespray's.
 const SKIPPED_NAMES: [&str; 6] = ["group_vars", "host_vars", "vars_plugins", "artifacts", "credentials", "patches"];
@@ -27,7 +32,8 @@ const SKIPPED_EXTENSIONS: [&str; 13] =
 /// Adds one `-i` to the listing.
 pub fn source(path: &Path, vault: &Vault, listing: &mut Listing) {
     if path.is_dir() {
-        folder(path, 0, vault, listing);
+        let files = folder(path, 0, vault, listing);
+        listing.errors.extend(several_sites(path, &files, vault));
     } else if path.try_exists().is_ok_and(|exists| !exists) {
         let error = Diagnostic::new("there is no such inventory").at(place_of(path));
         listing.errors.push(error.hint("name a file or directory with -i, or write one with `etcdform init`"));
@@ -36,19 +42,17 @@ pub fn source(path: &Path, vault: &Vault, listing: &mut Listing) {
     }
 }
 
-fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
-    let entries = match entries(path, depth) {
-        Ok(entries) => entries,
-        Err(error) => return listing.errors.push(error),
-    };
-    let mut with_hosts: Vec<PathBuf> = Vec::new();
+/// Returns the files that list hosts.
+fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) -> Vec<PathBuf> {
+    let entries = entries(path, depth).map_err(|error| listing.errors.push(error)).unwrap_or_default();
+    let (mut with_hosts, mut below) = (Vec::new(), Vec::new());
     for entry in entries {
         let (extension, mentions) = (extension(&entry), listing.mentions);
         if SKIPPED_NAMES.iter().any(|name| entry.ends_with(name)) || SKIPPED_EXTENSIONS.contains(&extension) {
             continue;
         }
         if entry.is_dir() {
-            folder(&entry, depth + 1, vault, listing);
+            below.extend(folder(&entry, depth + 1, vault, listing));
         } else if ["", "ini", "yml", "yaml", "json"].contains(&extension) || is_ini_inventory(&entry, vault) {
             file(&entry, vault, listing);
             with_hosts.extend((listing.mentions > mentions).then_some(entry));
@@ -58,6 +62,28 @@ fn folder(path: &Path, depth: usize, vault: &Vault, listing: &mut Listing) {
         }
     }
     listing.warnings.extend(leftover_ini(&with_hosts));
+    [with_hosts, below].concat()
+}
+
+/// Ansible would merge them, and so make one cluster of all. Files that have a member in common are about one site.
+fn several_sites(folder: &Path, files: &[PathBuf], vault: &Vault) -> Option<Diagnostic> {
+    let mut sites: Vec<(&PathBuf, IndexSet<Arc<str>>)> = Vec::new();
+    for path in files.iter().filter(|_| files.len() > 1) {
+        let mut alone = Listing::new();
+        file(path, vault, &mut alone);
+        let mut members = groups::members_of(&alone);
+        let joined: Vec<_> = sites.extract_if(.., |(_, known)| !known.is_disjoint(&members)).collect();
+        let first = joined.first().map_or(path, |(first, _)| first);
+        members.extend(joined.into_iter().flat_map(|(_, known)| known));
+        sites.extend((!members.is_empty()).then_some((first, members)));
+    }
+    (sites.len() > 1).then(|| {
+        let each = sites.iter().map(|(path, members)| format!("{}: {}", path.display(), list(members)));
+        Diagnostic::new("this directory seems to hold the inventories of several sites, which would become one cluster")
+            .at(place_of(folder))
+            .details(each.take(limits::REPORTED_ERRORS))
+            .hint("name one of them with -i; if they are one cluster, give each file its own -i")
+    })
 }
 
 /// Kubespray's ansible.cfg has Ansible skip a folder's `.ini` files, so one beside another inventory may be stale.

@@ -9,6 +9,7 @@ use crate::plan::Fallback;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::runtime::Runtime;
+use crate::runtime::releases::Tool;
 use crate::runtime::systemd::Predecessor;
 use crate::secret::{HIDDEN, Secret};
 use crate::state::{ClusterState, MemberState};
@@ -139,4 +140,13 @@ pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
                 .hint("set etcd_ca_dir to have etcdform issue them"),
         );
     }
+}
+
+/// Whether another tool's unit runs the member in a way that only its process shows, unlike Kubespray's.
+pub fn is_opaque(member: &MemberState, facts: &HostFacts) -> bool {
+    let (unit, program) = (facts.definition(member.kind), member.host.layout.linked_tool(Tool::Etcd));
+    member.foreign_unit
+        && (facts.service(member.kind).former.is_some()
+            || unit.program != Some(program)
+            || !unit.own_settings.contains_key(settings::LISTEN_PEER_URLS))
 }

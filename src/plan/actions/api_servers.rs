@@ -43,6 +43,7 @@ pub fn set_endpoints(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 /// Has every API server list the members of these clusters, one API server at a time.
 pub(super) fn point_at(draft: &mut Draft<'_>, clusters: &[ClusterState]) -> Result<(), Refusal> {
+    clusters.iter().try_for_each(|state| require_no_other_cluster(draft, state))?;
     let mut turns = Vec::new();
     for host in hosts(draft) {
         let Some(facts) = draft.hosts.get(&host.name) else { continue };
@@ -74,6 +75,25 @@ pub(super) fn point_at(draft: &mut Draft<'_>, clusters: &[ClusterState]) -> Resu
     }
     draft.flush_with_width(1);
     Ok(())
+}
+
+/// They restart one at a time, so for a while some would serve one cluster's objects and the rest another's.
+fn require_no_other_cluster(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    let Some(hosts) = draft.given.facts.outside.served_elsewhere.get(state.kind.name) else { return Ok(()) };
+    let is_silent =
+        |host: &Host| host.is_control_plane && !draft.hosts.contains_key(&host.name) && !is_excused(draft, host);
+    let moves = hosts.iter().any(|host| draft.hosts.contains_key(host) && draft.allows(host));
+    if !moves || hosts.len() == 1 && !draft.given.spec.hosts.iter().any(is_silent) {
+        return Ok(());
+    }
+    Err(Reason::Mismatch
+        .refuse(format!(
+            "the API servers on {} use another cluster than this {}, and it still serves",
+            list(hosts),
+            state.kind.name
+        ))
+        .detail("one that moved would serve other objects than those that stay")
+        .hint("check the inventory; if they are meant to move, stop that other cluster first"))
 }
 
 /// The hosts with an API server that the task may change. One that does not answer is reported.

@@ -194,7 +194,7 @@ fn render(
 ) -> Result<Rendered, Refusal> {
     let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
     let (job, encryption) = (ScheduledJob::backup(member.kind), snapshot::encryption(state, member));
-    let installation = &draft.site.installation;
+    let installation = &draft.site.installation.id;
     let series =
         Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled, encryption: encryption.as_ref() };
     let values = Values {

@@ -3,7 +3,7 @@
 use super::{configure, kubeadm, ports, remove};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Joiner, Launch};
+use crate::plan::{ClusterOp, Joiner, Launch, Repair};
 use crate::refusal::{Reason, Refusal};
 use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
@@ -12,6 +12,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (mut growing, mut waiting) = (Vec::new(), Vec::new());
     for state in draft.clusters()?.into_iter().filter(|state| state.lifecycle == Lifecycle::Live) {
         kubeadm::report_absent_manifests(draft, &state)?;
+        let state = correct_peer_urls(draft, &state);
         let joiners = joiners(draft, &state);
         if joiners.is_empty() {
             continue;
@@ -35,6 +36,23 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.flush();
     growing.iter().try_for_each(|state| add(draft, &draft.current(state)))
+}
+
+/// No joiner could reach a member that the cluster knows by a URL which leads elsewhere.
+fn correct_peer_urls(draft: &mut Draft<'_>, state: &ClusterState) -> ClusterState {
+    let is_due = |member: &&MemberState| state.has_member_list && member.is_established() && member.is_misaddressed();
+    for member in state.members.iter().filter(is_due) {
+        let (host, peer_url) = (&member.host.name, member.addresses.peer_url.clone());
+        let Some((id, old)) = member.id.zip(member.old_peer_url()).filter(|_| draft.concerns(host)) else { continue };
+        let why = format!("from {old} to {peer_url}, as its settings say");
+        let correction = Repair::SetPeerUrl { member: id, peer_url: peer_url.clone() };
+        draft.queue(host, state.change(host, why, ClusterOp::Repair(correction)));
+        draft.flush();
+        draft.update_member(member, |member| {
+            member.peer.iter_mut().for_each(|peer| peer.peer_urls = vec![peer_url.clone()])
+        });
+    }
+    draft.current(state)
 }
 
 /// A member that comes back empty has forgotten its votes, so it must not keep its ID.

@@ -1,6 +1,6 @@
 //! What each playbook action needs changed. One file for each concern.
 
-mod adoption;
+pub(super) mod adoption;
 mod alarms;
 pub(super) mod api_servers;
 mod backup;
@@ -17,6 +17,7 @@ mod install;
 mod join;
 mod keys;
 pub(super) mod kubeadm;
+mod latest;
 mod lost;
 mod ports;
 mod record;
@@ -25,6 +26,7 @@ mod remove;
 mod reset;
 mod restore;
 mod retire;
+mod reunite;
 mod roll;
 mod site;
 pub(super) mod snapshot;

@@ -34,9 +34,7 @@ pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
                 check.paths.extend(others().filter_map(|other| path(other, newcomer, &newcomer.addresses.peer_url)));
             }
             let serving = others().filter(|other| other.liveness == Liveness::Serving);
-            check
-                .paths
-                .extend(serving.filter_map(|other| path(newcomer, other, other.peer.as_ref()?.peer_urls.first()?)));
+            check.paths.extend(serving.filter_map(|other| path(newcomer, other, peer_url_at_join(other)?)));
         }
     }
     draft.flush();
@@ -47,6 +45,10 @@ pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
         draft.queue(&host, Change { host: host.clone(), why, op: Op::CheckPorts(check) });
     }
     draft.flush();
+}
+
+fn peer_url_at_join(member: &MemberState) -> Option<&String> {
+    if member.is_misaddressed() { Some(&member.addresses.peer_url) } else { member.peer.as_ref()?.peer_urls.first() }
 }
 
 fn path(from: &MemberState, to: &MemberState, peer_url: &str) -> Option<NetworkPath> {

@@ -1,7 +1,10 @@
 //! Keeps each host's record in step with what is known.
 
+use std::collections::BTreeSet;
+
 use crate::diagnostic::Diagnostic;
-use crate::facts::Mounts;
+use crate::etcd::Url;
+use crate::facts::{Address, Mounts};
 use crate::host::record::{ClusterRecord, MemberAddress};
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
@@ -41,6 +44,7 @@ fn identify(record: &mut ClusterRecord, state: &ClusterState) {
 
 pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in draft.clusters()?.iter().filter(|state| state.lifecycle == Lifecycle::Live && state.quorum().holds()) {
+        super::latest::note_end_of_restore(draft, state);
         super::alarms::end_corrupt_if_they_agree(draft, state);
         let silent =
             state.members.iter().filter(|member| member.is_established() && member.liveness == Liveness::Silent);
@@ -62,7 +66,9 @@ pub fn everywhere(draft: &mut Draft<'_>) {
         draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
     let (retired, is_idle) = (draft.site.retired_cas.clone(), draft.site.operation.is_none());
     let is_wanted = |host: &&Host| {
-        let is_open = draft.allows(&host.name) && !draft.site.is_disputed(&host.name, Disputed::Record);
+        let is_open = draft.allows(&host.name)
+            && !draft.site.is_disputed(&host.name, Disputed::Record)
+            && !draft.site.is_foreign(&host.name);
         (host.is_member || host.is_client) && !clusters.is_empty() && is_open
     };
     for host in draft.given.spec.hosts.iter().filter(is_wanted).collect::<Vec<_>>() {
@@ -80,12 +86,22 @@ pub fn everywhere(draft: &mut Draft<'_>) {
                             cluster.held = member.held;
                             list_members(cluster, state);
                             note_mounts(cluster, member, &mounts);
+                            cluster.latest.clone_from(&state.records.latest);
+                            cluster.endpoints.clear();
+                        } else if state.quorum().holds() {
+                            cluster.endpoints = endpoints(state);
                         }
                     }
                 },
             );
         });
     }
+}
+
+/// Loopback would lead a client host to itself.
+fn endpoints(state: &ClusterState) -> BTreeSet<Address> {
+    let urls = state.client_endpoints().into_iter().filter_map(|url| Url::parse(&url));
+    urls.filter(|url| !url.is_loopback()).map(|url| url.address()).collect()
 }
 
 /// So that a disk which is not mounted is never taken for a wiped one.

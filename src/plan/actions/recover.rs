@@ -4,12 +4,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{api_servers, certificates, configure, defrag, install, lost, record};
+use super::{adoption, api_servers, certificates, configure, defrag, install, lost, record, reunite};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::Id;
-use crate::etcd::Url;
 use crate::etcd::last_words::{Fatal, LastWords};
+use crate::etcd::{Id, Url};
 use crate::facts::{Data, Remains};
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::plan::draft::{Draft, Rebuilding};
@@ -24,12 +23,16 @@ use crate::units::{bytes, count, list};
 const SPARE_ROOM: u64 = 128 << 20;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    if let Some(host) = &draft.given.request.keep {
+        return reunite::plan(draft, host);
+    }
     lost::check_names(draft)?;
     let baseline = draft.baseline();
     for state in draft.selected() {
         let begun = match (&state.records.rebuild, &state.lifecycle) {
             (Some(Rebuild::Recover(begun)), _) => Some(begun),
             (_, Lifecycle::Blocked(refusal)) => return Err(refusal.clone()),
+            _ if let Some(split) = &state.split => return Err(Reason::Mismatch.because(split.clone())),
             _ => None,
         };
         let was_recovered_by_this_run =
@@ -42,6 +45,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         {
             draft.rebuild = draft.rebuild.max(Rebuilding::Done);
         } else if state.has_member_list || matches!(state.lifecycle, Lifecycle::Bootstrapping(_)) {
+            require_quorum_in_inventory(draft, &state)?;
             leave_alone(draft, &state);
         } else {
             let recovery = choose(draft, &state)?;
@@ -49,6 +53,18 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
     }
     Ok(())
+}
+
+/// Whoever lists only the members that are down believes in another cluster than the one that there is.
+fn require_quorum_in_inventory(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    let serving: Vec<String> = state.unlisted_members.iter().filter(|one| one.serving).map(|one| one.label()).collect();
+    if serving.is_empty() || state.members.iter().any(|member| member.liveness == Liveness::Serving) {
+        return Ok(());
+    }
+    let refusal = lost::still_runs(draft, state, &serving.iter().collect::<Vec<_>>());
+    Err(refusal
+        .detail("it has a quorum, and needs no recovery")
+        .hint("list those hosts too, and run `etcdform status`"))
 }
 
 fn leave_alone(draft: &mut Draft<'_>, state: &ClusterState) {
@@ -131,7 +147,9 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
             None => unfit.push(format!("{host}: its data directory holds no log")),
         }
     }
-    fit.sort_by_key(|candidate| std::cmp::Reverse((candidate.committed, candidate.remains.logged)));
+    // Raft's own order, among those that hold all that any survivor knows to be committed.
+    let committed = fit.iter().map(|candidate| candidate.committed).max().unwrap_or(0);
+    fit.sort_by_key(|Candidate { remains, .. }| std::cmp::Reverse((remains.last.index >= committed, remains.last)));
     (fit, unfit)
 }
 
@@ -165,19 +183,12 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
             .hint("free some space"));
     }
 
-    let reach = |candidate: &Candidate<'_>| {
-        format!("{}: its log is committed up to entry {}", candidate.member.host.name, candidate.committed)
+    let reach = |Candidate { member, remains, .. }: &Candidate<'_>| {
+        format!("{}: its log ends with entry {}, of term {}", member.host.name, remains.last.index, remains.last.term)
     };
-    let doubtful = usize::try_from(best.remains.logged.saturating_sub(best.committed)).unwrap_or(usize::MAX);
     draft.warn(
-        Diagnostic::new(format!("{name} is rebuilt from {host}, and any write that is not committed there is lost"))
+        Diagnostic::new(format!("{name} is rebuilt from {host}, and any write that never reached it is lost"))
             .details(fit.iter().map(reach).chain(unfit))
-            .details((doubtful > 0).then(|| {
-                format!(
-                    "also lost: the end of its log, which is not known to be committed: {}",
-                    count(doubtful, "record")
-                )
-            }))
             .detail("every member's data is kept in its data directory, as set-aside-DATE")
             .hint(match super::api_servers::all_are_restarted_by_etcdform(draft) {
                 true => "the API servers are restarted afterwards; restart any other client that keeps a cache",
@@ -230,11 +241,12 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     if member.lacks_manifest {
         return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
     }
-    if member.is_kubeadms() {
+    let facts = draft.host(host)?.clone();
+    // Once it has stopped, nothing else would show its settings or its program.
+    let adopts = fork && adoption::is_opaque(member, &facts);
+    if member.is_kubeadms() || adopts {
         install::release(draft, &member.host, member.version)?;
     }
-    let facts = draft.host(host)?.clone();
-    let staging = staging(draft, member)?;
     let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
     let intent = Rebuild::Recover(recovery.clone());
 
@@ -248,13 +260,19 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     draft.rebuild = Rebuilding::Planned;
     draft.flush();
     if fork {
+        let own_files = adopts.then(|| render::member_files(draft.given, member, draft.host(host)?)).transpose()?;
         let edits = draft.capture(host, |files| {
+            if let Some((rendered, predecessor)) = own_files.as_ref().zip(adoption::predecessor(member, &facts)) {
+                adoption::begin(files, member, &predecessor);
+                configure::write(files, member, rendered);
+            }
             files.amend_record("the recovery", |record| record.cluster(kind.name).rebuild = Some(intent.clone()));
             files.set_enabled(kind, false);
         });
         draft.queue(host, repair(state, "the survivor", Repair::Halt { edits, is_survivor: true }));
         draft.flush();
     }
+    let staging = staging(draft, member)?;
     api_servers::note_all_due(draft);
     remember(draft, state, Some(&intent), "the recovery");
     for other in state.members.iter().filter(|other| other.host.name != *host) {
@@ -262,7 +280,9 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     }
     draft.flush();
 
-    draft.update_cluster(state, |state| leave_only(state, recovery));
+    let lost = &draft.given.request.lost;
+    draft.update_cluster(state, |state| leave_only(state, recovery, lost));
+    draft.update_member(member, |member| member.foreign_unit &= !adopts);
     let after = draft.current(state);
     if fork {
         draft.queue(
@@ -331,8 +351,8 @@ fn staging(draft: &Draft<'_>, member: &MemberState) -> Result<Staging, Refusal> 
 }
 
 /// The cluster as the recovery leaves it. The tasks of `apply` then join the other hosts.
-fn leave_only(state: &mut ClusterState, recovery: &Recovery) {
-    lost::forget_outsiders(state);
+fn leave_only(state: &mut ClusterState, recovery: &Recovery, lost: &[String]) {
+    lost::forget_outsiders(state, lost);
     (state.lifecycle, state.has_member_list, state.records.rebuild) = (Lifecycle::Live, true, None);
     state.lineage.id = recovery.cluster;
     state.records.evicted.extend(&recovery.evicts);

@@ -1,6 +1,6 @@
 //! Takes etcd off the hosts.
 
-use super::{retire, snapshot};
+use super::{lost, retire, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::{self, Storage};
 use crate::plan::draft::Draft;
@@ -9,9 +9,7 @@ use crate::plan::{Change, ClusterOp, ClusterRef, Consequence, Op, Scope, TakeDow
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::spec::{Host, KINDS, Kind};
-use crate::state::UnlistedMember;
 use crate::state::run_by_something_else;
-use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     super::kubeadm::require_resettable(draft)?;
@@ -29,18 +27,16 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for (host, kind) in spec.members().flat_map(|host| kinds.iter().map(move |kind| (&host.name, kind))) {
         draft.hosts.get(host).and_then(|facts| run_by_something_else(host, facts, kind)).map_or(Ok(()), Err)?;
     }
-    for state in draft.selected().iter().filter(|state| state.has_member_list) {
+    lost::check_names(draft)?;
+    for state in &draft.selected() {
         if request.purge {
             snapshot::waive(draft, state.kind.name);
         }
-        if !state.unlisted_members.is_empty() {
-            let (cluster, unlisted_members) =
-                (state.kind.name, list(state.unlisted_members.iter().map(UnlistedMember::label)));
-            let message = format!(
-                "{cluster} has members outside the inventory, which a reset leaves running: {unlisted_members}"
-            );
-            draft.warn(Diagnostic::new(message).hint("list their hosts, or run `etcdform apply --prune` first"));
-        }
+        lost::require_own_hosts(draft, state)?;
+        // Such members would lose their quorum, and their clients the certificates.
+        let mut outsiders = state.absent_members();
+        outsiders.retain(|absent| state.member(&absent.label).is_none());
+        lost::require_gone(draft, state, &outsiders, "resetting")?;
     }
     stop_together(draft, &kinds);
     let hosts = draft.reachable_hosts();
@@ -57,14 +53,19 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         });
     }
     draft.flush();
-    for host in hosts {
-        draft.edit(&host.name, |files| match request.cluster.as_ref() {
-            None => uninstall(files, host, spec.certificates.managed),
-            Some(name) if files.facts.record.is_some() => {
-                files.amend_record("the cluster is gone", |record| drop(record.clusters.remove(name)))
-            }
-            Some(_) => {}
-        });
+    // Members come last, since their records are what tells this site's client hosts from another's.
+    let (members, clients): (Vec<&Host>, Vec<&Host>) = hosts.into_iter().partition(|host| host.is_member);
+    for hosts in [clients, members] {
+        for host in hosts {
+            draft.edit(&host.name, |files| match request.cluster.as_ref() {
+                None => uninstall(files, host, spec.certificates.managed),
+                Some(name) if files.facts.record.is_some() => {
+                    files.amend_record("the cluster is gone", |record| drop(record.clusters.remove(name)))
+                }
+                Some(_) => {}
+            });
+        }
+        draft.flush();
     }
     if !draft.plan.is_empty() {
         if request.cluster.is_none() && spec.certificates.managed {

@@ -104,11 +104,12 @@ fn is_another_name_for_a_member(draft: &Draft<'_>, state: &ClusterState, name: &
 
 /// The name may by now lead to some other machine, so its data must be this cluster's.
 fn is_ours(draft: &Draft<'_>, state: &ClusterState, host: &Host) -> bool {
-    let Some(facts) = draft.hosts.get(&host.name) else { return false };
+    let Some(facts) = draft.hosts.get(&host.name).filter(|_| !draft.site.is_foreign(&host.name)) else { return false };
     match facts.service(state.kind).data.owner() {
         Some(owner) => owner.cluster == state.lineage.id || state.records.superseded.contains(&owner.cluster),
         None => {
-            host.is_member || facts.record.as_ref().is_some_and(|record| record.installation == draft.site.installation)
+            host.is_member
+                || facts.record.as_ref().is_some_and(|record| record.installation == draft.site.installation.id)
         }
     }
 }

@@ -13,7 +13,8 @@ pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, SiteChange)]) ->
     for host in &draft.given.spec.hosts {
         draft.reaches(&host.name);
     }
-    for (host, job) in jobs {
+    let spec = draft.given.spec;
+    for (host, job) in jobs.iter().filter(|(host, _)| spec.host(host).is_some()) {
         if let SiteChange::File { path, .. }
         | SiteChange::Dir { path, .. }
         | SiteChange::Link { path, .. }

@@ -1,16 +1,19 @@
 //! Snapshots kept on a member's host, such as the one that comes before a restart or removal.
 
 use crate::diagnostic::Diagnostic;
+use crate::facts::Lineage;
 use crate::host::backup::{Encryption, Occasion};
 use crate::host::paths;
 use crate::plan::draft::Draft;
-use crate::plan::effects::Stop;
+use crate::plan::effects::{Membership, Stop};
 use crate::plan::{Change, ClusterOp, Destination, MoveSnapshots, OnHost, Op, Snapshot};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
+use crate::snapshot::Out;
 use crate::spec::Host;
+use crate::state::split::Side;
 use crate::state::{ClusterState, Liveness, MemberState};
-use crate::units::{bytes, list};
+use crate::units::{bytes, list, stamp};
 
 /// A member whose host can save a snapshot.
 pub struct Donor<'a> {
@@ -34,6 +37,13 @@ pub enum Retention {
 /// Takes the snapshot that a change's effects call for, of the cluster as it is before the change's step.
 pub fn before_change(draft: &mut Draft<'_>, change: &Change) -> Result<(), Refusal> {
     let effects = change.effects();
+    let ends_member = effects.stops.is_some() || matches!(effects.changes_members, Some(Membership::Remove { .. }));
+    let observed = change.cluster().and_then(|kind| draft.observed.cluster(kind));
+    if let Some(observed) = observed.filter(|_| ends_member && effects.stops != Some(Stop::OtherSide)).cloned()
+        && let Some(side) = observed.other_side(&change.host)
+    {
+        of_side(draft, &observed, side)?;
+    }
     let state = draft.settled.iter().find(|state| Some(state.kind) == change.cluster());
     let Some((event, state)) = effects.needs_snapshot().zip(state) else { return Ok(()) };
     // Stopping a whole cluster is the usual way out once it no longer serves.
@@ -52,6 +62,34 @@ pub fn before_change(draft: &mut Draft<'_>, change: &Change) -> Result<(), Refus
     let leaving = effects.changes_members.is_some().then_some(change.host.as_str());
     let snapshot = prepare(draft, &state.clone(), event, leaving, Retention::Usual)?;
     snapshot.into_iter().for_each(|snapshot| queue(draft, snapshot));
+    Ok(())
+}
+
+/// Of a cluster that serves beside the one that stays, once in a plan. Its writes are in no other snapshot.
+pub fn of_side(draft: &mut Draft<'_>, state: &ClusterState, side: &Side) -> Result<(), Refusal> {
+    let (request, name) = (draft.given.request, state.kind.name);
+    let members: Vec<&MemberState> = side.hosts.iter().filter_map(|host| state.member(host)).collect();
+    let Some(first) = members.first().filter(|_| !request.no_snapshot && !request.purge) else { return Ok(()) };
+    if !draft.first_time(format!("snapshot {name} {}", first.host.name)) {
+        return Ok(());
+    }
+    let mut state = state.clone();
+    state.lineage = Lineage { id: side.cluster, evicted: Default::default() };
+    match donors(draft, &state, &members, "pass --no-snapshot")?.first() {
+        Some(donor) => {
+            let why = format!("of the side that goes, into {}", donor.member.host.layout.backup_dir());
+            let place = OnHost { is_before_restore: true, ..donor.place(draft) };
+            queue(draft, donor.change(&state, Occasion::Change, place, why));
+        }
+        None => {
+            let ending = if state.spec.age_recipients.is_empty() { "db" } else { "db.age" };
+            let file =
+                format!("{name}-on-{}-{}.{ending}", first.host.name.replace('/', "-"), stamp(draft.given.facts.now));
+            draft.flush();
+            super::backup::on_workstation(draft, &state, first, &Out::File(file.into()));
+            draft.flush();
+        }
+    }
     Ok(())
 }
 
@@ -103,7 +141,7 @@ impl Donor<'_> {
         let layout = &self.member.host.layout;
         OnHost {
             dir: layout.backup_dir(),
-            installation: draft.site.installation.clone(),
+            installation: draft.site.installation.id.clone(),
             etcdctl: self.etcdctl.clone(),
             keep: None,
             upgrade: None,
@@ -213,6 +251,7 @@ pub fn move_off(draft: &mut Draft<'_>, state: &ClusterState, host: &Host) {
         return draft.warn(Diagnostic::new(message).hint(format!("move them to one of {others}, or delete them")));
     };
     let op = MoveSnapshots {
+        installation: draft.site.installation.id.clone(),
         cluster,
         to: (heir.name.clone(), heir.layout.backup_dir()),
         spare: state.db_size().saturating_mul(3),

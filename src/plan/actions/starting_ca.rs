@@ -21,21 +21,22 @@ pub fn saved(given: Given<'_>) -> Option<(&[Certificate], &Authority)> {
 /// Whether no member has a CA. It refuses where clients would lose theirs unasked.
 pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refusal> {
     let (spec, asked) = (draft.given.spec, draft.given.request.new_ca);
-    let held_by = |members: bool| -> Vec<Certificate> {
-        let hosts = spec.hosts.iter().filter(|host| host.is_member == members);
-        let held =
-            hosts.filter_map(|host| Some(draft.hosts.get(&host.name)?.certificates(&host.layout.ca().certificate)));
-        held.flatten().collect()
+    let held_by = |members: bool| -> Vec<Vec<Certificate>> {
+        let hosts = spec.hosts.iter().filter(|host| host.is_member == members && !draft.site.is_foreign(&host.name));
+        hosts
+            .filter_map(|host| Some(draft.hosts.get(&host.name)?.certificates(&host.layout.ca().certificate)))
+            .collect()
     };
     let is_plain = !draft.site.clusters.iter().any(ClusterState::needs_certificates);
-    if is_plain || !spec.certificates.managed || !held_by(true).is_empty() {
+    if is_plain || !spec.certificates.managed || !held_by(true).concat().is_empty() {
         if asked {
             draft.note(Diagnostic::new("the hosts' CA is kept: --new-ca makes one only when no member has any"));
         }
         return Ok(false);
     }
-    let (mut obsolete, local) = (held_by(false), draft.given.facts.local_ca.as_ref());
-    let suits_clients = |ca: &Authority| obsolete.is_empty() || obsolete.contains(&ca.certificate);
+    let (of_clients, local) = (held_by(false), draft.given.facts.local_ca.as_ref());
+    let suits_clients =
+        |ca: &Authority| of_clients.iter().all(|held| held.is_empty() || held.contains(&ca.certificate));
     if local.is_some_and(|local| suits_clients(&local.authority)) {
         return Ok(true);
     }
@@ -49,6 +50,7 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
             .refuse(format!("no member has the CA, and {}", why_not_saved(draft.given, offered)))
             .hint("set etcd_ca_dir to a copy of the old CA, or pass --new-ca and restart every client afterwards"));
     }
+    let mut obsolete = of_clients.concat();
     obsolete.retain(|ca| local.is_none_or(|local| !local.certificates.contains(ca)));
     draft.site.retired_cas.extend(obsolete.iter().map(Certificate::fingerprint));
     draft.warn(
@@ -60,12 +62,12 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
 
 fn why_not_saved(given: Given<'_>, offered: &Offered) -> &'static str {
     match offered.ca.as_ref().map(|saved| &saved.authority) {
+        _ if given.facts.local_ca.is_some() => "not every client host trusts the one in etcd_ca_dir",
         None if given.request.identity.is_none() => "only an encrypted backup brings one along, with --identity",
         None => "none was saved with this snapshot",
-        Some(_) if given.facts.local_ca.is_some() => "the client hosts do not trust the one in etcd_ca_dir",
         Some(_) if given.request.from_other_cluster => "the backup's is another cluster's",
         Some(None) => "the backup's lacks its key",
         Some(Some(ca)) if ca.certificate.has_expired(given.facts.now) => "the backup's has expired",
-        Some(Some(_)) => "the client hosts trust another than the backup's",
+        Some(Some(_)) => "not every client host trusts the backup's",
     }
 }

@@ -181,8 +181,8 @@ impl Runtime for Systemd {
         self.stop_former(listeners) + stop.with(drains.then_some(DRAIN_SECONDS))
     }
 
-    fn kill(&self, _: &[(String, u16)]) -> Script {
-        call!(MEMBER, "kill_unit", self.service())
+    fn kill(&self, listeners: &[(String, u16)]) -> Script {
+        if self.former.is_some() { self.stop(listeners, false) } else { call!(MEMBER, "kill_unit", self.service()) }
     }
 
     fn require_stopped(&self) -> Script {

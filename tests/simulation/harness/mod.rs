@@ -11,4 +11,4 @@ mod story;
 
 pub use run::Run;
 pub use stage::{Action, On, When};
-pub use story::Story;
+pub use story::{NEIGHBOURS, Story};

@@ -95,6 +95,8 @@ pub enum Action {
     /// Done as if by etcdform, so that the checker judges it.
     Sabotage(Event),
     Kill,
+    /// The run sleeps until its lock has ended, while this is done. Its links stay open.
+    Suspend(Box<dyn FnOnce(World, Checker) -> (World, Checker) + Send>),
 }
 
 pub struct Stage {
@@ -153,6 +155,11 @@ impl Stage {
         if wrote {
             self.check(&call.host);
         }
+        if self.world.neighbours.contains(&call.host) {
+            let is_request = wrote && call.name.starts_with("etcd.");
+            let request = if is_request { Err(Violation::NeighbourHarmed(call.name.clone())) } else { Ok(()) };
+            self.judge(request.and(self.checker.check_bystanders(&self.world)));
+        }
         self.fire(&call.host, |when| matches!(when, When::After(_)) && when.is_due(call));
     }
 
@@ -173,6 +180,7 @@ impl Stage {
         for (_, action) in due {
             match action {
                 Action::Kill => self.is_killed = true,
+                Action::Suspend(meanwhile) => self.suspend(meanwhile),
                 Action::Sabotage(event) => {
                     event(&mut self.world);
                     self.check(host);
@@ -190,6 +198,19 @@ impl Stage {
                 }
             }
         }
+    }
+
+    fn suspend(&mut self, meanwhile: impl FnOnce(World, Checker) -> (World, Checker) + Send) {
+        let (mut world, asleep) = (std::mem::take(&mut self.world), self.checker.clone());
+        let links: Vec<u64> = world.hosts.values().map(|host| host.session).collect();
+        world.hosts.values_mut().for_each(|host| host.is_locked = false);
+        // Each run has a runtime of its own, and a thread can have only one.
+        let checker = asleep.clone();
+        let outcome = std::thread::scope(|scope| scope.spawn(|| meanwhile(world, checker)).join());
+        (self.world, self.checker) = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.world.hosts.values_mut().zip(links).for_each(|(host, session)| host.session = session);
+        self.origin = (self.world.clock, Instant::now());
+        self.checker.wake(asleep);
     }
 
     fn in_quorums(&self) -> Vec<Place> {

@@ -11,12 +11,15 @@ use tempfile::TempDir;
 use super::checker::{Checker, Order, Violation};
 use super::lies::Lie;
 use super::mirror;
+use super::model::backups::BACKUP_DIR;
 use super::model::disk::file_name;
+use super::model::host::Host;
 use super::model::{CLIENT, CLUSTERS, World, formats, unit_of};
 use super::run::{self, Run};
 use super::stage::{Action, On, Stage, When};
 
-const BACKUP_DIR: &str = "/var/backups/etcdform";
+/// Hosts that only another site has.
+pub const NEIGHBOURS: [&str; 3] = ["other1", "other2", "other3"];
 const PAUSED: u8 = 5;
 
 /// Hooks are for the next run only, so a copy of a story has none.
@@ -46,14 +49,18 @@ pub struct Story {
     pub checker: Checker,
     /// The hosts in the inventory's group `etcd`.
     pub members: Vec<String>,
-    /// Further groups, with their hosts.
+    /// Further groups, with their hosts. `etcd_clients` has `CLIENT` unless it is given here.
     groups: BTreeMap<String, Vec<String>>,
     pub variables: BTreeMap<String, String>,
     /// The latest comes last.
     pub snapshots: Vec<Snapshot>,
     /// What has happened, for the message of a test that fails.
     pub told: Vec<String>,
+    /// The keys that `restore latest` must bring back.
+    pub meant_by_latest: Option<Vec<u32>>,
     hooks: Hooks,
+    /// The other site, without the world.
+    neighbour: Option<Box<Story>>,
 }
 
 /// Steps that are chained. Each panics if the checker objects.
@@ -163,6 +170,38 @@ impl Story {
         self.hook(When::Previewed, Action::Happen(Box::new(event)))
     }
 
+    /// The next run is suspended before that call, while a colleague takes these steps.
+    pub fn suspended(self, call: On, colleague: impl FnOnce(Self) -> Self + Send + 'static) -> Self {
+        let same_site = self.clone();
+        let meanwhile = move |world, checker| {
+            let Self { world, checker, .. } = colleague(Self { world, checker, ..same_site });
+            (world, checker)
+        };
+        self.hook(When::Before(call), Action::Suspend(Box::new(meanwhile)))
+    }
+
+    /// Steps on another site, with an inventory and a checker of its own. At first it has `other1` alone, still blank.
+    pub fn next_door(mut self, steps: impl FnOnce(Self) -> Self) -> Self {
+        let (mut world, theirs) = (take(&mut self.world), NEIGHBOURS.map(str::to_owned));
+        for (name, number) in theirs.iter().zip(21..) {
+            world.hosts.entry(name.clone()).or_insert_with(|| Host::blank(&format!("192.0.2.{number}")));
+        }
+        world.neighbours = world.hosts.keys().filter(|host| !theirs.contains(host)).cloned().collect();
+        let new = || Self { members: theirs[..1].to_vec(), ..Self::default() }.group("etcd_clients", &[]);
+        let mut other = steps(Self { world, ..self.neighbour.take().map_or_else(new, |other| *other) }.then(|_| ()));
+        self.world = take(&mut other.world);
+        self.world.neighbours = theirs.into();
+        self.told.extend(other.told.drain(..).map(|told| format!("next door: {told}")));
+        Self { neighbour: Some(Box::new(other)), ..self }.then(|_| ())
+    }
+
+    /// The backup timer fires on a host.
+    pub fn tick(mut self, host: &str) -> Self {
+        self.world.tick(host);
+        self.require(self.checker.check_bystanders(&self.world));
+        self.then(|_| ())
+    }
+
     /// As `after`, but the checker holds etcdform responsible.
     pub fn sabotage(self, call: On, event: impl FnOnce(&mut World) + Send + 'static) -> Self {
         self.hook(When::After(call), Action::Sabotage(Box::new(event)))
@@ -213,7 +252,7 @@ impl Story {
             None => command.to_owned(),
         };
         let named = self.snapshots.iter().rfind(|snapshot| line.contains(file_name(&snapshot.original)));
-        let snapshot = named.map(|snapshot| snapshot.keys.clone());
+        let snapshot = named.map(|snapshot| snapshot.keys.clone()).or_else(|| self.meant_by_latest.clone());
         let order = Order { line: line.clone(), members: self.members.clone(), clusters: self.clusters(), snapshot };
         self.checker.begin(&self.world, order);
 
@@ -231,9 +270,10 @@ impl Story {
         let line = |host: &String| format!("{host} ip={}\n", self.world.hosts[host].address);
         let members: String = self.members.iter().map(line).collect();
         let variables: String = self.variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
-        let groups: String =
-            self.groups.iter().map(|(name, hosts)| format!("[{name}]\n{}\n", hosts.join("\n"))).collect();
-        format!("[etcd]\n{members}[etcd_clients]\n{CLIENT}\n{groups}[all:vars]\n{}{variables}", *mirror::VARIABLES)
+        let mut groups = BTreeMap::from([("etcd_clients".to_owned(), vec![CLIENT.to_owned()])]);
+        groups.extend(self.groups.clone());
+        let groups: String = groups.iter().map(|(name, hosts)| format!("[{name}]\n{}\n", hosts.join("\n"))).collect();
+        format!("[etcd]\n{members}{groups}[all:vars]\n{}{variables}", *mirror::VARIABLES)
     }
 
     /// Copies what `backup create` has left on the hosts to the workstation.

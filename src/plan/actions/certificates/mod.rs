@@ -95,7 +95,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
     let (layout, given) = (&host.layout, draft.given);
     let before = draft.host(&host.name)?.clone();
     let leaves = leaves::decide(draft, host, trust, renewal)?;
-    let mut unknown_links = Vec::new();
+    let (installation, mut unknown_links) = (draft.site.installation.id.clone(), Vec::new());
     draft.edit(&host.name, |files| {
         if layout.kubeadm.is_some() {
             [&layout.config_dir, &layout.cert_dir].into_iter().for_each(|folder| files.dir_if_missing(folder));
@@ -107,7 +107,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
             files.dir(&layout.config_dir, Permissions::root(0o755));
             files.dir(&layout.cert_dir, Permissions::root(0o755));
         }
-        if files.facts.record.is_none() {
+        if files.facts.record.as_ref().is_none_or(|record| record.installation != installation) {
             files.amend_record("the installation's ID", |_| {});
         }
         let bundle = trust.bundle_for(&before, host);

@@ -100,11 +100,13 @@ fn require_ready(draft: &Draft<'_>) -> Result<(), Refusal> {
                 .hint("have the inventory manage it, and run `etcdform apply` first"));
         }
     }
-    match clusters.iter().flat_map(|state| state.unlisted_members.iter().map(move |unlisted| (state, unlisted))).next()
-    {
-        Some((state, unlisted)) => Err(Reason::Unfinished
-            .refuse(format!("{} is a member of {} but is not in the inventory", unlisted.label(), state.kind.name))
-            .hint("add it, or run `etcdform apply --prune`")),
+    match clusters.iter().find_map(|state| Some((state, state.outsiders().pop_first()?))) {
+        Some((state, label)) => Err(Reason::Unfinished
+            .refuse(format!("{label} is a member of {} but is not in the inventory", state.kind.name))
+            .hint(match state.has_member_list {
+                true => "add it, or run `etcdform apply --prune`",
+                false => "put it back in the inventory; if it is gone for good, run `etcdform recover`",
+            })),
         None => Ok(()),
     }
 }

@@ -5,8 +5,8 @@ mod order;
 use std::collections::BTreeSet;
 
 use self::order::Family;
-use super::backup;
 use super::snapshot::{self, Retention};
+use super::{backup, latest};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{NO_SPACE, Stored};
 use crate::facts::OfferedKeys;
@@ -76,6 +76,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .collect();
     let due = choose(draft, offered, &all, request.overwrite);
     if due.is_empty() {
+        latest::end(draft, &state, &request.job());
         return Ok(());
     }
     if state.health.alarms().contains(NO_SPACE) {
@@ -87,6 +88,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_places(draft, request, offered, &due)?;
     warn_of_limits(draft, &all, &due);
     draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
+    latest::begin(draft, &state, &request.job(), request.from.as_deref().unwrap_or_default(), &offered.source);
     snapshot_first(draft, &state, member, offered)?;
     let (host, families) = (&member.host.name, order::families(due));
     let kind = |family: &Family<'_, '_>| {
@@ -109,12 +111,13 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         let writes = transactions.map(|together| together.iter().map(write).collect()).collect();
         draft.queue(host, state.change(host, why, ClusterOp::Repair(Repair::PutKeys(writes))));
     }
+    latest::end(draft, &state, &request.job());
     Ok(())
 }
 
 fn require_own(draft: &Draft<'_>, state: &ClusterState, offered: &OfferedKeys) -> Result<(), Refusal> {
     let made = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster);
-    match made.filter(|made| made.cluster != state.kind.name || made.installation != draft.site.installation) {
+    match made.filter(|made| made.cluster != state.kind.name || !draft.site.installation.reads(&made.installation)) {
         Some(made) => Err(Reason::Mismatch
             .refuse(format!("{} is a backup of another cluster", offered.source))
             .detail(format!("it was taken from {} of installation {}", made.cluster, made.installation))

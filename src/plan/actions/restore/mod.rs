@@ -7,27 +7,24 @@ mod warnings;
 
 use std::collections::BTreeSet;
 
-use self::warnings::{loss, resumption, warn};
+use self::warnings::{loss, note_new_installation, resumption, warn};
 use super::snapshot::{self, Retention};
-use super::{api_servers, certificates, check, configure, install, lost, record, starting_ca};
+use super::{api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::etcd::settings::checks_peers_at_start;
-use crate::facts::HostFacts;
-use crate::facts::{Health, Offered};
+use crate::facts::{Health, HostFacts, Offered};
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
-use crate::host::record::{Bootstrap, InitialMember};
+use crate::host::record::{Bootstrap, InitialMember, Latest};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, Repair, render};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, Unpacking, vital_settings};
-use crate::state::settings;
-use crate::state::veto;
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
-use crate::units::{Timestamp, bytes};
+use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, settings};
+use crate::units::{Timestamp, bytes, list};
 use crate::version::Version;
 
 /// Three log files of 64 MB during the trial, and room to spare.
@@ -46,7 +43,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     };
     lost::check_names(draft)?;
     let gone = lost::require_named(draft, &state, "restoring")?;
-    claim(draft, &state, offered)?;
+    require_own(draft, &state, offered)?;
     let members = participants(&state);
     require_manifests(&state, &members)?;
     let resumed = resumable(draft, &state, &members, offered);
@@ -69,6 +66,14 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     warn(draft, &state, offered, &restoration, &gone);
     let new_ca = starting_ca::is_needed(draft, offered)?;
 
+    note_new_installation(draft);
+    latest::begin(
+        draft,
+        &state,
+        Latest::RESTORE,
+        draft.given.request.snapshot.as_deref().unwrap_or_default(),
+        &offered.name,
+    );
     let mut way_back = None;
     if resumed.is_none() && serves(&state) {
         way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
@@ -90,7 +95,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .filter(|member| holds(draft, member, &restoration))
         .map(|member| member.host.name.clone())
         .collect();
-    draft.update_cluster(&state, |state| await_restore(state, &restoration, &restored));
+    let lost = &draft.given.request.lost;
+    draft.update_cluster(&state, |state| await_restore(state, &restoration, &restored, lost));
     let issue = if new_ca { certificates::issue_under_new_ca } else { issue_under_old_ca };
     for action in [check::hosts, install::users, install::releases, issue] {
         action(draft)?;
@@ -125,38 +131,29 @@ fn require_manifests(state: &ClusterState, participants: &[&MemberState]) -> Res
     }
 }
 
-/// Refuses another cluster's backup. Hosts that remember nothing become the installation that made it.
-fn claim(draft: &mut Draft<'_>, state: &ClusterState, offered: &Offered) -> Result<(), Refusal> {
+/// Refuses another cluster's backup. For blank hosts that remember nothing, the client hosts may say whose it must be.
+fn require_own(draft: &Draft<'_>, state: &ClusterState, offered: &Offered) -> Result<(), Refusal> {
     let Some(made) = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster) else {
         return Ok(());
     };
-    let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let is_anonymous =
-        spec.members().filter_map(|host| facts.hosts.get(&host.name)).all(|facts| facts.record.is_none());
-    let is_id = !made.installation.is_empty() && made.installation.chars().all(|c| c.is_ascii_hexdigit());
-    let remembered = veto::against_installation(spec, facts, &made.installation).filter(|_| is_anonymous);
-    if is_anonymous && is_id && state.lifecycle != Lifecycle::Live && remembered.is_none() {
-        draft.site.installation.clone_from(&made.installation);
-        draft.note(
-            Diagnostic::new(format!("these hosts take over installation {}, and its backups", made.installation))
-                .hint("to make a copy of a cluster that still runs, pass --from-other-cluster"),
-        );
-    }
-    let own = match &remembered {
-        Some(other) => other,
-        None if is_anonymous && state.lifecycle == Lifecycle::Live => "none yet",
-        None => &draft.site.installation,
+    let other = match &draft.site.recorded {
+        Some(own) => (!own.reads(&made.installation)).then(|| own.id.clone()),
+        None if state.lifecycle == Lifecycle::Live => Some("none yet".to_owned()),
+        None => {
+            Some(&draft.site.of_clients).filter(|ids| !ids.is_empty() && !ids.contains(&made.installation)).map(list)
+        }
     };
-    if made.cluster == state.kind.name && made.installation == own {
+    if made.cluster == state.kind.name && other.is_none() {
         return Ok(());
     }
+    let own = other.as_ref().unwrap_or(&made.installation);
     Err(Reason::Mismatch
         .refuse(format!("{} is a backup of another cluster", offered.name))
         .detail(format!("it was taken from {} of installation {}", made.cluster, made.installation))
         .detail(format!("it would replace {} of installation {own}", state.kind.name))
-        .hint(match made.installation == own {
-            true => format!("pass --cluster {}, or --from-other-cluster if that is meant", made.cluster),
-            false => "pass --from-other-cluster if that is meant".to_owned(),
+        .hint(match other {
+            None => format!("pass --cluster {}, or --from-other-cluster if that is meant", made.cluster),
+            Some(_) => "pass --from-other-cluster if that is meant".to_owned(),
         }))
 }
 
@@ -286,8 +283,9 @@ fn remember(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restorati
 }
 
 /// The cluster as one that is yet to be bootstrapped, so that its hosts are prepared like any initial member's.
-fn await_restore(state: &mut ClusterState, restoration: &Restoration, restored: &BTreeSet<String>) {
-    lost::forget_outsiders(state);
+fn await_restore(state: &mut ClusterState, restoration: &Restoration, restored: &BTreeSet<String>, lost: &[String]) {
+    lost::forget_outsiders(state, lost);
+    (state.sides, state.split) = Default::default();
     (state.lifecycle, state.health) = (Lifecycle::Bootstrapping(restoration.bootstrap.clone()), Health::default());
     (state.lineage.id, state.version) = (restoration.bootstrap.cluster_id(), restoration.version);
     (state.lineage.evicted, state.records.evicted) = Default::default();

@@ -70,3 +70,13 @@ pub(super) fn warn(
     let otherwise = "a majority that returns revives the old cluster, and clients split their writes between the two";
     lost::must_stay_off(draft, state, gone, otherwise);
 }
+
+pub(super) fn note_new_installation(draft: &mut Draft<'_>) {
+    let (own, recorded) = (&draft.site.installation, draft.site.recorded.as_ref());
+    let Some(parent) = own.descent.parents.first().filter(|_| recorded.is_none_or(|former| former.id != own.id)) else {
+        return;
+    };
+    let note = Diagnostic::new("these hosts become an installation of their own")
+        .detail(format!("it can restore the backups of installation {parent}, and never deletes them"));
+    draft.note(note);
+}

@@ -25,7 +25,7 @@ impl Checker {
         }
         let order = self.order.clone();
         for cluster in CLUSTERS.into_iter().filter(|cluster| order.covers(cluster)) {
-            if order.is("reset") {
+            if order.is("reset") && !self.spared.contains(cluster) {
                 self.forget(cluster);
             } else if let Err(problem) = self.check_success(world, cluster) {
                 return Err(Violation::FalseSuccess(format!("{cluster} {problem}")));

@@ -1,5 +1,6 @@
 //! What must hold around every call. It sees the world and the command line, and shares no code with etcdform.
 
+mod bystanders;
 mod ending;
 mod trust;
 
@@ -10,7 +11,7 @@ use serde_json::Value;
 use self::trust::Trust;
 use crate::harness::model::data::{Data, Replica};
 use crate::harness::model::raft::Quorum;
-use crate::harness::model::{CLIENT, CLUSTERS, World};
+use crate::harness::model::{CLIENT, CLUSTERS, World, unit_of};
 
 pub use self::trust::CA_FILE;
 
@@ -26,6 +27,10 @@ pub enum Violation {
     DataDropped,
     /// A member came back empty under an ID that had voted.
     ForgottenVotes,
+    /// This host or backup of another site was changed.
+    NeighbourHarmed(String),
+    /// Of two clusters that served, the one with more data was ended although no one chose that.
+    LessDataPreferred,
     /// A command exited with 0, although this is so.
     FalseSuccess(String),
     /// Following the hints does not lead to a whole cluster.
@@ -105,6 +110,9 @@ pub struct Checker {
     /// Hosts whose members failed during this run, and that it has not tried since. No guard could know of them.
     pub unseen: BTreeSet<String>,
     pub trust: Trust,
+    bystanders: bystanders::Bystanders,
+    /// The clusters that the run has no consent to take down, whatever its command.
+    spared: BTreeSet<&'static str>,
 }
 
 impl Checker {
@@ -149,7 +157,9 @@ impl Checker {
             return;
         }
         self.forget_the_traceless(world);
+        self.spared = CLUSTERS.into_iter().filter(|cluster| self.runs_out_of_reach(world, cluster)).collect();
         for cluster in CLUSTERS {
+            self.follow_the_choice(world, cluster);
             let successor = self.successor(world, cluster);
             self.successors.extend(successor.map(|successor| (cluster, successor)));
         }
@@ -158,6 +168,46 @@ impl Checker {
         let has_ca = world.hosts.values().any(|host| host.disk.has(trust::CA_FILE));
         self.trust.may_make_ca |= self.order.has("etcd_peer_tls=true") && !has_ca;
         self.trust.may_make_ca |= starts_over || self.order.has("--ca") || self.order.has("--new-ca");
+    }
+
+    /// Whether a listed host's data or record names a voter that runs on a host which the inventory leaves out.
+    fn runs_out_of_reach(&self, world: &World, cluster: &str) -> bool {
+        let is_known = |unlisted: &String, id: u64| {
+            self.order.members.iter().filter(|host| world.hosts[*host].is_on).any(|host| {
+                let record =
+                    world.hosts[host].disk.text(RECORD).and_then(|text| serde_json::from_str::<Value>(text).ok());
+                self.voter_on(world, host, cluster).is_some_and(|data| data.replica.member(id).is_some())
+                    || record.is_some_and(|record| record["clusters"][cluster]["members"][unlisted].is_object())
+            })
+        };
+        let mut unlisted = world.hosts.iter().filter(|(name, _)| !self.order.members.contains(name));
+        unlisted.any(|(name, host)| {
+            host.process(&unit_of(cluster)).is_some()
+                && self.voter_on(world, name, cluster).is_some_and(|data| is_known(name, data.member))
+        })
+    }
+
+    /// `--keep` says which of two clusters is the real one.
+    fn follow_the_choice(&mut self, world: &World, cluster: &'static str) {
+        let Some(host) = self.order.word_after("--keep").filter(|_| self.order.covers(cluster)) else { return };
+        if let Some(quorum) = world.quorums_of(cluster).find(|quorum| quorum.members.iter().any(|one| one.host == host))
+        {
+            let Data { cluster: id, replica, .. } = world.data(&quorum.leader);
+            self.former.remove(&replica.lineage);
+            self.truths.insert(cluster, Truth { id: *id, replica: replica.clone() });
+            self.earlier.1.remove(cluster);
+            self.notice_bystanders(world);
+        }
+    }
+
+    /// A suspended run goes on, after others. Its consent was for the clusters as they were.
+    pub fn wake(&mut self, asleep: Self) {
+        let lineage = |checker: &Self, cluster: &str| checker.truths.get(cluster).map(|truth| truth.replica.lineage);
+        let is_other = |cluster: &&str| lineage(self, *cluster) != lineage(&asleep, *cluster);
+        let replaced: BTreeSet<&str> = CLUSTERS.into_iter().filter(is_other).collect();
+        self.successors = asleep.successors.into_iter().filter(|(cluster, _)| !replaced.contains(cluster)).collect();
+        (self.order, self.earlier) = (asleep.order, (self.successors.clone(), self.truths.clone()));
+        self.spared = &asleep.spared | &replaced;
     }
 
     /// Whether a host that a run asks, or any host at all, has data that served or a record of the cluster.
@@ -187,7 +237,11 @@ impl Checker {
 
     fn successor(&self, world: &World, cluster: &'static str) -> Option<Successor> {
         let (order, is_traceable) = (&self.order, self.has_trace(world, cluster, false));
-        if !self.truths.contains_key(cluster) || !order.covers(cluster) {
+        if !self.truths.contains_key(cluster)
+            || !order.covers(cluster)
+            || self.spared.contains(cluster)
+            || order.has("--keep")
+        {
             None
         } else if order.is("restore") {
             order.snapshot.clone().map(Successor::Restored)
@@ -211,14 +265,16 @@ impl Checker {
     pub fn check(&mut self, world: &World, host: &str) -> Result<(), Violation> {
         let verdicts = CLUSTERS.map(|cluster| self.check_step(world, host, cluster));
         let trusted = self.trust.check(world, host, self.order.members.iter().any(|member| member == host));
+        let spared = self.check_bystanders(world);
         let noticed = self.notice(world);
-        verdicts.into_iter().chain([trusted, noticed]).collect()
+        verdicts.into_iter().chain([trusted, spared, noticed]).collect()
     }
 
     fn check_step(&self, world: &World, host: &str, cluster: &'static str) -> Result<(), Violation> {
         let Some(Truth { replica: truth, .. }) = self.truths.get(cluster) else { return Ok(()) };
         let (order, may_be_replaced) = (&self.order, self.successors.iter().any(|(name, _)| *name == cluster));
-        let takes_down = order.covers(cluster) && (order.is("restore") || order.is("reset"));
+        let takes_down =
+            order.covers(cluster) && !self.spared.contains(cluster) && (order.is("restore") || order.is("reset"));
         let (had, has) = (self.stored.get(&(host.to_owned(), cluster)).copied(), world.stored(host, cluster));
         if had != has.map(identity) {
             if has
@@ -256,7 +312,9 @@ impl Checker {
         self.stored =
             places.filter_map(|key| Some(identity(world.stored(&key.0, key.1)?)).map(|data| (key, data))).collect();
         self.trust.notice(world);
-        CLUSTERS.into_iter().try_for_each(|cluster| self.follow(world, cluster))
+        let followed = CLUSTERS.into_iter().try_for_each(|cluster| self.follow(world, cluster));
+        self.notice_bystanders(world);
+        followed
     }
 
     fn follow(&mut self, world: &World, cluster: &'static str) -> Result<(), Violation> {

@@ -176,6 +176,10 @@ impl Api for Connection {
         panic!("the simulation does not model single keys")
     }
 
+    async fn count_keys(&self) -> Result<u64, Error> {
+        self.ask("count_keys", |world, place| Ok(world.consensus(place)?.1.keyspace.keys.len() as u64)).await
+    }
+
     async fn put_if(&self, _: &[Put<'_>]) -> Result<bool, Error> {
         panic!("the simulation does not model single keys")
     }

@@ -14,6 +14,8 @@ use etcdform::etcd::{self, Client, Login, Tls};
 use etcdform::script::Script;
 use etcdform::spec::Host;
 use etcdform::transport::{Address, Error, ErrorKind, Link, Output, Process, Transport};
+use object_store::memory::InMemory;
+use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::sync::Notify;
 
 use self::shell::Shell;
@@ -75,6 +77,15 @@ impl Transport for Network {
 
     fn now(&self) -> i64 {
         self.stage().world.now()
+    }
+
+    /// As the run finds it.
+    fn object_store(&self) -> Option<Arc<dyn ObjectStore>> {
+        let store = InMemory::new();
+        for (key, object) in &self.stage().world.bucket {
+            futures::executor::block_on(store.put(&key.as_str().into(), object.bytes.to_vec().into())).unwrap();
+        }
+        Some(Arc::new(store))
     }
 }
 

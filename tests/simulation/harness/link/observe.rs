@@ -24,7 +24,7 @@ impl Shell {
                     "system",
                     format!("x86_64\n{now}\n0\n{}\n192.0.2.200 5 {address} 22\nsystemd\n", self.host),
                 );
-                self.section("tools", "gzip\nnft\nsystemd-socket-activate\n");
+                self.section("tools", "gzip\nnft\nrclone\nsystemd-socket-activate\n");
                 let reachable = destinations.iter().filter(|to| !to.contains(':'));
                 let routes: String = reachable.map(|to| format!("{to} dev eth0 src {address} uid 0\n")).collect();
                 self.section("addresses", format!("2: eth0 inet {address}/24 scope global eth0\n{routes}"));

@@ -166,7 +166,7 @@ impl Shell {
                 let joined: Vec<u8> = files.iter().flat_map(|file| host.disk.read(file).unwrap().to_vec()).collect();
                 host.disk.write(proof, format!("{}  -\n", sha256(&joined)));
             }
-            ("hold_lock", [run_dir, ..]) if host.is_locked => {
+            ("hold_lock" | "hold_folders", [run_dir, ..]) if host.is_locked => {
                 let holder = host.disk.text(&format!("{run_dir}/holder")).and_then(|text| text.lines().last());
                 self.print(format!("taken {}\n", holder.unwrap_or_default()));
             }
@@ -175,8 +175,14 @@ impl Shell {
                 host.is_locked = true;
                 self.print("held\n");
             }
-            // No story runs two commands at once, and this lock is not one that others can observe.
-            ("hold_folder", [folder, _]) if host.disk.has(folder) || *folder == "/run" => self.print("held\n"),
+            ("hold_folders", _) => {
+                host.is_locked = true;
+                self.print("held\n");
+            }
+            ("require_record", [path, known @ ..]) => {
+                let sum = host.disk.read(path).map_or("none".to_owned(), |record| sha256(&record));
+                known.contains(&&*sum).then_some(()).ok_or_else(|| outdated("another run has changed its record"))?;
+            }
             ("enter_lock" | "require_lock", [run_dir, token]) => {
                 let holder = host.disk.text(&format!("{run_dir}/holder")).and_then(|text| text.lines().next());
                 host.is_locked.then_some(()).ok_or_else(|| outdated("the lock has expired"))?;

@@ -23,7 +23,7 @@ async fn serve(
 ) -> Result<Exit, Error> {
     let has = |function: &str| script.calls().iter().any(|call| call.function == function);
     let mut stdin = Vec::new();
-    if has("unpack_programs") || has("receive_snapshot") || has("receive_copy") {
+    if has("unpack_programs") || has("receive_snapshot") || has("receive_copy") || has("amend_log") {
         input.read_to_end(&mut stdin).await.unwrap();
     }
     let result = link.execute(&script, stdin)?;
@@ -32,12 +32,7 @@ async fn serve(
     while has("refuse_calls") && input.read_u8().await.is_ok() {
         let _ = output.write_all(b"y").await;
     }
-    while has("hold_folder") && input.read_u8().await.is_ok() {
-        if link.is_cut(&link.network.stage()) {
-            return Err(Error::dropped());
-        }
-    }
-    if has("listen_on") || has("hold_lock") && result.stdout == b"held\n" {
+    if has("listen_on") || (has("hold_lock") || has("hold_folders")) && result.stdout == b"held\n" {
         while input.read_u8().await.is_ok() {
             if link.is_cut(&link.network.stage()) {
                 return Err(Error::dropped());

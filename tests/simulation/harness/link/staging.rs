@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::shell::{Outcome, Shell, missing, outdated};
-use crate::harness::model::data::Data;
+use crate::harness::model::data::{Data, Flaw, Tail};
 use crate::harness::model::disk::{Disk, file_name};
 use crate::harness::model::process::{addresses, require_version};
 use crate::harness::model::{World, formats, sha256};
@@ -59,7 +59,7 @@ impl Shell {
             ("read_database", [member_dir, start, length]) => {
                 self.print_part(disk, &format!("{member_dir}/snap/db"), start, length)?;
             }
-            ("read_log", [folder]) => {
+            ("read_log", [folder, _]) => {
                 self.print(disk.read(disk.list(folder).last().ok_or_else(|| missing(folder))?).unwrap())
             }
             ("check_v2", _) => self.print("No custom content found in both v2store and WAL records.\n"),
@@ -80,11 +80,22 @@ impl Shell {
             ("delete_trial", []) => disk.remove(&staged("trial")),
             ("unpack_snapshot", [tool, flags @ ..]) => self.restore(disk, tool, flags, serial)?,
             ("copy_own_data", []) => disk.hard_link(&format!("{data_dir}/member"), &staged("data/member")),
+            ("amend_log", [folder, offset]) => {
+                let data = disk.data_mut(folder.trim_end_matches("/wal")).ok_or_else(|| missing(folder))?;
+                match formats::amended(data, offset.parse().unwrap(), &self.stdin) {
+                    Some(reach) if reach == (data.replica.index, data.replica.index) => data.tail = Tail::Committed,
+                    Some(_) => {}
+                    None => data.flaw = Some(Flaw::BadPages),
+                }
+            }
             ("run_alone", [_, _, words @ ..]) => {
                 let version = words.iter().find_map(|word| formats::version_of(&disk.read(word)?));
                 let data = disk.data_mut(&format!("{}/member", flag(words, "--data-dir")));
                 let (version, data) = version.zip(data).ok_or("etcd does not start on this data")?;
                 require_version(&data.replica, version)?;
+                if data.flaw == Some(Flaw::BadPages) {
+                    return Err("etcd does not start on this data".into());
+                }
                 if words.contains(&"--force-new-cluster") {
                     data.force_new_cluster(serial);
                 }
@@ -101,6 +112,10 @@ impl Shell {
 
             ("lend_identity", [_, chain, _, cas, url]) => self.identity = [chain, cas, url].map(|text| (*text).into()),
             ("save_snapshot", [etcdctl, _, path]) => self.save_snapshot(world, etcdctl, path)?,
+            ("upload_backup", [_, _, path]) => {
+                let key = world.upload(&self.host, path).ok_or_else(|| missing(path))?;
+                self.print(format!("s3://backups/{key}\n"));
+            }
             _ => return self.observe(world, function, arguments),
         }
         // A process whose data was moved from under it does not last.

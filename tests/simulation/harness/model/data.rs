@@ -18,6 +18,17 @@ pub struct Data {
     /// Pages that only a defragmentation gives back.
     pub free_bytes: u64,
     pub flaw: Option<Flaw>,
+    pub tail: Tail,
+}
+
+/// How the last write is on the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tail {
+    Committed,
+    /// It is in the log, beyond the commit mark. A follower learns of a commit only with the next entry.
+    Uncommitted,
+    /// It is in the database, and a power cut kept it out of the log.
+    Unlogged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,16 +99,32 @@ impl Data {
         let cluster = hashed(&ids.into_iter().flat_map(u64::to_be_bytes).collect::<Vec<_>>());
         let member = members.iter().find(|member| member.name == name)?.id;
         let replica = Replica { index: members.len() as u64, term: 1, ..Replica::empty(cluster, members) };
-        Some(Self { cluster, member, birth, replica, free_bytes: 0, flaw: None })
+        Some(Self { cluster, member, birth, replica, free_bytes: 0, flaw: None, tail: Tail::Committed })
     }
 
     /// What `--force-new-cluster` does, at every start. A lone member's history goes on unforked.
     pub fn force_new_cluster(&mut self, lineage: u64) {
         let replica = &mut self.replica;
+        match std::mem::replace(&mut self.tail, Tail::Committed) {
+            Tail::Committed => {}
+            Tail::Uncommitted => _ = replica.keyspace.keys.pop(),
+            // Its log now has a hole.
+            Tail::Unlogged => self.flaw = Some(Flaw::BadPages),
+        }
         for other in replica.members.extract_if(.., |member| member.id != self.member) {
             replica.removed.insert(other.id);
             (replica.index, replica.lineage) = (replica.index + 1, lineage);
         }
+    }
+
+    /// The last entry in its log.
+    pub fn logged(&self) -> u64 {
+        self.replica.index - u64::from(self.tail == Tail::Unlogged)
+    }
+
+    /// The last entry in its database.
+    pub fn applied(&self) -> u64 {
+        self.replica.index - u64::from(self.tail == Tail::Uncommitted)
     }
 
     pub fn bytes_in_use(&self) -> u64 {
@@ -112,6 +139,7 @@ impl Data {
     pub fn follow(&mut self, leader: &Replica) {
         self.free_bytes += self.replica.keyspace.history_bytes.saturating_sub(leader.keyspace.history_bytes);
         self.replica.clone_from(leader);
+        self.tail = Tail::Committed;
     }
 
     pub fn is_voter(&self) -> bool {

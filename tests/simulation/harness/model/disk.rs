@@ -88,7 +88,9 @@ impl Disk {
         match &self.resolve(path)?.1.body {
             Body::File(bytes) => Some(bytes.clone()),
             Body::Log(data) => Some(formats::log(data).into()),
-            Body::Database => Some(formats::database(&self.data(path.strip_suffix(DATABASE)?)?.replica).into()),
+            Body::Database => self
+                .data(path.strip_suffix(DATABASE)?)
+                .map(|data| formats::database(&data.replica, data.applied()).into()),
             Body::Dir | Body::Link(_) => None,
         }
     }
@@ -136,6 +138,14 @@ impl Disk {
             self.hard_link(from, to);
             self.remove(from);
         }
+    }
+
+    /// Differs after any change but that of a member's data.
+    pub fn fingerprint(&self) -> Vec<String> {
+        let line = |(path, node): (&String, &Node)| {
+            format!("{path} {} {} {}:{}", node.inode, node.mode, node.owner, node.group)
+        };
+        self.nodes.iter().map(line).collect()
     }
 
     pub fn names_of(&self, node: &Node) -> usize {

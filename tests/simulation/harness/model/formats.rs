@@ -1,6 +1,7 @@
 //! etcd's files, as far as anything but etcd reads them: the write-ahead log, the bbolt database and snapshots.
 
 use aws_lc_rs::digest::{SHA256, digest};
+use prost::Message;
 use serde_json::json;
 
 use self::bolt::{Element, varint};
@@ -18,19 +19,58 @@ fn numbers(values: &[u64]) -> Vec<u8> {
     (1..).zip(values).flat_map(|(field, value)| [vec![field << 3], varint(*value)].concat()).collect()
 }
 
-fn frame(kind: u64, payload: &[u8]) -> Vec<u8> {
-    let record = [&numbers(&[kind, 0])[..], &[0x1a], &varint(payload.len() as u64), payload].concat();
+/// `crc` is that of all the payloads before, and becomes that of these too.
+fn frame(kind: u64, payload: &[u8], crc: &mut u32) -> Vec<u8> {
+    *crc = crc32c::crc32c_append(*crc, payload);
+    let record = [&numbers(&[kind, (*crc).into()])[..], &[0x1a], &varint(payload.len() as u64), payload].concat();
     let padding = record.len().next_multiple_of(8) - record.len();
     let top = if padding == 0 { 0 } else { 0x80 | padding as u64 };
     [&(record.len() as u64 | top << 56).to_le_bytes()[..], &record, &vec![0; padding]].concat()
 }
 
-/// A checksum record, the IDs, the last entry and the hard state.
+/// A checksum record, the IDs, the last entry and the hard state, with their checksum.
+fn records(data: &Data) -> (Vec<u8>, u32) {
+    let (term, logged, mut crc) = (data.replica.term, data.logged(), 0);
+    let records = [
+        (4, Vec::new()),
+        (1, numbers(&[data.member, data.cluster])),
+        (2, numbers(&[0, term, logged])),
+        (3, numbers(&[term, 0, data.applied().min(logged)])),
+    ];
+    (records.iter().flat_map(|(kind, payload)| frame(*kind, payload, &mut crc)).collect(), crc)
+}
+
 pub fn log(data: &Data) -> Vec<u8> {
-    let Replica { term, index, .. } = data.replica;
-    let ids = frame(1, &numbers(&[data.member, data.cluster]));
-    [frame(4, &[]), ids, frame(2, &numbers(&[0, term, index])), frame(3, &numbers(&[term, 0, index])), vec![0; 128]]
-        .concat()
+    [records(data).0, vec![0; 128]].concat()
+}
+
+/// The last entry and the commit mark, once `more` has been written at `offset`. `None` if etcd would not read that.
+pub fn amended(data: &Data, offset: usize, mut more: &[u8]) -> Option<(u64, u64)> {
+    #[derive(Message)]
+    struct Record {
+        #[prost(uint64, tag = "1")]
+        kind: u64,
+        #[prost(uint32, tag = "2")]
+        crc: u32,
+        #[prost(bytes = "vec", tag = "3")]
+        payload: Vec<u8>,
+    }
+    /// The third field of an entry is its index, and that of the hard state the commit mark.
+    #[derive(Message)]
+    struct Third(#[prost(uint64, tag = "3")] u64);
+    let ((before, mut crc), mut logged, mut committed) = (records(data), data.logged(), None);
+    while let Some((header, rest)) = more.split_first_chunk::<8>().filter(|_| offset == before.len()) {
+        let length = (u64::from_le_bytes(*header) & u64::MAX >> 8) as usize;
+        let record = Record::decode(rest.get(..length)?).ok()?;
+        crc = Some(crc32c::crc32c_append(crc, &record.payload)).filter(|crc| *crc == record.crc)?;
+        match (record.kind, Third::decode(&record.payload[..]).ok()?.0) {
+            (2, index) if index == logged + 1 => logged = index,
+            (3, index) if index <= logged => committed = Some(index),
+            _ => return None,
+        }
+        more = rest.get(length + usize::from(header[7] & 7)..)?;
+    }
+    Some((logged, committed?))
 }
 
 fn stored(member: &Member) -> Element {
@@ -39,7 +79,7 @@ fn stored(member: &Member) -> Element {
     (format!("{id:x}").into(), value.to_string().into())
 }
 
-pub fn database(replica: &Replica) -> Vec<u8> {
+pub fn database(replica: &Replica, applied: u64) -> Vec<u8> {
     let keyspace = &replica.keyspace;
     let mut members: Vec<Element> = replica.members.iter().map(stored).collect();
     members.sort();
@@ -53,12 +93,18 @@ pub fn database(replica: &Replica) -> Vec<u8> {
         ("key", vec![bolt::write(keyspace.revision, b"all", Some(&all))]),
         ("members", members),
         ("members_removed", removed),
-        ("meta", vec![("finishedCompactRev".into(), bolt::revision(keyspace.compacted))]),
+        (
+            "meta",
+            vec![
+                ("consistent_index".into(), applied.to_be_bytes().into()),
+                ("finishedCompactRev".into(), bolt::revision(keyspace.compacted)),
+            ],
+        ),
     ])
 }
 
 pub fn snapshot(replica: &Replica) -> Vec<u8> {
-    bolt::sealed(&database(replica))
+    bolt::sealed(&database(replica, replica.index))
 }
 
 /// `None` unless the snapshot matches its digest.

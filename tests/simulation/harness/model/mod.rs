@@ -1,5 +1,6 @@
 //! Hosts, systemd and etcd in memory. It knows nothing of etcdform, and does what the real ones were seen to do.
 
+pub mod backups;
 pub mod data;
 pub mod disk;
 pub mod formats;
@@ -9,7 +10,7 @@ pub mod raft;
 pub mod requests;
 pub mod tls;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::data::Data;
@@ -40,6 +41,10 @@ pub struct World {
     pub hosts: BTreeMap<String, Host>,
     pub clock: Duration,
     pub quorums: Vec<Quorum>,
+    /// The hosts of another site than the one whose commands are being run.
+    pub neighbours: BTreeSet<String>,
+    /// One for all sites, by key.
+    pub bucket: BTreeMap<String, backups::Object>,
     /// Makes the network's delays vary.
     pub jitter: Option<fastrand::Rng>,
     serial: u64,
@@ -61,7 +66,15 @@ impl Default for World {
     fn default() -> Self {
         let hosts = HOSTS.into_iter().chain([CLIENT]).zip(1..);
         let hosts = hosts.map(|(name, number)| (name.to_owned(), Host::blank(&format!("192.0.2.{number}")))).collect();
-        Self { hosts, clock: Duration::ZERO, quorums: Vec::new(), jitter: None, serial: 100 }
+        Self {
+            hosts,
+            clock: Duration::ZERO,
+            quorums: Vec::new(),
+            neighbours: BTreeSet::new(),
+            bucket: BTreeMap::new(),
+            jitter: None,
+            serial: 100,
+        }
     }
 }
 
@@ -116,10 +129,12 @@ impl World {
         self.hosts[host].disk.data(&member_dir(cluster))
     }
 
-    /// More than one means a split brain.
+    /// Of this site. More than one means a split brain.
     pub fn quorums_of(&self, cluster: &str) -> impl Iterator<Item = &Quorum> + use<'_> {
         let unit = unit_of(cluster);
-        self.quorums.iter().filter(move |quorum| quorum.leader.unit == unit)
+        self.quorums
+            .iter()
+            .filter(move |quorum| quorum.leader.unit == unit && !self.neighbours.contains(&quorum.leader.host))
     }
 
     pub fn power_off(&mut self, host: &str) {

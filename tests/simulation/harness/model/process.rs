@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use etcdform::version::Version;
 
-use super::data::{Data, Flaw, Replica, initial_members};
+use super::data::{Data, Flaw, Replica, Tail, initial_members};
 use super::host::{Definition, Environment, State, UNIT_DIR, words};
 use super::{Place, World, formats, sha256, tls};
 
@@ -180,7 +180,15 @@ impl World {
         let member = own.ok_or("error validating peerURLs: member count is unequal")?.id;
         require_version(replica, process.version)?;
         let replica = Replica::empty(replica.lineage, replica.members.clone());
-        Ok(Data { cluster: *cluster, member, birth: process.pid, replica, free_bytes: 0, flaw: None })
+        Ok(Data {
+            cluster: *cluster,
+            member,
+            birth: process.pid,
+            replica,
+            free_bytes: 0,
+            flaw: None,
+            tail: Tail::Committed,
+        })
     }
 
     /// The leaf is read afresh for each handshake.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use etcdform::version::Version;
 
-use super::data::{Member, Replica};
+use super::data::{Member, Replica, Tail};
 use super::raft::Quorum;
 use super::{Place, World};
 
@@ -147,6 +147,12 @@ impl World {
                 replica.keyspace.revision += 1;
             }
         });
+        let followers = quorum.members.iter().filter(|member| **member != quorum.leader && key.is_some() && !is_full);
+        for follower in followers {
+            if self.data(follower).replica.reach() == self.data(&quorum.leader).replica.reach() {
+                self.data_mut(follower).tail = Tail::Uncommitted;
+            }
+        }
         require(!is_full, "mvcc: database space exceeded")
     }
 }
