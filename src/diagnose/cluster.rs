@@ -113,7 +113,12 @@ fn members(causes: &mut Causes, case: Case<'_>) {
     if !quorum.holds() {
         let (name, hosts) = (state.kind.name, state.members.iter().map(|member| &member.host.name).collect::<Vec<_>>());
         if !causes.fold(&hosts, &format!("{name} has no quorum: {}", quorum.summary())) {
-            let task = "see the members' journals; if a majority is gone for good, run `etcdform recover`";
+            let task = match state.outsiders() {
+                none if none.is_empty() => {
+                    "see the members' journals; if a majority is gone for good, run `etcdform recover`".to_owned()
+                }
+                unlisted => format!("add the hosts of {} to the inventory: they may still serve", list(unlisted)),
+            };
             causes.add([Code::NoQuorum.for_person(format!("{name} has no quorum"), task).detail(quorum.summary())]);
         }
     }

@@ -120,10 +120,14 @@ impl Staging {
         self.begin() + call!(STAGING, "amend_log", self.staged().wal_dir(), amendment.offset)
     }
 
-    /// Makes the member the only one in the copy. With `restarts`, it proves that etcd then starts again.
-    pub fn fork(&self, restarts: bool) -> Script {
-        let forced = self.run_alone(self.folder_flags().chain(["--force-new-cluster".to_owned()]));
-        let again = restarts.then(|| self.run_alone(self.folder_flags()));
+    /// Makes the member the only one in the copy.
+    ///
+    /// Where the log's gap was filled, a member that joined by replaying it would lack those writes. So etcd is made to
+    /// take a raft snapshot beyond the gap, which it sends in place of the log, and to prove that it starts from that.
+    pub fn fork(&self, fills_a_gap: bool) -> Script {
+        let flags = || self.folder_flags().chain(fills_a_gap.then(|| "--snapshot-count=1".to_owned()));
+        let forced = self.run_alone(flags().chain(["--force-new-cluster".to_owned()]));
+        let again = fills_a_gap.then(|| self.run_alone(flags()));
         self.begin() + forced + again.unwrap_or_default() + call!(STAGING, "mark_staged")
     }
 

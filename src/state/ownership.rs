@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::veto::KnownCas;
 use super::{ClusterState, Installation, evidence};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
@@ -37,7 +38,14 @@ pub(super) fn foreign_hosts(
     installation: &Installation,
 ) -> BTreeMap<String, Diagnostic> {
     let judge = Judge { facts, clusters, installation, are_members_blank: facts.are_members_blank(spec) };
-    let verdict = |host: &Host| Some((host.name.clone(), judge.why_foreign(host, facts.hosts.get(&host.name)?)?));
+    let cas = KnownCas::of(spec, facts);
+    let verdict = |host: &Host| {
+        let observed = facts.hosts.get(&host.name)?;
+        // A client of another tool's cluster has nothing else to show for it.
+        let has_only_a_ca = !host.is_member && observed.record.is_none();
+        let by_ca = || has_only_a_ca.then(|| cas.contradicted_by(host, observed))?;
+        Some((host.name.clone(), judge.why_foreign(host, observed).or_else(by_ca)?))
+    };
     spec.hosts.iter().filter_map(verdict).collect()
 }
 

@@ -125,6 +125,7 @@ fn finding(state: &ClusterState, spec: &Spec) -> Finding {
     let foreign: Vec<&String> = foreign.filter(|host| state.sides.iter().any(|side| side.has(host))).collect();
     let unstoppable: Vec<&String> = others.iter().flat_map(|side| &side.elsewhere).collect();
     let current = state.current_side().filter(|_| others.iter().all(|side| state.outweighs(side)));
+    let written: Vec<&Side> = state.sides.iter().filter(|side| !side.is_empty()).collect();
     let is_member = |current: &Side, host: &str| {
         state.member(host).is_some_and(|member| current.members.iter().any(|peer| Some(peer.id) == member.id))
     };
@@ -142,6 +143,7 @@ fn finding(state: &ClusterState, spec: &Spec) -> Finding {
             Some(command(&["member", "replace", host]))
         }
         (Some(current), _) if others.iter().all(|side| side.is_empty()) => keep(current),
+        _ if let [only] = written[..] => keep(only),
         _ => None,
     };
     let remedy = remedy.unwrap_or_else(|| {

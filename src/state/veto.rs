@@ -98,6 +98,43 @@ pub enum Disputed {
     Owner,
 }
 
+/// The fingerprints of the CAs that the members use or have retired.
+pub struct KnownCas {
+    in_use: BTreeSet<String>,
+    retired: BTreeSet<String>,
+}
+
+impl KnownCas {
+    pub fn of(spec: &Spec, facts: &Facts) -> Self {
+        let members = || observed(spec, facts, true).filter(|_| spec.certificates.managed);
+        let records = members().filter_map(|(_, facts)| facts.record.as_ref());
+        Self {
+            in_use: members().flat_map(|(host, facts)| cas(host, facts)).map(|ca| ca.fingerprint()).collect(),
+            retired: records.flat_map(|record| record.retired_cas.iter().cloned()).collect(),
+        }
+    }
+
+    /// Whether the certificates on a client host are this site's. Once the members' CA is gone, only a record can say.
+    pub fn cover(&self, host: &Host, observed: &HostFacts) -> bool {
+        let held: Vec<String> = cas(host, observed).iter().map(Certificate::fingerprint).collect();
+        held.is_empty()
+            || held.iter().any(|ca| self.in_use.contains(ca) || self.retired.contains(ca))
+            || self.in_use.is_empty() && observed.record.is_some()
+    }
+
+    pub(super) fn contradicted_by(&self, host: &Host, observed: &HostFacts) -> Option<Diagnostic> {
+        if self.in_use.is_empty() || self.cover(host, observed) {
+            return None;
+        }
+        let (name, path) = (&host.name, host.layout.ca().certificate);
+        let message =
+            format!("the client host {name} holds another CA than the members, so its certificates are left alone");
+        let task = format!("if the host belongs to this cluster, move {path} away there, and run `etcdform apply`");
+        let held = format!("it has {}", list(cas(host, observed).iter().map(Certificate::label)));
+        Some(Diagnostic::new(message).detail(held).hint(task))
+    }
+}
+
 pub(super) fn disputes(
     spec: &Spec,
     facts: &Facts,
@@ -107,13 +144,10 @@ pub(super) fn disputes(
     let live: Vec<&ClusterState> = clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
     let members = || observed(spec, facts, true);
     let records: Vec<&Record> = members().filter_map(|(_, facts)| facts.record.as_ref()).collect();
-    let in_use: BTreeSet<String> = members().flat_map(|(h, f)| cas(h, f)).map(|ca| ca.fingerprint()).collect();
-    let is_known = |ca: &Certificate| {
-        let fingerprint = ca.fingerprint();
-        in_use.contains(&fingerprint) || records.iter().any(|record| record.retired_cas.contains(&fingerprint))
-    };
+    let cas = KnownCas::of(spec, facts);
+    let in_use = &cas.in_use;
     // What a member's record says too is merely out of date, and is corrected along with that one.
-    let shared: BTreeSet<String> = records.iter().flat_map(|record| false_claims(record, &live, &in_use)).collect();
+    let shared: BTreeSet<String> = records.iter().flat_map(|record| false_claims(record, &live, in_use)).collect();
     let mut disputes = Vec::new();
     for (host, observed) in observed(spec, facts, false).filter(|(host, _)| host.is_client) {
         let name = &host.name;
@@ -124,8 +158,7 @@ pub(super) fn disputes(
         if foreign.contains_key(name) || live.is_empty() {
             continue;
         }
-        let mut claims =
-            observed.record.as_ref().map(|record| false_claims(record, &live, &in_use)).unwrap_or_default();
+        let mut claims = observed.record.as_ref().map(|record| false_claims(record, &live, in_use)).unwrap_or_default();
         claims.retain(|claim| !shared.contains(claim));
         if !claims.is_empty() {
             let problem = Diagnostic::new(format!(
@@ -134,16 +167,7 @@ pub(super) fn disputes(
             let hint = format!("find out who changed {RECORD} there; then delete it, and run `etcdform apply`");
             dispute(Disputed::Record, problem.details(claims).hint(hint));
         }
-        let held = cas(host, observed);
-        if spec.certificates.managed && !in_use.is_empty() && !held.is_empty() && !held.iter().any(is_known) {
-            let path = host.layout.ca().certificate;
-            let problem = Diagnostic::new(format!(
-                "the client host {name} holds another CA than the members, so its certificates are left alone"
-            ))
-            .detail(format!("it has {}", list(held.iter().map(Certificate::label))))
-            .hint(format!("if the host belongs to this cluster, move {path} away there, and run `etcdform apply`"));
-            dispute(Disputed::Ca, problem);
-        }
+        cas.contradicted_by(host, observed).into_iter().for_each(|problem| dispute(Disputed::Ca, problem));
     }
     disputes
 }

@@ -42,3 +42,4 @@ mod ssh_login;
 mod ssh_support;
 mod upgrade;
 mod version_flags;
+mod wrong_cluster;

@@ -48,7 +48,7 @@ pub fn point_api_server(lab: &Lab, client: u8, members: &[u8]) {
     let [main, events] = BOTH
         .map(|cluster| members.iter().map(|&number| lab.host(number).member(cluster).client_url()).collect::<Vec<_>>());
     let manifest = format!(
-        "spec:\n  containers:\n  - command:\n    - kube-apiserver\n    - --etcd-servers={}\n    \
+        "kind: Pod\nspec:\n  containers:\n  - command:\n    - kube-apiserver\n    - --etcd-servers={}\n    \
          - --etcd-servers-overrides=/events#{}\n",
         main.join(","),
         events.join(";")

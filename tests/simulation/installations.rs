@@ -216,3 +216,11 @@ fn a_client_host_that_missed_a_reset_is_cleared_by_the_next() {
     story.attempt("reset");
     assert!(!story.power_on(CLIENT).run("reset").world.hosts[CLIENT].disk.has(CA_FILE));
 }
+
+#[test]
+fn a_client_host_with_only_another_tools_ca_is_left_alone() {
+    let story = beside_another_site(Story::founded(3)).then(|world| world.host("other3").disk.remove(RECORD));
+    let mut story = story.group("etcd_clients", &[CLIENT, "other3"]);
+    assert!(story.attempt("apply").says("other3 holds another CA"));
+    story.run("certs rotate").run("reset").run("reset");
+}

@@ -127,7 +127,8 @@ impl Story {
             ["recover", ..] => is_begun || gone.any(|cluster| has_survivor(cluster)),
             ["apply", "--new-cluster"] => {
                 let is_hopeless = |cluster: &&str| !has_survivor(cluster) && snapshot(cluster).is_none();
-                let cluster = gone.find(|cluster| is_hopeless(cluster))?;
+                let was_reset = |cluster: &&&str| !self.checker.truths.contains_key(**cluster);
+                let cluster = gone.find(|cluster| is_hopeless(cluster)).or(clusters.iter().find(was_reset))?;
                 return Some(format!("{line} --cluster {cluster}"));
             }
             ["member", "remove", host, ..] => {

@@ -69,7 +69,9 @@ copy_own_data() {
 # amend_log WAL_DIR OFFSET: ends the last file there, and appends standard input.
 amend_log() {
   for log in "$1"/*.wal; do :; done
-  as_user "$user" dd of="$log" oflag=nofollow,seek_bytes seek="$2" bs=64k conv=fdatasync status=none
+  # Not with dd's own seek, which empties the file if the offset is less than a block.
+  as_user "$user" truncate -s "$2" "$log"
+  as_user "$user" dd of="$log" oflag=nofollow,append bs=64k conv=notrunc,fdatasync status=none
 }
 
 mark_staged() {

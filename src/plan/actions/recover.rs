@@ -29,6 +29,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     lost::check_names(draft)?;
     let baseline = draft.baseline();
     for state in draft.selected() {
+        lost::require_own_hosts(draft, &state)?;
         let begun = match (&state.records.rebuild, &state.lifecycle) {
             (Some(Rebuild::Recover(begun)), _) => Some(begun),
             (_, Lifecycle::Blocked(refusal)) => return Err(refusal.clone()),

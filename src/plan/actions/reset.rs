@@ -10,6 +10,7 @@ use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::spec::{Host, KINDS, Kind};
 use crate::state::run_by_something_else;
+use crate::state::veto::KnownCas;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     super::kubeadm::require_resettable(draft)?;
@@ -55,10 +56,16 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.flush();
     // Members come last, since their records are what tells this site's client hosts from another's.
     let (members, clients): (Vec<&Host>, Vec<&Host>) = hosts.into_iter().partition(|host| host.is_member);
+    let cas = KnownCas::of(spec, draft.given.facts);
     for hosts in [clients, members] {
         for host in hosts {
             draft.edit(&host.name, |files| match request.cluster.as_ref() {
-                None => uninstall(files, host, spec.certificates.managed),
+                None => {
+                    let are_ours = host.is_member || cas.cover(host, files.facts);
+                    if are_ours || files.facts.record.is_some() {
+                        uninstall(files, host, spec.certificates.managed && are_ours);
+                    }
+                }
                 Some(name) if files.facts.record.is_some() => {
                     files.amend_record("the cluster is gone", |record| drop(record.clusters.remove(name)))
                 }

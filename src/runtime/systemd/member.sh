@@ -138,7 +138,7 @@ run_alone() {
   echo 'etcd does not start on this data, which may be damaged or from a later version:' >&2
   journalctl --sync 2>/dev/null || :
   journalctl -q --no-pager -o cat --since "@$since" "_SYSTEMD_UNIT=$unit" | while IFS= read -r line; do
-    case $line in '{"level":"info"'*) ;; *) printf '%s\n' "${line%%,\"stacktrace\"*}" ;; esac
+    case $line in 'goroutine '*) break ;; '{"level":"info"'*) ;; *) printf '%s\n' "${line%%,\"stacktrace\"*}" ;; esac
   done | tail -n 6 | cut -c -400 >&2
   exit 1
 }

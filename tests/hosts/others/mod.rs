@@ -6,3 +6,5 @@ mod fixture;
 mod looking;
 mod package;
 mod patroni;
+
+pub use fixture::Cluster;
