@@ -24,7 +24,7 @@ impl Worker<'_> {
             let partials = listing.lines().filter(is_partial).map(|name| format!("{from}/{name}"));
             self.run(host, call!(FILES, "delete_files").with(partials), SCRIPT_DEADLINE).await?;
             let is_others =
-                |name: &&str| Label::parse(name).is_some_and(|label| label.installation != what.installation);
+                |name: &&str| Label::parse(name).is_some_and(|label| !what.installations.contains(&label.installation));
             for files in in_order(&listing.lines().filter(|name| !is_others(name)).collect::<Vec<_>>(), what.cluster) {
                 self.move_files(change, what, &files).await?;
             }

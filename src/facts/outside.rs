@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 
 use super::paths::{NetworkPath, socket};
-use super::{Address, DataFiles, Facts, Fleet, Probe};
+use super::{Address, DataFiles, Facts, Fleet, HostFacts, Probe};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id, Url};
 use crate::host::backup::Label;
 use crate::host::paths::Storage;
 use crate::snapshot;
-use crate::spec::{Cluster, Host, Member, Spec};
+use crate::spec::{Cluster, Host, KINDS, Member, Spec};
 
 /// A record may come from any worker, and each of its addresses is dialled.
 const MOST_ADDRESSES: usize = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Outside {
-    /// Only while every member is blank: the hosts whose cluster answers all the same, and where.
+    /// The hosts that the members might take over, but whose own cluster still answers, and where.
     pub in_use: BTreeMap<String, String>,
     /// By cluster name, for one that is blank and that no member remembers.
     pub buckets: BTreeMap<&'static str, Result<Vec<Label>, Diagnostic>>,
@@ -75,31 +75,52 @@ async fn list_bucket(
     Some((cluster.name(), listing.map(|objects| objects.into_iter().filter_map(|object| object.label).collect())))
 }
 
-/// Beside blank members, a host may belong to a cluster that was lost, or to one that the inventory leaves out. It is
-/// asked whether it reaches the members in its record. A client host also tries `client_urls`, which are a snapshot's.
+/// Beside blank members, a host may belong to a cluster that was lost, or to one that the inventory leaves out. So may
+/// a host of the installation that the members were restored from. Each is asked whether it reaches the members that it
+/// knows of. A client host also tries `client_urls`, which are a snapshot's.
 pub async fn hosts_in_use(
     fleet: &Fleet,
     spec: &Spec,
     facts: &Facts,
     client_urls: &[String],
 ) -> BTreeMap<String, String> {
-    if !facts.are_members_blank(spec) {
-        return BTreeMap::new();
-    }
+    let records = spec.members().filter_map(|host| facts.hosts.get(&host.name)?.record.as_ref());
+    let replaced: BTreeSet<&String> = records.flat_map(|record| &record.descent.replaces).collect();
+    let (are_blank, own) = (facts.are_members_blank(spec), addresses_of_members(spec, facts));
+    let is_in_doubt =
+        |host: &&HostFacts| are_blank || host.record.as_ref().is_some_and(|own| replaced.contains(&own.installation));
     let ask = async |host: &Host| {
-        let observed = facts.hosts.get(&host.name)?;
+        let observed = facts.hosts.get(&host.name).filter(is_in_doubt)?;
         let clusters = || observed.record.iter().flat_map(|record| record.clusters.values());
-        let is_client = !host.is_member && (observed.record.is_some() || observed.has(&host.layout.ca().certificate));
-        let peer_urls = clusters().flat_map(|cluster| cluster.members.values()).map(|member| &member.peer_url);
-        let urls = peer_urls.chain(client_urls.iter().filter(|_| is_client)).filter_map(|url| remote_address(url));
-        let addresses: BTreeSet<Address> =
-            clusters().flat_map(|cluster| cluster.endpoints.clone()).chain(urls).collect();
+        let mut urls: Vec<String> =
+            clusters().flat_map(|cluster| cluster.members.values()).map(|member| member.peer_url.clone()).collect();
+        if observed.record.is_some() || observed.has(&host.layout.ca().certificate) {
+            urls.extend(KINDS.iter().filter_map(|kind| observed.api_server_endpoints(kind)).flatten());
+            urls.extend(client_urls.iter().filter(|_| !host.is_member).cloned());
+        }
+        let recorded = clusters().flat_map(|cluster| cluster.endpoints.clone());
+        let mut addresses: BTreeSet<Address> =
+            recorded.chain(urls.iter().filter_map(|url| remote_address(url))).collect();
+        addresses.retain(|(address, _)| !own.contains(address));
         let tried = addresses.into_iter().take(MOST_ADDRESSES).map(async |address| {
             is_open(fleet, &host.name, &address).await.then(|| (host.name.clone(), socket(&address)))
         });
         join_all(tried).await.into_iter().flatten().next()
     };
     join_all(spec.hosts.iter().map(ask)).await.into_iter().flatten().collect()
+}
+
+/// What answers at these is not another site, even if its host refuses the login.
+fn addresses_of_members(spec: &Spec, facts: &Facts) -> BTreeSet<String> {
+    let mut own: BTreeSet<String> = spec.members().map(|host| host.ssh.host.clone()).collect();
+    for member in spec.clusters.iter().flat_map(|cluster| &cluster.members) {
+        own.extend(member.listen.map(|address| address.to_string()).into_iter().chain(member.advertise.clone()));
+        let urls = member.client_url.iter().chain(&member.peer_url);
+        own.extend(urls.filter_map(|url| remote_address(url)).map(|(address, _)| address));
+        let observed = facts.hosts.get(&member.host).into_iter().flat_map(|host| &host.network.addresses);
+        own.extend(observed.map(|(_, address)| address.to_string()));
+    }
+    own
 }
 
 /// Those of the URLs at which any member's host gets a connection. A member without a quorum may say nothing more.

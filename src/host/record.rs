@@ -283,6 +283,12 @@ impl Record {
         self.clusters.values().any(|cluster| !cluster.members.is_empty())
     }
 
+    /// Whether it knows a cluster only from the outside.
+    pub fn is_of_a_client(&self) -> bool {
+        let has_served = |cluster: &ClusterRecord| cluster.id.is_some() && cluster.bootstrap.is_none();
+        !self.lists_members() && self.clusters.values().any(has_served)
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
     }

@@ -254,7 +254,7 @@ pub enum Destination {
 pub struct MoveSnapshots {
     pub cluster: &'static str,
     /// Any other's stay where they are, since the folder may be shared.
-    pub installation: String,
+    pub installations: Vec<String>,
     pub from: String,
     /// A host and its backup folder.
     pub to: (String, String),

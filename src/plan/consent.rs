@@ -40,7 +40,12 @@ impl<'a> Consented<'a> {
         let is_gone = |(name, ids): (&&str, &BTreeSet<Id>)| {
             ids.is_empty() && shown.clusters.get(name).is_some_and(|before| !before.is_empty())
         };
-        if found.installation.iter().all(|id| self.installations.contains(id))
+        // Another tool may have built a cluster with the same ID, which follows from the names and addresses.
+        let is_same_installation = match &found.installation {
+            Some(id) => self.installations.contains(id),
+            None => shown.installation.is_none() || found.clusters.values().all(BTreeSet::is_empty),
+        };
+        if is_same_installation
             && found.clusters.values().flatten().all(is_known)
             && (self.has_discarded || plan.is_empty() || !found.clusters.iter().any(is_gone))
         {

@@ -126,18 +126,38 @@ impl<'a> Members<'a> {
         self.clusters.iter().filter_map(|state| state.member(&host.name)).any(|member| member.disk == Disk::Current)
     }
 
-    /// The one that most hosts with the clusters' data name. Among blank hosts, one that took another's place wins.
-    pub fn installation(&self) -> Option<Installation> {
-        let free = || self.records().filter(|(host, _)| !self.facts.outside.in_use.contains_key(&host.name));
-        let support = |id: &String| {
-            let hosts = || free().filter(|(_, record)| record.installation == *id);
-            let is_replaced = free().any(|(_, record)| record.descent.replaces.contains(id));
-            (hosts().filter(|(host, _)| self.has_data(host)).count(), !is_replaced, hosts().count())
+    /// Whether a host's record can say whose these members are. A host of another site may be listed among them.
+    fn speaks_for_them(&self, host: &Host, record: &Record) -> bool {
+        let names_theirs = |state: &ClusterState| {
+            let id = record.clusters.get(state.kind.name).and_then(|cluster| cluster.id);
+            id.is_some_and(|id| id == state.lineage.id || state.records.superseded.contains(&id))
         };
+        let is_theirs = match self.hosts.iter().any(|(host, _)| self.has_data(host)) {
+            true => self.has_data(host) || self.clusters.iter().any(names_theirs),
+            false => !record.is_of_a_client(),
+        };
+        let is_rebuilding = record.clusters.values().any(|cluster| cluster.rebuild.is_some());
+        (is_theirs || is_rebuilding) && !self.facts.outside.in_use.contains_key(&host.name)
+    }
+
+    /// The one that most hosts with the clusters' data name, unless those hosts have passed to another.
+    pub fn installation(&self) -> Option<Installation> {
+        let voices: Vec<_> = self.records().filter(|(host, record)| self.speaks_for_them(host, record)).collect();
+        let naming = |id: &String| -> Vec<&Host> {
+            voices.iter().filter(|(_, record)| record.installation == *id).map(|(host, _)| *host).collect()
+        };
+        let with_data = |id: &String| naming(id).into_iter().filter(|host| self.has_data(host)).collect::<Vec<_>>();
+        let support = |id: &String| (with_data(id).len(), naming(id).len());
         // A member that was once only a client host has no descent in its record.
         let rank = |record: &&Record| Reverse((support(&record.installation), record.descent != Descent::default()));
-        let record = free().map(|(_, record)| record).min_by_key(rank)?;
-        Some(Installation { id: record.installation.clone(), descent: record.descent.clone() })
+        let of = |record: &Record| Installation { id: record.installation.clone(), descent: record.descent.clone() };
+        let first = of(voices.iter().map(|(_, record)| *record).min_by_key(rank)?);
+        let has_taken_over = |heir: &Installation| {
+            heir.descent.replaces.contains(&first.id)
+                && with_data(&first.id).iter().all(|host| heir.inherits(&host.name, &first.id))
+        };
+        let free = self.records().filter(|(host, _)| !self.facts.outside.in_use.contains_key(&host.name));
+        Some(free.map(|(_, record)| of(record)).find(has_taken_over).unwrap_or(first))
     }
 
     /// A CA is not retired while as many members with data go on using it as call it retired.

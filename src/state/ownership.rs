@@ -69,6 +69,8 @@ impl Judge<'_> {
                 "list that cluster's members too, or stop them".to_owned(),
             ),
             (_, _, Holding::Ours) => return None,
+            // A member that was lost, and has come back with its old data.
+            _ if host.is_member && other.is_some_and(|id| self.installation.inherits(name, id)) => return None,
             (_, _, Holding::Others) if other.is_some() || self.runs_for_others(host, observed) => (
                 "it has a member of another cluster".to_owned(),
                 "first take that member off the host, with that cluster's own inventory or tool".to_owned(),

@@ -111,16 +111,20 @@ fn a_rehearsal_reads_the_real_clusters_backups_and_prunes_none() {
     assert!(story.attempt("restore latest --dry-run").says(&format!("etcd_{}_", installation(&story, "host1"))));
 }
 
+/// As release 00b6abc left a client host's record.
+fn without_endpoints(world: &mut World, host: &str) {
+    let mut record: Value = serde_json::from_str(world.hosts[host].disk.text(RECORD).unwrap()).unwrap();
+    record["clusters"]["etcd"].as_object_mut().unwrap().remove("endpoints").unwrap();
+    world.host(host).disk.write(RECORD, record.to_string());
+}
+
 #[test]
 fn a_rehearsal_that_lists_the_real_clients_is_refused_or_leaves_them_alone() {
-    let without_endpoints = |world: &mut World| {
-        let mut record: Value = serde_json::from_str(world.hosts[CLIENT].disk.text(RECORD).unwrap()).unwrap();
-        record["clusters"]["etcd"].as_object_mut().unwrap().remove("endpoints").unwrap();
-        world.host(CLIENT).disk.write(RECORD, record.to_string());
-    };
-    for (story, client) in
-        [(with_a_bucket(), CLIENT), (with_a_bucket().then(without_endpoints), CLIENT), (with_a_bucket(), "host1")]
-    {
+    for (story, client) in [
+        (with_a_bucket(), CLIENT),
+        (with_a_bucket().then(|world| without_endpoints(world, CLIENT)), CLIENT),
+        (with_a_bucket(), "host1"),
+    ] {
         story.next_door(|other| {
             let mut other = other.set(POLICY).group("etcd_clients", &[client]);
             let run = other.attempt("restore latest --new-ca");
@@ -223,4 +227,50 @@ fn a_client_host_with_only_another_tools_ca_is_left_alone() {
     let mut story = story.group("etcd_clients", &[CLIENT, "other3"]);
     assert!(story.attempt("apply").says("other3 holds another CA"));
     story.run("certs rotate").run("reset").run("reset");
+}
+
+#[test]
+fn members_without_records_take_no_installation_from_a_host_that_is_listed_by_mistake() {
+    let forget =
+        |world: &mut World| ALL.into_iter().chain([CLIENT]).for_each(|host| world.host(host).disk.remove(RECORD));
+    let unrecorded = Story::founded(3).then(forget);
+    for (site, host) in [(unrecorded.clone(), "other1"), (unrecorded, "other3"), (Story::blank(3), "other3")] {
+        let mut story = beside_another_site(site).then(|world| without_endpoints(world, "other3"));
+        story.members.push(host.into());
+        for command in ["apply", "apply --new-cluster", "reset --purge"] {
+            assert_eq!(story.attempt(command).exit, Some(3), "{command} with {host}");
+        }
+    }
+}
+
+#[test]
+fn a_run_stops_for_a_cluster_that_has_the_same_id_and_no_record() {
+    let forget = |world: &mut World| ALL.into_iter().for_each(|host| world.host(host).disk.remove(RECORD));
+    let run = Story::founded(3).after_preview(forget).attempt("reset --purge");
+    assert!(run.exit == Some(3) && run.says("no longer hold the cluster"), "{run}");
+}
+
+#[test]
+fn a_rehearsal_does_not_inherit_a_real_client_that_was_away() {
+    let story = with_a_bucket().power_off(CLIENT).next_door(|other| {
+        let mut other = other.set(POLICY).group("etcd_clients", &[CLIENT]);
+        other.attempt("restore latest --new-ca");
+        other
+    });
+    story.power_on(CLIENT).next_door(|other| other.run("apply").run("reset"));
+}
+
+#[test]
+fn members_that_return_after_a_restore_on_blank_hosts_can_rejoin() {
+    let restored = |blank: &[&str], lost: &[&str]| {
+        let story = blank.iter().copied().fold(Story::founded(3).back_up(), Story::reimage);
+        let story = lost.iter().copied().fold(story, Story::power_off);
+        let story = story.run(&format!("restore $SNAPSHOT --new-ca --lost {}", lost.join(",")));
+        lost.iter().copied().fold(story, Story::power_on)
+    };
+    assert_eq!(restored(&["host1", "host2"], &["host3"]).mended().serving("etcd"), ALL);
+    let mut split = restored(&["host1"], &["host2", "host3"]);
+    let run = split.attempt("status");
+    assert!(run.says("recover --keep") && !run.says("belongs to another"), "{run}");
+    assert_eq!(split.run("recover --keep host1").mended().serving("etcd"), ALL);
 }

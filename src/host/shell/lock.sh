@@ -53,6 +53,8 @@ enter_lock() {
 
 # hold_folders RUN_DIR EXPIRY_SECONDS DATA_DIR...: as hold_lock, for a run that must leave no file behind.
 hold_folders() {
+  # The data may be in a container, with no folder on the host.
+  [ -d "${3:-}" ] || [ -d "${4:-}" ] || set -- "$1" "$2" /run
   if lock_folders "${3:-}" "${4:-}"; then
     echo held
     while_beating "$2"

@@ -62,8 +62,9 @@ unpack_snapshot() {
 
 copy_own_data() {
   as_user "$user" mkdir -p "$staging/data"
-  as_user "$user" cp -a "$data_dir/member" "$staging/data/"
-  [ -z "$wal" ] || as_user "$user" cp -aT "$wal/." "$wal.staging"
+  # A link that was copied as a link would lead the recovery's writes to the original.
+  as_user "$user" cp -aL "$data_dir/member" "$staging/data/"
+  [ -z "$wal" ] || as_user "$user" cp -aLT "$wal/." "$wal.staging"
 }
 
 # amend_log WAL_DIR OFFSET: ends the last file there, and appends standard input.

@@ -103,11 +103,15 @@ pub fn require_gone(
 }
 
 pub fn still_runs(draft: &Draft<'_>, state: &ClusterState, labels: &[&String]) -> Refusal {
-    let verb = if labels.iter().any(|label| state.quorum().is_healthy(label)) { "serves" } else { "answers" };
+    const WAY: &str = "list those hosts in the inventory and restore SSH access to them, or power them off";
+    let (verb, otherwise) = match labels.iter().any(|label| state.quorum().is_healthy(label)) {
+        true => ("serves", ""),
+        false => ("answers", "; if something else has such an address now, block it on the members' hosts instead"),
+    };
     Reason::Unreachable
         .refuse(format!("{} still {verb} on {}, where it cannot be stopped", state.kind.name, list(labels)))
         .details(labels.iter().filter_map(|host| draft.given.facts.why_unknown(host)))
-        .hint("list those hosts in the inventory and restore SSH access to them, or power them off")
+        .hint(format!("{WAY}{otherwise}"))
 }
 
 pub fn must_stay_off(draft: &mut Draft<'_>, state: &ClusterState, gone: &[String], otherwise: &str) {

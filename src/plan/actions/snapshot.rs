@@ -251,7 +251,7 @@ pub fn move_off(draft: &mut Draft<'_>, state: &ClusterState, host: &Host) {
         return draft.warn(Diagnostic::new(message).hint(format!("move them to one of {others}, or delete them")));
     };
     let op = MoveSnapshots {
-        installation: draft.site.installation.id.clone(),
+        installations: draft.site.installation.with_parents().map(str::to_owned).collect(),
         cluster,
         to: (heir.name.clone(), heir.layout.backup_dir()),
         spare: state.db_size().saturating_mul(3),

@@ -69,6 +69,9 @@ fn another_installations_member_is_left_alone_and_so_are_its_api_servers() {
     lab.run("apply").succeeds();
     for client in [3, 4] {
         point_api_server(&lab, client, &[1]);
+        // The run is refused before it would use either.
+        lab.host(client).sh("cp /bin/sleep /usr/bin/kubelet; cp /bin/false /usr/bin/kubectl");
+        lab.host(client).start_unit("kubelet", "/usr/bin/kubelet 600");
     }
     lab.unchanged_by(|| lab.run("endpoints --apply --yes").exits(3).says("use another cluster"));
     [3, 4].into_iter().for_each(|client| point_api_server(&lab, client, &[2]));

@@ -59,7 +59,7 @@ fn each_side_is_shown_and_only_a_person_gives_up_the_one_with_more_data() {
     assert_eq!(finding["code"], "split-brain");
     assert_eq!(finding["remedy"]["command"], json!(["recover", "--keep", "node1"]));
     lab.unchanged_by(|| lab.run("member replace node1 --yes").exits(3));
-    lab.spawn("recover --keep node1 --yes").kill_at_line("set-aside etcd");
+    lab.spawn("recover --keep node1 --yes").kill_at_line("set-aside .* done");
     lab.run("recover --keep node1 --yes").succeeds();
     assert_eq!(members[2].get("/kept"), "everywhere");
     lab.assert_healthy();

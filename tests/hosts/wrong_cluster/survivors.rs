@@ -53,8 +53,13 @@ fn every_write_on_the_survivors_disk_is_kept(version: &str) {
     lab.host(2).member(ETCD).systemctl("kill --signal STOP");
     assert!(!main.try_etcdctl("--command-timeout 2s put /last uncommitted").ok());
     lab.power_off(&[2]);
+    main.systemctl("stop");
+    host.sh("mv /var/lib/etcd/member/wal /srv/wal; ln -s /srv/wal /var/lib/etcd/member/wal");
+    let original = || host.sh("cat /srv/wal/*.wal | cksum");
+    let before = original();
 
     lab.run("recover --yes --lost node2").succeeds();
+    assert_eq!(original(), before);
     host.reboot();
     for (cluster, value) in [(ETCD, "uncommitted"), (EVENTS, "5")] {
         let member = host.member(cluster);
