@@ -75,7 +75,7 @@ impl SiteState {
             Some(beginning) => beginning.installation(nonce, recorded.as_ref(), spec, facts),
             None => recorded.clone().unwrap_or_else(|| Installation { id: nonce.to_owned(), ..Default::default() }),
         };
-        let foreign = ownership::foreign_hosts(spec, facts, &clusters, &installation);
+        let foreign = ownership::foreign_hosts(spec, facts, &clusters, &installation, recorded.is_some());
         for state in &mut clusters {
             ownership::mark(state, &foreign);
             split::mark(state, spec);

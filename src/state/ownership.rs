@@ -28,6 +28,8 @@ struct Judge<'a> {
     facts: &'a Facts,
     clusters: &'a [ClusterState],
     installation: &'a Installation,
+    /// Whether the members' own records name an installation.
+    is_recorded: bool,
     are_members_blank: bool,
 }
 
@@ -36,8 +38,9 @@ pub(super) fn foreign_hosts(
     facts: &Facts,
     clusters: &[ClusterState],
     installation: &Installation,
+    is_recorded: bool,
 ) -> BTreeMap<String, Diagnostic> {
-    let judge = Judge { facts, clusters, installation, are_members_blank: facts.are_members_blank(spec) };
+    let judge = Judge { facts, clusters, installation, is_recorded, are_members_blank: facts.are_members_blank(spec) };
     let cas = KnownCas::of(spec, facts);
     let verdict = |host: &Host| {
         let observed = facts.hosts.get(&host.name)?;
@@ -155,10 +158,12 @@ impl Judge<'_> {
 
     /// For another installation's record on a host without a member.
     fn may_replace(&self, host: &Host, observed: &HostFacts, record: &Record) -> bool {
-        let names_ours = self.clusters.iter().any(|state| {
-            let recorded = record.clusters.get(state.kind.name).and_then(|cluster| cluster.id);
-            recorded.is_some_and(|id| id == state.lineage.id || state.records.superseded.contains(&id))
-        });
+        // Blank members have no ID but that in their records, and such a record may be this very one.
+        let names_ours = (self.is_recorded || !self.are_members_blank)
+            && self.clusters.iter().any(|state| {
+                let recorded = record.clusters.get(state.kind.name).and_then(|cluster| cluster.id);
+                recorded.is_some_and(|id| id == state.lineage.id || state.records.superseded.contains(&id))
+            });
         let is_vacated = record.clusters.is_empty() && !observed.has(&host.layout.ca().certificate);
         // Members that have forgotten everything are still known by their addresses.
         let is_a_members = |address: &Address| {
