@@ -1,5 +1,6 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
+mod attest;
 mod cluster;
 mod completion;
 mod data_files;

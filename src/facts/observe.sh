@@ -97,7 +97,7 @@ observe_process() {
   seen="$seen$process "
   section process "$process"
   [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && echo host-network
-  holds_data='' in_pod=''
+  holds_data='' in_pod='' in_unit=''
   for file; do
     holds "$process" "$file" || continue
     held=$held$file$newline holds_data=yes
@@ -105,14 +105,22 @@ observe_process() {
   done
   while read -r line; do
     printf 'cgroup %s\n' "$line"
-    case $line in *kubepods*) in_pod=yes ;; esac
+    case $line in */user@*) ;; *kubepods*) in_pod=yes ;; *.service) in_unit=${line##*/} ;; esac
   done <"/proc/$process/cgroup"
   [ -z "$in_pod" ] || observe_container "$process" "$holds_data"
+  [ -n "$holds_data" ] || [ -z "$in_unit" ] || observe_unit_of "$process" "$in_unit"
   section arguments "$process"
   tr -d '\036' <"/proc/$process/cmdline"
   section environment "$process"
   tr -d '\036' <"/proc/$process/environ"
   case $own_pids in *" $process "*) ;; *) observe_origin "$process" ;; esac
+}
+
+# observe_unit_of PID UNIT: the unit's main process, and the real user ID of each of the two.
+observe_unit_of() {
+  main=$(systemctl show -p MainPID -- "$2")
+  printf 'main %s\n' "${main#*=}"
+  sed -n 's/^Uid:[[:space:]]*\([0-9]*\).*/uid \1/p' "/proc/$1/status" "/proc/${main#*=}/status"
 }
 
 # observe_origin PID: for a process that etcdform did not start, where its files are and which shells started it.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::Origin;
+use super::attest::InUnit;
 use crate::etcd::settings;
 use crate::host::env_file::{self, Environment};
 
@@ -72,6 +73,10 @@ fn is_container_id(word: &str) -> bool {
 impl Supervisor {
     /// By the innermost cgroup that says anything, since the host itself may be a container.
     fn of(cgroup: &str) -> Self {
+        // Any user can give their own systemd's units and scopes any name.
+        if cgroup.contains("/user@") {
+            return Self::Unknown;
+        }
         // A pod that was made through the API has dashes or underscores in its ID.
         let is_static_id = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count() == 32;
         let is_static_pod = cgroup.contains("kubepods") && cgroup.split("pod").skip(1).any(is_static_id);
@@ -79,8 +84,6 @@ impl Supervisor {
             _ if name.split(['-', '.', ':']).any(is_container_id) => {
                 Some(if is_static_pod { Self::StaticPod } else { Self::Container })
             }
-            // Any user can make a unit for their own systemd.
-            _ if name.ends_with(".service") && cgroup.contains("/user@") => Some(Self::Unknown),
             _ if name.ends_with(".service") => Some(Self::OtherUnit(name.to_owned())),
             _ => name.ends_with(".scope").then_some(Self::Unknown),
         };
@@ -94,6 +97,7 @@ pub(super) struct Candidate {
     /// The database files that it has open, as the host names them.
     pub databases: Vec<String>,
     pub shares_network: bool,
+    pub in_unit: InUnit,
     pub container: Container,
 }
 
@@ -151,6 +155,10 @@ impl Candidate {
             },
             databases: labelled("holds ").map(str::to_owned).collect(),
             container: Container { programs, flags: flags.into_keys().collect(), start, has_newer_ca },
+            in_unit: InUnit {
+                main_pid: labelled("main ").find_map(|pid| pid.parse().ok()),
+                uids: labelled("uid ").filter_map(|uid| uid.parse().ok()).collect(),
+            },
             shares_network: about.lines().any(|line| line == "host-network"),
         })
     }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use super::attest::is_attested;
 use super::process::{Candidate, Container};
 use super::script::{Place, WORLD};
 use super::{
@@ -104,7 +105,10 @@ pub(super) fn read(
     let archive = archive.get(LAST.len()..).unwrap_or_default();
     read_contents(archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
     pods::unpark(&mut facts);
-    let candidates = candidates(&sections);
+    let units = places.iter().map(|place| Systemd::of(place.kind).read_unit(|name| sections.get(name)));
+    let main_pids: Vec<u32> = units.filter_map(|unit| unit.main_pid).collect();
+    let mut candidates = candidates(&sections);
+    candidates.retain(|candidate| is_attested(candidate, &main_pids));
     facts.services =
         places.iter().map(|place| (place.kind.name, service(place, &sections, &candidates, &facts))).collect();
     let is_known = |pid| facts.services.values().any(|service| service.process.as_ref().is_some_and(|p| p.pid == pid));
@@ -324,7 +328,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_that_holds_the_data_or_the_port_is_the_member_whatever_runs_it() {
+    fn an_attested_process_that_holds_the_data_or_the_port_is_the_member() {
         let supervisor = |reply: &str, about: &str| {
             let other = format!(
                 "\x1eprocess 9\n{about}\ncgroup 0::/x.service\n\x1earguments 9\nkv\0--listen-client-urls=http://a:22\0"
@@ -335,9 +339,10 @@ mod tests {
         let (stopped, other) =
             (REPLY.replace("MainPID=7", "MainPID=0"), Some(Supervisor::OtherUnit("x.service".into())));
         assert_eq!(supervisor(REPLY, "holds /d/member/snap/db"), other);
-        assert_eq!(supervisor(REPLY, "host-network"), Some(Supervisor::Runtime));
-        assert_eq!(supervisor(&stopped, "host-network"), other);
-        assert_eq!(supervisor(&stopped, ""), None);
+        assert_eq!(supervisor(REPLY, "host-network\nmain 9"), Some(Supervisor::Runtime));
+        assert_eq!(supervisor(&stopped, "host-network\nmain 9"), other);
+        assert_eq!(supervisor(&stopped, "host-network\nmain 8"), None);
+        assert_eq!(supervisor(&stopped, "main 9"), None);
     }
 
     #[test]

@@ -40,6 +40,7 @@ mod ssh_apply;
 mod ssh_links;
 mod ssh_login;
 mod ssh_support;
+mod strangers;
 mod upgrade;
 mod version_flags;
 mod wrong_cluster;
