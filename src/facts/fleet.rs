@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::attest::Squatted;
 use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
 use object_store::ObjectStore;
 
@@ -61,6 +62,7 @@ struct Access {
     listeners: BTreeMap<(&'static str, String), Vec<Url>>,
     /// By cluster, the members that answer although no listed one does, each with a host that reaches it.
     outsiders: BTreeMap<&'static str, Vec<(String, Peer)>>,
+    squatted: Vec<Squatted>,
 }
 
 impl Fleet {
@@ -150,6 +152,7 @@ impl Fleet {
                 if let Some(urls) = observed.settings(kind).get(name) {
                     access.listeners.insert((kind.name, host.name.clone()), Url::list(urls));
                 }
+                access.squatted.extend(Squatted::on(&host.name, observed, kind));
             }
             let cas = observed.certificates(&host.layout.ca().certificate);
             // An adopted member's own pairs may be made for a server alone, or come from another CA than its clients'.
@@ -217,16 +220,12 @@ impl Fleet {
         })
     }
 
-    /// The certificate and password with which etcdform speaks to etcd from this host.
-    pub fn identity(&self, host: &str) -> (Option<Credential>, Option<Login>) {
-        let access = self.access();
-        (access.credentials.get(host).cloned(), access.login.clone())
-    }
-
     /// Gives `etcdctl` on that host the identity that etcdform itself uses, in a folder under `run_dir` that lasts as
     /// long as the script.
     pub fn lend_identity(&self, kind: &'static Kind, host: &str, run_dir: &str) -> Result<Script, etcd::Error> {
-        let ((credential, login), url) = (self.identity(host), self.local_url(kind, host)?);
+        let url = self.local_url(kind, host)?;
+        let login = self.login_for(host, &url)?;
+        let credential = self.access().credentials.get(host).cloned();
         let pair = credential.map(|credential| [credential.certificates_pem(), credential.key.pem().expose().into()]);
         let script = call!(SNAPSHOTS, "lend_identity", run_dir).with(pair.unwrap_or_default());
         let script = script.with([self.trusted_pem(host), url.to_string()]);
@@ -255,9 +254,18 @@ impl Fleet {
         self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
     }
 
+    /// Without TLS nothing proves who listens, so the password goes to no port that another program has taken.
+    fn login_for(&self, from: &str, url: &Url) -> Result<Option<Login>, etcd::Error> {
+        let access = self.access();
+        if access.login.is_some() && !url.is_tls && access.squatted.iter().any(|port| port.is_reached(from, url)) {
+            return Err(etcd::Error::Unavailable(format!("another program than the member listens at {url}")));
+        }
+        Ok(access.login.clone())
+    }
+
     /// Connects to any member from the host `from`.
     pub async fn dial(&self, from: &str, url: &Url, tls: Option<&Tls>) -> Result<Client, etcd::Error> {
-        let login = self.access().login.clone();
+        let login = self.login_for(from, url)?;
         self.link_to_etcd(from)?.etcd(&url.address(), tls, login.as_ref()).await
     }
 
