@@ -1,6 +1,7 @@
 //! A cluster without a quorum that starting its members cannot bring back.
 
 use super::{Case, damage};
+use crate::etcd::last_words::Fatal;
 use crate::finding::{Code, Finding};
 use crate::state::{Disk, MemberState};
 use crate::units::{count, list};
@@ -54,8 +55,11 @@ pub(super) fn no_member_left(case: Case<'_>) -> Finding {
 }
 
 pub(super) fn database_left(case: Case<'_>) -> Option<Finding> {
-    let revision =
-        |member: &MemberState| case.facts.hosts.get(&member.host.name)?.service(member.kind).database_revision;
+    let revision = |member: &MemberState| {
+        let service = case.facts.hosts.get(&member.host.name)?.service(member.kind);
+        let is_damaged = service.last_words.as_ref().is_some_and(|words| words.fatal == Fatal::DamagedLog);
+        if service.data.owner().is_none() || is_damaged { service.database_revision } else { None }
+    };
     // etcd makes an empty database, at revision 1, whenever it is started on a blank folder.
     let holders = case.state.members.iter().filter_map(|member| Some((revision(member).filter(|r| *r > 1)?, member)));
     let (revision, member) = holders.max_by_key(|(revision, _)| *revision)?;

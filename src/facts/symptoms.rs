@@ -30,7 +30,7 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     }
 }
 
-/// A member's last words, and the revision in its database if that may be all that is left of its cluster.
+/// A member's last words, and the revision in its database if that may hold writes which no serving member has.
 async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Member) -> (Option<LastWords>, Option<i64>) {
     let (kind, host, storage) = (cluster.kind, &member.host, Storage::of(member));
     let (Some(observed), Some(probes)) = (facts.hosts.get(host), facts.clusters.get(kind.name)) else {
@@ -44,12 +44,13 @@ async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Membe
         let log = fleet.run_for_text(host, &observed.runtime(kind).last_words(), HOST_DEADLINE).await;
         words = LastWords::of(&log.unwrap_or_default());
     }
-    let lacks_log = service.data.owner().is_none() || words.as_ref().is_some_and(|w| w.fatal == Fatal::DamagedLog);
     let is_silent = probes.probes.iter().all(|probe| probe.report().is_none());
     let serving = || probes.probes.iter().filter_map(Probe::report).filter(|report| report.serving);
     let is_outside = |owner: Owner| serving().all(|report| report.status.cluster != owner.cluster);
     let is_beside_another = serving().next().is_some() && service.data.owner().is_some_and(is_outside);
-    let revision = match (lacks_log && is_silent || is_beside_another) && observed.has(&storage.database()) {
+    let mut records = facts.hosts.values().filter_map(|host| host.record.as_ref()?.clusters.get(kind.name));
+    let is_evicted = service.data.owner().is_some_and(|own| records.any(|record| record.evicted.contains(&own.member)));
+    let revision = match (is_silent || is_beside_another || is_evicted) && observed.has(&storage.database()) {
         true => DataFiles { fleet, host, storage: &storage }.revision().await,
         false => None,
     };

@@ -97,6 +97,9 @@ pub struct ClusterRecord {
     /// The revision at which the latest restore started the cluster.
     #[serde(skip_serializing_if = "is_default")]
     pub restored_to: Option<i64>,
+    /// By cluster ID, the last revision known when a restore or a recovery went on without some of its members.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parted_at: BTreeMap<Id, i64>,
     /// A recovery has brought the quorum back, and members have yet to join.
     #[serde(skip_serializing_if = "is_default")]
     pub regrowing: bool,

@@ -42,7 +42,7 @@ pub(super) fn require_own(draft: &Draft<'_>, change: &Change) -> Result<(), Refu
         && state.other_side(&change.host).is_some_and(|side| !state.outweighs(side))
     {
         let refusal = Reason::Mismatch.because(split.clone());
-        return Err(refusal.detail(format!("{} is on a side that holds more, so it is not given up", change.host)));
+        return Err(refusal.detail(format!("{} is on a side that may hold more, so it is not given up", change.host)));
     }
     let Some(facts) = draft.given.facts.hosts.get(&change.host).filter(|_| member.disk == Disk::Foreign) else {
         return Ok(());

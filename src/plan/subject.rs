@@ -35,6 +35,7 @@ impl Subject {
             stored.chain(state.sides.iter().map(|side| side.cluster)).collect()
         };
         let ids = |state: &ClusterState| match state.members.iter().any(|member| member.disk == Disk::Current) {
+            true if state.is_split() => state.sides.iter().map(|side| side.cluster).chain([state.lineage.id]).collect(),
             true => BTreeSet::from([state.lineage.id]),
             false => held(state),
         };

@@ -120,12 +120,11 @@ impl Staging {
         self.begin() + call!(STAGING, "amend_log", self.staged().wal_dir(), amendment.offset)
     }
 
-    /// Makes the member the only one in the copy.
-    ///
-    /// Where the log's gap was filled, a member that joined by replaying it would lack those writes. So etcd is made to
-    /// take a raft snapshot beyond the gap, which it sends in place of the log, and to prove that it starts from that.
+    /// Makes the member the only one in the copy, and has etcd take a raft snapshot of that. At its next start it would
+    /// otherwise check its data against the members that it had before. And where the log's gap was filled, a member
+    /// that joined by replaying the log would lack those writes. With such a gap, it also proves that etcd starts again.
     pub fn fork(&self, fills_a_gap: bool) -> Script {
-        let flags = || self.folder_flags().chain(fills_a_gap.then(|| "--snapshot-count=1".to_owned()));
+        let flags = || self.folder_flags().chain(["--snapshot-count=1".to_owned()]);
         let forced = self.run_alone(flags().chain(["--force-new-cluster".to_owned()]));
         let again = fills_a_gap.then(|| self.run_alone(flags()));
         self.begin() + forced + again.unwrap_or_default() + call!(STAGING, "mark_staged")

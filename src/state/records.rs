@@ -19,6 +19,7 @@ pub struct Records {
     pub removed: BTreeSet<String>,
     pub rebuild: Option<Rebuild>,
     pub restored_to: Option<i64>,
+    pub parted_at: BTreeMap<Id, i64>,
     pub regrowing: bool,
     pub latest: BTreeMap<String, Latest>,
 }
@@ -39,6 +40,7 @@ impl Records {
         records.rebuild =
             begun.filter(|_| !cluster.is_some_and(|cluster| outlived_rebuild(evidence, cluster))).cloned();
         for (_, record) in evidence.records() {
+            records.note_partings(&record.parted_at);
             let is_current = |id: &Id| cluster.map_or(!records.superseded.contains(id), |cluster| cluster == *id);
             let Some(id) = record.id.filter(is_current) else { continue };
             match &record.bootstrap {
@@ -50,6 +52,14 @@ impl Records {
             records.removed.extend(record.removed.iter().cloned());
         }
         records
+    }
+
+    /// The earliest counts, since the members that were left out then may be the ones to return.
+    pub fn note_partings(&mut self, revisions: &BTreeMap<Id, i64>) {
+        for (cluster, revision) in revisions {
+            let known = self.parted_at.entry(*cluster).or_insert(*revision);
+            *known = (*known).min(*revision);
+        }
     }
 
     /// Those of `evicted` that are not to be counted as members now. They are counted after all while only they serve,

@@ -85,7 +85,13 @@ impl ClusterState {
 
     /// Whether a side holds no more than the current one, so that a command may end it without `--keep`.
     pub fn outweighs(&self, side: &Side) -> bool {
-        self.current_side().is_some_and(|current| !side.holds_more_than(current))
+        self.current_side().is_some_and(|current| !side.holds_more_than(current)) && !self.has_gone_on(side)
+    }
+
+    /// Whether a side that was replaced may have taken writes since. Its revision says nothing beside its successor's,
+    /// which a restore raised.
+    fn has_gone_on(&self, side: &Side) -> bool {
+        self.has_superseded(side) && self.records.parted_at.get(&side.cluster).is_none_or(|last| side.revision > *last)
     }
 }
 
@@ -155,6 +161,9 @@ fn finding(state: &ClusterState, spec: &Spec) -> Finding {
     });
     let message = format!("EMERGENCY: {name} serves as {}", count(state.sides.len(), "separate cluster"));
     let summary = |side: &Side| match !side.hosts.is_empty() && state.has_superseded(side) {
+        true if state.has_gone_on(side) => {
+            format!("{}, which a restore or a recovery replaced, but which may hold later writes", side.summary())
+        }
         true => format!("{}, which a restore or a recovery replaced", side.summary()),
         false => side.summary(),
     };

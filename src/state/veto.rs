@@ -164,7 +164,10 @@ pub(super) fn disputes(
             let problem = Diagnostic::new(format!(
                 "the record on the client host {name} contradicts the members, and is ignored"
             ));
-            let hint = format!("find out who changed {RECORD} there; then delete it, and run `etcdform apply`");
+            let hint = format!(
+                "if a restore or a recovery ran on other hosts, list them and bring them back; if not, find out who \
+                 changed {RECORD} there; then delete it, and run `etcdform apply`"
+            );
             dispute(Disputed::Record, problem.details(claims).hint(hint));
         }
         cas.contradicted_by(host, observed).into_iter().for_each(|problem| dispute(Disputed::Ca, problem));

@@ -124,6 +124,10 @@ impl Story {
             }
             ["restore", ..] => is_begun || gone.next().is_some(),
             ["recover", "--lost"] => false,
+            ["recover", "--keep", _, ref rest @ ..] => {
+                let cluster = rest.last().copied().unwrap_or("etcd");
+                return Some(format!("recover --keep {} --cluster {cluster}", self.serving(cluster).first()?));
+            }
             ["recover", ..] => is_begun || gone.any(|cluster| has_survivor(cluster)),
             ["apply", "--new-cluster"] => {
                 let is_hopeless = |cluster: &&str| !has_survivor(cluster) && snapshot(cluster).is_none();

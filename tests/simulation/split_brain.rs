@@ -151,3 +151,28 @@ fn a_replaced_cluster_that_returns_goes_unasked_only_if_it_holds_less() {
     assert_eq!(richer.clone().run("recover --keep host1").serving("etcd"), ALL);
     follow(richer, &finding);
 }
+
+#[test]
+fn a_replaced_cluster_that_has_taken_a_write_goes_only_by_choice_however_few_its_keys() {
+    let story = Story::founded(3).back_up().power_off("host2").power_off("host3");
+    let story = story.run("restore $SNAPSHOT --lost host2,host3").power_on("host2").power_on("host3");
+    let mut story = story.then(|world| write_on(world, "host1", 500)).then(|world| write_on(world, "host2", 5));
+    let finding = split_finding(&mut story);
+    assert!(finding["remedy"]["person"].is_string(), "{finding}");
+    for command in ["apply", "member replace host2"] {
+        assert_eq!(story.attempt(command).exit, Some(3), "{command}");
+    }
+    assert_eq!(story.run("recover --keep host1").serving("etcd"), ALL);
+}
+
+#[test]
+fn a_plan_says_when_the_data_that_it_sets_aside_has_later_writes() {
+    let story = Story::founded(3).power_off("host2").power_off("host3").run("recover --lost host2,host3");
+    let story = story.power_off("host1").power_on("host2").power_on("host3");
+    let warns = |story: Story| {
+        let run = story.stop("host2").stop("host3").power_on("host1").attempt("plan");
+        run.says("the old data on host2 holds writes that etcd never got")
+    };
+    assert!(!warns(story.clone()));
+    assert!(warns(story.then(|world| write_on(world, "host2", 5))));
+}

@@ -106,11 +106,26 @@ fn add(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Members that were left out of a restore or a recovery may have served together for a while.
+fn warn_of_later_writes(draft: &mut Draft<'_>, state: &ClusterState, host: &str) {
+    let Some(service) = draft.given.facts.hosts.get(host).map(|facts| facts.service(state.kind)) else { return };
+    let parted_at = service.data.owner().and_then(|owner| state.records.parted_at.get(&owner.cluster));
+    let Some((own, parted_at)) = service.database_revision.zip(parted_at).filter(|(own, known)| own > known) else {
+        return;
+    };
+    draft.warn(
+        Diagnostic::new(format!("the old data on {host} holds writes that {} never got", state.kind.name))
+            .detail(format!("it is at revision {own}, and the cluster went on without it at {parted_at}"))
+            .hint("it is kept in the data directory as set-aside-DATE; do not delete it while you may need them"),
+    );
+}
+
 fn queue(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
     let host = &member.host.name;
     let (joiner, aside) = match (member.disk, member.id) {
         (Disk::Current, Some(id)) => (Joiner::Learner(id), ""),
         (Disk::Superseded, _) => {
+            warn_of_later_writes(draft, state, host);
             let aside = match member.liveness {
                 Liveness::Down => "; its old data is set aside",
                 _ => "; its old member is stopped, and that data is set aside",

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use super::adoption;
 use crate::diagnose;
 use crate::diagnostic::{self, Diagnostic};
+use crate::etcd::Id;
+use crate::facts::Probe;
 use crate::host::env_file;
 use crate::host::quote::shell;
 use crate::plan::draft::Draft;
@@ -124,6 +126,19 @@ pub fn must_stay_off(draft: &mut Draft<'_>, state: &ClusterState, gone: &[String
             .detail(otherwise)
             .hint("if one does return, run `etcdform apply` at once: it sets the old data aside and rejoins the host"),
     );
+}
+
+/// Notes how far the members that can be seen had got. Any that return with more hold writes that nobody has given up.
+pub fn note_parting(draft: &mut Draft<'_>, state: &ClusterState, cluster: Id) {
+    let facts = draft.given.facts;
+    let probes = facts.clusters.get(state.kind.name).into_iter().flat_map(|asked| &asked.probes);
+    let running = probes.filter_map(Probe::report).map(|report| (report.status.cluster, report.status.revision));
+    let services = state.members.iter().filter_map(|member| facts.hosts.get(&member.host.name));
+    let stopped = services
+        .map(|host| host.service(state.kind))
+        .filter_map(|service| Some((service.data.owner()?.cluster, service.database_revision?)));
+    let known = running.chain(stopped).filter(|(id, _)| *id == cluster).max();
+    draft.update_cluster(state, |state| state.records.note_partings(&known.into_iter().collect()));
 }
 
 /// Takes the members that the inventory no longer lists out of the cluster's memory. The names that `--lost` gave them

@@ -35,6 +35,7 @@ fn identify(record: &mut ClusterRecord, state: &ClusterState) {
     record.id = Some(state.lineage.id);
     record.superseded.clone_from(&state.records.superseded);
     record.evicted.clone_from(&state.records.evicted);
+    record.parted_at.clone_from(&state.records.parted_at);
     (record.rebuild, record.restored_to) = (None, state.records.restored_to);
     record.regrowing =
         state.records.regrowing && state.members.iter().any(|member| member.needs_joining() && !member.held);

@@ -283,6 +283,9 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
 
     let lost = &draft.given.request.lost;
     draft.update_cluster(state, |state| leave_only(state, recovery, lost));
+    if fork {
+        lost::note_parting(draft, state, recovery.cluster);
+    }
     draft.update_member(member, |member| member.foreign_unit &= !adopts);
     let after = draft.current(state);
     if fork {

@@ -26,7 +26,10 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
         return;
     }
     let Some(host) = spec.host(name).filter(|host| is_ours(draft, state, host)) else {
-        if was_member {
+        if draft.hosts.get(name).is_some_and(|facts| facts.service(state.kind).data.owner().is_some()) {
+            let message = format!("{name} holds the data of another cluster, and is left as it is");
+            draft.warn(Diagnostic::new(message).hint("list it as a member, and `etcdform status` shows what it holds"));
+        } else if was_member {
             warn_not_cleared(draft, name);
         }
         return;

@@ -103,7 +103,7 @@ fn end_other_sides(
         Diagnostic::new(format!("{name} loses every write that only {going_hosts} took"))
             .detail(format!("stays: {}", kept.summary()))
             .details(others.iter().map(goes))
-            .detail("their data is kept in its data directory, as set-aside-DATE")
+            .detail("each keeps all its data in its data directory, as set-aside-DATE")
             .hint("afterwards restart every client that used those members and keeps a cache"),
     );
     others.iter().try_for_each(|side| snapshot::of_side(draft, state, side))?;

@@ -414,6 +414,7 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         (state.records.rebuild, state.records.restored_to) = (None, Some(restoration.revision));
         state.records.superseded.extend(&restoration.replaces);
     });
+    restoration.replaces.iter().for_each(|replaced| lost::note_parting(draft, state, *replaced));
     record::everywhere(draft);
     draft.flush();
     configure::etcdctl_wrapper(draft)
@@ -422,11 +423,17 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
 /// Whatever took one cluster has usually taken the other.
 fn advise_on_others(draft: &mut Draft<'_>, restored: &ClusterState) {
     let is_down = |state: &&ClusterState| state.kind != restored.kind && state.spec.managed && !state.has_member_list;
-    let down: Vec<&str> = draft.site.clusters.iter().filter(is_down).map(|state| state.kind.name).collect();
-    for name in down {
-        draft.warn(Diagnostic::new(format!("{name} is not serving, and this restore leaves it as it is")).hint(format!(
-            "restore it with --cluster {name}; where its members are blank, `etcdform apply --new-cluster` starts it empty"
-        )));
+    let has_data = |state: &ClusterState| state.members.iter().any(|member| member.disk == Disk::Current);
+    let down: Vec<(&str, bool)> =
+        draft.site.clusters.iter().filter(is_down).map(|state| (state.kind.name, has_data(state))).collect();
+    for (name, has_data) in down {
+        let hint = match has_data {
+            true => "some of its members have their data, and `etcdform status` shows the way back".to_owned(),
+            false => format!(
+                "restore it with --cluster {name}; where its members are blank, `etcdform apply --new-cluster` starts it empty"
+            ),
+        };
+        draft.warn(Diagnostic::new(format!("{name} is not serving, and this restore leaves it as it is")).hint(hint));
     }
 }
 
