@@ -93,8 +93,8 @@ fn a_recovery_keeps_a_write_beyond_the_commit_mark_and_one_that_only_the_databas
             world
                 .hosts
                 .keys()
+                .filter(|&host| host != survivor && host != CLIENT)
                 .cloned()
-                .filter(|host| host != survivor && host != CLIENT)
                 .collect::<Vec<_>>()
                 .iter()
                 .for_each(|host| world.wipe(host, "etcd"));

@@ -203,7 +203,7 @@ impl Checker {
     /// A suspended run goes on, after others. Its consent was for the clusters as they were.
     pub fn wake(&mut self, asleep: Self) {
         let lineage = |checker: &Self, cluster: &str| checker.truths.get(cluster).map(|truth| truth.replica.lineage);
-        let is_other = |cluster: &&str| lineage(self, *cluster) != lineage(&asleep, *cluster);
+        let is_other = |cluster: &&str| lineage(self, cluster) != lineage(&asleep, cluster);
         let replaced: BTreeSet<&str> = CLUSTERS.into_iter().filter(is_other).collect();
         self.successors = asleep.successors.into_iter().filter(|(cluster, _)| !replaced.contains(cluster)).collect();
         (self.order, self.earlier) = (asleep.order, (self.successors.clone(), self.truths.clone()));
