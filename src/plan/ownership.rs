@@ -22,12 +22,17 @@ pub(super) fn without_foreign_clients(given: Given<'_>, site: &SiteState) -> Opt
     Some((spec, facts))
 }
 
-/// A member's host cannot be left out like that, so a change to one is refused.
+/// A member's host cannot be left out like that, so a change to one is refused. So is any other change but that host's
+/// removal, since an inventory with the members of two sites may well mean the other.
 pub(super) fn require_own(draft: &Draft<'_>, change: &Change) -> Result<(), Refusal> {
     if let Some(why) = hosts_written(change).into_iter().find_map(|host| draft.site.foreign.get(host)) {
         return Err(Reason::Mismatch.because(why.clone()));
     }
     let (effects, request) = (change.effects(), draft.given.request);
+    let mut others = draft.given.spec.members().filter(|host| request.subject.as_ref() != Some(&host.name));
+    if let Some(why) = others.find_map(|host| draft.site.foreign.get(&host.name)) {
+        return Err(Reason::Mismatch.because(why.clone()));
+    }
     let state = change.cluster().and_then(|kind| draft.observed.cluster(kind));
     let Some((state, member)) = state.and_then(|state| Some((state, state.member(&change.host)?))) else {
         return Ok(());

@@ -45,7 +45,7 @@ pub(super) fn foreign_hosts(
     let verdict = |host: &Host| {
         let observed = facts.hosts.get(&host.name)?;
         // A client of another tool's cluster has nothing else to show for it.
-        let has_only_a_ca = !host.is_member && observed.record.is_none();
+        let has_only_a_ca = observed.record.is_none() && judge.holding(host, observed) == Holding::Nothing;
         let by_ca = || has_only_a_ca.then(|| cas.contradicted_by(host, observed))?;
         Some((host.name.clone(), judge.why_foreign(host, observed).or_else(by_ca)?))
     };

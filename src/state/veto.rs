@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{ClusterState, Lifecycle};
 use crate::diagnostic::Diagnostic;
 use crate::facts::{Data, Facts, HostFacts};
+use crate::finding::Code;
 use crate::host::paths::RECORD;
 use crate::host::record::Record;
 use crate::pki::Certificate;
@@ -106,7 +107,10 @@ pub struct KnownCas {
 
 impl KnownCas {
     pub fn of(spec: &Spec, facts: &Facts) -> Self {
-        let members = || observed(spec, facts, true).filter(|_| spec.certificates.managed);
+        let is_settled = |(_, own): &(&Host, &HostFacts)| {
+            own.record.is_some() || own.services.values().any(|service| service.data != Data::None)
+        };
+        let members = || observed(spec, facts, true).filter(|_| spec.certificates.managed).filter(is_settled);
         let records = members().filter_map(|(_, facts)| facts.record.as_ref());
         Self {
             in_use: members().flat_map(|(host, facts)| cas(host, facts)).map(|ca| ca.fingerprint()).collect(),
@@ -127,11 +131,14 @@ impl KnownCas {
             return None;
         }
         let (name, path) = (&host.name, host.layout.ca().certificate);
-        let message =
-            format!("the client host {name} holds another CA than the members, so its certificates are left alone");
+        let (role, path) = if host.is_member { ("", "ca.pem and ca-key.pem") } else { ("the client host ", &*path) };
+        let message = format!("{role}{name} holds another CA than the members, so its certificates are left alone");
         let task = format!("if the host belongs to this cluster, move {path} away there, and run `etcdform apply`");
         let held = format!("it has {}", list(cas(host, observed).iter().map(Certificate::label)));
-        Some(Diagnostic::new(message).detail(held).hint(task))
+        Some(match host.is_member {
+            true => Code::ForeignHost.for_person(message, task).detail(held).into(),
+            false => Diagnostic::new(message).detail(held).hint(task),
+        })
     }
 }
 

@@ -109,11 +109,16 @@ impl Teller {
 
     fn mistake(&mut self, right: &[String]) {
         let (theirs, mut story) = (self.pick(&NEIGHBOURS), std::mem::take(&mut self.story));
+        let shows_its_own = story.members.iter().map(|host| &story.world.hosts[host]).any(|host| {
+            host.is_on && !host.refuses_login && (host.disk.has(RECORD) || host.disk.has("/var/lib/etcd/member"))
+        });
         match self.rng.u8(..5) {
             0 | 1 => {
                 story.members = self.rng.choose_multiple(right.iter().cloned(), 1 + usize::from(theirs == "other1"))
             }
-            2 => story.members.push(theirs.to_owned()),
+            // Beside hosts that show nothing of their own, a neighbour's member is how one grows the neighbour.
+            2 if shows_its_own => story.members.push(theirs.to_owned()),
+            2 => story.members.push("other3".to_owned()),
             3 => story = story.group("etcd_clients", &[CLIENT, theirs]),
             _ => {
                 let colleague =

@@ -59,7 +59,7 @@ fn a_member_of_another_installation_is_never_taken_for_one_of_these() {
         let about_it = ["replace", "stop", "start"].map(|verb| format!("member {verb} {host}"));
         for command in COMMANDS.into_iter().chain(about_it.iter().map(String::as_str)) {
             let run = story.attempt(command);
-            assert!(command == "backup create" || run.exit == Some(3) && run.says(host), "{command}\n{run}");
+            assert!(run.exit == Some(3) && run.says(host), "{command}\n{run}");
         }
         story.attempt(&format!("member remove {host}"));
         assert_eq!(story.serving("etcd"), ALL);

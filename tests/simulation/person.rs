@@ -124,6 +124,10 @@ impl Story {
             }
             ["restore", ..] => is_begun || gone.next().is_some(),
             ["recover", "--lost"] => false,
+            // What is left may be only the data of a member that was removed.
+            ["recover"] if !is_begun && gone.clone().any(|cluster| !has_survivor(cluster)) => {
+                return self.accept("restore", is_unfinished);
+            }
             ["recover", "--keep", _, ref rest @ ..] => {
                 let cluster = rest.last().copied().unwrap_or("etcd");
                 return Some(format!("recover --keep {} --cluster {cluster}", self.serving(cluster).first()?));

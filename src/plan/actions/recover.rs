@@ -221,7 +221,8 @@ fn require_majority_gone(state: &ClusterState, fit: &[Candidate<'_>], best: &Rem
     let voters = match state.health.last_known_member_list() {
         Some(member_list) => member_list.iter().filter(|peer| !peer.is_learner).count(),
         None if state.records.members.is_empty() => best.member_list.iter().filter(|peer| !peer.is_learner).count(),
-        None => state.records.members.len(),
+        // A record that was first written without a quorum lacks the members that were away.
+        None => state.records.members.len().max(state.members.iter().filter(|member| member.votes).count()),
     };
     let unreached = state.members.iter().filter(|member| member.disk == Disk::Unknown && member.votes);
     let running = unreached.filter(|member| member.id.is_some_and(|id| state.health.report(id).is_some()));
