@@ -11,7 +11,7 @@ use crate::harness::{Run, Story};
 const MOST_COMMANDS: usize = 24;
 const PAUSED: u8 = 5;
 /// The options that a hint may ask for.
-const OPTIONS: [&str; 3] = ["--allow-downtime", "--clients-reloaded", "--new-ca"];
+const OPTIONS: [&str; 4] = ["--allow-downtime", "--clients-reloaded", "--from-other-cluster", "--new-ca"];
 
 impl Story {
     /// As `mend`, for a scenario.
