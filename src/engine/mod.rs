@@ -6,7 +6,6 @@ mod alarms;
 mod api_server;
 mod defrag;
 mod edits;
-mod election;
 mod failure;
 mod gate;
 mod hand_over;
@@ -102,8 +101,8 @@ impl Engine<'_> {
                 following -= 1;
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
-                    let (secrets, (failing, stagger, turnout)) = (&plan.secrets, Default::default());
-                    Worker { engine: self, gate: &gate, step, secrets, failing, stagger, turnout }.work().await?;
+                    let (secrets, (failing, stagger)) = (&plan.secrets, Default::default());
+                    Worker { engine: self, gate: &gate, step, secrets, failing, stagger }.work().await?;
                 }
             }
             if plan.is_conclusive() {
@@ -156,7 +155,6 @@ struct Worker<'a> {
     /// Set once any lane has failed.
     failing: AtomicBool,
     stagger: stagger::Stagger,
-    turnout: election::Turnout,
 }
 
 impl Worker<'_> {

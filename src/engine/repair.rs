@@ -1,6 +1,5 @@
 //! Replaces a member's data with what a snapshot or its own log holds.
 
-use super::election::Voter;
 use super::start::with_log;
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
@@ -21,14 +20,13 @@ impl Worker<'_> {
             }
             Repair::Fork(staging) => self.fork(change, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
-            Repair::Launch { launch, db_size, member, members, has_moved, in_turn } => {
+            Repair::Launch { launch, db_size, has_moved, in_turn, .. } => {
                 if *in_turn {
                     self.launch_in_turn(change, cluster, launch, *db_size).await?;
                 } else {
                     self.launch_if_down(change, cluster, launch).await?;
                 }
-                let voter = Voter { host, cluster, launch, id: *member, among: members.len(), db_size: *db_size };
-                let member = self.hastening_election(voter, self.await_rebuilt(change, cluster, *db_size)).await?;
+                let member = self.await_rebuilt(change, cluster, *db_size).await?;
                 if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
             }
             Repair::SetPeerUrl { member, peer_url } => self.readdress(cluster, *member, peer_url).await,

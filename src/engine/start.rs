@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::election::Voter;
 use super::wait::{Meter, Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::{self, Id, Status};
+use crate::etcd::{self, Status};
 use crate::facts::{Address, Fleet, Probe, Report};
 use crate::host::record::Bootstrap;
 use crate::host::shell::DATA;
@@ -129,11 +128,9 @@ impl Worker<'_> {
             // Time enough for this member to show a fault of its own.
             tokio::time::sleep(Duration::from_secs(1)).await;
         };
-        let (id, among) = (Id::of_initial_member(&launch.peer_url, &bootstrap.token), bootstrap.initial_members.len());
-        let voter = Voter { host, cluster, launch, id, among, db_size: 0 };
         tokio::select! {
             biased;
-            served = self.hastening_election(voter, self.await_serving(change, cluster, 0)) => {
+            served = self.await_serving(change, cluster, 0) => {
                 if let Err(failure) = served {
                     let failure = with_log(self.fleet(), host, cluster, failure).await;
                     return Err(failure.hint("mend the cause, and `etcdform apply` completes the cluster"));

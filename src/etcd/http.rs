@@ -3,7 +3,7 @@
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::grpc::DEADLINE;
-use super::{Candidate, Error, Tls};
+use super::{Error, Tls};
 use crate::version::Version;
 
 pub const VERSION_PAGE: &str = "/version";
@@ -27,14 +27,6 @@ pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
 pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error> {
     let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n");
     exchange(stream, tls, request.as_bytes(), path == METRICS_PAGE).await
-}
-
-/// `stream` leads to its peer URL. The reply does not say whether it stood.
-pub async fn call_election<S>(stream: S, tls: Option<&Tls>, candidate: Candidate) -> Result<(), Error>
-where
-    S: AsyncRead + AsyncWrite + Unpin,
-{
-    exchange(stream, tls, &candidate.request(), false).await.map(drop)
 }
 
 async fn exchange<S>(stream: S, tls: Option<&Tls>, request: &[u8], is_long: bool) -> Result<String, Error>

@@ -2,7 +2,6 @@
 
 mod api;
 pub mod bolt;
-mod election;
 mod grpc;
 pub mod http;
 mod id;
@@ -19,7 +18,6 @@ use serde::Serialize;
 
 pub use self::url::Url;
 pub use api::{Api, Client, Error, Login, Put};
-pub use election::Candidate;
 pub use grpc::connect;
 pub use id::Id;
 pub use tls::Tls;

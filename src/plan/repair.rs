@@ -31,7 +31,6 @@ pub enum Repair {
     Launch {
         launch: Launch,
         db_size: u64,
-        member: Id,
         /// All of the rebuilt cluster's.
         members: BTreeSet<Id>,
         /// Its data still has another peer URL for it.

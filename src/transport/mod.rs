@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use object_store::ObjectStore;
 
 pub use self::over_ssh::OverSsh;
-use crate::etcd::{self, Candidate, Client, Login, Tls};
+use crate::etcd::{self, Client, Login, Tls};
 use crate::script::Script;
 use crate::spec::Host;
 pub use crate::ssh::{Error, ErrorKind, Exit, Output, Process};
@@ -48,9 +48,6 @@ pub trait Link: Send + Sync {
 
     /// The beginning of the body of a member's reply over plain HTTP.
     async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error>;
-
-    /// `address` is the member's peer port.
-    async fn call_election(&self, address: &Address, tls: Option<&Tls>, of: Candidate) -> Result<(), etcd::Error>;
 
     fn is_closed(&self) -> bool;
 

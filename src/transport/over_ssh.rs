@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Address, Error, Link, Output, Process, Transport};
-use crate::etcd::{self, Candidate, Client, Login, Tls};
+use crate::etcd::{self, Client, Login, Tls};
 use crate::script::Script;
 use crate::spec::Host;
 use crate::ssh::{self, Dialer, Tunnel};
@@ -59,10 +59,6 @@ impl Link for SshLink {
 
     async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error> {
         etcd::http::get(self.tunnel(address).await?, tls, path).await
-    }
-
-    async fn call_election(&self, address: &Address, tls: Option<&Tls>, of: Candidate) -> Result<(), etcd::Error> {
-        etcd::http::call_election(self.tunnel(address).await?, tls, of).await
     }
 
     fn is_closed(&self) -> bool {

@@ -16,20 +16,13 @@ until [ -e /root/go ]; do sleep 0.02; done
 
 #[test]
 #[ignore = "needs root and test hosts"]
-fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_hashes() {
+fn members_that_start_together_do_not_wait_for_each_others_hashes() {
     let mut lab = Lab::new(3);
-    // By themselves they would hold an election after 20 s at the earliest.
-    lab.inventory.set("etcd_heartbeat_interval", 10_000).set("etcd_election_timeout", 50_000);
     lab.inventory.set("etcd_events_cluster_enabled", false);
     let logged =
         |text: &str| -> usize { lab.members(ETCD).iter().map(|one| one.journal().matches(text).count()).sum() };
-    let assert_elections_called = |number| {
-        wait_until("the election is logged", || logged("became leader at term 2") == number);
-        assert_eq!(logged("[term 1] received MsgTimeoutNow"), number);
-    };
 
     lab.run("apply --yes").succeeds();
-    assert_elections_called(1);
 
     lab.run("backup create --out saved.db").succeeds();
     for host in lab.hosts() {
@@ -47,11 +40,9 @@ fn members_that_start_together_wait_neither_for_an_election_nor_for_each_others_
     wait_until("a majority has made its check", || logged("initial corruption checking passed") == 2);
     // Longer than a waiting call lasts, and than a refusal that is not renewed.
     run.allow(Duration::from_secs(7));
-    assert_elections_called(1);
     last[0].write("/root/go", "");
     run.finish().succeeds();
 
-    assert_elections_called(2);
     assert_eq!(logged("initial corruption checking passed"), 3);
     assert_eq!(logged("context deadline exceeded") + logged("failed to publish local member"), 0);
     assert_eq!(logged("closed TCP streaming connection"), displaced, "a dead connection took a live one's place");

@@ -313,8 +313,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let why =
         format!("as the only member{}", if has_moved { format!(", at {}", launch.peer_url) } else { String::new() });
     let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
-    let (member, members) = (recovery.member, [recovery.member].into());
-    let launch = Repair::Launch { launch, db_size, member, members, has_moved, in_turn: false };
+    let launch = Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved, in_turn: false };
     draft.queue(host, repair(&after, &why, launch));
     draft.flush();
 

@@ -396,7 +396,6 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         let launch = Repair::Launch {
             launch: member.launch(),
             db_size,
-            member: Id::of_initial_member(&member.addresses.peer_url, &restoration.bootstrap.token),
             members: restoration.bootstrap.member_ids(),
             has_moved: false,
             in_turn: checks_peers_at_start(&draft.host(&member.host.name)?.definition(member.kind).settings),

@@ -163,10 +163,6 @@ impl Link for HostLink {
         self.dial(address, tls).await?.page(path).await
     }
 
-    async fn call_election(&self, _: &Address, _: Option<&Tls>, _: etcd::Candidate) -> Result<(), etcd::Error> {
-        Err(etcd::Error::Unavailable("the simulation's members answer only clients".into()))
-    }
-
     fn is_closed(&self) -> bool {
         self.is_cut(&self.network.stage())
     }
