@@ -24,7 +24,7 @@ pub(super) enum HandOver {
     AfterHold,
 }
 
-pub(super) fn table(kind: &Kind) -> String {
+fn table(kind: &Kind) -> String {
     format!("etcdform_{}", kind.name.replace('-', "_"))
 }
 

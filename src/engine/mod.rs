@@ -14,16 +14,15 @@ mod live;
 mod lock;
 mod membership;
 mod move_snapshots;
-mod peer_port;
 mod ports;
 mod release;
 mod repair;
 mod retention;
 mod roll;
 mod snapshot;
-mod stagger;
 mod start;
 mod take_down;
+mod together;
 pub mod upload;
 mod version;
 mod wait;
@@ -101,8 +100,8 @@ impl Engine<'_> {
                 following -= 1;
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
-                    let (secrets, (failing, stagger)) = (&plan.secrets, Default::default());
-                    Worker { engine: self, gate: &gate, step, secrets, failing, stagger }.work().await?;
+                    let (secrets, (failing, turn_to_start)) = (&plan.secrets, Default::default());
+                    Worker { engine: self, gate: &gate, step, secrets, failing, turn_to_start }.work().await?;
                 }
             }
             if plan.is_conclusive() {
@@ -154,7 +153,8 @@ struct Worker<'a> {
     secrets: &'a Secrets,
     /// Set once any lane has failed.
     failing: AtomicBool,
-    stagger: stagger::Stagger,
+    /// Held by a member that starts until it has made its initial corruption check.
+    turn_to_start: tokio::sync::Mutex<()>,
 }
 
 impl Worker<'_> {
@@ -169,7 +169,9 @@ impl Worker<'_> {
                     self.discard_unpacked().await;
                     return Err(failures);
                 }
-                self.gate.confirm(&self.step.changes(), self.grace()).await
+                let changes = self.step.changes();
+                self.gate.confirm(&changes, self.grace()).await?;
+                self.make_up_for_skipped_checks(&changes).await
             }
         }
     }

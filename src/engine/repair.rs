@@ -20,12 +20,8 @@ impl Worker<'_> {
             }
             Repair::Fork(staging) => self.fork(change, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
-            Repair::Launch { launch, db_size, has_moved, in_turn, .. } => {
-                if *in_turn {
-                    self.launch_in_turn(change, cluster, launch, *db_size).await?;
-                } else {
-                    self.launch_if_down(change, cluster, launch).await?;
-                }
+            Repair::Launch { launch, db_size, has_moved, check, .. } => {
+                self.launch_together(change, cluster, launch, check, *db_size).await?;
                 let member = self.await_rebuilt(change, cluster, *db_size).await?;
                 if *has_moved { self.readdress(cluster, member, &launch.peer_url).await } else { Ok(()) }
             }

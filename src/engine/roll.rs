@@ -4,11 +4,12 @@ use futures::future::join_all;
 
 use super::start::{is_down, with_log};
 use super::wait::{Try, poll};
-use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of, api_server};
+use super::{Cause, Failure, SCRIPT_DEADLINE, Worker, all_of, api_server, together};
 use crate::etcd::{self, Id, Url};
 use crate::host::edit::Edit;
 use crate::plan::{Change, ClusterOp, ClusterRef, Fallback, Op, Restart};
 use crate::runtime::batch;
+use crate::script::Script;
 use crate::version::Version;
 
 #[derive(Clone, Copy)]
@@ -22,6 +23,8 @@ struct Turn<'a> {
 struct Batch<'a> {
     turns: Vec<Turn<'a>>,
     has_quorum: bool,
+    /// They are several, and all serve. One that does not may be failing its initial corruption check.
+    may_skip_checks: bool,
     db_size: u64,
 }
 
@@ -50,7 +53,11 @@ impl Worker<'_> {
                 )
                 .await,
             )?;
-            self.gate.confirm(&batch.turns.iter().map(|turn| turn.change).collect::<Vec<_>>(), self.grace()).await?;
+            let changes: Vec<&Change> = batch.turns.iter().map(|turn| turn.change).collect();
+            self.gate.confirm(&changes, self.grace()).await?;
+            if batch.may_skip_checks {
+                self.make_up_for_skipped_checks(&changes).await?;
+            }
             width = throttle;
         }
         Ok(())
@@ -83,8 +90,10 @@ impl Worker<'_> {
                 return Ok(Try::Again(failure));
             }
         }
+        let may_skip_checks = turns.len() > 1 && turns.iter().all(|turn| live.health.is_serving(turn.restart.member));
         // With no member to ask, allow for the largest database that etcd recommends.
-        Ok(Try::Done(Batch { turns, has_quorum: quorum.holds(), db_size: live.health.db_size().unwrap_or(8 << 30) }))
+        let db_size = live.health.db_size().unwrap_or(8 << 30);
+        Ok(Try::Done(Batch { turns, has_quorum: quorum.holds(), may_skip_checks, db_size }))
     }
 
     async fn restart(&self, turn: Turn<'_>, batch: &Batch<'_>) -> Result<(), Failure> {
@@ -98,7 +107,12 @@ impl Worker<'_> {
         if moves && batch.has_quorum {
             self.readdress(cluster, restart.member, &launch.peer_url).await?;
         }
-        self.cycle(turn, &restart.edits, &launch.client_listeners).await?;
+        let start = if batch.may_skip_checks {
+            together::start_script(cluster, &restart.check)
+        } else {
+            cluster.runtime.start()
+        };
+        self.cycle(turn, &restart.edits, start, &launch.client_listeners).await?;
         if !restart.edits.is_empty() {
             self.progress(change, "files written");
         }
@@ -149,13 +163,13 @@ impl Worker<'_> {
     }
 
     /// One script, which runs to its end on the host even if this process is killed.
-    async fn cycle(&self, turn: Turn<'_>, edits: &[Edit], listeners: &[Url]) -> Result<(), Failure> {
+    async fn cycle(&self, turn: Turn<'_>, edits: &[Edit], start: Script, listeners: &[Url]) -> Result<(), Failure> {
         let (host, kind) = (&turn.change.host, turn.cluster.kind);
         // The running process still needs its data folder as it is.
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
         let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
         let script = batch::with_stop(first, self.stop_script(host, turn.cluster)) + batch::script(later);
-        self.run(host, script + turn.cluster.runtime.start(), SCRIPT_DEADLINE).await?;
+        self.run(host, script + start, SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(kind, host, listeners.to_vec());
         Ok(())
     }
@@ -188,7 +202,7 @@ impl Worker<'_> {
             {
                 old_url = None;
             }
-            self.cycle(turn, &fallback.edits, &fallback.client_listeners).await?;
+            self.cycle(turn, &fallback.edits, turn.cluster.runtime.start(), &fallback.client_listeners).await?;
             self.await_serving(turn.change, turn.cluster, batch.db_size).await?;
             if let Some(old) = old_url {
                 self.readdress(turn.cluster, turn.restart.member, old).await?;

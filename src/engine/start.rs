@@ -60,34 +60,21 @@ impl Worker<'_> {
 
     /// Starts a member that is in no quorum yet.
     pub(super) async fn launch(&self, change: &Change, cluster: &ClusterRef, launch: &Launch) -> Result<(), Failure> {
-        self.start_after(self.stop_script(&change.host, cluster), change, cluster, launch).await
+        self.start_by(self.stop_script(&change.host, cluster) + cluster.runtime.start(), change, cluster, launch).await
     }
 
-    async fn start_after(
+    pub(super) async fn start_by(
         &self,
-        prepare: Script,
+        script: Script,
         change: &Change,
         cluster: &ClusterRef,
         launch: &Launch,
     ) -> Result<(), Failure> {
         let host = &change.host;
-        self.run(host, prepare + cluster.runtime.start(), SCRIPT_DEADLINE).await?;
+        self.run(host, script, SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(cluster.kind, host, launch.client_listeners.clone());
         self.progress(change, "started");
         Ok(())
-    }
-
-    /// Starts a member on the data that it has, unless it runs.
-    pub(super) async fn launch_if_down(
-        &self,
-        change: &Change,
-        cluster: &ClusterRef,
-        launch: &Launch,
-    ) -> Result<(), Failure> {
-        match is_down(self.fleet(), &change.host, cluster).await? {
-            true => self.launch(change, cluster, launch).await,
-            false => Ok(()),
-        }
     }
 
     /// Starts a member afresh. A log that the plan did not know of is never set aside.
@@ -101,7 +88,7 @@ impl Worker<'_> {
         let prepare = self.stop_blank(change, cluster, launch)
             + call!(DATA, "set_data_aside").with(launch.storage.arguments())
             + cluster.runtime.give_initial_cluster(initial);
-        self.start_after(prepare, change, cluster, launch).await
+        self.start_by(prepare + cluster.runtime.start(), change, cluster, launch).await
     }
 
     pub(super) async fn bootstrap(
@@ -120,8 +107,8 @@ impl Worker<'_> {
                 files: &launch.files,
             };
             self.launch_blank(change, cluster, launch, &initial).await?;
-        } else {
-            self.launch_if_down(change, cluster, launch).await?;
+        } else if is_down(self.fleet(), host, cluster).await? {
+            self.launch(change, cluster, launch).await?;
         }
         let give_up = async {
             self.until_failing().await;

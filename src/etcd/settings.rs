@@ -116,10 +116,27 @@ pub fn is_true(value: &str) -> bool {
     ["1", "t", "T", "true", "True", "TRUE"].contains(&value)
 }
 
-/// Whether it compares its hash with its peers' before it serves them.
-pub fn checks_peers_at_start(settings: &Environment) -> bool {
-    let has = |name: &str, wanted: &str| settings.get(name).is_some_and(|value| value.to_lowercase().contains(wanted));
-    has("ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK", "true") || has("ETCD_FEATURE_GATES", "initialcorruptcheck=true")
+/// Begins the name of a variable that holds the usual value of a setting which was changed for one start.
+const USUAL: &str = "ETCDFORM_USUAL_";
+
+/// If the initial corruption check is on: the setting that says so, and the variables that turn it off for one start.
+pub fn without_initial_check(settings: &Environment) -> Option<(&'static str, Environment)> {
+    ["ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK", "ETCD_FEATURE_GATES"].into_iter().find_map(|name| {
+        let usual = settings.get(name)?;
+        let turn_off = |part: &str| match part.split_once('=') {
+            None if is_true(part) => "false".to_owned(),
+            Some((gate @ "InitialCorruptCheck", value)) if is_true(value) => format!("{gate}=false"),
+            _ => part.to_owned(),
+        };
+        let off = usual.split(',').map(turn_off).collect::<Vec<_>>().join(",");
+        (off != *usual).then(|| (name, [(name.to_owned(), off), (format!("{USUAL}{name}"), usual.clone())].into()))
+    })
+}
+
+/// Takes back what was changed for one start. That no longer acts once the member runs, so it calls for no restart.
+pub fn put_usual_back(settings: &mut Environment) {
+    let noted: Environment = settings.extract_if(.., |name, _| name.starts_with(USUAL)).collect();
+    settings.extend(noted.into_iter().map(|(name, value)| (name.replacen(USUAL, "", 1), value)));
 }
 
 #[cfg(test)]
@@ -139,6 +156,20 @@ mod tests {
             lines(settings),
             ["ETCD_DATA_DIR=/d=e", "ETCD_FORCE_NEW_CLUSTER=true", "ETCD_NAME=a", "ETCD_QUOTA_BACKEND_BYTES=-1"]
         );
+    }
+
+    #[test]
+    fn the_initial_check_is_turned_off_alone_and_counts_as_on_afterwards() {
+        for (name, on, off) in [
+            ("ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK", "True", "false"),
+            ("ETCD_FEATURE_GATES", "A=true,InitialCorruptCheck=true", "A=true,InitialCorruptCheck=false"),
+        ] {
+            let usual = Environment::from([(name.to_owned(), on.to_owned())]);
+            let (_, mut running) = without_initial_check(&usual).unwrap();
+            assert_eq!((running[name].as_str(), without_initial_check(&running)), (off, None));
+            put_usual_back(&mut running);
+            assert_eq!(running, usual);
+        }
     }
 
     #[test]

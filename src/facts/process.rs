@@ -130,6 +130,7 @@ impl Candidate {
         arguments.first()?;
         let variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
         let mut settings: Environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
+        settings::put_usual_back(&mut settings);
         let flags = settings::from_command(&arguments);
         settings.extend(flags.clone());
         let (start, has_newer_ca) = labelled("times ").find_map(times).unwrap_or_default();

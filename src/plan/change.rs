@@ -6,17 +6,18 @@ use std::sync::Arc;
 use super::effects::{Interruption, Stop};
 use super::{Repair, SettingChange, VersionOp};
 use crate::digest;
-use crate::etcd::{Id, Url};
+use crate::etcd::{Id, Url, settings};
 use crate::facts::paths::NetworkPath;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::{Encryption, Occasion};
 use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::env_file::Environment;
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
 use crate::pki::{Authority, Certificate, Key, Request};
 use crate::runtime::static_pod::{ApiServer, ImagePod};
 use crate::runtime::systemd::job::ScheduledJob;
-use crate::runtime::{self, File, Runtime};
+use crate::runtime::{self, Definition, File, Runtime, systemd};
 use crate::secret::Secret;
 use crate::snapshot::Saving;
 use crate::spec::{KeyKind, Kind};
@@ -290,10 +291,31 @@ pub struct Launch {
     pub files: Vec<File>,
 }
 
+/// etcd's initial corruption check, in which members that start together wait for each other.
+#[derive(Clone, Debug)]
+pub enum InitialCheck {
+    Off,
+    /// These settings turn it off for one start. The members' hashes are then compared afterwards.
+    Skippable(Environment),
+    /// The members start in turn.
+    Required,
+}
+
+impl InitialCheck {
+    pub fn of(kind: &Kind, next: &Definition) -> Self {
+        match settings::without_initial_check(&next.settings) {
+            None => Self::Off,
+            Some((name, off)) if systemd::can_override(kind, next, name) => Self::Skippable(off),
+            Some(_) => Self::Required,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Restart {
     pub member: Id,
     pub launch: Launch,
+    pub check: InitialCheck,
     pub was_running: bool,
     /// It takes the member over from another tool's unit.
     pub adopts: bool,
@@ -401,6 +423,14 @@ impl Change {
                 _ => &[],
             },
             _ => &[],
+        }
+    }
+
+    pub fn initial_check(&self) -> &InitialCheck {
+        let Op::Cluster(_, op) = &self.op else { return &InitialCheck::Off };
+        match op.as_ref() {
+            ClusterOp::Restart(Restart { check, .. }) | ClusterOp::Repair(Repair::Launch { check, .. }) => check,
+            _ => &InitialCheck::Off,
         }
     }
 

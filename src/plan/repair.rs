@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Launch;
+use super::{InitialCheck, Launch};
 use crate::digest::sha256;
 use crate::etcd::{Id, Value};
 use crate::host::edit::Edit;
@@ -35,8 +35,7 @@ pub enum Repair {
         members: BTreeSet<Id>,
         /// Its data still has another peer URL for it.
         has_moved: bool,
-        /// Members that start at the same moment would wait for each other's hashes until that times out.
-        in_turn: bool,
+        check: InitialCheck,
     },
     /// Corrects the URL that the cluster has for a member, which goes on running.
     SetPeerUrl {

@@ -181,5 +181,7 @@ fn five_members_restart_two_at_a_time_whatever_the_throttle_and_the_leader_alone
         assert_rolled(&lab, EVENTS, 3, 2);
         assert_eq!(BOTH.map(|cluster| most_restarts_under_way(&outcome, cluster)), [2, 2], "{outcome}");
         assert_all_run_with(&lab, "ETCD_MAX_WALS", &(10 + throttle).to_string());
+        let waited = lab.all_members().into_iter().filter(|member| member.journal().contains("failed hash kv request"));
+        assert_eq!(waited.count(), 0, "members waited for each other's hashes");
     }
 }

@@ -31,7 +31,7 @@ plans! {
     restore_on_reimaged_hosts: all_reimaged() => "restore $SNAPSHOT";
     restore_on_reimaged_hosts_with_a_new_ca: all_reimaged() => "restore $SNAPSHOT --new-ca";
     restore_killed_after_a_stop: half_restored() => "restore $SNAPSHOT";
-    restore_killed_after_a_launch: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit").nth(2)) => "restore $SNAPSHOT";
+    restore_killed_after_a_launch: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(2)) => "restore $SNAPSHOT";
     restore_with_a_member_held: backed_up().run("member stop host3") => "restore $SNAPSHOT";
     apply_during_a_restore: half_restored() => "apply";
     apply_with_only_blank_hosts_and_a_refused_login: majority_wiped().then(|world| world.host("host1").refuses_login = true) => "apply";

@@ -1,5 +1,7 @@
 //! Snapshots that must not replace a cluster's data.
 
+use std::collections::BTreeSet;
+
 use crate::harness::{On, Story};
 
 #[test]
@@ -27,10 +29,14 @@ fn a_failed_trial_stops_no_member_and_leaves_no_staged_data() {
 }
 
 #[test]
-fn a_resumed_restore_lets_a_member_compare_its_hash_with_one_that_already_runs() {
-    let killed = Story::founded(3).back_up().kill_during("restore $SNAPSHOT", On::call("start_unit").nth(3));
-    let run = killed.stop("host1").stop("host2").attempt("restore $SNAPSHOT");
-    let refusals = run.calls.iter().filter(|call| call.name == "refuse_calls");
-    let refused: Vec<_> = refusals.flat_map(|call| &call.arguments).filter(|word| word.starts_with("192.")).collect();
-    assert!(run.exit == Some(0) && refused.len() == 1 && refused[0] != "192.0.2.3", "{refused:?}\n{run}");
+fn a_resumed_restore_compares_every_hash_and_leaves_no_restart_pending() {
+    let killed = Story::founded(3).back_up().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(3));
+    let mut story = killed.stop("host1").stop("host2");
+    let run = story.attempt("restore $SNAPSHOT");
+    let mut after_the_starts = run.calls.iter().rev().take_while(|call| call.name != "start_unit_once_with");
+    let hashed: BTreeSet<_> =
+        after_the_starts.by_ref().filter(|call| call.name == "etcd.hash").map(|call| &call.host).collect();
+    assert!(run.exit == Some(0) && hashed.len() == 3, "{hashed:?}\n{run}");
+    assert!(run.calls.iter().all(|call| call.name != "start_unit"), "{run}");
+    assert!(story.attempt("apply").calls.iter().all(|call| !call.name.starts_with("start_unit")));
 }

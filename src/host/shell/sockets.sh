@@ -38,29 +38,3 @@ hold_requests() {
 
 # release_requests TABLE
 release_requests() { nft delete table inet "$1" 2>/dev/null || :; }
-
-# refuse_calls TABLE SECONDS [ADDRESS PORT]...: each line of standard input makes this host refuse its own new
-# connections to those ports, and is answered with y, or with n if that fails. The kernel ends the refusal after five
-# seconds, whatever becomes of the run.
-refuse_calls() {
-  table=$1 seconds=$2 rules='' ports=''
-  shift 2
-  while [ $# != 0 ]; do
-    case $1 in *:*) family=ip6 ;; *) family=ip ;; esac
-    rules="$rules$family daddr $1 tcp dport $2 tcp dport @refused tcp flags & (syn | ack) == syn reject with tcp reset; "
-    case "$ports" in *" $2 "*) ;; *) ports="${ports:+$ports,} $2 timeout 5s" ;; esac
-    shift 2
-  done
-  command -v nft >/dev/null || return
-  timeout "$seconds" cat | while read -r _; do
-    nft -f - <<END && printf y || printf n
-add table inet $table
-delete table inet $table
-table inet $table {
-  set refused { type inet_service; flags timeout; elements = { $ports }; }
-  chain output { type filter hook output priority -10; $rules}
-}
-END
-  done || :
-  release_requests "$table"
-}

@@ -12,7 +12,7 @@ use crate::etcd::{Id, Url};
 use crate::facts::{Data, Remains};
 use crate::host::rebuild::{Rebuild, Recovery};
 use crate::plan::draft::{Draft, Rebuilding};
-use crate::plan::{ClusterOp, Launch, Repair, render, review};
+use crate::plan::{ClusterOp, InitialCheck, Launch, Repair, render, review};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, vital_settings};
@@ -313,7 +313,9 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let why =
         format!("as the only member{}", if has_moved { format!(", at {}", launch.peer_url) } else { String::new() });
     let db_size = remains(draft, member).and_then(|remains| remains.as_ref().ok()).map_or(0, |remains| remains.size);
-    let launch = Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved, in_turn: false };
+    // It has no peer to check against.
+    let launch =
+        Repair::Launch { launch, db_size, members: [recovery.member].into(), has_moved, check: InitialCheck::Off };
     draft.queue(host, repair(&after, &why, launch));
     draft.flush();
 

@@ -11,7 +11,7 @@ use crate::host::env_file::Environment;
 use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::render;
-use crate::plan::{ClusterOp, Consequence, Fallback, Restart, SettingChange, Work};
+use crate::plan::{ClusterOp, Consequence, Fallback, InitialCheck, Restart, SettingChange, Work};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::File;
 use crate::runtime::static_pod::ApiServer;
@@ -214,7 +214,8 @@ fn round(draft: &mut Draft<'_>, state: &ClusterState, turns: Vec<PendingRestart>
         let restart = restart(draft, state, &turn)?;
         changes.push(state.change(host, turn.why, ClusterOp::Restart(restart)));
     }
-    let throttle = draft.throttle().unwrap_or(state.spec.restart_throttle);
+    let would_wait = changes.iter().any(|change| matches!(change.initial_check(), InitialCheck::Required));
+    let throttle = if would_wait { 1 } else { draft.throttle().unwrap_or(state.spec.restart_throttle) };
     draft.push_step(Work::Roll { changes, throttle });
     Ok(())
 }
@@ -286,7 +287,12 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     // Another tool's unit that stays may give its settings in a way that cannot be foreseen.
     let next =
         if member.foreign_unit && turn.files.is_none() { &before } else { draft.host(host)? }.settings(member.kind);
+    let check = match InitialCheck::of(member.kind, &draft.host(host)?.definition(member.kind)) {
+        InitialCheck::Skippable(_) if member.foreign_unit => InitialCheck::Required,
+        check => check,
+    };
     Ok(Restart {
+        check,
         settings: SettingChange::between(&before.settings(member.kind), &next, &draft.plan.secrets),
         member: id,
         launch,

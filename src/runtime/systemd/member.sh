@@ -9,6 +9,25 @@ start_unit() {
   systemctl start --no-block "$1"
 }
 
+# start_unit_once_with UNIT FILE TEXT: FILE is the unit's last env file. It goes as soon as systemd has read it, so that
+# a start after a crash does not find it.
+start_unit_once_with() (
+  file=$2 tries=600
+  trap 'rm -f "$file"' EXIT
+  trap 'exit 1' HUP INT PIPE TERM
+  write_run_file "$file" "$3"
+  start_unit "$1"
+  while [ "$tries" != 0 ] && is_about_to_run "$1"; do
+    sleep 0.05
+    tries=$((tries - 1))
+  done
+)
+
+is_about_to_run() {
+  [ "$(systemctl show -p MainPID --value "$1")" = 0 ] || return 1
+  case $(systemctl show -p Job --value "$1") in '' | 0) return 1 ;; esac
+}
+
 # stop_unit UNIT CLIENT_SOCKETS [DRAIN_SECONDS]: returns when the process is gone. CLIENT_SOCKETS is a filter for ss, or
 # empty.
 stop_unit() {

@@ -14,7 +14,7 @@ pub use self::observe::{Manager, Unit, observe_manager};
 pub use self::predecessor::{Former, Predecessor, retirement_path};
 use super::static_pod::ImagePod;
 use super::{
-    Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Tool, socket_filter,
+    Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool, socket_filter,
 };
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Edit;
@@ -236,6 +236,18 @@ impl Runtime for Systemd {
         let other = self.other_unit().map(|unit| format!(" -u {unit}"));
         format!("journalctl -u {}{}", self.cluster, other.unwrap_or_default())
     }
+}
+
+/// Whether `start_once_with` can change this setting. A drop-in or a flag would overrule it.
+pub fn can_override(kind: &Kind, next: &Definition, name: &str) -> bool {
+    next.sources.get(name) == Some(&Source::Own(Systemd::of(kind).env_file()))
+}
+
+/// Starts the member's own unit with some settings changed, for this start alone.
+pub fn start_once_with(kind: &Kind, settings: &Environment) -> Script {
+    let runtime = Systemd::of(kind);
+    let text: String = settings.iter().map(|(name, value)| format!("{name}={}\n", env_value(value))).collect();
+    call!(MEMBER, "start_unit_once_with", runtime.service(), runtime.initial_cluster_path(), text)
 }
 
 pub(super) fn unit_path(unit: &str) -> String {

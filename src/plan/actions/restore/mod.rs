@@ -13,13 +13,12 @@ use super::{api_servers, certificates, check, configure, install, latest, lost, 
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
-use crate::etcd::settings::checks_peers_at_start;
 use crate::facts::{Health, HostFacts, Offered};
 use crate::host::quote::shell;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Bootstrap, InitialMember, Latest};
 use crate::plan::draft::{Draft, Rebuilding};
-use crate::plan::{ClusterOp, Repair, render};
+use crate::plan::{ClusterOp, InitialCheck, Repair, render};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, Unpacking, vital_settings};
@@ -398,7 +397,7 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
             db_size,
             members: restoration.bootstrap.member_ids(),
             has_moved: false,
-            in_turn: checks_peers_at_start(&draft.host(&member.host.name)?.definition(member.kind).settings),
+            check: InitialCheck::of(member.kind, &draft.host(&member.host.name)?.definition(member.kind)),
         };
         draft.edit(&member.host.name, |files| configure::run_as_written(files.facts, member));
         draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));

@@ -64,7 +64,7 @@ impl Shell {
         match (function, arguments) {
             ("sync_paths" | "relabel_files" | "verify_units" | "rebuild_system_trust" | "forget_failure", _) => {}
             ("run_command" | "note_run" | "await_crash" | "check_pages", _) => {}
-            ("prepare_hold" | "hold_requests" | "release_requests" | "refuse_calls", _) => {}
+            ("prepare_hold" | "hold_requests" | "release_requests", _) => {}
             ("add_group", [name]) => _ = host.groups.insert((*name).into()),
             ("add_user", [name]) => drop((host.groups.insert((*name).into()), host.users.insert((*name).into()))),
             ("make_dir", [path, mode, ownership]) => {
@@ -145,6 +145,12 @@ impl Shell {
             ("start_unit", [unit]) => {
                 host.daemon_reload();
                 world.start(&name, unit)?
+            }
+            ("start_unit_once_with", [unit, file, text]) => {
+                host.disk.write(file, text);
+                let started = self.on_units(world, "start_unit", &[unit]);
+                world.host(&name).disk.remove(file);
+                started?
             }
             ("restart_timers", units) => units.iter().try_for_each(|unit| world.start(&name, unit))?,
             ("stop_unit" | "kill_unit" | "stop_job" | "stop_if_running", [unit, ..]) => world.stop(&name, unit),

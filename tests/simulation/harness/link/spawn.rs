@@ -29,9 +29,6 @@ async fn serve(
     let result = link.execute(&script, stdin)?;
     // The reader may have gone.
     let _ = output.write_all(&result.stdout).await;
-    while has("refuse_calls") && input.read_u8().await.is_ok() {
-        let _ = output.write_all(b"y").await;
-    }
     if has("listen_on") || (has("hold_lock") || has("hold_folders")) && result.stdout == b"held\n" {
         while input.read_u8().await.is_ok() {
             if link.is_cut(&link.network.stage()) {
