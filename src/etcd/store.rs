@@ -66,6 +66,7 @@ pub struct Contents {
     /// The cluster's, which has no patch level.
     pub version: Option<Version>,
     pub members: Vec<Id>,
+    pub removed_members: Vec<Id>,
     /// Those of the members of the cluster that it was taken from.
     pub client_urls: Vec<String>,
     /// Whether etcd's own authentication is on.
@@ -111,6 +112,9 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
             (b"members", _) => {
                 contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
                 contents.client_urls.extend(Peer::from_stored(stored).into_iter().flat_map(|peer| peer.client_urls));
+            }
+            (b"members_removed", _) => {
+                contents.removed_members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
             }
             _ => {}
         }

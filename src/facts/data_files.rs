@@ -1,4 +1,4 @@
-//! Reads a member's database and log where they lie, whether or not it runs.
+//! Reads a member's database and log where they lie. It must not be taking writes.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -38,7 +38,7 @@ impl DataFiles<'_> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
     }
 
-    pub(super) async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
+    async fn part(&self, range: Range<u64>) -> Result<Vec<u8>, Diagnostic> {
         let script = call!(DATA, "read_database", self.storage.member_dir(), range.start, range.end - range.start);
         self.run(&script).await.map_err(Diagnostic::new)
     }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::{Facts, Fleet, removed};
+use super::{Facts, Fleet};
 use crate::etcd::{self, Id};
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
 use crate::runtime::{Runtime, Tool};
+use crate::snapshot;
 use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
 
@@ -30,12 +31,29 @@ pub struct Legacy {
 /// By cluster and host.
 pub type Legacies = BTreeMap<(&'static str, String), Legacy>;
 
-pub async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts) -> Legacies {
+/// `to` is the release that the command line asks for.
+pub async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts, to: Option<Version>) -> Legacies {
     let members = spec.clusters.iter().flat_map(|cluster| cluster.members.iter().map(|member| (cluster.kind, member)));
     let asked = members.map(async |(kind, member)| {
-        Some(((kind.name, member.host.clone()), ask(fleet, spec, facts, kind, member).await?))
+        let mut legacy = ask(fleet, spec, facts, kind, member).await?;
+        // No call of etcd's gives this list, and a snapshot is the whole database.
+        if may_leave_v2(spec, facts, to) {
+            let snapshot = snapshot::read_live(fleet, kind, &member.host, ()).await;
+            legacy.removed_members = snapshot.ok().map(|(verified, ())| verified.contents.removed_members);
+        }
+        Some(((kind.name, member.host.clone()), legacy))
     });
     join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// Without `to`, the target is that of an unfinished upgrade, or else the newest release that is stated or runs.
+fn may_leave_v2(spec: &Spec, facts: &Facts, to: Option<Version>) -> bool {
+    let is_unfinished =
+        facts.hosts.values().any(|host| host.record.as_ref().is_some_and(|own| own.operation.is_some()));
+    let reports = facts.clusters.values().flat_map(|cluster| &cluster.probes).filter_map(|probe| probe.report());
+    let running = reports.filter_map(|report| report.status.version);
+    let newest = spec.clusters.iter().filter_map(|cluster| cluster.version).chain(running).max();
+    to.is_none() && is_unfinished || to.or(newest) >= Some(v2::GONE_IN)
 }
 
 async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, member: &Member) -> Option<Legacy> {
@@ -55,7 +73,6 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
         let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
         legacy.v2_traces = v2::read(&output).ok();
     }
-    legacy.removed_members = removed::observe(fleet, kind, host, &Storage::of(member)).await;
     Some(legacy)
 }
 

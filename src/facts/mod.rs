@@ -19,7 +19,6 @@ pub mod paths;
 mod plain_clients;
 mod pods;
 mod process;
-mod removed;
 mod reply;
 mod routes;
 mod script;

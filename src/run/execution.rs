@@ -179,11 +179,11 @@ impl Execution {
         let mut wishes = BTreeMap::new();
         tasks.iter().for_each(|task| task.wish(&mut wishes));
         if added == 0 && wishes == session.wishes {
-            return Ok((version::with_legacy(session, facts, &tasks).await, tasks));
+            return Ok((version::with_legacy(session, facts, &tasks, self.order.request.to).await, tasks));
         }
         session.wishes = wishes;
         let facts = session.observe().await?;
-        Ok((version::with_legacy(session, facts, &tasks).await, tasks))
+        Ok((version::with_legacy(session, facts, &tasks, self.order.request.to).await, tasks))
     }
 
     fn bind(&self, session: &Session) -> Result<Vec<Bound>, Error> {

@@ -15,9 +15,9 @@ fn holds(tasks: &[Bound], wanted: Action) -> bool {
     tasks.iter().any(|task| matches!(task.work, Instruction::Action(action) if action == wanted))
 }
 
-pub(super) async fn with_legacy(session: &Session, mut facts: Facts, tasks: &[Bound]) -> Facts {
+pub(super) async fn with_legacy(session: &Session, mut facts: Facts, tasks: &[Bound], to: Option<Version>) -> Facts {
     if holds(tasks, Action::Upgrade) {
-        facts.legacy = legacy::observe(&session.fleet, &session.spec, &facts).await;
+        facts.legacy = legacy::observe(&session.fleet, &session.spec, &facts, to).await;
     }
     facts
 }

@@ -1,4 +1,6 @@
 //! Finds a database's revision and members with a few small reads, while the file stays on its host.
+//!
+//! It is for members that are stopped or have no quorum. One that takes writes may reuse a page between two reads.
 
 use std::ops::Range;
 
@@ -11,7 +13,7 @@ const WINDOW: u64 = 64 << 10;
 /// Ends the walk through a file whose pages form a loop.
 const MOST_PAGES: usize = 32;
 
-pub type Fetch<'a> = dyn Fn(Range<u64>) -> BoxFuture<'a, Result<Vec<u8>, Diagnostic>> + Sync + 'a;
+type Fetch<'a> = dyn Fn(Range<u64>) -> BoxFuture<'a, Result<Vec<u8>, Diagnostic>> + Sync + 'a;
 
 enum Stop {
     Unreadable(Diagnostic),
@@ -27,15 +29,6 @@ pub async fn revision<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Op
 /// Each value of the bucket `members`, and the index of the last entry that has been applied.
 pub async fn members<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Option<(Vec<Vec<u8>>, u64)>, Diagnostic> {
     unless_strange(Walk::new(header, fetch).members().await)
-}
-
-/// Every key in a small top-level bucket.
-pub async fn keys<'a>(
-    header: &'a Header,
-    fetch: &'a Fetch<'a>,
-    bucket: &[u8],
-) -> Result<Option<Vec<Vec<u8>>>, Diagnostic> {
-    unless_strange(Walk::new(header, fetch).parts(bucket, |element| element.key.clone()).await)
 }
 
 fn unless_strange<T>(outcome: Result<T, Stop>) -> Result<Option<T>, Diagnostic> {
@@ -67,7 +60,7 @@ impl<'a> Walk<'a> {
         Self { header, fetch, start: 0, window: Vec::new() }
     }
 
-    async fn parts(&mut self, bucket: &[u8], place: fn(&Element) -> Range<u64>) -> Result<Vec<Vec<u8>>, Stop> {
+    async fn values(&mut self, bucket: &[u8]) -> Result<Vec<Vec<u8>>, Stop> {
         const MOST_VALUES: usize = 1000;
         let (mut waiting, mut values) = (vec![self.bucket(bucket).await?], Vec::new());
         for _ in 0..MOST_PAGES {
@@ -75,11 +68,10 @@ impl<'a> Walk<'a> {
             let (kind, count) = self.kind_and_count(page).await?;
             for index in 0..count {
                 let element = self.element(page, index, kind).await?;
-                let Range { start, end } = place(&element);
                 match kind {
                     BRANCH => waiting.push(element.value),
                     _ if values.len() == MOST_VALUES => return Err(Stop::Strange),
-                    _ => values.push(self.bytes(start, end - start).await?.to_vec()),
+                    _ => values.push(self.bytes(element.value, element.value_length).await?.to_vec()),
                 }
             }
         }
@@ -95,7 +87,7 @@ impl<'a> Walk<'a> {
     }
 
     async fn members(&mut self) -> Result<(Vec<Vec<u8>>, u64), Stop> {
-        let values = self.parts(b"members", |element| element.value..element.value + element.value_length).await?;
+        let values = self.values(b"members").await?;
         let meta = self.bucket(b"meta").await?;
         let applied = match self.seek(meta, Some(b"consistent_index")).await? {
             Some(found) => number(self.bytes(found.value, 8).await?, true),

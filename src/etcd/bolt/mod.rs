@@ -5,7 +5,7 @@ mod tree;
 
 use std::ops::Range;
 
-pub use self::lookup::{Fetch, keys, members, revision};
+pub use self::lookup::{members, revision};
 pub use self::tree::{Fault, ReadAt, walk};
 
 const MAGIC: u64 = 0xED0C_DAED;

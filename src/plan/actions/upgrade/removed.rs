@@ -21,7 +21,7 @@ pub fn require_none_live(draft: &Draft<'_>, route: &Route) -> Result<(), Refusal
         let Some(removed) = observed(draft, member).removed_members else {
             return Err(Reason::Unhealthy
                 .refuse(format!("the database of {cluster} on {host} could not be checked for etcd 3.6"))
-                .detail("its list of removed members could be read neither in place nor from a snapshot")
+                .detail("its list of removed members is read from a snapshot, and none could be taken")
                 .hint(format!("`etcdform backup create --cluster {cluster} --limit {host} --out FILE` shows why")));
         };
         let live = route.state.members.iter().filter(|other| other.id.is_some_and(|id| removed.contains(&id)));
