@@ -7,10 +7,8 @@ use time::PrimitiveDateTime;
 use time::macros::format_description;
 
 use super::paths::Pair;
-use super::quote::shell_words;
-use super::shell::{SAVE_SNAPSHOT, SURPLUS};
+use super::shell::SAVE_SNAPSHOT;
 use crate::script::{Script, call};
-use crate::spec::Keep;
 use crate::units::Timestamp;
 
 const ENCRYPTED: &str = ".age";
@@ -130,17 +128,17 @@ impl Mark {
 
 impl Series<'_> {
     pub fn name(&self, stamp: &str, revision: &str) -> String {
-        format!("{}{}", self.stem(), self.ending(stamp, revision))
+        format!("{}{stamp}_r{revision}{}", self.stem(), self.ending())
     }
 
-    fn ending(&self, stamp: &str, revision: &str) -> String {
-        format!("{stamp}_r{revision}_{}.db{}", self.occasion.name(), self.encryption.map_or("", |_| ENCRYPTED))
+    pub fn ending(&self) -> String {
+        format!("_{}.db{}", self.occasion.name(), self.encryption.map_or("", |_| ENCRYPTED))
     }
 
-    fn encrypting(&self) -> impl Iterator<Item = &String> {
-        self.encryption
-            .into_iter()
-            .flat_map(|how| [&how.ca.certificate, &how.ca.key].into_iter().chain(&how.recipients))
+    /// The last arguments of `save_snapshot`.
+    pub fn encrypting(&self) -> Vec<&str> {
+        let Some(Encryption { ca, recipients }) = self.encryption else { return Vec::new() };
+        [&ca.certificate, &ca.key].into_iter().chain(recipients).map(String::as_str).collect()
     }
 
     /// `etcdctl` takes its endpoint and certificate from the environment.
@@ -155,20 +153,6 @@ impl Series<'_> {
     /// Where a snapshot lies until it is verified. No listing shows it.
     pub fn partial(&self) -> String {
         self.path(&format!(".{}_{}.partial", self.cluster, self.occasion.name()))
-    }
-
-    /// For the scheduled job's template: saves a snapshot named by `$stamp` and `$revision`, and sets `$saved`.
-    pub fn save_in_job(&self, etcdctl: &str) -> String {
-        let words = shell_words([etcdctl, &self.partial(), &self.path(&self.stem())]);
-        let (ending, encrypting) = (self.ending("${stamp}", "${revision}"), shell_words(self.encrypting()));
-        format!("{}save_snapshot {words}\"{ending}\" {encrypting}\n", SAVE_SNAPSHOT.text())
-    }
-
-    /// For the scheduled job's template: defines `surplus NEWEST`.
-    pub fn surplus_in_job(&self, keep: Keep) -> String {
-        let (Keep { hourly, daily, weekly, monthly }, series) =
-            (keep, shell_words([&self.stem(), self.occasion.name()]));
-        format!("{}surplus() {{ surplus_of {series} \"$1\" {hourly} {daily} {weekly} {monthly}; }}\n", SURPLUS.text())
     }
 
     fn includes(&self, name: &str) -> bool {
@@ -223,6 +207,9 @@ impl Series<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::host::quote::shell_words;
+    use crate::host::shell::SURPLUS;
+    use crate::spec::Keep;
 
     #[test]
     fn a_name_gives_its_label() {
@@ -272,8 +259,9 @@ mod tests {
     }
 
     fn pruned_by_the_job(names: &[String], saved: &str, newest: usize, keep: Keep) -> Vec<String> {
-        let (functions, listing) = (SERIES.surplus_in_job(keep), shell_words(names));
-        let script = format!("saved=/x/{saved}\n{functions}printf '%s\\n' {listing} | surplus {newest}");
+        let (Keep { hourly, daily, weekly, monthly }, functions, listing) = (keep, SURPLUS.text(), shell_words(names));
+        let surplus = format!("surplus_of {} change {newest} {hourly} {daily} {weekly} {monthly}", SERIES.stem());
+        let script = format!("saved=/x/{saved}\n{functions}printf '%s\\n' {listing} | {surplus}");
         let printed = std::process::Command::new("sh").args(["-ec", &script]).output().unwrap().stdout;
         String::from_utf8(printed).unwrap().lines().map(str::to_owned).collect()
     }

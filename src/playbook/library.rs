@@ -35,10 +35,8 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
 
 const TEMPLATES: &[(&str, &str)] = embedded!("templates":
     "backup.service.j2",
-    "backup.sh.j2",
     "backup.timer.j2",
     "defrag.service.j2",
-    "defrag.sh.j2",
     "defrag.timer.j2",
     "etcd.env.j2",
     "etcd.service.j2",
@@ -80,14 +78,15 @@ impl Library {
 
     pub fn playbook(&self, name: &str) -> Result<Playbook, Diagnostic> {
         let file = format!("{name}.yml");
-        if let Some(path) = self.edited("playbooks", &file) {
-            return Self::playbook_at(&path);
-        }
         let (_, text) = PLAYBOOKS.iter().find(|(known, _)| *known == file).ok_or_else(|| {
             let near = diagnostic::nearest(name, Self::playbook_names()).unwrap_or("apply");
             Diagnostic::new(format!("there is no playbook named {name}")).hint(format!("try {near}"))
         })?;
-        Playbook::parse(text, &Path::new("playbooks").join(file))
+        let built_in = Playbook::parse(text, &Path::new("playbooks").join(&file))?;
+        match self.edited("playbooks", &file) {
+            Some(path) => Ok(Playbook { built_in: built_in.tasks, ..Self::playbook_at(&path)? }),
+            None => Ok(built_in),
+        }
     }
 
     pub fn playbook_at(path: &Path) -> Result<Playbook, Diagnostic> {

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_saphyr::Spanned;
 
 use crate::diagnostic::{self, Diagnostic, Place};
+use crate::spec::Spec;
 
 /// The steps that the planner knows. Each carries its own guards, so no edit of a playbook can skip them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -61,12 +62,30 @@ impl Action {
                 | Self::Recover
         )
     }
+
+    /// The setting that only this action carries out, if the inventory has it.
+    fn setting_in(self, spec: &Spec) -> Option<&'static str> {
+        let (setting, is_set) = match self {
+            Self::ScheduleBackups => {
+                ("etcd_backup_policy", spec.clusters.iter().any(|one| one.backup_policy.is_some()))
+            }
+            Self::ScheduleDefrag => ("etcd_defrag_policy", spec.clusters.iter().any(|one| one.defrag_policy.is_some())),
+            Self::ReloadClients => {
+                ("etcd_client_reload_command", spec.hosts.iter().any(|host| host.client_reload_command.is_some()))
+            }
+            Self::SetEndpoints => ("etcd_manage_apiserver_endpoints", spec.manages_api_server_endpoints),
+            _ => return None,
+        };
+        is_set.then_some(setting)
+    }
 }
 
 #[derive(Debug)]
 pub struct Playbook {
     pub file: PathBuf,
     pub tasks: Vec<Task>,
+    /// For an edited playbook, the tasks of the built-in one.
+    pub(super) built_in: Vec<Task>,
 }
 
 #[derive(Debug)]
@@ -199,6 +218,25 @@ impl Playbook {
         self.tasks.iter().all(|task| matches!(task.module, Module::Action(action) if wanted(action)))
     }
 
+    /// An edited playbook must not leave a setting of the inventory without effect.
+    pub fn require_tasks_for(&self, spec: &Spec) -> Result<(), Diagnostic> {
+        for task in &self.built_in {
+            if let Module::Action(action) = task.module
+                && !self.holds(|own| own == action)
+                && let Some(setting) = action.setting_in(spec)
+            {
+                return Err(Diagnostic::new(format!("no task in {} carries out {setting}", self.file.display())).hint(
+                    format!(
+                        "add the built-in playbook's task \"{}\", with `action: {}`",
+                        task.name,
+                        task.module.name()
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn parse(text: &str, file: &Path) -> Result<Self, Diagnostic> {
         let place = |line| Place { file: file.display().to_string(), line };
         let raw: RawPlaybook = serde_saphyr::from_str(text).map_err(|error| {
@@ -215,7 +253,7 @@ impl Playbook {
             let place = place(Some(task.name.referenced.line()));
             task.check(place.clone()).map_err(|problem| problem.at(place))
         });
-        Ok(Self { file: file.to_owned(), tasks: tasks.collect::<Result<_, _>>()? })
+        Ok(Self { file: file.to_owned(), tasks: tasks.collect::<Result<_, _>>()?, built_in: Vec::new() })
     }
 }
 

@@ -75,14 +75,14 @@ impl Execution {
         }
     }
 
-    fn check_filter(&self, session: &Session) -> Result<(), Error> {
+    fn check_order(&self, session: &Session) -> Result<(), Error> {
         let Order { filter, playbook, finishing, .. } = &self.order;
         let checked = filter.check(playbook, finishing.as_ref(), &session.inventory, &session.spec);
-        checked.map_err(|problem| Exit::Usage.because(problem))
+        checked.and_then(|()| playbook.require_tasks_for(&session.spec)).map_err(|problem| Exit::Usage.because(problem))
     }
 
     pub async fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
-        self.check_filter(session)?;
+        self.check_order(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
         crate::facts::complete(&mut session.spec, &facts.hosts);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
@@ -91,7 +91,7 @@ impl Execution {
 
     /// Changes nothing and takes no lock. With `wait_for_lock`, first makes sure that no other run is under way.
     pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
-        self.check_filter(session)?;
+        self.check_order(session)?;
         session.expendable.extend(self.order.request.subject.iter().chain(&self.order.request.lost).cloned());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = session
@@ -212,19 +212,7 @@ impl Execution {
             templates: &self.order.templates,
             seed: &self.seed,
         };
-        let mut plan = plan::plan(given, tasks)?;
-        plan.warnings.extend(self.unheeded_policy(session));
-        version::with_sources(session, plan, tasks)
-    }
-
-    /// A playbook that was exported before there was such a task.
-    fn unheeded_policy(&self, session: &Session) -> Option<Diagnostic> {
-        let holds = |wanted| self.order.playbook.holds(|action| action == wanted);
-        let has_policy = session.spec.clusters.iter().any(|cluster| cluster.defrag_policy.is_some());
-        (has_policy && holds(Action::ScheduleBackups) && !holds(Action::ScheduleDefrag)).then(|| {
-            Diagnostic::new(format!("{} does not install etcd_defrag_policy", self.order.playbook.file.display()))
-                .hint("add a task with `action: schedule_defrag` at its end")
-        })
+        version::with_sources(session, plan::plan(given, tasks)?, tasks)
     }
 
     async fn lock(&self, session: &Session, foreign: &BTreeSet<String>) -> Result<Lock, Failure> {

@@ -74,3 +74,17 @@ fn the_options_of_a_bucket_are_read_and_those_that_cannot_work_are_refused() {
         with_bucket(&format!("{KEYS}    region: r\n    {setting}\n")).refuses(&[], &[why]);
     }
 }
+
+#[test]
+fn a_policy_that_no_task_of_an_edited_playbook_carries_out_is_an_error_that_names_the_task() {
+    let plan = |vars: &str| {
+        let site = Site::with_vars(vars);
+        site.write("edited/playbooks/apply.yml", "format: 1\ntasks:\n- {name: Check, action: check_hosts}\n");
+        site.run(&["plan", "--offline", "--playbook-dir", "edited"])
+    };
+    assert_eq!(plan("etcd_max_wals: 5").code, Some(0));
+    for (setting, action) in [("etcd_backup_policy", "schedule_backups"), ("etcd_defrag_policy", "schedule_defrag")] {
+        let ran = plan(&format!("{setting}: {{schedule: daily}}"));
+        assert!(ran.code == Some(2) && ran.stderr.contains(setting) && ran.stderr.contains(action), "{}", ran.stderr);
+    }
+}

@@ -1,6 +1,6 @@
 //! `backup create`
 
-use super::backup_policy::{KEY_VARIABLES, uploads_cas};
+use super::backup_policy::KEY_VARIABLES;
 use super::snapshot::{donors, queue};
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::Occasion;
@@ -102,9 +102,8 @@ fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]
     let mut donors = donors(draft, state, members, "save it on this machine with --out FILE")?;
     let wants_upload = state.spec.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
     let can_upload = |member: &MemberState| {
-        let text = |path: String| draft.hosts.get(&member.host.name).and_then(|facts| facts.text(&path));
-        let keeps_ca = state.spec.age_recipients.is_empty() || text(job.script_file()).is_some_and(uploads_cas);
-        wants_upload && keeps_ca && text(job.credentials_file()).is_some_and(|text| text.contains(KEY_VARIABLES[0]))
+        let credentials = draft.hosts.get(&member.host.name).and_then(|facts| facts.text(&job.credentials_file()));
+        wants_upload && credentials.is_some_and(|text| text.contains(KEY_VARIABLES[0]))
     };
     donors.sort_by_key(|donor| !can_upload(donor.member));
     let donor = donors.first().ok_or_else(|| {

@@ -1,7 +1,5 @@
 //! The timer that backs a cluster up from its own members. Nothing here touches etcd's process.
 
-use serde::Serialize;
-
 use super::snapshot;
 use super::timers::{self, Rendered};
 use crate::diagnostic::Diagnostic;
@@ -10,7 +8,6 @@ use crate::facts::HostFacts;
 use crate::host::backup::{Occasion, Series};
 use crate::host::edit::{Content, Permissions};
 use crate::host::env_file;
-use crate::host::quote::shell;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Change, Op};
@@ -64,7 +61,6 @@ fn install(
             continue;
         }
         let rendered = render(draft, state, member, policy, keys.as_ref())?;
-        warn_of_old_template(draft, state, policy, &rendered.script);
         any_encrypts |= encrypts(&rendered.script);
         if draft.host(host)?.text(&job.script_file()).is_some_and(encrypts) && !encrypts(&rendered.script) {
             let message = format!("backups of {} are no longer encrypted", state.kind.name);
@@ -107,14 +103,9 @@ fn keys(draft: &mut Draft<'_>, state: &ClusterState, s3: &S3, job: &ScheduledJob
     })
 }
 
-/// By the call that the value `save` ends in.
+/// Only the script of a job that encrypts holds this ending of a backup's name.
 fn encrypts(script: &str) -> bool {
-    script.contains("_scheduled.db.age\"")
-}
-
-/// The scripts of the first release, and templates that were exported from it, do not.
-pub fn uploads_cas(script: &str) -> bool {
-    script.contains(".ca.age\" \"$1\"")
+    script.contains("_scheduled.db.age")
 }
 
 fn is_proven(facts: &HostFacts, job: &ScheduledJob) -> bool {
@@ -134,49 +125,13 @@ fn lack(draft: &Draft<'_>, state: &ClusterState, member: &MemberState) -> Result
     Ok(Some(problem.hint(format!("{} there, and then `etcdform apply`", facts.install_command(&missing)))))
 }
 
-/// A template that was exported before these settings existed would ignore them without a word.
-fn warn_of_old_template(draft: &mut Draft<'_>, state: &ClusterState, policy: &BackupPolicy, script: &str) {
-    let Some(s3) = &policy.s3 else { return };
-    let has_options =
-        s3.provider.is_some() || s3.path_style.is_some() || s3.ca.is_some() || s3.server_side_encryption.is_some();
-    if (has_options || !state.spec.age_recipients.is_empty()) && !uploads_cas(script) {
-        draft.warn(
-            Diagnostic::new("this backup.sh.j2 does not upload a backup's CA, and may ignore options under `s3`")
-                .hint("carry your edits over to the one that `etcdform playbook export` writes"),
-        );
-    }
-}
-
-#[derive(Serialize)]
-struct Values<'a> {
-    schedule: &'a str,
-    keep: Option<usize>,
-    s3: Option<Remote<'a>>,
-    is_encrypted: bool,
-    backup_dir: &'a str,
-    /// What the names of its snapshots begin with.
-    stem: String,
-    /// Pieces of shell that every kind of snapshot shares.
-    save: String,
-    pruning: String,
-    partial: String,
-}
-
-#[derive(Serialize)]
-struct Remote<'a> {
-    bucket: &'a str,
-    folder: String,
-    endpoint: Option<&'a str>,
-    region: &'a str,
-    /// rclone's variables.
-    options: Vec<(&'static str, String)>,
-}
-
 fn rclone_options(s3: &S3, job: &ScheduledJob) -> Vec<(&'static str, String)> {
     // For AWS, rclone overrules a wish for paths.
     let usual = if s3.endpoint.is_some() || s3.path_style == Some(true) { "Other" } else { "AWS" };
     let options = [
         ("RCLONE_S3_PROVIDER", Some(s3.provider.as_deref().unwrap_or(usual).to_owned())),
+        ("RCLONE_S3_REGION", Some(s3.region.as_deref().unwrap_or("us-east-1").to_owned())),
+        ("RCLONE_S3_ENDPOINT", s3.endpoint.clone()),
         ("RCLONE_S3_FORCE_PATH_STYLE", s3.path_style.map(|style| style.to_string())),
         ("RCLONE_CA_CERT", s3.ca.as_ref().map(|_| job.s3_ca_file())),
         ("RCLONE_S3_SERVER_SIDE_ENCRYPTION", s3.server_side_encryption.clone()),
@@ -197,23 +152,22 @@ fn render(
     let installation = &draft.site.installation.id;
     let series =
         Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled, encryption: encryption.as_ref() };
-    let values = Values {
-        schedule: &policy.schedule,
-        keep: policy.max_backups,
-        s3: policy.s3.as_ref().map(|s3| Remote {
-            bucket: &s3.bucket,
-            folder: s3_folder(s3, &spec.site, cluster),
-            endpoint: s3.endpoint.as_deref(),
-            region: s3.region.as_deref().unwrap_or("us-east-1"),
-            options: rclone_options(s3, &job),
-        }),
-        is_encrypted: encryption.is_some(),
-        backup_dir: &dir,
-        stem: series.stem(),
-        save: series.save_in_job(&timers::etcdctl(member)),
-        pruning: series.surplus_in_job(policy.keep),
-        partial: shell(&series.partial()),
-    };
+    let remote = policy.s3.as_ref().map(|s3| format!(":s3:{}/{}", s3.bucket, s3_folder(s3, &spec.site, cluster)));
+    let mut own = vec![
+        ("schedule", policy.schedule.clone()),
+        ("dir", dir.clone()),
+        ("partial", series.partial()),
+        ("stem", series.stem()),
+        ("ending", series.ending()),
+        ("encrypting", series.encrypting().join("\n")),
+        ("keep", policy.max_backups.map(|newest| newest.to_string()).unwrap_or_default()),
+        ("hourly", policy.keep.hourly.to_string()),
+        ("daily", policy.keep.daily.to_string()),
+        ("weekly", policy.keep.weekly.to_string()),
+        ("monthly", policy.keep.monthly.to_string()),
+        ("remote", remote.unwrap_or_default()),
+    ];
+    own.extend(policy.s3.iter().flat_map(|s3| rclone_options(s3, &job)));
     let mut secrets: Vec<(&str, &str)> = Vec::new();
     if let Some(S3Keys { id, secret }) = keys {
         secrets.extend(KEY_VARIABLES.into_iter().zip([id.expose(), secret.expose()]));
@@ -221,7 +175,7 @@ fn render(
         secrets.extend(spec.proxy.https.as_ref().map(|url| ("https_proxy", url.expose())));
         secrets.extend(spec.proxy.bypass.as_deref().map(|hosts| ("no_proxy", hosts)));
     }
-    Rendered::new(draft, member, &job, values, &secrets)
+    Rendered::new(draft, member, &job, &policy.schedule, own, &secrets)
 }
 
 fn complete(files: &mut Files<'_>, policy: &BackupPolicy, job: &ScheduledJob) {

@@ -1,7 +1,5 @@
 //! The timer with which the members defragment themselves in turn.
 
-use serde::Serialize;
-
 use super::timers::{self, Rendered};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
@@ -9,13 +7,6 @@ use crate::refusal::Refusal;
 use crate::runtime::systemd::job::{Purpose, ScheduledJob};
 use crate::spec::DefragPolicy;
 use crate::state::Lifecycle;
-
-#[derive(Serialize)]
-struct Values<'a> {
-    schedule: &'a str,
-    threshold: u8,
-    data_dir: &'a str,
-}
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in draft.selected().iter().filter(|state| state.lifecycle == Lifecycle::Live) {
@@ -34,8 +25,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 draft.leave_undone(lack);
                 continue;
             }
-            let values = Values { schedule, threshold: *threshold, data_dir: &member.spec.data_dir };
-            let rendered = Rendered::new(draft, member, &job, values, &[])?;
+            let own = vec![("threshold", threshold.to_string()), ("data_dir", member.spec.data_dir.clone())];
+            let rendered = Rendered::new(draft, member, &job, schedule, own, &[])?;
             draft.edit(&member.host.name, |files| rendered.write(files, |_| {}));
         }
     }

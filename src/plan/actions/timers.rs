@@ -12,37 +12,26 @@ use crate::plan::files::Files;
 use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
-use crate::runtime::systemd::job::{DEADLINE_SECONDS, PATH, Purpose, ScheduledJob};
+use crate::runtime::systemd::job::{DEADLINE_SECONDS, Purpose, ScheduledJob};
 use crate::secret::Secret;
 use crate::spec::{Identity, Kind};
 use crate::state::{ClusterState, MemberState};
 
-/// What every job's templates are given. No secret is among it, since their output is shown in diffs.
+/// What the templates of a job's units are given.
 #[derive(Serialize)]
-struct Values<'a, T> {
+struct Values<'a> {
     cluster: &'a str,
     name: &'a str,
+    schedule: &'a str,
     member_unit: String,
-    /// Set for a static pod, which runs while this file is there.
-    manifest: Option<String>,
     deadline_seconds: i64,
-    path: &'a str,
-    local_url: String,
-    ca_file: String,
-    cert_file: String,
-    key_file: String,
-    etcdctl: String,
-    state_dir: &'a str,
-    run_dir: &'a str,
+    backup_dir: String,
     script_file: String,
     credentials_file: String,
-    functions: String,
-    #[serde(flatten)]
-    own: T,
 }
 
 /// The link, so that an upgrade leaves the job as it is.
-pub fn etcdctl(member: &MemberState) -> String {
+fn etcdctl(member: &MemberState) -> String {
     member.host.layout.linked_tool(Tool::Etcdctl)
 }
 
@@ -67,35 +56,46 @@ pub struct Rendered {
 }
 
 impl Rendered {
-    /// `own` are the job's own values for its templates, and `secrets` its variables beside etcd's password.
+    /// `own` are the script's own variables, which diffs show. `secrets` go into a file with etcd's password.
     pub fn new(
         draft: &Draft<'_>,
         member: &MemberState,
         job: &ScheduledJob,
-        own: impl Serialize,
+        schedule: &str,
+        own: Vec<(&str, String)>,
         secrets: &[(&str, &str)],
     ) -> Result<Self, Refusal> {
         let facts = draft.host(&member.host.name)?;
         // An admin certificate is issued in the name of `etcd_auth_user`.
         let identity = render::admin_pair(draft.given, member, facts);
+        let url = render::local_url(member, facts);
+        let mut shown = vec![
+            ("cluster", member.kind.name.to_owned()),
+            ("service", job.service()),
+            ("member_unit", member.runtime.unit()),
+            ("manifest", if member.is_kubeadms() { member.runtime.main_path() } else { String::new() }),
+            ("etcdctl", etcdctl(member)),
+            ("state", job.state_dir.clone()),
+            ("run", job.run_dir.clone()),
+            ("credentials", job.credentials_file()),
+            ("ETCDCTL_API", "3".to_owned()),
+            ("ETCDCTL_DIAL_TIMEOUT", "10s".to_owned()),
+            ("ETCDCTL_ENDPOINTS", url.clone()),
+        ];
+        if url.starts_with("https:") {
+            shown.push(("ETCDCTL_CACERT", render::ca_file(member)));
+            shown.extend([("ETCDCTL_CERT", identity.certificate), ("ETCDCTL_KEY", identity.key)]);
+        }
+        shown.extend(own);
         let values = Values {
             cluster: member.kind.name,
             name: &job.name,
+            schedule,
             member_unit: member.runtime.unit(),
-            manifest: member.is_kubeadms().then(|| member.runtime.main_path()),
             deadline_seconds: DEADLINE_SECONDS,
-            path: PATH,
-            local_url: render::local_url(member, facts),
-            ca_file: render::ca_file(member),
-            cert_file: identity.certificate,
-            key_file: identity.key,
-            etcdctl: etcdctl(member),
-            state_dir: &job.state_dir,
-            run_dir: &job.run_dir,
+            backup_dir: member.host.layout.backup_dir(),
             script_file: job.script_file(),
             credentials_file: job.credentials_file(),
-            functions: job.purpose.functions(),
-            own,
         };
         let render = |ending: &str| {
             let rendered = draft.given.templates.render(&format!("{}.{ending}.j2", job.purpose.name()), &values);
@@ -110,7 +110,7 @@ impl Rendered {
         Ok(Self {
             job: job.clone(),
             kind: member.kind,
-            script: render("sh")?,
+            script: job.script(&shown),
             service: render("service")?,
             timer: render("timer")?,
             credentials: Secret::new(format!("# Written by etcdform. Change the inventory, not this file.\n{lines}")),

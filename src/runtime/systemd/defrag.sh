@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2153,SC2154
-# The scheduled defragmentation. It goes with job.sh, and its script also sets $threshold and $data_dir.
+# The scheduled defragmentation. It goes with job.sh, and `defrag_policy.rs` sets $threshold and $data_dir.
+#
+# Every member's timer fires at each tick, and the members take turns under a lock in etcd.
 
 lock=/etcdform/defrag/lock
 
@@ -107,4 +109,12 @@ run() {
   [ "$(cat "$run/turn" 2>/dev/null)" != over ] || return 0
   [ -s "$run/error" ] || gist "$(cat "$run/lock")" >"$run/error"
   fail "$(cat "$run/error")"
+}
+
+main() {
+  case ${1:-} in
+    run | turn) "$@" ;;
+    record) note_result ;;
+    *) echo "to defragment this member now, run: systemctl start $service" >&2; exit 2 ;;
+  esac
 }

@@ -2,6 +2,8 @@
 
 use super::{UNIT_DIR, UNITS};
 use crate::host::paths::{RUN_DIR, STATE_DIR};
+use crate::host::quote::shell;
+use crate::host::shell::{SAVE_SNAPSHOT, SURPLUS};
 use crate::script::{Functions, Script, call};
 use crate::spec::Kind;
 use crate::units::Timestamp;
@@ -12,6 +14,7 @@ pub const DEADLINE_SECONDS: i64 = 3600;
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
 static HELPERS: Functions = Functions(include_str!("job.sh"));
+static BACKUP: Functions = Functions(include_str!("backup.sh"));
 static DEFRAG: Functions = Functions(include_str!("defrag.sh"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +28,6 @@ impl Purpose {
 
     pub fn name(self) -> &'static str {
         if self == Self::Backup { "backup" } else { "defrag" }
-    }
-
-    /// The fixed shell that its script's template takes in.
-    pub fn functions(self) -> String {
-        HELPERS.text() + &if self == Self::Defrag { DEFRAG.text() } else { String::new() }
     }
 }
 
@@ -84,6 +82,23 @@ impl ScheduledJob {
 
     pub fn script_file(&self) -> String {
         format!("{}/job.sh", self.state_dir)
+    }
+
+    /// Fixed shell, and then the variables that it reads. Those named in capitals are for the programs that it runs.
+    pub fn script(&self, variables: &[(&str, String)]) -> String {
+        let own = match self.purpose {
+            Purpose::Backup => SAVE_SNAPSHOT.text() + &SURPLUS.text() + &BACKUP.text(),
+            Purpose::Defrag => DEFRAG.text(),
+        };
+        let assignment = |(name, value): &(&str, String)| {
+            format!("{}{name}={}\n", if name.starts_with(char::is_uppercase) { "export " } else { "" }, shell(value))
+        };
+        format!(
+            "#!/bin/sh\n# Written by etcdform. Change the inventory, not this file.\n\
+             set -eu\numask 077\nexport LC_ALL=C PATH={PATH}\n{}{own}forget_inherited\n{}begin_job\nmain \"$@\"\n",
+            HELPERS.text(),
+            variables.iter().map(assignment).collect::<String>()
+        )
     }
 
     pub fn credentials_file(&self) -> String {

@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2154,SC2034
-# Part of each scheduled job's script, which sets $etcdctl, $state and $run.
+# Part of each scheduled job's script. `timers.rs` sets its variables.
 
 # Only the inventory's proxy and login count, not those that systemd gives to every unit.
 forget_inherited() {
@@ -7,6 +7,20 @@ forget_inherited() {
     case $name in *[!A-Za-z0-9_]*) ;; ETCD* | *_proxy | *_PROXY) unset "$name" ;; esac
   done
 }
+
+# Reads the password and the keys, and makes the folder for the results.
+begin_job() {
+  set -a
+  # shellcheck source=/dev/null
+  . "$credentials"
+  set +a
+  # shellcheck disable=SC2174 # Its parent is /run.
+  mkdir -p -m 755 "${run%/*}"
+  mkdir -p "$run"
+}
+
+# A static pod runs while its manifest is there.
+is_running() { if [ -n "$manifest" ]; then [ -e "$manifest" ]; else systemctl -q is-active "$member_unit"; fi; }
 
 # gist TEXT: without the libraries' log lines, which hold the time and say nothing more.
 gist() { printf '%s\n' "$1" | while read -r line; do case $line in '{'* | '') ;; *) printf '%s ' "$line" ;; esac; done; }

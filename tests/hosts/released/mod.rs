@@ -12,7 +12,7 @@ use crate::lab::{ETCD, Lab};
 const RELEASE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hosts/released/691e189");
 const BACKUP: &str = "etcd_f88fb72cf5f9_20260131T080000Z_r2_manual.db";
 
-/// Its templates make the units, env files and backup job. All else that it stored is put in by hand.
+/// Its playbooks build the cluster. What it stored is put in by hand.
 fn as_the_release_left_it(exported: &str) -> (Lab, ClientFiles) {
     let mut lab = with_a_client_host();
     lab.inventory

@@ -36,8 +36,7 @@ impl World {
         let quorum =
             self.quorums.iter().find(|quorum| quorum.members.contains(&super::Place::new(host, "etcd.service")));
         let (Some(quorum), Some(script)) = (quorum, self.hosts[host].disk.text(SCRIPT)) else { return };
-        let (stem, keep) =
-            (find(script, r"surplus_of '?(etcd_[0-9a-f]+_)").unwrap(), find(script, r"\| surplus (\d+)"));
+        let (stem, keep) = (find(script, r"\nstem='?(etcd_[0-9a-f]+_)").unwrap(), find(script, r"\nkeep='?(\d+)"));
         let replica = &self.data(&quorum.leader).replica;
         let name = format!("{stem}{}_r{}_scheduled.db", etcdform::units::stamp(self.now()), replica.keyspace.revision);
         let (path, bytes) = (format!("{BACKUP_DIR}/{name}"), formats::snapshot(replica));

@@ -1,30 +1,15 @@
-#!/bin/sh
-# Written by etcdform: the scheduled backup of {{ cluster }}. Change the inventory, not this file.
+# shellcheck shell=sh disable=SC2154
+# The scheduled backup. It goes with job.sh, save_snapshot.sh and surplus.sh, and `backup_policy.rs` sets its variables.
 #
-# Every member's timer fires at each tick. The members then take turns under a lock in etcd, and the first to
-# succeed leaves a mark there that sends the others home. Passwords and keys come from the environment.
-set -eu
-umask 077
-export LC_ALL=C PATH={{ path }}
-{{ functions }}
-forget_inherited
-set -a; . {{ credentials_file }}; set +a
-{% if local_url is startingwith "https:" %}
-export ETCDCTL_API=3 ETCDCTL_ENDPOINTS={{ local_url | shell }} ETCDCTL_CACERT={{ ca_file | shell }}
-export ETCDCTL_CERT={{ cert_file | shell }} ETCDCTL_KEY={{ key_file | shell }} ETCDCTL_DIAL_TIMEOUT=10s
-{% else %}
-export ETCDCTL_API=3 ETCDCTL_ENDPOINTS={{ local_url | shell }} ETCDCTL_DIAL_TIMEOUT=10s
-{% endif %}
-etcdctl={{ etcdctl | shell }}
-dir={{ backup_dir | shell }}
-state={{ state_dir }}
-run={{ run_dir }}
+# Every member's timer fires at each tick. The members then take turns under a lock in etcd, and the first to succeed
+# leaves a mark there that sends the others home. Passwords and keys come from the environment.
+
 mark=/etcdform/backup/latest
 owed=/etcdform/backup/owed
 
 # A tick is known by the time of the one after it, on which members agree even if their clocks are a little apart.
 next_tick() {
-  when=$(systemd-analyze calendar {{ schedule | shell }} | while read -r line; do
+  when=$(systemd-analyze calendar "$schedule" | while read -r line; do
     case $line in 'Next elapse: '* | '(in UTC): '*) echo "${line#*: }" ;; esac
   done | tail -n 1)
   [ -n "$when" ] && date -d "$when" +%s 2>/dev/null
@@ -42,8 +27,10 @@ await_quorum() {
 
 # The copies that it takes at once and one more, so that a backup cannot be what fills a disk that it shares with etcd.
 check_room() {
+  case $ending in *.age) copies=3 ;; *) copies=2 ;; esac
+  # shellcheck disable=SC2174 # The folders above it are meant to get the usual mode.
   said=$(umask 022; mkdir -p -m 700 "$dir" 2>&1) || fail "$said"
-  free=$(($(stat -f -c '%a * %S' "$dir"))) needed=$((size * {{ 3 if is_encrypted else 2 }}))
+  free=$(($(stat -f -c '%a * %S' "$dir"))) needed=$((size * copies))
   [ "$free" -ge "$needed" ] ||
     fail "no room: $dir has $(numfmt --to=iec-i "$free")B free, and a backup needs $(numfmt --to=iec-i "$needed")B"
 }
@@ -75,28 +62,25 @@ check_agreement() {
 
 save() {
   stamp=$(date -u -d "@$began" +%Y%m%dT%H%M%SZ)
-{{ save }}  printf %s "$saved"
+  set --
+  while IFS= read -r word; do [ -z "$word" ] || set -- "$@" "$word"; done <<END
+$encrypting
+END
+  save_snapshot "$etcdctl" "$partial" "$dir/$stem${stamp}_r$revision$ending" "$@"
+  printf %s "$saved"
 }
 
-{{ pruning }}
-{% if s3 %}
-remote={{ (":s3:" ~ s3.bucket ~ "/" ~ s3.folder) | shell }}
-# With ENV_AUTH off, rclone never looks for other keys, in a file or at a cloud's metadata address.
-export RCLONE_CONFIG=/dev/null RCLONE_S3_ENV_AUTH=false RCLONE_S3_NO_CHECK_BUCKET=true
-export RCLONE_S3_REGION={{ s3.region | shell }}
-{% for name, value in s3.options %}
-export {{ name }}={{ value | shell }}
-{% endfor %}
-# Under SSE-KMS an ETag is no MD5, and rclone would take that for damage. The server still checks Content-MD5.
-export RCLONE_IGNORE_CHECKSUM=true RCLONE_S3_USE_MULTIPART_ETAG=false
-{% if s3.endpoint %}
-export RCLONE_S3_ENDPOINT={{ s3.endpoint | shell }}
-{% endif %}
+# Reads names, and prints those to delete.
+surplus() { [ -z "$keep" ] || surplus_of "$stem" scheduled "$keep" "$hourly" "$daily" "$weekly" "$monthly"; }
 
 # Leaves rclone's output in $said.
 s3() {
   doing=$1; shift
   command -v rclone >/dev/null || fail 'rclone is not installed, so nothing can be uploaded'
+  # With ENV_AUTH off, rclone never looks for other keys, in a file or at a cloud's metadata address.
+  export RCLONE_CONFIG=/dev/null RCLONE_S3_ENV_AUTH=false RCLONE_S3_NO_CHECK_BUCKET=true
+  # Under SSE-KMS an ETag is no MD5, and rclone would take that for damage. The server still checks Content-MD5.
+  export RCLONE_IGNORE_CHECKSUM=true RCLONE_S3_USE_MULTIPART_ETAG=false
   said=$(rclone --quiet --retries 1 --low-level-retries 3 --contimeout 10s --timeout 2m "$@" 2>"$run/rclone") ||
     fail "cannot $doing s3://${remote#:s3:}: $(gist "$(tail -n 2 "$run/rclone")")"
 }
@@ -126,28 +110,24 @@ give_up_upload() {
 }
 
 make_up_for_missed() {
-  for missed in "$dir"/.{{ stem }}*.pending; do
+  for missed in "$dir"/".$stem"*.pending; do
     [ -e "$missed" ] || continue
     name=${missed##*/.}
     name=${name%.pending}
-{% if is_encrypted %}
     # A plain one from before encryption was turned on stays out of the bucket.
-    case $name in *.age) ;; *) name=none ;; esac
-{% endif %}
+    case $ending in *.age) case $name in *.age) ;; *) name=none ;; esac ;; esac
     if [ -f "$dir/$name" ]; then upload "$dir/$name"; made_up=yes; else rm -f "$missed"; fi
   done
 }
 
 tend_bucket() {
+  [ -n "$remote" ] || return 0
   make_up_for_missed
   s3 list lsf --files-only "$remote"
-{% if keep %}
   # A member that made no backup prunes only what it has just added to.
   [ -n "${saved:-}${made_up:-}" ] || return 0
-  for name in $(printf '%s\n' "$said" | surplus {{ keep }}); do s3 'delete from' deletefile "$remote/$name"; done
-{% endif %}
+  for name in $(printf '%s\n' "$said" | surplus); do s3 'delete from' deletefile "$remote/$name"; done
 }
-{% endif %}
 
 back_up() {
   began=$(date +%s)
@@ -158,28 +138,19 @@ back_up() {
   set +e; saved=$(set -e; save 2>"$run/error"); status=$?; set -e
   [ "$status" = 0 ] || fail "the snapshot failed: $(gist "$(cat "$run/error")")"
   echo "$saved"
-{% if keep %}
-  ls "$dir" | surplus {{ keep }} | while read -r name; do [ ! -f "$dir/$name" ] || rm "$dir/$name"; done
-{% endif %}
-{% if s3 %}
-  (upload "$saved") || give_up_upload
-{% endif %}
+  # shellcheck disable=SC2012 # Only names of a fixed form are taken.
+  ls "$dir" | surplus | while read -r name; do [ ! -f "$dir/$name" ] || rm "$dir/$name"; done
+  [ -z "$remote" ] || (upload "$saved") || give_up_upload
   note good "$tick $began ${saved##*/}"
   # If this fails another member makes a second backup, which is no harm.
   ask put "$mark" "$tick $began ${saved##*/}" >/dev/null 2>&1 || :
-{% if s3 %}
   tend_bucket
-{% endif %}
 }
 
 run() {
   rm -f "$run/error" "$run/turn"
-{% if manifest %}
-  if [ ! -e {{ manifest }} ]; then
-{% else %}
-  if ! systemctl -q is-active {{ member_unit }}; then
-{% endif %}
-    echo '{{ cluster }} is not running here, so the backup is left to the other members'
+  if ! is_running; then
+    echo "$cluster is not running here, so the backup is left to the other members"
     return
   fi
   tick=$(next_tick) || tick=0
@@ -211,24 +182,17 @@ turn() {
     # What would stop this member from standing in is better known before it has to.
     read_status
     check_room
-{% if s3 %}
     tend_bucket
-{% endif %}
   fi
   echo over >"$run/turn"
 }
 
-record() {
-  rm -f {{ partial }} {{ partial }}.part || :
-  note_result
+main() {
+  case ${1:-} in
+    run | turn) "$@" ;;
+    record) rm -f "$partial" "$partial.part" || :; note_result ;;
+    # Apart from a scheduled run that may be under way.
+    upload) run=$run/by-hand; mkdir -p "$run"; "$@" ;;
+    *) echo "to make a backup now, run: systemctl start $service" >&2; exit 2 ;;
+  esac
 }
-
-mkdir -p -m 755 "${run%/*}"; mkdir -p "$run"
-case ${1:-} in
-  run | turn | record) "$@" ;;
-{% if s3 %}
-  # Apart from a scheduled run that may be under way.
-  upload) run=$run/by-hand; mkdir -p "$run"; "$@" ;;
-{% endif %}
-  *) echo 'to make a backup now, run: systemctl start {{ name }}.service' >&2; exit 2 ;;
-esac
