@@ -1,5 +1,7 @@
-//! Each command's help: the common options that it uses, and examples. Every command still accepts all of them.
+//! Each command's help: the common options that it uses, and examples. Those that would mislead are refused.
 
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory};
 
 use super::args::Cli;
@@ -30,7 +32,7 @@ const PAGES: &[Page] = &[
     Page { command: "init", uses: &[LOGIN, &["inventory", "dry_run"]], examples: &["init cp1.example cp2.example cp3.example", "init --from-hosts ops@cp1.example"] },
     Page { command: "inventory", uses: &[INVENTORY], examples: &["inventory -i inventory/prod", "inventory -e etcd_version=3.6.14 --json"] },
     Page { command: "doctor", uses: LOOKS, examples: &["doctor", "doctor --performance --seconds 20"] },
-    Page { command: "plan", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, GUARDS], examples: &["plan", "plan -e etcd_quota_backend_bytes=8G --diff", "plan --format markdown --exit-code"] },
+    Page { command: "plan", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, GUARDS, &["expect_plan"]], examples: &["plan", "plan -e etcd_quota_backend_bytes=8G --diff", "plan --format markdown --exit-code"] },
     Page { command: "apply", uses: DISRUPTS, examples: &["apply", "apply --prune --dry-run", "apply --yes --expect-plan 85a79e785198f5ea"] },
     Page { command: "status", uses: &[INVENTORY, LOGIN, SCOPE, &["playbook_dir"]], examples: &["status", "status --wait 60", "status --format prometheus"] },
     Page { command: "endpoints", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, CONSENT, &["allow_downtime"]], examples: &["endpoints --format env", "endpoints --apply --dry-run"] },
@@ -105,6 +107,23 @@ fn examples_text(examples: &[&str]) -> String {
     examples.iter().fold("Examples:".to_owned(), |text, example| format!("{text}\n  etcdform {example}"))
 }
 
+/// The inventory, SSH and output options suit every command. Any other must be one that this command uses.
+pub fn refuse_unused_options(matches: &ArgMatches) -> Result<(), clap::Error> {
+    let chain: Vec<_> = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand()).collect();
+    let name = chain.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(" ");
+    let uses = match (PAGES.iter().find(|page| page.command == name), chain.last()) {
+        (_, Some(("endpoints", own))) if !own.get_flag("apply") => LOOKS,
+        (Some(page), _) => page.uses,
+        (None, _) => &[],
+    };
+    let is_unused = |id: &&str| {
+        matches.value_source(id) == Some(ValueSource::CommandLine) && !uses.iter().any(|options| options.contains(id))
+    };
+    let Some(id) = [SCOPE, PLAN, CONSENT, GUARDS].concat().into_iter().find(is_unused) else { return Ok(()) };
+    let message = format!("`etcdform {name}` has no use for --{}; see its --help\n", id.replace('_', "-"));
+    Err(clap::Error::raw(ErrorKind::UnknownArgument, message))
+}
+
 pub fn wants_markdown(matches: &ArgMatches) -> bool {
     match matches.subcommand() {
         Some((_, inner)) => wants_markdown(inner),
@@ -139,6 +158,7 @@ mod tests {
             for example in page.examples {
                 assert!(example.starts_with(page.command), "{example}");
                 let parsed = command_line().try_get_matches_from(["etcdform"].into_iter().chain(example.split(' ')));
+                let parsed = parsed.and_then(|matches| refuse_unused_options(&matches));
                 assert!(parsed.is_ok(), "{example}: {}", parsed.unwrap_err());
             }
             for id in page.uses.iter().copied().flatten() {
@@ -148,12 +168,23 @@ mod tests {
     }
 
     #[test]
-    fn an_option_that_help_leaves_out_is_still_accepted_on_either_side() {
+    fn an_option_that_a_command_would_ignore_is_refused_on_either_side() {
         let mut root = command_line();
         let help = root.find_subcommand_mut("status").unwrap().render_help().to_string();
         assert!(help.contains("--inventory") && !help.contains("--yes"), "{help}");
-        for line in ["etcdform status --yes", "etcdform --yes status", "etcdform backup --yes list"] {
-            assert!(command_line().get_matches_from(line.split(' ')).get_flag("yes"), "{line}");
+        let check = |line: &str| {
+            refuse_unused_options(&command_line().get_matches_from(["etcdform"].into_iter().chain(line.split(' '))))
+        };
+        for (line, option) in [
+            ("--yes status", "--yes"),
+            ("backup --limit cp1 list", "--limit"),
+            ("etcdctl --expect-plan 1 -- get a", "--expect-plan"),
+            ("endpoints --dry-run", "--dry-run"),
+        ] {
+            assert!(check(line).unwrap_err().to_string().contains(option), "{line}");
+        }
+        for line in ["--yes apply", "endpoints --apply --dry-run", "playbook list -i a.yml -u ops --json -v"] {
+            assert!(check(line).is_ok(), "{line}");
         }
     }
 }

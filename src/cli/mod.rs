@@ -50,7 +50,8 @@ use crate::run::{Error, Exit};
 
 pub fn main() -> ExitCode {
     let matches = command_line().get_matches();
-    let Cli { command, mut common } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let parsed = help::refuse_unused_options(&matches).and_then(|()| Cli::from_arg_matches(&matches));
+    let Cli { command, mut common } = parsed.unwrap_or_else(|error| error.exit());
     common.add_leading(&std::env::args_os().collect::<Vec<_>>());
     common.line = history::command_line(&command_line(), &matches);
     context::read_ansible_cfg(&mut common, matches.value_source("inventory") == Some(ValueSource::DefaultValue));

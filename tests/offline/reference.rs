@@ -26,8 +26,9 @@ once. Without a terminal it goes ahead, but one that removes, replaces, restores
 | 5 | Paused until clients have their new certificates, or have left plain HTTP |
 | 130 | Interrupted with Ctrl-C |
 
-The options under `etcdform` are accepted by every command, and each command names those that it uses. A command that
-shows a plan also takes `--format markdown`.
+Each command names the options under `etcdform` that it uses. It refuses `--cluster`, `--limit` and the options for changes
+unless it uses them. It always accepts the other inventory, SSH and output options. A command that shows a plan also takes
+`--format markdown`.
 ";
 
 fn describe(site: &Site, command: &[&str], page: &mut String) {
