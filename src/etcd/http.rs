@@ -1,6 +1,11 @@
 //! What etcd tells only over plain HTTP.
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use hyper::client::conn::http1::handshake;
+use hyper::header::HOST;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::grpc::DEADLINE;
 use super::{Error, Tls};
@@ -23,39 +28,20 @@ pub fn has_v2_keys(page: &str) -> Result<bool, Error> {
     Ok(listing.contains(r#""nodes":[{"#))
 }
 
-/// The beginning of the body of a plain HTTP reply, or all of the metrics.
-pub async fn get<S: AsyncRead + AsyncWrite + Unpin>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error> {
-    let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n");
-    exchange(stream, tls, request.as_bytes(), path == METRICS_PAGE).await
-}
-
-async fn exchange<S>(stream: S, tls: Option<&Tls>, request: &[u8], is_long: bool) -> Result<String, Error>
+/// The body of the reply, whatever its status.
+pub async fn get<S>(stream: S, tls: Option<&Tls>, path: &str) -> Result<String, Error>
 where
-    S: AsyncRead + AsyncWrite + Unpin,
+    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
+    const MOST_BYTES: usize = 16 << 20;
     let exchange = async {
-        let mut stream = super::tls::open(stream, tls, "http/1.1").await?;
-        stream.write_all(request).await?;
-        stream.flush().await?;
-        let (mut reply, mut stream) = (Vec::new(), stream.take(if is_long { 16 << 20 } else { 4096 }));
-        while is_long || !is_whole(&String::from_utf8_lossy(&reply)) {
-            match stream.read_buf(&mut reply).await {
-                // A close without TLS's own farewell is an error here, yet the reply is whole.
-                Err(error) if reply.is_empty() => return Err(error),
-                Ok(0) | Err(_) => break,
-                Ok(_) => {}
-            }
-        }
-        Ok(reply)
+        let (mut sender, connection) =
+            handshake(TokioIo::new(super::tls::open(stream, tls, "http/1.1").await?)).await?;
+        // It ends once `sender` and the reply are dropped.
+        tokio::spawn(connection);
+        let reply = sender.send_request(Request::get(path).header(HOST, "localhost").body(String::new())?).await?;
+        Limited::new(reply.into_body(), MOST_BYTES).collect().await
     };
-    let reply = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
-    let reply = String::from_utf8_lossy(&reply.map_err(|error| Error::transport(&error))?).into_owned();
-    Ok(reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned()).unwrap_or_default())
-}
-
-/// The peer port closes a connection only seconds after its reply.
-fn is_whole(reply: &str) -> bool {
-    let Some((head, body)) = reply.split_once("\r\n\r\n") else { return false };
-    let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
-    head.contains(" 204 No Content") || length.is_some_and(|length| body.len() >= length)
+    let body = tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| Error::silence(DEADLINE))?;
+    Ok(String::from_utf8_lossy(&body.map_err(|error| Error::transport(&*error))?.to_bytes()).into_owned())
 }

@@ -46,7 +46,7 @@ pub trait Link: Send + Sync {
     /// Without `tls`, it speaks plain HTTP.
     async fn etcd(&self, address: &Address, tls: Option<&Tls>, login: Option<&Login>) -> Result<Client, etcd::Error>;
 
-    /// The beginning of the body of a member's reply over plain HTTP.
+    /// The body of a member's reply over plain HTTP.
     async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error>;
 
     fn is_closed(&self) -> bool;
