@@ -7,53 +7,16 @@ use std::path::{Path, PathBuf};
 use crate::diagnostic::{Diagnostic, Place};
 use crate::inventory::limits;
 
-/// Decodes UTF-8 or UTF-16, drops a byte-order mark and ends every line with `\n`.
+/// Decodes UTF-8, or UTF-16 with a byte-order mark. It drops the mark, and ends every line with `\n`.
 pub fn decode_text(bytes: &[u8]) -> Result<String, Diagnostic> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => utf8(bytes)?,
-    };
-    if text.contains('\0') {
-        return Err(not_text("the file is not text"));
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let is_flaw = |c| c == '\0' || is_malformed && c == char::REPLACEMENT_CHARACTER;
+    if let Some(index) = text.lines().position(|line| line.contains(is_flaw)) {
+        let message = format!("line {} is neither UTF-8 nor UTF-16 with a byte-order mark", index + 1);
+        return Err(Diagnostic::new(message).hint("save it as UTF-8"));
     }
-    let text = if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text };
     // Files that were joined with `cat` carry a mark at each seam.
-    if text.contains('\u{feff}') {
-        return Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"));
-    }
-    Ok(text)
-}
-
-/// A comment in a legacy code page harms nothing. Anywhere else, the intended letter would be a guess.
-fn utf8(bytes: &[u8]) -> Result<String, Diagnostic> {
-    if let Ok(text) = str::from_utf8(bytes) {
-        return Ok(text.to_owned());
-    }
-    for (index, line) in bytes.split(|byte| *byte == b'\n').enumerate() {
-        let Some(chunk) = line.utf8_chunks().next().filter(|chunk| !chunk.invalid().is_empty()) else { continue };
-        let before = chunk.valid().trim_start();
-        let unquoted_comment = before.split_once(" #").is_some_and(|(code, _)| !code.contains(['"', '\'']));
-        if !before.starts_with(['#', ';']) && !unquoted_comment {
-            return Err(not_text(&format!("line {} is neither UTF-8 nor UTF-16", index + 1)));
-        }
-    }
-    Ok(String::from_utf8_lossy(bytes).into_owned())
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Diagnostic> {
-    let (pairs, rest) = bytes.as_chunks();
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<String, _>>()
-        .ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| not_text("the file starts as UTF-16 but is damaged"))
-}
-
-fn not_text(message: &str) -> Diagnostic {
-    Diagnostic::new(message).hint("save it as UTF-8")
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n"))
 }
 
 pub fn place_of(path: &Path) -> Place {
@@ -103,15 +66,15 @@ mod tests {
         let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
         let marked = [[&[0xff, 0xfe][..], &little].concat(), [&[0xfe, 0xff][..], &big].concat()];
-        for bytes in marked.into_iter().chain([little, big, "\u{feff}a: ü\r\u{feff}b\n".into()]) {
+        for bytes in marked.into_iter().chain(["\u{feff}a: ü\r\u{feff}b\n".into()]) {
             assert_eq!(decode_text(&bytes).unwrap(), "a: ü\nb\n");
         }
     }
 
     #[test]
-    fn a_legacy_code_page_passes_only_in_comments() {
-        assert!(decode_text(b"# Z\xfcrich\na: 1 # Z\xfcrich\n").is_ok());
+    fn no_other_encoding_is_guessed() {
         assert!(decode_text(b"a: 1\nb: Z\xfcrich\n").unwrap_err().message.contains("line 2"));
-        assert!(decode_text(b"b: \"x # Z\xfcrich\"\n").is_err());
+        assert!(decode_text(b"# Z\xfcrich\n").is_err());
+        assert!(decode_text(b"a\0:\0").unwrap_err().message.contains("byte-order mark"));
     }
 }
