@@ -65,14 +65,13 @@ impl Arguments {
     }
 }
 
-/// Reads `Keyword value` or `Keyword=value`. A blank line or a comment is `None`.
+/// Reads `Keyword value` or `Keyword=value`.
 pub fn setting(line: &str) -> Option<Setting> {
     let (keyword, rest) = line.trim().split_once(|c: char| c == '=' || c.is_whitespace())?;
     let value = rest.trim_start().trim_start_matches('=').trim_start();
     let keyword = keyword.to_ascii_lowercase();
     let value = match keyword.as_str() {
-        comment if comment.starts_with('#') => return None,
-        "proxycommand" | "host" | "include" => value.to_owned(),
+        "proxycommand" => value.to_owned(),
         _ => shlex::split(value).map_or_else(|| value.to_owned(), |words| words.join(" ")),
     };
     Some((keyword, value))

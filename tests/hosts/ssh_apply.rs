@@ -31,8 +31,13 @@ fn a_cluster_is_built_through_a_bastion_on_hosts_that_allow_little() {
     lab.assert_healthy();
 
     configure_sshd(&gate, "MaxStartups 1");
-    let mut without_ssh = lab.command("plan --exit-code -vv");
-    lab.spawn_command(without_ssh.env("PATH", lab.home())).finish().succeeds().never_says("p$ w");
+    let given = lab.inventory.get("ansible_ssh_common_args").unwrap().as_str().unwrap().to_owned();
+    let mut without_ssh = |config: &str| {
+        lab.inventory.set("ansible_ssh_common_args", format!("{given} -F {config}"));
+        lab.spawn_command(lab.command("plan --exit-code -vv").env("PATH", lab.home())).finish()
+    };
+    without_ssh("site.conf").says("site.conf cannot be read, since the ssh command is not installed");
+    without_ssh("none").succeeds().never_says("p$ w");
     assert_eq!(logged(&gate, "Connection from"), 1);
 }
 
