@@ -13,7 +13,7 @@ use super::context::{self, usage};
 use super::output::{self, printable};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::facts::Facts;
+use crate::facts::{Facts, Keys};
 use crate::host::paths;
 use crate::pki::{self, Authority, Certificate};
 use crate::plan::certificates::inspection::{self, Details, HostReport, Inspection};
@@ -71,6 +71,7 @@ pub async fn status(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let select = |pattern: &String| playbook::select(pattern, &session.inventory, &session.spec);
     let limit = common.limit.as_ref().map(select).transpose().map_err(usage)?;
+    session.fleet.keys = Keys::CLIENTS;
     let facts = session.observe_what_answers().await;
     session.fleet.close().await;
     let wanted = |host: &str| limit.as_ref().is_none_or(|limit| limit.contains(host));
@@ -140,6 +141,7 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
     require_free(&to.key, args)?;
     require_free(&to.certificate, args)?;
     let mut session = context::open(common)?;
+    session.fleet.keys = Keys::CA;
     let facts = session.observe().await;
     session.fleet.close().await;
     let (facts, policy) = (facts?, &session.spec.certificates);

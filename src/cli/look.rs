@@ -4,7 +4,7 @@ use super::args::Common;
 use super::context::{self, usage};
 use crate::diagnostic::Diagnostic;
 use crate::doctor::Scope;
-use crate::facts::Facts;
+use crate::facts::{Facts, Keys};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
 use crate::state::{ClusterState, MemberState, SiteState};
@@ -18,7 +18,12 @@ pub struct Look<'a> {
 
 impl<'a> Look<'a> {
     pub async fn take(common: &'a Common) -> Result<Self, Error> {
+        Self::with_keys(common, Keys::default()).await
+    }
+
+    pub async fn with_keys(common: &'a Common, keys: Keys) -> Result<Self, Error> {
         let mut session = context::open(common)?;
+        session.fleet.keys = keys;
         let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
         let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(usage)? };
         let facts = session.observe().await?;

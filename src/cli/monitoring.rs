@@ -12,6 +12,7 @@ use super::look::Look;
 use super::snapshot::failed;
 use super::{certs, output};
 use crate::diagnostic::Diagnostic;
+use crate::facts::Keys;
 use crate::monitoring::{self, CLIENT_NAME, RUNBOOK};
 use crate::pki::{self, Credential};
 use crate::plan::certificates;
@@ -46,7 +47,7 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
         usage(Diagnostic::new(format!("{} is not a directory", args.out.display())).hint("--out names a directory"))
     })?;
     let folder = args.installed_at.clone().unwrap_or_else(|| here.to_string_lossy().into_owned());
-    let (folder, look) = (folder.trim_end_matches('/'), Look::take(common).await?);
+    let (folder, look) = (folder.trim_end_matches('/'), Look::with_keys(common, Keys::CA).await?);
     look.close(()).await;
 
     let (targets, mut warnings) = monitoring::targets(&look.clusters(), &look.facts);

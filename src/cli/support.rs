@@ -16,6 +16,7 @@ use super::snapshot::failed;
 use super::{certs, output, status};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::http::METRICS_PAGE;
+use crate::facts::Keys;
 use crate::host::env_file::Environment;
 use crate::logs;
 use crate::plan::certificates::inspection;
@@ -55,7 +56,7 @@ pub async fn gather(args: &SupportArgs, common: &Common) -> Result<Exit, Error> 
             Diagnostic::new(format!("{} already exists", args.out.display())).hint("choose another name"),
         ));
     }
-    let mut look = Look::take(common).await?;
+    let mut look = Look::with_keys(common, Keys::CLIENTS).await?;
     let mut bundle = Bundle::default();
     let report = status::watch(&mut look.session, None, common).await.map(|report| json!(report));
     let report = report.map(|report| without_quoted_secrets(report, &look.session.spec.secrets));

@@ -8,7 +8,7 @@ use super::attest::Squatted;
 use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
 use object_store::ObjectStore;
 
-use super::Facts;
+use super::{Facts, Keys};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::Role;
 use crate::host::shell::SNAPSHOTS;
@@ -40,6 +40,8 @@ impl From<transport::Error> for FleetError {
 pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+    /// The private keys that observing reads.
+    pub keys: Keys,
     /// See `Transport::object_store`.
     pub object_store: Option<Arc<dyn ObjectStore>>,
 }
@@ -126,7 +128,8 @@ impl Fleet {
     }
 
     /// Takes the CAs, a client certificate for each host, and the members' addresses from the hosts' own files.
-    pub(super) fn learn_access(&self, spec: &Spec, facts: &Facts) {
+    /// False if a host is left without a good certificate, for want of the CA's key.
+    pub(super) fn learn_access(&self, spec: &Spec, facts: &Facts) -> bool {
         let mut access = Access::default();
         let user = match &spec.certificates.identity {
             Identity::AdminCertificate => None,
@@ -170,12 +173,15 @@ impl Fleet {
             }
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
         }
+        let mut is_complete = true;
         for (host, own_cas) in lacking {
             let trusted = if own_cas.is_empty() { &access.trusted } else { &own_cas };
             let passing = passing_credential(spec, facts, trusted, user.map_or("etcdform", String::as_str));
+            is_complete &= passing.is_some();
             access.credentials.extend(passing.map(|passing| (host, passing)));
         }
         *self.access() = access;
+        is_complete
     }
 
     /// Called when a host's admin certificate has been replaced.

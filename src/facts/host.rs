@@ -53,6 +53,8 @@ pub struct HostFacts {
     pub groups: BTreeSet<String>,
     /// The paths that were asked about and exist.
     pub files: BTreeMap<String, Entry>,
+    /// The keys of an adopted CA that need a passphrase.
+    pub sealed_keys: BTreeSet<String>,
     /// Bytes available at each folder that will hold data, backups or releases.
     pub free: BTreeMap<String, u64>,
     pub record: Option<Record>,

@@ -10,6 +10,7 @@ mod former;
 mod hashes;
 mod host;
 pub mod jobs;
+mod keys;
 mod kubeadm_config;
 pub mod legacy;
 mod mounts;
@@ -40,6 +41,7 @@ pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa}
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
+pub use keys::Keys;
 pub use kubeadm_config::KubeadmConfig;
 pub use mounts::Mounts;
 pub use origin::Origin;
@@ -201,7 +203,10 @@ async fn observe_once(
         }
     }
     facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
-    fleet.learn_access(spec, &facts);
+    if !fleet.learn_access(spec, &facts) {
+        keys::read_ca_key(transport, fleet, spec, &mut facts).await;
+        fleet.learn_access(spec, &facts);
+    }
     let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
     let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, &mut facts));
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
@@ -219,7 +224,7 @@ async fn observe_host(
     wishes: &BTreeMap<String, Wishes>,
 ) -> Result<HostFacts, Diagnostic> {
     let places = script::places(spec, host);
-    let script = script::observe(spec, host, &places, wishes.get(&host.name).unwrap_or(&Wishes::default()));
+    let script = script::observe(spec, host, &places, fleet.keys, wishes.get(&host.name).unwrap_or(&Wishes::default()));
     let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
     let mut facts = reply::read(&host.name, &reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;

@@ -223,10 +223,23 @@ want_snapshots() {
 
 want_presence() { for path; do [ -e "$path" ] || [ -L "$path" ] && presence=$presence$path$newline; done; }
 
-# observe_files CERT_DIR RELEASES_DIR: all that was wanted, and what these folders hold. It comes last.
+# observe_sealed_keys PATH...: those that need a passphrase.
+observe_sealed_keys() {
+  section sealed
+  grep -lE '^-----BEGIN ENCRYPTED|^Proc-Type: 4,ENCRYPTED' -- "$@"
+}
+
+# observe_files CERT_DIR RELEASES_DIR UNREAD...: all that was wanted, and what these folders hold. A file there whose
+# path ends in one of UNREAD is a private key that must stay on the host. It comes last.
 observe_files() {
-  want_contents "$1"/*.pem
+  certificates=$1
   want_presence "$1"/.linked-* "$2"/* "$2"/*/etcd*
+  shift 2
+  for pem in "$certificates"/*.pem; do
+    want=want_contents
+    for unread; do case $pem in *"$unread") want=want_presence ;; esac done
+    "$want" "$pem"
+  done
   set -f
   IFS=$newline
   section links

@@ -85,6 +85,7 @@ pub(super) fn read(
         users: names("users"),
         groups: names("groups"),
         files: sections.lines("entries").filter_map(entry).collect(),
+        sealed_keys: sections.lines("sealed").map(str::to_owned).collect(),
         free: sections.lines("folders").zip(sections.lines("free")).filter_map(free_space).collect(),
         record: None,
         locked_by: sections.get("locked").map(|holder| holder.lines().nth(1).unwrap_or("another run").to_owned()),

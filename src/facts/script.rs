@@ -3,7 +3,7 @@
 use crate::host::drill;
 use std::collections::BTreeSet;
 
-use super::{pods, routes};
+use super::{Keys, pods, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::wal;
 use crate::kubernetes::{ADMIN_KUBECONFIG, CERTIFICATE_DIRS, KUBESPRAY_CONFIGURATION, MANIFEST_DIR};
@@ -54,7 +54,7 @@ pub(super) fn places(spec: &Spec, host: &Host) -> Vec<Place> {
     KINDS.iter().map(place).collect()
 }
 
-pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishes) -> Script {
+pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], keys: Keys, wishes: &Wishes) -> Script {
     let layout = &host.layout;
     let programs = if host.is_member { PROGRAMS_ON_MEMBERS } else { PROGRAMS_ON_CLIENTS };
     let peers = routes::known_beforehand(spec).into_iter().filter(|_| host.is_member);
@@ -81,10 +81,13 @@ pub(super) fn observe(spec: &Spec, host: &Host, places: &[Place], wishes: &Wishe
     for (index, check) in wishes.checks.iter().enumerate() {
         script += call!(OBSERVE, "observe_check", index, check);
     }
-    script + files(host, places, wishes)
+    if let Some(ca) = layout.adopted.as_ref().and_then(|pki| pki.ca.as_ref()) {
+        script += call!(OBSERVE, "observe_sealed_keys").with(AdoptedPki::key_places(&ca.certificate));
+    }
+    script + files(host, places, keys, wishes)
 }
 
-fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
+fn files(host: &Host, places: &[Place], keys: Keys, wishes: &Wishes) -> Script {
     let layout = &host.layout;
     let mut contents = vec![paths::RECORD.to_owned()];
     contents.extend(pods::manifests().into_iter().flat_map(|manifest| [static_pod::parked(&manifest), manifest]));
@@ -93,7 +96,6 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
     contents.extend(paths::SYSTEM_TRUST.map(str::to_owned));
     contents.extend(paths::PLUGIN_DIRS.iter().flat_map(|dir| paths::PLUGIN_FILES.map(|file| format!("{dir}/{file}"))));
     contents.push(layout.wrapper());
-    contents.extend(wishes.contents.iter().cloned());
     let mut presence = vec![layout.bin_dir.clone(), layout.config_dir.clone(), layout.cert_dir.clone()];
     presence.extend([layout.releases_dir(), layout.backup_dir(), paths::STATE_DIR.to_owned()]);
     presence.extend(Tool::ALL.map(|tool| layout.linked_tool(tool)));
@@ -116,13 +118,16 @@ fn files(host: &Host, places: &[Place], wishes: &Wishes) -> Script {
         contents.extend(layout.kubeadm.iter().flat_map(|_| StaticPod::observed_files(kind)));
         presence.extend(storage.separate_wal.iter().map(|wal| paths::parent(wal).to_owned()));
     }
+    let unread = keys.unread(host);
+    presence.extend(contents.extract_if(.., |path| unread.iter().any(|ending| path.ends_with(ending))));
+    contents.extend(keys.named(host).into_iter().chain(wishes.contents.iter().cloned()));
     let has_pods = layout.kubeadm.is_some() || host.is_control_plane;
     let manifests = has_pods.then(|| call!(OBSERVE, "want_manifests", MANIFEST_DIR));
     call!(OBSERVE, "want_contents").with(contents)
         + manifests.unwrap_or_default()
         + call!(OBSERVE, "want_presence").with(presence)
         + call!(OBSERVE, "want_snapshots", layout.backup_dir()).with(KINDS.iter().map(|kind| format!("{}_", kind.name)))
-        + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir())
+        + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir()).with(unread)
 }
 
 pub(super) fn read_process_file(pid: u32, path: &str) -> Script {

@@ -13,13 +13,13 @@ use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
-use crate::facts::{Facts, Offered};
+use crate::facts::{Facts, Keys, Offered};
 use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::{Archive, Lack};
 use crate::snapshot::SnapshotFile;
-use crate::spec::{Host, KINDS};
+use crate::spec::{Host, KINDS, Spec};
 use crate::state::{ClusterState, SiteState};
 use crate::templates::Templates;
 use crate::units;
@@ -167,8 +167,23 @@ impl Execution {
         }
     }
 
+    fn keys(&self, spec: &Spec) -> Keys {
+        use Action::{IssueCertificates, Recover, Restore, RestoreKeys, RotateCa, RotateCertificates};
+        let Order { playbook, request, .. } = &self.order;
+        if playbook
+            .holds(|action| matches!(action, IssueCertificates | RotateCertificates | RotateCa | Restore | Recover))
+        {
+            return Keys::ALL;
+        }
+        // The CA is saved beside a snapshot that is encrypted on the workstation.
+        let saves_here = request.out.is_some() || playbook.holds(|action| action == RestoreKeys);
+        let encrypts = spec.clusters.iter().any(|cluster| !cluster.age_recipients.is_empty());
+        if saves_here && encrypts { Keys::CA } else { Keys::default() }
+    }
+
     /// Observes again if the first look shows that more hosts, or more files, matter.
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
+        session.fleet.keys = self.keys(&session.spec);
         let facts = session.observe().await?;
         let former = SiteState::observed(&session.spec, &facts).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.order.request.prune).collect();

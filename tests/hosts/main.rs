@@ -35,6 +35,7 @@ mod released;
 mod restoring;
 mod rolling;
 mod running_settings;
+mod secrets;
 mod sick;
 mod ssh_apply;
 mod ssh_links;

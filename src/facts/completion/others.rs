@@ -209,7 +209,12 @@ fn complete_policy(spec: &mut Spec, hosts: &Hosts) {
         return;
     }
     let has_key = |(host, pki): &(&Host, &AdoptedPki)| {
-        hosts.get(&host.name).zip(pki.ca.as_ref()).is_some_and(|(facts, ca)| facts.key(&ca.key).is_some())
+        let Some((facts, ca)) = hosts.get(&host.name).zip(pki.ca.as_ref()) else { return false };
+        match facts.text(&ca.key) {
+            Some(_) => facts.key(&ca.key).is_some(),
+            // A command that signs nothing has not read it.
+            None => facts.has(&ca.key) && !facts.sealed_keys.contains(&ca.key),
+        }
     };
     let has_one_ca = given.iter().all(|(_, pki)| pki.ca.is_some() && pki.peer_ca.is_none());
     let can_issue = has_one_ca && (spec.certificates.ca_dir.is_some() || given.iter().any(has_key));

@@ -57,7 +57,7 @@ impl Shell {
                     self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
                 }
             }
-            ("observe_check" | "observe_routes" | "observe_clients", _) => {}
+            ("observe_check" | "observe_sealed_keys" | "observe_routes" | "observe_clients", _) => {}
             ("observe_manager", files) => {
                 let variables: Vec<_> =
                     host.manager_environment.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -92,10 +92,13 @@ impl Shell {
                 self.presence.extend(stems.iter().filter_map(oldest));
             }
             ("want_presence", paths) => self.presence.extend(there(paths)),
-            ("observe_files", [certificates, releases]) => {
+            ("observe_files", [certificates, releases, unread @ ..]) => {
                 let (pems, others) =
                     disk.list(certificates).into_iter().partition::<Vec<_>, _>(|path| path.ends_with(".pem"));
+                let (keys, pems) =
+                    pems.into_iter().partition::<Vec<_>, _>(|path| unread.iter().any(|ending| path.ends_with(ending)));
                 self.contents.extend(pems);
+                self.presence.extend(keys);
                 self.presence.extend(others.into_iter().filter(|path| file_name(path).starts_with(".linked-")));
                 self.presence.extend(disk.tree(releases).into_iter().filter(|path| !path.contains("/.")));
                 self.observe_files(disk);
