@@ -1,8 +1,6 @@
 //! A cluster that `scripts/kubeadm` built, seen through its files, its processes, etcdctl and kubectl.
 
 use std::fs;
-use std::io::Write;
-use std::time::Instant;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,14 +17,6 @@ pub struct Cluster {
     pub stacked: bool,
 }
 
-/// Prints past the test runner, which would hide it until the test has failed.
-fn timed<T>(name: &str, work: impl FnOnce() -> T) -> T {
-    let began = Instant::now();
-    let result = work();
-    std::io::stderr().write_all(format!("{name}: {} s\n", began.elapsed().as_secs()).as_bytes()).unwrap();
-    result
-}
-
 impl Cluster {
     pub fn stacked() -> Self {
         Self { lab: Self::build("stacked"), stacked: true }
@@ -37,21 +27,12 @@ impl Cluster {
     }
 
     fn build(layout: &str) -> Lab {
-        timed(&format!("{layout} start"), || {
-            let mut lab = Lab::with_image(3, "kubeadm");
-            for name in ["version", "events_cluster_enabled", "election_timeout"] {
-                lab.inventory.unset(&format!("etcd_{name}"));
-            }
-            lab.kubeadm(&format!("{layout} {V3_5}"));
-            lab
-        })
-    }
-
-    pub fn step(&mut self, step: impl FnOnce(&mut Self)) -> &mut Self {
-        let layout = if self.stacked { "stacked" } else { "external" };
-        let name = std::any::type_name_of_val(&step).rsplit("::").next().unwrap();
-        timed(&format!("{layout} {name}"), || step(self));
-        self
+        let mut lab = Lab::with_image(3, "kubeadm");
+        for name in ["version", "events_cluster_enabled", "election_timeout"] {
+            lab.inventory.unset(&format!("etcd_{name}"));
+        }
+        lab.kubeadm(&format!("{layout} {V3_5}"));
+        lab
     }
 
     pub fn etcd(&self, host: u8) -> EtcdPod {

@@ -1,4 +1,4 @@
-//! etcd in kubeadm's static pods. A cluster is costly, so each test takes one through many steps.
+//! etcd in kubeadm's static pods. A cluster is costly, so the steps of each test share one.
 
 mod adoption;
 mod certs;
@@ -10,10 +10,12 @@ mod keys;
 mod kubeadm_afterwards;
 mod members;
 mod settings;
+mod steps;
 mod versions;
 mod writer;
 
 use fixture::Cluster;
+use steps::Steps;
 
 use crate::lab::have;
 
@@ -23,18 +25,21 @@ fn a_stacked_cluster_is_adopted_and_changed_while_its_api_servers_serve() {
     if !have(&["kubeadm"]) {
         return;
     }
-    Cluster::stacked()
+    Steps::on("stacked", Cluster::stacked)
         .step(adoption::a_fresh_cluster_is_healthy)
-        .step(adoption::adopting_changes_nothing)
+        .basis(adoption::adopting_changes_nothing)
         .step(endpoints::a_plan_names_the_api_server_that_goes_out)
         .step(endpoints::a_copy_of_an_api_servers_manifest_is_refused)
         .step(settings::a_setting_becomes_a_flag)
         .step(endpoints::every_api_server_gets_every_member)
         .step(members::a_restart_fails_no_request)
+        .needing(endpoints::every_api_server_gets_every_member)
         .step(versions::an_upgrade_fails_no_request)
+        .needing(endpoints::every_api_server_gets_every_member)
         .step(data::every_api_server_shows_what_was_restored)
         .step(keys::a_deleted_namespace_comes_back_and_stays)
-        .step(adoption::resetting_and_growing_are_left_to_kubeadm);
+        .step(adoption::resetting_and_growing_are_left_to_kubeadm)
+        .run();
 }
 
 #[test]
@@ -43,10 +48,10 @@ fn an_external_cluster_is_maintained_and_repaired() {
     if !have(&["kubeadm"]) {
         return;
     }
-    Cluster::external()
-        .step(members::have_the_first_manifest_name_only_itself)
+    Steps::on("external", Cluster::external)
+        .basis(members::have_the_first_manifest_name_only_itself)
         .step(adoption::a_fresh_cluster_is_healthy)
-        .step(adoption::adopting_changes_nothing)
+        .basis(adoption::adopting_changes_nothing)
         .step(members::a_disk_that_is_mounted_late_is_waited_for)
         .step(members::a_member_without_data_founds_nothing_and_rejoins)
         .step(settings::a_fatal_setting_is_taken_back)
@@ -64,7 +69,9 @@ fn an_external_cluster_is_maintained_and_repaired() {
         .step(versions::an_absent_image_stops_no_member)
         .step(versions::an_interrupted_upgrade_is_finished)
         .step(versions::a_downgrade_changes_the_image)
-        .step(members::a_member_is_removed);
+        .needing(versions::an_interrupted_upgrade_is_finished)
+        .step(members::a_member_is_removed)
+        .run();
 }
 
 #[test]
@@ -73,8 +80,8 @@ fn sweep_of_a_stacked_cluster_that_kubeadm_then_upgrades_and_grows() {
     if !have(&["kubeadm"]) {
         return;
     }
-    Cluster::stacked()
-        .step(adoption::adopting_changes_nothing)
+    Steps::on("stacked", Cluster::stacked)
+        .basis(adoption::adopting_changes_nothing)
         .step(members::a_member_without_data_founds_nothing_and_rejoins)
         .step(settings::a_fatal_setting_is_taken_back)
         .step(settings::a_setting_becomes_a_flag)
@@ -89,7 +96,15 @@ fn sweep_of_a_stacked_cluster_that_kubeadm_then_upgrades_and_grows() {
         .step(data::one_survivor_is_enough)
         .step(versions::an_upgrade_changes_the_image)
         .step(versions::a_downgrade_changes_the_image)
+        .needing(versions::an_upgrade_changes_the_image)
         .step(versions::an_interrupted_upgrade_is_finished)
         .step(kubeadm_afterwards::its_upgrade_keeps_the_changes)
-        .step(kubeadm_afterwards::its_join_inherits_the_changes);
+        .needing(settings::a_setting_becomes_a_flag)
+        .needing(endpoints::every_api_server_gets_every_member)
+        .needing(versions::an_interrupted_upgrade_is_finished)
+        .step(kubeadm_afterwards::its_join_inherits_the_changes)
+        .needing(settings::a_setting_becomes_a_flag)
+        .needing(endpoints::every_api_server_gets_every_member)
+        .needing(versions::an_interrupted_upgrade_is_finished)
+        .run();
 }
