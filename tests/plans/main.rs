@@ -15,9 +15,11 @@ macro_rules! plans {
     )*};
 }
 
+mod adoption;
 mod apply;
 mod certs;
 mod disaster;
+mod kubeadm;
 mod maintenance;
 mod member;
 mod outline;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::harness::checker::{CA_FILE, RECORD, Violation};
 use crate::harness::lies::Lie;
-use crate::harness::mirror::VERSIONS;
+use crate::harness::model::process::VERSIONS;
 use crate::harness::model::{CLIENT, CLUSTERS, HOSTS, World, unit_of};
 use crate::harness::{Action, NEIGHBOURS, On, Story, When};
 use crate::installations::{POLICY, beside_another_site};

@@ -1,5 +1,6 @@
 //! Runs etcdform's real commands against simulated hosts, with a checker that looks after every call.
 
+mod adoption;
 mod bootstrap;
 mod gate;
 mod generator;
@@ -10,14 +11,17 @@ mod interruptions;
 mod kubernetes;
 mod members;
 mod person;
+mod pods;
 mod releases;
 mod remedies;
 mod restoring;
 mod sabotage;
 mod split_brain;
+mod strangers;
 mod tls_files;
 mod tls_move;
 mod unlisted;
+mod workers;
 mod wrong_hosts;
 
 use std::ops::Range;

@@ -6,9 +6,8 @@ use std::sync::LazyLock;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
+use crate::harness::model::process::VERSIONS;
 use crate::harness::model::{formats, sha256};
-
-pub const VERSIONS: [&str; 4] = ["3.5.33", "3.6.12", "3.6.14", "3.7.1"];
 
 pub fn folder() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-releases")

@@ -1,6 +1,7 @@
 //! Runs whole command lines against simulated hosts, on paused time. `tests/plans` shares it.
 
 pub mod checker;
+pub mod installers;
 pub mod lies;
 mod link;
 pub mod mirror;

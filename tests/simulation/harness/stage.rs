@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checker::{Checker, Violation};
+use super::checker::{Checker, Violation, strangers};
 use super::model::{CLUSTERS, Place, World};
 
 /// Among the many calls that write a file, these few decide a cluster's fate.
 const TURNING_POINTS: &str = "start_unit|stop_unit|kill_unit|swap_data|run_alone|set_data_aside|save_snapshot|\
+    start_pod|stop_pod|restart_api_server|remove_container|\
     etcd.add_learner|etcd.promote|etcd.remove|etcd.move_leader|etcd.enable_downgrade|etcd.defragment";
 
 /// A shell function or an etcd call. The latter are named `etcd.METHOD`, and `host` is that of the member.
@@ -135,7 +136,7 @@ impl Stage {
         }
     }
 
-    fn judge(&mut self, verdict: Result<(), Violation>) {
+    pub fn judge(&mut self, verdict: Result<(), Violation>) {
         if let (Err(violation), None) = (verdict, &self.violation) {
             (self.violation, self.is_killed) = (Some(violation), true);
         }
@@ -152,6 +153,7 @@ impl Stage {
 
     /// `wrote` is false for a call that cannot change the world.
     pub fn end(&mut self, call: &Call, wrote: bool) {
+        self.judge(strangers::check_call(&self.world, call, wrote));
         if wrote {
             self.check(&call.host);
         }

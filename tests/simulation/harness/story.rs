@@ -99,7 +99,7 @@ impl Story {
     }
 
     pub fn stop(self, host: &str) -> Self {
-        self.then(|world| world.stop(host, &unit_of("etcd")))
+        self.then(|world| world.stop_member(host, "etcd"))
     }
 
     pub fn start(self, host: &str) -> Self {

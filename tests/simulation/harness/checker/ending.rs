@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{CA_FILE, Checker, Violation};
+use super::{Checker, Violation};
 use crate::harness::model::data::Replica;
 use crate::harness::model::process::addresses;
-use crate::harness::model::{CLUSTERS, World, unit_of};
+use crate::harness::model::{CLUSTERS, World};
 
 const REFUSED: [u8; 2] = [2, 3];
 
@@ -36,19 +36,19 @@ impl Checker {
             self.held.remove(order.subject().unwrap());
         }
         if order.has("--ca") {
-            self.trust.settle_on(world.hosts[&order.members[0]].disk.text(CA_FILE).unwrap_or_default());
+            self.trust.settle_on(world.hosts[&order.members[0]].disk.text(world.ca_file).unwrap_or_default());
         }
         Ok(())
     }
 
     fn check_success(&self, world: &World, cluster: &'static str) -> Result<(), String> {
-        let (order, unit) = (&self.order, unit_of(cluster));
+        let order = &self.order;
         let makes_it = order.is("apply") || order.is("restore");
         let Some(truth) = self.truths.get(cluster) else {
             return if makes_it { Err("does not exist".into()) } else { Ok(()) };
         };
         let voters = voting_hosts(world, &truth.replica);
-        let runs = |host: &str| self.voter_on(world, host, cluster).and(world.hosts[host].process(&unit)).is_some();
+        let runs = |host: &str| self.voter_on(world, host, cluster).and(world.hosts[host].member(cluster)).is_some();
         let awaits_majority = voters.iter().filter(|host| runs(host)).count() * 2 <= voters.len();
         let is_meant = order.is("backup create")
             || order.is("member stop") && order.has("--allow-downtime")

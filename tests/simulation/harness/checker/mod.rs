@@ -2,6 +2,7 @@
 
 mod bystanders;
 mod ending;
+pub mod strangers;
 mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,9 +12,9 @@ use serde_json::Value;
 use self::trust::Trust;
 use crate::harness::model::data::{Data, Replica};
 use crate::harness::model::raft::Quorum;
-use crate::harness::model::{CLIENT, CLUSTERS, World, unit_of};
+use crate::harness::model::{CLIENT, CLUSTERS, World};
 
-pub use self::trust::CA_FILE;
+pub use crate::harness::model::CA_FILE;
 
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
 
@@ -29,6 +30,8 @@ pub enum Violation {
     ForgottenVotes,
     /// This host or backup of another site was changed.
     NeighbourHarmed(String),
+    /// This call gave a user's own process a password or a request, or used its programs or folders.
+    StrangerTrusted(String),
     /// Of two clusters that served, the one with more data was ended although no one chose that.
     LessDataPreferred,
     /// A command exited with 0, although this is so.
@@ -165,7 +168,7 @@ impl Checker {
         }
         self.held.extend(self.order.subject().filter(|_| self.order.is("member stop")).map(str::to_owned));
         let starts_over = self.truths.keys().all(|cluster| self.successors.contains(&(cluster, Successor::Empty)));
-        let has_ca = world.hosts.values().any(|host| host.disk.has(trust::CA_FILE));
+        let has_ca = world.hosts.values().any(|host| host.disk.has(world.ca_file));
         self.trust.may_make_ca |= self.order.has("etcd_peer_tls=true") && !has_ca;
         self.trust.may_make_ca |= starts_over || self.order.has("--ca") || self.order.has("--new-ca");
     }
@@ -182,7 +185,7 @@ impl Checker {
         };
         let mut unlisted = world.hosts.iter().filter(|(name, _)| !self.order.members.contains(name));
         unlisted.any(|(name, host)| {
-            host.process(&unit_of(cluster)).is_some()
+            host.member(cluster).is_some()
                 && self.voter_on(world, name, cluster).is_some_and(|data| is_known(name, data.member))
         })
     }

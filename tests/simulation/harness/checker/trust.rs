@@ -5,8 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Violation;
 use crate::harness::model::{World, tls};
 
-pub const CA_FILE: &str = "/etc/ssl/etcd/ssl/ca.pem";
-
 type PublicKey = Vec<u8>;
 
 #[derive(Clone, Default)]
@@ -22,7 +20,7 @@ pub struct Trust {
 impl Trust {
     pub(super) fn check(&mut self, world: &World, host: &str, is_member: bool) -> Result<(), Violation> {
         let had = self.files.get(host).map_or("", String::as_str);
-        let Some(has) = world.hosts[host].disk.text(CA_FILE).filter(|has| *has != had) else { return Ok(()) };
+        let Some(has) = world.hosts[host].disk.text(world.ca_file).filter(|has| *has != had) else { return Ok(()) };
         let had = tls::public_keys(had);
         for key in tls::public_keys(has).into_iter().filter(|key| !had.contains(key)) {
             if !self.seen.contains(&key) && std::mem::take(&mut self.may_make_ca) {
@@ -36,7 +34,7 @@ impl Trust {
 
     pub(super) fn notice(&mut self, world: &World) {
         for (name, host) in &world.hosts {
-            let has = host.disk.text(CA_FILE).unwrap_or_default();
+            let has = host.disk.text(world.ca_file).unwrap_or_default();
             if self.files.get(name).is_none_or(|had| had != has) {
                 self.seen.extend(tls::public_keys(has));
                 self.files.insert(name.clone(), has.to_owned());

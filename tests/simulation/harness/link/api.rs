@@ -23,7 +23,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 pub(super) struct Connection {
     link: HostLink,
-    place: Place,
+    pub(super) place: Place,
     pid: u64,
 }
 

@@ -2,6 +2,8 @@
 
 mod api;
 mod observe;
+mod pods;
+mod processes;
 mod shell;
 mod spawn;
 mod staging;
@@ -19,6 +21,7 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::sync::Notify;
 
 use self::shell::Shell;
+use super::checker::strangers;
 use super::stage::{Call, Stage};
 
 /// The stage of one run, and the signal that the run has been killed.
@@ -111,6 +114,7 @@ impl HostLink {
         let mut failure = None;
         for call in script.calls() {
             let call = Call { host: self.host.clone(), name: call.function.into(), arguments: call.arguments.clone() };
+            let call = shell::dispatched(call, &stage.world.hosts[&self.host].disk);
             stage.begin(&call);
             if stage.world.hosts[&self.host].boot != boot {
                 return Err(Error::dropped());
@@ -155,8 +159,12 @@ impl Link for HostLink {
         }
     }
 
-    async fn etcd(&self, address: &Address, tls: Option<&Tls>, _: Option<&Login>) -> Result<Client, etcd::Error> {
-        Ok(Arc::new(self.dial(address, tls).await?))
+    async fn etcd(&self, address: &Address, tls: Option<&Tls>, login: Option<&Login>) -> Result<Client, etcd::Error> {
+        let connection = self.dial(address, tls).await?;
+        if login.is_some() {
+            self.network.stage().judge(strangers::check_login(&connection.place));
+        }
+        Ok(Arc::new(connection))
     }
 
     async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error> {

@@ -1,18 +1,20 @@
 //! The shell functions that gather a host's facts, printing what the real ones print.
 
-use super::shell::{Outcome, Shell, sub_state};
-use crate::harness::model::World;
+use super::shell::{Outcome, Shell, missing, sub_state};
 use crate::harness::model::disk::{Body, Disk, Node, file_name};
 use crate::harness::model::host::{Host, State, assignments};
+use crate::harness::model::process::Process;
+use crate::harness::model::{World, formats};
 
 impl Shell {
-    fn section(&mut self, name: &str, text: impl AsRef<[u8]>) {
+    /// The one place that frames the reply.
+    pub(super) fn section(&mut self, name: &str, text: impl AsRef<[u8]>) {
         self.print(["\n\x1e", name, "\n"].concat());
         self.print(text);
     }
 
     pub(super) fn observe(&mut self, world: &mut World, function: &str, arguments: &[&str]) -> Outcome {
-        let now = world.now();
+        let (now, uptime) = (world.now(), world.clock);
         let host = world.host(&self.host);
         let (address, disk) = (&host.address, &host.disk);
         let there = |paths: &[&str]| -> Vec<String> {
@@ -24,7 +26,8 @@ impl Shell {
                     "system",
                     format!("x86_64\n{now}\n0\n{}\n192.0.2.200 5 {address} 22\nsystemd\n", self.host),
                 );
-                self.section("tools", "gzip\nnft\nrclone\nsystemd-socket-activate\n");
+                let of_kubernetes = if host.has_kubelet { "kubeadm\nkubectl\n" } else { "" };
+                self.section("tools", format!("gzip\nnft\nrclone\nsystemd-socket-activate\n{of_kubernetes}"));
                 let reachable = destinations.iter().filter(|to| !to.contains(':'));
                 let routes: String = reachable.map(|to| format!("{to} dev eth0 src {address} uid 0\n")).collect();
                 self.section("addresses", format!("2: eth0 inet {address}/24 scope global eth0\n{routes}"));
@@ -38,21 +41,30 @@ impl Shell {
                     self.section(&format!("log {cluster}"), hex::encode(&log[..length.parse().unwrap()]));
                 }
             }
-            ("observe_processes", databases) => self.observe_processes(host, databases),
-            ("observe_member_host", [run_dir, _, folders @ ..]) => {
+            ("observe_processes", databases) => self.observe_processes(host, databases, now, uptime),
+            ("read_process_file", [_, path]) => self.print(disk.read(path).ok_or_else(|| missing(path))?),
+            ("observe_state", [section, unit]) => _ = self.observe_state(host, section, unit),
+            ("observe_member_host", [run_dir, etcd, folders @ ..]) => {
                 let socket = |(address, port)| format!("LISTEN 0 4096 {address}:{port} 0.0.0.0:*\n");
                 self.section("listening", host.ports().map(socket).collect::<String>());
                 let free = |folder: &&str| {
                     if host.is_full && folder.starts_with("/var/lib/etcd") { "0 4096\n" } else { "26214400 4096\n" }
                 };
                 let mounts = ["/"].into_iter().chain(host.mounts.iter().map(String::as_str));
-                self.section(
-                    "mounts",
-                    mounts.map(|point| format!("1 0 8:1 / {point} rw - ext4 /dev/a rw\n")).collect::<String>(),
-                );
+                let mut mounts: String =
+                    mounts.map(|point| format!("1 0 8:1 / {point} rw - ext4 /dev/a rw\n")).collect();
+                if host.has_read_only_usr {
+                    mounts += "2 1 8:2 / /usr ro - ext4 /dev/b ro\n";
+                }
+                self.section("mounts", mounts);
                 self.section("real", folders.join("\n") + "\n");
                 self.section("folders", folders.join("\n") + "\n");
                 self.section("free", folders.iter().map(free).collect::<String>());
+                if let Some(Node { body: Body::File(program), .. }) = disk.node(etcd)
+                    && let Some(version) = formats::version_of(program)
+                {
+                    self.section("loose", format!("etcd Version: {version}\n"));
+                }
                 if host.is_locked {
                     self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
                 }
@@ -72,9 +84,14 @@ impl Shell {
                     self.contents.extend(files.flat_map(|file| there(&[file.trim_start_matches('-')])));
                     self.contents.insert(drop_in);
                 }
-                if disk.has(unit_file) || disk.has(env_file) {
-                    let started = disk.text(started).unwrap_or_default().to_owned();
-                    self.observe_unit(host, cluster, file_name(unit_file));
+                let is_defined = drop_in_dirs.iter().any(|folder| disk.has(folder.trim_end_matches(".d")));
+                if is_defined || disk.has(env_file) {
+                    let (started, name) = (disk.text(started).unwrap_or_default().to_owned(), file_name(unit_file));
+                    let files = self.observe_state(host, &format!("unit {cluster}"), name);
+                    self.contents.extend(files.into_iter().filter(|file| host.disk.has(file)));
+                    if started.starts_with(&format!("{:032x}\n", host.unit(name).invocation)) {
+                        self.own_pids.extend(host.process(name).map(Process::main_pid));
+                    }
                     self.section(&format!("started {cluster}"), started);
                 }
             }
@@ -86,7 +103,9 @@ impl Shell {
             }
             ("observe_timer", _) => {}
             ("want_contents", paths) => self.contents.extend(there(paths)),
-            ("want_manifests", [folder]) => self.contents.extend(disk.list(folder)),
+            ("want_manifests", [folder]) => {
+                self.contents.extend(disk.list(folder).into_iter().filter(|path| !file_name(path).starts_with('.')))
+            }
             ("want_snapshots", [folder, stems @ ..]) => {
                 let oldest = |stem: &&str| disk.list(folder).into_iter().find(|path| file_name(path).starts_with(stem));
                 self.presence.extend(stems.iter().filter_map(oldest));
@@ -108,31 +127,23 @@ impl Shell {
         Ok(())
     }
 
-    fn observe_unit(&mut self, host: &mut Host, cluster: &str, name: &str) {
-        let (unit, pid) = (host.unit(name).clone(), host.process(name).map_or(0, |process| process.pid));
+    /// Returns the unit's environment files.
+    fn observe_state(&mut self, host: &mut Host, section: &str, name: &str) -> Vec<String> {
+        let (unit, pid) = (host.unit(name).clone(), host.process(name).map_or(0, Process::main_pid));
         let (state, enabled) = (sub_state(&unit.state), file_state(host, name));
         let user = unit.loaded.as_ref().and_then(|unit| unit.last("User")).unwrap_or_default();
         let load = if unit.loaded.is_some() { "loaded" } else { "not-found" };
         let mut shown =
             format!("MainPID={pid}\nSubState={state}\nUnitFileState={enabled}\nUser={user}\nLoadState={load}\n");
-        shown += &format!("InvocationID={:032x}\n", unit.invocation);
+        shown += &format!("InvocationID={:032x}\nId={name}\nTransient=no\nDynamicUser=no\n", unit.invocation);
+        let mut files = Vec::new();
         for file in unit.loaded.iter().flat_map(|unit| unit.all("EnvironmentFile")) {
             let (path, is_optional) = (file.trim_start_matches('-'), if file.starts_with('-') { "yes" } else { "no" });
             shown += &format!("EnvironmentFiles={path} (ignore_errors={is_optional})\n");
-            self.contents.extend(host.disk.has(path).then(|| path.to_owned()));
+            files.push(path.to_owned());
         }
-        self.section(&format!("unit {cluster}"), shown);
-    }
-
-    fn observe_processes(&mut self, host: &Host, databases: &[&str]) {
-        for (unit, process) in host.processes() {
-            let (pid, database) = (process.pid, format!("{}/snap/db", process.member_dir));
-            let holds = if databases.contains(&&*database) { format!("holds {database}\n") } else { String::new() };
-            self.section(&format!("process {pid}"), format!("host-network\n{holds}cgroup 0::/system.slice/{unit}\n"));
-            self.section(&format!("arguments {pid}"), process.command.join("\0") + "\0");
-            let variables = process.environment.iter().flat_map(|(name, value)| [name, "=", value, "\0"]);
-            self.section(&format!("environment {pid}"), variables.collect::<String>());
-        }
+        self.section(section, shown);
+        files
     }
 
     fn observe_files(&mut self, disk: &Disk) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::pods::ChosenPod;
 use crate::harness::model::disk::{Body, Disk, file_name, parent};
 use crate::harness::model::host::State;
 use crate::harness::model::{Place, World, sha256};
@@ -22,14 +23,28 @@ pub struct Shell {
     pub(super) staging: String,
     /// etcdctl's certificate, CAs and endpoint.
     pub(super) identity: [String; 3],
+    pub(super) pod: ChosenPod,
+    /// The main processes of the members' units that noted their own start.
+    pub(super) own_pids: BTreeSet<u64>,
     pub(super) contents: BTreeSet<String>,
     pub(super) presence: BTreeSet<String>,
 }
 
 /// Whether the checker must look after a function: it may change a member, its data or a CA.
 pub fn matters(function: &str) -> bool {
-    let words = ["start_", "stop_", "kill_", "put_in_place", "delete_", "_data", "hard_link"];
+    let words = ["start_", "stop_", "kill_", "put_in_place", "delete_", "_data", "hard_link", "_container"];
     words.iter().any(|word| function.contains(word))
+}
+
+/// `on_either_unit` only passes a call on, so hooks and the checker see that call instead.
+pub fn dispatched(call: Call, disk: &Disk) -> Call {
+    match (call.name.as_str(), &call.arguments[..]) {
+        ("on_either_unit", [function, own, former, retirement]) => {
+            let unit = if disk.has(retirement) { own } else { former };
+            Call { name: function.clone(), arguments: vec![unit.clone()], host: call.host }
+        }
+        _ => call,
+    }
 }
 
 pub(super) fn missing(path: &str) -> String {
@@ -55,7 +70,12 @@ impl Shell {
 
     pub fn call(&mut self, world: &mut World, call: &Call) -> Outcome {
         let arguments: Vec<&str> = call.arguments.iter().map(String::as_str).collect();
-        self.on_files(world, &call.name, &arguments)
+        let outcome = self.on_files(world, &call.name, &arguments);
+        // The kubelet notices any change to a manifest, by whatever function.
+        if world.hosts[&self.host].has_kubelet && matters(&call.name) {
+            world.settle();
+        }
+        outcome
     }
 
     fn on_files(&mut self, world: &mut World, function: &str, arguments: &[&str]) -> Outcome {
@@ -138,6 +158,13 @@ impl Shell {
         Ok(())
     }
 
+    pub(super) fn show_intake(&mut self, world: &World, unit: &str) {
+        if world.hosts[&self.host].process(unit).is_some() {
+            let bytes = world.bytes_received(&Place::new(&self.host, unit));
+            self.print(format!("write_bytes: {bytes}\n0 0 peer\n\t cubic bytes_received:{bytes}\n"));
+        }
+    }
+
     fn on_units(&mut self, world: &mut World, function: &str, arguments: &[&str]) -> Outcome {
         let name = self.host.clone();
         let host = world.host(&name);
@@ -154,6 +181,11 @@ impl Shell {
             }
             ("restart_timers", units) => units.iter().try_for_each(|unit| world.start(&name, unit))?,
             ("stop_unit" | "kill_unit" | "stop_job" | "stop_if_running", [unit, ..]) => world.stop(&name, unit),
+            ("remove_container", [unit, id, _]) => {
+                if host.process(unit).is_some_and(|process| process.launch.cgroup.contains(id)) {
+                    world.stop(&name, unit);
+                }
+            }
             ("require_stopped", [unit]) if host.process(unit).is_some() => {
                 return Err(format!("{unit} is running again"));
             }
@@ -163,11 +195,7 @@ impl Shell {
             ("reload_units", []) => host.daemon_reload(),
             ("show_unit", [unit]) => self.print(format!("SubState={}\nJob=\n", sub_state(&host.unit(unit).state))),
             ("show_log", [unit]) => self.print(&host.unit(unit).journal),
-            ("show_intake", [unit, _]) if host.process(unit).is_some() => {
-                let bytes = world.bytes_received(&Place::new(&name, unit));
-                self.print(format!("write_bytes: {bytes}\n0 0 peer\n\t cubic bytes_received:{bytes}\n"));
-            }
-            ("show_intake", _) => {}
+            ("show_intake", [unit, _]) => self.show_intake(world, unit),
             ("prove_backup_job", [_, _, _, proof, files @ ..]) => {
                 let joined: Vec<u8> = files.iter().flat_map(|file| host.disk.read(file).unwrap().to_vec()).collect();
                 host.disk.write(proof, format!("{}  -\n", sha256(&joined)));
@@ -205,7 +233,7 @@ impl Shell {
                     self.print(format!("Listening on {socket} as 3.\n"));
                 }
             }
-            _ => return self.on_data(world, function, arguments),
+            _ => return self.on_pods(world, function, arguments),
         }
         Ok(())
     }

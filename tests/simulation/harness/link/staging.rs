@@ -5,7 +5,7 @@ use std::io::Read;
 use super::shell::{Outcome, Shell, missing, outdated};
 use crate::harness::model::data::{Data, Flaw, Tail};
 use crate::harness::model::disk::{Disk, file_name};
-use crate::harness::model::process::{addresses, require_version};
+use crate::harness::model::process::{TOOLS, addresses, pull, require_version};
 use crate::harness::model::{World, formats, sha256};
 
 fn flag<'a>(flags: &[&'a str], name: &str) -> &'a str {
@@ -23,7 +23,19 @@ impl Shell {
         let staged = |name: &str| format!("{staging}/{name}");
         match (function, arguments) {
             ("begin_release", [releases]) => self.staging = format!("{releases}/.staging"),
-            ("copy_programs", files) => files.iter().for_each(|file| disk.hard_link(file, &staged(file_name(file)))),
+            ("copy_programs", [etcd, tools @ ..]) => {
+                for (file, name) in [(etcd, "etcd")].into_iter().chain(tools.iter().map(|tool| (tool, file_name(tool))))
+                {
+                    let bytes = disk.read(file).ok_or_else(|| missing(file))?;
+                    disk.write(&staged(name), bytes).mode = 0o755;
+                }
+            }
+            ("copy_from_image", [_, _, image, _]) => {
+                let version = pull(image).map_err(|why| format!("the kubelet cannot run the image {image}:\n{why}"))?;
+                for name in ["etcd"].into_iter().chain(TOOLS) {
+                    disk.write(&staged(name), formats::program(version)).mode = 0o755;
+                }
+            }
             ("hash_programs", files) => {
                 for file in files {
                     self.print(format!("{}  -\n", sha256(&disk.read(file).ok_or_else(|| missing(file))?)));
@@ -110,7 +122,9 @@ impl Shell {
                 }
             }
 
-            ("lend_identity", [_, chain, _, cas, url]) => self.identity = [chain, cas, url].map(|text| (*text).into()),
+            ("lend_identity", [_, chain, _, cas, url, ..]) => {
+                self.identity = [chain, cas, url].map(|text| (*text).into())
+            }
             ("save_snapshot", [etcdctl, _, path]) => self.save_snapshot(world, etcdctl, path)?,
             ("upload_backup", [_, _, path]) => {
                 let key = world.upload(&self.host, path).ok_or_else(|| missing(path))?;
@@ -148,6 +162,8 @@ impl Shell {
         let member = world.listener(&self.host, port, "ETCD_LISTEN_CLIENT_URLS");
         let answers = |place: &_| {
             let (process, scheme) = (world.process(place), url.split(':').next().unwrap());
+            // Without CAs, etcdctl does not check the member.
+            let cas = if cas.is_empty() { &process.cas } else { cas };
             let is_greeted = scheme == "http" || world.greet_client(place, cas, chain).is_ok();
             process.is_ready && process.speaks("ETCD_LISTEN_CLIENT_URLS", scheme) && is_greeted
         };

@@ -74,6 +74,9 @@ pub struct Keyspace {
     /// Old revisions, which a compaction turns into free pages.
     pub history_bytes: u64,
     pub no_space: bool,
+    /// The `ClusterConfiguration` in kubeadm's ConfigMap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubeadm_config: Option<String>,
 }
 
 fn hashed(bytes: &[u8]) -> u64 {

@@ -84,6 +84,10 @@ impl Disk {
         self.resolve(path).is_some()
     }
 
+    pub fn inode(&self, path: &str) -> Option<u64> {
+        Some(self.resolve(path)?.1.inode)
+    }
+
     pub fn read(&self, path: &str) -> Option<Arc<[u8]>> {
         match &self.resolve(path)?.1.body {
             Body::File(bytes) => Some(bytes.clone()),

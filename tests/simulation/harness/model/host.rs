@@ -3,12 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::api_server::ApiServer;
+use super::cluster_of;
 use super::disk::{Body, Disk};
 use super::process::Process;
 
 pub type Environment = BTreeMap<String, String>;
 
 pub const UNIT_DIR: &str = "/etc/systemd/system";
+pub const PACKAGE_UNIT_DIR: &str = "/lib/systemd/system";
 const WANTED_DIR: &str = "/etc/systemd/system/multi-user.target.wants";
 
 #[derive(Clone)]
@@ -35,12 +38,17 @@ pub struct Host {
     pub mounts: BTreeSet<String>,
     /// The disk under its data has no room, so no member starts.
     pub is_full: bool,
+    pub has_read_only_usr: bool,
+    pub has_kubelet: bool,
+    pub api_server: Option<ApiServer>,
 }
 
 #[derive(Clone, Default)]
 pub struct Unit {
     /// As systemd last read it. A changed file counts only after a reload.
     pub loaded: Option<Definition>,
+    /// For a static pod, what the kubelet last read.
+    pub manifest: Option<String>,
     pub state: State,
     pub invocation: u64,
     pub journal: String,
@@ -53,7 +61,7 @@ pub enum State {
     Running(Box<Process>),
     /// Has exited with a failure, and is started again at this time.
     AutoRestart(Duration),
-    /// A timer.
+    /// A timer, or a script that keeps watch.
     Waiting,
 }
 
@@ -78,7 +86,8 @@ impl Definition {
         let file = format!("{UNIT_DIR}/{unit}");
         let mut drop_ins = disk.list(&format!("{file}.d"));
         drop_ins.retain(|path| path.ends_with(".conf"));
-        let texts = [disk.text(&file)?].into_iter().chain(drop_ins.iter().filter_map(|path| disk.text(path)));
+        let main = disk.text(&file).or_else(|| disk.text(&format!("{PACKAGE_UNIT_DIR}/{unit}")))?;
+        let texts = [main].into_iter().chain(drop_ins.iter().filter_map(|path| disk.text(path)));
         Some(Self { settings: texts.flat_map(assignments).collect() })
     }
 
@@ -120,6 +129,8 @@ impl Host {
         [UNIT_DIR, "/etc/ssl", "/usr/local/bin", "/var/lib", "/var/backups"]
             .iter()
             .for_each(|path| disk.make_dir(path));
+        // The unit of a member without TLS takes its digest, in place of the CA's.
+        disk.write("/dev/null", "");
         Self {
             address: address.to_owned(),
             is_on: true,
@@ -136,6 +147,9 @@ impl Host {
             is_locked: false,
             mounts: BTreeSet::new(),
             is_full: false,
+            has_read_only_usr: false,
+            has_kubelet: false,
+            api_server: None,
         }
     }
 
@@ -164,7 +178,9 @@ impl Host {
         let link = format!("{WANTED_DIR}/{unit}");
         self.disk.remove(&link);
         if enabled {
-            self.disk.put(&link, Body::Link(format!("{UNIT_DIR}/{unit}")), 0o777);
+            let is_packaged = !self.disk.has(&format!("{UNIT_DIR}/{unit}"));
+            let folder = if is_packaged { PACKAGE_UNIT_DIR } else { UNIT_DIR };
+            self.disk.put(&link, Body::Link(format!("{folder}/{unit}")), 0o777);
         }
     }
 
@@ -174,6 +190,20 @@ impl Host {
 
     pub fn processes(&self) -> impl Iterator<Item = (&String, &Process)> {
         self.units.keys().filter_map(|unit| Some((unit, self.process(unit)?)))
+    }
+
+    /// The process of a cluster's member, and what runs it.
+    pub fn member(&self, cluster: &str) -> Option<(&String, &Process)> {
+        self.processes().find(|(unit, _)| cluster_of(unit) == Some(cluster))
+    }
+
+    /// A program can be reached through `/proc` only while it runs.
+    pub(super) fn forget_ended_processes(&mut self) {
+        for folder in self.disk.list("/proc") {
+            if self.processes().all(|(_, process)| folder != format!("/proc/{}", process.pid)) {
+                self.disk.remove(&folder);
+            }
+        }
     }
 
     /// Every address and port that something listens on.
@@ -194,6 +224,7 @@ impl Host {
         self.is_on = false;
         self.boot += 1;
         self.units.clear();
+        self.api_server = None;
         self.disk.remove("/run");
     }
 }

@@ -1,13 +1,17 @@
-//! Hosts, systemd and etcd in memory. It knows nothing of etcdform, and does what the real ones were seen to do.
+//! Hosts, systemd, the kubelet and etcd in memory. It knows nothing of etcdform, and does what the real ones were seen to do.
 
+pub mod api_server;
 pub mod backups;
 pub mod data;
 pub mod disk;
 pub mod formats;
 pub mod host;
+pub mod kubelet;
 pub mod process;
 pub mod raft;
 pub mod requests;
+mod settings;
+mod systemd;
 pub mod tls;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,11 +23,14 @@ use self::process::{Process, addresses};
 use self::raft::Quorum;
 
 pub const CLUSTERS: [&str; 2] = ["etcd", "etcd-events"];
+pub const CA_FILE: &str = "/etc/ssl/etcd/ssl/ca.pem";
 pub const CLIENT: &str = "client";
 pub const HOSTS: [&str; 6] = ["host1", "host2", "host3", "host4", "host5", "host6"];
+/// What a process is kept under, in place of a unit, if a user of the host started it.
+pub const STRANGER: &str = "stranger";
 const EPOCH: i64 = 1_800_000_000;
 
-/// A unit on a host.
+/// A unit on a host. A static pod goes by its manifest's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Place {
     pub host: String,
@@ -45,6 +52,9 @@ pub struct World {
     pub neighbours: BTreeSet<String>,
     /// One for all sites, by key.
     pub bucket: BTreeMap<String, backups::Object>,
+    /// Where the members of `etcd` have their data and their CA. That depends on who set them up.
+    pub data_dir: &'static str,
+    pub ca_file: &'static str,
     /// Makes the network's delays vary.
     pub jitter: Option<fastrand::Rng>,
     serial: u64,
@@ -56,6 +66,15 @@ pub fn sha256(bytes: &[u8]) -> String {
 
 pub fn unit_of(cluster: &str) -> String {
     format!("{cluster}.service")
+}
+
+/// The cluster whose member a unit or a pod runs.
+fn cluster_of(unit: &str) -> Option<&'static str> {
+    match unit {
+        STRANGER => None,
+        "etcd-events.service" => Some("etcd-events"),
+        _ => Some("etcd"),
+    }
 }
 
 pub fn member_dir(cluster: &str) -> String {
@@ -72,6 +91,8 @@ impl Default for World {
             quorums: Vec::new(),
             neighbours: BTreeSet::new(),
             bucket: BTreeMap::new(),
+            data_dir: "/var/lib/etcd",
+            ca_file: CA_FILE,
             jitter: None,
             serial: 100,
         }
@@ -126,15 +147,25 @@ impl World {
 
     /// What a host's member would start from, whether or not it runs.
     pub fn stored(&self, host: &str, cluster: &str) -> Option<&Data> {
-        self.hosts[host].disk.data(&member_dir(cluster))
+        self.hosts[host].disk.data(&self.member_dir(cluster))
+    }
+
+    fn member_dir(&self, cluster: &str) -> String {
+        if cluster == "etcd" { format!("{}/member", self.data_dir) } else { member_dir(cluster) }
+    }
+
+    /// Whatever runs it. The kubelet starts a pod again at once.
+    pub fn stop_member(&mut self, host: &str, cluster: &str) {
+        let running = self.hosts[host].member(cluster).map(|(unit, _)| unit.clone());
+        self.stop(host, &running.unwrap_or_else(|| unit_of(cluster)));
     }
 
     /// Of this site. More than one means a split brain.
     pub fn quorums_of(&self, cluster: &str) -> impl Iterator<Item = &Quorum> + use<'_> {
-        let unit = unit_of(cluster);
-        self.quorums
-            .iter()
-            .filter(move |quorum| quorum.leader.unit == unit && !self.neighbours.contains(&quorum.leader.host))
+        let cluster = cluster.to_owned();
+        self.quorums.iter().filter(move |Quorum { leader, .. }| {
+            cluster_of(&leader.unit) == Some(&cluster) && !self.neighbours.contains(&leader.host)
+        })
     }
 
     pub fn power_off(&mut self, host: &str) {
@@ -145,14 +176,16 @@ impl World {
     pub fn power_on(&mut self, host: &str) {
         if !std::mem::replace(&mut self.host(host).is_on, true) {
             // An enabled unit whose file is gone does not start.
-            self.hosts[host].enabled_units().iter().for_each(|unit| drop(self.start(host, unit)));
+            self.hosts[host].enabled_units().iter().for_each(|unit| drop(self.start_unit(host, unit)));
+            self.settle();
         }
     }
 
-    /// Deletes a member's data, and leaves it stopped.
+    /// Deletes a member's data, and leaves its unit stopped.
     pub fn wipe(&mut self, host: &str, cluster: &str) {
-        self.stop(host, &unit_of(cluster));
-        self.host(host).disk.remove(&member_dir(cluster));
+        self.stop_member(host, cluster);
+        let folder = self.member_dir(cluster);
+        self.host(host).disk.remove(&folder);
     }
 
     /// Overwrites keys until the database meets its quota, if the cluster has a quorum.

@@ -1,4 +1,4 @@
-//! How etcd starts: from the unit and the files that are on the disk at that moment.
+//! How etcd starts: from its command and the files that are on the disk at that moment.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,20 +6,58 @@ use std::time::Duration;
 use etcdform::version::Version;
 
 use super::data::{Data, Flaw, Replica, Tail, initial_members};
-use super::host::{Definition, Environment, State, UNIT_DIR, words};
-use super::{Place, World, formats, sha256, tls};
+use super::disk::{Disk, parent};
+use super::host::{Environment, State};
+use super::{Place, World, formats, settings, tls};
 
+/// Those that can be had, as an archive or as an image.
+pub const VERSIONS: [&str; 4] = ["3.5.33", "3.6.12", "3.6.14", "3.7.1"];
 const RESTART_SECONDS: Duration = Duration::from_secs(5);
+
+/// Where every image has etcd.
+pub const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
+pub const TOOLS: [&str; 2] = ["etcdctl", "etcdutl"];
+
+/// What systemd, the kubelet, Docker or a user starts.
+#[derive(Clone)]
+pub struct Launch {
+    /// As the process names it.
+    pub program: String,
+    pub command: Vec<String>,
+    pub environment: Environment,
+    pub user: String,
+    pub cgroup: String,
+    pub container: Option<Container>,
+}
+
+#[derive(Clone)]
+pub struct Container {
+    pub image: String,
+    /// The host's folders that it sees, each at the same path.
+    pub volumes: Vec<String>,
+    /// The script that ran `docker run`, which is the unit's main process.
+    pub script_pid: Option<u64>,
+}
+
+/// The version in an image, if the registry has it.
+pub fn pull(image: &str) -> Result<&'static str, String> {
+    let tag = image.rsplit(':').next().unwrap();
+    let version = tag.trim_start_matches('v').trim_end_matches("-0");
+    VERSIONS.into_iter().find(|known| *known == version).ok_or_else(|| format!("ErrImagePull: {image}: not found"))
+}
 
 #[derive(Clone)]
 pub struct Process {
     pub pid: u64,
-    pub command: Vec<String>,
-    pub environment: Environment,
+    pub launch: Launch,
+    /// Its environment, with each flag or line of its configuration file under the name of its variable.
+    settings: Environment,
     pub version: Version,
     pub member_dir: String,
     /// etcd reads its CA file once, as it starts.
     pub cas: String,
+    /// That of the CA file which it read. Any write gives a file another.
+    pub ca_inode: Option<u64>,
     pub since: Duration,
     /// It has announced itself through raft. Until then its client port accepts connections and says nothing.
     pub is_ready: bool,
@@ -40,7 +78,24 @@ pub fn addresses(urls: &str) -> impl Iterator<Item = (&str, u16)> {
 
 impl Process {
     pub fn setting(&self, name: &str) -> &str {
-        self.environment.get(name).map_or("", String::as_str)
+        self.settings.get(name).map_or("", String::as_str)
+    }
+
+    /// What systemd takes for its unit's main process.
+    pub fn main_pid(&self) -> u64 {
+        self.launch.container.as_ref().and_then(|container| container.script_pid).unwrap_or(self.pid)
+    }
+
+    /// Under `/proc`, the one that runs and the tools that lie beside it.
+    fn show_programs(&self, disk: &mut Disk) {
+        let (pid, folder, bytes) =
+            (self.pid, parent(&self.launch.program), formats::program(&self.version.to_string()));
+        disk.write(&format!("/proc/{pid}/exe"), &bytes);
+        for name in ["etcd"].into_iter().chain(TOOLS) {
+            if self.launch.container.is_some() || disk.has(&format!("{folder}/{name}")) {
+                disk.write(&format!("/proc/{pid}/root{folder}/{name}"), &bytes);
+            }
+        }
     }
 
     pub fn quota(&self) -> u64 {
@@ -63,69 +118,48 @@ impl Process {
 }
 
 impl World {
-    /// `systemctl start`
-    pub fn start(&mut self, host: &str, name: &str) -> Result<(), String> {
-        let unit = self.host(host).unit(name);
-        let definition = unit.loaded.clone().ok_or_else(|| format!("Unit {name} not found."))?;
-        if name.ends_with(".timer") {
-            unit.state = State::Waiting;
+    /// Leaves the process under `unit`, or else why it failed. The caller lets the world settle.
+    pub fn run_etcd(&mut self, host: &str, unit: &str, pid: u64, launch: Result<Launch, String>) {
+        let (launched, again) =
+            (launch.and_then(|launch| self.launch(host, launch, pid)), self.clock + RESTART_SECONDS);
+        if let Ok(process) = &launched {
+            process.show_programs(&mut self.host(host).disk);
         }
-        if matches!(unit.state, State::Running(_) | State::Waiting) {
-            return Ok(());
-        }
-        let pid = self.serial();
-        self.note_start(host, name, &definition, pid);
-        let (launched, again) = (self.launch(host, &definition, pid), self.clock + RESTART_SECONDS);
-        let unit = self.host(host).unit(name);
+        let unit = self.host(host).unit(unit);
         unit.invocation = pid;
         (unit.state, unit.journal) = match launched {
             Ok(process) => (State::Running(Box::new(process)), String::new()),
             Err(why) => (State::AutoRestart(again), why),
         };
-        self.settle();
-        Ok(())
     }
 
-    /// `systemctl stop`
-    pub fn stop(&mut self, host: &str, unit: &str) {
-        self.host(host).unit(unit).state = State::Dead;
-        self.settle();
-    }
-
-    /// The unit's `ExecStartPre`, which writes down the digests of the files that it is given.
-    fn note_start(&mut self, host: &str, unit: &str, definition: &Definition, invocation: u64) {
-        let disk = &mut self.host(host).disk;
-        for command in definition.all("ExecStartPre").into_iter().map(words) {
-            let [_, _, script, _, files @ ..] = &command[..] else { panic!("{UNIT_DIR}/{unit} runs {command:?}") };
-            let digests = files.iter().filter_map(|file| Some(format!("{}  {file}\n", sha256(&disk.read(file)?))));
-            let text = format!("{invocation:032x}\n{}", digests.collect::<String>());
-            disk.write(script.rsplit('>').next().unwrap(), text);
-        }
-    }
-
-    fn launch(&mut self, name: &str, definition: &Definition, pid: u64) -> Result<Process, String> {
+    fn launch(&mut self, name: &str, launch: Launch, pid: u64) -> Result<Process, String> {
         let host = &self.hosts[name];
-        let (environment, command) = (definition.environment(host)?, words(definition.last("ExecStart").unwrap_or("")));
-        let user = definition.last("User").unwrap_or("root").to_owned();
-        let version = command.first().and_then(|program| formats::version_of(&host.disk.read(program)?));
-        let version = version.filter(|_| host.users.contains(&user)).ok_or("Failed at step EXEC")?;
+        let program = match &launch.container {
+            Some(container) => Some(formats::program(pull(&container.image)?)),
+            None => host.disk.read(&launch.program).map(|bytes| bytes.to_vec()),
+        };
+        let version = program.and_then(|program| formats::version_of(&program));
+        let version = version.filter(|_| host.users.contains(&launch.user)).ok_or("Failed at step EXEC")?;
+        let settings = settings::read(&launch, &host.disk)?;
         let file = |variable: &str| {
-            let path = environment.get(variable).map_or("", String::as_str);
+            let path = settings.get(variable).map_or("", String::as_str);
             host.disk.text(path).ok_or_else(|| format!("open {path}: no such file or directory"))
         };
         let mut cas = "";
         for (stem, listeners) in [("ETCD_", "ETCD_LISTEN_CLIENT_URLS"), ("ETCD_PEER_", "ETCD_LISTEN_PEER_URLS")] {
-            if environment[listeners].contains("https:") || environment.contains_key(&format!("{stem}CERT_FILE")) {
+            if settings[listeners].contains("https:") || settings.contains_key(&format!("{stem}CERT_FILE")) {
                 file(&format!("{stem}CERT_FILE")).and(file(&format!("{stem}KEY_FILE")))?;
                 cas = file(&format!("{stem}TRUSTED_CA_FILE"))?;
             }
         }
         let mut process = Process {
             cas: cas.to_owned(),
-            member_dir: format!("{}/member", environment["ETCD_DATA_DIR"]),
+            member_dir: format!("{}/member", settings["ETCD_DATA_DIR"]),
+            ca_inode: settings.get("ETCD_TRUSTED_CA_FILE").and_then(|path| host.disk.inode(path)),
             pid,
-            command,
-            environment,
+            launch,
+            settings,
             version,
             since: self.clock,
             is_ready: false,
@@ -135,6 +169,10 @@ impl World {
         };
         if !["", "write-only", "write-only-skip-check"].contains(&process.setting("ETCD_V2_DEPRECATION")) {
             return Err("invalid value for ETCD_V2_DEPRECATION".into());
+        }
+        let taken: Vec<_> = host.processes().flat_map(|(_, other)| other.listeners()).map(|(_, port)| port).collect();
+        if process.listeners().any(|(_, port)| taken.contains(&port)) {
+            return Err("bind: address already in use".into());
         }
         if host.is_full {
             return Err("panic: failed to create WAL: no space left on device".into());

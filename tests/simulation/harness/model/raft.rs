@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::data::Replica;
-use super::host::State;
+use super::host::{Host, State};
 use super::process::{addresses, require_version};
 use super::{Place, World};
 
@@ -61,6 +61,7 @@ impl World {
                 self.exit(&place, "panic: failed to save Raft hard state and entries", true);
             }
         }
+        self.run_kubelets();
         for place in self.running() {
             let id = self.data(&place).member;
             if self.peers_of(&place).iter().chain([&place]).any(|peer| self.data(peer).replica.removed.contains(&id)) {
@@ -78,12 +79,16 @@ impl World {
             self.exit(&place, &why, true);
             self.settle();
         }
+        self.hosts.values_mut().for_each(Host::forget_ended_processes);
     }
 
     fn exit(&mut self, place: &Place, last_words: &str, failed: bool) {
         let again = self.clock + Duration::from_secs(5);
         let unit = self.host(&place.host).unit(&place.unit);
-        (unit.state, unit.journal) = (if failed { State::AutoRestart(again) } else { State::Dead }, last_words.into());
+        // The kubelet starts a pod again however it ended.
+        let comes_back = failed || unit.manifest.is_some();
+        (unit.state, unit.journal) =
+            (if comes_back { State::AutoRestart(again) } else { State::Dead }, last_words.into());
     }
 
     fn elect(&mut self) {
@@ -197,9 +202,9 @@ impl World {
                 }
             }
         }
-        // A unit whose file is gone stays dead.
+        // A unit whose file is gone stays dead. A pod has no such file, and is left to the kubelet.
         crashed.iter().for_each(|place| drop(self.start(&place.host, &place.unit)));
-        if is_due {
+        if is_due || !crashed.is_empty() {
             self.settle();
         }
         is_due || !crashed.is_empty()
