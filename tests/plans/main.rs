@@ -23,6 +23,7 @@ mod kubeadm;
 mod maintenance;
 mod member;
 mod outline;
+mod status;
 mod text;
 mod version;
 // The simulation uses all of it, and is checked for dead code.

@@ -9,11 +9,11 @@ use serde_json::Value;
 /// The actions that only put files, users and links in place.
 const PLAIN: [&str; 9] = ["user", "group", "mkdir", "permissions", "write", "link", "issue", "record", "delete"];
 
-fn text<'a>(value: &'a Value, field: &str) -> &'a str {
+pub fn text<'a>(value: &'a Value, field: &str) -> &'a str {
     value[field].as_str().unwrap_or_default()
 }
 
-fn items<'a>(value: &'a Value, field: &str) -> &'a [Value] {
+pub fn items<'a>(value: &'a Value, field: &str) -> &'a [Value] {
     value[field].as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -72,7 +72,7 @@ fn folded(run: &[&Value]) -> Vec<String> {
     vec![counts.iter().map(|(action, count)| format!("{action} x{count}")).collect::<Vec<_>>().join(", ")]
 }
 
-fn without_chance(text: &str) -> String {
+pub fn without_chance(text: &str) -> String {
     let patterns = [
         (r"\S+_manual\.db", "$$SNAPSHOT"),
         (r"file://\S+/", "file://<mirror>/"),

@@ -3,6 +3,7 @@
 use regex::Regex;
 
 use crate::harness::Story;
+use crate::harness::installers::Installer;
 
 fn text(story: &mut Story, command: &str) -> String {
     let text = story.attempt(&format!("{command} --dry-run")).text;
@@ -33,6 +34,21 @@ fn a_restore_leads_with_the_outage() {
 #[test]
 fn the_first_half_of_a_ca_rotation_tells_of_the_restarts_in_the_second() {
     insta::assert_snapshot!(text(&mut Story::founded(3), "certs rotate --ca"));
+}
+
+#[test]
+fn an_adoption_shows_the_files_that_carry_a_members_settings_over() {
+    for installer in [Installer::Kubespray, Installer::Package, Installer::ByHand] {
+        let plan = text(&mut Story::built_by(installer), "apply --diff --limit host2");
+        insta::assert_snapshot!(format!("adoption_from_{installer:?}").to_lowercase(), plan);
+    }
+}
+
+#[test]
+fn a_change_to_static_pods_shows_their_manifests_and_kubeadms_paths() {
+    let mut story = Story::built_by(Installer::Kubeadm).run("apply").run("endpoints --apply");
+    let plans = ["apply -e etcd_max_wals=9 --diff", "upgrade --to 3.6.14 --diff", "certs rotate --diff"];
+    insta::assert_snapshot!(plans.map(|command| text(&mut story, command)).join("\n"));
 }
 
 #[test]

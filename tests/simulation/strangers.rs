@@ -145,6 +145,14 @@ fn one_that_poses_as_a_pod_gives_an_upgrade_no_programs() {
     assert_changes_nothing(&Story::built_by(Installer::Kubeadm), "host1", "upgrade --to 3.6.14");
 }
 
+/// A process under a unit of root's is a member by right, so with one the tests above would fail.
+#[test]
+fn the_checker_fails_a_password_that_reaches_the_process() {
+    let plain = Story::blank(1).set("etcd_peer_tls=false").set("etcd_client_tls=false").run("apply").stop("host1");
+    let mut story = with_password(with_stranger(plain, "host1", "/system.slice/kv.service", 2379));
+    assert_eq!(story.try_attempt("status").err(), Some(Violation::StrangerTrusted("host1: login".into())));
+}
+
 #[test]
 fn the_checker_fails_a_call_that_names_a_strangers_folder() {
     let story = Story::blank(1).set(&format!("bin_dir={HOME}"));
