@@ -185,3 +185,11 @@ fn history_is_not_dropped_unless_the_preview_showed_it() {
     let run = stopped(story, "defrag", "changes that the plan did not show");
     assert_eq!((run.exit, count(&run, "etcd.compact")), (Some(3), 0));
 }
+
+#[test]
+fn a_write_that_is_denied_is_not_an_accepted_one() {
+    let story = Story::founded(3).then(|world| world.denies_writes = true);
+    stopped(story.clone(), "apply", "may not write to etcd");
+    let run = stopped(story, "restart", "may not write to etcd");
+    assert!(run.says("etcd_auth_user") && count(&run, "stop_unit") == 1, "{run}");
+}

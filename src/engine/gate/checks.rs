@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Objection;
 use crate::engine::live::Live;
-use crate::etcd::{self, Id, Peer};
+use crate::etcd::{Id, Peer};
 use crate::facts::Probe;
 use crate::plan::effects::{Effects, Interruption, Loss, Membership, Stop};
 
@@ -172,9 +172,5 @@ fn has_members(live: &Live<'_>, expected: &Expected, leaving: Option<Id>) -> Res
 }
 
 async fn accepts_write(live: &Live<'_>) -> Result<(), Objection> {
-    match async { live.serving_client(None).await?.try_write().await }.await {
-        // A user that may not write says nothing about the cluster.
-        Ok(()) | Err(etcd::Error::Denied(_)) => Ok(()),
-        Err(error) => Err(Objection::WriteRefused(error)),
-    }
+    async { live.serving_client(None).await?.try_write().await }.await.map_err(Objection::WriteRefused)
 }

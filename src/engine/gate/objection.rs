@@ -50,6 +50,7 @@ impl Objection {
     /// Whether waiting could not help.
     pub fn is_final(&self) -> bool {
         matches!(self, Self::AlreadyAMember { .. } | Self::HasQuorum | Self::AnotherCluster { .. } | Self::Alarm(_))
+            || matches!(self, Self::WriteRefused(etcd::Error::Denied(_)))
     }
 
     pub fn explain(self, cluster: &str) -> Diagnostic {
@@ -90,6 +91,11 @@ impl Objection {
                 Diagnostic::new(format!("{cluster} has no quorum")).detail(summary).hint(LOOK)
             }
             Self::Alarm(alarm) => diagnose::alarm(cluster, &alarm).into(),
+            Self::WriteRefused(etcd::Error::Denied(why)) => {
+                Diagnostic::new(format!("etcdform may not write to {cluster}, so it cannot tell whether that works"))
+                    .detail(why)
+                    .hint("set etcd_auth_user to an etcd user with the root role")
+            }
             Self::WriteRefused(error) => {
                 Diagnostic::new(format!("{cluster} does not accept a write")).detail(error.to_string()).hint(LOOK)
             }

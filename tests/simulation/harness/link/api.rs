@@ -165,6 +165,9 @@ impl Api for Connection {
     }
 
     async fn try_write(&self) -> Result<(), Error> {
+        if self.link.network.stage().world.denies_writes {
+            return Err(Error::Denied("permission denied".into()));
+        }
         self.change("try_write", "", |world, place| world.write(place, None)).await
     }
 

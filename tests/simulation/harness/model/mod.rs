@@ -57,6 +57,8 @@ pub struct World {
     pub ca_file: &'static str,
     /// Makes the network's delays vary.
     pub jitter: Option<fastrand::Rng>,
+    /// etcd's own authentication lets etcdform read, but not write.
+    pub denies_writes: bool,
     serial: u64,
 }
 
@@ -94,6 +96,7 @@ impl Default for World {
             data_dir: "/var/lib/etcd",
             ca_file: CA_FILE,
             jitter: None,
+            denies_writes: false,
             serial: 100,
         }
     }
