@@ -35,14 +35,14 @@ pub(super) fn release(kind: &Kind) -> Script {
 
 impl Live<'_> {
     /// Moves leadership off `member`, if it leads, preferring a successor that is not in `also_leaving`.
-    pub async fn hand_over(&self, member: Id, also_leaving: &[Id]) -> Result<HandOver, etcd::Error> {
+    pub async fn hand_over(&self, member: Id, also_leaving: &[Id], holds: bool) -> Result<HandOver, etcd::Error> {
         let leader = self.health.probe(member).filter(|_| self.health.leader() == Some(member));
         let Some((leader, successor)) = leader.zip(self.successor(member, also_leaving)) else {
             return Ok(HandOver::AtOnce);
         };
         let leader = leader.client(self.fleet).await?;
         let moving = leader.move_leader(successor);
-        if self.cluster.has_api_servers {
+        if holds {
             self.holding_requests(moving).await.map(|()| HandOver::AfterHold)
         } else {
             moving.await.map(|()| HandOver::AtOnce)

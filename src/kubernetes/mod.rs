@@ -10,6 +10,7 @@ mod yaml;
 pub use cluster_configuration::{ClusterConfiguration, Component};
 pub use manifest::Manifest;
 
+pub const KUBELET_UNIT: &str = "kubelet.service";
 /// The kubelet runs a static pod for each file here whose name has no leading dot.
 pub const MANIFEST_DIR: &str = "/etc/kubernetes/manifests";
 pub const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";

@@ -66,7 +66,10 @@ type Key<'a> = (&'a str, Option<&'static str>, Disruption);
 
 fn keys(change: &Change) -> impl Iterator<Item = Key<'_>> {
     let cluster = change.cluster().map(|kind| kind.name);
-    change.effects().disruptions().into_iter().map(move |disruption| (change.host.as_str(), cluster, disruption))
+    change.effects().disruptions().into_iter().map(move |disruption| {
+        // A host has one kubelet for all its pods.
+        (change.host.as_str(), if disruption == Disruption::Kubelet { None } else { cluster }, disruption)
+    })
 }
 
 /// The changes of `plan` that disrupt more than what is left of `preview` once `done` is taken from it.
@@ -76,9 +79,10 @@ pub fn unshown<'p>(plan: &'p Plan, preview: &Plan, done: &[Change]) -> Vec<&'p C
     let starts = preview
         .shown_changes()
         .filter(|change| matches!(change.effects().stops, Some(Stop::Member { how: Interruption::Start, .. })));
-    shown.extend(
-        starts.map(|change| (change.host.as_str(), change.cluster().map(|kind| kind.name), Disruption::Restart)),
-    );
+    for change in starts {
+        let (host, cluster) = (change.host.as_str(), change.cluster().map(|kind| kind.name));
+        shown.extend([Disruption::Restart, Disruption::RequestsHeld].map(|disruption| (host, cluster, disruption)));
+    }
     // A member without data that was shown as stopping and joining anew may have started, and written some, until it
     // was stopped. Its join then sets that aside.
     let stopped = preview.shown_changes().filter(|change| change.effects().stops == Some(Stop::WholeCluster));
@@ -88,12 +92,27 @@ pub fn unshown<'p>(plan: &'p Plan, preview: &Plan, done: &[Change]) -> Vec<&'p C
             shown.push(set_aside);
         }
     }
+    let ever_shown = shown.clone();
     let mut spend =
         |key: Key<'_>| shown.iter().position(|shown| *shown == key).map(|index| shown.swap_remove(index)).is_some();
     for key in done.iter().flat_map(keys) {
         spend(key);
     }
-    // Whether a site's command is due may depend on what the run has done so far, which no preview can know.
-    let is_foreseeable = |key: &Key<'_>| key.2 != Disruption::Command || done.is_empty();
-    plan.changes().filter(|change| !keys(change).filter(is_foreseeable).all(&mut spend)).collect()
+    let mut is_shown = |key: Key<'_>| match key.2 {
+        // Whether a site's command is due may depend on what the run has done so far, which no preview can know. So
+        // the digest covers every command that could become due.
+        Disruption::Command => !done.is_empty() || spend(key),
+        // These come with steps that a resumed run repeats.
+        Disruption::RequestsHeld | Disruption::Kubelet | Disruption::SnapshotsMoved => ever_shown.contains(&key),
+        Disruption::Restart
+        | Disruption::Stop
+        | Disruption::Pause
+        | Disruption::Bootstrap
+        | Disruption::Add
+        | Disruption::Remove
+        | Disruption::Discard(_)
+        | Disruption::Trust
+        | Disruption::ApiServer => spend(key),
+    };
+    plan.changes().filter(|change| !keys(change).all(&mut is_shown)).collect()
 }

@@ -1,11 +1,14 @@
 //! What each operation does to a cluster. The gate, the snapshot before, the comparison with the preview and the
 //! plan's summary all read this, and keep no list of their own.
 
+#![deny(clippy::wildcard_enum_match_arm)]
+
 use std::collections::BTreeSet;
 
-use super::{Change, ClusterOp, Op, Repair, Scope, TakeDown, VersionOp};
+use super::{Change, ClusterOp, Op, Origin, Repair, Scope, TakeDown, VersionOp};
 use crate::etcd::Id;
 use crate::host::edit::{Content, Edit};
+use crate::kubernetes::KUBELET_UNIT;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Effects {
@@ -18,6 +21,12 @@ pub struct Effects {
     /// It changes the CAs that a member trusts.
     pub changes_trust: bool,
     pub restarts_api_server: bool,
+    /// If leadership has to move for it, an nftables table on each member makes requests wait meanwhile.
+    pub holds_requests: bool,
+    /// It stops or starts a static pod, for which the kubelet may be restarted or lose its connections.
+    pub disturbs_kubelet: bool,
+    /// It deletes a host's snapshots, once another host has them.
+    pub moves_snapshots: bool,
     /// It runs a site's own command, which may do anything.
     pub is_opaque: bool,
     /// It only looks, so a failure in it leaves the hosts as they were.
@@ -99,6 +108,9 @@ pub enum Disruption {
     Discard(Loss),
     Trust,
     ApiServer,
+    RequestsHeld,
+    Kubelet,
+    SnapshotsMoved,
     Command,
 }
 
@@ -120,9 +132,13 @@ impl Effects {
             Membership::Remove { .. } => Some(Disruption::Remove),
             Membership::Rebuilt(_) => None,
         });
+        let is_start = matches!(self.stops, Some(Stop::Member { how: Interruption::Start, .. }));
         let others = [
             self.changes_trust.then_some(Disruption::Trust),
             self.restarts_api_server.then_some(Disruption::ApiServer),
+            (self.holds_requests && !is_start).then_some(Disruption::RequestsHeld),
+            self.disturbs_kubelet.then_some(Disruption::Kubelet),
+            self.moves_snapshots.then_some(Disruption::SnapshotsMoved),
             self.is_opaque.then_some(Disruption::Command),
         ];
         [stop, membership, self.discards.map(Disruption::Discard)].into_iter().chain(others).flatten().collect()
@@ -130,12 +146,14 @@ impl Effects {
 
     /// If a snapshot must come before it, the words that finish "before ...".
     pub fn needs_snapshot(&self) -> Option<&'static str> {
-        match (self.stops, &self.changes_members, self.discards) {
-            (Some(Stop::Member { how: Interruption::Restart, .. }), ..) => Some("the restarts"),
-            (Some(Stop::WholeCluster), ..) => Some("every member stops"),
-            (_, Some(Membership::Remove { votes: true, .. }), _) => Some("a member is removed"),
-            (.., Some(Loss::History)) => Some("its history is dropped"),
-            _ => None,
+        if matches!(self.stops, Some(Stop::Member { how: Interruption::Restart, .. })) {
+            Some("the restarts")
+        } else if self.stops == Some(Stop::WholeCluster) {
+            Some("every member stops")
+        } else if matches!(self.changes_members, Some(Membership::Remove { votes: true, .. })) {
+            Some("a member is removed")
+        } else {
+            (self.discards == Some(Loss::History)).then_some("its history is dropped")
         }
     }
 
@@ -161,15 +179,30 @@ impl Change {
         let none = Effects::default();
         match &self.op {
             Op::Edit(edit) => Effects { changes_trust: changes_trust(edit), ..none },
-            Op::Issue(_)
-            | Op::Release(_)
-            | Op::ProveBackups { .. }
-            | Op::MoveSnapshots(_)
-            | Op::UpdateKubeadmConfig(_) => none,
-            Op::RestartApiServer(_) => Effects { restarts_api_server: true, ..none },
+            Op::Issue(_) | Op::ProveBackups { .. } | Op::UpdateKubeadmConfig(_) => none,
+            Op::Release(release) => match release.origin {
+                Origin::Archive { .. } | Origin::Copies(_) => none,
+                Origin::Image(_) => Effects { disturbs_kubelet: true, ..none },
+            },
+            Op::MoveSnapshots(_) => Effects { moves_snapshots: true, ..none },
+            Op::RestartApiServer(_) => Effects { restarts_api_server: true, disturbs_kubelet: true, ..none },
             Op::CheckPorts(_) => Effects { only_looks: true, ..none },
             Op::Command(_) => Effects { is_opaque: true, ..none },
-            Op::Cluster(_, op) => op.effects(),
+            Op::Cluster(cluster, op) => {
+                let effects = op.effects();
+                let moves_lead = matches!(effects.stops, Some(Stop::Member { .. }))
+                    || matches!(effects.changes_members, Some(Membership::Remove { .. }))
+                    || effects.copies_data && !cluster.unproven.is_empty();
+                let is_paused = matches!(effects.stops, Some(Stop::Member { how: Interruption::Pause, .. }));
+                let stops_or_starts = effects.stops.is_some() && !is_paused
+                    || effects.starts.is_some()
+                    || matches!(**op, ClusterOp::Remove { stop: true, .. });
+                Effects {
+                    holds_requests: moves_lead && cluster.has_api_servers,
+                    disturbs_kubelet: stops_or_starts && cluster.runtime.unit() == KUBELET_UNIT,
+                    ..effects
+                }
+            }
         }
     }
 }

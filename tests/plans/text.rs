@@ -106,3 +106,14 @@ fn a_backup_that_goes_elsewhere_gives_another_digest() {
     assert_eq!(digest(""), digest(""));
     assert_ne!(digest(""), digest(" --out -"));
 }
+
+#[test]
+fn a_plan_leads_with_held_requests_moved_snapshots_and_a_sites_commands() {
+    let with_client = || Story::founded(3).group("kube_control_plane", &["host4"]).run("apply");
+    let impacts = [
+        impact(with_client(), "restart"),
+        impact(with_client().set("etcd_client_reload_command=true"), "certs rotate"),
+        impact(Story::founded(3).run("backup create --limit host3"), "member remove host3"),
+    ];
+    insta::assert_snapshot!(impacts.concat());
+}

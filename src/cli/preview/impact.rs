@@ -14,7 +14,7 @@ pub const TITLE: &str = "What will stop, be removed or be lost";
 
 /// Whether a person must be told of it ahead of everything else.
 pub fn is_felt(disruption: Disruption) -> bool {
-    !matches!(disruption, Disruption::Bootstrap | Disruption::Add | Disruption::Command)
+    !matches!(disruption, Disruption::Bootstrap | Disruption::Add)
 }
 
 fn felt(plan: &Plan) -> BTreeMap<Disruption, Vec<&Change>> {
@@ -34,7 +34,8 @@ pub fn lines(plan: &Plan) -> Vec<String> {
     for (disruption, changes) in felt(plan) {
         let mut by_cluster: IndexMap<&str, Vec<&Change>> = IndexMap::new();
         for change in changes {
-            by_cluster.entry(change.cluster().map_or("", |kind| kind.name)).or_default().push(change);
+            let cluster = if disruption == Disruption::Kubelet { None } else { change.cluster() };
+            by_cluster.entry(cluster.map_or("", |kind| kind.name)).or_default().push(change);
         }
         lines.extend(by_cluster.iter().filter_map(|(cluster, changes)| sentence(disruption, cluster, changes)));
     }
@@ -104,7 +105,17 @@ fn sentence(disruption: Disruption, cluster: &str, changes: &[&Change]) -> Optio
         Disruption::Discard(Loss::Purge) => format!("the data of {cluster} is deleted for good on {hosts}"),
         Disruption::ApiServer => format!("the API server restarts on {hosts}"),
         Disruption::Trust => format!("the trusted CAs change on {hosts}"),
-        Disruption::Bootstrap | Disruption::Add | Disruption::Command => return None,
+        Disruption::RequestsHeld => {
+            format!(
+                "if the leadership of {cluster} moves, an nftables table on each member delays requests by up to 3 s"
+            )
+        }
+        Disruption::Kubelet => {
+            format!("the kubelet on {hosts} may be restarted, or have its connections to the API server closed")
+        }
+        Disruption::SnapshotsMoved => format!("the snapshots on {hosts} move to a member that stays"),
+        Disruption::Command => format!("your own commands run on {hosts}, and may do anything"),
+        Disruption::Bootstrap | Disruption::Add => return None,
     })
 }
 
@@ -165,6 +176,8 @@ fn tally(disruption: Disruption, changes: &[&Change]) -> Option<String> {
         Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),
         Disruption::ApiServer => count(changes.len(), "API server restart"),
         Disruption::Trust => "the trusted CAs changed".to_owned(),
-        Disruption::Bootstrap | Disruption::Add | Disruption::Command => return None,
+        Disruption::SnapshotsMoved => "snapshots moved".to_owned(),
+        Disruption::Command => format!("{} of your own", count(changes.len(), "command")),
+        Disruption::Bootstrap | Disruption::Add | Disruption::RequestsHeld | Disruption::Kubelet => return None,
     })
 }

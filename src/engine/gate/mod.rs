@@ -115,7 +115,7 @@ impl<'a> Gate<'a> {
             };
         let verdict = check(live)?;
         let (Try::Done(()), Some(member)) = (&verdict, leaving) else { return Ok(verdict) };
-        match live.hand_over(member, also_leaving).await {
+        match live.hand_over(member, also_leaving, effects.holds_requests).await {
             Ok(HandOver::AtOnce) => Ok(Try::Done(())),
             Ok(HandOver::AfterHold) => check(&Live::observe(self.fleet, cluster).await),
             Err(error) => {

@@ -105,7 +105,7 @@ impl Runtime for StaticPod {
     }
 
     fn unit(&self) -> String {
-        "kubelet.service".into()
+        crate::kubernetes::KUBELET_UNIT.into()
     }
 
     fn paths(&self) -> Vec<String> {
