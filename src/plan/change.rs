@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use super::effects::{Interruption, Stop};
 use super::{Repair, SettingChange, VersionOp};
-use crate::digest;
 use crate::etcd::{Id, Url, settings};
 use crate::facts::paths::NetworkPath;
 use crate::facts::{Address, Lineage};
 use crate::host::backup::{Encryption, Occasion};
-use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::edit::{Edit, Permissions};
 use crate::host::env_file::Environment;
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
@@ -440,20 +439,6 @@ impl Change {
             _ => &[],
         }
     }
-
-    pub(super) fn fingerprint(&self) -> String {
-        let (action, target) = self.describe();
-        let substance = match &self.op {
-            Op::Issue(issue) => format!("{:?} {}", issue.request, issue.key_permissions),
-            Op::Command(command) => format!("{:?} {}", command.variables, command.text.expose()),
-            Op::ProveBackups { insist, .. } => insist.to_string(),
-            Op::Cluster(_, op) => op.substance(),
-            _ => String::new(),
-        };
-        let edits: Vec<String> = self.edits().iter().map(edit_substance).collect();
-        let settings: Vec<String> = self.settings().iter().map(SettingChange::substance).collect();
-        digest::sha256(format!("{:?}", (&self.host, action, target, substance, edits, settings)))
-    }
 }
 
 impl ClusterOp {
@@ -473,35 +458,5 @@ impl ClusterOp {
             Self::Remove { .. } => "remove",
             Self::CheckServed { .. } => "check-served",
         }
-    }
-
-    fn substance(&self) -> String {
-        match self {
-            Self::Bootstrap { launch, .. } | Self::Join { launch, .. } | Self::Restart(Restart { launch, .. }) => {
-                format!("{launch:?}")
-            }
-            Self::Repair(repair) => repair.substance(),
-            Self::Remove { member, .. } => member.to_string(),
-            Self::Version(op) => format!("{op:?}"),
-            Self::Snapshot(Snapshot { destination: Destination::Local(saving), .. }) => {
-                // Not the file's name, which may hold the time.
-                format!("on the workstation, for {:?}", saving.recipients)
-            }
-            Self::Snapshot(Snapshot { destination: Destination::Host(place), .. }) => {
-                format!("{:?}", (&place.dir, &place.encryption, place.uploader.is_some()))
-            }
-            _ => String::new(),
-        }
-    }
-}
-
-fn edit_substance(edit: &Edit) -> String {
-    match edit {
-        Edit::Record(_) => String::new(),
-        Edit::Write { path, content: Content::Generated(_) | Content::Trust(_), permissions, .. } => {
-            format!("{path} {permissions}")
-        }
-        Edit::Write { path, content, permissions, .. } => format!("{path} {permissions} {}", content.expose()),
-        other => format!("{other:?}"),
     }
 }

@@ -8,6 +8,7 @@ mod diff;
 mod draft;
 pub mod effects;
 mod files;
+mod fingerprint;
 mod outline;
 mod ownership;
 mod render;
@@ -163,6 +164,7 @@ fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     let mut draft = Draft::of(given, site);
     draft.plan.warnings.extend(draft.site.disputes.iter().map(|dispute| dispute.diagnostic.clone()));
     draft.plan.warnings.extend(given.spec.overruled.iter().cloned());
+    draft.plan.commands = fingerprint::commands(given.spec, tasks);
     let mut planned = 0;
     for task in tasks {
         if task.is_finishing && draft.rebuild != Rebuilding::Done || draft.plan.ending != Ending::Complete {

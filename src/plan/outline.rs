@@ -7,7 +7,6 @@ use indexmap::IndexSet;
 
 use super::{Change, ClusterOp, ClusterRef, Consequence, Op, Repair, Subject};
 use crate::diagnostic::Diagnostic;
-use crate::digest;
 use crate::etcd::{CORRUPT, Id, NO_SPACE};
 use crate::secret::Secrets;
 use crate::spec::{Kind, Retries};
@@ -30,6 +29,8 @@ pub struct Plan {
     pub consequences: IndexSet<Consequence>,
     /// The URL of each archive that it installs, with the checksum if that is known without a download.
     pub archives: Vec<String>,
+    /// The hash of each of the site's commands with its host, whether or not it is due yet.
+    pub(super) commands: Vec<String>,
     /// The clusters whose plain listeners it closes, unless they turn out to have clients.
     pub closes_plain_listeners: Vec<&'static str>,
 }
@@ -118,14 +119,5 @@ impl Plan {
 
     pub fn is_empty(&self) -> bool {
         self.changes().next().is_none()
-    }
-
-    /// Equal for plans that do the same things to the same hosts and clusters, whoever leads and whichever keys are drawn.
-    pub fn digest(&self) -> String {
-        let mut changes: Vec<String> = self.shown_changes().map(Change::fingerprint).collect();
-        changes.extend(self.archives.iter().cloned());
-        changes.extend(self.subject.names());
-        changes.sort();
-        digest::short(&digest::sha256(changes.join("\n")), 16)
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::{InitialCheck, Launch};
-use crate::digest::sha256;
 use crate::etcd::{Id, Value};
 use crate::host::edit::Edit;
 use crate::runtime::staging::{Staging, Unpacking};
@@ -80,21 +79,6 @@ impl Repair {
             Self::Compact => "compact",
             Self::Defragment { .. } => "defragment",
             Self::Disarm { .. } | Self::DisarmCorrupt => "disarm",
-        }
-    }
-
-    pub(super) fn substance(&self) -> String {
-        match self {
-            Self::Unpack { staging, sha256, .. } => format!("{staging:?} {sha256}"),
-            Self::Fork(staging) | Self::Swap { staging, .. } => format!("{staging:?}"),
-            Self::Launch { launch, .. } => format!("{launch:?}"),
-            Self::SetPeerUrl { peer_url, .. } => peer_url.clone(),
-            Self::PutKeys(writes) => writes
-                .iter()
-                .flatten()
-                .map(|write| format!("{:?} {} {}", write.key, sha256(&write.value.0), write.replaces))
-                .collect(),
-            _ => String::new(),
         }
     }
 }

@@ -37,7 +37,8 @@ impl SettingChange {
         (show(self.old.as_ref(), self.hides_old), show(self.new.as_ref(), self.hides_new))
     }
 
-    pub(super) fn substance(&self) -> String {
-        format!("{:?}", (&self.name, self.old.as_ref().map(Secret::expose), self.new.as_ref().map(Secret::expose)))
+    /// For the digest, which a secret's value must change too.
+    pub(super) fn exposed(&self) -> (&str, Option<&str>, Option<&str>) {
+        (&self.name, self.old.as_ref().map(Secret::expose), self.new.as_ref().map(Secret::expose))
     }
 }

@@ -90,7 +90,7 @@ pub struct NamedInPolicy {
     pub unmanaged: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum KeyKind {
     EcdsaP256,
     Rsa2048,

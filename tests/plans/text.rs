@@ -117,3 +117,33 @@ fn a_plan_leads_with_held_requests_moved_snapshots_and_a_sites_commands() {
     ];
     insta::assert_snapshot!(impacts.concat());
 }
+
+#[test]
+fn a_throttle_a_retention_a_key_type_or_a_command_that_is_not_due_yet_gives_another_digest() {
+    let digest = |story: &Story, command: &str, setting: &str| {
+        let digest = story.clone().set(setting).attempt(&format!("{command} --dry-run")).json["digest"].clone();
+        digest.as_str().unwrap().to_owned()
+    };
+    let story =
+        Story::founded(3).group("kube_control_plane", &["host4"]).set("etcd_client_reload_command=a").run("apply");
+    for (command, variable, [one, other]) in [
+        ("restart", "etcd_restart_throttle", ["1", "2"]),
+        ("restart", "etcd_backup_retention_count", ["1", "2"]),
+        ("certs rotate", "certificates_key_size", ["2048", "3072"]),
+        ("apply", "etcd_client_reload_command", ["a", "b"]),
+    ] {
+        let with = |value: &str| digest(&story, command, &format!("{variable}={value}"));
+        assert_eq!(with(one), with(one), "{variable}");
+        assert_ne!(with(one), with(other), "{variable}");
+    }
+}
+
+#[test]
+fn snapshots_that_move_to_another_place_give_another_digest() {
+    let digest =
+        |story: Story| story.clone().attempt("member remove host3 --no-snapshot --dry-run").json["digest"].clone();
+    let story = Story::founded(3).run("backup create --limit host3");
+    let elsewhere = "etcd_backup_prefix={{ '/var/backups' if inventory_hostname == 'host3' else '/srv' }}";
+    assert_eq!(digest(story.clone()), digest(story.clone()));
+    assert_ne!(digest(story.clone()), digest(story.set(elsewhere)));
+}

@@ -23,6 +23,7 @@ use crate::spec::{KINDS, Kind, Layout};
 use crate::templates::Templates;
 use crate::version::Version;
 
+#[derive(Debug)]
 pub struct StaticPod {
     cluster: &'static str,
     /// As it was observed.
@@ -31,13 +32,6 @@ pub struct StaticPod {
     storage: Storage,
     /// The programs in its container, while that runs.
     programs: Vec<String>,
-}
-
-/// A plan's digest is made from this, so it must not name a process.
-impl std::fmt::Debug for StaticPod {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("StaticPod").field("pod", &self.pod).finish_non_exhaustive()
-    }
 }
 
 impl StaticPod {
