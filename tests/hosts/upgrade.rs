@@ -134,12 +134,12 @@ fn a_cluster_that_was_never_written_to_goes_from_3_4_to_3_6_with_all_its_members
         wait_until("it serves", || member.try_etcdctl("get none").ok());
     }
     assert_all_run(&lab.members(EVENTS), V3_5);
-    // Where the list cannot be read in place, it comes from a snapshot.
+    // The list comes from a snapshot, and the live file is not read.
     let dd = "#!/bin/sh\ncase $1 in */snap/db) touch /run/dd-ran; exit 1 ;; esac\nexec /bin/dd \"$@\"\n";
     lab.host(1).write("/usr/local/bin/dd", dd);
     lab.host(1).sh("chmod 755 /usr/local/bin/dd");
     lab.run(&upgrade("etcd-events")).exits(3).says("the database on node1 lists");
-    lab.host(1).sh("rm /run/dd-ran /usr/local/bin/dd");
+    lab.host(1).sh("rm /usr/local/bin/dd && test ! -e /run/dd-ran");
     let mut outcome = lab.unchanged_by(|| lab.run(&upgrade("etcd-events"))).exits(3).says("live members as removed");
     // The member whose addition is applied first is on no list.
     for _ in 0..2 {
