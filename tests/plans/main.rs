@@ -6,7 +6,10 @@ macro_rules! plans {
     ($($name:ident: $story:expr => $command:literal;)*) => {$(
         #[test]
         fn $name() {
-            let plan = crate::outline::outline($command, &$story.attempt(concat!($command, " --dry-run")).json);
+            let mut story = $story;
+            let [first, again] = [(); 2].map(|()| story.attempt(concat!($command, " --dry-run")).json);
+            assert_eq!(first["digest"], again["digest"], "the digest covers something that each run draws anew");
+            let plan = crate::outline::outline($command, &first);
             let name = format!("{}-{}", module_path!().trim_start_matches("plans::"), stringify!($name));
             insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
                 insta::assert_snapshot!(name, plan);

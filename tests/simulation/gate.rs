@@ -1,6 +1,6 @@
 //! One scenario for each of the gate's checks. In each, the cluster changes after the plan has been made.
 
-use crate::harness::model::data::{Data, Member};
+use crate::harness::model::data::{Data, Flaw, Member};
 use crate::harness::model::{World, member_dir};
 use crate::harness::{On, Run, Story};
 
@@ -192,4 +192,25 @@ fn a_write_that_is_denied_is_not_an_accepted_one() {
     stopped(story.clone(), "apply", "may not write to etcd");
     let run = stopped(story, "restart", "may not write to etcd");
     assert!(run.says("etcd_auth_user") && count(&run, "stop_unit") == 1, "{run}");
+}
+
+#[test]
+fn snapshots_that_the_preview_did_not_show_are_not_moved() {
+    let story = Story::founded(3).run("backup create --limit host3");
+    let [path] = &story.world.hosts["host3"].disk.list("/var/backups/etcdform")[..] else { panic!("no one backup") };
+    let (path, back) = (path.clone(), path.clone());
+    let story = story.then(|world| world.host("host3").disk.rename(&path, "/away"));
+    let story = story.after_preview(move |world| world.host("host3").disk.rename("/away", &back));
+    let run = stopped(story, "member remove host3 --no-snapshot", "host3: move-snapshots");
+    assert_eq!((run.exit, count(&run, "etcd.remove")), (Some(3), 0));
+}
+
+#[test]
+fn members_that_restarted_together_without_their_initial_check_must_agree_before_the_next_stops() {
+    let damage = |world: &mut World| {
+        world.host("host2").disk.data_mut(&member_dir("etcd")).unwrap().flaw = Some(Flaw::WrongValue);
+    };
+    let story = Story::founded(5).set("etcd_restart_throttle=2").after(On::call("start_unit_once_with").nth(2), damage);
+    let run = stopped(story, "restart", "hold different data");
+    assert_eq!(["start_unit", "start_unit_once_with", "stop_unit"].map(|function| count(&run, function)), [1, 2, 3]);
 }
