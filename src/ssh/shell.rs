@@ -1,7 +1,9 @@
 //! Gets a script to a root shell through any login shell and sudo, and only the script's own output back.
 //!
-//! The command line is fixed. The script follows on stdin behind its length, so no secret in it shows in `ps` or in
-//! sudo's log, and what comes after it is the script's own input.
+//! The command line is fixed. The script follows on stdin behind its length, so no secret in it shows in `ps`, and what
+//! comes after it is the script's own input.
+//!
+//! sudo may log all that passes through it. So the streams stay with the login's shell, and root opens them in /proc.
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -21,6 +23,14 @@ const BOOTSTRAP: &str = concat!(
     "[ ${#etcdform_script} = $etcdform_size ] || { echo the script arrived incomplete >&2; exit 125; }; ",
     "eval \"unset etcdform_size etcdform_script; $etcdform_script\""
 );
+/// Comes before `BOOTSTRAP` under sudo, where `$2` is the folder of the login's descriptors. It first waits for the end
+/// of sudo's input, since `ONE_LINE` reads from the same stream as the script arrives on.
+const BYPASS: &str =
+    concat!("echo $0-is-root <$2/3 >$2/1 2>$2/2 || exit 124; read -r _; ", "exec <$2/3 >$2/1 2>$2/2; set -- \"$1\"; ");
+/// All the input that sudo gets when there is a password: that if it asks, or else an empty line. It waits in the
+/// background, because a sudo that fails at once is sent neither.
+const ONE_LINE: &str = "({ IFS= read -r line; printf %s \"$line\"; echo; } <&3 2>/dev/null &)";
+const IS_ROOT: &[u8] = b"etcdform-is-root\n";
 /// Whatever comes before this is the login profile's or sudo's.
 const MARKER: &[u8] = b"etcdform-begins\n";
 const SUDO_PROMPT: &str = "etcdform-asks-for-the-password";
@@ -57,12 +67,14 @@ pub enum Privilege {
 
 impl Privilege {
     pub fn command(&self) -> String {
+        const SHELL: &str = "/bin/sh -c \"$0\" etcdform \"$SSH_CONNECTION\"";
         let sudo = match self {
-            Self::AsLoggedIn => String::new(),
-            Self::Sudo(None) => "sudo -n -H -- ".to_owned(),
-            Self::Sudo(Some(_)) => format!("sudo -S -p {SUDO_PROMPT} -H -- "),
+            Self::AsLoggedIn => return format!("exec /bin/sh -c 'exec {SHELL}' '{BOOTSTRAP}'"),
+            Self::Sudo(None) => ": | LC_ALL=C sudo -n".to_owned(),
+            Self::Sudo(Some(_)) => format!("{ONE_LINE} | LC_ALL=C sudo -S -p {SUDO_PROMPT}"),
         };
-        format!("exec /bin/sh -c 'LC_ALL=C exec {sudo}/bin/sh -c \"$0\" etcdform \"$SSH_CONNECTION\"' '{BOOTSTRAP}'")
+        // Without the `exit`, a shell may replace itself with its last command.
+        format!("exec /bin/sh -c 'exec 3<&0; {sudo} -H -- {SHELL} /proc/$$/fd 3<&-; exit' '{BYPASS}{BOOTSTRAP}'")
     }
 }
 
@@ -105,11 +117,9 @@ impl Stderr {
         self.so_far()
     }
 
-    /// Never ready if sudo does not ask that often.
-    async fn password_prompt(&mut self, count: usize) {
-        let asked = |said: &Transcript| {
-            !said.begun && String::from_utf8_lossy(&said.bytes).matches(SUDO_PROMPT).count() >= count
-        };
+    /// Never ready if sudo does not ask.
+    async fn password_prompt(&mut self) {
+        let asked = |said: &Transcript| String::from_utf8_lossy(&said.bytes).contains(SUDO_PROMPT);
         if self.0.wait_for(asked).await.is_err() {
             std::future::pending().await
         }
@@ -133,7 +143,7 @@ impl Shell {
 
     /// Sends the script and all its input without waiting for the shell.
     pub async fn run(mut self, script: &str, input: &[u8], most_bytes: u64) -> Result<Output, Error> {
-        let begun = self.pass_sudo().await?;
+        self.pass_sudo().await?;
         let mut stdout = Vec::new();
         let send = async {
             // A script need not read all its input, and its exit status says whether that was wrong.
@@ -142,7 +152,7 @@ impl Shell {
             let _ = self.stdin.shutdown().await;
         };
         let receive = async {
-            (begun || skip_noise(&mut self.stdout).await)
+            skip_to(MARKER, &mut self.stdout).await
                 && (&mut self.stdout).take(most_bytes.saturating_add(1)).read_to_end(&mut stdout).await.is_ok()
         };
         if !tokio::join!(send, receive).1 {
@@ -155,9 +165,9 @@ impl Shell {
     }
 
     pub async fn spawn(mut self, script: &str) -> Result<Process, Error> {
-        let begun = self.pass_sudo().await?;
+        self.pass_sudo().await?;
         let _ = self.stdin.write_all(&frame(script)).await;
-        if !begun && !skip_noise(&mut self.stdout).await {
+        if !skip_to(MARKER, &mut self.stdout).await {
             return Err(self.failure().await);
         }
         let Self { stdin, stdout, stderr, status, .. } = self;
@@ -166,22 +176,24 @@ impl Shell {
     }
 
     /// Gives sudo the password if it asks, and only once. The script waits, or sudo would take it for more passwords.
-    /// True when the marker has been read.
-    async fn pass_sudo(&mut self) -> Result<bool, Error> {
-        let Privilege::Sudo(Some(password)) = &self.privilege else { return Ok(false) };
+    async fn pass_sudo(&mut self) -> Result<(), Error> {
+        let Privilege::Sudo(Some(password)) = &self.privilege else { return Ok(()) };
+        let mut was_asked = false;
         let answer = async {
-            self.stderr.password_prompt(1).await;
+            self.stderr.password_prompt().await;
+            was_asked = true;
             let _ = self.stdin.write_all(format!("{}\n", password.expose()).as_bytes()).await;
-            self.stderr.password_prompt(2).await;
+            std::future::pending().await
         };
-        let begun = tokio::select! {
-            begun = skip_noise(&mut self.stdout) => begun,
-            () = answer => {
-                return Err(Error::new(ErrorKind::Sudo, "sudo rejected the password")
-                    .hint("check ansible_become_password, or what you gave to --ask-become-pass"));
-            }
-        };
-        if begun { Ok(true) } else { Err(self.failure().await) }
+        let is_root =
+            tokio::select! { is_root = skip_to(IS_ROOT, &mut self.stdout) => is_root, never = answer => never };
+        if !is_root {
+            return Err(self.failure().await);
+        }
+        if !was_asked {
+            let _ = self.stdin.write_all(b"\n").await;
+        }
+        Ok(())
     }
 
     /// Why the command ended before it reached the script.
@@ -190,10 +202,17 @@ impl Shell {
             Ok(status) => status,
             Err(error) => return error,
         };
-        let said = self.stderr.clone().whole().await.replace(BOOTSTRAP, "...").replace(SUDO_PROMPT, "");
+        let said = self.stderr.clone().whole().await;
+        if said.matches(SUDO_PROMPT).count() > 1 || said.contains("incorrect password attempt") {
+            return Error::new(ErrorKind::Sudo, "sudo rejected the password")
+                .hint("check ansible_become_password, or what you gave to --ask-become-pass");
+        }
+        let said = said.replace(BYPASS, "").replace(BOOTSTRAP, "...").replace(SUDO_PROMPT, "");
         let sudo = |message: &str, hint: &str| Error::new(ErrorKind::Sudo, message).detail(&said).hint(hint);
         let uses_sudo = matches!(self.privilege, Privilege::Sudo(_));
-        if !uses_sudo || !(said.contains("sudo") || said.contains("not allowed")) {
+        if uses_sudo && status == 124 {
+            sudo("root cannot open the login's pipes in /proc, which keeps secrets out of sudo's log", "log in as root")
+        } else if !uses_sudo || !(said.contains("sudo") || said.contains("not allowed")) {
             Error::new(ErrorKind::Login, format!("the login works, but runs no commands (exit status {status})"))
                 .detail(&said)
                 .hint("check the user's shell, password expiry and any forced command, or set another ansible_user")
@@ -219,13 +238,13 @@ fn frame(script: &str) -> Vec<u8> {
 }
 
 /// Reads up to the end of the marker. False if the output ends first.
-async fn skip_noise(stdout: &mut BufReader<Pipe>) -> bool {
+async fn skip_to(marker: &[u8], stdout: &mut BufReader<Pipe>) -> bool {
     let mut line = Vec::new();
     while let Ok(1..) = stdout.take(4096).read_until(b'\n', &mut line).await {
-        if line.ends_with(MARKER) {
+        if line.ends_with(marker) {
             return true;
         }
-        line.drain(..line.len().saturating_sub(MARKER.len()));
+        line.drain(..line.len().saturating_sub(marker.len()));
     }
     false
 }
@@ -243,7 +262,7 @@ mod tests {
 
     #[test]
     fn the_bootstrap_has_nothing_that_csh_or_fish_would_interpret() {
-        assert!(!BOOTSTRAP.contains(['\'', '!', '\\', '\n']));
+        assert!(![BOOTSTRAP, BYPASS, ONE_LINE].concat().contains(['\'', '!', '\\', '\n']));
     }
 
     #[tokio::test]

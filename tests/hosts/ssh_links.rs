@@ -46,8 +46,10 @@ async fn scripts_run_alike_under_noisy_profiles_and_other_shells() {
     host.write("/etc/sudoers.d/names", "Defaults fqdn\n");
     host.try_sh("sudo true").says("unable to resolve");
 
-    for shell in ["/bin/bash", "/usr/bin/fish", "/bin/dash"] {
-        host.sh(&format!("usermod --shell {shell} ops"));
+    for (shell, sh_is) in
+        [("/bin/bash", "bash"), ("/bin/bash", "dash"), ("/usr/bin/fish", "dash"), ("/bin/dash", "dash")]
+    {
+        host.sh(&format!("usermod --shell {shell} ops; ln -sf {sh_is} /bin/sh"));
         let link = connect(&target(&lab, 1, &[])).await.unwrap();
         assert_exact(&link).await;
         let script = "set -- $SSH_CONNECTION; echo $(id -u) $3 $PWD $LC_ALL $(umask) $(command -v useradd)";

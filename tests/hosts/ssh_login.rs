@@ -241,6 +241,13 @@ async fn sudo_works_with_or_without_a_password_or_says_why_not() {
 
     sudoers("Defaults lecture=always, log_input, log_output\nops ALL=(ALL) ALL");
     assert_works(Some("p$ w")).await;
+    for shell in ["bash", "dash"] {
+        host.sh(&format!("ln -sf {shell} /bin/sh"));
+        for rule in ["NOPASSWD:ALL", "ALL"] {
+            sudoers(&format!("Defaults log_input, log_output\nops ALL=(ALL) {rule}"));
+            assert_works(Some("p$ w")).await;
+        }
+    }
     let asked = Dialer::new(Options { sudo_password: Some(Secret::new("p$ w")), ..options() }, None);
     assert_root(dial(&asked, &target(&lab, 1, &[])).await).await;
     assert_fails(cat(None).await, ErrorKind::Sudo, "--ask-become-pass");
@@ -255,8 +262,15 @@ async fn sudo_works_with_or_without_a_password_or_says_why_not() {
     sudoers("Defaults requiretty\nops ALL=(ALL) NOPASSWD:ALL");
     assert_fails(cat(None).await, ErrorKind::Sudo, "requiretty");
 
+    sudoers("ops ALL=(ALL) NOPASSWD:ALL");
+    host.write("/etc/systemd/system/ssh.service.d/less.conf", "[Service]\nCapabilityBoundingSet=~CAP_SYS_PTRACE\n");
+    host.sh("systemctl daemon-reload; systemctl restart ssh");
+    assert_fails(cat(None).await, ErrorKind::Sudo, "cannot open the login's pipes");
+    assert_fails(cat(Some("not needed")).await, ErrorKind::Sudo, "cannot open the login's pipes");
+
     host.sh("rm /usr/bin/sudo");
     assert_fails(cat(None).await, ErrorKind::Sudo, "not installed");
+    assert_fails(cat(Some("p$ w")).await, ErrorKind::Sudo, "not installed");
     assert_root(connect(&SshTarget { user: Some("root".into()), sudo: Some(true), ..target(&lab, 1, &[]) }).await)
         .await;
 }
