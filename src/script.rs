@@ -14,6 +14,9 @@ pub struct Functions(pub &'static str);
 /// Part of every script.
 static COMMON: Functions = Functions(include_str!("host/shell/common.sh"));
 
+/// How its function `outdated` begins its message.
+pub const OUTDATED: &str = "etcdform-outdated: ";
+
 /// `call!(FILE, "function", argument, ...)`, where `FILE` is a [`Functions`].
 macro_rules! call {
     ($functions:expr, $function:literal $(, $argument:expr)* $(,)?) => {

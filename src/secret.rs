@@ -2,17 +2,33 @@
 
 use std::fmt;
 
-/// Has no `Display` or `Serialize`, and its `Debug` hides the value.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Secret(String);
+use secrecy::{ExposeSecret, SecretString};
+
+/// Has no `Display` or `Serialize`, and its `Debug` hides the value. Its memory is wiped when it is dropped.
+#[derive(Clone)]
+pub struct Secret(SecretString);
 
 impl Secret {
     pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
+        Self(text.into().into())
     }
 
     pub fn expose(&self) -> &str {
-        &self.0
+        self.0.expose_secret()
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.expose() == other.expose()
+    }
+}
+
+impl Eq for Secret {}
+
+impl std::hash::Hash for Secret {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.expose().hash(state);
     }
 }
 
@@ -33,6 +49,14 @@ impl Secrets {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn extend(&mut self, others: &Self) {
+        others.0.iter().for_each(|secret| self.add(secret.expose()));
+    }
+
     /// Whether the text is one of them, or holds one that is too long to be there by chance.
     pub fn are_in(&self, text: &str) -> bool {
         const TELLING: usize = 6;
@@ -49,7 +73,7 @@ impl Secrets {
         let is_secret = |line: &str| {
             parts.are_in(line.trim()) || line.split([' ', '=', ':', '"', '\'']).any(|word| parts.are_in(word))
         };
-        text.lines().map(|line| format!("{}\n", if is_secret(line) { HIDDEN } else { line })).collect()
+        text.split('\n').map(|line| if is_secret(line) { HIDDEN } else { line }).collect::<Vec<_>>().join("\n")
     }
 
     /// Whether a setting that the inventory gives must not be shown.
@@ -63,6 +87,12 @@ impl Secrets {
             || upper.ends_with("_PROXY") && value.contains('@')
             || upper.ends_with("_USER") && value.contains(':');
         is_telling || has_login || self.are_in(value)
+    }
+
+    /// Whether a setting must be kept from other users. etcd's own settings about tokens hold none.
+    pub fn is_confidential(&self, name: &str, value: &str) -> bool {
+        let is_etcds = name.starts_with("ETCD_") && name.contains("_TOKEN");
+        self.hide(if is_etcds { "" } else { name }, value)
     }
 
     /// As `hide`, for a value that is found on a host. It may have come from a vault that no longer holds it, so it is
@@ -99,6 +129,6 @@ mod tests {
     fn a_commands_output_loses_each_line_with_a_secret_however_short_or_long() {
         let mut secrets = Secrets::default();
         ["pw", "first line\nsecond line"].into_iter().for_each(|secret| secrets.add(secret));
-        assert_eq!(secrets.mask("upward\nkey=pw\n> second line <\nend"), "upward\n<hidden>\n<hidden>\nend\n");
+        assert_eq!(secrets.mask("upward\nkey=pw\n> second line <\nend\n"), "upward\n<hidden>\n<hidden>\nend\n");
     }
 }

@@ -5,9 +5,7 @@ use std::time::Duration;
 use crate::diagnostic::Diagnostic;
 use crate::facts::FleetError;
 use crate::finding::Finding;
-
-/// How the shell function `outdated` begins its message.
-const OUTDATED: &str = "etcdform-outdated: ";
+use crate::script::OUTDATED;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {

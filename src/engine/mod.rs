@@ -48,7 +48,6 @@ use crate::host::shell::{FILES, LOCK};
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Subject, Work};
 use crate::release::Archive;
 use crate::script::{Script, call};
-use crate::secret::Secrets;
 use crate::snapshot::SnapshotFile;
 use crate::transport::Transport;
 use crate::version::{Arch, Version};
@@ -100,8 +99,8 @@ impl Engine<'_> {
                 following -= 1;
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
-                    let (secrets, (failing, turn_to_start)) = (&plan.secrets, Default::default());
-                    Worker { engine: self, gate: &gate, step, secrets, failing, turn_to_start }.work().await?;
+                    let (failing, turn_to_start) = Default::default();
+                    Worker { engine: self, gate: &gate, step, failing, turn_to_start }.work().await?;
                 }
             }
             if plan.is_conclusive() {
@@ -150,7 +149,6 @@ struct Worker<'a> {
     engine: &'a Engine<'a>,
     gate: &'a Gate<'a>,
     step: &'a Step,
-    secrets: &'a Secrets,
     /// Set once any lane has failed.
     failing: AtomicBool,
     /// Held by a member that starts until it has made its initial corruption check.
@@ -220,9 +218,14 @@ impl Worker<'_> {
             Op::Edit(_) | Op::Issue(_) => self.edit(host, group).await,
             Op::Release(release) => self.install(change, release).await,
             Op::CheckPorts(check) => self.check_ports(host, check).await,
-            Op::Command(Command { text, variables, .. }) => {
-                let output = self.command(change, call!(FILES, "run_command", text.expose()).with(variables)).await?;
-                (self.engine.events)(Event::Output(change, &self.secrets.mask(&output)));
+            Op::Command(Command { text, is_secret, variables, .. }) => {
+                let script = if *is_secret {
+                    call!(FILES, "run_secret_command", text.expose())
+                } else {
+                    call!(FILES, "run_command", text.expose())
+                };
+                let output = self.command(change, script.with(variables)).await?;
+                (self.engine.events)(Event::Output(change, &self.fleet().secrets().mask(&output)));
                 Ok(())
             }
             Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await.map(drop),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::attest::Squatted;
 use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
+use futures::TryFutureExt;
 use object_store::ObjectStore;
 
 use super::{Facts, Keys};
@@ -13,7 +14,8 @@ use crate::diagnostic::Diagnostic;
 use crate::host::paths::Role;
 use crate::host::shell::SNAPSHOTS;
 use crate::pki::{Certificate, Credential, bundle};
-use crate::script::{Script, call};
+use crate::script::{OUTDATED, Script, call};
+use crate::secret::Secrets;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Link, Process};
 use crate::version::Version;
@@ -40,6 +42,8 @@ impl From<transport::Error> for FleetError {
 pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+    /// What no error may quote from a host.
+    secrets: Mutex<Secrets>,
     /// The private keys that observing reads.
     pub keys: Keys,
     /// See `Transport::object_store`.
@@ -110,9 +114,15 @@ impl Fleet {
     pub async fn run(&self, host: &str, script: &Script, deadline: Duration) -> Result<Vec<u8>, FleetError> {
         let Opened { link, most_bytes } = self.opened(host)?;
         let began = Instant::now();
-        let output = link.run(script, deadline, *most_bytes).await?;
+        let output = link.run(script, deadline, *most_bytes).await.map_err(|mut error| {
+            error.diagnostic.details.iter_mut().for_each(|line| *line = self.secrets().mask(line));
+            error
+        })?;
         tracing::trace!("{host}: {script:?} took {:.0?}", began.elapsed());
-        if output.status == 0 { Ok(output.stdout) } else { Err(FleetError::exited(output.status, &output.stderr)) }
+        if output.status != 0 {
+            return Err(FleetError::exited(output.status, &masked(&output.stderr, &self.secrets())));
+        }
+        Ok(output.stdout)
     }
 
     pub async fn run_for_text(&self, host: &str, script: &Script, deadline: Duration) -> Result<String, FleetError> {
@@ -120,7 +130,13 @@ impl Fleet {
     }
 
     pub async fn spawn(&self, host: &str, script: &Script) -> Result<Process, FleetError> {
-        Ok(self.link(host)?.spawn(script).await?)
+        let (process, secrets) = (self.link(host)?.spawn(script).await?, self.secrets().clone());
+        let exit = process.exit.map_ok(move |exit| transport::Exit { stderr: masked(&exit.stderr, &secrets), ..exit });
+        Ok(Process { exit: Box::pin(exit), ..process })
+    }
+
+    pub fn secrets(&self) -> MutexGuard<'_, Secrets> {
+        self.secrets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn access(&self) -> MutexGuard<'_, Access> {
@@ -131,11 +147,13 @@ impl Fleet {
     /// False if a host is left without a good certificate, for want of the CA's key.
     pub(super) fn learn_access(&self, spec: &Spec, facts: &Facts) -> bool {
         let mut access = Access::default();
+        self.secrets().extend(&spec.secrets);
         let user = match &spec.certificates.identity {
             Identity::AdminCertificate => None,
             Identity::CommonName(name) => Some(name),
             Identity::Password { user, password } => {
                 access.login = Some((user.clone(), password.clone()));
+                self.secrets().add(password.expose());
                 None
             }
         };
@@ -310,6 +328,11 @@ impl FleetError {
         let first = lines.next().map_or_else(|| format!("a command exited with status {status}"), str::to_owned);
         Self { link_lost: false, diagnostic: Diagnostic::new(first).details(lines) }
     }
+}
+
+/// The mark of an outdated script stays, because the engine acts on it.
+fn masked(stderr: &str, secrets: &Secrets) -> String {
+    stderr.split(OUTDATED).map(|part| secrets.mask(part)).collect::<Vec<_>>().join(OUTDATED)
 }
 
 impl Access {

@@ -199,7 +199,7 @@ observe_member_host() {
 
 # observe_check NUMBER COMMAND: a site's `unless`.
 observe_check() {
-  timeout 20 sh -c "$2" </dev/null >/dev/null || return 0
+  site_command "$2" timeout 20 >/dev/null || return 0
   section passed "$1"
   printf %s "$2"
 }

@@ -25,7 +25,7 @@ use self::jinja::{Evaluator, Language};
 use self::read::listing::HostId;
 pub use self::read::text::decode_text;
 use crate::diagnostic::{Diagnostic, Place};
-use crate::secret::Secret;
+use crate::secret::{Secret, Secrets};
 use crate::spec::{Host, Network, ReleaseSource, Spec};
 use crate::version::{Arch, Version};
 
@@ -97,8 +97,8 @@ impl Inventory {
         Ok(self.render_marked(host, template, facts)?.0)
     }
 
-    /// As `render`, and says whether a vault's value went into the text.
-    pub fn render_marked(&self, host: &str, template: &str, facts: &Gathered) -> Result<(String, bool), Diagnostic> {
+    /// As `render`, with the vault's values that went into the text.
+    pub fn render_marked(&self, host: &str, template: &str, facts: &Gathered) -> Result<(String, Secrets), Diagnostic> {
         self.evaluator(facts).render(self.listed(host)?, template)
     }
 

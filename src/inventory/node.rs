@@ -5,6 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::diagnostic::{Diagnostic, Place};
+use crate::secret::Secrets;
 
 pub type Map = IndexMap<Arc<str>, Node>;
 
@@ -99,6 +100,20 @@ impl Node {
             Data::Float(value) => Some(format!("{value:?}")),
             Data::Text(text) | Data::Template(text) => Some(text.to_string()),
             Data::Null | Data::Vault(_) | Data::List(_) | Data::Map(_) => None,
+        }
+    }
+
+    /// Adds each value in it that came from a vault.
+    pub fn note_secrets(&self, secrets: &mut Secrets) {
+        match &self.data {
+            Data::Map(map) => map.values().for_each(|value| value.note_secrets(secrets)),
+            Data::List(items) => items.iter().for_each(|item| item.note_secrets(secrets)),
+            _ if self.origin.secret => {
+                let text = self.scalar().unwrap_or_default();
+                secrets.add(&text);
+                secrets.add(text.trim());
+            }
+            _ => {}
         }
     }
 

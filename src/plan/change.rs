@@ -233,6 +233,8 @@ pub struct Command {
     /// The object that the plan shows. The command itself may hold secrets.
     pub target: String,
     pub text: Secret,
+    /// A vault's value went into `text`, so what it prints stays on the host.
+    pub is_secret: bool,
     /// Each as `NAME=VALUE`.
     pub variables: Vec<String>,
 }

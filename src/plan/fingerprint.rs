@@ -47,7 +47,7 @@ pub(super) fn commands(spec: &Spec, tasks: &[Bound]) -> Vec<String> {
     for task in tasks {
         let Instruction::Site(jobs) = &task.work else { continue };
         for (host, job) in jobs {
-            if let SiteChange::Command { script, creates, unless } = job {
+            if let SiteChange::Command { script, is_secret: _, creates, unless } = job {
                 all.push(json!([host, script, creates, unless]));
             }
         }
@@ -77,7 +77,9 @@ fn of_op(op: &Op) -> Value {
         Op::CheckPorts(CheckPorts { listen, paths }) => {
             json!([listen, each(paths, |NetworkPath { from, to, address }| json!([from, to, address]))])
         }
-        Op::Command(Command { action: _, target: _, text, variables }) => json!([text.expose(), variables]),
+        Op::Command(Command { action: _, target: _, is_secret: _, text, variables }) => {
+            json!([text.expose(), variables])
+        }
         Op::ProveBackups { job, insist } => json!([job.name, insist]),
         Op::MoveSnapshots(snapshots) => {
             let MoveSnapshots { cluster, installations: _, from, to, spare: _ } = &**snapshots;

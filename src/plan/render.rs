@@ -132,6 +132,7 @@ fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> M
         // Well above the time for which etcd drains its clients.
         stop_seconds: (settings.election_timeout_ms / 250).max(60),
         named: member.named_settings(),
+        secrets: &given.spec.secrets,
         current_version: running_version(given, member).unwrap_or(member.version),
         image_tag: given.spec.cluster(kind.name).and_then(|cluster| cluster.image_tag.as_deref()),
         cleaning_snapshot_count: member.cleaning_snapshot_count,

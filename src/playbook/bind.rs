@@ -11,7 +11,7 @@ use crate::facts::Wishes;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths;
 use crate::inventory::{Gathered, Inventory};
-use crate::secret::Secret;
+use crate::secret::{Secret, Secrets};
 use crate::spec::{Retries, Spec};
 
 /// `--limit`, `--tags` and `--skip-tags`.
@@ -33,6 +33,8 @@ pub struct Bound {
     /// It is one of the `apply` tasks with which a restore or a recovery finishes.
     pub is_finishing: bool,
     pub work: Instruction,
+    /// The vault's values in its commands and files.
+    pub secrets: Secrets,
 }
 
 #[derive(Clone, Debug)]
@@ -48,7 +50,7 @@ pub enum SiteChange {
     Dir { path: String, permissions: Permissions },
     Link { path: String, target: String },
     Absent(String),
-    Command { script: String, creates: Option<String>, unless: Option<String> },
+    Command { script: String, is_secret: bool, creates: Option<String>, unless: Option<String> },
 }
 
 impl Bound {
@@ -160,12 +162,15 @@ impl Binder<'_> {
                 hosts.push(host.name.clone());
             }
         }
+        let mut secrets = Secrets::default();
         let work = match &task.module {
             Module::Action(action) => Instruction::Action(*action),
             _ => {
                 let answered = hosts.iter().filter(|host| self.gathered.contains_key(*host));
                 Instruction::Site(
-                    answered.filter_map(|host| self.job(task, host).transpose()).collect::<Result<_, _>>()?,
+                    answered
+                        .filter_map(|host| self.job(task, host, &mut secrets).transpose())
+                        .collect::<Result<_, _>>()?,
                 )
             }
         };
@@ -181,6 +186,7 @@ impl Binder<'_> {
             throttle: task.throttle,
             is_finishing: false,
             work,
+            secrets,
         })
     }
 
@@ -202,7 +208,12 @@ impl Binder<'_> {
             .try_fold(true, |all, condition| Ok(all && self.inventory.holds(host, condition, self.gathered)?))
     }
 
-    fn job(&self, task: &Task, host: &str) -> Result<Option<(String, SiteChange)>, Diagnostic> {
+    fn job(&self, task: &Task, host: &str, secrets: &mut Secrets) -> Result<Option<(String, SiteChange)>, Diagnostic> {
+        let mut marked = |template: &str| {
+            let (text, used) = self.inventory.render_marked(host, template, self.gathered)?;
+            secrets.extend(&used);
+            Ok::<_, Diagnostic>((text, !used.is_empty()))
+        };
         let text = |template: &str| self.inventory.render(host, template, self.gathered);
         let path = |template: &str| absolute(text(template)?);
         let permissions = |owner: &Option<String>, group: &Option<String>, mode: &Option<String>, usual: u32| {
@@ -213,15 +224,14 @@ impl Binder<'_> {
         let job = match &task.module {
             Module::Action(_) => return Ok(None),
             Module::Template(module) => {
-                let rendered = self.inventory.render_marked(host, &self.template(&module.src)?, self.gathered);
+                let rendered = marked(&self.template(&module.src)?);
                 let rendered = rendered.map_err(|problem| problem.detail(format!("in {}", module.src.display())))?;
                 file(path(&module.dest)?, rendered, permissions(&module.owner, &module.group, &module.mode, 0o644)?)
             }
             Module::File(FileStep { path: at, state, content, src, owner, group, mode }) => match (state, content, src)
             {
                 (FileState::File, Some(content), None) => {
-                    let rendered = self.inventory.render_marked(host, content, self.gathered)?;
-                    file(path(at)?, rendered, permissions(owner, group, mode, 0o644)?)
+                    file(path(at)?, marked(content)?, permissions(owner, group, mode, 0o644)?)
                 }
                 (FileState::Directory, None, None) => {
                     SiteChange::Dir { path: path(at)?, permissions: permissions(owner, group, mode, 0o755)? }
@@ -234,11 +244,15 @@ impl Binder<'_> {
                     ));
                 }
             },
-            Module::Command(module) => SiteChange::Command {
-                script: text(&module.cmd)?,
-                creates: module.creates.as_deref().map(path).transpose()?,
-                unless: module.unless.as_deref().map(text).transpose()?,
-            },
+            Module::Command(module) => {
+                let (script, is_secret) = marked(&module.cmd)?;
+                SiteChange::Command {
+                    script,
+                    is_secret,
+                    creates: module.creates.as_deref().map(path).transpose()?,
+                    unless: module.unless.as_deref().map(text).transpose()?,
+                }
+            }
         };
         Ok(Some((host.to_owned(), job)))
     }

@@ -191,6 +191,7 @@ impl Execution {
         let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();
 
         let tasks = self.bind(session)?;
+        tasks.iter().for_each(|task| session.fleet.secrets().extend(&task.secrets));
         let mut wishes = BTreeMap::new();
         tasks.iter().for_each(|task| task.wish(&mut wishes));
         if added == 0 && wishes == session.wishes {

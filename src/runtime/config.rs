@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::host::env_file::Environment;
+use crate::secret::Secrets;
 use crate::spec::{Resources, Settings};
 use crate::version::Version;
 
@@ -51,6 +52,8 @@ pub struct MemberConfig<'a> {
     /// The rest is for a runtime that changes the files which it finds, and uses no template.
     #[serde(skip)]
     pub named: Environment,
+    #[serde(skip)]
+    pub secrets: &'a Secrets,
     #[serde(skip)]
     pub current_version: Version,
     #[serde(skip)]

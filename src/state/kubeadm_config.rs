@@ -62,12 +62,6 @@ pub fn amend(
     amendment
 }
 
-/// etcd's own settings about tokens hold none.
-fn is_secret(secrets: &Secrets, name: &str, value: &str) -> bool {
-    let is_etcds = name.starts_with("ETCD_") && name.contains("_TOKEN");
-    secrets.hide(if is_etcds { "" } else { name }, value)
-}
-
 /// The value on which all agree.
 fn shared<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     let first = values.next()?;
@@ -135,7 +129,7 @@ impl Amendment {
         let respelled = usual.keys().filter(|name| !stated.contains_key(*name) && is_outdated).cloned();
         for name in named.chain(respelled).collect::<BTreeSet<_>>() {
             match shared(running.iter().map(|own| own.get(&name))) {
-                Some(Some(value)) if is_secret(secrets, &name, value) && usual.get(&name) != Some(value) => {
+                Some(Some(value)) if secrets.is_confidential(&name, value) && usual.get(&name) != Some(value) => {
                     self.omitted.push(format!("{name} may hold a secret, and every node can read the ConfigMap"));
                 }
                 Some(Some(value)) => drop(wanted.insert(name, value.clone())),

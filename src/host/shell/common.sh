@@ -29,6 +29,15 @@ forget_inherited() {
   done
 }
 
+# site_command TEXT [COMMAND...]: runs a site's own shell text, under COMMAND if there is one. The text may hold
+# secrets, so it is on no command line.
+site_command() {
+  text=$1
+  shift
+  # shellcheck disable=SC2016 # For the inner shell.
+  printf %s "$text" | "$@" sh -c 'eval "exec </dev/null; $(cat)"'
+}
+
 # as_user USER COMMAND...: chroot is in coreutils, whereas some systems lack setpriv.
 as_user() (
   uid=$(id -u "$1") gid=$(id -g "$1")

@@ -127,9 +127,15 @@ run_command() {
   shift
   said=$({
     status=0
-    env "$@" sh -c "$text" </dev/null 8>&- || status=$?
+    site_command "$text" env "$@" 8>&- || status=$?
     printf '\netcdform-exit %s\n' "$status"
   } | LC_ALL=C sed '/^etcdform-exit [0-9]*$/q' | tail -c 16384)
   printf '%s' "${said%?etcdform-exit *}"
   return "${said##* }"
+}
+
+# run_secret_command TEXT [NAME=VALUE...]: for one that holds a secret, which it could print in any encoding.
+run_secret_command() {
+  run_command "$@" >/dev/null 2>&1 ||
+    fail "it exited with status $?" 'its output is not shown, because the command holds a value from a vault'
 }

@@ -27,19 +27,31 @@ run_etcdctl() {
   [ -z "$2" ] || export ETCDCTL_WRITE_OUT="$2"
   shift 2
   command -v "$program" >/dev/null || fail 'etcdctl is neither beside etcd nor on the PATH there'
-  # etcdctl refuses a flag for which there is a variable too.
+  unset user password
+  flag='' ended=''
   for argument; do
-    case ${argument%%=*} in
-      --) break ;;
+    shift
+    argument=$flag$argument flag=''
+    # A login goes into variables, which other users cannot see.
+    case $ended$argument in
+      --user | --password) flag=$argument= && continue ;;
+      --user=*) user=${argument#*=} && continue ;;
+      --password=*) password=${argument#*=} && continue ;;
+    esac
+    set -- "$@" "$argument"
+    # etcdctl refuses a flag for which there is a variable too.
+    case $ended${argument%%=*} in
+      --) ended=yes ;;
       --endpoints) unset ETCDCTL_ENDPOINTS ;;
       --cacert) unset ETCDCTL_CACERT ;;
       --cert | --key) unset ETCDCTL_CERT ETCDCTL_KEY ;;
-      --user) unset ETCDCTL_USER ETCDCTL_PASSWORD ;;
-      --password) unset ETCDCTL_PASSWORD ;;
       --write-out | -w*) unset ETCDCTL_WRITE_OUT ;;
       --insecure-*) unset ETCDCTL_INSECURE_TRANSPORT ETCDCTL_INSECURE_SKIP_TLS_VERIFY ;;
     esac
   done
+  [ -z "$flag" ] || fail "${flag%=} needs a value"
+  [ -z "${user+given}" ] || { unset ETCDCTL_PASSWORD && export ETCDCTL_USER="$user"; }
+  [ -z "${password+given}" ] || export ETCDCTL_PASSWORD="$password"
   until_hangup "$program" "$@"
 }
 

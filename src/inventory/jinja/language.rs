@@ -119,7 +119,11 @@ pub fn lookup_function(evaluator: Weak<Evaluator>, host: HostId, as_list: bool) 
             "vars" => evaluator.variable(host, &term).or(fallback).unwrap_or_default(),
             "file" => match evaluator.catalog.vault.read(&expand_home(&term)) {
                 Ok((text, origin)) => {
-                    evaluator.progress().trail.marks.secret |= origin.secret;
+                    if origin.secret {
+                        let mut progress = evaluator.progress();
+                        progress.trail.marks.secret = true;
+                        progress.secrets.add(&text);
+                    }
                     text.trim_end().into()
                 }
                 Err(_) if matches!(options.get::<Option<&str>>("errors")?, Some("ignore" | "warn")) => Value::from(()),

@@ -24,6 +24,7 @@ use super::read::listing::HostId;
 use super::read::python;
 use super::{Gathered, limits};
 use crate::diagnostic::{Diagnostic, Place};
+use crate::secret::Secrets;
 use crate::version::Arch;
 
 #[derive(Clone, Debug)]
@@ -98,6 +99,8 @@ struct Progress {
     unset: IndexSet<String>,
     /// Why the value at a place may be empty.
     gaps: IndexSet<(Place, String)>,
+    /// The vault's values that were read.
+    secrets: Secrets,
     steps: u64,
     /// Once a limit on work is hit, nothing more is tried.
     exhausted: Option<Diagnostic>,
@@ -175,10 +178,11 @@ impl Evaluator {
         value
     }
 
-    /// The text, and whether a vault's value went into it.
-    pub fn render(&self, host: HostId, template: &str) -> Result<(String, bool), Diagnostic> {
+    /// The text, and the vault's values that went into it.
+    pub fn render(&self, host: HostId, template: &str) -> Result<(String, Secrets), Diagnostic> {
         let (result, marks) = self.traced(|| self.run(host, template, None, "the template", &Origin::new("")));
-        result.map(|text| (text.to_string(), marks.secret)).map_err(|failure| unplaced(failure, "the template"))
+        let secrets = if marks.secret { self.progress().secrets.clone() } else { Secrets::default() };
+        result.map(|text| (text.to_string(), secrets)).map_err(|failure| unplaced(failure, "the template"))
     }
 
     pub fn holds(&self, host: HostId, condition: &str) -> Result<bool, Diagnostic> {
@@ -299,11 +303,16 @@ impl Evaluator {
         if let Some(constant) = progress.constants.get(&address) {
             return Ok(constant.clone());
         }
+        if node.origin.secret {
+            node.note_secrets(&mut progress.secrets);
+        }
         drop(progress);
         self.spend(1, &format!("`{name}`"), &node.origin)?;
         match &node.data {
             Data::Template(source) => self.template(host, source, &format!("`{name}`"), &node.origin),
-            Data::Vault(envelope) => (self.catalog.vault.open(envelope, name).map(Value::from))
+            Data::Vault(envelope) => (self.catalog.vault.open(envelope, name))
+                .inspect(|text| self.progress().secrets.add(text))
+                .map(Value::from)
                 .map_err(|error| Failure::Broken(error.at(node.origin.place()))),
             Data::List(_) | Data::Map(_) if node.is_constant() => {
                 let value = objects::constant(node);

@@ -268,7 +268,7 @@ impl<'a> Field<'a> {
     fn record(&self) {
         // A whole file may be a vault, and its `ansible_port: 22` is no reason to hide every setting that is 22.
         if !self.name.starts_with("ansible_") {
-            note_secrets(&self.node, &mut self.scope.run.secrets.borrow_mut());
+            self.node.note_secrets(&mut self.scope.run.secrets.borrow_mut());
         }
         if !self.is_default() {
             let key = (self.name.clone(), shown(&self.name, &self.node), self.node.origin.place());
@@ -288,19 +288,6 @@ impl<'a> Field<'a> {
         let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
         let start: String = text.chars().take(LONGEST).map(visible).collect();
         format!("`{start}{}`", if text.chars().count() > LONGEST { "..." } else { "" })
-    }
-}
-
-fn note_secrets(node: &Node, secrets: &mut Secrets) {
-    match &node.data {
-        Data::Map(map) => map.values().for_each(|value| note_secrets(value, secrets)),
-        Data::List(items) => items.iter().for_each(|item| note_secrets(item, secrets)),
-        _ => {
-            for text in node.scalar().into_iter().filter(|_| node.origin.secret) {
-                secrets.add(&text);
-                secrets.add(text.trim());
-            }
-        }
     }
 }
 

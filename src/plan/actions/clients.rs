@@ -40,7 +40,8 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             None => "its TLS files changed",
         };
         let (target, text) = ("clients".into(), Secret::new(command));
-        let op = Op::Command(Command { action: "reload", target, text, variables: variables.clone() });
+        let is_secret = draft.given.spec.secrets.are_in(command);
+        let op = Op::Command(Command { action: "reload", target, text, is_secret, variables: variables.clone() });
         draft.queue(&host.name, Change { host: host.name.clone(), why: why.into(), op });
         draft.edit(&host.name, |files| {
             files.amend_record("the reload is done", |record| record.reloaded_for = Some(endpoints.clone()))

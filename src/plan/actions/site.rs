@@ -33,8 +33,8 @@ pub fn plan(draft: &mut Draft<'_>, task: &str, jobs: &[(String, SiteChange)]) ->
                 files.link(path, target);
             }),
             SiteChange::Absent(path) => draft.edit(host, |files| files.delete(path, "not wanted")),
-            SiteChange::Command { script, creates, unless } => {
-                command(draft, task, host, script, creates.as_ref(), unless.as_ref())?
+            SiteChange::Command { script, is_secret, creates, unless } => {
+                command(draft, task, host, script, *is_secret, creates.as_ref(), unless.as_ref())?
             }
         }
     }
@@ -47,6 +47,7 @@ fn command(
     task: &str,
     host: &str,
     script: &str,
+    is_secret: bool,
     creates: Option<&String>,
     unless: Option<&String>,
 ) -> Result<(), Refusal> {
@@ -59,6 +60,7 @@ fn command(
         action: "run",
         target: task.to_owned(),
         text: Secret::new(script),
+        is_secret,
         variables: Vec::new(),
     });
     draft.queue(host, Change { host: host.to_owned(), why, op });

@@ -117,6 +117,7 @@ impl Runtime for StaticPod {
             current_version: manifest.image_tag().and_then(version_in).unwrap_or(config.current_version),
             image_tag: config.image_tag,
             named: &config.named,
+            secrets: config.secrets,
             cleaning_snapshot_count: config.cleaning_snapshot_count,
         };
         Ok(vec![File { path: self.main_path(), text: render::render(&manifest, &wanted).text().into(), mode: 0o600 }])

@@ -5,6 +5,7 @@ use crate::etcd::settings::{self, FORCE_NEW_CLUSTER};
 use crate::etcd::version_flags::respell;
 use crate::host::env_file::{self, Environment};
 use crate::kubernetes::Manifest;
+use crate::secret::Secrets;
 use crate::version::Version;
 
 const METRICS_URLS: &str = "ETCD_LISTEN_METRICS_URLS";
@@ -18,6 +19,7 @@ pub(super) struct Wanted<'a> {
     pub image_tag: Option<&'a str>,
     /// An empty value removes the setting.
     pub named: &'a Environment,
+    pub secrets: &'a Secrets,
     /// For as long as an upgrade cleans the log of v2 requests.
     pub cleaning_snapshot_count: Option<u64>,
 }
@@ -44,7 +46,14 @@ pub(super) fn render(original: &Manifest, wanted: &Wanted<'_>) -> Manifest {
     if !is_same_series || spelled != respell(wanted.version, current.clone()) {
         current.keys().filter(|name| !spelled.contains_key(*name)).for_each(|name| set(&mut manifest, name, None));
         let changed = spelled.iter().filter(|(name, value)| current.get(*name) != Some(value));
-        changed.for_each(|(name, value)| set(&mut manifest, name, Some(value)));
+        for (name, value) in changed {
+            // Every user of the host can read a flag. One that is already there stays, as kubeadm may put it back.
+            if wanted.secrets.is_confidential(name, value) && !current.contains_key(name) {
+                manifest.set_variable(name, Some(value));
+            } else {
+                set(&mut manifest, name, Some(value));
+            }
+        }
     }
     if wanted.version != wanted.current_version {
         manifest.set_image(&image::for_version(original, wanted.version, wanted.image_tag));
@@ -108,7 +117,9 @@ spec:
     fn rendered(from: &Manifest, version: Version, named: &[(&str, &str)], cleaning: Option<u64>) -> Manifest {
         let named = &named.iter().map(|(name, value)| (format!("ETCD_{name}"), (*value).to_owned())).collect();
         let current_version = image::version_in(from.image_tag().unwrap()).unwrap();
-        let wanted = Wanted { version, current_version, image_tag: None, named, cleaning_snapshot_count: cleaning };
+        let secrets = &Secrets::default();
+        let wanted =
+            Wanted { version, current_version, image_tag: None, named, secrets, cleaning_snapshot_count: cleaning };
         let once = render(from, &wanted);
         assert_eq!(render(&once, &Wanted { current_version: version, ..wanted }).text(), once.text());
         once
@@ -139,6 +150,14 @@ spec:
         assert_eq!(manifest.flag("snapshot-count"), None);
         assert_eq!(manifest.flag("listen-metrics-urls").as_deref(), Some("http://0.0.0.0:9,http://127.0.0.1:2381"));
         assert_eq!(manifest.flag("initial-cluster-state").as_deref(), Some("existing"));
+    }
+
+    #[test]
+    fn a_secret_becomes_a_variable_and_stays_one() {
+        let first = rendered(&pod(), OLD, &[("DISCOVERY_PASSWORD", "one"), ("AUTH_TOKEN_TTL", "9")], None);
+        let next = rendered(&first, OLD, &[("DISCOVERY_PASSWORD", "two")], None);
+        assert_eq!((next.flag("discovery-password"), &*next.variables()["ETCD_DISCOVERY_PASSWORD"]), (None, "two"));
+        assert_eq!(next.flag("auth-token-ttl").as_deref(), Some("9"));
     }
 
     #[test]

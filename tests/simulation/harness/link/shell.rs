@@ -83,7 +83,7 @@ impl Shell {
         let disk = &mut host.disk;
         match (function, arguments) {
             ("sync_paths" | "relabel_files" | "verify_units" | "rebuild_system_trust" | "forget_failure", _) => {}
-            ("run_command" | "note_run" | "await_crash" | "check_pages", _) => {}
+            ("run_command" | "run_secret_command" | "note_run" | "await_crash" | "check_pages", _) => {}
             ("prepare_hold" | "hold_requests" | "release_requests", _) => {}
             ("add_group", [name]) => _ = host.groups.insert((*name).into()),
             ("add_user", [name]) => drop((host.groups.insert((*name).into()), host.users.insert((*name).into()))),
