@@ -147,3 +147,10 @@ fn snapshots_that_move_to_another_place_give_another_digest() {
     assert_eq!(digest(story.clone()), digest(story.clone()));
     assert_ne!(digest(story.clone()), digest(story.set(elsewhere)));
 }
+
+#[test]
+fn a_plan_that_stops_a_pod_says_what_it_may_do_to_the_kubelet() {
+    let adopted = || Story::built_by(Installer::Kubeadm).run("apply");
+    let impacts = ["restart", "endpoints --apply", "defrag"].map(|command| impact(adopted(), command));
+    insta::assert_snapshot!(impacts.concat());
+}
