@@ -83,7 +83,8 @@ impl Ward {
             match finding["remedy"]["command"].as_array() {
                 Some(words) => {
                     let line: Vec<String> = words.iter().map(|word| quote(word.as_str().unwrap())).collect();
-                    told.push(self.lab.run(&format!("{} --yes", line.join(" "))).to_string());
+                    let consent = if ["status", "doctor"].contains(&line[0].as_str()) { "" } else { " --yes" };
+                    told.push(self.lab.run(&format!("{}{consent}", line.join(" "))).to_string());
                 }
                 None => {
                     assert!(finding["code"] == cause && finding["remedy"]["person"].is_string(), "{told:#?}");
