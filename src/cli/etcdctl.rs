@@ -27,9 +27,8 @@ pub struct EtcdctlArgs {
 /// That of the member's own release. Kubespray's for Docker is a script, so the one beside the process comes first.
 fn program(member: &MemberState, facts: &Facts) -> Option<String> {
     let facts = facts.hosts.get(&member.host.name)?;
-    let programs =
-        facts.service(member.kind).process.and_then(|process| process.origin).map(|origin| origin.programs());
-    let beside = programs.into_iter().flatten().find(|(tool, _)| *tool == Tool::Etcdctl).map(|(_, path)| path);
+    let mut programs = facts.programs_beside(member.kind).into_iter();
+    let beside = programs.find(|(tool, _)| *tool == Tool::Etcdctl).map(|(_, path)| path);
     beside.or_else(|| member.runtime.tool(facts, &member.host.layout, member.version, Tool::Etcdctl))
 }
 

@@ -17,7 +17,7 @@ use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
 use crate::pki::{Certificate, Credential, Key, Pem};
 use crate::runtime::static_pod::StaticPod;
 use crate::runtime::systemd::{Former, Systemd};
-use crate::runtime::{Definition, HostFiles, Runtime};
+use crate::runtime::{Definition, HostFiles, Runtime, Tool};
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
 use crate::units::list;
@@ -66,6 +66,8 @@ pub struct HostFacts {
     pub strays: Vec<Process>,
     /// The version of `bin_dir/etcd` where that is a file, as Kubespray installs it.
     pub loose_version: Option<Version>,
+    /// etcd's programs that a user other than root could have written.
+    pub distrusted: BTreeSet<String>,
     /// The `unless` commands of a site's tasks that succeeded.
     pub passed_checks: BTreeSet<String>,
 }
@@ -178,6 +180,10 @@ impl HostFiles for HostFacts {
         self.has(path)
     }
 
+    fn may_run(&self, program: &str) -> bool {
+        self.may_run(program)
+    }
+
     fn text(&self, path: &str) -> Option<&str> {
         self.text(path)
     }
@@ -252,6 +258,19 @@ impl HostFacts {
 
     pub fn has(&self, path: &str) -> bool {
         self.files.get(path).is_some_and(|entry| entry.kind != EntryKind::Other)
+    }
+
+    /// Whether a program is there, and may be run as root.
+    pub fn may_run(&self, program: &str) -> bool {
+        self.has(program) && !self.distrusted.contains(program)
+    }
+
+    /// The programs of the member's process that may be run as root, or be copied for that.
+    pub fn programs_beside(&self, kind: &Kind) -> Vec<(Tool, String)> {
+        let origin = self.service(kind).process.and_then(|process| process.origin);
+        let mut programs = origin.map(|origin| origin.programs()).unwrap_or_default();
+        programs.retain(|(_, path)| !self.distrusted.contains(path));
+        programs
     }
 
     /// Whether a plan has put a file here whose contents are not known yet.

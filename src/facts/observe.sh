@@ -7,7 +7,7 @@
 observe_system() {
   set +e
   exec 2>/dev/null
-  contents='' presence='' main_pids='' own_pids='' newline='
+  contents='' presence='' distrusted='' main_pids='' own_pids='' newline='
 '
   section system
   uname -m
@@ -130,7 +130,8 @@ observe_origin() {
   printf 'program %s\nfolder %s\n' "$program" "$(readlink "/proc/$1/cwd" | tr -d '[:cntrl:]')"
   stat -c 'user %U' "/proc/$1"
   printf 'database %s\n' "$(databases_of "$1" | head -n 1 | tr -d '[:cntrl:]')"
-  for tool in etcdctl etcdutl; do [ ! -f "/proc/$1/root${program%/*}/$tool" ] || echo "beside $tool"; done
+  only_root_wrote "/proc/$1/exe" "/proc/$1/root${program%/*}/." || distrusted=$distrusted/proc/$1/exe$newline
+  for tool in etcdctl etcdutl; do ! vet "/proc/$1/root${program%/*}/$tool" || echo "beside $tool"; done
   parent=$1
   for _ in 1 2 3 4; do
     read -r status <"/proc/$parent/stat" || break
@@ -155,7 +156,15 @@ observe_container() {
   [ -n "$2" ] || return 0
   folder=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]')
   folder=/proc/$1/root${folder%/*}
-  for tool in etcd etcdctl etcdutl; do [ ! -f "$folder/$tool" ] || printf 'program %s\n' "$folder/$tool"; done
+  set --
+  for tool in etcd etcdctl etcdutl; do [ ! -f "$folder/$tool" ] || set -- "$@" "$folder/$tool"; done
+  [ $# = 0 ] || ! only_root_wrote "$@" || printf 'program %s\n' "$@"
+}
+
+# vet PROGRAM: true if it is there. One that another user could have written is noted, and is never run as root.
+vet() {
+  [ -f "$1" ] || return
+  only_root_wrote "$1" || distrusted=$distrusted$1$newline
 }
 
 # holds PID FILE: true even if the process sees the file at another path, as one in a container does.
@@ -186,10 +195,18 @@ observe_member_host() {
   done
   section free
   stat -f -c '%a %S %d %c' "$@"
+  for tool in etcd etcdctl etcdutl; do
+    set -- "${etcd%/*}/$tool"
+    # The links to etcdform's own releases need no look.
+    for own in "${etcd%/*}"/etcd-releases/*/"$tool"; do [ ! "$1" -ef "$own" ] || continue 2; done
+    vet "$1"
+  done
   # A script there would start a member, or a container, whatever it was asked.
   if [ -f "$etcd" ] && [ ! -L "$etcd" ] && [ "$(head -c 2 "$etcd")" != '#!' ]; then
     section loose
-    (forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 timeout 10 "$etcd" --version)
+    user=0
+    case $newline$distrusted in *"$newline$etcd$newline"*) user=65534 ;; esac
+    env -i ETCD_UNSUPPORTED_ARCH=arm64 "PATH=$PATH" timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version
   fi
   if [ -f "$run/lock" ] && ! { flock -ns 8 && flock -n 9; } 8<"$run/lock" 9<"$run/busy"; then
     section locked
@@ -242,6 +259,8 @@ observe_files() {
   done
   set -f
   IFS=$newline
+  section distrusted
+  printf %s "$distrusted"
   section links
   set --
   for path in $contents $presence; do [ -L "$path" ] && set -- "$@" "$path" && printf '%s\n' "$path"; done

@@ -92,6 +92,7 @@ pub(super) fn read(
         services: BTreeMap::new(),
         strays: Vec::new(),
         loose_version: sections.lines("loose").find_map(|line| line.strip_prefix("etcd Version: ")?.parse().ok()),
+        distrusted: sections.lines("distrusted").map(str::to_owned).collect(),
         passed_checks: sections
             .0
             .iter()

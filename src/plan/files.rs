@@ -99,6 +99,7 @@ impl<'a> Files<'a> {
         let entry =
             Entry { link: Some(target.to_owned()), ..Entry::planned(EntryKind::File, &Permissions::root(0o777)) };
         self.facts.files.insert(path.to_owned(), entry);
+        self.facts.distrusted.remove(path);
         self.push(Edit::Link { path: path.to_owned(), target: target.to_owned() }, format!("to {target}"));
     }
 

@@ -90,7 +90,7 @@ fn paths_on(host: &Host, facts: &HostFacts, version: Version, tools: &[Tool]) ->
     let installed: Vec<String> = tools.iter().map(|tool| host.layout.tool(version, *tool)).collect();
     let loose = (facts.loose_version == Some(version))
         .then(|| tools.iter().map(|tool| host.layout.linked_tool(*tool)).collect());
-    [installed].into_iter().chain(loose).find(|paths| paths.iter().all(|path| facts.has(path)))
+    [installed].into_iter().chain(loose).find(|paths| paths.iter().all(|path| facts.may_run(path)))
 }
 
 async fn read(

@@ -11,6 +11,11 @@ use crate::version::Version;
 pub trait HostFiles {
     fn has(&self, path: &str) -> bool;
 
+    /// Whether a program is there, and may be run as root.
+    fn may_run(&self, program: &str) -> bool {
+        self.has(program)
+    }
+
     fn text(&self, path: &str) -> Option<&str>;
 
     /// The paths directly inside a folder, in order.

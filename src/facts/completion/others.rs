@@ -184,7 +184,13 @@ fn complete_bin_dirs(spec: &mut Spec, hosts: &Hosts) {
     let in_use = |facts: &HostFacts| {
         let programs = spec.clusters.iter().filter_map(|cluster| {
             let running = facts.service(cluster.kind).process.filter(|process| process.container.is_none());
-            running.and_then(|process| Some(process.origin?.program)).or(facts.definition(cluster.kind).program)
+            // Releases go there and are run as root, so it must be a folder that no other user can write to.
+            if let Some(origin) = running.and_then(|process| process.origin) {
+                let is_roots = facts.programs_beside(cluster.kind).iter().any(|(tool, _)| *tool == Tool::Etcd);
+                return is_roots.then_some(origin.program);
+            }
+            let unit = facts.definition(cluster.kind);
+            unit.program.filter(|program| unit.release.is_some() || program == "/opt/bin/etcd")
         });
         programs.filter_map(|program| bin_dir_of(&program)).find(|folder| !folder.starts_with("/usr/"))
     };

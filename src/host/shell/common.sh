@@ -59,3 +59,31 @@ set_aside() {
     sync -d "$1"
   fi
 }
+
+# only_root_wrote PATH...: true if each, and each folder above it, is root's and closed to other writers. In a sticky
+# folder no one can replace a file of root's.
+only_root_wrote() (
+  for path; do
+    shift
+    real=''
+    # Above a process's root all is the kernel's, and a link inside it would be followed from the wrong root.
+    case $path in
+      /proc/*/root/*) [ ! -L "$path" ] || return ;;
+      /proc/*) ;;
+      *) real=$(realpath -e -- "$path") || return ;;
+    esac
+    for way in "$path" "$real"; do
+      while [ -n "$way" ] && [ "${way%/*}" != /proc ]; do set -- "$@" "$way" && way=${way%/*}; done
+    done
+  done
+  owners=$(stat -L -c '%u:%A' -- "$@") || return
+  for owner in $owners; do
+    case $owner in 0:d????????t | 0:?????-??-?) ;; *) return 1 ;; esac
+  done
+)
+
+# require_roots PROGRAM: for one that was found through a process, whose ID may since have gone to another.
+require_roots() {
+  only_root_wrote "$1" || fail "$1 is not run as root, since another user could have written it" \
+    'make it and the directories above it root'"'"'s, and writable by no one else'
+}

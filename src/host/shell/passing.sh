@@ -26,7 +26,12 @@ run_etcdctl() {
   unset ETCDCTL_API
   [ -z "$2" ] || export ETCDCTL_WRITE_OUT="$2"
   shift 2
-  command -v "$program" >/dev/null || fail 'etcdctl is neither beside etcd nor on the PATH there'
+  case $program in
+    /proc/* | [!/]*)
+      program=$(command -v "$program") || fail 'etcdctl is neither beside etcd nor on the PATH there'
+      require_roots "$program"
+      ;;
+  esac
   unset user password
   flag='' ended=''
   for argument; do

@@ -83,7 +83,10 @@ fn at_hand(
     version: Version,
 ) -> Option<(Vec<(Tool, String)>, String)> {
     let layout = &host.layout;
-    let is_loose = |tool: &Tool| facts.files.get(&layout.linked_tool(*tool)).is_some_and(Entry::is_plain_file);
+    let is_loose = |tool: &Tool| {
+        let path = layout.linked_tool(*tool);
+        facts.files.get(&path).is_some_and(Entry::is_plain_file) && facts.may_run(&path)
+    };
     let loose = Tool::ALL.into_iter().filter(is_loose).map(|tool| (tool, layout.linked_tool(tool))).collect();
     let loose = (facts.loose_version == Some(version)).then(|| (loose, layout.bin_dir.clone()));
     let running = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
@@ -95,9 +98,9 @@ fn at_hand(
         (Tool::ALL.into_iter().filter_map(find).collect::<Vec<_>>(), "its container".to_owned())
     });
     let members = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
-    let of_processes = members.filter(|member| member.foreign_unit && member.version == version).filter_map(|member| {
-        Some((facts.service(member.kind).process?.origin?.programs(), "the member that runs".to_owned()))
-    });
+    let of_processes = members
+        .filter(|member| member.foreign_unit && member.version == version)
+        .map(|member| (facts.programs_beside(member.kind), "the member that runs".to_owned()));
     loose
         .into_iter()
         .chain(of_processes)
@@ -129,12 +132,11 @@ fn put(draft: &mut Draft<'_>, host: &Host, version: Version, need: Need) -> Resu
         let unknown =
             || Reason::UnfitHost.refuse(format!("etcd has no release for {}, which {} is", facts.machine, host.name));
         let arch = Arch::named(&facts.machine).ok_or_else(unknown)?;
-        let tools = all().collect();
-        (
-            Origin::Archive { arch, host_has_gzip: facts.tools.contains("gzip") },
-            tools,
-            format!("etcd {version} for {arch}"),
-        )
+        let mut why = format!("etcd {version} for {arch}");
+        if !facts.distrusted.is_empty() {
+            why += "; the programs that are there are not root's alone, so they are not copied";
+        }
+        (Origin::Archive { arch, host_has_gzip: facts.tools.contains("gzip") }, all().collect(), why)
     };
     let dir = layout.release_dir(version);
     draft.edit(&host.name, |files| {

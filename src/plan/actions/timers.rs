@@ -42,8 +42,8 @@ pub fn no_timer(member: &MemberState, purpose: Purpose, why: &str) -> Diagnostic
 
 pub fn lacks_etcdctl(member: &MemberState, facts: &HostFacts, purpose: Purpose) -> Option<Diagnostic> {
     let etcdctl = etcdctl(member);
-    (!facts.has(&etcdctl))
-        .then(|| no_timer(member, purpose, &format!("{etcdctl} is missing")).hint("run `etcdform apply` without tags"))
+    (!facts.may_run(&etcdctl))
+        .then(|| no_timer(member, purpose, &format!("{etcdctl} is missing, or not root's")).hint("run `etcdform apply` without tags"))
 }
 
 pub struct Rendered {

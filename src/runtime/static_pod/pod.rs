@@ -32,9 +32,10 @@ pub fn held(manifest: &str) -> String {
 }
 
 impl Pod {
-    /// A shell pattern.
+    /// A shell pattern. It leaves out pods such as `etcd-backup-1`: one that was made through the API has a dash
+    /// after the first eight digits of its ID.
     pub fn log_files(&self) -> String {
-        format!("/var/log/pods/kube-system_{}-*/{}/*.log", self.name, self.container)
+        format!("/var/log/pods/kube-system_{}-*_????????[!-]*/{}/*.log", self.name, self.container)
     }
 
     /// Comes before any other call on the pod.

@@ -14,12 +14,14 @@ use_pod() {
 }
 
 # find_pod: leaves the process's ID in $pid. Only a static pod has an ID without dashes, so no tenant's can pass for it.
+# A user's own systemd can give a scope any name, so nothing under it counts.
 find_pod() {
   for comm in /proc/[0-9]*/comm; do
     read -r process 2>/dev/null <"$comm" || continue
     case $process in "$program"*) ;; *) continue ;; esac
     pid=${comm#/proc/}
     pid=${pid%/comm}
+    ! grep -qs /user@ "/proc/$pid/cgroup" || continue
     if [ "/proc/$pid/ns/net" -ef /proc/self/ns/net ] && grep -qsE 'kubepods.*pod[0-9a-f]{32}' "/proc/$pid/cgroup"; then
       [ "$mark_count" != 0 ] || return 0
       if found=$(grep -csxzF -e "$marks" "/proc/$pid/cmdline") && [ "$found" -ge "$mark_count" ]; then return 0; fi
@@ -70,8 +72,9 @@ stop_pod() {
 
 # pod_cgroups: one for each instance of the pod that the kubelet has not finished with. Its logs' folder gives its ID.
 pod_cgroups() {
-  for folder in ${logs%/*/*}; do
+  for folder in ${logs%/*}; do
     [ -d "$folder" ] || continue
+    folder=${folder%/*}
     find /sys/fs/cgroup -maxdepth 6 -type d -name "*pod${folder##*_}*" -print -quit 2>/dev/null || :
   done
 }
@@ -164,7 +167,8 @@ show_pod_log() {
     # Each line opens with a time, a stream and a tag.
     tail -n 3000 "$log" | sed 's/^[^ {]* std[a-z]* [FP] //'
   else
-    journalctl -q --no-pager -o cat -u kubelet.service -n 500 | grep -F "kube-system/$1-" | grep '^E' | tail -n 3
+    journalctl -q --no-pager -o cat -u kubelet.service -n 500 | grep -F "kube-system/$1-" | grep '^E' |
+      grep -vE '[0-9a-f]{8}-[0-9a-f]{4}-' | tail -n 3
   fi
 }
 

@@ -168,7 +168,7 @@ impl Runtime for Systemd {
     }
 
     fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String> {
-        [layout.tool(version, tool), layout.linked_tool(tool)].into_iter().find(|path| host.has(path))
+        [layout.tool(version, tool), layout.linked_tool(tool)].into_iter().find(|path| host.may_run(path))
     }
 
     fn start(&self) -> Script {
