@@ -14,15 +14,15 @@ use super::output;
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
-use crate::facts::{Facts, kept};
+use crate::facts::Facts;
 use crate::host::paths;
 use crate::run::{Error, Exit};
-use crate::spec::{ClientTls, Identity, KINDS, Spec};
-use crate::state::{ClusterState, Disk, MemberState, PeerTls, SiteState, TlsStage};
+use crate::spec::{ClientTls, Deployment, Identity, KINDS};
+use crate::state::{ClusterState, Disk, MemberState, PeerTls, Placement, SiteState, TlsStage, kept};
 use crate::units::{count, list};
 
 struct Look {
-    spec: Spec,
+    spec: Placement,
     facts: Facts,
     /// Those that run.
     clusters: Vec<ClusterState>,
@@ -159,14 +159,11 @@ impl Look {
     }
 
     fn cluster_variables(&self) -> Vec<String> {
-        let services = || self.facts.hosts.values().flat_map(|facts| facts.services.values());
-        let deployment = match () {
-            () if self.spec.members().any(|host| host.layout.kubeadm.is_some()) => Some("kubeadm"),
-            () if services().any(|service| service.former.as_ref().is_some_and(|f| f.container.is_some())) => {
-                Some("docker")
-            }
-            () => None,
-        };
+        let deployment = self.spec.deployment_seen(&self.facts.hosts).map(|deployment| match deployment {
+            Deployment::Host => "host",
+            Deployment::Kubeadm => "kubeadm",
+            Deployment::Docker => "docker",
+        });
         let mut lines = Vec::from_iter(deployment.map(|kind| format!("etcd_deployment_type: {kind}")));
         match &self.spec.certificates.identity {
             Identity::AdminCertificate => {}
@@ -180,7 +177,7 @@ impl Look {
             let prefix = state.kind.variable_prefix;
             lines.extend(state.kind.api_resource.map(|_| format!("{prefix}cluster_enabled: true")));
             // kubeadm's next upgrade chooses the version anew.
-            lines.extend((deployment != Some("kubeadm")).then(|| format!("{prefix}version: {}", state.version)));
+            lines.extend((!self.spec.runs_images()).then(|| format!("{prefix}version: {}", state.version)));
             let Some(tls) = TlsStage::least(&state.members) else { continue };
             lines.extend((tls.peer != PeerTls::Tls).then(|| format!("{prefix}peer_tls: false")));
             lines.extend(match tls.client {

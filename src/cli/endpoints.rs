@@ -118,7 +118,7 @@ async fn observe(session: &mut Session, common: &Common) -> Result<(Settings, Fa
     }
     let client = Client::choose(&session.spec, &facts, limit.as_ref())
         .ok_or_else(|| context::usage(Diagnostic::new("no host has a client certificate")))?;
-    let is_stacked = session.spec.members().any(|host| host.layout.kubeadm.is_some() && host.is_control_plane);
+    let is_stacked = session.spec.is_stacked();
     Ok((Settings { clusters, client, is_stacked }, facts))
 }
 

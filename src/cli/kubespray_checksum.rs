@@ -16,8 +16,11 @@ use crate::version::{Arch, Version};
 pub async fn value(session: &Session, facts: &Facts) -> Result<Option<String>, Diagnostic> {
     let Session { inventory, spec, store, .. } = session;
     // Where kubeadm runs the members, Kubespray downloads an image instead.
-    let first = spec.members().next().filter(|host| host.layout.kubeadm.is_none());
-    let Some((version, is_old)) = first.and_then(|host| unchecked_version(inventory, &host.name)) else {
+    if spec.runs_images() {
+        return Ok(None);
+    }
+    let Some((version, is_old)) = spec.members().next().and_then(|host| unchecked_version(inventory, &host.name))
+    else {
         return Ok(None);
     };
     let machines = spec.members().filter_map(|host| Arch::named(&facts.hosts.get(&host.name)?.machine));

@@ -36,52 +36,62 @@ impl Metrics {
 
     fn cluster(&mut self, site: &str, cluster: &ClusterReport) {
         let labels = [("site", site), ("cluster", cluster.name)];
-        self.flag("cluster_has_quorum", "Whether a majority serves.", &labels, cluster.has_quorum);
-        self.add("cluster_failures_tolerated", "Members that may still fail.", &labels, cluster.failures_tolerated);
+        self.known("cluster_has_quorum", "Whether a majority serves.", &labels, cluster.has_quorum.map(u8::from));
+        self.known("cluster_failures_tolerated", "Members that may still fail.", &labels, cluster.failures_tolerated);
         let is_encrypted = cluster.peer_tls.zip(cluster.client_tls).map(|tls| u8::from(tls == (true, ClientTls::Tls)));
         self.known("cluster_encrypted", "Whether peers and clients must use TLS.", &labels, is_encrypted);
         for alarm in ["NOSPACE", "CORRUPT"] {
             let labels = [&labels[..], &[("alarm", alarm)]].concat();
-            self.flag(
-                "cluster_alarm",
-                "Whether the alarm is raised.",
-                &labels,
-                cluster.alarms.iter().any(|a| a == alarm),
-            );
+            let is_raised = cluster.has_quorum.map(|_| u8::from(cluster.alarms.iter().any(|own| own == alarm)));
+            self.known("cluster_alarm", "Whether the alarm is raised.", &labels, is_raised);
         }
         for member in &cluster.members {
             self.member(&[&labels[..], &[("host", &member.host)]].concat(), member);
         }
-        let drilled = cluster.drills.last_good.as_ref().map_or(0, |drill| drill.time);
-        self.add(
+        self.jobs(&labels, cluster);
+    }
+
+    fn jobs(&mut self, labels: &Labels<'_>, cluster: &ClusterReport) {
+        // A host that was not observed may hold the only record of a run.
+        let never = cluster.is_all_seen.then_some(0);
+        let drilled = cluster.drills.last_good.as_ref().map(|drill| drill.time).or(never);
+        self.known(
             "backup_last_drill_timestamp_seconds",
             "When the last good restore drill ended, or 0.",
-            &labels,
+            labels,
             drilled,
         );
-        self.flag(
-            "backup_drill_failed",
-            "Whether a later drill failed.",
-            &labels,
-            cluster.drills.last_failed.is_some(),
-        );
-        let failing = cluster.defrag.as_ref().map(|defrag| defrag.results.errors.len());
-        self.known("defrag_failing_members", "Members whose last defragmentation failed.", &labels, failing);
-        self.flag("backup_policy", "Whether the inventory schedules backups.", &labels, cluster.backups.is_some());
+        let failed = cluster.drills.last_failed.as_ref().map(|_| 1).or(drilled.map(|_| 0));
+        self.known("backup_drill_failed", "Whether a later drill failed.", labels, failed);
+        let members = |number: usize| (number > 0 || cluster.is_all_seen).then_some(number);
+        let failing = cluster.defrag.as_ref().and_then(|defrag| members(defrag.results.errors.len()));
+        self.known("defrag_failing_members", "Members whose last defragmentation failed.", labels, failing);
+        self.flag("backup_policy", "Whether the inventory schedules backups.", labels, cluster.backups.is_some());
         let Some(backups) = &cluster.backups else { return };
-        let good = backups.last_good.as_ref().map_or(0, |good| good.time);
-        self.add("backup_last_success_timestamp_seconds", "When the last good backup began, or 0.", &labels, good);
-        self.flag("backup_overdue", "Whether a tick has passed without a backup.", &labels, backups.overdue);
-        self.add("backup_failing_members", "Members whose last run failed.", &labels, backups.errors.len());
-        self.add("backup_unscheduled_members", "Members whose timer is off.", &labels, backups.unscheduled.len());
+        let good = backups.last_good.as_ref().map(|good| good.time).or(never);
+        self.known("backup_last_success_timestamp_seconds", "When the last good backup began, or 0.", labels, good);
+        let overdue = (good.is_some() && !backups.is_partly_hidden).then_some(u8::from(backups.overdue));
+        self.known("backup_overdue", "Whether a tick has passed without a backup.", labels, overdue);
+        self.known("backup_failing_members", "Members whose last run failed.", labels, members(backups.errors.len()));
+        self.known(
+            "backup_unscheduled_members",
+            "Members whose timer is off.",
+            labels,
+            members(backups.unscheduled.len()),
+        );
     }
 
     fn member(&mut self, labels: &Labels<'_>, member: &MemberReport) {
         let version = member.version.map(|version| version.to_string()).unwrap_or_default();
         let about = [labels, &[("name", &member.name), ("state", member.state), ("version", &version)]].concat();
         self.add("member_info", "The member's name, state and version.", &about, 1);
-        self.flag("member_ready", "Whether the member serves.", labels, member.ready);
-        self.flag("member_is_leader", "Whether the member leads.", labels, member.is_leader);
+        self.known("member_ready", "Whether the member serves.", labels, member.ready.map(u8::from));
+        self.known(
+            "member_is_leader",
+            "Whether the member leads.",
+            labels,
+            member.ready.map(|_| u8::from(member.is_leader)),
+        );
         self.known("member_lag_entries", "Log entries by which it trails the furthest member.", labels, member.lag);
         self.known("member_revision", "The revision of its store.", labels, member.revision);
         self.known("member_db_size_bytes", "The size of its database file.", labels, member.db_size);

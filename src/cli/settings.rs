@@ -5,10 +5,10 @@ use serde::Serialize;
 
 use super::output;
 use crate::etcd::version_flags;
-use crate::facts::kept;
 use crate::plan::{self, Given};
 use crate::secret::HIDDEN;
 use crate::state::MemberState;
+use crate::state::kept;
 use crate::state::settings::{self, Difference};
 use crate::units::list;
 

@@ -77,7 +77,7 @@ impl Reached {
     }
 
     pub fn opener(&self) -> Opener<'_> {
-        Opener::new(self.site.as_ref().map(|(session, _)| (&session.spec, &session.fleet)), self.identity.as_deref())
+        Opener::new(self.site.as_ref().map(|(session, _)| (&*session.spec, &session.fleet)), self.identity.as_deref())
     }
 
     pub async fn close<T>(&self, outcome: T) -> T {

@@ -66,8 +66,12 @@ pub(super) struct Report {
 pub(super) struct ClusterReport {
     pub name: &'static str,
     pub id: Option<Id>,
-    pub has_quorum: bool,
-    /// etcd's authentication keeps etcdform from seeing whether it has one.
+    /// Absent where etcdform was not let in to look.
+    pub has_quorum: Option<bool>,
+    /// Whether every member's host was observed, so that a backup or a drill that none records was never made.
+    #[serde(skip)]
+    pub is_all_seen: bool,
+    /// etcd's authentication keeps etcdform out.
     #[serde(skip)]
     is_denied: bool,
     /// A restore or a recovery was begun and is not finished.
@@ -76,7 +80,7 @@ pub(super) struct ClusterReport {
     #[serde(skip)]
     is_split: bool,
     pub leader: Option<String>,
-    pub failures_tolerated: usize,
+    pub failures_tolerated: Option<usize>,
     pub alarms: Vec<String>,
     /// Whether every member's peers use TLS. Absent if no member's settings are known.
     pub peer_tls: Option<bool>,
@@ -97,7 +101,8 @@ pub(super) struct MemberReport {
     pub host: String,
     pub name: String,
     pub id: Option<Id>,
-    pub ready: bool,
+    /// Absent where etcdform was not let in to look.
+    pub ready: Option<bool>,
     pub state: &'static str,
     pub is_leader: bool,
     /// What runs it, unless that is etcdform's unit or kubeadm's pod.
@@ -194,12 +199,13 @@ impl Report {
             ClusterReport {
                 name: cluster.kind.name,
                 id: is_live.then_some(cluster.lineage.id),
-                has_quorum: quorum.holds(),
+                has_quorum: cluster.has_quorum(),
+                is_all_seen: cluster.members.iter().all(|member| member.disk != Disk::Unknown),
                 is_denied: cluster.check(None).is_err_and(|refusal| refusal.reason == Reason::Denied),
                 is_being_rebuilt: cluster.records.rebuild.is_some(),
                 is_split: cluster.is_split(),
                 leader: cluster.leader(),
-                failures_tolerated: quorum.slack(),
+                failures_tolerated: cluster.has_quorum().map(|_| quorum.slack()),
                 alarms: cluster.health.alarms().into_iter().collect(),
                 peer_tls: tls.map(|tls| tls.peer == PeerTls::Tls),
                 client_tls: tls.map(|tls| tls.client),
@@ -236,25 +242,33 @@ impl Report {
 
 impl ClusterReport {
     fn text(&self, now: Timestamp) -> String {
-        let ready = self.members.iter().filter(|member| member.ready).count();
+        let ready = self.members.iter().filter(|member| member.ready == Some(true)).count();
         let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
             _ if self.is_split => style("split brain").red(),
-            (true, true) => style("healthy").green(),
-            (true, false) => style("degraded").yellow(),
-            (false, _) if self.is_denied => style("access denied").red(),
-            (false, _) if self.is_being_rebuilt => style("being rebuilt").red(),
-            (false, _) if self.id.is_none() => style("not found").red(),
-            (false, _) => style("no quorum").red(),
+            (Some(true), true) => style("healthy").green(),
+            (Some(true), false) => style("degraded").yellow(),
+            _ if self.is_denied => style("access denied").red(),
+            (None, _) => style("unknown").yellow(),
+            _ if self.is_being_rebuilt => style("being rebuilt").red(),
+            _ if self.id.is_none() => style("not found").red(),
+            _ => style("no quorum").red(),
         };
-        let mut line =
-            format!("{}: {}, {ready} of {} ready", style(self.name).bold(), verdict.bold(), self.members.len());
-        if let Some(id) = self.id.filter(|_| self.has_quorum && !self.is_split) {
-            line += &format!(", tolerates {} (cluster {id})", count(self.failures_tolerated, "failure"));
+        let mut line = format!("{}: {}", style(self.name).bold(), verdict.bold());
+        if self.has_quorum.is_some() {
+            line += &format!(", {ready} of {} ready", self.members.len());
+        }
+        if let (Some(id), Some(slack), Some(true), false) =
+            (self.id, self.failures_tolerated, self.has_quorum, self.is_split)
+        {
+            line += &format!(", tolerates {} (cluster {id})", count(slack, "failure"));
         }
         let mut heading = vec!["HOST", "NAME", "STATE", "VERSION", "LAG", "SIZE", "OF QUOTA", "CERTIFICATE"];
         heading.extend(self.members.iter().any(|member| !member.labels.is_empty()).then_some("LABELS"));
         let members = output::table(&heading, &self.members.iter().map(MemberReport::row).collect::<Vec<_>>());
         let backups = match &self.backups {
+            Some(backups) if backups.last_good.is_none() && !self.is_all_seen => {
+                format!("backups ({}): unknown", backups.schedule)
+            }
             Some(backups) => format!("backups ({}): {}", backups.schedule, backups.summary()),
             None => "backups: none scheduled".to_owned(),
         };
@@ -280,10 +294,10 @@ impl ClusterReport {
             .as_ref()
             .map(|drill| format!("one {} {}", style("failed").red().bold(), tell(drill)));
         let parts: Vec<String> = failed.into_iter().chain(good).collect();
-        match parts.is_empty() {
-            true => self.backups.as_ref().map(|_| "restore drills: none yet".to_owned()),
-            false => Some(format!("restore drills: {}", parts.join("; "))),
+        if parts.is_empty() {
+            return (self.backups.is_some() && self.is_all_seen).then(|| "restore drills: none yet".to_owned());
         }
+        Some(format!("restore drills: {}", parts.join("; ")))
     }
 
     fn exposure(&self) -> Option<String> {
@@ -323,7 +337,7 @@ impl MemberReport {
             host: member.host.name.clone(),
             name: member.name.clone(),
             id: member.id,
-            ready: member.liveness == Liveness::Serving,
+            ready: (member.liveness != Liveness::Unknown).then_some(member.liveness == Liveness::Serving),
             state: diagnose::condition(facts, cluster, member),
             is_leader: !is_apart && member.id.is_some() && member.id == cluster.health.leader(),
             run_by: facts.hosts.get(&member.host.name).filter(|_| member.is_unadopted()).map(|facts| {
@@ -351,10 +365,10 @@ impl MemberReport {
 
     fn row(&self) -> Vec<String> {
         let cell = |value: Option<String>| value.unwrap_or_else(|| "-".to_owned());
-        let state = if self.ready {
-            style(if self.is_leader { "leader" } else { self.state }).green()
-        } else {
-            style(self.state).red()
+        let state = match self.ready {
+            Some(true) => style(if self.is_leader { "leader" } else { self.state }).green(),
+            Some(false) => style(self.state).red(),
+            None => style(self.state).yellow(),
         };
         vec![
             self.host.clone(),

@@ -94,7 +94,7 @@ pub fn uncovered_sources(spec: &Spec, site: &SiteState, host: &Host, facts: &Hos
         settings.any(|(name, value)| name.ends_with("PEER_SKIP_CLIENT_SAN_VERIFICATION") && value == "true")
     });
     let is_shown = site.clusters.iter().any(|state| facts.settings(state.kind).contains_key("ETCD_PEER_CERT_FILE"));
-    if host.layout.adopted.is_some() && !is_shown
+    if host.layout.pki.given().is_some() && !is_shown
         || leaf.names.is_empty()
         || is_skipped
         || has_names && !spec.certificates.managed

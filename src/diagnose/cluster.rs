@@ -15,6 +15,8 @@ use crate::units::list;
 pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
     let (state, name) = (case.state, case.state.kind.name);
     match &state.lifecycle {
+        // The refused logins are findings already, and say all that is known.
+        Lifecycle::Blocked(refusal) if refusal.reason == Reason::Unreachable && state.has_quorum().is_none() => return,
         Lifecycle::Blocked(refusal) => return blocked(causes, case, refusal),
         Lifecycle::Bootstrapping(_) => {
             causes.add(state.members.iter().filter_map(|member| member::obstacle(case, member)));
@@ -81,7 +83,8 @@ fn members(causes: &mut Causes, case: Case<'_>) {
             None => {}
         }
     }
-    if let Some(mut cause) = (!quorum.holds()).then(|| quorum::beyond_starting(case)).flatten() {
+    let is_lost = state.has_quorum() == Some(false);
+    if is_lost && let Some(mut cause) = quorum::beyond_starting(case) {
         let damaged = unready.iter().filter_map(|member| member::damage(case, member));
         cause = damaged.fold(cause, |cause, damage| cause.detail(&damage.text().message));
         unready.iter().for_each(|member| cause.fold(&member::not_ready(case, member)));
@@ -110,7 +113,7 @@ fn members(causes: &mut Causes, case: Case<'_>) {
     data::diagnose(case).into_iter().for_each(|finding| causes.blame(&kept_down, finding));
     causes.add(joining.into_iter().filter_map(|(_, finding)| finding));
 
-    if !quorum.holds() {
+    if is_lost {
         let (name, hosts) = (state.kind.name, state.members.iter().map(|member| &member.host.name).collect::<Vec<_>>());
         if !causes.fold(&hosts, &format!("{name} has no quorum: {}", quorum.summary())) {
             let task = match state.outsiders() {
@@ -146,8 +149,8 @@ pub fn unlisted_members(state: &ClusterState) -> impl Iterator<Item = Finding> {
 /// Members are asked what they hold. Of any other host, it is known only that it runs one of a replaced cluster.
 pub(super) fn split_brain(Case { spec, facts, state }: Case<'_>) -> Option<Finding> {
     let runs_replaced = |host: &&Host| {
-        let service = facts.hosts.get(&host.name).and_then(|facts| facts.services.get(state.kind.name));
-        let owner = service.filter(|service| service.process.is_some()).and_then(|service| service.data.owner());
+        let trace = facts.hosts.get(&host.name).map(|facts| facts.trace(state.kind));
+        let owner = trace.filter(|trace| trace.runs).and_then(|trace| trace.data.owner());
         !host.is_member && owner.is_some_and(|owner| state.records.superseded.contains(&owner.cluster))
     };
     let hosts: Vec<&String> = spec.hosts.iter().filter(runs_replaced).map(|host| &host.name).collect();

@@ -21,8 +21,10 @@ const ROOM_TO_START: u64 = 192 << 20;
 
 pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterState]) {
     for (host, problem) in &facts.unknown {
-        let without_quorum = clusters.iter().filter(|state| !state.quorum().holds()).count() > 0;
-        let is_down = |state: &&ClusterState| state.member(host).is_some() && !state.quorum().is_healthy(host);
+        let without_quorum = clusters.iter().any(|state| state.has_quorum() == Some(false));
+        let is_down = |state: &&ClusterState| {
+            state.member(host).is_some() && state.has_quorum().is_some() && !state.quorum().is_healthy(host)
+        };
         let task = match (clusters.iter().any(is_down) && !facts.denied.contains(host), without_quorum) {
             (false, _) => (facts.denied.contains(host) && problem.hint.is_none()).then(|| "mend the login".to_owned()),
             (true, true) => Some("bring the host back, or name it in `etcdform recover --lost`".to_owned()),
@@ -130,10 +132,12 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
         ));
     }
     faults.extend(taken_ports(member, facts).into_iter().map(|port| {
-        Code::PortInUse.for_person(
-            format!("port {port}, which {cluster} needs, is already in use on {host}"),
-            "stop what uses it, which `ss -ltnp` on the host shows",
-        )
+        Code::PortInUse
+            .for_person(
+                format!("port {port}, which {cluster} needs, is already in use on {host}"),
+                "stop what uses it, which `ss -ltnp` on the host shows",
+            )
+            .details(strangers_on(port, facts))
     }));
     let (folder, needed) = (&member.spec.data_dir, ROOM_TO_START + state.db_size().saturating_mul(2));
     if member.disk != Disk::Current {
@@ -145,6 +149,15 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
         }));
     }
     faults
+}
+
+fn strangers_on(port: u16, facts: &HostFacts) -> impl Iterator<Item = String> {
+    const MOST_NAMED: usize = 3;
+    let strangers = facts.member_host().into_iter().flat_map(|host| &host.strangers);
+    strangers.filter(move |stranger| stranger.ports.contains(&port)).take(MOST_NAMED).map(|stranger| {
+        let user = stranger.uid.map(|uid| format!(" of user ID {uid}")).unwrap_or_default();
+        format!("process {}{user} looks like etcd, but is not the member, and is sent nothing", stranger.pid)
+    })
 }
 
 fn taken_ports(member: &MemberState, facts: &HostFacts) -> BTreeSet<u16> {

@@ -3,7 +3,7 @@
 use super::host::disk_full;
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::finding::{Code, Finding, Remedy};
-use crate::runtime::{Runtime, static_pod};
+use crate::runtime::Runtime;
 
 /// `replace` is the way to give this member fresh data.
 pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &LastWords, replace: Remedy) -> Finding {
@@ -47,7 +47,7 @@ pub fn cause_of_death(cluster: &str, host: &str, runtime: &dyn Runtime, words: &
                 "if that file is in its data directory, `chown -R` the directory on {host} to the unit's user; otherwise run `etcdform apply`"
             ),
         ),
-        Fatal::BadSetting if static_pod::is_member_manifest(&runtime.main_path()) => person(
+        Fatal::BadSetting if runtime.watched_file().is_some() => person(
             Code::BadSetting,
             "refuses a setting",
             &format!(

@@ -12,8 +12,9 @@ pub fn condition(facts: &Facts, state: &ClusterState, member: &MemberState) -> &
     let crashing = facts.hosts.get(&member.host.name).is_some_and(|facts| facts.service(member.kind).crashing);
     match (member.disk, member.liveness) {
         (_, Liveness::Serving) => "ready",
-        _ if member.is_foreign => "foreign host",
+        _ if member.is_foreign() => "foreign host",
         _ if state.other_side(&member.host.name).is_some() => "serves apart",
+        (_, Liveness::Unknown) => "unknown",
         _ if member.held => "held",
         (Disk::Unknown, _) => "unreachable",
         (Disk::Foreign, _) => "foreign data",
@@ -31,6 +32,9 @@ pub fn condition(facts: &Facts, state: &ClusterState, member: &MemberState) -> &
 
 pub(super) fn not_ready(case: Case<'_>, member: &MemberState) -> String {
     let condition = condition(case.facts, case.state, member);
+    if member.liveness == Liveness::Unknown {
+        return format!("whether {} on {} serves is not known", member.kind.name, member.host.name);
+    }
     format!("{} on {} is not ready: {condition}", member.kind.name, member.host.name)
 }
 
@@ -63,7 +67,7 @@ pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> 
         return Some(Code::InventoryMismatch.of((*problem.diagnostic).clone()));
     }
     let facts = case.facts.hosts.get(&member.host.name)?;
-    if member.lacks_manifest {
+    if member.lacks_manifest() {
         return Some(kubernetes::absent_manifest(case.state, member));
     }
     let fault = host::storage_fault(member, facts).or_else(|| kubernetes::kubelet_fault(member, facts));

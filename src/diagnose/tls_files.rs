@@ -12,7 +12,7 @@ use crate::host::paths::{self, Pair, Role};
 use crate::host::record::Operation;
 use crate::pki::{Certificate, Pem};
 use crate::spec::{Host, Spec};
-use crate::state::{MemberState, SiteState};
+use crate::state::{Management, MemberState, SiteState};
 use crate::units::{Timestamp, list};
 
 /// The files with which a member serves its clients, or its peers.
@@ -100,7 +100,7 @@ impl<'a> Files<'a> {
 
     fn distrust(&self) -> Option<String> {
         // A site's clients may trust another CA than the one that its members check them by.
-        let may_differ = self.host.layout.adopted.is_some() && self.role == Role::Member;
+        let may_differ = self.host.layout.pki.given().is_some() && self.role == Role::Member;
         let ca = self.ca.as_ref().filter(|_| !may_differ && self.accepts(self) == Some(false))?;
         Some(format!("{} on {} is not from a CA in {ca}", self.pair.certificate, self.host.name))
     }
@@ -128,7 +128,7 @@ pub fn unusable_files(
     let facts = hosts.get(&member.host.name)?;
     let service = facts.service(member.kind);
     // Another tool's unit may give its user rights that cannot be seen.
-    let user = service.user.filter(|user| user != "root" && !member.foreign_unit && !member.is_kubeadms());
+    let user = service.user.filter(|user| user != "root" && member.management == Management::Own);
     let damage = || own().find_map(|files| files.damage().or_else(|| files.denial(user.as_ref()?))).map(unusable);
     // During a rotation the hosts' CAs differ on purpose. One that this plan begins is only in the planned records.
     let operation = facts.record.as_ref().and_then(|record| record.operation.as_ref());

@@ -9,13 +9,13 @@ use crate::state::{Disk, MemberState};
 
 pub(super) fn check(exam: &Exam<'_>) -> Check {
     let mut members = exam.members();
-    let why_none = match members.iter().any(|(_, member, _)| member.is_kubeadms()) {
-        true => "these members' files are kubeadm's",
-        false => "etcdform has not set up or adopted any member yet",
+    let why_none = match members.iter().all(|(_, member, _)| member.gets_own_unit()) {
+        true => "etcdform has not set up or adopted any member yet",
+        false => "these members' files are kubeadm's",
     };
     members.retain(|(state, member, facts)| {
         let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(state.kind.name));
-        state.spec.managed && !member.is_kubeadms() && member.disk == Disk::Current && is_recorded
+        state.spec.managed && member.gets_own_unit() && member.disk == Disk::Current && is_recorded
     });
     let mut findings = Vec::new();
     for (host, _) in exam.hosts() {
@@ -37,7 +37,7 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
 fn signs(member: &MemberState, facts: &HostFacts, manages_certificates: bool) -> Vec<String> {
     let layout = &member.host.layout;
     let mut signs = Vec::new();
-    if member.foreign_unit {
+    if member.is_unadopted() {
         signs.push(format!("{} is not etcdform's", member.runtime.main_path()));
     }
     if !manages_certificates {

@@ -109,12 +109,14 @@ pub(super) async fn read_unfinished_bootstraps(fleet: &Fleet, spec: &Spec, facts
         let kind = cluster.kind;
         let records =
             spec.members().filter_map(|host| facts.hosts.get(&host.name)?.record.as_ref()?.clusters.get(kind.name));
-        let is_begun = records.into_iter().any(|record| record.bootstrap.is_some());
-        for member in cluster.members.iter().filter(|_| is_begun) {
-            let service = facts.hosts.get_mut(&member.host).and_then(|host| host.services.get_mut(kind.name));
-            if let Some(service) = service.filter(|service| service.data.owner().is_some()) {
+        if !records.into_iter().any(|record| record.bootstrap.is_some()) {
+            continue;
+        }
+        for member in &cluster.members {
+            if facts.hosts.get(&member.host).is_some_and(|host| host.trace(kind).data.owner().is_some()) {
                 let log = DataFiles { fleet, host: &member.host, storage: &Storage::of(member) }.log().await;
-                service.last_log_entry = log.ok().map(|log| log.last().index.max(log.committed()));
+                let last = log.ok().map(|log| log.last().index.max(log.committed()));
+                facts.update_service(&member.host, kind, |service| service.last_log_entry = last);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::attest::Squatted;
+use super::squatted::Squatted;
 use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
 use futures::TryFutureExt;
 use object_store::ObjectStore;
@@ -165,8 +165,9 @@ impl Fleet {
                 access.trust(certificate);
             }
             let shown = observed.certificates(&host.layout.leaf(Role::Member, &host.name).certificate);
-            let shown = shown.into_iter().next().filter(|_| host.layout.adopted.is_some());
-            access.pinned.extend(shown.map(|leaf| (host.name.clone(), leaf)));
+            if host.layout.pki.given().is_some() {
+                access.pinned.extend(shown.into_iter().next().map(|leaf| (host.name.clone(), leaf)));
+            }
             for kind in &KINDS {
                 let is_isolated = observed.service(kind).process.is_some_and(|process| process.has_own_network);
                 let name = if is_isolated { settings::ADVERTISE_CLIENT_URLS } else { settings::LISTEN_CLIENT_URLS };
@@ -178,7 +179,7 @@ impl Fleet {
             let cas = observed.certificates(&host.layout.ca().certificate);
             // An adopted member's own pairs may be made for a server alone, or come from another CA than its clients'.
             let will_do = |own: &Credential| {
-                host.layout.adopted.is_none() || own.leaf.authenticates && own.leaf.leads_to(&own.chain, &cas)
+                host.layout.pki.given().is_none() || own.leaf.authenticates && own.leaf.leads_to(&own.chain, &cas)
             };
             let own = [Role::Admin, Role::Member, Role::Peer]
                 .into_iter()
@@ -278,10 +279,10 @@ impl Fleet {
         self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
     }
 
-    /// Without TLS nothing proves who listens, so the password goes to no port that another program has taken.
+    /// Fails for a port that another program has taken.
     fn login_for(&self, from: &str, url: &Url) -> Result<Option<Login>, etcd::Error> {
         let access = self.access();
-        if access.login.is_some() && !url.is_tls && access.squatted.iter().any(|port| port.is_reached(from, url)) {
+        if access.squatted.iter().any(|port| port.forbids(from, url, access.login.is_some())) {
             return Err(etcd::Error::Unavailable(format!("another program than the member listens at {url}")));
         }
         Ok(access.login.clone())

@@ -1,23 +1,17 @@
 //! The facts of one host.
 
-use super::{Mounts, Process, StoredMembers, Supervisor};
-use crate::host::{env_file, wal};
-use crate::runtime::systemd::job::Purpose;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use crate::etcd::last_words::LastWords;
+use super::{HostRole, Mounts};
 use crate::finding::{Code, Finding};
 use crate::host::edit::Permissions;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
-use crate::kubernetes::{API_SERVER_MANIFEST, Manifest, endpoints};
+use crate::kubernetes::{API_SERVER_MANIFEST, endpoints};
 use crate::pki::{Certificate, Credential, Key, Pem};
-use crate::runtime::static_pod::StaticPod;
-use crate::runtime::systemd::{Former, Systemd};
-use crate::runtime::{Definition, HostFiles, Runtime, Tool};
+use crate::runtime::HostFiles;
 use crate::secret::Secret;
 use crate::spec::{Kind, Network};
 use crate::units::list;
@@ -60,10 +54,7 @@ pub struct HostFacts {
     pub record: Option<Record>,
     /// Who holds the lock, or held it for a command that is still running.
     pub locked_by: Option<String>,
-    /// By cluster name.
-    pub services: BTreeMap<&'static str, Service>,
-    /// Members that run here, in other places than any cluster's. Read on members only.
-    pub strays: Vec<Process>,
+    pub role: HostRole,
     /// The version of `bin_dir/etcd` where that is a file, as Kubespray installs it.
     pub loose_version: Option<Version>,
     /// etcd's programs that a user other than root could have written.
@@ -75,7 +66,7 @@ pub struct HostFacts {
 /// Much of it may be secret.
 impl std::fmt::Debug for HostFacts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("HostFacts").field("services", &self.services).finish_non_exhaustive()
+        f.debug_struct("HostFacts").field("role", &self.role).finish_non_exhaustive()
     }
 }
 
@@ -128,50 +119,6 @@ impl Entry {
 
     pub fn is_plain_file(&self) -> bool {
         self.kind == EntryKind::File && self.link.is_none()
-    }
-}
-
-/// One cluster's unit and data on a host.
-#[derive(Clone, Debug, Default)]
-pub struct Service {
-    /// Set where the member is a static pod, and not a unit.
-    pub pod: Option<Arc<StaticPod>>,
-    /// Set where the member can be adopted from a unit of another name, or from Docker.
-    pub former: Option<Former>,
-    pub enabled: bool,
-    /// The unit's `User=`, where there is a unit.
-    pub user: Option<String>,
-    pub process: Option<Process>,
-    /// Keeps exiting and being started again.
-    pub crashing: bool,
-    /// Its process may have appeared while the host was being observed.
-    pub is_starting: bool,
-    /// The scheduled jobs whose timers run, and start at boot.
-    pub timers: BTreeSet<Purpose>,
-    pub data: Data,
-    /// Read only while a bootstrap is unfinished, and `None` if that fails.
-    pub last_log_entry: Option<u64>,
-    /// What it said as it died, if it keeps dying.
-    pub last_words: Option<LastWords>,
-    /// Read only while no member gives a member list.
-    pub stored_members: Option<StoredMembers>,
-    /// Read only where the database may be all that is left of its cluster.
-    pub database_revision: Option<i64>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Data {
-    /// No write-ahead log. A failed join may have left other files.
-    #[default]
-    None,
-    Of(wal::Owner),
-    /// A log whose head cannot be read.
-    Unreadable,
-}
-
-impl Data {
-    pub fn owner(self) -> Option<wal::Owner> {
-        if let Self::Of(owner) = self { Some(owner) } else { None }
     }
 }
 
@@ -240,13 +187,6 @@ impl HostFacts {
         }
     }
 
-    /// Those on which the host's member is set to listen.
-    pub fn ports(&self, kind: &Kind) -> Vec<u16> {
-        let settings = self.settings(kind);
-        let listening = settings.iter().filter(|(name, _)| name.starts_with("ETCD_LISTEN_"));
-        listening.flat_map(|(_, urls)| env_file::addresses(urls)).map(|(_, port)| port).collect()
-    }
-
     /// A host whose addresses could not be listed gets the benefit of the doubt.
     pub fn can_bind(&self, address: IpAddr) -> bool {
         let own = &self.network.addresses;
@@ -263,14 +203,6 @@ impl HostFacts {
     /// Whether a program is there, and may be run as root.
     pub fn may_run(&self, program: &str) -> bool {
         self.has(program) && !self.distrusted.contains(program)
-    }
-
-    /// The programs of the member's process that may be run as root, or be copied for that.
-    pub fn programs_beside(&self, kind: &Kind) -> Vec<(Tool, String)> {
-        let origin = self.service(kind).process.and_then(|process| process.origin);
-        let mut programs = origin.map(|origin| origin.programs()).unwrap_or_default();
-        programs.retain(|(_, path)| !self.distrusted.contains(path));
-        programs
     }
 
     /// Whether a plan has put a file here whose contents are not known yet.
@@ -304,78 +236,6 @@ impl HostFacts {
 
     pub fn credential(&self, pair: &Pair) -> Option<Credential> {
         Credential::parse(self.text(&pair.certificate)?, self.text(&pair.key)?)
-    }
-
-    pub fn service(&self, kind: &Kind) -> Service {
-        self.services.get(kind.name).cloned().unwrap_or_default()
-    }
-
-    pub fn pod(&self, kind: &Kind) -> Option<Arc<StaticPod>> {
-        self.services.get(kind.name)?.pod.clone()
-    }
-
-    pub fn runtime(&self, kind: &Kind) -> Arc<dyn Runtime> {
-        match self.pod(kind) {
-            Some(pod) => pod,
-            None => Arc::new(self.systemd(kind)),
-        }
-    }
-
-    pub fn systemd(&self, kind: &Kind) -> Systemd {
-        Systemd::after(kind, self.services.get(kind.name).and_then(|service| service.former.clone()))
-    }
-
-    /// Whether a unit that etcdform wrote, or a manifest that it may change, is in place.
-    pub fn has_own_definition(&self, kind: &Kind) -> bool {
-        self.pod(kind).is_some() || self.definition(kind).release.is_some()
-    }
-
-    /// Whether a unit that something else wrote runs the member, or would.
-    pub fn has_foreign_unit(&self, kind: &Kind) -> bool {
-        let service = self.service(kind);
-        let is_defined = service.user.is_some() || self.has(&self.runtime(kind).main_path());
-        is_defined && !self.has_own_definition(kind)
-            || service.former.is_some() && self.other_supervisor(kind).is_some()
-    }
-
-    /// The manifest that the member would start with next.
-    pub fn next_manifest(&self, kind: &Kind) -> Option<Manifest> {
-        Manifest::parse(self.text(&paths::static_pod_manifest(kind))?)
-    }
-
-    /// What the member would start with next.
-    pub fn definition(&self, kind: &Kind) -> Definition {
-        self.runtime(kind).definition(self)
-    }
-
-    /// The settings that the member runs with, or else would start with.
-    pub fn settings(&self, kind: &Kind) -> Environment {
-        let running = self.services.get(kind.name).and_then(|service| service.process.as_ref());
-        running.map_or_else(|| self.definition(kind).settings, |process| process.settings.clone())
-    }
-
-    /// Whether the member's runtime has any of its files here.
-    pub fn defines(&self, kind: &Kind) -> bool {
-        self.runtime(kind).paths().iter().any(|path| self.has(path))
-    }
-
-    /// Whether the cluster has a unit, settings or data here.
-    pub fn hosts(&self, kind: &Kind) -> bool {
-        self.defines(kind) || self.service(kind).data != Data::None
-    }
-
-    /// What runs the member, or would start it again, if etcdform cannot stop and start it through that.
-    pub fn other_supervisor(&self, kind: &Kind) -> Option<Supervisor> {
-        let running = self.service(kind).process.map(|process| process.supervisor);
-        let dormant = || {
-            let service = self.service(kind);
-            let would_start = service.crashing || service.former.is_some_and(|former| former.was_enabled);
-            let unit =
-                self.systemd(kind).other_unit().filter(|_| would_start && !self.has_own_definition(kind)).cloned();
-            let has_manifest = self.has(&paths::static_pod_manifest(kind)) && !self.defines(kind);
-            unit.map(Supervisor::OtherUnit).or(has_manifest.then_some(Supervisor::StaticPod))
-        };
-        running.or_else(dormant).filter(|supervisor| *supervisor != Supervisor::Runtime)
     }
 
     /// The endpoints that `kube-apiserver.yaml` lists for a cluster, where there is one.

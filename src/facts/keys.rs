@@ -1,6 +1,6 @@
 //! Which private keys a command takes from the hosts. Of the others it learns only that they are there.
 
-use super::{Facts, Fleet, Wishes, observe_host};
+use super::{Facts, Fleet, Question, Reply, Wishes, ask_host};
 use crate::host::paths::Role;
 use crate::spec::{AdoptedPki, Host, Spec};
 use crate::transport::Transport;
@@ -56,8 +56,9 @@ pub(super) async fn read_ca_key(transport: &dyn Transport, fleet: &Fleet, spec: 
         if seen.text(&ca.key).is_some() || seen.sealed_keys.contains(&ca.key) {
             continue;
         }
-        let wishes = [(host.name.clone(), Wishes { contents: [ca.key.clone()].into(), ..Wishes::default() })].into();
-        let Ok(mut again) = observe_host(transport, fleet, spec, host, &wishes).await else { continue };
+        let wishes = &Wishes { contents: [ca.key.clone()].into(), ..Wishes::default() };
+        let question = Question { host, named_layout: &host.layout, may_have_members: false, wishes };
+        let Ok(Reply { facts: mut again, .. }) = ask_host(transport, fleet, spec, &question).await else { continue };
         if let (Some(seen), Some(entry)) = (facts.hosts.get_mut(&host.name), again.files.remove(&ca.key)) {
             seen.files.insert(ca.key, entry);
         }

@@ -9,7 +9,7 @@ use super::{Facts, Fleet};
 use crate::etcd::{self, Id};
 use crate::host::paths::Storage;
 use crate::host::v2::{self, Traces};
-use crate::runtime::{Runtime, Tool};
+use crate::runtime::{Programs, Runtime, Tool};
 use crate::snapshot;
 use crate::spec::{Kind, Member, Spec};
 use crate::version::Version;
@@ -68,7 +68,10 @@ async fn ask(fleet: &Fleet, spec: &Spec, facts: &Facts, kind: &'static Kind, mem
     }
     if version >= v2::FIRST_CHECKER {
         let (layout, observed) = (&spec.host(host)?.layout, facts.hosts.get(host)?);
-        let in_image = observed.pod(kind).and_then(|pod| pod.tool(observed, layout, version, Tool::Etcdutl));
+        let in_image = match observed.runtime(kind).programs() {
+            Programs::Image(pod) => pod.tool(observed, layout, version, Tool::Etcdutl),
+            Programs::Releases => None,
+        };
         let script = v2::check(&in_image.unwrap_or_else(|| layout.tool(version, Tool::Etcdutl)), &Storage::of(member));
         let output = fleet.run_for_text(host, &script, CHECK_DEADLINE).await.unwrap_or_default();
         legacy.v2_traces = v2::read(&output).ok();

@@ -1,12 +1,9 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
-mod attest;
 mod cluster;
-mod completion;
 mod data_files;
 mod disaster;
 mod fleet;
-mod former;
 mod hashes;
 mod host;
 pub mod jobs;
@@ -18,12 +15,14 @@ mod origin;
 pub mod outside;
 pub mod paths;
 mod plain_clients;
-mod pods;
 mod process;
 mod reply;
 mod routes;
 mod script;
+mod sections;
+mod service;
 mod sides;
+mod squatted;
 mod symptoms;
 
 use std::collections::BTreeMap;
@@ -35,7 +34,6 @@ use indexmap::IndexMap;
 
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
-pub use completion::{complete, kept};
 pub use data_files::{DataFiles, StoredMembers};
 pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa};
 pub use fleet::{Fleet, FleetError};
@@ -46,12 +44,14 @@ pub use kubeadm_config::KubeadmConfig;
 pub use mounts::Mounts;
 pub use origin::Origin;
 pub use plain_clients::PlainClients;
-pub use process::{Digests, Process, Supervisor};
-pub use script::Wishes;
+pub use process::{Candidate, Container, Digests, Process, Supervisor};
+pub use reply::{Reply, Sighting};
+pub use script::{Place, Question, Wishes};
+pub use service::*;
 
 use crate::diagnostic::Diagnostic;
 use crate::pki::{Authority, Certificate, Key};
-use crate::spec::{Host, KINDS, Kind, Spec};
+use crate::spec::{KINDS, Kind, Spec};
 use crate::transport::Transport;
 use crate::units::{self, Timestamp};
 
@@ -89,6 +89,12 @@ impl Facts {
         Ok(Self { now: units::now(), hosts, local_ca: LocalCa::of(spec)?, assumed: true, ..Self::default() })
     }
 
+    fn update_service(&mut self, host: &str, kind: &'static Kind, update: impl FnOnce(&mut Service)) {
+        if let Some(host) = self.hosts.get_mut(host) {
+            host.update_service(kind, update);
+        }
+    }
+
     /// `cp2: connection refused (what to do about it)`, if that host could not be observed.
     pub fn why_unknown(&self, host: &str) -> Option<String> {
         self.unknown.get(host).map(|problem| {
@@ -103,7 +109,7 @@ impl Facts {
     }
 
     fn is_blank(&self, spec: &Spec, kind: &Kind) -> bool {
-        let mut services = spec.members().filter_map(|host| self.hosts.get(&host.name)?.services.get(kind.name));
+        let mut services = spec.members().filter_map(|host| self.hosts.get(&host.name)?.services().get(kind.name));
         let probes = self.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
         services.all(|service| service.data == Data::None) && probes.filter_map(Probe::report).next().is_none()
     }
@@ -134,7 +140,10 @@ pub struct LocalCa {
 
 impl LocalCa {
     pub fn of(spec: &Spec) -> Result<Option<Self>, Diagnostic> {
-        spec.certificates.ca_dir.as_deref().filter(|_| spec.certificates.managed).map(Self::read).transpose()
+        match &spec.certificates.ca_dir {
+            Some(folder) if spec.certificates.managed => Self::read(folder).map(Some),
+            _ => Ok(None),
+        }
     }
 
     fn read(folder: &Path) -> Result<Self, Diagnostic> {
@@ -156,94 +165,47 @@ impl LocalCa {
     }
 }
 
-/// Reads every host in one round trip each, then asks every member. Hosts that turn out to keep their files elsewhere
-/// complete `spec`, and cost a second round trip.
-pub async fn observe(
-    transport: &dyn Transport,
-    fleet: &Fleet,
-    spec: &mut Spec,
-    wishes: &BTreeMap<String, Wishes>,
-) -> Result<Facts, Diagnostic> {
-    let facts = observe_once(transport, fleet, spec, wishes).await?;
-    if may_have_missed_a_start(spec, &facts) { observe_once(transport, fleet, spec, wishes).await } else { Ok(facts) }
-}
-
-/// Disks are read before members are asked. One that first starts in between would seem to have lost its data.
-fn may_have_missed_a_start(spec: &Spec, facts: &Facts) -> bool {
-    KINDS.iter().any(|kind| {
-        let hosts = spec.members().filter_map(|host| facts.hosts.get(&host.name));
-        let disks: Vec<Data> = hosts.map(|host| host.service(kind).data).collect();
-        let is_on_a_disk = |id| disks.iter().any(|disk| disk.owner().is_some_and(|owner| owner.member == id));
-        let probes = facts.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
-        disks.contains(&Data::None)
-            && probes.filter_map(Probe::report).any(|report| !is_on_a_disk(report.status.member))
-    })
-}
-
-async fn observe_once(
-    transport: &dyn Transport,
-    fleet: &Fleet,
-    spec: &mut Spec,
-    wishes: &BTreeMap<String, Wishes>,
-) -> Result<Facts, Diagnostic> {
-    const MOST_ROUNDS: usize = 4;
-    let mut facts = Facts { now: transport.now(), local_ca: LocalCa::of(spec)?, ..Facts::default() };
-    for _ in 0..MOST_ROUNDS {
-        let observe = |host| observe_host(transport, fleet, spec, host, wishes);
-        let replies = join_all(spec.hosts.iter().map(observe)).await;
-        (facts.hosts, facts.unknown) = Default::default();
-        for (host, reply) in spec.hosts.iter().zip(replies) {
-            match reply {
-                Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
-                Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
-            }
-        }
-        if !complete(spec, &facts.hosts) {
-            break;
-        }
-    }
-    facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
-    if !fleet.learn_access(spec, &facts) {
-        keys::read_ca_key(transport, fleet, spec, &mut facts).await;
-        fleet.learn_access(spec, &facts);
-    }
-    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
-    let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, &mut facts));
-    facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
-    outside::observe(fleet, spec, &mut facts).await;
-    disaster::read_unfinished_bootstraps(fleet, spec, &mut facts).await;
-    symptoms::observe(fleet, spec, &mut facts).await;
-    Ok(facts)
-}
-
-async fn observe_host(
+/// One round trip.
+pub async fn ask_host(
     transport: &dyn Transport,
     fleet: &Fleet,
     spec: &Spec,
-    host: &Host,
-    wishes: &BTreeMap<String, Wishes>,
-) -> Result<HostFacts, Diagnostic> {
-    let places = script::places(spec, host);
-    let script = script::observe(spec, host, &places, fleet.keys, wishes.get(&host.name).unwrap_or(&Wishes::default()));
+    question: &Question<'_>,
+) -> Result<Reply, Diagnostic> {
+    let (host, places) = (question.host, script::places(spec, question.host));
+    let script = script::observe(spec, question, &places, fleet.keys);
     let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
-    let mut facts = reply::read(&host.name, &reply, &places, asked..=transport.now(), fleet::most_bytes_from(host))?;
-    let is_own = |kind| facts.service(kind).process.is_some() && facts.has_own_definition(kind);
-    if !host.is_member || spec.clusters.iter().all(|cluster| is_own(cluster.kind)) {
-        facts.strays.clear();
-    }
-    let members =
-        facts.services.values_mut().filter_map(|service| Some((service.pod.is_some(), service.process.as_mut()?)));
-    for (is_pod, process) in members.chain(facts.strays.iter_mut().map(|process| (false, process))) {
-        // Few members have a config file, so it is not worth the work of looking for one in the first round trip.
+    let about = (places, question.may_have_members);
+    reply::read(&host.name, &reply, about, asked..=transport.now(), fleet::most_bytes_from(host))
+}
+
+/// Few members have a config file, so one is read only once its process is known to matter.
+pub async fn read_config_files(fleet: &Fleet, name: &str, facts: &mut HostFacts) {
+    let Some(host) = facts.member_host_mut() else { return };
+    let members = host.services.values_mut().filter_map(|service| service.process.as_mut());
+    for process in members.chain(&mut host.strays) {
         if let Some(script) = process.config_file().map(|path| script::read_process_file(process.pid, path)) {
-            process.take_config_file(&fleet.run_for_text(&host.name, &script, HOST_DEADLINE).await.unwrap_or_default());
+            process.take_config_file(&fleet.run_for_text(name, &script, HOST_DEADLINE).await.unwrap_or_default());
         }
-        process.origin.take_if(|_| is_pod || process.started_with.is_some());
         if let Some(origin) = process.origin.as_ref().filter(|origin| origin.has_database()) {
             origin.complete(&mut process.settings);
         }
     }
-    facts.strays.retain(Process::is_member);
-    Ok(facts)
+    host.strays.retain(Process::is_member);
+}
+
+/// Adds what the members say to the facts of their hosts.
+pub async fn ask_members(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
+    facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
+    if !fleet.learn_access(spec, facts) {
+        keys::read_ca_key(transport, fleet, spec, facts).await;
+        fleet.learn_access(spec, facts);
+    }
+    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
+    let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, facts));
+    facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
+    outside::observe(fleet, spec, facts).await;
+    disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
+    symptoms::observe(fleet, spec, facts).await;
 }

@@ -1,39 +1,43 @@
 # shellcheck shell=sh disable=SC3013
 # Gathers a host's facts. It only reads, and starts few processes. dash and BusyBox have `test -ef`.
 #
-# The output is a series of sections. The last is a tar archive of the files whose contents matter.
+# The output is a series of sections, each a line "LENGTH NAME" and then that many bytes, so no text on the host can
+# open one. After the last comes a tar archive of the files whose contents matter.
+
+# section NAME TEXT
+section() { printf '%s %s\n%s' "${#2}" "$1" "$2"; }
+
+# as_lines: for names that each end in NUL. A line break inside one must not pass for the next.
+as_lines() { tr '\0\n' '\n?'; }
 
 # observe_system JOB_PATH NEEDED_PROGRAMS ADDRESS...: comes first. It looks up the route to each address.
 observe_system() {
   set +e
   exec 2>/dev/null
-  contents='' presence='' distrusted='' main_pids='' own_pids='' newline='
+  # Lengths are in bytes.
+  LC_ALL=C
+  contents='' presence='' distrusted='' main_pids='' own_pids='' found='' newline='
 '
-  section system
-  uname -m
-  date +%s
-  id -u
   read -r name </proc/sys/kernel/hostname
-  printf '%s\n' "$name" "${SSH_CONNECTION:-}"
-  [ ! -d /run/systemd/system ] || echo systemd
-  section tools
-  for tool in gzip nft systemd-socket-activate; do command -v "$tool" >/dev/null && echo "$tool"; done
-  (PATH=$1 && for tool in age rclone kubeadm kubectl apt-get dnf zypper pacman yum; do
-    command -v "$tool" >/dev/null && echo "$tool"
-  done)
-  section lacks
-  for tool in $2; do command -v "$tool" >/dev/null || echo "$tool"; done
+  [ ! -d /run/systemd/system ] || found=systemd
+  section system "$(uname -m)$newline$(date +%s)$newline$(id -u)$newline$name$newline${SSH_CONNECTION:-}$newline$found"
+  section tools "$(installed gzip nft systemd-socket-activate &&
+    PATH=$1 && installed age rclone kubeadm kubectl apt-get dnf zypper pacman yum)"
+  found=''
+  for tool in $2; do command -v "$tool" >/dev/null || found=$found$tool$newline; done
+  section lacks "$found"
   shift 2
-  section addresses
   if command -v ip >/dev/null; then
     # Route look-ups: nothing is sent.
-    { echo 'address show scope global' && printf 'route get %s\n' "$@"; } | ip -o -force -batch -
+    section addresses "$({ echo 'address show scope global' && printf 'route get %s\n' "$@"; } | ip -o -force -batch -)"
   else
-    for address in $(hostname -I); do echo "0: - inet $address"; done
+    section addresses "$(for address in $(hostname -I); do echo "0: - inet $address"; done)"
   fi
   # Debian 11's dash judges this call by the `set -e` that held when it began.
   return 0
 }
+
+installed() { for tool; do ! command -v "$tool" >/dev/null || echo "$tool"; done; }
 
 # observe_routes NAME...: each name, followed by the route to it.
 observe_routes() {
@@ -45,11 +49,9 @@ observe_routes() {
 
 # observe_accounts GROUP USER...
 observe_accounts() {
-  section groups
-  getent group root "$1"
+  section groups "$(getent group root "$1")"
   shift
-  section users
-  getent passwd root "$@"
+  section users "$(getent passwd root "$@")"
 }
 
 # observe_log CLUSTER WAL_DIR BYTES: the head of the last file, in hex.
@@ -57,8 +59,22 @@ observe_log() {
   last=
   for log in "$2"/*.wal; do [ -e "$log" ] && last=$log; done
   [ -n "$last" ] || return 0
-  section log "$1"
-  [ -f "$last" ] && [ ! -L "$last" ] && od -An -v -tx1 -N "$3" "$last"
+  section "log $1" "$([ -f "$last" ] && [ ! -L "$last" ] && od -An -v -tx1 -N "$3" "$last")"
+}
+
+# observe_client: all that is asked about a client host's processes, which tenants can start in any number.
+observe_client() {
+  for comm in /proc/[0-9]*/comm; do
+    if read -r name <"$comm" && [ "$name" = kubelet ]; then section kubelet '' && break; fi
+  done
+}
+
+# observe_trace CLUSTER DATABASE: whether a member seems to run on a client host. etcd locks its database.
+observe_trace() {
+  if [ -L "/run/systemd/units/invocation:$1.service" ] ||
+    { [ -f "$2" ] && grep -q "FLOCK.*:$(stat -L -c %i "$2") " /proc/locks; }; then
+    section "runs $1" ''
+  fi
 }
 
 # observe_processes DATABASE...: the units' main processes, all that are named like etcd, and any other that has one of
@@ -68,7 +84,7 @@ observe_processes() {
   for comm in /proc/[0-9]*/comm; do
     read -r name <"$comm" || continue
     pid=${comm#/proc/}
-    case $name in etcd | etcd[-_.0-9]*) pids="$pids ${pid%/comm} " ;; kubelet) section kubelet ;; esac
+    case $name in etcd | etcd[-_.0-9]*) pids="$pids ${pid%/comm} " ;; kubelet) section kubelet '' ;; esac
   done
   seen=' 0 '
   for pid in $pids; do observe_process "$pid" "$@"; done
@@ -87,51 +103,54 @@ observe_processes() {
 lock_holders() { sed -n 's/^[0-9]*: FLOCK *[A-Z]* *[A-Z]* *\([0-9]*\) .*/\1/p' /proc/locks; }
 
 # databases_of PID: as that process names them.
-databases_of() { readlink "/proc/$1/fd"/* | grep '/member/snap/db$'; }
+databases_of() { readlink -z "/proc/$1/fd"/* | as_lines | grep '/member/snap/db$'; }
 
-# observe_process PID DATABASE...: any user can start a process, so its text must not be able to open a section.
+# observe_process PID DATABASE...
 observe_process() {
   process=$1
   shift
   case $seen in *" $process "*) return ;; esac
   seen="$seen$process "
-  section process "$process"
-  [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && echo host-network
-  holds_data='' in_pod='' in_unit=''
+  about='' holds_data='' in_pod='' in_unit=''
+  [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && about=host-network$newline
   for file; do
     holds "$process" "$file" || continue
-    held=$held$file$newline holds_data=yes
-    printf 'holds %s\n' "$file"
+    held=$held$file$newline holds_data=yes about="${about}holds $file$newline"
   done
   while read -r line; do
-    printf 'cgroup %s\n' "$line"
+    about="${about}cgroup $line$newline"
     case $line in */user@*) ;; *kubepods*) in_pod=yes ;; *.service) in_unit=${line##*/} ;; esac
   done <"/proc/$process/cgroup"
-  [ -z "$in_pod" ] || observe_container "$process" "$holds_data"
-  [ -n "$holds_data" ] || [ -z "$in_unit" ] || observe_unit_of "$process" "$in_unit"
-  section arguments "$process"
-  tr -d '\036' <"/proc/$process/cmdline"
-  section environment "$process"
-  tr -d '\036' <"/proc/$process/environ"
+  [ -z "$in_pod" ] || about=$about$(observe_container "$process" "$holds_data")$newline
+  [ -n "$holds_data" ] || about=$about$(observe_unit_of "$process" "$in_unit")
+  section "process $process" "$about"
+  # A variable cannot hold NUL.
+  section "arguments $process" "$(tr '\0\001' '\001?' <"/proc/$process/cmdline")"
+  section "environment $process" "$(tr '\0\001' '\001?' <"/proc/$process/environ")"
   case $own_pids in *" $process "*) ;; *) observe_origin "$process" ;; esac
 }
 
-# observe_unit_of PID UNIT: the unit's main process, and the real user ID of each of the two.
+# observe_unit_of PID UNIT: the main process of the unit, which may be empty, and the real user ID of each of the two.
 observe_unit_of() {
-  main=$(systemctl show -p MainPID -- "$2")
+  main=none
+  [ -z "$2" ] || main=$(systemctl show -p MainPID -- "$2")
   printf 'main %s\n' "${main#*=}"
   sed -n 's/^Uid:[[:space:]]*\([0-9]*\).*/uid \1/p' "/proc/$1/status" "/proc/${main#*=}/status"
 }
 
 # observe_origin PID: for a process that etcdform did not start, where its files are and which shells started it.
 observe_origin() {
-  program=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]')
-  section origin "$1"
-  printf 'program %s\nfolder %s\n' "$program" "$(readlink "/proc/$1/cwd" | tr -d '[:cntrl:]')"
+  program=$(readlink "/proc/$1/exe" | tr -d '[:cntrl:]') about=''
+  only_root_wrote "/proc/$1/exe" "/proc/$1/root${program%/*}/." || distrusted=$distrusted/proc/$1/exe$newline
+  for tool in etcdctl etcdutl; do ! vet "/proc/$1/root${program%/*}/$tool" || about="${about}beside $tool$newline"; done
+  section "origin $1" "$about$(show_origin "$1" "$program")"
+}
+
+# show_origin PID PROGRAM
+show_origin() {
+  printf 'program %s\nfolder %s\n' "$2" "$(readlink "/proc/$1/cwd" | tr -d '[:cntrl:]')"
   stat -c 'user %U' "/proc/$1"
   printf 'database %s\n' "$(databases_of "$1" | head -n 1 | tr -d '[:cntrl:]')"
-  only_root_wrote "/proc/$1/exe" "/proc/$1/root${program%/*}/." || distrusted=$distrusted/proc/$1/exe$newline
-  for tool in etcdctl etcdutl; do ! vet "/proc/$1/root${program%/*}/$tool" || echo "beside $tool"; done
   parent=$1
   for _ in 1 2 3 4; do
     read -r status <"/proc/$parent/stat" || break
@@ -142,7 +161,7 @@ observe_origin() {
       *) break ;;
     esac
   done
-  [ "/proc/$1/ns/mnt" -ef /proc/self/ns/mnt ] || tr -d '\036' <"/proc/$1/mountinfo" | sed 's/^/mount /'
+  [ "/proc/$1/ns/mnt" -ef /proc/self/ns/mnt ] || sed 's/^/mount /' "/proc/$1/mountinfo"
 }
 
 # observe_container PID HOLDS_DATA: when it started and when its CA file changed. Its programs may be run as root, so
@@ -178,23 +197,19 @@ holds() {
 observe_member_host() {
   run=$1 etcd=$2
   shift 2
-  section listening
-  ss -Hltn
-  section real
-  realpath -m -- "$@"
-  section mounts
-  cat /proc/self/mountinfo
-  section fstab
-  [ ! -f /etc/fstab ] || while read -r line || [ -n "$line" ]; do printf '%s\n' "$line"; done </etc/fstab
-  section folders
+  section listening "$(ss -Hltn)"
+  section real "$(realpath -mz -- "$@" | as_lines)"
+  section mounts "$(cat /proc/self/mountinfo)"
+  [ ! -f /etc/fstab ] || section fstab "$(cat /etc/fstab)"
+  found=''
   for folder; do
-    printf '%s\n' "$folder"
+    found=$found$folder$newline
     while [ -n "$folder" ] && [ ! -d "$folder" ]; do folder=${folder%/*}; done
     set -- "$@" "${folder:-/}"
     shift
   done
-  section free
-  stat -f -c '%a %S %d %c' "$@"
+  section folders "$found"
+  section free "$(stat -f -c '%a %S %d %c' "$@")"
   for tool in etcd etcdctl etcdutl; do
     set -- "${etcd%/*}/$tool"
     # The links to etcdform's own releases need no look.
@@ -203,25 +218,26 @@ observe_member_host() {
   done
   # A script there would start a member, or a container, whatever it was asked.
   if [ -f "$etcd" ] && [ ! -L "$etcd" ] && [ "$(head -c 2 "$etcd")" != '#!' ]; then
-    section loose
     user=0
     case $newline$distrusted in *"$newline$etcd$newline"*) user=65534 ;; esac
-    env -i ETCD_UNSUPPORTED_ARCH=arm64 "PATH=$PATH" timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version
+    section loose "$(env -i ETCD_UNSUPPORTED_ARCH=arm64 "PATH=$PATH" \
+      timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version | head -c 1000)"
   fi
   if [ -f "$run/lock" ] && ! { flock -ns 8 && flock -n 9; } 8<"$run/lock" 9<"$run/busy"; then
-    section locked
-    cat "$run/holder"
+    section locked "$(cat "$run/holder")"
   fi
 }
 
 # observe_check NUMBER COMMAND: a site's `unless`.
 observe_check() {
   site_command "$2" timeout 20 >/dev/null || return 0
-  section passed "$1"
-  printf %s "$2"
+  section "passed $1" "$2"
 }
 
-want_contents() { for path; do [ -e "$path" ] || [ -L "$path" ] && contents=$contents$path$newline; done; }
+# is_there PATH: a name with a line break would pass for two.
+is_there() { [ -e "$1" ] || [ -L "$1" ] && [ "${1#*"$newline"}" = "$1" ]; }
+
+want_contents() { for path; do is_there "$path" && contents=$contents$path$newline; done; }
 
 # want_manifests FOLDER: all that the kubelet loads.
 want_manifests() { want_contents "$1"/*; }
@@ -238,12 +254,11 @@ want_snapshots() {
   done
 }
 
-want_presence() { for path; do [ -e "$path" ] || [ -L "$path" ] && presence=$presence$path$newline; done; }
+want_presence() { for path; do is_there "$path" && presence=$presence$path$newline; done; }
 
 # observe_sealed_keys PATH...: those that need a passphrase.
 observe_sealed_keys() {
-  section sealed
-  grep -lE '^-----BEGIN ENCRYPTED|^Proc-Type: 4,ENCRYPTED' -- "$@"
+  section sealed "$(grep -lE '^-----BEGIN ENCRYPTED|^Proc-Type: 4,ENCRYPTED' -- "$@")"
 }
 
 # observe_files CERT_DIR RELEASES_DIR UNREAD...: all that was wanted, and what these folders hold. A file there whose
@@ -259,19 +274,16 @@ observe_files() {
   done
   set -f
   IFS=$newline
-  section distrusted
-  printf %s "$distrusted"
-  section links
+  section distrusted "$distrusted"
   set --
-  for path in $contents $presence; do [ -L "$path" ] && set -- "$@" "$path" && printf '%s\n' "$path"; done
-  section targets
-  [ $# = 0 ] || readlink "$@"
-  section entries
+  for path in $contents $presence; do [ -L "$path" ] && set -- "$@" "$path"; done
+  section links "$*"
+  [ $# = 0 ] || section targets "$(readlink -z "$@" | as_lines)"
   # shellcheck disable=SC2086 # One path on each line.
-  stat -L -c '%f %h %d:%i %U %G %s %n' $contents $presence
+  section entries "$(stat -L -c '%f %h %d:%i %U %G %s %n' $contents $presence)"
   set --
   for path in $contents; do [ -f "$path" ] && set -- "$@" "$path"; done
-  section archive
+  section archive ''
   [ $# = 0 ] || tar -chPf - "$@"
   exit 0
 }

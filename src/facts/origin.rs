@@ -97,7 +97,7 @@ impl Origin {
     }
 
     /// Whether its data and its files are the host's own, mounted at the paths that they have there.
-    pub(super) fn uses_hosts_paths(&self, settings: &Environment) -> bool {
+    pub fn uses_hosts_paths(&self, settings: &Environment) -> bool {
         let mut paths = settings.iter().filter(|(name, _)| is_path(name)).map(|(_, path)| path).chain(&self.data_dir);
         self.has_database() && paths.all(|path| Path::new(&self.on_host(path)) == Path::new(path))
     }

@@ -45,7 +45,7 @@ async fn ask_stored_members(fleet: &Fleet, cluster: &Cluster, facts: &mut Facts)
     if asked.probes.iter().filter_map(Probe::report).any(|report| report.members.is_some()) {
         return;
     }
-    let owner = |member: &Member| facts.hosts.get(&member.host)?.services.get(kind.name)?.data.owner();
+    let owner = |member: &Member| facts.hosts.get(&member.host)?.services().get(kind.name)?.data.owner();
     let held: BTreeSet<Id> = cluster.members.iter().filter_map(owner).map(|owner| owner.member).collect();
     let read = cluster.members.iter().filter(|member| owner(member).is_some()).map(async |member| {
         let files = DataFiles { fleet, host: &member.host, storage: &Storage::of(member) };
@@ -55,9 +55,7 @@ async fn ask_stored_members(fleet: &Fleet, cluster: &Cluster, facts: &mut Facts)
     let peers = stored.iter().flat_map(|(host, stored)| stored.list.iter().map(|peer| (host.clone(), peer.clone())));
     asked.ask_outsiders(fleet, kind, peers.filter(|(_, peer)| !held.contains(&peer.id)).collect()).await;
     for (host, stored) in stored {
-        if let Some(service) = facts.hosts.get_mut(&host).and_then(|host| host.services.get_mut(kind.name)) {
-            service.stored_members = Some(stored);
-        }
+        facts.update_service(&host, kind, |service| service.stored_members = Some(stored));
     }
 }
 
@@ -96,7 +94,9 @@ pub async fn hosts_in_use(
             clusters().flat_map(|cluster| cluster.members.values()).map(|member| member.peer_url.clone()).collect();
         if observed.record.is_some() || observed.has(&host.layout.ca().certificate) {
             urls.extend(KINDS.iter().filter_map(|kind| observed.api_server_endpoints(kind)).flatten());
-            urls.extend(client_urls.iter().filter(|_| !host.is_member).cloned());
+            if !host.is_member {
+                urls.extend_from_slice(client_urls);
+            }
         }
         let recorded = clusters().flat_map(|cluster| cluster.endpoints.clone());
         let mut addresses: BTreeSet<Address> =

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::Origin;
-use super::attest::InUnit;
 use crate::etcd::settings;
 use crate::host::env_file::{self, Environment};
+
+/// What stands for NUL in a process's arguments and environment.
+const SEPARATOR: char = '\x01';
 
 #[derive(Clone, Default)]
 pub struct Process {
@@ -92,7 +94,7 @@ impl Supervisor {
 }
 
 /// A process that may be etcd, before it is known whose member it is.
-pub(super) struct Candidate {
+pub struct Candidate {
     pub process: Process,
     /// The database files that it has open, as the host names them.
     pub databases: Vec<String>,
@@ -101,9 +103,17 @@ pub(super) struct Candidate {
     pub container: Container,
 }
 
+/// How a process stands to the system unit that it runs in.
+#[derive(Clone, Debug, Default)]
+pub struct InUnit {
+    pub main_pid: Option<u32>,
+    /// The real user IDs of the process and of the unit's main process.
+    pub uids: Vec<u32>,
+}
+
 /// What is known only of a process in a pod.
 #[derive(Clone, Default)]
-pub(super) struct Container {
+pub struct Container {
     /// etcd's programs, as the host reaches them.
     pub programs: Vec<String>,
     /// The variables that its flags stand for.
@@ -126,9 +136,9 @@ impl Candidate {
     /// `None` for a process that has just exited.
     pub fn read(pid: u32, about: &str, arguments: &str, environment: &str) -> Option<Self> {
         let labelled = |label| about.lines().filter_map(move |line| line.strip_prefix(label));
-        let arguments: Vec<String> = arguments.split_terminator('\0').map(str::to_owned).collect();
+        let arguments: Vec<String> = arguments.split_terminator(SEPARATOR).map(str::to_owned).collect();
         arguments.first()?;
-        let variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
+        let variables = environment.split(SEPARATOR).filter_map(|pair| pair.split_once('='));
         let mut settings: Environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
         settings::put_usual_back(&mut settings);
         let flags = settings::from_command(&arguments);
@@ -141,7 +151,10 @@ impl Candidate {
         let supervisor = Supervisor::of(cgroup);
         let is_container = supervisor == Supervisor::Container;
         let mut words = cgroup.rsplit(['/', '-', '.', ':']).skip_while(|word| !is_container_id(word));
-        let container = words.next().filter(|_| is_container && words.next() == Some("docker")).map(str::to_owned);
+        let container = match (words.next(), words.next()) {
+            (Some(id), Some("docker")) if is_container => Some(id.to_owned()),
+            _ => None,
+        };
         let is_workload = is_container && cgroup.contains("kubepods");
         let has_own_network = is_container && !about.lines().any(|line| line == "host-network");
         Some(Self {
@@ -216,8 +229,12 @@ mod tests {
 
     #[test]
     fn flags_beat_the_environment_and_a_config_file_beats_both() {
-        let read =
-            Candidate::read(7, "", "etcd\0--name=flag\0--config-file\0/c\0", "ETCD_NAME=env\0ETCD_A=1\0GOGC=5\0");
+        let read = Candidate::read(
+            7,
+            "",
+            "etcd\x01--name=flag\x01--config-file\x01/c\x01",
+            "ETCD_NAME=env\x01ETCD_A=1\x01GOGC=5\x01",
+        );
         let mut process = read.unwrap().process;
         assert_eq!(process.settings["ETCD_NAME"], "flag");
         process.take_config_file("name: file\n");

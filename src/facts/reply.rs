@@ -5,51 +5,51 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::attest::is_attested;
-use super::process::{Candidate, Container};
+use super::process::Candidate;
 use super::script::{Place, WORLD};
-use super::{
-    Data, Digests, Entry, EntryKind, HostFacts, Mounts, Origin, Process, Service, Supervisor, former, pods, routes,
-};
+use super::sections::Sections;
+use super::{ClientHost, Data, Entry, EntryKind, HostFacts, HostRole, Mounts, Origin, Trace, routes};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
 use crate::host::{paths, wal};
-use crate::runtime::Runtime;
+use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::runtime::static_pod;
 use crate::runtime::systemd::{Manager, Systemd, Unit};
 use crate::secret::Secret;
-use crate::spec::Network;
+use crate::spec::{KINDS, Network};
 use crate::units::Timestamp;
 
-struct Sections<'a>(BTreeMap<&'a str, &'a str>);
+/// All that a host said. Which of its processes are members is for `state::recognise` to say.
+pub struct Reply {
+    pub facts: HostFacts,
+    /// Both are empty for a client host.
+    pub sightings: Vec<Sighting>,
+    pub candidates: Vec<Candidate>,
+}
 
-impl<'a> Sections<'a> {
-    fn get(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).copied()
-    }
-
-    fn lines(&self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.get(name).unwrap_or_default().lines()
-    }
+/// What a host has at one cluster's place.
+pub struct Sighting {
+    pub place: Place,
+    pub unit: Unit,
+    /// The one that `place` names.
+    pub other_unit: Unit,
+    pub data: Data,
 }
 
 /// `asked` spans the exchange on the workstation's clock.
 pub(super) fn read(
     host: &str,
     reply: &[u8],
-    places: &[Place],
+    (places, may_have_members): (Vec<Place>, bool),
     asked: RangeInclusive<Timestamp>,
     most_bytes: u64,
-) -> Result<HostFacts, Diagnostic> {
-    const LAST: &[u8] = b"\n\x1earchive\n";
+) -> Result<Reply, Diagnostic> {
     let garbled = |what: &str| {
         Diagnostic::new(format!("the host's facts came back without {what}"))
             .hint("a host needs sh, coreutils, util-linux, tar and systemd")
     };
-    let end = reply.windows(LAST.len()).position(|window| window == LAST).ok_or_else(|| garbled("their end"))?;
-    let (text, archive) = reply.split_at(end);
-    let text = String::from_utf8_lossy(text);
-    let sections = Sections(text.split("\n\x1e").map(|part| part.split_once('\n').unwrap_or((part, ""))).collect());
+    let sections = Sections::read(reply).ok_or_else(|| garbled("their end"))?;
 
     let system: Vec<&str> = sections.lines("system").collect();
     let [machine, time, user, hostname, connection, ref rest @ ..] = system[..] else {
@@ -58,7 +58,7 @@ pub(super) fn read(
     let time: Timestamp = time.parse().map_err(|_| garbled("its time"))?;
     let names =
         |section| sections.lines(section).filter_map(|line| line.split(':').next()).map(str::to_owned).collect();
-    let manager = Manager::read(sections.get("manager").unwrap_or_default());
+    let manager = Manager::read(sections.text("manager"));
     let mut facts = HostFacts {
         machine: machine.to_owned(),
         is_root: user == "0",
@@ -79,8 +79,8 @@ pub(super) fn read(
         sources: sections.lines("addresses").filter_map(routes::source).collect(),
         mounts: Mounts::read(
             sections.lines("folders").zip(sections.lines("real")),
-            sections.get("mounts").unwrap_or_default(),
-            sections.get("fstab").unwrap_or_default(),
+            sections.text("mounts"),
+            sections.text("fstab"),
         ),
         users: names("users"),
         groups: names("groups"),
@@ -89,49 +89,62 @@ pub(super) fn read(
         free: sections.lines("folders").zip(sections.lines("free")).filter_map(free_space).collect(),
         record: None,
         locked_by: sections.get("locked").map(|holder| holder.lines().nth(1).unwrap_or("another run").to_owned()),
-        services: BTreeMap::new(),
-        strays: Vec::new(),
+        role: HostRole::default(),
         loose_version: sections.lines("loose").find_map(|line| line.strip_prefix("etcd Version: ")?.parse().ok()),
         distrusted: sections.lines("distrusted").map(str::to_owned).collect(),
-        passed_checks: sections
-            .0
-            .iter()
-            .filter(|(name, _)| name.starts_with("passed "))
-            .map(|(_, c)| (*c).to_owned())
-            .collect(),
+        passed_checks: sections.all("passed ").map(|(_, check)| check.to_owned()).collect(),
     };
     for (path, target) in sections.lines("links").zip(sections.lines("targets")) {
         let dangling = || Entry::planned(EntryKind::Other, &Permissions::root(0));
         facts.files.entry(path.to_owned()).or_insert_with(dangling).link = Some(target.to_owned());
     }
-    let archive = archive.get(LAST.len()..).unwrap_or_default();
-    read_contents(archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
-    pods::unpark(&mut facts);
-    let units = places.iter().map(|place| Systemd::of(place.kind).read_unit(|name| sections.get(name)));
-    let main_pids: Vec<u32> = units.filter_map(|unit| unit.main_pid).collect();
-    let mut candidates = candidates(&sections);
-    candidates.retain(|candidate| is_attested(candidate, &main_pids));
-    facts.services =
-        places.iter().map(|place| (place.kind.name, service(place, &sections, &candidates, &facts))).collect();
-    let is_known = |pid| facts.services.values().any(|service| service.process.as_ref().is_some_and(|p| p.pid == pid));
-    let strays = candidates.into_iter().map(|candidate| candidate.process).filter(|process| {
-        !is_known(process.pid) && !process.is_workload && process.origin.as_ref().is_some_and(Origin::has_database)
-    });
-    facts.strays = strays.collect();
-    // Only the inventory's users are looked up, and an adopted member may run as another.
-    let running = facts.services.values().filter(|service| service.process.is_some());
-    facts.users.extend(running.filter_map(|service| service.user.clone()));
+    read_contents(sections.archive, &mut facts.files, most_bytes).map_err(|_| garbled("its files"))?;
+    unpark(&mut facts);
     // Taking an unread file for a missing one could lead to a second CA or a second cluster.
     let unread = |(path, entry): &(&String, &Entry)| {
         entry.kind == EntryKind::File
             && entry.text.is_none()
             && (*path == paths::RECORD || path.ends_with("/ca.pem") || path.ends_with("/ca.crt"))
     };
-    if let Some((path, _)) = facts.files.iter().find(unread).filter(|_| facts.is_root) {
+    if facts.is_root
+        && let Some((path, _)) = facts.files.iter().find(unread)
+    {
         return Err(facts.lacking_programs(host).map_or(garbled(&format!("the contents of {path}")), Diagnostic::from));
     }
     facts.record = facts.text(paths::RECORD).map(Record::parse).transpose()?;
-    Ok(facts)
+    if !may_have_members {
+        let trace = |Place { kind, .. }: &Place| {
+            let runs = sections.get(&format!("runs {}", kind.name)).is_some();
+            (kind.name, Trace { data: data(kind.name, &sections), runs })
+        };
+        facts.role = HostRole::Client(ClientHost { traces: places.iter().map(trace).collect() });
+        return Ok(Reply { facts, sightings: Vec::new(), candidates: Vec::new() });
+    }
+    let sighting = |place: Place| Sighting {
+        unit: Systemd::of(place.kind).read_unit(|name| sections.get(name)),
+        other_unit: Systemd::of(place.kind).read_other_unit(|name| sections.get(name)),
+        data: data(place.kind.name, &sections),
+        place,
+    };
+    Ok(Reply { facts, sightings: places.into_iter().map(sighting).collect(), candidates: candidates(&sections) })
+}
+
+fn data(cluster: &str, sections: &Sections<'_>) -> Data {
+    let Some(head) = sections.get(&format!("log {cluster}")) else { return Data::None };
+    let head = hex::decode(head.split_whitespace().collect::<String>()).unwrap_or_default();
+    wal::owner(&head).map_or(Data::Unreadable, Data::Of)
+}
+
+/// Shows each parked manifest in its usual place too. One that is really there has superseded the parked one.
+fn unpark(facts: &mut HostFacts) {
+    for manifest in KINDS.iter().map(paths::static_pod_manifest).chain([API_SERVER_MANIFEST.to_owned()]) {
+        let parked = static_pod::parked(&manifest);
+        match facts.files.get(&parked).cloned() {
+            Some(_) if facts.has(&manifest) => drop(facts.files.remove(&parked)),
+            Some(entry) => drop(facts.files.insert(manifest, entry)),
+            None => {}
+        }
+    }
 }
 
 fn network(hostname: &str, sections: &Sections<'_>) -> Network {
@@ -142,10 +155,11 @@ fn network(hostname: &str, sections: &Sections<'_>) -> Network {
             words.iter().skip_while(|word| !keys.contains(word)).nth(1)?.split('/').next()?.parse().ok()
         };
         let is_to_the_world = words.first().is_some_and(|to| WORLD.contains(to));
-        match (after(&["inet", "inet6"]), after(&["src"]).filter(|_| is_to_the_world)) {
+        match (after(&["inet", "inet6"]), after(&["src"])) {
             (Some(address), _) => {
                 network.addresses.push((words.get(1).copied().unwrap_or_default().to_owned(), address))
             }
+            _ if !is_to_the_world => {}
             (None, source @ Some(IpAddr::V4(_))) => network.default_ipv4 = source,
             (None, Some(IpAddr::V6(source))) if !source.is_loopback() && !source.is_unicast_link_local() => {
                 network.default_ipv6 = Some(source.into());
@@ -216,141 +230,61 @@ fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>, most_bytes
     Ok(())
 }
 
-fn service(place: &Place, sections: &Sections<'_>, candidates: &[Candidate], facts: &HostFacts) -> Service {
-    let unit = Systemd::of(place.kind).read_unit(|name| sections.get(name));
-    let data = sections.get(&format!("log {}", place.kind.name)).map_or(Data::None, |head| {
-        let head = hex::decode(head.split_whitespace().collect::<String>()).unwrap_or_default();
-        wal::owner(&head).map_or(Data::Unreadable, Data::Of)
-    });
-    let (process, container) = process(place, &unit, candidates, facts).unzip();
-    let mut service = Service {
-        process,
-        enabled: unit.enabled,
-        user: unit.user.clone(),
-        crashing: unit.crashing,
-        is_starting: unit.is_starting,
-        timers: unit.timers.clone(),
-        data,
-        ..Service::default()
-    };
-    pods::recognise(place.kind, facts, &mut service, container.unwrap_or_default());
-    if service.pod.is_none() {
-        let other = Systemd::of(place.kind).read_other_unit(|name| sections.get(name));
-        former::recognise(place.kind, facts, &mut service, &unit, place.other_unit.as_ref().map(|name| (name, other)));
-        // A unit that is root's may hand over to another user, by su or sudo.
-        let runs_as = match &service.process {
-            Some(process) => {
-                process.origin.as_ref().filter(|_| process.container.is_none()).and_then(|o| o.user.clone())
-            }
-            None => facts.files.get(&place.storage.database()).map(|database| database.owner.clone()),
-        };
-        let is_own = Systemd::of(place.kind).definition(facts).release.is_some();
-        if !is_own && service.user.as_deref() == Some("root") {
-            service.user = runs_as.filter(|user| user != "UNKNOWN").or(service.user);
-        }
-    }
-    service
-}
-
 fn candidates(sections: &Sections<'_>) -> Vec<Candidate> {
-    let read = |(name, about): (&&str, &&str)| {
-        let pid = name.strip_prefix("process ")?.parse().ok()?;
+    let read = |(pid, about): (&str, &str)| {
+        let pid = pid.parse().ok()?;
         let [arguments, environment, origin] =
             ["arguments", "environment", "origin"].map(|part| sections.get(&format!("{part} {pid}")));
         let mut candidate = Candidate::read(pid, about, arguments?, environment?)?;
-        candidate.process.origin =
-            origin.map(|text| Origin::read(pid, text, sections.get("mounts").unwrap_or_default()));
+        candidate.process.origin = origin.map(|text| Origin::read(pid, text, sections.text("mounts")));
         Some(candidate)
     };
-    sections.0.iter().filter_map(read).collect()
-}
-
-/// The process that has the member's database open, else its unit's, else an etcd that listens on its client port.
-fn process(place: &Place, unit: &Unit, candidates: &[Candidate], facts: &HostFacts) -> Option<(Process, Container)> {
-    let is_main = |candidate: &&Candidate| Some(candidate.process.pid) == unit.main_pid;
-    let holding = || candidates.iter().filter(|candidate| candidate.databases.contains(&place.storage.database()));
-    let port = place.client_port.filter(|port| facts.listening.iter().any(|(_, open)| open == port));
-    let listens = |candidate: &&Candidate| {
-        // A config file is read later, and may give any port.
-        candidate.shares_network
-            && candidate.databases.is_empty()
-            && candidate.process.config_file().is_none()
-            && candidate.client_ports().any(|own| Some(own) == port)
-    };
-    let own_unit = Supervisor::OtherUnit(Systemd::of(place.kind).service());
-    // The unit's main process may be a script that only starts the member.
-    let is_launcher = |main: &Candidate| main.process.origin.as_ref().is_some_and(|origin| !origin.has_database());
-    let launched = |candidate: &&Candidate| {
-        let has_database = candidate.process.origin.as_ref().is_some_and(Origin::has_database);
-        has_database && (candidate.process.supervisor == own_unit || listens(candidate))
-    };
-    let main = candidates.iter().find(is_main);
-    let main = main.filter(|main| is_launcher(main)).and_then(|_| candidates.iter().find(launched)).or(main);
-    let found = holding().find(is_main).or_else(|| holding().next());
-    let found = found.or(main).or_else(|| candidates.iter().find(listens))?;
-
-    let is_own = match &found.process.supervisor {
-        // etcdform's name for the unit may be only an alias of another.
-        unit_name @ Supervisor::OtherUnit(_) => unit.main_pid.is_some() && *unit_name == own_unit,
-        _ => is_main(&found),
-    };
-    if !is_own {
-        return Some((found.process.clone(), found.container.clone()));
-    }
-    let process = Process {
-        supervisor: Supervisor::Runtime,
-        invocation: unit.invocation.clone(),
-        started_with: unit.started_with.clone().map(|(files, ca)| Digests { files, ca }),
-        ..found.process.clone()
-    };
-    Some((process, Container::default()))
+    sections.all("process ").filter_map(read).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::KINDS;
 
-    const REPLY: &str = "\n\x1esystem\naarch64\n400\n0\ncp1\n192.0.2.9 5 ::ffff:192.0.2.1 22\nsystemd\n\
-        \n\x1eaddresses\n2: eth0 inet 192.0.2.1/24 scope global\n8.8.8.8 via 192.0.2.254 dev eth0 src 192.0.2.1 uid 0\n\
-        \n\x1eunit etcd\nMainPID=7\nInvocationID=ab\nUser=\nLoadState=loaded\nUnitFileState=enabled\n\
-        \n\x1eprocess 7\n\n\x1earguments 7\netcd\0\n\x1eenvironment 7\nETCD_NAME=a=b\0\n\x1estarted etcd\nolder\n1  u\n2  e\n3  c\n\n\x1elog etcd\n 00 00\n\
-        \n\x1elistening\nLISTEN 0 1 [::]:22 *:*\nLISTEN 0 1 127.0.0.53%lo:53 *:*\n\
-        \n\x1eentries\n81a0 2 1:9 etcd root 5 /a b\n\n\x1earchive\n";
+    const SECTIONS: [(&str, &str); 11] = [
+        ("system", "aarch64\n400\n0\ncp1\n192.0.2.9 5 ::ffff:192.0.2.1 22\nsystemd"),
+        ("addresses", "2: eth0 inet 192.0.2.1/24 scope global\n8.8.8.8 via 192.0.2.254 dev eth0 src 192.0.2.1 uid 0"),
+        ("unit etcd", "MainPID=7\nInvocationID=ab\nUser=\nLoadState=loaded\nUnitFileState=enabled"),
+        ("process 7", ""),
+        ("arguments 7", "etcd\x01"),
+        ("environment 7", "ETCD_NAME=a=b\x01"),
+        ("started etcd", "older\n1  u\n2  e\n3  c"),
+        ("log etcd", " 00 00"),
+        ("listening", "LISTEN 0 1 [::]:22 *:*\nLISTEN 0 1 127.0.0.53%lo:53 *:*"),
+        ("entries", "81a0 2 1:9 etcd root 5 /a b"),
+        ("archive", ""),
+    ];
 
-    fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<HostFacts, Diagnostic> {
+    fn reply() -> Vec<u8> {
+        SECTIONS.map(|(name, text)| format!("{} {name}\n{text}", text.len())).concat().into_bytes()
+    }
+
+    fn read_as(is_member: bool, reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<Reply, Diagnostic> {
         let storage = paths::Storage { data_dir: "/d".into(), separate_wal: None };
-        super::read(
-            "cp1",
-            reply,
-            &[Place { kind: &KINDS[0], storage, client_port: Some(22), other_unit: None }],
-            asked,
-            1000,
-        )
+        let place = Place { kind: &KINDS[0], storage, client_port: Some(22), other_unit: None };
+        super::read("cp1", reply, (vec![place], is_member), asked, 1000)
+    }
+
+    fn read(reply: &[u8], asked: RangeInclusive<Timestamp>) -> Result<Reply, Diagnostic> {
+        read_as(true, reply, asked)
     }
 
     #[test]
-    fn an_attested_process_that_holds_the_data_or_the_port_is_the_member() {
-        let supervisor = |reply: &str, about: &str| {
-            let other = format!(
-                "\x1eprocess 9\n{about}\ncgroup 0::/x.service\n\x1earguments 9\nkv\0--listen-client-urls=http://a:22\0"
-            );
-            let reply = reply.replace("\x1eentries", &format!("{other}\n\x1eenvironment 9\n\n\x1eentries"));
-            read(reply.as_bytes(), 0..=0).unwrap().service(&KINDS[0]).process.map(|process| process.supervisor)
-        };
-        let (stopped, other) =
-            (REPLY.replace("MainPID=7", "MainPID=0"), Some(Supervisor::OtherUnit("x.service".into())));
-        assert_eq!(supervisor(REPLY, "holds /d/member/snap/db"), other);
-        assert_eq!(supervisor(REPLY, "host-network\nmain 9"), Some(Supervisor::Runtime));
-        assert_eq!(supervisor(&stopped, "host-network\nmain 9"), other);
-        assert_eq!(supervisor(&stopped, "host-network\nmain 8"), None);
-        assert_eq!(supervisor(&stopped, "main 9"), None);
+    fn a_client_host_gives_no_unit_and_no_process_whatever_it_says() {
+        let Reply { facts, sightings, candidates } = read_as(false, &reply(), 0..=0).unwrap();
+        assert!(sightings.is_empty() && candidates.is_empty() && facts.member_host().is_none());
+        assert_eq!(facts.trace(&KINDS[0]).data, Data::Unreadable);
     }
 
     #[test]
     fn links_cannot_multiply_an_archive_beyond_the_bound() {
         let with_links = |count: usize| {
-            let (mut archive, mut header) = (tar::Builder::new(REPLY.as_bytes().to_vec()), tar::Header::new_gnu());
+            let (mut archive, mut header) = (tar::Builder::new(reply()), tar::Header::new_gnu());
             header.set_size(400);
             archive.append_data(&mut header, "a", &[b'x'; 400][..]).unwrap();
             header.set_size(0);
@@ -363,24 +297,23 @@ mod tests {
 
     #[test]
     fn each_section_reaches_its_fact() {
-        let facts = read(REPLY.as_bytes(), 1000..=1001).unwrap();
+        let Reply { facts, sightings, candidates } = read(&reply(), 1000..=1001).unwrap();
         assert_eq!(facts.clock_skew, -600);
         assert_eq!((facts.arrival, facts.network.default_ipv4), ("192.0.2.1".parse().ok(), "192.0.2.1".parse().ok()));
         assert_eq!(facts.listening, [(None, 22), ("127.0.0.53".parse().ok(), 53)]);
         assert_eq!(facts.files["/a b"].permissions(), Permissions::new("etcd", "root", 0o640));
-        let service = facts.service(&KINDS[0]);
-        assert_eq!((service.user.as_deref(), service.data), (Some("root"), Data::Unreadable));
-        let process = service.process.unwrap();
-        assert_eq!((process.settings["ETCD_NAME"].as_str(), process.started_with), ("a=b", None));
+        let Sighting { unit, data, .. } = &sightings[0];
+        assert_eq!((unit.user.as_deref(), &unit.started_with, *data), (Some("root"), &None, Data::Unreadable));
+        assert_eq!(candidates[0].process.settings["ETCD_NAME"], "a=b");
     }
 
     #[test]
     fn a_reply_cut_anywhere_is_an_error() {
-        assert!((0..REPLY.len()).all(|length| read(&REPLY.as_bytes()[..length], 0..=0).is_err()));
+        assert!((0..reply().len()).all(|length| read(&reply()[..length], 0..=0).is_err()));
     }
 
     #[test]
     fn fuzzed_replies() {
-        crate::fuzz::bytes(&[REPLY.as_bytes()], |reply| read(reply, 0..=1).is_ok());
+        crate::fuzz::bytes(&[&reply()], |reply| read(reply, 0..=1).is_ok());
     }
 }

@@ -31,8 +31,11 @@ pub(super) async fn complete(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     }
     let asked = known_beforehand(spec);
     names.retain(|name| !name.parse().is_ok_and(|address| asked.contains(&address)));
+    if names.is_empty() {
+        return;
+    }
     let members = facts.hosts.iter_mut().filter(|(host, _)| spec.host(host).is_some_and(|host| host.is_member));
-    let ask = members.filter(|_| !names.is_empty()).map(async |(host, observed)| {
+    let ask = members.map(async |(host, observed)| {
         let reply = fleet.run_for_text(host, &script::observe_routes(&names), HOST_DEADLINE).await.unwrap_or_default();
         observed.sources.extend(reply.lines().filter_map(source));
     });

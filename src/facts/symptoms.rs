@@ -15,15 +15,14 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     let look = async |(cluster, member)| (cluster, member, examine(fleet, seen, cluster, member).await);
     for (cluster, member, (mut words, revision)) in join_all(members.map(look)).await {
         words.iter_mut().filter(|words| spec.secrets.are_in(&words.line)).for_each(|words| words.line = HIDDEN.into());
-        if let Some(service) = facts.hosts.get_mut(&member.host).and_then(|host| host.services.get_mut(cluster.name()))
-        {
+        facts.update_service(&member.host, cluster.kind, |service| {
             (service.last_words, service.database_revision) = (words, revision);
-        }
+        });
     }
     for (name, cluster) in &facts.clusters {
         let has_alarm =
             cluster.probes.iter().filter_map(Probe::report).any(|report| report.status.alarms().count() > 0);
-        let mut words = facts.hosts.values().filter_map(|host| host.services.get(name)?.last_words.as_ref());
+        let mut words = facts.hosts.values().filter_map(|host| host.services().get(name)?.last_words.as_ref());
         if has_alarm || words.any(|words| words.fatal == Fatal::Inconsistent) {
             facts.comparisons.extend(cluster.compare(fleet).await.map(|comparison| (*name, comparison)));
         }
@@ -40,7 +39,8 @@ async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Membe
         return (None, None);
     }
     let (service, mut words) = (observed.service(kind), None);
-    if service.crashing || service.process.is_some() {
+    // What it says on an empty folder is no news.
+    if (service.crashing || service.process.is_some()) && service.data != Data::None {
         let log = fleet.run_for_text(host, &observed.runtime(kind).last_words(), HOST_DEADLINE).await;
         words = LastWords::of(&log.unwrap_or_default());
     }
@@ -54,6 +54,5 @@ async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Membe
         true => DataFiles { fleet, host, storage: &storage }.revision().await,
         false => None,
     };
-    // What it says on an empty folder is no news.
-    (words.filter(|_| service.data != Data::None), revision)
+    (words, revision)
 }

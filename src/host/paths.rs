@@ -2,7 +2,7 @@
 
 use crate::kubernetes::MANIFEST_DIR;
 pub use crate::spec::Pair;
-use crate::spec::{AdoptedPki, Host, Kind, KubeadmPki, Layout, Member};
+use crate::spec::{AdoptedPki, Host, Kind, KubeadmPki, Layout, Member, PkiLayout};
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
@@ -72,9 +72,13 @@ impl KubeadmPki {
         }
     }
 
-    pub fn files(&self) -> Vec<String> {
-        let pairs = [&self.ca, &self.server, &self.peer, &self.health_check, &self.api_server];
-        pairs.into_iter().flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]).collect()
+    fn leaf(&self, role: Role) -> &Pair {
+        match role {
+            Role::Member => &self.server,
+            Role::Peer => &self.peer,
+            Role::Admin => &self.health_check,
+            Role::Node => &self.api_server,
+        }
     }
 }
 
@@ -84,12 +88,38 @@ impl AdoptedPki {
         let stem = ca.strip_suffix(".crt").or(ca.strip_suffix(".pem")).unwrap_or(ca);
         [format!("{stem}.key"), format!("{stem}-key.pem")]
     }
+}
 
+impl PkiLayout {
+    pub fn given(&self) -> Option<&AdoptedPki> {
+        if let Self::Given(pki) = self { Some(pki) } else { None }
+    }
+
+    /// Whether etcdform chooses the files' permissions and the leaves' names. Otherwise they stay as they are.
+    pub fn is_own(&self) -> bool {
+        *self == Self::Kubespray
+    }
+
+    /// Whether the certificates lie among Kubernetes' own, where all is root's and one pair serves every API server.
+    pub fn is_among_kubernetes_files(&self) -> bool {
+        matches!(self, Self::Kubeadm(_))
+    }
+
+    /// Those that a listing of the certificate folder would miss.
     pub fn files(&self) -> Vec<String> {
-        let leaves = [&self.server, &self.peer].map(|pair| [pair.certificate.clone(), pair.key.clone()]);
-        let ca = self.ca.iter().map(|ca| &ca.certificate);
-        let keys = ca.clone().flat_map(|ca| Self::key_places(ca));
-        leaves.into_iter().flatten().chain(ca.chain(&self.peer_ca).cloned()).chain(keys).collect()
+        let (pairs, mut files) = match self {
+            Self::Kubespray => return Vec::new(),
+            Self::Kubeadm(pki) => {
+                (vec![&pki.ca, &pki.server, &pki.peer, &pki.health_check, &pki.api_server], Vec::new())
+            }
+            Self::Given(pki) => {
+                let ca = pki.ca.iter().map(|ca| &ca.certificate);
+                let keys = ca.clone().flat_map(|ca| AdoptedPki::key_places(ca));
+                (vec![&pki.server, &pki.peer], ca.chain(&pki.peer_ca).cloned().chain(keys).collect())
+            }
+        };
+        files.extend(pairs.into_iter().flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]));
+        files
     }
 }
 
@@ -112,19 +142,19 @@ impl Layout {
     }
 
     pub fn ca(&self) -> Pair {
-        let given = self.kubeadm.as_ref().map(|pki| &pki.ca).or_else(|| self.adopted.as_ref()?.ca.as_ref());
-        given.cloned().unwrap_or_else(|| self.pair("ca"))
+        match &self.pki {
+            PkiLayout::Kubeadm(pki) => pki.ca.clone(),
+            PkiLayout::Given(pki) if let Some(ca) = &pki.ca => ca.clone(),
+            PkiLayout::Given(_) | PkiLayout::Kubespray => self.pair("ca"),
+        }
     }
 
     /// The file with the CAs that a leaf must come from.
     pub fn ca_for(&self, role: Role) -> String {
-        let for_peers = self.adopted.as_ref().and_then(|pki| pki.peer_ca.clone()).filter(|_| role == Role::Peer);
-        for_peers.unwrap_or_else(|| self.ca().certificate)
-    }
-
-    /// Whether someone else laid the certificates out, so that they keep their permissions and names.
-    pub fn has_given_pki(&self) -> bool {
-        self.kubeadm.is_some() || self.adopted.is_some()
+        match self.pki.given() {
+            Some(AdoptedPki { peer_ca: Some(path), .. }) if role == Role::Peer => path.clone(),
+            _ => self.ca().certificate,
+        }
     }
 
     /// The CA that an unfinished rotation is moving to.
@@ -133,16 +163,12 @@ impl Layout {
     }
 
     pub fn leaf(&self, role: Role, host: &str) -> Pair {
-        if let Some(pki) = self.adopted.as_ref().filter(|_| role.serves()) {
-            return if role == Role::Member { pki.server.clone() } else { pki.peer.clone() };
-        }
-        match (&self.kubeadm, role) {
-            (None, Role::Peer) => self.leaf(Role::Member, host),
-            (None, _) => self.pair(&format!("{}-{host}", role.name())),
-            (Some(pki), Role::Member) => pki.server.clone(),
-            (Some(pki), Role::Peer) => pki.peer.clone(),
-            (Some(pki), Role::Admin) => pki.health_check.clone(),
-            (Some(pki), Role::Node) => pki.api_server.clone(),
+        match (&self.pki, role) {
+            (PkiLayout::Kubeadm(pki), _) => pki.leaf(role).clone(),
+            (PkiLayout::Given(pki), Role::Member) => pki.server.clone(),
+            (PkiLayout::Given(pki), Role::Peer) => pki.peer.clone(),
+            (PkiLayout::Kubespray, Role::Peer) => self.leaf(Role::Member, host),
+            _ => self.pair(&format!("{}-{host}", role.name())),
         }
     }
 

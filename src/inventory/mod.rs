@@ -24,6 +24,7 @@ use self::catalog::Catalog;
 use self::jinja::{Evaluator, Language};
 use self::read::listing::HostId;
 pub use self::read::text::decode_text;
+pub use self::resolve::values;
 use crate::diagnostic::{Diagnostic, Place};
 use crate::secret::{Secret, Secrets};
 use crate::spec::{Host, Network, ReleaseSource, Spec};

@@ -23,22 +23,18 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// A file in its own settings comes first, and then whatever takes its standard error.
 fn source(member: &MemberState, facts: &Facts) -> LogSource {
     let service = facts.hosts.get(&member.host.name).map(|facts| facts.service(member.kind)).unwrap_or_default();
-    let Some(process) = service.process.filter(|_| service.pod.is_none()) else {
-        let former = member.spec.other_unit.clone().filter(|_| member.is_unadopted());
-        return former.map_or_else(|| member.runtime.log_source(), LogSource::Unit);
+    let usual = match &member.spec.other_unit {
+        Some(former) if member.is_unadopted() => LogSource::Unit(former.clone()),
+        _ => member.runtime.log_source(),
     };
+    let (Some(process), LogSource::Unit(_)) = (service.process, &usual) else { return usual };
     let outputs = process.settings.get("ETCD_LOG_OUTPUTS").map_or("", String::as_str);
     let file = outputs.split(',').find(|output| output.starts_with('/') && !output.starts_with("/dev/"));
     let pid = process.pid;
     match (file, &process.container, &process.supervisor) {
         (Some(file), ..) => LogSource::Files(format!("/proc/{pid}/root{file}")),
         (_, Some(id), _) => LogSource::Docker(id.clone()),
-        (.., Supervisor::Runtime) => member
-            .spec
-            .other_unit
-            .clone()
-            .filter(|_| member.is_unadopted())
-            .map_or_else(|| member.runtime.log_source(), LogSource::Unit),
+        (.., Supervisor::Runtime) => usual,
         // A process that was started by hand counts as part of the login's own service.
         (.., Supervisor::OtherUnit(unit)) if !unit.starts_with("ssh") => LogSource::Unit(unit.clone()),
         _ => LogSource::Files(format!("/proc/{pid}/fd/2")),

@@ -107,7 +107,7 @@ impl<'a> Draft<'a> {
         let is_lost = self.given.request.lost.iter().any(|lost| lost == host) && !self.hosts.contains_key(host);
         // Anything put there now would be in the way of `kubeadm join`.
         let members = || self.site.clusters.iter().filter_map(|state| state.member(host));
-        let awaits_kubeadm = members().next().is_some() && members().all(|member| member.lacks_manifest);
+        let awaits_kubeadm = members().next().is_some() && members().all(|member| member.lacks_manifest());
         if is_lost || awaits_kubeadm || !self.concerns(host) {
             return false;
         }

@@ -114,9 +114,10 @@ impl<'a> Files<'a> {
     }
 
     pub fn set_enabled(&mut self, kind: &'static Kind, enabled: bool) {
-        if std::mem::replace(&mut self.facts.services.entry(kind.name).or_default().enabled, enabled) == enabled {
+        if self.facts.service(kind).enabled == enabled {
             return;
         }
+        self.facts.update_service(kind, |service| service.enabled = enabled);
         let (edit, why) =
             (self.facts.runtime(kind).enabling(enabled), if enabled { "starts at boot" } else { "stays down at boot" });
         self.push(edit, why);

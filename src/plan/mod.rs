@@ -42,7 +42,7 @@ use crate::pki::Authority;
 use crate::playbook::Bound;
 use crate::refusal::Refusal;
 use crate::spec::Spec;
-use crate::state::{Beginning, SiteState};
+use crate::state::{Beginning, Placement, SiteState};
 use crate::templates::Templates;
 use crate::version::Version;
 
@@ -126,7 +126,7 @@ impl Seed {
 
 #[derive(Clone, Copy)]
 pub struct Given<'a> {
-    pub spec: &'a Spec,
+    pub spec: &'a Placement,
     pub facts: &'a Facts,
     /// The facts as the run first saw them. Work that is always due, such as `restart`, is done once they have moved on.
     pub baseline: &'a Facts,

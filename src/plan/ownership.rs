@@ -5,19 +5,18 @@ use super::effects::{Membership, Stop};
 use super::{Change, ClusterOp, Destination, Given, Op, Snapshot};
 use crate::facts::Facts;
 use crate::refusal::{Reason, Refusal};
-use crate::spec::{Host, Spec};
+use crate::spec::{Host, KINDS};
 use crate::state::split::Side;
-use crate::state::{Disk, Lifecycle, SiteState};
+use crate::state::{Disk, Lifecycle, Placement, SiteState};
 use crate::units::list;
 
 /// The site without the client hosts that belong to others, so that no task can even name one. `None` if there are none.
-pub(super) fn without_foreign_clients(given: Given<'_>, site: &SiteState) -> Option<(Spec, Facts)> {
+pub(super) fn without_foreign_clients(given: Given<'_>, site: &SiteState) -> Option<(Placement, Facts)> {
     let stays = |host: &Host| host.is_member || !site.is_foreign(&host.name);
     if given.spec.hosts.iter().all(stays) {
         return None;
     }
-    let (mut spec, mut facts) = (given.spec.clone(), given.facts.clone());
-    spec.hosts.retain(stays);
+    let (spec, mut facts) = (given.spec.with_only(stays), given.facts.clone());
     facts.hosts.retain(|host, _| spec.host(host).is_some());
     Some((spec, facts))
 }
@@ -103,7 +102,7 @@ pub(super) fn require_no_living_source(given: Given<'_>, site: &SiteState) -> Re
     let are_blank = facts.are_members_blank(spec);
     let sign = |host: &Host| {
         let observed = facts.hosts.get(&host.name).filter(|_| !host.is_member && site.is_foreign(&host.name))?;
-        let mut running = observed.services.values().filter(|service| service.process.is_some()).peekable();
+        let mut running = KINDS.iter().map(|kind| observed.trace(kind)).filter(|trace| trace.runs).peekable();
         let runs_any = running.peek().is_some();
         let is_in_backup =
             running.filter_map(|own| own.data.owner()).any(|own| offered.contents.members.contains(&own.member));

@@ -29,7 +29,7 @@ pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts
 fn key_group(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Option<String> {
     let layout = &member.host.layout;
     member.tls_files().first()?;
-    let is_given = !given.spec.certificates.managed || layout.adopted.is_some();
+    let is_given = !given.spec.certificates.managed || layout.pki.given().is_some();
     let existing = facts.files.get(&layout.leaf(Role::Member, &member.host.name).key).filter(|_| is_given);
     let (owner, group) = existing.map_or((&layout.owner, &layout.cert_group), |key| (&key.owner, &key.group));
     (member.user != *owner && member.user != "root").then(|| group.clone())
@@ -53,13 +53,13 @@ pub fn local_url(member: &MemberState, facts: &HostFacts) -> String {
     let leaf = facts.certificates(&layout.leaf(Role::Member, &member.host.name).certificate).into_iter().next();
     let is_refused =
         |leaf: Certificate| Url::parse(&url).is_some_and(|url| url.is_tls && !leaf.covers(&Name::of(&url.host)));
-    if layout.adopted.is_some() && leaf.is_some_and(is_refused) { member.addresses.client_url.clone() } else { url }
+    if layout.pki.given().is_some() && leaf.is_some_and(is_refused) { member.addresses.client_url.clone() } else { url }
 }
 
 /// The file of CAs for tools on the host. A certificate from no CA that the host has stands for itself.
 pub fn ca_file(member: &MemberState) -> String {
     let layout = &member.host.layout;
-    match &layout.adopted {
+    match layout.pki.given() {
         Some(AdoptedPki { ca: None, server, .. }) => server.certificate.clone(),
         _ if member.tls_files().is_empty() => "/dev/null".to_owned(),
         _ => layout.ca().certificate,

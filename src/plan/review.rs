@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::actions::{adoption, check, clients, kubeadm};
+use super::actions::{adoption, check, clients};
 use super::draft::Draft;
 use super::effects::{Effects, Interruption, Loss, Membership, Stop};
 use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, soundness};
@@ -14,7 +14,7 @@ use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Definition;
 use crate::spec::Deployment;
-use crate::state::{self, Lifecycle, Liveness, MemberState, settings};
+use crate::state::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
@@ -64,7 +64,7 @@ fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> 
         return Ok(());
     }
     let selected = draft.selected();
-    let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.read_only.clone());
+    let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.why_look_only().cloned());
     // A restore stops every member, and the settings of these are known only while they run.
     let is_opaque = |member: &&MemberState| {
         draft.hosts.get(&member.host.name).is_some_and(|facts| adoption::is_opaque(member, facts))
@@ -155,7 +155,7 @@ pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Ref
     let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
     let prepares = [Action::CheckHosts, Action::CreateUsers, Action::InstallRelease, Action::IssueCertificates];
     if matches!(task.work, Instruction::Action(action) if sets_up.contains(&action) || prepares.contains(&action)) {
-        kubeadm::require_founded(draft)?;
+        draft.selected().iter().try_for_each(ClusterState::require_may_bootstrap)?;
     }
     match task.work {
         Instruction::Action(action) if sets_up.contains(&action) => check::require_fit(draft),

@@ -97,7 +97,7 @@ async fn api_servers_on_other_clusters(session: &Session, facts: &Facts) -> BTre
             let observed = facts.hosts.get(&host.name).filter(|_| host.is_control_plane || host.is_member)?;
             let listing = Listing::of(&host.name, observed, state)?;
             let stale = Some(listing.stale()).filter(|stale| stale.len() == listing.endpoints.len())?;
-            let has_its_own = site.is_foreign(&host.name) && observed.service(state.kind).process.is_some();
+            let has_its_own = site.is_foreign(&host.name) && observed.trace(state.kind).runs;
             let ask = async |endpoint: &&String| {
                 outside::is_another_cluster(&session.fleet, asker, endpoint, state.lineage.id).await
             };

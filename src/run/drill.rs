@@ -42,8 +42,7 @@ pub fn venue(state: &ClusterState, facts: &Facts, allows: impl Fn(&str) -> bool)
         let programs = Programs { etcd, etcdctl, restoring };
         Some(Venue { host: member.host.name.clone(), version: member.version, programs })
     };
-    let own = state.members.iter().filter(|member| !member.is_foreign);
-    let adopted = own.filter(|member| !member.is_unadopted() || member.is_kubeadms());
+    let adopted = state.members.iter().filter(|member| !member.is_foreign() && !member.is_unadopted());
     adopted.filter_map(equipped).min_by_key(|venue| state.leader().as_ref() == Some(&venue.host)).ok_or_else(|| {
         Diagnostic::new(format!("no member of {} that answers has the programs for a drill", state.kind.name))
             .details(facts.unknown.keys().filter_map(|host| facts.why_unknown(host)))

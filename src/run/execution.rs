@@ -20,7 +20,7 @@ use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::release::{Archive, Lack};
 use crate::snapshot::SnapshotFile;
 use crate::spec::{Host, KINDS, Spec};
-use crate::state::{ClusterState, SiteState};
+use crate::state::{self, ClusterState, LookAgain, SiteState};
 use crate::templates::Templates;
 use crate::units;
 use crate::version::{Arch, Version};
@@ -84,7 +84,8 @@ impl Execution {
     pub async fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
         self.check_order(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
-        crate::facts::complete(&mut session.spec, &facts.hosts);
+        let resolved = state::resolve(&session.wanted, &session.spec, &facts.hosts);
+        session.spec = resolved.unwrap_or_else(|LookAgain(elsewhere)| *elsewhere);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
         version::with_checksums(session, self.plan_for(session, &self.bind(session)?, &facts)?).await
     }
@@ -93,6 +94,7 @@ impl Execution {
     pub async fn preview(&mut self, session: &mut Session, wait_for_lock: bool) -> Result<Plan, Error> {
         self.check_order(session)?;
         session.expendable.extend(self.order.request.subject.iter().chain(&self.order.request.lost).cloned());
+        session.former_members.extend(self.order.request.subject.clone());
         let (mut facts, mut tasks) = self.observe(session).await?;
         let holder = session
             .spec

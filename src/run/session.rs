@@ -7,18 +7,23 @@ use indexmap::IndexMap;
 
 use super::{Error, Exit};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{self, Facts, Fleet, KubeadmConfig, Wishes};
+use crate::facts::{Facts, Fleet, KubeadmConfig, Wishes};
 use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
 use crate::release::Store;
 use crate::spec::{Host, Network, Spec, SshTarget};
-use crate::state::SiteState;
+use crate::state::{Placement, SiteState, kubeadm_config};
 use crate::transport::{ErrorKind, Transport};
 use crate::units::list;
 
 pub struct Session {
     pub inventory: Inventory,
-    pub spec: Spec,
+    /// As the inventory gives it.
+    pub(super) wanted: Spec,
+    /// As the latest look at the hosts completes it.
+    pub spec: Placement,
+    /// Hosts outside the group `etcd` that the members, or a person, name as having had a member.
+    pub(super) former_members: BTreeSet<String>,
     pub fleet: Fleet,
     /// Hosts on their way out, for which even a changed host key only means that they cannot be reached.
     pub expendable: BTreeSet<String>,
@@ -34,7 +39,9 @@ impl Session {
     pub fn new(inventory: Inventory, resolved: Resolved, transport: Box<dyn Transport>, store: Store) -> Self {
         Self {
             inventory,
-            spec: resolved.spec,
+            spec: Placement::of(&resolved.spec),
+            wanted: resolved.spec,
+            former_members: BTreeSet::new(),
             fleet: Fleet::new(transport.as_ref()),
             expendable: BTreeSet::new(),
             gathered: Gathered::new(),
@@ -56,10 +63,8 @@ impl Session {
         )))
     }
 
-    /// Only where kubeadm could undo something: it runs the members, or `sets_endpoints` for its API servers.
     pub async fn read_kubeadm_config(&self, facts: &mut Facts, sets_endpoints: bool) {
-        let runs_members = self.spec.members().any(|host| host.layout.kubeadm.is_some());
-        if runs_members || sets_endpoints || self.spec.manages_api_server_endpoints {
+        if kubeadm_config::matters(&self.spec, sets_endpoints) {
             let site = SiteState::observed(&self.spec, facts);
             let is_own = |host: &str| !site.is_foreign(host);
             facts.kubeadm_config = KubeadmConfig::observe(&self.fleet, &self.spec, facts, is_own).await;
@@ -81,7 +86,7 @@ impl Session {
                     problem.details(silent).hint("bring it back, or write its addresses into the inventory"),
                 ));
             }
-            self.spec = resolved.spec;
+            (self.spec, self.wanted) = (Placement::of(&resolved.spec), resolved.spec);
             facts = self.gather().await?;
         }
         Ok(facts)
@@ -122,9 +127,7 @@ impl Session {
     }
 
     async fn gather(&mut self) -> Result<Facts, Error> {
-        let facts = facts::observe(self.transport.as_ref(), &self.fleet, &mut self.spec, &self.wishes)
-            .await
-            .map_err(|problem| Exit::Usage.because(problem))?;
+        let facts = self.look().await.map_err(|problem| Exit::Usage.because(problem))?;
         self.gathered = facts.hosts.iter().map(|(host, facts)| (host.clone(), facts.network.clone())).collect();
         Ok(facts)
     }
@@ -193,19 +196,13 @@ impl Session {
                 ..model.clone()
             })
         };
-        let Some(host) =
-            self.inventory.host(name).and_then(Result::ok).or_else(borrowed).filter(|_| self.spec.host(name).is_none())
-        else {
+        if self.spec.host(name).is_some() {
             return false;
-        };
+        }
+        let Some(host) = self.inventory.host(name).and_then(Result::ok).or_else(borrowed) else { return false };
         self.expendable.insert(name.to_owned());
-        self.spec.hosts.push(Host {
-            is_member: false,
-            is_client: false,
-            is_control_plane: false,
-            client_reload_command: None,
-            ..host
-        });
+        self.former_members.insert(name.to_owned());
+        self.spec.add_former_host(host);
         true
     }
 }

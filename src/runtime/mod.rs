@@ -20,7 +20,7 @@ pub use config::{File, MemberConfig};
 pub use definition::{Definition, Guard, HostFiles, Isolation, Source};
 pub use releases::Tool;
 
-use self::static_pod::ImagePod;
+use self::static_pod::StaticPod;
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Edit;
 use crate::script::Script;
@@ -71,11 +71,10 @@ pub trait Runtime: Debug + Send + Sync {
     /// A program of the member's release that can be run on the host.
     fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String>;
 
-    /// Where the member runs from an image: the pod that proves the image for a version, and gives its programs.
-    fn image(&self, version: Version, tag: Option<&str>, nonce: &str) -> Option<ImagePod>;
+    fn programs(&self) -> Programs<'_>;
 
-    /// The programs in the member's container, while that runs.
-    fn running_programs(&self) -> &[String];
+    /// The file, if any, that its supervisor watches: the member runs while it is there, and restarts as it changes.
+    fn watched_file(&self) -> Option<String>;
 
     /// Does not wait for the member to serve.
     fn start(&self) -> Script;
@@ -114,6 +113,19 @@ pub trait Runtime: Debug + Send + Sync {
 
     /// What a person runs to read the log.
     fn logs_command(&self) -> String;
+}
+
+/// Where a member's etcd comes from.
+pub enum Programs<'a> {
+    /// A folder under `bin_dir`, which etcdform fills.
+    Releases,
+    Image(&'a StaticPod),
+}
+
+impl Programs<'_> {
+    pub fn are_in_an_image(&self) -> bool {
+        matches!(self, Self::Image(_))
+    }
 }
 
 /// The runtime of the members that etcdform starts.

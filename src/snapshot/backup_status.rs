@@ -20,6 +20,9 @@ pub struct BackupStatus {
     pub errors: Vec<LastError>,
     /// The members that were observed to have no timer running.
     pub unscheduled: Vec<String>,
+    /// The newest may be on record only on a host that refused the login.
+    #[serde(skip)]
+    pub is_partly_hidden: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -42,10 +45,12 @@ impl BackupStatus {
         let JobResults { errors, unscheduled } = JobResults::of(&job, cluster, facts);
         let observed = cluster.members.iter().filter_map(|member| facts.hosts.get(&member.host));
         let good = observed.filter_map(|host| job.last_good(|path| host.text(path))).max_by_key(|good| good.time);
+        let is_partly_hidden = cluster.members.iter().any(|member| facts.denied.contains(&member.host));
         let due = good.as_ref().and_then(|good| good.next_tick);
         Some(Self {
             schedule: policy.schedule.clone(),
-            overdue: due.is_some_and(|due| facts.now > due.saturating_add(DEADLINE_SECONDS)),
+            is_partly_hidden,
+            overdue: !is_partly_hidden && due.is_some_and(|due| facts.now > due.saturating_add(DEADLINE_SECONDS)),
             last_good: good.map(|good| LastGood {
                 age_seconds: facts.now.saturating_sub(good.time).max(0),
                 name: good.name,
@@ -74,7 +79,9 @@ impl BackupStatus {
         let trouble = match (&self.errors[..], &self.last_good) {
             ([_, ..], _) => format!("the scheduled backup of {name} failed"),
             ([], Some(_)) if self.overdue => format!("the scheduled backup of {name} is overdue"),
-            ([], None) if findings.is_empty() => format!("{name} has had no scheduled backup"),
+            ([], None) if findings.is_empty() && !self.is_partly_hidden => {
+                format!("{name} has had no scheduled backup")
+            }
             _ => return findings,
         };
         let errors = self.errors.iter().map(ToString::to_string);
@@ -128,7 +135,9 @@ mod tests {
             members,
         };
         let mut host = HostFacts::blank();
-        host.services.entry("etcd").or_default().timers.insert(crate::runtime::systemd::job::Purpose::Backup);
+        host.update_service(&KINDS[0], |service| {
+            service.timers = [crate::runtime::systemd::job::Purpose::Backup].into()
+        });
         for (path, text) in files {
             let entry =
                 Entry { text: Some(Secret::new(*text)), ..Entry::planned(EntryKind::File, &Permissions::root(0)) };

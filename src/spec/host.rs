@@ -35,10 +35,16 @@ pub struct Layout {
     pub backup_prefix: String,
     /// How many snapshots from before a change to keep. `None` keeps all.
     pub backup_retention: Option<usize>,
-    /// Set where the certificates are laid out by kubeadm, and not as Kubespray does it.
-    pub kubeadm: Option<KubeadmPki>,
-    /// Set where an adopted member has its certificates in other places again.
-    pub adopted: Option<AdoptedPki>,
+    pub pki: PkiLayout,
+}
+
+/// Where a host's certificates are. An inventory always means Kubespray's way, and only a host shows another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PkiLayout {
+    Kubespray,
+    Kubeadm(Box<KubeadmPki>),
+    /// Wherever the settings of an adopted member name them.
+    Given(Box<AdoptedPki>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

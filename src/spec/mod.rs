@@ -35,8 +35,6 @@ pub struct Spec {
     pub manages_api_server_endpoints: bool,
     /// Whether the inventory makes clients of Kubernetes' workers, as a network plugin that uses etcd needs.
     pub has_workers_as_clients: bool,
-    /// What the inventory asks for in vain, because it is kubeadm's to decide.
-    pub overruled: Vec<Diagnostic>,
 }
 
 /// `etcd_deployment_type`

@@ -121,7 +121,7 @@ impl Addresses {
             false => address == self.listen,
         };
         let is_bound = self.listen.parse().ok().is_none_or(|address| facts.can_bind(address));
-        let is_in_container = facts.services.values().flat_map(|service| &service.process).any(|p| p.has_own_network);
+        let is_in_container = facts.services().values().flat_map(|service| &service.process).any(|p| p.has_own_network);
         is_in_container
             || is_bound
                 && member.listen.is_none_or(|address| is_own(address.to_string()))

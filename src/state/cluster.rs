@@ -9,7 +9,7 @@ use super::veto::Veto;
 use super::{Disk, Lifecycle, Liveness, MemberState, Records, UnlistedMember, identity, matching};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
-use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Report};
+use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Probe, Report};
 use crate::finding::Finding;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Identity, Kind, Spec};
@@ -60,6 +60,17 @@ pub(super) struct Choice<'a> {
     pub sibling: Option<&'a ClusterState>,
 }
 
+/// Why etcd's own authentication turned this question away, if it did.
+pub(super) fn denial<'a>(spec: &Spec, probe: &'a Probe) -> Option<&'a String> {
+    let has_password = matches!(spec.certificates.identity, Identity::Password { .. });
+    match &probe.answer {
+        // Without a quorum no one can log in, so the password was never judged.
+        Err(etcd::Error::Denied(message)) if has_password && message == "user name is empty" => None,
+        Err(etcd::Error::Denied(message)) | Ok(Report { denial: Some(message), .. }) => Some(message),
+        _ => None,
+    }
+}
+
 impl ClusterState {
     /// The members that answer, in the order in which to read from them: sound ones that serve first, the leader last.
     pub fn readable(&self) -> Vec<&MemberState> {
@@ -98,15 +109,8 @@ impl ClusterState {
         if let Lifecycle::Bootstrapping(bootstrap) = &lifecycle {
             lineage.id = bootstrap.cluster_id();
         }
-        let has_password = matches!(spec.certificates.identity, Identity::Password { .. });
-        let denial = observed.probes.iter().find_map(|probe| match &probe.answer {
-            // Without a quorum no one can log in, so the password was never judged.
-            Err(etcd::Error::Denied(message)) if has_password && message == "user name is empty" => None,
-            Err(etcd::Error::Denied(message)) | Ok(Report { denial: Some(message), .. }) => {
-                Some(format!("on {}: {message}", probe.from))
-            }
-            _ => None,
-        });
+        let denial =
+            observed.probes.iter().find_map(|probe| Some(format!("on {}: {}", probe.from, denial(spec, probe)?)));
         let matching::Matched { members, unlisted_members, stored_outsiders, version } = matched;
         let has_api_servers =
             spec.hosts.iter().any(|host| host.is_control_plane) || members.iter().any(MemberState::is_kubeadms);
@@ -161,6 +165,17 @@ impl ClusterState {
         Quorum { cluster: self.kind.name, voters: members.chain(unlisted_members).collect() }
     }
 
+    /// `None` if that depends on members which etcdform was not let in to ask.
+    pub fn has_quorum(&self) -> Option<bool> {
+        let quorum = self.quorum();
+        let unknown = self.members.iter().filter(|member| member.liveness == Liveness::Unknown).count();
+        if !quorum.holds() && unknown > 0 && self.health.reports().next().is_none() {
+            let may_serve = self.members.iter().filter(|member| member.votes && member.liveness.is_in_doubt()).count();
+            return (may_serve < quorum.needed()).then_some(false);
+        }
+        Some(quorum.holds())
+    }
+
     /// How many voters it had when that was last known. The inventory may list hosts that never joined.
     pub fn known_voters(&self) -> usize {
         match self.health.last_known_member_list() {
@@ -190,7 +205,10 @@ impl ClusterState {
             peer_urls: unlisted.peer.peer_urls.clone(),
         });
         let mut absent: Vec<AbsentMember> = silent.chain(unlisted).collect();
-        for (host, member) in self.records.members.iter().filter(|_| !self.has_member_list) {
+        if self.has_member_list {
+            return absent;
+        }
+        for (host, member) in &self.records.members {
             let is_known = self.member(host).is_some() || absent.iter().any(|known| known.label == *host);
             if !is_known && !self.records.removed.contains(host) {
                 absent.push(AbsentMember { label: host.clone(), id: None, peer_urls: vec![member.peer_url.clone()] });

@@ -36,7 +36,7 @@ pub(super) struct MemberHost<'a> {
 pub(super) fn owner(facts: &Facts, kind: &Kind, host: &str) -> Option<Owner> {
     let running =
         report(facts, kind, host).map(|Report { status, .. }| Owner { member: status.member, cluster: status.cluster });
-    running.or_else(|| facts.hosts.get(host)?.service(kind).data.owner())
+    running.or_else(|| facts.hosts.get(host)?.trace(kind).data.owner())
 }
 
 fn report<'a>(facts: &'a Facts, kind: &Kind, host: &str) -> Option<&'a Report> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 
 use super::api_servers::Listing;
-use super::{ClusterState, MemberState, SiteState};
+use super::{ClusterState, MemberState, Placement, SiteState};
 use crate::etcd::settings;
 use crate::etcd::version_flags::respell;
 use crate::facts::HostFacts;
@@ -30,6 +30,11 @@ pub struct Amendment {
 pub struct Occasion {
     pub changed_version: bool,
     pub set_endpoints: bool,
+}
+
+/// Whether kubeadm could undo something: it runs the members, or etcdform sets its API servers' endpoints.
+pub fn matters(placement: &Placement, sets_endpoints: bool) -> bool {
+    placement.runs_images() || sets_endpoints || placement.manages_api_server_endpoints
 }
 
 /// Only what every member runs with goes in, so a change that is half done changes nothing here.

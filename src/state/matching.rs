@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::address::outward;
-use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, TlsStage, UnlistedMember, tls};
+use super::management::Sighted;
+use super::{Addresses, ClusterState, Disk, Liveness, MemberState, Records, TlsStage, UnlistedMember, kept, tls};
 use crate::etcd::settings::ADVERTISE_PEER_URLS;
 use crate::etcd::{self, Peer, Url};
-use crate::facts::{Data, Facts, Health, HostFacts, Lineage, kept};
+use crate::facts::{Data, Facts, Health, HostFacts, Lineage};
 use crate::finding::Code;
 use crate::host::env_file;
 use crate::host::paths::{Role, Storage};
@@ -54,7 +55,7 @@ pub(super) fn member(
     let version = running.or(cluster.version).or(sibling.map(|sibling| sibling.version)).unwrap_or(Version::DEFAULT);
 
     let mut members: Vec<MemberState> =
-        listed().map(|(host, member)| matching.observe(host, member, version)).collect();
+        listed().map(|(host, member)| matching.observe(host, member, version, is_version_known)).collect();
     // A blank host is matched by its peer URL, whose scheme has to be known first.
     tls::assign(cluster, &mut members, false, false);
     matching.match_peers(&mut members);
@@ -63,7 +64,6 @@ pub(super) fn member(
     members.iter_mut().for_each(|member| member.has_left_address = matching.has_left_address(member));
     matching.name(&mut members, sibling);
     members.iter_mut().for_each(keep_settings);
-    members.iter_mut().for_each(|member| member.read_only = matching.read_only(member, is_version_known));
     let problems: Vec<_> = members.iter().map(|member| matching.problem(member, &members)).collect();
     members.iter_mut().zip(problems).for_each(|(member, problem)| member.problem = problem);
     let unlisted_members =
@@ -105,10 +105,10 @@ impl Matching<'_> {
         reported.or_else(|| facts.definition(self.kind).release).or(facts.loose_version)
     }
 
-    fn observe(&self, host: &Host, member: &Member, version: Version) -> MemberState {
+    fn observe(&self, host: &Host, member: &Member, version: Version, is_version_known: bool) -> MemberState {
         let (kind, facts, disk) = (self.kind, self.facts.hosts.get(&host.name), self.disk(host));
         let service = facts.map(|facts| facts.service(kind)).unwrap_or_default();
-        let current = facts.filter(|_| disk == Disk::Current);
+        let (current, deployment) = (if disk == Disk::Current { facts } else { None }, self.spec.deployment);
         let settings = current.map(|facts| facts.settings(kind)).unwrap_or_default();
         let mut ports = self
             .spec
@@ -116,7 +116,7 @@ impl Matching<'_> {
             .filter_map(|host| outward(&self.facts.hosts.get(&host.name)?.settings(kind), "ETCD_LISTEN_CLIENT_URLS"));
         let recorded = facts.and_then(|facts| facts.record.as_ref()?.clusters.get(kind.name));
         let stated_peer_urls = settings.get(ADVERTISE_PEER_URLS).map(|urls| Url::list(urls)).unwrap_or_default();
-        let user = member.service_user.clone().or(service.user.filter(|_| current.is_some()));
+        let user = member.service_user.clone().or(current.and(service.user));
         MemberState {
             kind,
             runtime: facts.map_or_else(|| runtime::of(kind), |facts| facts.runtime(kind)),
@@ -141,11 +141,8 @@ impl Matching<'_> {
             liveness: if facts.is_some() && service.process.is_none() { Liveness::Down } else { Liveness::Silent },
             // Observation beats the record: a member that someone has started is no longer held.
             held: recorded.is_some_and(|record| record.held) && service.process.is_none(),
-            foreign_unit: current.is_some_and(|facts| facts.has_foreign_unit(kind)),
-            read_only: None,
-            is_foreign: false,
+            management: Sighted { kind, host, facts, disk, deployment, is_version_known }.management(),
             stated_peer_urls,
-            lacks_manifest: host.layout.kubeadm.is_some() && facts.is_some_and(|facts| facts.pod(kind).is_none()),
             cleaning_snapshot_count: None,
             last_words: service.last_words,
             has_left_address: false,
@@ -156,7 +153,10 @@ impl Matching<'_> {
     /// `etcd_owner`, unless the site's own key files are closed to it and may not be changed.
     fn usual_user(&self, host: &Host, facts: Option<&HostFacts>) -> String {
         let layout = &host.layout;
-        let blocker = facts.filter(|_| !self.spec.certificates.managed).and_then(|facts| {
+        if self.spec.certificates.managed {
+            return layout.owner.clone();
+        }
+        let blocker = facts.and_then(|facts| {
             let pair = layout.leaf(Role::Member, &host.name);
             let key_group = &facts.files.get(&pair.key)?.group;
             let folders = [&layout.config_dir, &layout.cert_dir].map(|path| (path.clone(), 1));
@@ -196,7 +196,9 @@ impl Matching<'_> {
             member.votes = if self.member_list.is_empty() { true } else { peer.is_some_and(|peer| !peer.is_learner) };
             if member.disk == Disk::Unknown {
                 member.id = peer.map(|peer| peer.id);
-                if let Some(peer) = peer.filter(|_| !member.is_placed()) {
+                if !member.is_placed()
+                    && let Some(peer) = peer
+                {
                     peer.peer_urls.first().inspect(|url| member.addresses.peer_url.clone_from(url));
                     peer.client_urls.first().inspect(|url| member.addresses.client_url.clone_from(url));
                 }
@@ -204,8 +206,11 @@ impl Matching<'_> {
             // etcd reads its own peer URL only at its first start, so another tool's files may say anything.
             let is_named = member.spec.peer_url.is_some() || member.spec.advertise.is_some();
             let is_open = member.addresses.are_kept || !member.is_placed() && member.running_tls.is_none();
-            if let Some(peer) =
-                peer.filter(|_| member.spec.adopted.is_some() && member.id.is_some() && is_open && !is_named)
+            if let Some(peer) = peer
+                && member.spec.adopted.is_some()
+                && member.id.is_some()
+                && is_open
+                && !is_named
                 && !member.is_misaddressed()
                 && !peer
                     .peer_urls
@@ -216,12 +221,25 @@ impl Matching<'_> {
             }
             if member.id.is_some_and(|id| self.health.is_serving(id)) {
                 member.liveness = Liveness::Serving;
+            } else if member.liveness == Liveness::Silent && member.votes && self.is_kept_out(member) {
+                member.liveness = Liveness::Unknown;
             }
         }
     }
 
+    /// Whether a refused login or etcd's own authentication kept every question from the member.
+    fn is_kept_out(&self, member: &MemberState) -> bool {
+        let host = &member.host.name;
+        let probes = self.facts.clusters.get(self.kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+        let mut own = probes.filter(|probe| probe.remote.map_or(probe.from == *host, |id| Some(id) == member.id));
+        match own.next() {
+            Some(probe) => probe.answer.is_err() && super::cluster::denial(self.spec, probe).is_some(),
+            None => self.facts.denied.contains(host),
+        }
+    }
+
     fn has_left_address(&self, member: &MemberState) -> bool {
-        let Some(facts) = self.facts.hosts.get(&member.host.name).filter(|_| member.disk == Disk::Current) else {
+        let (Some(facts), Disk::Current) = (self.facts.hosts.get(&member.host.name), member.disk) else {
             return false;
         };
         let listed = member.peer.as_ref().and_then(|peer| peer.peer_urls.first().cloned());
@@ -235,15 +253,20 @@ impl Matching<'_> {
 
     /// The name that an unfinished bootstrap gave to a host's member.
     fn initial_name(&self, host: &Host) -> Option<String> {
-        let mut begun = self.records.bootstraps.iter().filter(|_| self.records.ids.is_empty());
-        let begun = begun.find(|bootstrap| bootstrap.cluster_id() == self.lineage.id)?;
+        if !self.records.ids.is_empty() {
+            return None;
+        }
+        let begun = self.records.bootstraps.iter().find(|bootstrap| bootstrap.cluster_id() == self.lineage.id)?;
         Some(begun.initial_members.iter().find(|initial| initial.host == host.name)?.name.clone())
     }
 
     /// The name in etcdform's files on a host that is to join the cluster again, as after a recovery.
     fn former_name(&self, host: &Host) -> Option<String> {
-        let facts = self.facts.hosts.get(&host.name).filter(|facts| facts.definition(self.kind).release.is_some())?;
-        facts.settings(self.kind).remove("ETCD_NAME").filter(|_| !self.member_list.is_empty())
+        let facts = self.facts.hosts.get(&host.name)?;
+        if self.member_list.is_empty() || facts.definition(self.kind).release.is_none() {
+            return None;
+        }
+        facts.settings(self.kind).remove("ETCD_NAME")
     }
 
     /// Members keep their names. A new one takes its position's, or the next that is free.
@@ -272,7 +295,7 @@ impl Matching<'_> {
     fn stored_outsiders(&self, members: &[MemberState]) -> Vec<UnlistedMember> {
         let current = members.iter().filter(|member| member.disk == Disk::Current && self.member_list.is_empty());
         let stored = current.filter_map(|member| {
-            self.facts.hosts.get(&member.host.name)?.services.get(self.kind.name)?.stored_members.as_ref()
+            self.facts.hosts.get(&member.host.name)?.services().get(self.kind.name)?.stored_members.as_ref()
         });
         let is_at = |peer: &Peer, url: &String| {
             peer.peer_urls.iter().any(|own| env_file::address(own) == env_file::address(url))
@@ -291,7 +314,11 @@ impl Matching<'_> {
     }
 
     fn unlisted(&self, peer: &Peer) -> UnlistedMember {
-        let outsiders = self.spec.hosts.iter().filter(|host| !host.is_member);
+        // A client host's own word cannot make it the host of a member.
+        let is_former = |host: &&Host| {
+            !host.is_member && self.facts.hosts.get(&host.name).is_some_and(|facts| facts.member_host().is_some())
+        };
+        let outsiders = self.spec.hosts.iter().filter(is_former);
         let holder = outsiders
             .filter(|host| self.owner(host).is_some_and(|owner| owner.member == peer.id))
             .map(|host| &host.name)
@@ -326,19 +353,6 @@ impl Matching<'_> {
         Some(Reason::Mismatch.refuse(message).hint("correct etcd_deployment_type, or leave it out"))
     }
 
-    fn read_only(&self, member: &MemberState, is_version_known: bool) -> Option<Refusal> {
-        let (host, cluster) = (&member.host.name, self.kind.name);
-        let facts = self.facts.hosts.get(host).filter(|_| member.disk == Disk::Current)?;
-        let (service, is_converted) = (facts.service(self.kind), self.spec.deployment == Some(Deployment::Host));
-        if member.foreign_unit && !is_version_known {
-            let message = format!("{cluster} on {host} is stopped, and which version wrote its data is not known");
-            return Some(Reason::Mismatch.refuse(message).hint("start it with its own unit, or set etcd_version"));
-        }
-        let can_adopt = service.former.as_ref().is_some_and(|former| former.container.is_none() || is_converted);
-        let is_strange = !facts.has_own_definition(self.kind) && service.process.is_some();
-        super::member::run_by_something_else(host, facts, self.kind).filter(|_| is_strange && !can_adopt)
-    }
-
     fn problem(&self, member: &MemberState, all: &[MemberState]) -> Option<Refusal> {
         let (host, cluster, prefix) = (&member.host.name, self.kind.name, self.kind.variable_prefix);
         let facts = self.facts.hosts.get(host)?;
@@ -350,9 +364,9 @@ impl Matching<'_> {
         if let Some(refusal) = super::member::stopped_unread(member, facts) {
             return Some(refusal);
         }
-        let is_understood =
-            member.disk == Disk::Current && (member.read_only.is_some() || facts.service(self.kind).former.is_some());
-        if let Some(refusal) = super::member::run_by_something_else(host, facts, self.kind).filter(|_| !is_understood) {
+        let is_understood = member.disk == Disk::Current
+            && (member.why_look_only().is_some() || facts.service(self.kind).former.is_some());
+        if !is_understood && let Some(refusal) = super::run_by_something_else(host, facts, self.kind) {
             // Its data is of no use, so there is nothing to adopt.
             if let Some(unit) = facts.systemd(self.kind).other_unit() {
                 let task = format!("run `systemctl disable --now {unit}` there; `etcdform apply` then joins the host");
@@ -414,7 +428,9 @@ impl Matching<'_> {
         }
         if let Some(twin) = others().find(|other| other.id.is_some() && other.id == member.id) {
             // Each installation of the package starts a cluster of one, and all of those have the same IDs.
-            if let Some(finding) = super::member::packaged(member, facts).filter(|_| self.member_list.len() == 1) {
+            if self.member_list.len() == 1
+                && let Some(finding) = super::member::packaged(member, facts)
+            {
                 return Some(Reason::UnfitHost.because(finding));
             }
             // Twins that both serve are a split brain, which has a remedy of its own.
@@ -448,7 +464,7 @@ impl Matching<'_> {
         }
         let moves = |live: &String| env_file::address(live) != env_file::address(&member.addresses.peer_url);
         let live =
-            member.old_peer_url().filter(|live| member.foreign_unit && moves(live) && !member.is_misaddressed())?;
+            member.old_peer_url().filter(|live| member.is_unadopted() && moves(live) && !member.is_misaddressed())?;
         refuse(
             format!("adopting {host} would move its member of {cluster} from {live} to {}", member.addresses.peer_url),
             "make the inventory match the live address; it can be changed once the cluster is adopted".into(),

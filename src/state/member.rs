@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Addresses, TlsStage};
-use crate::digest;
+use super::{Addresses, Management, TlsStage};
 use crate::etcd::last_words::LastWords;
 use crate::etcd::{Id, Peer, Url, settings, version_flags};
-use crate::facts::{Address, EntryKind, HostFacts, Process, Supervisor};
-use crate::finding::{Code, Finding, Remedy};
+use crate::facts::{Address, EntryKind, HostFacts};
+use crate::finding::{Code, Finding};
 use crate::host::env_file;
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Storage};
@@ -45,16 +44,9 @@ pub struct MemberState {
     pub liveness: Liveness,
     /// Stopped with `member stop`.
     pub held: bool,
-    /// Runs under a unit that something else wrote.
-    pub foreign_unit: bool,
-    /// Why it can be looked at, backed up and defragmented, but not changed.
-    pub read_only: Option<Refusal>,
-    /// Its host belongs to another installation or cluster.
-    pub is_foreign: bool,
+    pub management: Management,
     /// Those in the settings that it runs with, or would start with.
     pub stated_peer_urls: Vec<Url>,
-    /// kubeadm runs the members, and has written no manifest for this one.
-    pub lacks_manifest: bool,
     /// Set while an upgrade cleans its log of v2 requests.
     pub cleaning_snapshot_count: Option<u64>,
     /// What it said as it died, if it keeps dying.
@@ -81,10 +73,19 @@ pub enum Disk {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Liveness {
     Serving,
-    /// Not seen to serve, and not known to be down either.
+    /// It runs or may run, and did not serve when it was asked.
     Silent,
     /// Its unit has no process.
     Down,
+    /// etcdform was not let in to look: the host refused the login, or etcd the user. It may well serve.
+    Unknown,
+}
+
+impl Liveness {
+    /// Neither seen to serve nor known to be down.
+    pub fn is_in_doubt(self) -> bool {
+        matches!(self, Self::Silent | Self::Unknown)
+    }
 }
 
 impl MemberState {
@@ -142,22 +143,12 @@ impl MemberState {
         }
     }
 
-    /// Whether its files are kubeadm's, and so are changed no more than the inventory asks.
-    pub fn is_kubeadms(&self) -> bool {
-        self.host.layout.kubeadm.is_some()
-    }
-
     /// The settings that the inventory itself gives it.
     pub fn named_settings(&self) -> Environment {
         let metrics = Some(self.metrics_urls().join(",")).filter(|urls| !urls.is_empty());
         let derived = version_flags::tracing(&self.name, &self.spec.settings).into_iter();
         let derived = derived.chain(metrics.map(|urls| ("LISTEN_METRICS_URLS", urls)));
         derived.map(|(bare, value)| (format!("ETCD_{bare}"), value)).chain(self.spec.settings.named.clone()).collect()
-    }
-
-    /// Whether another tool still runs it, so that a command which only looks must leave no file on its host.
-    pub fn is_unadopted(&self) -> bool {
-        self.foreign_unit || self.read_only.is_some()
     }
 
     pub fn is_unmounted(&self) -> bool {
@@ -208,38 +199,6 @@ impl UnlistedMember {
     }
 }
 
-/// Why etcdform must neither stop this host's member nor touch its data, if something else is in charge of it.
-pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Refusal> {
-    let supervisor = facts.other_supervisor(kind)?;
-    let sign = match facts.service(kind).process {
-        Some(Process { container: Some(id), .. }) => format!("it is Docker's container {}", digest::short(&id, 12)),
-        Some(process) => format!("it is process {}", process.pid),
-        None if supervisor == Supervisor::StaticPod => format!("{} defines it", paths::static_pod_manifest(kind)),
-        None => "that unit is enabled, or keeps starting".to_owned(),
-    };
-    let message = format!("{} on {host} is run by {supervisor}, not by etcdform", kind.name);
-    let finding = match facts.service(kind).former {
-        Some(former) if former.container.is_some() => Code::OtherSupervisor.for_person(
-            format!("{} on {host} is run by Docker, not by etcdform", kind.name),
-            "set etcd_deployment_type: host, and `etcdform apply` turns its container into a systemd unit",
-        ),
-        Some(_) => Code::OtherSupervisor.finding(message, Remedy::apply()).hint("`etcdform apply` adopts it"),
-        None if facts.has_own_definition(kind) => Code::OtherSupervisor.for_person(
-            message,
-            "check that the inventory names the right hosts; if so, first stop it with the tool that runs it",
-        ),
-        None if matches!(supervisor, Supervisor::OtherUnit(_)) && facts.has_foreign_unit(kind) => {
-            let task = format!("to have it adopted, first remove or rename {}", facts.runtime(kind).service());
-            Code::OtherSupervisor.for_person(message, task).detail("another unit has the name that etcdform would use")
-        }
-        None => Code::OtherSupervisor.for_person(
-            message,
-            "change it with the tool that runs it; or have a systemd unit of its own start etcd itself, which `etcdform apply` adopts",
-        ),
-    };
-    Some(Reason::Mismatch.because(finding.detail(sign)))
-}
-
 /// A folder whose disk is not mounted looks blank, or shows whatever was there before the disk.
 pub(super) fn unmounted(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
     let (host, cluster, storage) = (&member.host.name, member.kind.name, member.storage());
@@ -270,7 +229,7 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     let script = paths::PACKAGE_SCRIPTS.into_iter().find(|path| facts.has(path))?;
     let (host, stem) = (&member.host.name, script.trim_end_matches(".postrm"));
     let package = paths::file_name(stem);
-    let task = match member.disk == Disk::Current && !member.foreign_unit || facts.has_own_definition(member.kind) {
+    let task = match member.disk == Disk::Current && !member.is_unadopted() || facts.has_own_definition(member.kind) {
         true => format!("on {host}, run `rm -f {stem}.prerm {script}`, and only then `dpkg --purge {package}`"),
         false => format!(
             "if its data is not needed, run `dpkg --purge {package}` on {host}; to adopt its cluster, start that first"

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::veto::KnownCas;
-use super::{ClusterState, Installation, evidence};
+use super::{ClusterState, Installation, Management, evidence};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
 use crate::facts::{Facts, HostFacts, Probe};
@@ -56,7 +56,7 @@ pub(super) fn foreign_hosts(
 pub(super) fn mark(state: &mut ClusterState, foreign: &BTreeMap<String, Diagnostic>) {
     for member in &mut state.members {
         if let Some(why) = foreign.get(&member.host.name) {
-            (member.is_foreign, member.problem) = (true, Some(Reason::Mismatch.because(why.clone())));
+            (member.management, member.problem) = (Management::Foreign, Some(Reason::Mismatch.because(why.clone())));
         }
     }
 }
@@ -98,7 +98,7 @@ impl Judge<'_> {
     fn holding(&self, host: &Host, observed: &HostFacts) -> Holding {
         let of_kind = |kind: &Kind| match evidence::owner(self.facts, kind, &host.name) {
             Some(owner) if self.is_ours(host, observed, kind, owner) => Holding::Ours,
-            None if observed.service(kind).process.is_none() => Holding::Nothing,
+            None if !observed.trace(kind).runs => Holding::Nothing,
             _ => Holding::Others,
         };
         let (enabled, rest): (Vec<&Kind>, Vec<&Kind>) = KINDS.iter().partition(|kind| self.state(kind).is_some());

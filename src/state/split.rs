@@ -127,7 +127,7 @@ fn finding(state: &ClusterState, spec: &Spec) -> Finding {
     };
     let keep = |side: &Side| side.hosts.first().map(|host| command(&["recover", "--keep", host]));
     let others: Vec<&Side> = state.sides.iter().filter(|side| !side.is_current).collect();
-    let foreign = state.members.iter().filter(|member| member.is_foreign).map(|member| &member.host.name);
+    let foreign = state.members.iter().filter(|member| member.is_foreign()).map(|member| &member.host.name);
     let foreign: Vec<&String> = foreign.filter(|host| state.sides.iter().any(|side| side.has(host))).collect();
     let unstoppable: Vec<&String> = others.iter().flat_map(|side| &side.elsewhere).collect();
     let current = state.current_side().filter(|_| others.iter().all(|side| state.outweighs(side)));

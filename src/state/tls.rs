@@ -98,7 +98,7 @@ pub fn assign(wanted: &Cluster, members: &mut [MemberState], is_whole: bool, may
         let closes = next.client == ClientTls::Tls && least.client != ClientTls::Tls;
         if is_safe && (may_close || !closes) { next } else { least }
     });
-    for member in members.iter_mut().filter(|member| !member.is_kubeadms()) {
+    for member in members.iter_mut().filter(|member| member.gets_own_unit()) {
         let own = member.running_tls.unwrap_or(common);
         let reopens = wanted.client_tls == Some(ClientTls::Both) && own.client.max(common.client) == ClientTls::Tls;
         let client = if reopens { ClientTls::Both } else { own.client.max(common.client) };
@@ -145,7 +145,7 @@ impl MemberState {
                 [_, Some(_), _] => kept,
                 _ if is_automatic => continue,
                 // A CA file makes etcd demand a certificate, which the other members' clients do not have.
-                _ if role == Role::Member && layout.adopted.as_ref().is_some_and(|pki| pki.ca.is_none()) => {
+                _ if role == Role::Member && layout.pki.given().is_some_and(|pki| pki.ca.is_none()) => {
                     [None, Some(pair.certificate), Some(pair.key)]
                 }
                 _ => [layout.ca_for(role), pair.certificate, pair.key].map(Some),

@@ -37,7 +37,7 @@ impl Veto {
             let trusts = members_lack_ca && host.is_client && has_ca(host, observed) && observed.record.is_none();
             let found = [
                 served.map(|id| format!("a record of cluster {id}")),
-                (observed.service(kind).data != Data::None).then(|| "a member's data".to_owned()),
+                (observed.trace(kind).data != Data::None).then(|| "a member's data".to_owned()),
                 trusts.then(|| "its CA".to_owned()),
             ];
             found.into_iter().flatten().for_each(|sign| signs.entry(sign).or_default().push(&host.name));
@@ -108,7 +108,7 @@ pub struct KnownCas {
 impl KnownCas {
     pub fn of(spec: &Spec, facts: &Facts) -> Self {
         let is_settled = |(_, own): &(&Host, &HostFacts)| {
-            own.record.is_some() || own.services.values().any(|service| service.data != Data::None)
+            own.record.is_some() || own.services().values().any(|service| service.data != Data::None)
         };
         let members = || observed(spec, facts, true).filter(|_| spec.certificates.managed).filter(is_settled);
         let records = members().filter_map(|(_, facts)| facts.record.as_ref());

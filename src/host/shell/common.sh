@@ -10,9 +10,6 @@ fail() {
 # outdated MESSAGE: what the script was sent for no longer holds, so the run observes and plans again.
 outdated() { fail "etcdform-outdated: $1"; }
 
-# section NAME...: opens a part of a host's facts.
-section() { printf '\n\036%s\n' "$*"; }
-
 # relabel [-R] PATH...: gives new files the SELinux label of their place. Descriptor 8 is the lock's.
 relabel() {
   if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon "$@" 8>&-; fi

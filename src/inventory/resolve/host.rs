@@ -6,7 +6,7 @@ use crate::inventory::groups;
 use crate::inventory::read::listing::HostId;
 use crate::inventory::read::text::expand_home;
 use crate::secret::Secret;
-use crate::spec::{Host, Layout, SshTarget};
+use crate::spec::{Host, Layout, PkiLayout, SshTarget};
 
 pub struct Bastion {
     host: HostId,
@@ -91,8 +91,7 @@ fn layout(scope: Scope) -> Layout {
         cert_group: scope.or_default("etcd_cert_group", values::account),
         backup_prefix: scope.or_default("etcd_backup_prefix", values::path),
         backup_retention: scope.or_default("etcd_backup_retention_count", values::retention),
-        kubeadm: None,
-        adopted: None,
+        pki: PkiLayout::Kubespray,
     }
 }
 

@@ -46,7 +46,6 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
         deployment,
         manages_api_server_endpoints: site::manages_api_server_endpoints(&members),
         has_workers_as_clients: host::has_workers_as_clients(&run),
-        overruled: Vec::new(),
         secrets: run.secrets.take(),
     };
     clashes::check(&members, &spec.clusters, &spec.hosts);

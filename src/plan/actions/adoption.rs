@@ -2,7 +2,7 @@
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{Url, settings};
-use crate::facts::{HostFacts, kept};
+use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, STATE_DIR};
 use crate::plan::Fallback;
@@ -12,7 +12,7 @@ use crate::runtime::Runtime;
 use crate::runtime::releases::Tool;
 use crate::runtime::systemd::Predecessor;
 use crate::secret::{HIDDEN, Secret};
-use crate::state::{ClusterState, MemberState};
+use crate::state::{ClusterState, MemberState, kept};
 use crate::units::list;
 use crate::version::Version;
 
@@ -28,7 +28,7 @@ pub fn predecessor(member: &MemberState, facts: &HostFacts) -> Option<Predecesso
         Some((facts.text(path)?.to_owned(), entry.mode))
     };
     let listeners = || member.addresses.listen_client_urls.join(",");
-    member.foreign_unit.then(|| Predecessor {
+    member.is_adoptable().then(|| Predecessor {
         files: runtime.adoption_paths(facts).into_iter().map(|path| (path.clone(), held(&path))).collect(),
         was_enabled: service.enabled,
         listen_client_urls: facts.settings(member.kind).remove(settings::LISTEN_CLIENT_URLS).unwrap_or_else(listeners),
@@ -104,12 +104,12 @@ pub fn fallback(
 
 /// Says what an adoption keeps, and how the inventory could say the same.
 pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
-    let adopted = || state.members.iter().filter(|member| member.foreign_unit);
+    let adopted = || state.members.iter().filter(|member| member.is_adoptable());
     let Some(first) = adopted().next() else { return };
     let note =
         Diagnostic::new("this adopts members that another tool set up; their CA, names, data and version are kept");
     let layout = &first.host.layout;
-    let is_kubesprays = layout.adopted.is_none()
+    let is_kubesprays = layout.pki.given().is_none()
         && draft.hosts.get(&first.host.name).is_some_and(|facts| {
             facts.settings(state.kind).get("ETCD_TRUSTED_CA_FILE") == Some(&layout.ca().certificate)
         });
@@ -145,7 +145,7 @@ pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
 /// Whether another tool's unit runs the member in a way that only its process shows, unlike Kubespray's.
 pub fn is_opaque(member: &MemberState, facts: &HostFacts) -> bool {
     let (unit, program) = (facts.definition(member.kind), member.host.layout.linked_tool(Tool::Etcd));
-    member.foreign_unit
+    member.is_adoptable()
         && (facts.service(member.kind).former.is_some()
             || unit.program != Some(program)
             || !unit.own_settings.contains_key(settings::LISTEN_PEER_URLS))

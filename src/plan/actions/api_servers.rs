@@ -116,7 +116,7 @@ fn hosts<'a>(draft: &mut Draft<'a>) -> Vec<&'a Host> {
 /// Whether etcdform restarts the host's API server when that must read its files, or etcd's data, afresh.
 pub(super) fn is_restarted_by_etcdform(host: &Host, facts: &HostFacts) -> bool {
     let is_equipped = ApiServer::on(facts).is_some() && facts.runs_kubelet && facts.tools.contains("kubectl");
-    host.layout.kubeadm.is_some() && host.client_reload_command.is_none() && is_equipped
+    host.layout.pki.is_among_kubernetes_files() && host.client_reload_command.is_none() && is_equipped
 }
 
 /// Whether that holds for every API server that the inventory knows of, and it knows of one.

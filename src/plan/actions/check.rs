@@ -6,7 +6,7 @@ use crate::finding::Finding;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{KINDS, Kind};
-use crate::state::{ClusterState, Disk, Lifecycle, MemberState, packaged};
+use crate::state::{ClusterState, Disk, Lifecycle, Management, MemberState, packaged};
 use crate::units::list;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -38,7 +38,7 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         let facts = draft.host(&host.name)?;
         faults.extend(diagnose::host_faults(host, facts, host.is_member && !clusters.is_empty()));
         for state in &clusters {
-            let member = state.member(&host.name).filter(|member| !member.held && !member.lacks_manifest);
+            let member = state.member(&host.name).filter(|member| !member.held && !member.lacks_manifest());
             faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
             let observed = draft.observed.cluster(state.kind).and_then(|state| state.member(&host.name));
             let is_new = observed.is_some_and(|m| m.disk != Disk::Current) && !facts.has_own_definition(state.kind);
@@ -52,8 +52,7 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 fn unlisted_clusters(draft: &Draft<'_>) -> Vec<Diagnostic> {
     let unlisted = KINDS.iter().filter(|kind| draft.given.spec.cluster(kind.name).is_none());
     let problem = |kind: &Kind| {
-        let running =
-            draft.hosts.iter().filter(|(host, facts)| draft.concerns(host) && facts.service(kind).process.is_some());
+        let running = draft.hosts.iter().filter(|(host, facts)| draft.concerns(host) && facts.trace(kind).runs);
         let running: Vec<&String> = running.map(|(host, _)| host).collect();
         let message = format!("{} runs on {}, but the inventory does not enable it", kind.name, list(&running));
         let hint = format!("set {}cluster_enabled: true to manage it", kind.variable_prefix);
@@ -97,7 +96,7 @@ fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
     }
     for member in &state.members {
         let host = &member.host.name;
-        let adopted = MemberState { foreign_unit: false, ..member.clone() };
+        let adopted = MemberState { management: Management::Own, ..member.clone() };
         if let Some(danger) =
             draft.hosts.get(host).filter(|_| member.disk == Disk::Current).and_then(|facts| packaged(&adopted, facts))
         {

@@ -96,7 +96,7 @@ pub fn require_not_stranded(
         }
         let is_last = others.is_empty() || state.health.is_serving(leaving.id) && !others.contains(&true);
         // kubeadm's API server leaves with its member. A managed one without a working endpoint has nothing to lose.
-        let goes_along = client.name == label && client.layout.kubeadm.is_some();
+        let goes_along = client.name == label && client.layout.pki.is_among_kubernetes_files();
         let is_mended_later = draft.given.spec.manages_api_server_endpoints && !state.health.is_serving(leaving.id);
         if lists_leaver && is_last && !goes_along && !is_mended_later {
             return Err(stranding(&format!("removing {label}"), client, &state, &listed).hint(

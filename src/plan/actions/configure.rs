@@ -23,8 +23,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             let next = settings::defined_by(&member, draft.host(&member.host.name)?, &rendered);
             let problems = settings::hazard(&member, &next).into_iter().chain(settings::overridden(&member, &next));
             // An adoption takes the other unit's drop-ins away.
-            for problem in problems.filter(|_| !member.foreign_unit) {
-                draft.warn(problem);
+            if !member.is_adoptable() {
+                problems.for_each(|problem| draft.warn(problem));
             }
             let in_service = member.is_established()
                 && !member.held
@@ -34,11 +34,12 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             // Also beside a restart, so that it does not depend on that succeeding.
             draft.edit(&member.host.name, |files| guard(files, &member));
             // Another tool's unit is replaced only in a restart, which can go back.
-            if waits || member.foreign_unit && !in_service {
+            if waits || member.is_adoptable() && !in_service {
                 continue;
             }
             // A pod restarts as its manifest changes, so a joiner's is written only with its start.
-            let rendered = if member.is_kubeadms() && member.needs_joining() { Vec::new() } else { rendered };
+            let rendered =
+                if member.runtime.watched_file().is_some() && member.needs_joining() { Vec::new() } else { rendered };
             require_installed(draft, &member)?;
             record::before_configuring(draft, state, &member);
             draft.edit(&member.host.name, |files| {
@@ -76,7 +77,7 @@ pub fn etcdctl_wrapper(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 /// Everything on the host that makes this member what the inventory says. The member is stopped, or needs no restart.
 pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
     let kind = member.kind;
-    if member.is_kubeadms() {
+    if !member.gets_own_unit() {
         let changed = rendered.iter().filter(|file| files.facts.text(&file.path) != Some(&file.text));
         changed.collect::<Vec<_>>().into_iter().for_each(|file| files.runtime_file(file));
     } else {
@@ -91,13 +92,13 @@ pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
     }
     member.runtime.isolation(files.facts).iter().for_each(|isolation| files.runtime_file(&isolation.file));
     guard(files, member);
-    files.facts.services.entry(kind.name).or_default().user = Some(member.user.clone());
+    files.facts.update_service(kind, |service| service.user = Some(member.user.clone()));
     files.set_enabled(kind, !member.held);
 }
 
 pub fn data_folders(files: &mut Files<'_>, member: &MemberState) {
     let (storage, own) = (member.storage(), Permissions { owner: member.user.clone(), group: None, mode: 0o700 });
-    if !member.is_kubeadms() || !files.facts.has(&storage.data_dir) {
+    if member.gets_own_unit() || !files.facts.has(&storage.data_dir) {
         files.dir(&storage.data_dir, own.clone());
     }
     if let Some(parent) = storage.separate_wal.as_deref().map(paths::parent).filter(|parent| !files.facts.has(parent)) {
@@ -119,7 +120,7 @@ pub fn protect(files: &mut Files<'_>, member: &MemberState) {
 
 /// The files that a joiner gets only as it starts.
 pub fn at_first_start(draft: &mut Draft<'_>, member: &MemberState) -> Result<Vec<File>, Refusal> {
-    if !member.is_kubeadms() || member.disk == Disk::Current {
+    if member.runtime.watched_file().is_none() || member.disk == Disk::Current {
         return Ok(Vec::new());
     }
     let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
@@ -135,13 +136,13 @@ pub fn are_in_place(files: &[File], facts: &HostFacts) -> bool {
 pub fn run_as_written(facts: &mut HostFacts, member: &MemberState) {
     let digest = |path: &str| sha256(facts.text(path).unwrap_or_default());
     let definition = facts.definition(member.kind);
-    let started_with = (definition.release.is_some() || member.is_kubeadms()).then(|| Digests {
+    let started_with = facts.has_own_definition(member.kind).then(|| Digests {
         files: member.runtime.paths().into_iter().map(|path| (path.clone(), digest(&path))).collect(),
         ca: digest(&member.host.layout.ca().certificate),
     });
     let process =
         Process { invocation: "planned".into(), settings: definition.settings, started_with, ..Process::default() };
-    facts.services.entry(member.kind.name).or_default().process = Some(process);
+    facts.update_service(member.kind, |service| service.process = Some(process));
 }
 
 pub fn forget_previous(files: &mut Files<'_>, member: &MemberState) {
@@ -163,7 +164,7 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
     if !facts.users.contains(&member.user) {
         return missing(format!("the user {}", member.user), "create_users");
     }
-    if !member.is_kubeadms() && !facts.has(&layout.tool(member.version, Tool::Etcd)) {
+    if !member.runtime.programs().are_in_an_image() && !facts.has(&layout.tool(member.version, Tool::Etcd)) {
         return missing(format!("the release {}", member.version), "install_release");
     }
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
@@ -184,7 +185,7 @@ pub fn require_configured(draft: &Draft<'_>, state: &ClusterState, member: &Memb
     require_installed(draft, member)?;
     let facts = draft.host(&member.host.name)?;
     let rendered = render::member_files(draft.given, member, facts)?;
-    if member.is_kubeadms() || are_in_place(&rendered, facts) {
+    if member.runtime.watched_file().is_some() || are_in_place(&rendered, facts) {
         return Ok(());
     }
     Err(Reason::MissingStep
@@ -209,10 +210,10 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File
     reasons.extend((!changed.is_empty()).then(|| format!("{} changed", list(changed))));
     let unit = rendered.iter().find(|file| file.path == member.runtime.main_path());
     let is_outdated = unit.is_some_and(|unit| started.files.get(&unit.path) != Some(&sha256(&unit.text)));
-    match (is_outdated, member.is_kubeadms()) {
-        (true, false) => reasons.push("its unit changed".into()),
-        (true, true) if reasons.is_empty() => reasons.push("its manifest changed".into()),
-        _ => {}
+    if is_outdated && member.gets_own_unit() {
+        reasons.push("its unit changed".into());
+    } else if is_outdated && reasons.is_empty() {
+        reasons.push("its manifest changed".into());
     }
     // A rotation under way decides for itself when members take up a new CA.
     if !draft.site.is_rotating_ca() && trusts_outdated_ca(member, facts) {

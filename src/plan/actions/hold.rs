@@ -13,8 +13,8 @@ fn subject(draft: &Draft<'_>, state: &ClusterState) -> Result<MemberState, Refus
     let member = super::remove::subject_member(draft, state)?;
     let (host, cluster) = (&member.host.name, state.kind.name);
     draft.host(host)?;
-    if member.lacks_manifest && member.problem.is_none() {
-        return Err(Reason::KubeadmsJob.because(crate::diagnose::absent_manifest(state, &member)));
+    if member.problem.is_none() {
+        super::kubeadm::require_manifest(state, &member)?;
     }
     if member.is_established() {
         return Ok(member);
@@ -103,7 +103,7 @@ pub fn start(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if !can_serve {
             let message = format!("{cluster} serves again only once a majority of its members is started");
             draft.warn(Diagnostic::new(message).hint("run `etcdform member start` for the others"));
-        } else if member.liveness == Liveness::Silent {
+        } else if member.liveness.is_in_doubt() {
             let message = format!("{cluster} runs on {host} but is not serving yet");
             draft.leave_undone(Diagnostic::new(message).hint("`etcdform status --wait` waits for it"));
         }

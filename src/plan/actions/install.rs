@@ -2,12 +2,11 @@
 
 use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::Permissions;
-use crate::host::paths;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Op, Origin, Release};
 use crate::refusal::{Reason, Refusal};
-use crate::runtime::Tool;
 use crate::runtime::static_pod::ImagePod;
+use crate::runtime::{Programs, Tool};
 use crate::spec::Host;
 use crate::state::MemberState;
 use crate::units::bytes;
@@ -50,15 +49,16 @@ pub fn release(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(
 
 /// As `release`, for a version that a member is about to run. An image may be gone although its programs are there.
 pub fn runnable(draft: &mut Draft<'_>, member: &MemberState, version: Version) -> Result<(), Refusal> {
-    match member.is_kubeadms() && member.version != version {
+    match member.runtime.programs().are_in_an_image() && member.version != version {
         true => put(draft, &member.host, version, Need::Image),
         false => release(draft, &member.host, version),
     }
 }
 
 /// As `release`, with etcdutl. An image, or the programs of an adopted host, may have come without it.
-pub fn with_etcdutl(draft: &mut Draft<'_>, host: &Host, version: Version) -> Result<(), Refusal> {
-    if host.layout.kubeadm.is_some() {
+pub fn with_etcdutl(draft: &mut Draft<'_>, member: &MemberState, version: Version) -> Result<(), Refusal> {
+    let host = &member.host;
+    if member.runtime.programs().are_in_an_image() {
         release(draft, host, version)?;
     }
     match draft.host(&host.name)?.has(&host.layout.tool(version, Tool::Etcdutl)) {
@@ -89,23 +89,18 @@ fn at_hand(
     };
     let loose = Tool::ALL.into_iter().filter(is_loose).map(|tool| (tool, layout.linked_tool(tool))).collect();
     let loose = (facts.loose_version == Some(version)).then(|| (loose, layout.bin_dir.clone()));
-    let running = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
-    let in_containers = running.filter(|member| member.version == version).map(|member| {
-        let find = |tool: Tool| {
-            let mut programs = member.runtime.running_programs().iter();
-            Some((tool, programs.find(|path| paths::file_name(path) == tool.name())?.clone()))
-        };
-        (Tool::ALL.into_iter().filter_map(find).collect::<Vec<_>>(), "its container".to_owned())
-    });
     let members = draft.observed.clusters.iter().filter_map(|state| state.member(&host.name));
-    let of_processes = members
-        .filter(|member| member.foreign_unit && member.version == version)
-        .map(|member| (facts.programs_beside(member.kind), "the member that runs".to_owned()));
-    loose
-        .into_iter()
-        .chain(of_processes)
-        .chain(in_containers)
-        .find(|(found, _)| matches!(found[..], [(Tool::Etcd, _), (Tool::Etcdctl, _), ..]))
+    let running = members.filter(|member| member.version == version).map(|member| match member.runtime.programs() {
+        Programs::Image(pod) => {
+            let found = Tool::ALL.into_iter().filter_map(|tool| Some((tool, pod.running(tool)?)));
+            (found.collect(), "its container".to_owned())
+        }
+        Programs::Releases if member.is_adoptable() => {
+            (facts.programs_beside(member.kind), "the member that runs".into())
+        }
+        Programs::Releases => Default::default(),
+    });
+    loose.into_iter().chain(running).find(|(found, _)| matches!(found[..], [(Tool::Etcd, _), (Tool::Etcdctl, _), ..]))
 }
 
 fn put(draft: &mut Draft<'_>, host: &Host, version: Version, need: Need) -> Result<(), Refusal> {
@@ -116,18 +111,22 @@ fn put(draft: &mut Draft<'_>, host: &Host, version: Version, need: Need) -> Resu
         return Err(Reason::UnfitHost.refuse(message).hint(format!("free {}", bytes(ROOM_FOR_RELEASE))));
     }
     let image = draft.site.clusters.iter().find_map(|state| {
-        state.member(&host.name)?.runtime.image(version, state.spec.image_tag.as_deref(), &draft.given.seed.nonce)
+        let Programs::Image(pod) = state.member(&host.name)?.runtime.programs() else { return None };
+        Some(pod.image(version, state.spec.image_tag.as_deref(), &draft.given.seed.nonce))
     });
     let all = || Tool::ALL.into_iter().filter(|tool| tool.is_in(version));
-    let copies = at_hand(draft, host, facts, version).filter(|_| need == Need::Programs);
-    let (origin, tools, why): (_, Vec<Tool>, _) = if let Some((found, place)) = copies {
+    let (origin, tools, why): (_, Vec<Tool>, _) = if need == Need::Programs
+        && let Some((found, place)) = at_hand(draft, host, facts, version)
+    {
         let (tools, paths) = found.into_iter().unzip();
         (Origin::Copies(paths), tools, format!("etcd {version}, copied from {place}"))
-    } else if let Some(pod) = image.filter(|_| need != Need::Archive) {
+    } else if need != Need::Archive
+        && let Some(pod) = image
+    {
         // Until an image has been seen, it is taken to hold every program.
         let is_seen = facts.has(&layout.tool(version, Tool::Etcd));
         let why = format!("etcd {version}, from the image {}, which must run here", pod.image);
-        (Origin::Image(Box::new(pod)), all().filter(|_| !is_seen).collect(), why)
+        (Origin::Image(Box::new(pod)), if is_seen { Vec::new() } else { all().collect() }, why)
     } else {
         let unknown =
             || Reason::UnfitHost.refuse(format!("etcd has no release for {}, which {} is", facts.machine, host.name));
@@ -159,7 +158,7 @@ pub fn link_tools(draft: &mut Draft<'_>) {
         let is_other_program = draft.hosts.get(&host.name).is_some_and(|facts| {
             facts.has(&host.layout.linked_tool(Tool::Etcd)) && facts.loose_version != Some(version)
         });
-        if members.iter().any(|member| member.foreign_unit && (member.version != version || is_other_program)) {
+        if members.iter().any(|member| member.is_adoptable() && (member.version != version || is_other_program)) {
             continue;
         }
         draft.edit(&host.name, |files| {

@@ -10,41 +10,21 @@ use crate::plan::{Change, KubeadmConfigUpdate, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::Deployment;
 use crate::state::kubeadm_config::{self, Amendment, Occasion};
-use crate::state::{ClusterState, Lifecycle};
+use crate::state::{ClusterState, MemberState};
 
 const CONFIG_MAP: &str = "kubeadm-config";
 
-pub(in crate::plan) fn require_founded(draft: &Draft<'_>) -> Result<(), Refusal> {
-    let is_unfounded = |state: &ClusterState| {
-        let is_kubeadms = state.members.iter().any(|member| member.host.layout.kubeadm.is_some());
-        is_kubeadms && matches!(state.lifecycle, Lifecycle::Bootstrapping(_))
-    };
-    match draft.selected().into_iter().find(is_unfounded) {
-        None => Ok(()),
-        Some(state) if state.kind.api_resource.is_some() => Err(Reason::Usage
-            .refuse(format!("kubeadm runs these hosts' etcd, and it runs no {}", state.kind.name))
-            .hint(format!("set {}cluster_enabled: false", state.kind.variable_prefix))),
-        Some(state) => Err(Reason::KubeadmsJob
-            .refuse(format!("bootstrapping {} is kubeadm's job on these hosts", state.kind.name))
-            .detail("to bring back a cluster that was lost, run `etcdform restore` instead")
-            .hint("run `kubeadm init` on the first host, and `kubeadm join --control-plane` on the others")),
+pub(super) fn require_manifest(state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+    if member.lacks_manifest() {
+        return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
     }
-}
-
-pub(super) fn require_resettable(draft: &Draft<'_>) -> Result<(), Refusal> {
-    if draft.given.spec.members().all(|host| host.layout.kubeadm.is_none()) {
-        return Ok(());
-    }
-    Err(Reason::KubeadmsJob
-        .refuse("taking these members off their hosts is kubeadm's job")
-        .detail("that deletes the data, so first run `etcdform backup create --out FILE`")
-        .hint("run `kubeadm reset` on each host"))
+    Ok(())
 }
 
 /// Members for which kubeadm has written no manifest. They hold up no other work, but a run that has none is refused.
 pub(super) fn report_absent_manifests(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let (request, is_idle) = (draft.given.request, draft.plan.changes().all(|change| change.cluster().is_none()));
-    for member in state.members.iter().filter(|member| member.lacks_manifest) {
+    for member in state.members.iter().filter(|member| member.lacks_manifest()) {
         if !draft.concerns(&member.host.name) {
             continue;
         }
@@ -83,7 +63,7 @@ pub(super) fn keep_config_in_step(draft: &mut Draft<'_>, occasion: Occasion) {
     }
     let api_servers = KubeadmConfig::api_servers(spec, draft.given.facts);
     let host = api_servers.iter().map(|(host, _)| host.clone()).find(|host| draft.allows(host));
-    let Some(host) = host.filter(|_| !amendment.changes.is_empty()) else { return };
+    let (Some(host), [_, ..]) = (host, &amendment.changes[..]) else { return };
     advise(draft, &current, &amendment);
     let edit = Edit::Write {
         path: CONFIG_MAP.into(),

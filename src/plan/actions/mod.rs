@@ -16,7 +16,7 @@ mod hold;
 mod install;
 mod join;
 mod keys;
-pub(super) mod kubeadm;
+mod kubeadm;
 mod latest;
 mod lost;
 mod ports;

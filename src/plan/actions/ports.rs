@@ -12,7 +12,7 @@ pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
     let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();
     for state in clusters {
         let is_new = |member: &&MemberState| {
-            matches!(member.disk, Disk::Blank | Disk::Superseded) && !member.held && !member.lacks_manifest
+            matches!(member.disk, Disk::Blank | Disk::Superseded) && !member.held && !member.lacks_manifest()
         };
         for newcomer in state.members.iter().filter(is_new) {
             let host = &newcomer.host.name;

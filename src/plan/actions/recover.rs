@@ -240,13 +240,11 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let (kind, host) = (state.kind, &recovery.survivor);
     let missing = || Reason::Unreachable.refuse(format!("the recovery of {} needs {host}", kind.name));
     let member = state.member(host).ok_or_else(missing)?;
-    if member.lacks_manifest {
-        return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
-    }
+    super::kubeadm::require_manifest(state, member)?;
     let facts = draft.host(host)?.clone();
     // Once it has stopped, nothing else would show its settings or its program.
     let adopts = fork && adoption::is_opaque(member, &facts);
-    if member.is_kubeadms() || adopts {
+    if member.runtime.programs().are_in_an_image() || adopts {
         install::release(draft, &member.host, member.version)?;
     }
     let repair = |state: &ClusterState, why: &str, repair| state.change(host, why, ClusterOp::Repair(repair));
@@ -287,7 +285,9 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     if fork {
         lost::note_parting(draft, state, recovery.cluster);
     }
-    draft.update_member(member, |member| member.foreign_unit &= !adopts);
+    if adopts {
+        draft.update_member(member, MemberState::become_adopted);
+    }
     let after = draft.current(state);
     if fork {
         draft.queue(
@@ -340,16 +340,13 @@ fn staging(draft: &Draft<'_>, member: &MemberState) -> Result<Staging, Refusal> 
             .refuse(format!("{} has the newest data of {}, but no unit", member.host.name, member.kind.name))
             .hint(format!("put {} back", member.runtime.main_path())));
     };
-    let released = member
-        .is_kubeadms()
-        .then_some(member.version)
-        .or(facts.definition(member.kind).release)
-        .map(|version| layout.tool(version, Tool::Etcd));
+    let in_image = member.runtime.programs().are_in_an_image().then_some(member.version);
+    let released = in_image.or(facts.definition(member.kind).release).map(|version| layout.tool(version, Tool::Etcd));
     Ok(Staging {
         kind: member.kind,
         runtime: member.runtime.clone(),
         storage: member.storage(),
-        user: if member.is_kubeadms() { member.user.clone() } else { user },
+        user: if member.gets_own_unit() { user } else { member.user.clone() },
         etcd: released.unwrap_or_else(|| layout.linked_tool(Tool::Etcd)),
         quota_backend_bytes: defrag::quota_in_force(draft, member),
         settings: vital_settings(facts.settings(member.kind)),

@@ -106,12 +106,7 @@ pub fn subject(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             require_identified(state, member)?;
             member.peer.iter().try_for_each(|peer| clients::require_not_stranded(draft, state, peer, name))?;
             self::member(draft, state, member, "asked for")?;
-            let hint = match member.is_kubeadms() {
-                true => {
-                    "run `kubeadm reset` there and `kubectl delete node`; then take it out, or have kubeadm join it again"
-                }
-                false => "take it out, or the next `etcdform apply` joins it again",
-            };
+            let hint = member.way_out_of_inventory();
             draft.note(Diagnostic::new(format!("{name} is still in the inventory")).hint(hint));
         } else {
             let mut named = state.unlisted_members.iter().filter(|unlisted| goes_by(state, unlisted, name));

@@ -13,7 +13,7 @@ use crate::state::run_by_something_else;
 use crate::state::veto::KnownCas;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    super::kubeadm::require_resettable(draft)?;
+    draft.site.clusters.iter().try_for_each(|state| state.require_may_reset())?;
     super::check::require_no_unlisted_cluster(draft)?;
     let (spec, request) = (draft.given.spec, draft.given.request);
     // Taking down only some members is a removal, and must be guarded as one.

@@ -10,7 +10,7 @@ use crate::plan::files::Files;
 use crate::plan::{ClusterOp, ClusterRef, Scope, TakeDown};
 use crate::runtime::systemd::job::Purpose;
 use crate::spec::{Host, KINDS};
-use crate::state::ClusterState;
+use crate::state::{ClusterState, MemberState};
 
 const WHY: &str = "it is no longer a member";
 
@@ -53,7 +53,7 @@ pub fn host(draft: &mut Draft<'_>, state: &ClusterState, name: &str) {
         }
     });
     if let Some(member) = state.member(name) {
-        draft.update_member(member, |member| (member.held, member.lacks_manifest) = (false, member.is_kubeadms()));
+        draft.update_member(member, MemberState::become_undefined);
     }
     let is_vacant = draft.hosts.get(name).is_some_and(|facts| KINDS.iter().all(|kind| !facts.hosts(kind)));
     if spec.certificates.managed && is_vacant {
@@ -107,7 +107,10 @@ fn is_another_name_for_a_member(draft: &Draft<'_>, state: &ClusterState, name: &
 
 /// The name may by now lead to some other machine, so its data must be this cluster's.
 fn is_ours(draft: &Draft<'_>, state: &ClusterState, host: &Host) -> bool {
-    let Some(facts) = draft.hosts.get(&host.name).filter(|_| !draft.site.is_foreign(&host.name)) else { return false };
+    let Some(facts) = draft.hosts.get(&host.name) else { return false };
+    if facts.member_host().is_none() || draft.site.is_foreign(&host.name) {
+        return false;
+    }
     match facts.service(state.kind).data.owner() {
         Some(owner) => owner.cluster == state.lineage.id || state.records.superseded.contains(&owner.cluster),
         None => {
@@ -127,8 +130,10 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
     };
     let mut doomed: Vec<String> =
         facts.entries_in(&layout.cert_dir).map(|(path, _)| path).filter(is_unneeded_leaf).cloned().collect();
-    let of_kubeadm = layout.kubeadm.iter().flat_map(|pki| [&pki.server, &pki.peer, &pki.health_check]);
-    doomed.extend(of_kubeadm.flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]));
+    if layout.pki.is_among_kubernetes_files() {
+        let pairs = [Role::Member, Role::Peer, Role::Admin].map(|role| layout.leaf(role, &host.name));
+        doomed.extend(pairs.into_iter().flat_map(|pair| [pair.certificate, pair.key]));
+    }
     doomed.extend([layout.next_ca().key, layout.next_ca().certificate]);
     if holds_the_only_ca_key(draft, host, facts) {
         draft.warn(
@@ -138,8 +143,10 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
     } else {
         doomed.push(ca_key);
         // With no trace of this CA, the host can serve another site.
-        doomed
-            .extend((!host.is_member && !host.is_client && layout.kubeadm.is_none()).then(|| layout.ca().certificate));
+        doomed.extend(
+            (!host.is_member && !host.is_client && !layout.pki.is_among_kubernetes_files())
+                .then(|| layout.ca().certificate),
+        );
     }
     draft.edit(&host.name, |files| doomed.iter().for_each(|path| files.delete(path, WHY)));
 }
@@ -159,7 +166,7 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     files.delete(&drill::record_path(kind), WHY);
     if files.facts.has(&runtime.main_path()) {
         // A stopped pod comes back at boot unless it is held first. By then its data may be gone.
-        if files.facts.pod(kind).is_some() {
+        if runtime.watched_file().is_some() {
             files.set_enabled(kind, false);
         }
         files.push_on_cluster(cluster, ClusterOp::TakeDown(TakeDown::Halt, scope), WHY);
@@ -182,5 +189,5 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     runtime.guard().into_iter().for_each(|guard| files.remove_guard(guard, WHY));
     runtime.isolation(files.facts).iter().for_each(|isolation| files.delete(&isolation.file.path, WHY));
     files.delete(&runtime.initial_cluster_path(), WHY);
-    files.facts.services.remove(kind.name);
+    files.facts.update_service(kind, |service| *service = Default::default());
 }

@@ -127,8 +127,9 @@ fn end_other_sides(
         if let Some(facts) = draft.hosts.get_mut(host) {
             let own = facts.ports(kind);
             facts.listening.retain(|(_, port)| !own.contains(port));
-            let service = facts.services.entry(kind.name).or_default();
-            (service.process, service.data, service.former, service.crashing) = (None, Data::None, None, false);
+            facts.update_service(kind, |service| {
+                (service.process, service.data, service.former, service.crashing) = (None, Data::None, None, false);
+            });
         }
     }
     draft.flush();

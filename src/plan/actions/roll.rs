@@ -61,7 +61,7 @@ pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let members = || draft.observed.clusters.iter().flat_map(|state| &state.members);
     let has_moved = |before: &MemberState| {
         let now = draft.site.cluster(before.kind).and_then(|state| state.member(&before.host.name));
-        now.is_some_and(|now| now.foreign_unit != before.foreign_unit || now.tls != before.tls)
+        now.is_some_and(|now| now.management != before.management || now.tls != before.tls)
     };
     if members().any(has_moved) {
         install::link_tools(draft);
@@ -186,7 +186,7 @@ fn expect_quorum(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refu
     let after = draft.current(state);
     let quorum = after.quorum();
     // A host that SSH does not reach may well be running its member.
-    let unknown = after.members.iter().filter(|member| member.votes && member.liveness == Liveness::Silent).count();
+    let unknown = after.members.iter().filter(|member| member.votes && member.liveness.is_in_doubt()).count();
     if quorum.healthy() + unknown >= quorum.needed() {
         return Ok(());
     }
@@ -268,9 +268,11 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
             held: false,
             last_words: None,
             running_tls: if turn.files.is_some() { Some(member.tls) } else { member.running_tls },
-            foreign_unit: member.foreign_unit && turn.files.is_none(),
             ..member.clone()
         };
+        if turn.files.is_some() {
+            current.become_adopted();
+        }
         current
             .peer
             .iter_mut()
@@ -281,14 +283,14 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
     if turn.files.is_none() {
         // Another tool's unit may give its settings in a way that only the process shows.
         let settings =
-            if member.foreign_unit { before.settings(member.kind) } else { before.definition(member.kind).settings };
+            if member.is_adoptable() { before.settings(member.kind) } else { before.definition(member.kind).settings };
         launch.client_listeners = client_listeners(&settings);
     }
     // Another tool's unit that stays may give its settings in a way that cannot be foreseen.
     let next =
-        if member.foreign_unit && turn.files.is_none() { &before } else { draft.host(host)? }.settings(member.kind);
+        if member.is_adoptable() && turn.files.is_none() { &before } else { draft.host(host)? }.settings(member.kind);
     let check = match InitialCheck::of(member.kind, &draft.host(host)?.definition(member.kind)) {
-        InitialCheck::Skippable(_) if member.foreign_unit => InitialCheck::Required,
+        InitialCheck::Skippable(_) if member.is_adoptable() => InitialCheck::Required,
         check => check,
     };
     Ok(Restart {
@@ -338,7 +340,7 @@ fn fallback(member: &MemberState, before: &HostFacts, good: &[File], version: Ve
         before: None,
     };
     let mut edits: Vec<Edit> = good.iter().chain(&settings::isolation_for(member, before, good)).map(write).collect();
-    let user = before.service(member.kind).user.filter(|user| *user != member.user && !member.is_kubeadms());
+    let user = before.service(member.kind).user.filter(|user| *user != member.user && member.gets_own_unit());
     edits.extend(user.map(|user| Edit::HandOver { storage: member.storage(), user }));
     Fallback {
         edits,

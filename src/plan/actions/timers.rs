@@ -42,8 +42,10 @@ pub fn no_timer(member: &MemberState, purpose: Purpose, why: &str) -> Diagnostic
 
 pub fn lacks_etcdctl(member: &MemberState, facts: &HostFacts, purpose: Purpose) -> Option<Diagnostic> {
     let etcdctl = etcdctl(member);
-    (!facts.may_run(&etcdctl))
-        .then(|| no_timer(member, purpose, &format!("{etcdctl} is missing, or not root's")).hint("run `etcdform apply` without tags"))
+    (!facts.may_run(&etcdctl)).then(|| {
+        no_timer(member, purpose, &format!("{etcdctl} is missing, or not root's"))
+            .hint("run `etcdform apply` without tags")
+    })
 }
 
 pub struct Rendered {
@@ -73,7 +75,7 @@ impl Rendered {
             ("cluster", member.kind.name.to_owned()),
             ("service", job.service()),
             ("member_unit", member.runtime.unit()),
-            ("manifest", if member.is_kubeadms() { member.runtime.main_path() } else { String::new() }),
+            ("manifest", member.runtime.watched_file().unwrap_or_default()),
             ("etcdctl", etcdctl(member)),
             ("state", job.state_dir.clone()),
             ("run", job.run_dir.clone()),
@@ -134,7 +136,8 @@ impl Rendered {
         let rescheduled = files.facts.text(&job.timer_file()) != Some(&self.timer);
         files.file(&job.timer_file(), Content::Text(self.timer), Permissions::root(0o644));
         more(files);
-        if files.facts.services.entry(self.kind.name).or_default().timers.insert(job.purpose) || rescheduled {
+        if !files.facts.service(self.kind).timers.contains(&job.purpose) || rescheduled {
+            files.facts.update_service(self.kind, |service| service.timers.extend([job.purpose]));
             files.push(Edit::Enable(job.timer()), "starts at boot");
             files.push(Edit::Arm(job.timer()), "keeps the schedule");
         }
@@ -157,7 +160,7 @@ pub fn remove(files: &mut Files<'_>, kind: &'static Kind, purpose: Purpose, why:
     if files.facts.has(&job.timer_file()) {
         files.push(Edit::StopJob(job.timer()), why);
         files.push(Edit::Disable(job.timer()), why);
-        files.facts.services.entry(kind.name).or_default().timers.remove(&purpose);
+        files.facts.update_service(kind, |service| service.timers.retain(|own| *own != purpose));
     }
     if files.facts.has(&job.service_file()) {
         files.push(Edit::StopJob(job.service()), why);

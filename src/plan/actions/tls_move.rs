@@ -27,10 +27,8 @@ pub fn check(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal>
             .hint(format!("leave etcd_{side}_tls out, or set it to true")));
     }
     let changes = least.next(wanted) != least || wanted.client_tls.is_some_and(|client| client != least.client);
-    if changes && state.members.iter().any(|member| member.is_kubeadms()) {
-        let message =
-            format!("the URLs of {name} are kubeadm's, so etcd_peer_tls and etcd_client_tls cannot change them");
-        return Err(Reason::Mismatch.refuse(message).hint("leave those variables out"));
+    if changes {
+        state.require_may_change_schemes()?;
     }
     let opens_both = least.client != ClientTls::Both && wanted.client_tls.is_some_and(|client| client != least.client);
     // These releases may hand the plain gRPC connections of a shared port to their TLS server.

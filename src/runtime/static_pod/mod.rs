@@ -12,7 +12,7 @@ use self::pod::{POD, Pod};
 pub use self::pod::{held, parked};
 use super::logs::LogSource;
 use super::{Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool};
-use super::{batch, socket_filter};
+use super::{Programs, batch, socket_filter};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::env_file::{self, Environment};
@@ -65,10 +65,22 @@ impl StaticPod {
         &self.storage
     }
 
-    /// The files, besides the manifest, whose contents are among the facts of a host with such a member.
+    /// The pod that proves the image for a version, and gives its programs.
+    pub fn image(&self, version: Version, tag: Option<&str>, nonce: &str) -> ImagePod {
+        let suffix = format!("{nonce}-{}-{}", version.minor, version.patch);
+        ImagePod::new(&self.manifest, image::for_version(&self.manifest, version, tag), &suffix)
+    }
+
+    /// One of the programs in its container, while that runs.
+    pub fn running(&self, tool: Tool) -> Option<String> {
+        self.programs.iter().find(|path| paths::file_name(path) == tool.name()).cloned()
+    }
+
+    /// The files whose contents are among the facts of a host that may have such a member.
     pub fn observed_files(kind: &Kind) -> Vec<String> {
         let manifest = paths::static_pod_manifest(kind);
-        [paths::previous(&manifest)].into_iter().chain(guard::paths(kind.name, &manifest)).collect()
+        let guard = guard::paths(kind.name, &manifest);
+        [paths::previous(&manifest), parked(&manifest), manifest].into_iter().chain(guard).collect()
     }
 
     /// Settings with each path as the host names it.
@@ -165,17 +177,15 @@ impl Runtime for StaticPod {
     }
 
     fn tool(&self, host: &dyn HostFiles, layout: &Layout, version: Version, tool: Tool) -> Option<String> {
-        let in_container = || self.programs.iter().find(|path| paths::file_name(path) == tool.name()).cloned();
-        Some(layout.tool(version, tool)).filter(|path| host.has(path)).or_else(in_container)
+        Some(layout.tool(version, tool)).filter(|path| host.has(path)).or_else(|| self.running(tool))
     }
 
-    fn image(&self, version: Version, tag: Option<&str>, nonce: &str) -> Option<ImagePod> {
-        let suffix = format!("{nonce}-{}-{}", version.minor, version.patch);
-        Some(ImagePod::new(&self.manifest, image::for_version(&self.manifest, version, tag), &suffix))
+    fn programs(&self) -> Programs<'_> {
+        Programs::Image(self)
     }
 
-    fn running_programs(&self) -> &[String] {
-        &self.programs
+    fn watched_file(&self) -> Option<String> {
+        Some(self.main_path())
     }
 
     fn start(&self) -> Script {

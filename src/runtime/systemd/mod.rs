@@ -12,9 +12,9 @@ use serde::Serialize;
 
 pub use self::observe::{Manager, Unit, observe_manager};
 pub use self::predecessor::{Former, Predecessor, retirement_path};
-use super::static_pod::ImagePod;
 use super::{
-    Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool, socket_filter,
+    Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Programs, Runtime, Source, Tool,
+    socket_filter,
 };
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Edit;
@@ -155,12 +155,12 @@ impl Runtime for Systemd {
         if enabled { Edit::Enable(self.service()) } else { Edit::Disable(self.service()) }
     }
 
-    fn image(&self, _: Version, _: Option<&str>, _: &str) -> Option<ImagePod> {
-        None
+    fn programs(&self) -> Programs<'_> {
+        Programs::Releases
     }
 
-    fn running_programs(&self) -> &[String] {
-        &[]
+    fn watched_file(&self) -> Option<String> {
+        None
     }
 
     fn initial_cluster_path(&self) -> String {

@@ -3,8 +3,7 @@
 
 # observe_manager SETTINGS_FILE...: its version, and the environment that it gives to every unit.
 observe_manager() {
-  section manager
-  systemctl show -p Version -p Environment
+  section manager "$(systemctl show -p Version -p Environment)"
   for file; do want_contents "$file" "$file".d/*.conf; done
 }
 
@@ -25,20 +24,21 @@ observe_unit() {
     rest=${rest#*EnvironmentFiles=/}
     want_contents "/${rest%% (ignore_errors=*}"
   done
-  section started "$cluster"
   [ -f "$started" ] || return 0
+  found=''
   while read -r line; do
-    printf '%s\n' "$line"
+    found="$found$line
+"
     case $shown in *"InvocationID=${line:-none}"*) own_pids="${own_pids:-} $pid " ;; esac
   done <"$started"
+  section "started $cluster" "$found"
 }
 
 # observe_state SECTION UNIT: sets $shown and $pid.
 observe_state() {
   shown=$(systemctl show -p MainPID,SubState,UnitFileState,User,InvocationID,LoadState,EnvironmentFiles \
     -p Id,Transient,DynamicUser -- "$2") || exit 1
-  section "$1"
-  printf '%s\n' "$shown"
+  section "$1" "$shown"
   pid=${shown#*MainPID=}
   pid=${pid%%[!0-9]*}
   main_pids="${main_pids:-} $pid "
@@ -57,6 +57,5 @@ want_unit() {
 # observe_timer JOB TIMER_FILE
 observe_timer() {
   [ -e "$2" ] || return 0
-  section timer "$1"
-  systemctl show -p ActiveState,UnitFileState "${2##*/}"
+  section "timer $1" "$(systemctl show -p ActiveState,UnitFileState "${2##*/}")"
 }

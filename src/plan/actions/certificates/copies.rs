@@ -68,7 +68,7 @@ pub fn refresh(
             }
         }
     }
-    if layout.kubeadm.is_none() {
+    if !layout.pki.is_among_kubernetes_files() {
         other_hosts_files(files, given, host, trust, replaced.contains(&node.certificate));
     }
 }

@@ -103,9 +103,9 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
         if let Some(facts) = given.facts.hosts.get(&host.name) {
             // Where its files are is not known, or etcd makes and keeps them itself.
             let members = || draft.site.clusters.iter().filter_map(|state| state.member(&host.name));
-            let is_unread = members().any(|member| member.foreign_unit && member.running_tls.is_none());
+            let is_unread = members().any(|member| member.is_unadopted() && member.running_tls.is_none());
             let is_automatic =
-                host.layout.adopted.is_none() && !draft.site.clusters.iter().any(ClusterState::needs_certificates);
+                host.layout.pki.given().is_none() && !draft.site.clusters.iter().any(ClusterState::needs_certificates);
             hosts.extend(
                 (uses_tls && !is_unread && !is_automatic)
                     .then(|| Inspector::new(&draft, host, facts).report(&mut findings)),
@@ -186,7 +186,7 @@ impl<'a> Inspector<'a> {
 
     fn authorities(&self) -> Vec<FileReport> {
         let path = self.host.layout.ca().certificate;
-        if self.host.layout.adopted.as_ref().is_some_and(|pki| pki.ca.is_none()) {
+        if self.host.layout.pki.given().is_some_and(|pki| pki.ca.is_none()) {
             return Vec::new();
         }
         if self.trusted.is_empty() {
@@ -198,7 +198,7 @@ impl<'a> Inspector<'a> {
             let problems = missed.then(|| "a rotation has dropped this CA".to_owned()).into_iter().collect();
             FileReport { certificate: Some(Details::of(ca, self.now)), ..self.file(&path, "ca", problems) }
         };
-        let for_peers = self.host.layout.adopted.iter().filter_map(|pki| pki.peer_ca.as_ref());
+        let for_peers = self.host.layout.pki.given().into_iter().filter_map(|pki| pki.peer_ca.as_ref());
         let for_peers = for_peers.map(|path| {
             let expiry = self.facts.certificates(path).first().and_then(|ca| self.expiry(ca));
             self.file(path, "ca", expiry.into_iter().collect())
@@ -210,7 +210,7 @@ impl<'a> Inspector<'a> {
         let (spec, site) = (self.draft.given.spec, &self.draft.site);
         let pair = self.host.layout.leaf(role, &self.host.name);
         // A site that makes its own certificates needs no admin pair, and only the names that are dialled.
-        let is_given = self.host.layout.adopted.is_some();
+        let is_given = self.host.layout.pki.given().is_some();
         let required = match (spec.certificates.managed, role) {
             (_, Role::Admin | Role::Node) if is_given && !self.facts.has(&pair.certificate) => return None,
             // Its clients may check no name, or another than it advertises.

@@ -110,13 +110,13 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
     // Another tool may have given it more names, by which clients reach the member.
-    let inherited = previous.iter().filter(|_| host.layout.has_given_pki()).flat_map(|leaf| leaf.names.clone());
+    let inherited = previous.iter().filter(|_| !host.layout.pki.is_own()).flat_map(|leaf| leaf.names.clone());
     let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let is_for_peers = role.serves() && pair == host.layout.leaf(Role::Peer, &host.name);
     let demanded = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_CN").filter(|_| is_for_peers);
     let common_name = user.cloned().or(in_use).or(demanded).unwrap_or_else(|| usual.clone());
-    if common_name != usual && !host.layout.has_given_pki() {
+    if common_name != usual && host.layout.pki.is_own() {
         why += &format!("; for the name {common_name}");
     }
     let mut names = required;
@@ -186,7 +186,7 @@ pub fn fault(
 
 /// In a layout that is not etcdform's, a file keeps the permissions that it has.
 pub fn as_given(host: &Host, facts: &HostFacts, path: &str, usual: Permissions) -> Permissions {
-    let in_place = facts.files.get(path).filter(|entry| host.layout.has_given_pki() && entry.is_plain_file());
+    let in_place = facts.files.get(path).filter(|entry| !host.layout.pki.is_own() && entry.is_plain_file());
     in_place.map_or(usual, |entry| entry.permissions())
 }
 
@@ -197,11 +197,11 @@ pub fn public(host: &Host, facts: &HostFacts, certificate: &str) -> Permissions 
 /// A member's key is read again at every handshake, so it keeps its owner while a running member depends on that.
 pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permissions {
     let layout = &host.layout;
-    if layout.kubeadm.is_some() {
+    if layout.pki.is_among_kubernetes_files() {
         return as_given(host, facts, &layout.leaf(role, &host.name).key, Permissions::root(0o600));
     }
     let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
-    if layout.adopted.is_some() && role.serves() {
+    if layout.pki.given().is_some() && role.serves() {
         return as_given(host, facts, &layout.leaf(role, &host.name).key, wanted);
     }
     let locked_out = KINDS.iter().any(|kind| {
@@ -221,7 +221,7 @@ pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFa
     if !role.serves() {
         return BTreeSet::new();
     }
-    let mut names: Vec<String> = Vec::from_iter(host.layout.adopted.is_none().then(|| "localhost".into()));
+    let mut names: Vec<String> = Vec::from_iter(host.layout.pki.given().is_none().then(|| "localhost".into()));
     names.extend(spec.certificates.alt_names.iter().cloned());
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
@@ -243,7 +243,7 @@ pub fn dialled_names(site: &SiteState, host: &Host) -> BTreeSet<Name> {
     let urls = members.flat_map(|member| [&member.addresses.peer_url, &member.addresses.client_url]);
     urls.filter_map(|url| env_file::address(url))
         .map(|(name, _)| Name::of(&name))
-        .chain(host.layout.adopted.is_none().then(|| Name::of("127.0.0.1")))
+        .chain(host.layout.pki.given().is_none().then(|| Name::of("127.0.0.1")))
         .collect()
 }
 

@@ -97,7 +97,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
     let leaves = leaves::decide(draft, host, trust, renewal)?;
     let (installation, mut unknown_links) = (draft.site.installation.id.clone(), Vec::new());
     draft.edit(&host.name, |files| {
-        if layout.kubeadm.is_some() {
+        if layout.pki.is_among_kubernetes_files() {
             [&layout.config_dir, &layout.cert_dir].into_iter().for_each(|folder| files.dir_if_missing(folder));
         } else {
             if host.is_member {
@@ -125,7 +125,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
         }
         let private = leaves::as_given(host, &before, &layout.ca().key, Permissions::root(0o600));
         // With its own layout the site has chosen which hosts hold the key. Only a new CA's goes to every member.
-        let may_hold_key = host.is_member && (!layout.has_given_pki() || replaced.contains(&layout.ca().certificate));
+        let may_hold_key = host.is_member && (layout.pki.is_own() || replaced.contains(&layout.ca().certificate));
         match trust.key_for_members().filter(|_| may_hold_key) {
             Some(key) => files.file(&layout.ca().key, Content::Generated(key), private),
             None => files.permissions(&layout.ca().key, private),
@@ -147,7 +147,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
     if leaves.iter().any(leaves::Leaf::heals_member) && trust.is_already_trusted {
         for state in &mut draft.site.clusters {
             let silent = state.members.iter_mut().filter(|member| {
-                member.host.name == host.name && member.liveness == Liveness::Silent && member.is_established()
+                member.host.name == host.name && member.liveness.is_in_doubt() && member.is_established()
             });
             silent.for_each(|member| member.liveness = Liveness::Serving);
         }
@@ -182,7 +182,7 @@ fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
                 continue;
             }
             // Without a quorum a member that was restarted completes no handshake at all.
-            if member.liveness == Liveness::Silent {
+            if member.liveness.is_in_doubt() {
                 let message =
                     format!("{} on {host} is not serving, so its certificate cannot be checked", state.kind.name);
                 draft.warn(Diagnostic::new(message).hint("see `etcdform certs status`"));

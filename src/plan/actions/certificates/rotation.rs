@@ -6,16 +6,15 @@
 use super::ca_rotation::CaRotation;
 use super::leaves::Renewal;
 use super::{check_served, copies, install, require_managed};
-use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Operation, RotationStage};
 use crate::plan::actions::roll::{self, PendingRestart};
-use crate::plan::actions::{api_servers, clients, configure};
+use crate::plan::actions::{api_servers, clients, configure, kubeadm};
 use crate::plan::draft::Draft;
 use crate::plan::{Consequence, Ending};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, KINDS};
-use crate::state::{ClusterState, Liveness};
+use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::list;
 
 pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -84,17 +83,14 @@ fn require_ready(draft: &Draft<'_>) -> Result<(), Refusal> {
     draft.require_hosts(&spec.hosts, "rotating the CA")?;
     let clusters = draft.live_clusters()?;
     for state in &clusters {
-        if let Some(member) = state.members.iter().find(|member| member.lacks_manifest) {
-            return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
-        }
+        state.members.iter().try_for_each(|member| kubeadm::require_manifest(state, member))?;
     }
     clusters.iter().try_for_each(|state| require_no_hold_in_the_way(draft, state))?;
     // A member that etcdform does not restart would go on trusting only the old CA.
     for (host, kind) in draft.hosts.iter().flat_map(|host| KINDS.iter().map(move |kind| (host, kind))) {
         let member = clusters.iter().find(|state| state.kind == kind).and_then(|state| state.member(host.0));
-        if host.1.service(kind).process.is_some_and(|process| {
-            process.started_with.is_none() || member.is_none_or(|member| !member.is_established())
-        }) {
+        let is_own = host.1.service(kind).process.is_some_and(|process| process.started_with.is_some());
+        if host.1.trace(kind).runs && !(is_own && member.is_some_and(MemberState::is_established)) {
             return Err(Reason::Unfinished
                 .refuse(format!("{} runs on {} outside etcdform's care", kind.name, host.0))
                 .hint("have the inventory manage it, and run `etcdform apply` first"));
@@ -147,7 +143,7 @@ fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
 
 /// An external member of kubeadm's that has the API servers' pair. It stands for them unless the inventory lists them.
 fn only_keeps_pair(host: &Host) -> bool {
-    host.layout.kubeadm.is_some() && host.is_member && !host.is_control_plane
+    host.layout.pki.is_among_kubernetes_files() && host.is_member && !host.is_control_plane
 }
 
 fn without_reload_command<'a>(draft: &Draft<'a>) -> Vec<&'a Host> {

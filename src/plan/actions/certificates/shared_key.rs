@@ -10,7 +10,7 @@ use crate::spec::Host;
 /// it, or else the first.
 pub fn problem(given: Given<'_>, host: &Host, role: Role) -> Option<String> {
     // In kubeadm's own layout, one pair is meant to be copied to every API server.
-    let has_links = |host: &Host| host.is_control_plane && host.layout.kubeadm.is_none();
+    let has_links = |host: &Host| host.is_control_plane && !host.layout.pki.is_among_kubernetes_files();
     if role != Role::Node || !has_links(host) || !given.spec.certificates.managed {
         return None;
     }

@@ -217,8 +217,8 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
         let lines = holders
             .values()
             .map(|(held, hosts)| format!("{}: {}", list(hosts), list(held.iter().map(Certificate::label))));
-        let is_kubeadms = draft.given.spec.members().any(|host| host.layout.kubeadm.is_some());
-        let files = if is_kubeadms { "etcd's ca.crt and ca.key" } else { "ca.pem and ca-key.pem" };
+        let is_among_others = draft.given.spec.members().any(|host| host.layout.pki.is_among_kubernetes_files());
+        let files = if is_among_others { "etcd's ca.crt and ca.key" } else { "ca.pem and ca-key.pem" };
         let hint =
             format!("check the inventory; then move {files} away on the hosts that have the wrong one, and apply");
         return Err(Reason::Certificates.refuse("the hosts disagree about the CA").details(lines).hint(hint));

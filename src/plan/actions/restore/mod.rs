@@ -10,7 +10,6 @@ use std::collections::BTreeSet;
 use self::warnings::{loss, note_new_installation, resumption, warn};
 use super::snapshot::{self, Retention};
 use super::{api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
-use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::facts::{Health, HostFacts, Offered};
@@ -110,23 +109,21 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
 /// A host that kubeadm has not set up joins through kubeadm afterwards.
 fn participants(state: &ClusterState) -> Vec<&MemberState> {
-    state.members.iter().filter(|member| member.disk != Disk::Unknown && !member.lacks_manifest).collect()
+    state.members.iter().filter(|member| member.disk != Disk::Unknown && !member.lacks_manifest()).collect()
 }
 
 /// A member whose manifest was only moved away would bring the old cluster's data back with it.
 fn require_manifests(state: &ClusterState, participants: &[&MemberState]) -> Result<(), Refusal> {
-    let mut lacking = state.members.iter().filter(|member| member.lacks_manifest);
-    if let Some(member) = lacking.clone().find(|member| member.disk == Disk::Current) {
-        return Err(Reason::KubeadmsJob.because(diagnose::absent_manifest(state, member)));
-    }
-    match lacking.next().filter(|_| participants.is_empty()) {
-        Some(member) => Err(Reason::KubeadmsJob
+    let mut with_data = state.members.iter().filter(|member| member.disk == Disk::Current);
+    with_data.try_for_each(|member| super::kubeadm::require_manifest(state, member))?;
+    match state.members.iter().find(|member| member.lacks_manifest()) {
+        Some(member) if participants.is_empty() => Err(Reason::KubeadmsJob
             .refuse(format!("no host has a manifest for {}, so nothing could run the restored data", state.kind.name))
             .hint(format!(
                 "on {}, put /etc/kubernetes/pki back and run `kubeadm init --config FILE`; then restore",
                 member.host.name
             ))),
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
@@ -312,17 +309,17 @@ fn replace_data(
     let mut swaps = Vec::new();
     for (index, member) in waiting.iter().enumerate() {
         // From 3.6 on, etcdctl no longer restores.
-        if member.is_kubeadms() && member.version >= Version::v3(6, 0) {
-            install::with_etcdutl(draft, &member.host, member.version)?;
+        let has_image = member.runtime.programs().are_in_an_image();
+        if has_image && member.version >= Version::v3(6, 0) {
+            install::with_etcdutl(draft, member, member.version)?;
         }
         let (host, staging) = (&member.host.name, staging(draft, member, offered)?);
         draft.edit(host, |files| configure::data_folders(files, member));
         let layout = &member.host.layout;
         // Before 3.5 there is no etcdutl. An adopted 3.5 may lack it too, and its etcdctl still restores.
         // An image that has not been seen yet may lack it as well.
-        let is_doubtful = |facts: &HostFacts, tool: &str| {
-            member.is_kubeadms() && member.version < Version::v3(6, 0) && facts.is_planned(tool)
-        };
+        let is_doubtful =
+            |facts: &HostFacts, tool: &str| has_image && member.version < Version::v3(6, 0) && facts.is_planned(tool);
         let etcdutl = Some(layout.tool(member.version, Tool::Etcdutl))
             .filter(|tool| draft.hosts.get(host).is_some_and(|facts| facts.has(tool) && !is_doubtful(facts, tool)));
         let unpacking = Unpacking {
@@ -403,7 +400,7 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         draft.queue(&member.host.name, state.change(&member.host.name, why, ClusterOp::Repair(launch)));
         draft.update_member(member, |member| {
             member.become_voter();
-            member.foreign_unit = false;
+            member.become_adopted();
         });
     }
     draft.flush();

@@ -126,15 +126,15 @@ fn fault(state: &ClusterState, member: &MemberState) -> Option<(String, String)>
     let alarms = member.id.and_then(|id| state.health.report(id)).map(|report| report.status.errors.join(", "));
     let (what, hint) = if member.held {
         ("is held down".to_owned(), format!("run `etcdform member start {host}`"))
-    } else if member.lacks_manifest {
+    } else if member.lacks_manifest() {
         ("has no manifest".to_owned(), "see `etcdform status`".to_owned())
     } else if !member.is_established() {
         ("has not joined".to_owned(), apply())
-    } else if member.foreign_unit {
+    } else if member.is_adoptable() {
         ("runs under another tool's unit, and has not been adopted".to_owned(), apply())
     } else if member.liveness == Liveness::Down {
         ("is not running".to_owned(), apply())
-    } else if member.liveness == Liveness::Silent {
+    } else if member.liveness.is_in_doubt() {
         ("is not serving".to_owned(), "see `etcdform doctor`".to_owned())
     } else if member.old_peer_url().is_some() {
         ("has another address in the inventory".to_owned(), apply())

@@ -15,13 +15,13 @@ use crate::version::Version;
 pub fn stage(draft: &mut Draft<'_>, route: &Route, cleaning: Option<Version>) -> Result<(), Refusal> {
     let checkers: Vec<_> = cleaning.into_iter().flat_map(|release| legacy::checkers(route, release)).collect();
     // An image comes first, since it may bring the checker along.
-    for (member, checker) in checkers.iter().filter(|(member, _)| !member.is_kubeadms()) {
-        install::with_etcdutl(draft, &member.host, *checker)?;
+    for (member, checker) in checkers.iter().filter(|(member, _)| !member.runtime.programs().are_in_an_image()) {
+        install::with_etcdutl(draft, member, *checker)?;
     }
     for member in &route.state.members {
         route.steps.iter().try_for_each(|step| install::runnable(draft, member, *step))?;
     }
-    checkers.iter().try_for_each(|(member, checker)| install::with_etcdutl(draft, &member.host, *checker))
+    checkers.iter().try_for_each(|(member, checker)| install::with_etcdutl(draft, member, *checker))
 }
 
 pub fn link_tools(draft: &mut Draft<'_>) {

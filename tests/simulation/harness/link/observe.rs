@@ -9,7 +9,7 @@ use crate::harness::model::{World, formats};
 impl Shell {
     /// The one place that frames the reply.
     pub(super) fn section(&mut self, name: &str, text: impl AsRef<[u8]>) {
-        self.print(["\n\x1e", name, "\n"].concat());
+        self.print(format!("{} {name}\n", text.as_ref().len()));
         self.print(text);
     }
 
@@ -39,6 +39,14 @@ impl Shell {
             ("observe_log", [cluster, folder, length]) => {
                 if let Some(log) = disk.list(folder).last().and_then(|path| disk.read(path)) {
                     self.section(&format!("log {cluster}"), hex::encode(&log[..length.parse().unwrap()]));
+                }
+            }
+            ("observe_client", []) if host.has_kubelet => self.section("kubelet", ""),
+            ("observe_client", []) => {}
+            ("observe_trace", [cluster, database]) => {
+                let holds = |(_, process): (_, &Process)| format!("{}/snap/db", process.member_dir) == *database;
+                if host.process(&format!("{cluster}.service")).is_some() || host.processes().any(holds) {
+                    self.section(&format!("runs {cluster}"), "");
                 }
             }
             ("observe_processes", databases) => self.observe_processes(host, databases, now, uptime),
@@ -174,7 +182,8 @@ impl Shell {
         self.section("links", links);
         self.section("targets", targets);
         self.section("entries", entries);
-        self.section("archive", archive.into_inner().unwrap());
+        self.section("archive", "");
+        self.print(archive.into_inner().unwrap());
     }
 }
 

@@ -35,6 +35,8 @@ impl Shell {
                     _ => (process.pid, launch.user.as_str()),
                 };
                 about += &format!("main {main}\nuid {}\nuid {}\n", uid(&launch.user), uid(main_user));
+            } else if !holds_data {
+                about += &format!("main none\nuid {}\n", uid(&launch.user));
             }
             self.describe(process.pid, &about, launch, &origin(host, process, &database));
             if process.main_pid() != process.pid {
@@ -54,8 +56,8 @@ impl Shell {
 
     fn describe(&mut self, pid: u64, about: &str, launch: &Launch, origin: &str) {
         self.section(&format!("process {pid}"), format!("host-network\n{about}"));
-        self.section(&format!("arguments {pid}"), launch.command.join("\0") + "\0");
-        let variables = launch.environment.iter().flat_map(|(name, value)| [name, "=", value, "\0"]);
+        self.section(&format!("arguments {pid}"), launch.command.join("\x01") + "\x01");
+        let variables = launch.environment.iter().flat_map(|(name, value)| [name, "=", value, "\x01"]);
         self.section(&format!("environment {pid}"), variables.collect::<String>());
         if !self.own_pids.contains(&pid) {
             self.section(&format!("origin {pid}"), origin);

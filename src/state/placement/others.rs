@@ -1,17 +1,18 @@
 //! Finds the members that another tool or a person set up, and takes their folders and files as they are.
 
+use std::collections::BTreeSet;
+
 use indexmap::IndexMap;
 
-use super::kept;
+use super::{Hosts, checked_folder, checked_path};
 use crate::etcd::{Url, settings};
 use crate::facts::{Data, HostFacts, Process, Supervisor};
 use crate::host::env_file::Environment;
 use crate::host::paths::{self, Pair, Role};
 use crate::runtime::Tool;
 use crate::runtime::releases::bin_dir_of;
-use crate::spec::{Adopted, AdoptedPki, Cluster, Deployment, Host, Kind, Layout, Member, Spec};
-
-type Hosts = IndexMap<String, HostFacts>;
+use crate::spec::{Adopted, AdoptedPki, Cluster, Deployment, Host, Kind, Layout, Member, PkiLayout, Spec};
+use crate::state::kept;
 
 /// A member that is not etcdform's own work, before or after its adoption.
 struct Found<'a> {
@@ -22,7 +23,7 @@ struct Found<'a> {
 
 /// A systemd cluster may well use certificates that kubeadm made.
 pub(super) fn rule_out_kubeadm(spec: &Spec, hosts: &Hosts) -> bool {
-    let has_pods = hosts.values().any(|facts| facts.services.values().any(|service| service.pod.is_some()));
+    let has_pods = hosts.values().any(|facts| facts.services().values().any(|service| service.pod.is_some()));
     let found = spec.clusters.iter().flat_map(|cluster| find_all(cluster, hosts)).flatten();
     !has_pods
         && spec.deployment != Some(Deployment::Kubeadm)
@@ -65,18 +66,19 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
         let lacks_port = |process: &Process| member.client_port.is_some_and(|port| !ports(process).contains(&port));
         let is_other_program = |process: &Process| process.origin.as_ref().is_some_and(|origin| !origin.has_database());
         let meant = stray(kind, member, facts).filter(|stray| !lacks_port(stray));
+        let of_stray =
+            |stray: &Process| Found { facts, settings: stray.settings.clone(), supervisor: stray.supervisor.clone() };
         match service.process {
-            Some(process) if let Some(meant) = meant.filter(|_| lacks_port(&process) || is_other_program(&process)) => {
-                Some(Found { facts, settings: meant.settings.clone(), supervisor: meant.supervisor.clone() })
+            Some(process) if meant.is_some() && (lacks_port(&process) || is_other_program(&process)) => {
+                meant.map(of_stray)
             }
             Some(process) if process.started_with.is_some() && !process.settings.contains_key(kept::MARKER) => None,
             Some(process) => Some(Found { facts, settings: process.settings, supervisor }),
             None if facts.has_foreign_unit(kind) && written.contains_key(settings::LISTEN_PEER_URLS) => {
                 Some(Found { facts, settings: written, supervisor })
             }
-            None => stray(kind, member, facts).filter(|_| !is_built && service.data == Data::None).map(|process| {
-                Found { facts, settings: process.settings.clone(), supervisor: process.supervisor.clone() }
-            }),
+            None if is_built || service.data != Data::None => None,
+            None => stray(kind, member, facts).map(of_stray),
         }
     };
     observed().map(|(member, facts)| find(member, facts?)).collect()
@@ -96,7 +98,12 @@ fn stray<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a P
         let is_for_events = process.settings.get("ETCD_NAME").is_some_and(|name| name.contains("events"));
         by_port.max(by_folder).unwrap_or(is_for_events == kind.api_resource.is_some())
     };
-    facts.strays.iter().filter(fits).min_by_key(|process| (!ports(process).contains(&kind.client_port), ports(process)))
+    facts
+        .member_host()?
+        .strays
+        .iter()
+        .filter(fits)
+        .min_by_key(|process| (!ports(process).contains(&kind.client_port), ports(process)))
 }
 
 /// A member that is stopped, or that joins later, is taken to be like the others.
@@ -110,10 +117,7 @@ fn complete_members(cluster: &mut Cluster, found: &[Option<Found<'_>>], hosts: &
         Supervisor::OtherUnit(name) if *name != own_unit => Some(name.clone()),
         _ => found.facts.systemd(kind).other_unit().cloned(),
     };
-    let folder = |found: &Found<'_>, name: &str| {
-        let folder = found.settings.get(name)?.trim_end_matches('/');
-        (folder.starts_with('/') && !folder.contains(char::is_control)).then(|| folder.to_owned())
-    };
+    let folder = |found: &Found<'_>, name: &str| checked_folder(found.settings.get(name)?);
     let usual_folder = |name: &str| {
         let mut folders = known().map(|found| folder(found, name));
         folders.next().flatten().filter(|first| folders.all(|other| other.as_ref() == Some(first)))
@@ -124,14 +128,15 @@ fn complete_members(cluster: &mut Cluster, found: &[Option<Found<'_>>], hosts: &
             continue;
         }
         let folder = |name| found.as_ref().map_or_else(|| usual_folder(name), |found| folder(found, name));
-        if let Some(folder) = folder(settings::DATA_DIR).filter(|_| !member.names_data_dir) {
+        if !member.names_data_dir
+            && let Some(folder) = folder(settings::DATA_DIR)
+        {
             member.data_dir = folder;
         }
         if let Some(folder) = folder(settings::WAL_DIR) {
             member.settings.extra.entry(settings::WAL_DIR.into()).or_insert(folder);
         }
-        let seen = found.as_ref().and_then(unit).or(member.other_unit.take());
-        member.other_unit = seen.or_else(|| known().find_map(unit));
+        member.other_unit = found.as_ref().and_then(unit).or_else(|| known().find_map(unit));
         member.adopted = Some(match found {
             Some(Found { facts, settings, .. }) => {
                 Adopted { settings: kept::of(settings, &facts.inherited), tls_files: kept::tls_files(settings) }
@@ -142,7 +147,7 @@ fn complete_members(cluster: &mut Cluster, found: &[Option<Found<'_>>], hosts: &
 }
 
 fn given_pki(settings: &Environment) -> Option<AdoptedPki> {
-    let file = |name: &str| settings.get(&format!("ETCD_{name}_FILE")).filter(|path| path.starts_with('/')).cloned();
+    let file = |name: &str| checked_path(settings.get(&format!("ETCD_{name}_FILE"))?);
     let pair =
         |stem: &str| Some(Pair { certificate: file(&format!("{stem}CERT"))?, key: file(&format!("{stem}KEY"))? });
     let self_signed = || {
@@ -163,9 +168,10 @@ fn given_pki(settings: &Environment) -> Option<AdoptedPki> {
 
 fn complete_pki(host: &mut Host, found: &Found<'_>) {
     let Some(mut pki) = given_pki(&found.settings) else { return };
-    let usual = Layout { adopted: None, ..host.layout.clone() };
-    let moved = Layout { cert_dir: paths::parent(&pki.server.certificate).to_owned(), ..usual.clone() };
-    let is_kubesprays = pki.ca.as_ref().is_some_and(|ca| ca.certificate == moved.ca().certificate)
+    let cert_dir = paths::parent(&pki.server.certificate).to_owned();
+    let moved = Layout { cert_dir, pki: PkiLayout::Kubespray, ..host.layout.clone() };
+    let is_kubesprays = checked_folder(&moved.cert_dir).is_some()
+        && pki.ca.as_ref().is_some_and(|ca| ca.certificate == moved.ca().certificate)
         && pki.peer_ca.is_none()
         && [&pki.server, &pki.peer] == [&moved.leaf(Role::Member, &host.name); 2];
     if is_kubesprays {
@@ -176,7 +182,7 @@ fn complete_pki(host: &mut Host, found: &Found<'_>) {
         let places = AdoptedPki::key_places(&ca.certificate);
         places.into_iter().filter(|path| found.facts.has(path)).for_each(|path| ca.key = path);
     }
-    host.layout.adopted = Some(pki);
+    host.layout.pki = PkiLayout::Given(Box::new(pki));
 }
 
 /// Flatcar has a read-only /usr, so Kubespray puts the programs elsewhere whatever the inventory says.
@@ -192,7 +198,7 @@ fn complete_bin_dirs(spec: &mut Spec, hosts: &Hosts) {
             let unit = facts.definition(cluster.kind);
             unit.program.filter(|program| unit.release.is_some() || program == "/opt/bin/etcd")
         });
-        programs.filter_map(|program| bin_dir_of(&program)).find(|folder| !folder.starts_with("/usr/"))
+        programs.filter_map(|program| checked_path(&bin_dir_of(&program)?)).find(|folder| !folder.starts_with("/usr/"))
     };
     let folders: IndexMap<&String, String> =
         hosts.iter().filter_map(|(name, facts)| Some((name, in_use(facts)?))).collect();
@@ -200,8 +206,9 @@ fn complete_bin_dirs(spec: &mut Spec, hosts: &Hosts) {
         let Some(facts) = hosts.get(&host.name).filter(|facts| !facts.has(&host.layout.linked_tool(Tool::Etcd))) else {
             continue;
         };
-        let folder = folders.get(&host.name).or(folders.values().next());
-        if let Some(folder) = folder.filter(|_| facts.mounts.is_read_only(&host.layout.releases_dir())) {
+        if facts.mounts.is_read_only(&host.layout.releases_dir())
+            && let Some(folder) = folders.get(&host.name).or(folders.values().next())
+        {
             host.layout.bin_dir.clone_from(folder);
         }
     }
@@ -210,7 +217,7 @@ fn complete_bin_dirs(spec: &mut Spec, hosts: &Hosts) {
 /// Certificates that etcdform could not issue again stay the site's own business.
 fn complete_policy(spec: &mut Spec, hosts: &Hosts) {
     let given: Vec<(&Host, &AdoptedPki)> =
-        spec.hosts.iter().filter_map(|host| Some((host, host.layout.adopted.as_ref()?))).collect();
+        spec.hosts.iter().filter_map(|host| Some((host, host.layout.pki.given()?))).collect();
     if given.is_empty() {
         return;
     }
@@ -224,14 +231,16 @@ fn complete_policy(spec: &mut Spec, hosts: &Hosts) {
     };
     let has_one_ca = given.iter().all(|(_, pki)| pki.ca.is_some() && pki.peer_ca.is_none());
     let can_issue = has_one_ca && (spec.certificates.ca_dir.is_some() || given.iter().any(has_key));
-    let first = given.first().map(|(_, pki)| (*pki).clone());
-    let usual = first.filter(|first| !can_issue && given.iter().all(|(_, pki)| pki.files() == first.files()));
+    let is_uniform = given.iter().map(|(host, _)| host.layout.pki.files()).collect::<BTreeSet<_>>().len() == 1;
+    let usual = if is_uniform && !can_issue { given.first().map(|(host, _)| host.layout.pki.clone()) } else { None };
     // The site brings a new member's files, and will put them where the others have theirs.
     let is_new = |host: &&mut Host| {
         let has_own = |facts: &HostFacts| facts.has(&host.layout.leaf(Role::Member, &host.name).certificate);
-        host.is_member && host.layout.adopted.is_none() && !hosts.get(&host.name).is_some_and(has_own)
+        host.is_member && host.layout.pki.given().is_none() && !hosts.get(&host.name).is_some_and(has_own)
     };
-    spec.hosts.iter_mut().filter(is_new).for_each(|host| host.layout.adopted.clone_from(&usual));
+    if let Some(usual) = usual {
+        spec.hosts.iter_mut().filter(is_new).for_each(|host| host.layout.pki = usual.clone());
+    }
     let policy = &mut spec.certificates;
     policy.managed = can_issue && !policy.named.unmanaged;
     if !policy.named.alt_names {

@@ -1,21 +1,8 @@
 //! Whether a process that looks like etcd may be believed. Any user can start one, with any name and any settings.
 
-use std::collections::BTreeSet;
-
-use super::process::Candidate;
-use super::{HostFacts, Supervisor};
-use crate::etcd::Url;
-use crate::etcd::settings::{ADVERTISE_CLIENT_URLS, LISTEN_CLIENT_URLS};
+use crate::facts::{Candidate, Supervisor};
 use crate::runtime::{Runtime, systemd::Systemd};
-use crate::spec::{KINDS, Kind};
-
-/// How a process stands to the system unit that it runs in.
-#[derive(Clone, Debug, Default)]
-pub(super) struct InUnit {
-    pub main_pid: Option<u32>,
-    /// The real user IDs of the process and of the unit's main process.
-    pub uids: Vec<u32>,
-}
+use crate::spec::KINDS;
 
 /// True if it has a member's database open, or if root arranged for it to run. Only such a process gives settings,
 /// paths or programs. `main_pids` are those of the members' own units.
@@ -43,34 +30,6 @@ fn is_the_units_own(Candidate { process, in_unit, .. }: &Candidate) -> bool {
     matches!(in_unit.uids[..], [own, main] if own == main && main != 0)
 }
 
-/// The client ports of a member that does not run, on which something listens all the same.
-pub(super) struct Squatted {
-    host: String,
-    ports: BTreeSet<u16>,
-    /// Every name and address under which other hosts may know that host.
-    addresses: BTreeSet<String>,
-}
-
-impl Squatted {
-    pub fn on(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Self> {
-        if facts.service(kind).process.is_some() {
-            return None;
-        }
-        let settings = facts.settings(kind);
-        let lists = [LISTEN_CLIENT_URLS, ADVERTISE_CLIENT_URLS].map(|name| settings.get(name));
-        let urls: Vec<Url> = lists.into_iter().flatten().flat_map(|urls| Url::list(urls)).collect();
-        let mut ports: BTreeSet<u16> = urls.iter().map(|url| url.port).chain([kind.client_port]).collect();
-        ports.retain(|port| facts.listening.iter().any(|(_, open)| open == port));
-        let own = facts.network.addresses.iter().map(|(_, address)| address.to_string());
-        let named = urls.into_iter().filter(|url| !url.is_loopback()).map(|url| url.host);
-        Some(Self { host: host.to_owned(), ports, addresses: own.chain(named).collect() })
-    }
-
-    pub fn is_reached(&self, from: &str, url: &Url) -> bool {
-        self.ports.contains(&url.port) && (self.addresses.contains(&url.host) || from == self.host && url.is_loopback())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -94,7 +53,7 @@ mod tests {
             (format!("cgroup 0::/user.slice/user@1000.service/docker-{id}.scope"), false),
             (format!("cgroup 0::/kubepods.slice/kubepods-pod0a1b2c3d_0a1b.slice/crio-{id}.scope"), false),
         ] {
-            let candidate = Candidate::read(9, &about, "etcd\0", "").unwrap();
+            let candidate = Candidate::read(9, &about, "etcd\x01", "").unwrap();
             assert_eq!(is_attested(&candidate, &[]), expected, "{about}");
         }
     }

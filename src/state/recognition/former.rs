@@ -1,6 +1,6 @@
 //! Recognises what a member can be adopted from, where that is not simply a unit with etcdform's name for it.
 
-use super::{Data, HostFacts, Process, Service, Supervisor};
+use crate::facts::{Data, HostFacts, Process, Service, Supervisor};
 use crate::host::paths;
 use crate::runtime::Runtime;
 use crate::runtime::systemd::{Former, Systemd, Unit, retirement_path};
@@ -12,7 +12,7 @@ pub(super) fn recognise(
     facts: &HostFacts,
     service: &mut Service,
     own: &Unit,
-    other: Option<(&String, Unit)>,
+    other: Option<(&String, &Unit)>,
 ) {
     let runtime = Systemd::of(kind);
     let begun = runtime.predecessor(facts).and_then(|predecessor| predecessor.former);
@@ -32,7 +32,7 @@ pub(super) fn recognise(
             service.former = is_kubesprays.then_some(former);
             return;
         }
-        (Some(process), Some((name, unit))) if runs_alone(name, &unit, process) => (name, unit),
+        (Some(process), Some((name, unit))) if runs_alone(name, unit, process) => (name, unit),
         (None, Some((name, unit)))
             if !is_own
                 && !facts.has(&retirement_path(name))
@@ -41,13 +41,15 @@ pub(super) fn recognise(
             (name, unit)
         }
         (process, _) => {
-            service.former = begun.filter(|_| process.as_ref().is_none_or(|p| p.supervisor == Supervisor::Runtime));
+            if process.as_ref().is_none_or(|process| process.supervisor == Supervisor::Runtime) {
+                service.former = begun;
+            }
             return;
         }
     };
     let was_enabled = unit.enabled || begun.is_some_and(|begun| begun.was_enabled);
     service.former = Some(Former { unit: name.clone(), container: None, was_enabled });
-    (service.user, service.crashing, service.is_starting) = (unit.user, unit.crashing, unit.is_starting);
+    (service.user, service.crashing, service.is_starting) = (unit.user.clone(), unit.crashing, unit.is_starting);
 }
 
 /// Whether the unit is there for this process, as cron's or sshd's is not for what they happen to start.

@@ -1,7 +1,6 @@
 //! Where kubeadm set a member up, its paths, name and addresses are kubeadm's.
 
-use indexmap::IndexMap;
-
+use super::{Hosts, checked_folder, checked_path};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings;
 use crate::facts::{Data, HostFacts};
@@ -9,35 +8,29 @@ use crate::host::env_file::{self, Environment};
 use crate::host::paths::{self, Pair};
 use crate::kubernetes::{ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS};
 use crate::runtime::static_pod::{ApiServer, StaticPod};
-use crate::spec::{CertificatePolicy, Deployment, Host, KINDS, KeyKind, Kind, KubeadmPki, Member, Spec};
+use crate::spec::{CertificatePolicy, Deployment, Host, KINDS, KeyKind, Kind, KubeadmPki, Member, PkiLayout, Spec};
 use crate::units::list;
 
 /// Apart from `bin_dir`, where a site may keep an etcdctl of its own.
 const PROGRAM_DIR: &str = "/opt/etcdform/bin";
 
-/// False unless kubeadm runs the members.
-pub(super) fn complete(spec: &mut Spec, hosts: &IndexMap<String, HostFacts>) -> bool {
-    let Some(usual) = usual_pki(spec, hosts) else { return false };
+/// Returns what the inventory asks for in vain.
+pub(super) fn complete(spec: &mut Spec, hosts: &Hosts, usual: &KubeadmPki) -> Vec<Diagnostic> {
     let is_stacked = spec
         .members()
         .filter_map(|host| hosts.get(&host.name))
         .any(|facts| pod_kind(facts).is_some() && runs_control_plane(facts));
     for host in &mut spec.hosts {
-        complete_host(host, hosts.get(&host.name), &usual, is_stacked);
+        complete_host(host, hosts.get(&host.name), usual, is_stacked);
     }
-    spec.overruled.clear();
+    let mut overruled = Vec::new();
     for cluster in &mut spec.clusters {
         let pod_on = |member: &Member| hosts.get(&member.host)?.pod(cluster.kind);
-        let usual = cluster.members.iter().find_map(pod_on).map(|pod| pod.storage().data_dir.clone());
+        let usual = cluster.members.iter().find_map(pod_on).and_then(|pod| checked_folder(&pod.storage().data_dir));
         for member in &mut cluster.members {
             match hosts.get(&member.host).zip(pod_on(member)) {
                 Some((facts, pod)) => {
-                    spec.overruled.extend(complete_member(
-                        member,
-                        &pod,
-                        facts,
-                        &facts.definition(cluster.kind).settings,
-                    ));
+                    overruled.extend(complete_member(member, &pod, facts, &facts.definition(cluster.kind).settings));
                 }
                 None if member.names_data_dir => {}
                 None => usual.iter().for_each(|folder| member.data_dir.clone_from(folder)),
@@ -45,7 +38,7 @@ pub(super) fn complete(spec: &mut Spec, hosts: &IndexMap<String, HostFacts>) -> 
         }
     }
     complete_policy(&mut spec.certificates);
-    true
+    overruled
 }
 
 fn pod_kind(facts: &HostFacts) -> Option<&'static Kind> {
@@ -61,7 +54,7 @@ fn has_unit(facts: &HostFacts) -> bool {
 }
 
 /// Where most hosts keep their certificates. `None` unless kubeadm runs the members.
-fn usual_pki(spec: &Spec, hosts: &IndexMap<String, HostFacts>) -> Option<KubeadmPki> {
+pub(super) fn usual_pki(spec: &Spec, hosts: &Hosts) -> Option<KubeadmPki> {
     let members = || spec.members().filter_map(|host| hosts.get(&host.name));
     let folder = |facts: &HostFacts| {
         CERTIFICATE_DIRS.into_iter().find(|folder| facts.has(&KubeadmPki::under(folder).peer.certificate))
@@ -78,11 +71,11 @@ fn usual_pki(spec: &Spec, hosts: &IndexMap<String, HostFacts>) -> Option<Kubeadm
 fn own_pki(facts: &HostFacts) -> Option<KubeadmPki> {
     let settings = facts.definition(pod_kind(facts)?).settings;
     let pair = |stem: &str| {
-        let [certificate, key] = ["CERT", "KEY"].map(|part| settings.get(&format!("ETCD_{stem}{part}_FILE")).cloned());
+        let [certificate, key] =
+            ["CERT", "KEY"].map(|part| checked_path(settings.get(&format!("ETCD_{stem}{part}_FILE"))?));
         Some(Pair { certificate: certificate?, key: key? })
     };
-    let ca = settings.get("ETCD_TRUSTED_CA_FILE")?;
-    let usual = KubeadmPki::around(ca);
+    let usual = KubeadmPki::around(&checked_path(settings.get("ETCD_TRUSTED_CA_FILE")?)?);
     Some(KubeadmPki { server: pair("").unwrap_or(usual.server), peer: pair("PEER_").unwrap_or(usual.peer), ..usual })
 }
 
@@ -91,8 +84,7 @@ fn client_files(facts: &HostFacts) -> Option<(String, Pair)> {
     let manifest = ApiServer::manifest(facts)?;
     let path = |flag: &str| {
         let named = manifest.flag(flag)?;
-        let path = manifest.host_path(&named).unwrap_or(named);
-        (path.starts_with('/') && !path.contains(char::is_control)).then_some(path)
+        checked_path(&manifest.host_path(&named).unwrap_or(named))
     };
     Some((path("etcd-cafile")?, Pair { certificate: path("etcd-certfile")?, key: path("etcd-keyfile")? }))
 }
@@ -103,7 +95,7 @@ fn complete_host(host: &mut Host, facts: Option<&HostFacts>, usual: &KubeadmPki,
         return;
     }
     let of_client = || client.as_ref().map(|(ca, _)| KubeadmPki::around(ca));
-    let mut pki = own.or_else(of_client).or(host.layout.kubeadm.take()).unwrap_or_else(|| usual.clone());
+    let mut pki = own.or_else(of_client).unwrap_or_else(|| usual.clone());
     client.into_iter().for_each(|(_, pair)| pki.api_server = pair);
     if host.is_member && facts.map_or(is_stacked, runs_control_plane) {
         (host.is_client, host.is_control_plane) = (true, true);
@@ -114,24 +106,28 @@ fn complete_host(host: &mut Host, facts: Option<&HostFacts>, usual: &KubeadmPki,
     layout.cert_dir = paths::parent(&pki.ca.certificate).to_owned();
     layout.config_dir = paths::parent(&layout.cert_dir).to_owned();
     (layout.bin_dir, layout.owner, layout.cert_group) = (PROGRAM_DIR.into(), "root".into(), "root".into());
-    layout.kubeadm = Some(pki);
+    layout.pki = PkiLayout::Kubeadm(Box::new(pki));
 }
 
 /// Returns what the inventory asks for in vain.
 fn complete_member(member: &mut Member, pod: &StaticPod, facts: &HostFacts, own: &Environment) -> Option<Diagnostic> {
     let storage = pod.storage();
-    if !member.names_data_dir {
-        member.data_dir.clone_from(&storage.data_dir);
+    if !member.names_data_dir
+        && let Some(folder) = checked_folder(&storage.data_dir)
+    {
+        member.data_dir = folder;
     }
-    if let Some(folder) = &storage.separate_wal {
-        member.settings.extra.entry("ETCD_WAL_DIR".into()).or_insert_with(|| folder.clone());
+    if let Some(folder) = storage.separate_wal.as_deref().and_then(checked_folder) {
+        member.settings.extra.entry(settings::WAL_DIR.into()).or_insert(folder);
     }
     if !member.settings.named.contains_key(settings::QUOTA) {
         member.settings.quota_backend_bytes = settings::quota(own);
     }
     member.name = own.get("ETCD_NAME").cloned();
-    let owner = facts.files.get(&storage.data_dir).filter(|_| !pod.manifest().runs_as_root());
-    member.service_user = Some(owner.map_or("root", |folder| &folder.owner).to_owned());
+    member.service_user = Some(match facts.files.get(&storage.data_dir) {
+        Some(folder) if !pod.manifest().runs_as_root() => folder.owner.clone(),
+        _ => "root".to_owned(),
+    });
 
     let urls = ["LISTEN_PEER", "INITIAL_ADVERTISE_PEER", "ADVERTISE_CLIENT"].map(|kind| format!("ETCD_{kind}_URLS"));
     let in_use: Vec<_> =

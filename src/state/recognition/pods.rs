@@ -2,31 +2,13 @@
 
 use std::sync::Arc;
 
-use super::process::Container;
-use super::{Digests, HostFacts, Process, Service, Supervisor};
 use crate::digest::sha256;
+use crate::facts::{Container, Digests, HostFacts, Process, Service, Supervisor};
 use crate::host::paths;
-use crate::kubernetes::{API_SERVER_MANIFEST, Manifest};
+use crate::kubernetes::Manifest;
 use crate::runtime::static_pod::{self, StaticPod};
 use crate::runtime::{Runtime, systemd::Systemd};
-use crate::spec::{KINDS, Kind};
-
-/// The manifests that etcdform may have parked.
-pub(super) fn manifests() -> Vec<String> {
-    KINDS.iter().map(paths::static_pod_manifest).chain([API_SERVER_MANIFEST.to_owned()]).collect()
-}
-
-/// Shows each parked manifest in its usual place too. One that is really there has superseded the parked one.
-pub(super) fn unpark(facts: &mut HostFacts) {
-    for manifest in manifests() {
-        let parked = static_pod::parked(&manifest);
-        match facts.files.get(&parked).cloned() {
-            Some(_) if facts.has(&manifest) => drop(facts.files.remove(&parked)),
-            Some(entry) => drop(facts.files.insert(manifest, entry)),
-            None => {}
-        }
-    }
-}
+use crate::spec::Kind;
 
 /// Leaves `service` as it is unless the member is a static pod that etcdform can stop and start.
 pub(super) fn recognise(kind: &Kind, facts: &HostFacts, service: &mut Service, container: Container) {
@@ -37,7 +19,10 @@ pub(super) fn recognise(kind: &Kind, facts: &HostFacts, service: &mut Service, c
         None if Systemd::of(kind).definition(facts).release.is_some() => false,
         None => !service.enabled || !facts.has(&Systemd::of(kind).main_path()),
     };
-    let manifest = facts.text(&path).filter(|_| is_pod).and_then(Manifest::parse);
+    if !is_pod {
+        return;
+    }
+    let manifest = facts.text(&path).and_then(Manifest::parse);
     let Some(pod) = manifest.and_then(|manifest| StaticPod::new(kind, manifest)) else { return };
     if let Some(process) = &mut service.process {
         let is_named = |flag: &str, name: &str| pod.manifest().flag(flag).as_ref() == process.settings.get(name);
@@ -58,7 +43,10 @@ fn take_over(process: &mut Process, pod: &StaticPod, facts: &HostFacts, containe
     process.settings = pod.as_on_host(std::mem::take(&mut process.settings));
     // The rest of its environment is the kubelet's, which names each Service there. One may be called etcd.
     process.settings.retain(|name, _| next.contains_key(name) || container.flags.contains(name));
-    let digest = |path: &str, is_current: bool| facts.text(path).filter(|_| is_current).map(sha256).unwrap_or_default();
+    let digest = |path: &str, is_current: bool| match facts.text(path) {
+        Some(text) if is_current => sha256(text),
+        _ => String::new(),
+    };
     let ca = process.settings.get("ETCD_TRUSTED_CA_FILE").map(|ca| digest(ca, !container.has_newer_ca));
     process.started_with = Some(Digests {
         files: [(path.clone(), digest(&path, process.settings == next))].into(),

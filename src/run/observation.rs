@@ -1,0 +1,73 @@
+//! Looks at the hosts until it has looked in the right places, and then asks the members.
+
+use futures::future::join_all;
+
+use super::Session;
+use crate::diagnostic::Diagnostic;
+use crate::facts::{self, Data, Facts, HostFacts, LocalCa, Probe, Question, Wishes};
+use crate::spec::{Host, KINDS, Spec};
+use crate::state::{self, LookAgain};
+
+impl Session {
+    pub(super) async fn look(&mut self) -> Result<Facts, Diagnostic> {
+        let facts = self.look_once().await?;
+        let known = self.former_members.len();
+        self.former_members.extend(state::clients_with_members(&self.spec, &facts));
+        if self.former_members.len() > known || may_have_missed_a_start(&self.spec, &facts) {
+            return self.look_once().await;
+        }
+        Ok(facts)
+    }
+
+    /// One round trip for each host, and one more for each time that their files turn out to be elsewhere.
+    async fn look_once(&mut self) -> Result<Facts, Diagnostic> {
+        const MOST_ROUNDS: usize = 6;
+        let (now, local_ca) = (self.transport.now(), LocalCa::of(&self.wanted)?);
+        for _ in 0..MOST_ROUNDS {
+            let mut facts = Facts { now, local_ca: local_ca.clone(), ..Facts::default() };
+            let replies = join_all(self.spec.hosts.iter().map(|host| self.look_at(host))).await;
+            for (host, reply) in self.spec.hosts.iter().zip(replies) {
+                match reply {
+                    Ok(observed) => drop(facts.hosts.insert(host.name.clone(), observed)),
+                    Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
+                }
+            }
+            match state::resolve(&self.wanted, &self.spec, &facts.hosts) {
+                Err(LookAgain(elsewhere)) => self.spec = *elsewhere,
+                Ok(placement) => {
+                    self.spec = placement;
+                    facts::ask_members(self.transport.as_ref(), &self.fleet, &self.spec, &mut facts).await;
+                    return Ok(facts);
+                }
+            }
+        }
+        Err(Diagnostic::new("each look at the hosts shows their members in other places")
+            .hint("wait until nothing else changes them, or set etcd_data_dir and etcd_client_port"))
+    }
+
+    async fn look_at(&self, host: &Host) -> Result<HostFacts, Diagnostic> {
+        let nothing = Wishes::default();
+        let question = Question {
+            host,
+            named_layout: &self.wanted.host(&host.name).unwrap_or(host).layout,
+            may_have_members: host.is_member || self.former_members.contains(&host.name),
+            wishes: self.wishes.get(&host.name).unwrap_or(&nothing),
+        };
+        let reply = facts::ask_host(self.transport.as_ref(), &self.fleet, &self.spec, &question).await?;
+        let mut observed = state::recognise(reply);
+        facts::read_config_files(&self.fleet, &host.name, &mut observed).await;
+        Ok(observed)
+    }
+}
+
+/// Disks are read before members are asked. One that first starts in between would seem to have lost its data.
+fn may_have_missed_a_start(spec: &Spec, facts: &Facts) -> bool {
+    KINDS.iter().any(|kind| {
+        let hosts = spec.members().filter_map(|host| facts.hosts.get(&host.name));
+        let disks: Vec<Data> = hosts.map(|host| host.trace(kind).data).collect();
+        let is_on_a_disk = |id| disks.iter().any(|disk| disk.owner().is_some_and(|owner| owner.member == id));
+        let probes = facts.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+        disks.contains(&Data::None)
+            && probes.filter_map(Probe::report).any(|report| !is_on_a_disk(report.status.member))
+    })
+}
