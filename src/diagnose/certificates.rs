@@ -8,7 +8,7 @@ use crate::facts::{Facts, HostFacts};
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::env_file;
 use crate::host::paths::Role;
-use crate::pki::{Certificate, Name};
+use crate::pki::{Certificate, Name, expiry};
 use crate::spec::{CertificatePolicy, Host, Spec};
 use crate::state::SiteState;
 use crate::units::{Timestamp, list};
@@ -28,8 +28,9 @@ pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &S
         if let Some((finding, ca)) = ca.and_then(|ca| Some((ca_expiry(&ca, policy, now)?, ca))) {
             causes.blame(if ca.has_expired(now) { &members } else { &[] }, finding);
         }
-        for (leaf, path, role) in leaves.iter().filter(|(leaf, ..)| is_due(leaf, policy, now)) {
-            let message = format!("{path} on {} {}", host.name, expiry(leaf, now));
+        for (leaf, path, role) in &leaves {
+            let Some(fault) = expiry(leaf, now, policy.renew_before_days) else { continue };
+            let message = format!("{path} on {} {fault}", host.name);
             let finding = match policy.managed {
                 true => Code::CertificateExpiry.finding(message, Remedy::apply()).hint("`etcdform apply` renews it"),
                 false => Code::CertificateExpiry.for_person(message, "replace it; etcd needs no restart"),
@@ -49,25 +50,14 @@ pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &S
     }
 }
 
-fn is_due(certificate: &Certificate, policy: &CertificatePolicy, now: Timestamp) -> bool {
-    certificate.days_left(now) < i64::from(policy.renew_before_days)
-}
-
-fn expiry(certificate: &Certificate, now: Timestamp) -> String {
-    match certificate.days_left(now) {
-        ..0 => "has expired".to_owned(),
-        days => format!("expires in {days} days"),
-    }
-}
-
 pub fn ca_expiry(ca: &Certificate, policy: &CertificatePolicy, now: Timestamp) -> Option<Finding> {
     let remedy = match (policy.managed, ca.has_expired(now)) {
         (false, _) => Remedy::person("replace it, then run `etcdform apply`"),
         (true, false) => Remedy::command(["certs", "rotate", "--ca"]),
         (true, true) => Remedy::command(["certs", "rotate", "--ca", "--allow-downtime"]),
     };
-    is_due(ca, policy, now)
-        .then(|| Code::CaExpiry.finding(format!("the CA {} {}", ca.label(), expiry(ca, now)), remedy))
+    let fault = expiry(ca, now, policy.renew_before_days)?;
+    Some(Code::CaExpiry.finding(format!("the CA {} {fault}", ca.label()), remedy))
 }
 
 /// Each address from which a host dials other members, with those members' hosts.

@@ -10,7 +10,7 @@ use crate::facts::{EntryKind, HostFacts};
 use crate::finding::{Code, Finding, Remedy};
 use crate::host::paths::{self, Pair, Role};
 use crate::host::record::Operation;
-use crate::pki::{Certificate, Pem};
+use crate::pki::{Certificate, Demands, LeafFault, Pem};
 use crate::spec::{Host, Spec};
 use crate::state::{Management, MemberState, SiteState};
 use crate::units::{Timestamp, list};
@@ -51,9 +51,14 @@ impl<'a> Files<'a> {
 
     /// Whether this CA file vouches for the other's certificate. `None` if either is not known.
     fn accepts(&self, other: &Files<'_>) -> Option<bool> {
-        let (trusted, chain) = (self.trusted(), other.chain());
-        (!trusted.is_empty() && !chain.is_empty())
-            .then(|| trusted.iter().any(|ca| chain.iter().any(|link| link.is_signed_by(ca))))
+        let trusted = self.trusted();
+        let faults = other.faults(&Demands { cas: Some(&trusted), ..Demands::default() })?;
+        (!trusted.is_empty()).then_some(faults.is_empty())
+    }
+
+    /// `None` if the certificate is not known.
+    fn faults(&self, demands: &Demands<'_>) -> Option<Vec<LeafFault>> {
+        self.chain().split_first().map(|(leaf, chain)| demands.faults(leaf, chain))
     }
 
     /// What etcd cannot even load. A file that a plan has yet to make has no text, and passes.
@@ -89,25 +94,26 @@ impl<'a> Files<'a> {
         Some(format!("the user {user} may not open {path} on {}", self.host.name))
     }
 
-    /// To its peers, a member is a client too.
-    fn misuse(&self) -> Option<String> {
-        let leaf = self.chain().into_iter().next()?;
-        let is_client = self.role == Role::Peer && self.ca.is_some();
-        let uses = [(leaf.serves, "a server"), (leaf.authenticates || !is_client, "a client")];
-        let (_, lacking) = uses.into_iter().find(|(is_allowed, _)| !is_allowed)?;
-        Some(format!("{} on {} is not valid for {lacking}", self.pair.certificate, self.host.name))
-    }
-
-    fn distrust(&self) -> Option<String> {
+    /// Why others would turn its certificate away.
+    fn rejection(&self, now: Timestamp) -> Option<(LeafFault, String)> {
         // A site's clients may trust another CA than the one that its members check them by.
         let may_differ = self.host.layout.pki.given().is_some() && self.role == Role::Member;
-        let ca = self.ca.as_ref().filter(|_| !may_differ && self.accepts(self) == Some(false))?;
-        Some(format!("{} on {} is not from a CA in {ca}", self.pair.certificate, self.host.name))
-    }
-
-    fn expiry(&self, now: Timestamp) -> Option<String> {
-        let has_expired = self.chain().first()?.has_expired(now);
-        has_expired.then(|| format!("{} on {} has expired", self.pair.certificate, self.host.name))
+        let trusted = self.trusted();
+        let demands = Demands {
+            cas: (!may_differ && !trusted.is_empty()).then_some(&trusted),
+            valid_at: Some(now),
+            serves: true,
+            // To its peers, a member is a client too.
+            authenticates: self.role == Role::Peer && self.ca.is_some(),
+            ..Demands::default()
+        };
+        // The hosts go by their own clocks, which may be ahead of the workstation's.
+        let fault = self.faults(&demands)?.into_iter().find(|fault| *fault != LeafFault::NotYetValid)?;
+        let what = match (&fault, &self.ca) {
+            (LeafFault::Untrusted, Some(ca)) => format!("is not from a CA in {ca}"),
+            _ => fault.to_string(),
+        };
+        Some((fault, format!("{} on {} {what}", self.pair.certificate, self.host.name)))
     }
 }
 
@@ -143,11 +149,12 @@ pub fn unusable_files(
                 "{ca} has changed since the member started; if that was a mistake, put the earlier one back instead"
             )
         });
-    foreign_ca(site, hosts, member, spec.certificates.managed)
-        .or_else(damage)
-        .or_else(|| own().find_map(|files| files.distrust()).map(|message| unusable(message).details(way_back)))
-        .or_else(|| own().find_map(|files| files.misuse()).map(unusable))
-        .or_else(|| own().find_map(|files| files.expiry(now)).map(|message| finding(Code::CertificateExpiry, message)))
+    let rejection = || match own().find_map(|files| files.rejection(now))? {
+        (LeafFault::Untrusted, message) => Some(unusable(message).details(way_back)),
+        (LeafFault::Expired, message) => Some(finding(Code::CertificateExpiry, message)),
+        (_, message) => Some(unusable(message)),
+    };
+    foreign_ca(site, hosts, member, spec.certificates.managed).or_else(damage).or_else(rejection)
 }
 
 /// A CA file that vouches for none of the other members. `apply` does not choose between two CAs.

@@ -13,8 +13,8 @@ use super::{Facts, Keys};
 use crate::diagnostic::Diagnostic;
 use crate::host::paths::Role;
 use crate::host::shell::SNAPSHOTS;
-use crate::pki::{Certificate, Credential, bundle};
-use crate::script::{OUTDATED, Script, call};
+use crate::pki::{Certificate, Credential, Demands, bundle};
+use crate::script::{Script, call};
 use crate::secret::Secrets;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Link, Process};
@@ -179,7 +179,8 @@ impl Fleet {
             let cas = observed.certificates(&host.layout.ca().certificate);
             // An adopted member's own pairs may be made for a server alone, or come from another CA than its clients'.
             let will_do = |own: &Credential| {
-                host.layout.pki.given().is_none() || own.leaf.authenticates && own.leaf.leads_to(&own.chain, &cas)
+                let demands = Demands { cas: Some(&cas), authenticates: true, ..Demands::default() };
+                host.layout.pki.given().is_none() || demands.faults(&own.leaf, &own.chain).is_empty()
             };
             let own = [Role::Admin, Role::Member, Role::Peer]
                 .into_iter()

@@ -2,11 +2,13 @@
 
 mod authority;
 mod certificate;
+mod judge;
 mod key;
 mod pem;
 
 pub use authority::{Authority, Request};
 pub use certificate::{Certificate, Name, bundle};
+pub use judge::{Demands, LeafFault, expiry};
 pub use key::Key;
 pub use pem::Pem;
 

@@ -3,7 +3,7 @@
 use crate::diagnostic::Diagnostic;
 use crate::host::env_file;
 use crate::host::paths::Role;
-use crate::pki::Name;
+use crate::pki::{Demands, Name};
 use crate::plan::Consequence;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
@@ -60,17 +60,17 @@ fn peer_fault(draft: &Draft<'_>, state: &ClusterState, member: &MemberState) -> 
     let certificates = draft.hosts.get(name)?.certificates(&path);
     let (leaf, chain) = certificates.split_first()?;
     let (address, _) = env_file::address(&member.addresses.peer_url)?;
-    let distrusts = |other: &&MemberState| {
-        let cas =
-            draft.hosts.get(&other.host.name).map(|facts| facts.certificates(&other.host.layout.ca_for(Role::Peer)));
-        cas.is_some_and(|cas| !leaf.leads_to(chain, &cas))
+    let names = vec![Name::of(&address)];
+    let demands = Demands { names, serves: true, authenticates: true, ..Demands::default() };
+    if let Some(fault) = demands.faults(leaf, chain).first() {
+        return Some(format!("{path} on {name} {fault}"));
+    }
+    let distrusts = |other: &&Host| {
+        let cas = draft.hosts.get(&other.name).map(|facts| facts.certificates(&other.layout.ca_for(Role::Peer)));
+        !Demands { cas: cas.as_deref(), ..Demands::default() }.faults(leaf, chain).is_empty()
     };
-    let fault = match state.members.iter().find(distrusts) {
-        _ if !leaf.serves || !leaf.authenticates => "is not valid for both a server and a client".to_owned(),
-        _ if !leaf.covers(&Name::of(&address)) => format!("lacks {address}"),
-        other => format!("is from no CA that {} trusts", other?.host.name),
-    };
-    Some(format!("{path} on {name} {fault}"))
+    let other = state.members.iter().map(|other| &other.host).find(distrusts)?;
+    Some(format!("{path} on {name} is from no CA that {} trusts", other.name))
 }
 
 /// Gives the members their next step, once the plan so far has brought all of them to the last. False if there is none.

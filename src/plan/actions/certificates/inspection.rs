@@ -12,16 +12,13 @@ use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
 use crate::kubernetes::API_SERVER_MANIFEST;
-use crate::pki::{Certificate, Name};
+use crate::pki::{self, Certificate, Demands, LeafFault, Name};
 use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
 use crate::spec::{ClientTls, Host};
 use crate::state::{ClusterState, MemberState, TlsStage};
-use crate::units::{Timestamp, count, list, rfc3339};
-
-const UNTRUSTED: &str = "not from a CA in ca.pem";
-const NO_CLIENT: &str = "not valid for a client";
+use crate::units::{Timestamp, list, rfc3339};
 
 #[derive(Serialize)]
 pub struct Inspection {
@@ -118,6 +115,14 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
     Inspection { healthy: findings.is_empty(), rotation, uses_tls, hosts, findings: findings.into_iter().collect() }
 }
 
+/// For a table's cell.
+fn label(fault: &LeafFault) -> String {
+    match fault {
+        LeafFault::Untrusted => "not from a CA in ca.pem".to_owned(),
+        _ => fault.to_string().trim_start_matches("is ").trim_start_matches("has ").to_owned(),
+    }
+}
+
 struct Inspector<'a> {
     draft: &'a Draft<'a>,
     host: &'a Host,
@@ -200,8 +205,12 @@ impl<'a> Inspector<'a> {
         };
         let for_peers = self.host.layout.pki.given().into_iter().filter_map(|pki| pki.peer_ca.as_ref());
         let for_peers = for_peers.map(|path| {
-            let expiry = self.facts.certificates(path).first().and_then(|ca| self.expiry(ca));
-            self.file(path, "ca", expiry.into_iter().collect())
+            let expiry = self
+                .facts
+                .certificates(path)
+                .first()
+                .and_then(|ca| pki::expiry(ca, self.now, self.demands().days_left));
+            self.file(path, "ca", expiry.iter().map(label).collect())
         });
         self.trusted.iter().map(report).chain(for_peers).collect()
     }
@@ -220,47 +229,30 @@ impl<'a> Inspector<'a> {
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
         };
-        let mut problems = self.leaf_problems(&pair.certificate, &pair.key);
+        let mut demands = Demands { names: required.into_iter().collect(), serves: role.serves(), ..self.demands() };
         // A member that serves with it shows that it will do. Its clients and peers may trust other CAs than it does.
-        problems.retain(|problem| {
-            !(is_given
-                && !spec.certificates.managed
-                && role.serves()
-                && [UNTRUSTED, NO_CLIENT].contains(&problem.as_str()))
-        });
-        problems.extend(super::shared_key::problem(self.draft.given, self.host, role));
-        if let Some(leaf) = self.facts.certificates(&pair.certificate).first() {
-            let lacking = list(required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string));
-            problems.extend((!lacking.is_empty()).then(|| format!("lacks {lacking}")));
-            problems.extend((role.serves() && !leaf.serves).then(|| "not valid for a server".to_owned()));
+        if is_given && !spec.certificates.managed && role.serves() {
+            (demands.cas, demands.authenticates) = (None, false);
         }
+        let mut problems = self.leaf_problems(&pair.certificate, &pair.key, &demands);
+        problems.extend(super::shared_key::problem(self.draft.given, self.host, role));
         Some(self.file(&pair.certificate, role.name(), problems))
     }
 
-    fn expiry(&self, certificate: &Certificate) -> Option<String> {
-        let window = i64::from(self.draft.given.spec.certificates.renew_before_days);
-        let days = certificate.days_left(self.now);
-        match usize::try_from(days) {
-            _ if certificate.has_expired(self.now) => Some("expired".to_owned()),
-            Ok(left) if days < window => Some(format!("expires in {}", count(left, "day"))),
-            _ => None,
-        }
+    /// Of any client's certificate.
+    fn demands(&self) -> Demands<'_> {
+        let (cas, days_left) = (Some(&self.trusted[..]), self.draft.given.spec.certificates.renew_before_days);
+        Demands { cas, valid_at: Some(self.now), days_left, authenticates: true, ..Demands::default() }
     }
 
-    fn leaf_problems(&self, certificate: &str, key: &str) -> Vec<String> {
+    fn leaf_problems(&self, certificate: &str, key: &str, demands: &Demands<'_>) -> Vec<String> {
         let certificates = self.facts.certificates(certificate);
         let Some((leaf, chain)) = certificates.split_first() else { return vec![self.absence(certificate)] };
         let key = match self.facts.key(key) {
             Some(key) => (!leaf.matches(&key)).then_some("does not match its key"),
             None => Some("its key is missing or unreadable"),
         };
-        let rest = [
-            key,
-            (leaf.not_before > self.now).then_some("not valid yet"),
-            (!leaf.leads_to(chain, &self.trusted)).then_some(UNTRUSTED),
-            (!leaf.authenticates).then_some(NO_CLIENT),
-        ];
-        self.expiry(leaf).into_iter().chain(rest.into_iter().flatten().map(str::to_owned)).collect()
+        demands.faults(leaf, chain).iter().map(label).chain(key.map(str::to_owned)).collect()
     }
 
     /// The rest of the certificate folder. Only a pair that the API server names has to be good.
@@ -273,7 +265,11 @@ impl<'a> Inspector<'a> {
                 continue;
             }
             if manifest.contains(path.as_str()) {
-                reports.push(self.file(path, "other", self.leaf_problems(path, &format!("{stem}-key.pem"))));
+                reports.push(self.file(
+                    path,
+                    "other",
+                    self.leaf_problems(path, &format!("{stem}-key.pem"), &self.demands()),
+                ));
             } else if entry.is_plain_file() && !self.facts.certificates(path).is_empty() {
                 reports.push(self.file(path, "other", Vec::new()));
             }
@@ -287,7 +283,10 @@ impl<'a> Inspector<'a> {
             |ca: &Certificate| self.trusted.contains(ca) || self.draft.site.retired_cas.contains(&ca.fingerprint());
         let folders = paths::PLUGIN_DIRS.map(|folder| paths::PLUGIN_FILES.map(|name| format!("{folder}/{name}")));
         let ours = folders.iter().filter(|[ca, ..]| self.facts.certificates(ca).iter().any(is_ours));
-        ours.map(|[_, certificate, key]| self.file(certificate, "copy", self.leaf_problems(certificate, key))).collect()
+        ours.map(|[_, certificate, key]| {
+            self.file(certificate, "copy", self.leaf_problems(certificate, key, &self.demands()))
+        })
+        .collect()
     }
 
     fn served(&self, member: &MemberState) -> ServedReport {

@@ -10,14 +10,13 @@ use crate::facts::HostFacts;
 use crate::host::edit::Permissions;
 use crate::host::env_file;
 use crate::host::paths::{Pair, Role};
-use crate::pki::{Certificate, Credential, Name, Request};
+use crate::pki::{Certificate, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Issue, KeySource};
+use crate::plan::{Given, Issue, KeySource};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
 use crate::state::SiteState;
-use crate::units::{count, list};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
@@ -90,7 +89,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         Some(held) if user.is_some_and(|name| *name != held.leaf.common_name) => {
             Some("etcd_auth_user changed".to_owned())
         }
-        Some(held) => fault(held, role, &required, trust, now, policy.renew_before_days).or(shared.clone()),
+        Some(held) => fault(draft.given, &held.leaf, role, &required, trust).or(shared.clone()),
     };
     let Some(mut why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
 
@@ -161,27 +160,25 @@ fn key_kind(spec: &Spec, site: &SiteState, host: &Host, role: Role) -> KeyKind {
     }
 }
 
+/// Why a leaf must be issued again, if it must. It has to be from an issuer itself, and not only lead to one.
 pub fn fault(
-    held: &Credential,
+    given: Given<'_>,
+    leaf: &Certificate,
     role: Role,
-    required: &BTreeSet<Name>,
+    names: &BTreeSet<Name>,
     trust: &Trust,
-    now: i64,
-    renew_before_days: u32,
 ) -> Option<String> {
-    let leaf = &held.leaf;
-    let missing: Vec<String> = required.iter().filter(|name| !leaf.covers(name)).map(Name::to_string).collect();
-    if !trust.issuers.iter().any(|ca| leaf.is_signed_by(ca)) {
-        Some("it is from another CA".to_owned())
-    } else if leaf.has_expired(now) {
-        Some("it has expired".to_owned())
-    } else if leaf.days_left(now) < i64::from(renew_before_days) {
-        Some(format!("it expires in {}", count(usize::try_from(leaf.days_left(now)).unwrap_or(0), "day")))
-    } else if !missing.is_empty() {
-        Some(format!("it lacks {}", list(missing)))
-    } else {
-        (!leaf.authenticates || role.serves() && !leaf.serves).then(|| "it is not valid for its use".to_owned())
-    }
+    let demands = Demands {
+        cas: Some(&trust.issuers),
+        valid_at: Some(given.facts.now),
+        days_left: given.spec.certificates.renew_before_days,
+        names: names.iter().cloned().collect(),
+        serves: role.serves(),
+        authenticates: true,
+    };
+    // A workstation whose clock is behind would only issue one that ends sooner.
+    let fault = demands.faults(leaf, &[]).into_iter().find(|fault| *fault != LeafFault::NotYetValid)?;
+    Some(format!("it {fault}"))
 }
 
 /// In a layout that is not etcdform's, a file keeps the permissions that it has.
