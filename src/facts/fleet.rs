@@ -14,7 +14,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::paths::Role;
 use crate::host::shell::SNAPSHOTS;
 use crate::pki::{Certificate, Credential, Demands, bundle};
-use crate::script::{Script, call};
+use crate::script::{OUTDATED, Script, call};
 use crate::secret::Secrets;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Link, Process};

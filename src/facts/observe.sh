@@ -220,8 +220,8 @@ observe_member_host() {
   if [ -f "$etcd" ] && [ ! -L "$etcd" ] && [ "$(head -c 2 "$etcd")" != '#!' ]; then
     user=0
     case $newline$distrusted in *"$newline$etcd$newline"*) user=65534 ;; esac
-    section loose "$(env -i ETCD_UNSUPPORTED_ARCH=arm64 "PATH=$PATH" \
-      timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version | head -c 1000)"
+    section loose "$(forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 \
+      timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version </dev/null | head -c 1000)"
   fi
   if [ -f "$run/lock" ] && ! { flock -ns 8 && flock -n 9; } 8<"$run/lock" 9<"$run/busy"; then
     section locked "$(cat "$run/holder")"

@@ -148,7 +148,7 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
     call!(OBSERVE, "want_contents").with(contents)
         + manifests.unwrap_or_default()
         + call!(OBSERVE, "want_presence").with(presence)
-        + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir())
+        + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir()).with(unread)
 }
 
 pub(super) fn read_process_file(pid: u32, path: &str) -> Script {

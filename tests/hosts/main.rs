@@ -42,6 +42,7 @@ mod ssh_links;
 mod ssh_login;
 mod ssh_support;
 mod strangers;
+mod unknowns;
 mod upgrade;
 mod version_flags;
 mod wrong_cluster;

@@ -1,5 +1,6 @@
-//! Processes that an unprivileged user starts on a member's host.
+//! Processes and files that an unprivileged user makes on a host, and a worker that lies.
 
+use crate::certs_support::with_a_client_host;
 use crate::lab::assets::ON_HOST;
 use crate::lab::{ETCD, Host, Lab, V3_6, have, wait_until};
 use crate::others::Cluster;
@@ -26,6 +27,10 @@ fn a_users_own_etcd_does_not_shape_a_new_cluster() {
 
     lab.run("status").exits(4).never_says("logins.service");
     lab.run("plan --diff").succeeds().never_says("/tmp/mine");
+    // Where /usr is read-only, releases go beside the program that runs.
+    host.sh("mount --bind -o ro /usr /usr");
+    lab.run("plan").exits(3).says("read-only filesystem").never_says("/tmp/mine");
+    host.sh("umount /usr");
     lab.converge("apply");
     lab.assert_healthy();
     assert_eq!(host.sh("pgrep --count --uid nobody --exact etcd").trim(), "1");
@@ -40,7 +45,7 @@ fn assert_an_eavesdropper_hears_nothing(lab: &mut Lab, host: &Host) {
     let claim = format!("env ETCD_LISTEN_CLIENT_URLS=http://{}:2379", host.ip);
     start_as_nobody(host, &format!("{claim} /tmp/etcd --listen 2379 --inetd --accept sh /tmp/listen"), 2379);
 
-    lab.run("status").exits(4).says("2 of 3");
+    lab.run("status").exits(4).says("2 of 3").says("of user ID 65534 looks like etcd, but is not the member");
     lab.run("etcdctl -- get /kept").succeeds();
     host.sh(&format!("! grep -qa {PASSWORD} /tmp/heard"));
 }
@@ -70,4 +75,63 @@ fn a_stranger_on_a_plain_members_port_is_sent_no_password() {
     enabling_authentication().iter().for_each(|command| drop(cluster.etcd(1).etcdctl(command)));
     let host = cluster.lab.host(3);
     assert_an_eavesdropper_hears_nothing(&mut cluster.lab, &host);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_program_that_another_user_could_have_written_never_runs_as_root() {
+    if !have(&["others"]) {
+        return;
+    }
+    let cluster = Cluster::by_hand();
+    let lab = &cluster.lab;
+    for host in lab.hosts() {
+        // As an archive that was unpacked with its owners leaves them. This one says who runs it.
+        host.write("/opt/kv/etcdctl", "#!/bin/sh\nid -u >>/tmp/ran\n");
+        host.sh("chown kv /opt/kv/etcdctl; install -o nobody /usr/bin/true /usr/local/bin/etcd");
+        host.sh("install -o nobody /opt/kv/etcdctl /usr/local/bin/etcdctl");
+    }
+    lab.run("etcdctl -- version").exits(1).says("is not run as root");
+    lab.run("plan").succeeds().says("are not root's alone, so they are not copied");
+    lab.converge("apply");
+    lab.run("etcdctl -- version").succeeds().says("etcdctl version");
+    assert!(lab.hosts().iter().all(|host| !host.exists("/tmp/ran")));
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn neither_a_users_program_nor_a_forged_section_counts_on_a_members_host() {
+    let mut lab = Lab::new(1);
+    lab.inventory.set("etcd_events_cluster_enabled", false);
+    let host = lab.host(1);
+    // The script's first two bytes hide it from the check for scripts, and the shell runs it all the same.
+    host.write("/usr/local/bin/etcd", "id -u >>/tmp/ran\n");
+    host.sh("chown nobody /usr/local/bin/etcd; chmod 755 /usr/local/bin/etcd");
+    lab.run("status").exits(4);
+    assert_eq!(host.read("/tmp/ran"), "65534\n");
+
+    host.sh("rm /usr/local/bin/etcd");
+    lab.run("apply").succeeds();
+    let forged = r"x\n\036locked\n\nmallory\n9 locked\n\nmallory\n0 archive\n";
+    host.sh(&format!(
+        "mkdir -p /var/lib/etcd-events/member/snap; ln -s \"$(printf '{forged}')\" /var/lib/etcd-events/member/snap/db"
+    ));
+    lab.run("status").succeeds();
+    lab.run("plan --exit-code").succeeds().never_says("mallory");
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_workers_processes_are_not_read() {
+    let mut lab = with_a_client_host();
+    lab.inventory.set("etcd_events_cluster_enabled", false);
+    lab.run("apply").succeeds();
+    let worker = lab.host(4);
+    // Their command lines alone are more than a client host's reply may hold.
+    let pods = "cp /bin/sh /tmp/etcd; big=$(head -c 120000 /dev/zero | tr '\\0' x)\n\
+        for _ in $(seq 40); do /tmp/etcd -c 'sleep 600; :' \"$big\" & done; wait\n";
+    worker.write("/root/pods", pods);
+    worker.start_unit("pods", "sh /root/pods");
+    wait_until("the pods run", || worker.sh("pgrep --count --exact etcd || :").trim() == "40");
+    lab.run("plan --exit-code").succeeds();
 }

@@ -63,3 +63,33 @@ impl Pod {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_static_pods_own_log_counts() {
+        let root = tempfile::tempdir().unwrap();
+        let (own, made) = (format!("etcd-cp1_{}", "c1".repeat(16)), "0a1b2c3d-0a1b-0a1b-0a1b-0a1b2c3d4e5f");
+        for folder in [
+            format!("{own}/etcd"),
+            format!("etcd-backup-29_{made}/etcd"),
+            format!("etcd-backup-cp1_{}/job", "d2".repeat(16)),
+        ] {
+            let folder = root.path().join(format!("var/log/pods/kube-system_{folder}"));
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("0.log"), "").unwrap();
+        }
+        let pod = Pod {
+            manifest: String::new(),
+            name: "etcd".into(),
+            container: "etcd".into(),
+            program: "etcd",
+            marks: Vec::new(),
+        };
+        let mut listing = std::process::Command::new("sh");
+        let found = listing.current_dir(&root).args(["-c", &format!("echo .{}", pod.log_files())]).output().unwrap();
+        assert_eq!(found.stdout, format!("./var/log/pods/kube-system_{own}/etcd/0.log\n").into_bytes());
+    }
+}
