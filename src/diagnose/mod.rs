@@ -45,10 +45,8 @@ pub struct Case<'a> {
 }
 
 impl Case<'_> {
-    /// A command that is meant for this cluster alone.
     fn command(&self, words: &[&str]) -> Remedy {
-        let choice = ["--cluster", self.state.kind.name].into_iter().filter(|_| self.spec.clusters.len() > 1);
-        Remedy::command(words.iter().copied().chain(choice))
+        self.state.command(self.spec, words)
     }
 }
 

@@ -48,8 +48,11 @@ impl ClusterFacts {
     /// `None` if no member answers. A difference counts only once it has been seen twice.
     pub async fn compare(&self, fleet: &Fleet) -> Option<Comparison> {
         let members = self.comparable();
+        if members.is_empty() {
+            return None;
+        }
         let mut outcome = None;
-        for attempt in (0..ATTEMPTS).filter(|_| !members.is_empty()) {
+        for attempt in 0..ATTEMPTS {
             if attempt > 0 {
                 tokio::time::sleep(PAUSE).await;
             }

@@ -69,7 +69,7 @@ impl NetworkPath {
     pub async fn try_port(self, fleet: &Fleet, port: Port) -> Option<TriedPath> {
         let first = self.connect(fleet).await?;
         let is_open = first.is_ok() || join_all([(); 2].map(|()| self.connect(fleet))).await.contains(&Some(Ok(())));
-        Some(TriedPath { path: self, port, fault: first.err().filter(|_| !is_open).map(PathFault::Blocked) })
+        Some(TriedPath { path: self, port, fault: if is_open { None } else { first.err().map(PathFault::Blocked) } })
     }
 
     /// For an open path. With `member_tls`, a member is there to take a large request, with TLS or without.

@@ -71,7 +71,8 @@ impl Addresses {
         let reachable = text(listen.filter(|address| !address.is_unspecified()).or(natural));
 
         let url = |given: &Option<String>, setting: &str, port: u16| {
-            let advertised = outward(&settings, setting).filter(|_| member.listen.is_none() && in_use.is_some());
+            let advertised =
+                if member.listen.is_none() && in_use.is_some() { outward(&settings, setting) } else { None };
             let host = member.advertise.clone().or(advertised.map(|(host, _)| host));
             given.clone().unwrap_or_else(|| https_url(host.as_ref().unwrap_or(&reachable), port))
         };

@@ -10,7 +10,7 @@ use super::{Disk, Lifecycle, Liveness, MemberState, Records, UnlistedMember, ide
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id};
 use crate::facts::{ClusterFacts, Comparison, Facts, Health, Lineage, Probe, Report};
-use crate::finding::Finding;
+use crate::finding::{Finding, Remedy};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Cluster, Identity, Kind, Spec};
 use crate::version::Version;
@@ -174,6 +174,12 @@ impl ClusterState {
             return (may_serve < quorum.needed()).then_some(false);
         }
         Some(quorum.holds())
+    }
+
+    /// A command that is meant for this cluster alone.
+    pub fn command(&self, spec: &Spec, words: &[&str]) -> Remedy {
+        let choice: &[&str] = if spec.clusters.len() > 1 { &["--cluster", self.kind.name] } else { &[] };
+        Remedy::command(words.iter().chain(choice).copied())
     }
 
     /// How many voters it had when that was last known. The inventory may list hosts that never joined.

@@ -33,8 +33,8 @@ pub(super) fn identify(evidence: &Evidence<'_>, veto: &Veto, new_cluster: bool) 
     let holders = evidence.holders();
     let recorded = recorded(evidence);
     if holders.is_empty() {
-        let refusal =
-            not_known_blank(evidence).or_else(|| remembrance(evidence, &recorded, veto).filter(|_| !new_cluster));
+        let remembered = || if new_cluster { None } else { remembrance(evidence, &recorded, veto) };
+        let refusal = not_known_blank(evidence).or_else(remembered);
         return refusal.map_or(Identity::Blank, |refusal| Identity::Doubtful(recorded.keys().next().copied(), refusal));
     }
     let Some(id) = choose(evidence, &holders, &recorded) else {

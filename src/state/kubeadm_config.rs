@@ -59,7 +59,9 @@ pub fn amend(
         amendment.image(state, &pods, occasion);
         amendment.data_dir(&pods);
         amendment.settings(&pods, &spec.secrets);
-        amendment.names(spec);
+        if spec.certificates.managed {
+            amendment.names(spec);
+        }
     }
     if occasion.set_endpoints || spec.manages_api_server_endpoints || !pods.is_empty() {
         site.clusters.iter().for_each(|state| amendment.endpoints(state, hosts));
@@ -153,8 +155,8 @@ impl Amendment {
 
     fn setting(&mut self, name: &str, value: Option<&str>, secrets: &Secrets) {
         let shown = value.map(|value| if secrets.hide(name, value) { HIDDEN } else { value });
-        match settings::flag(name).filter(|_| !self.configuration.variables().contains_key(name)) {
-            Some(flag) => {
+        match settings::flag(name) {
+            Some(flag) if !self.configuration.variables().contains_key(name) => {
                 self.configuration.set_flag(Component::Etcd, &flag, value);
                 self.note(&flag, shown);
                 if let Some(shown) = shown {
@@ -162,10 +164,10 @@ impl Amendment {
                     extra[flag] = shown.into();
                 }
             }
-            None if self.configuration.is_before_v1beta4() => {
+            _ if self.configuration.is_before_v1beta4() => {
                 self.omitted.push(format!("{name} is no flag, and kubeadm keeps variables only from 1.31 on"));
             }
-            None => {
+            _ => {
                 self.configuration.set_variable(name, value);
                 self.note(name, shown);
             }
@@ -177,7 +179,7 @@ impl Amendment {
         let policy = &spec.certificates;
         let wanted: Vec<String> =
             policy.alt_names.iter().cloned().chain(policy.alt_ips.iter().map(ToString::to_string)).collect();
-        for key in ["serverCertSANs", "peerCertSANs"].into_iter().filter(|_| policy.managed) {
+        for key in ["serverCertSANs", "peerCertSANs"] {
             let stated = self.configuration.etcd_list(key);
             let lacking: Vec<String> = wanted.iter().filter(|name| !stated.contains(name)).cloned().collect();
             if !lacking.is_empty() {
@@ -199,7 +201,7 @@ impl Amendment {
         }
         let flag = endpoints::flag(state.kind);
         let stated = self.configuration.flags(Component::ApiServer).remove(flag);
-        let external = self.configuration.external_endpoints().filter(|_| state.kind.api_resource.is_none());
+        let external = if state.kind.api_resource.is_none() { self.configuration.external_endpoints() } else { None };
         if external.as_ref().is_some_and(|external| !is_stated(external)) {
             self.configuration.set_external_endpoints(&wanted);
             self.note("endpoints", Some(&wanted.join(",")));

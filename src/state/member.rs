@@ -137,9 +137,11 @@ impl MemberState {
     pub fn metrics_urls(&self) -> Vec<String> {
         let settings = &self.spec.settings;
         let plain = |(host, port): Address| https_url(&host, port).replacen("https", "http", 1);
-        match settings.metrics_port.filter(|_| settings.listen_metrics_urls.is_empty()) {
-            Some(port) => self.addresses.listeners(port).into_iter().map(plain).collect(),
-            None => settings.listen_metrics_urls.clone(),
+        match settings.metrics_port {
+            Some(port) if settings.listen_metrics_urls.is_empty() => {
+                self.addresses.listeners(port).into_iter().map(plain).collect()
+            }
+            _ => settings.listen_metrics_urls.clone(),
         }
     }
 

@@ -37,8 +37,9 @@ impl Records {
         let begun = evidence.records().filter_map(|(_, record)| record.rebuild.as_ref());
         let begun =
             begun.filter(|begun| is_unfinished(evidence, &records, begun)).max_by_key(|begun| begun.precedence());
-        records.rebuild =
-            begun.filter(|_| !cluster.is_some_and(|cluster| outlived_rebuild(evidence, cluster))).cloned();
+        if !cluster.is_some_and(|cluster| outlived_rebuild(evidence, cluster)) {
+            records.rebuild = begun.cloned();
+        }
         for (_, record) in evidence.records() {
             records.note_partings(&record.parted_at);
             let is_current = |id: &Id| cluster.map_or(!records.superseded.contains(id), |cluster| cluster == *id);
@@ -62,8 +63,8 @@ impl Records {
         }
     }
 
-    /// Those of `evicted` that are not to be counted as members now. They are counted after all while only they serve,
-    /// or when nothing that took their place is left.
+    /// The evicted members to leave out of the cluster. None is left out if the recovered side is gone, because the
+    /// evicted members then hold the only data.
     pub(super) fn evicted_in_force(&self, evidence: &Evidence<'_>, cluster: Id) -> BTreeSet<Id> {
         let stays = |member: Id| !self.evicted.contains(&member);
         let owners = evidence.hosts.iter().filter_map(|seen| seen.owner).filter(|owner| owner.cluster == cluster);

@@ -120,17 +120,13 @@ pub(super) fn mark(state: &mut ClusterState, spec: &Spec) {
 
 fn finding(state: &ClusterState, spec: &Spec) -> Finding {
     let name = state.kind.name;
-    let command = |words: &[&str]| {
-        Remedy::command(
-            words.iter().copied().chain(["--cluster", name].into_iter().filter(|_| spec.clusters.len() > 1)),
-        )
-    };
+    let command = |words: &[&str]| state.command(spec, words);
     let keep = |side: &Side| side.hosts.first().map(|host| command(&["recover", "--keep", host]));
     let others: Vec<&Side> = state.sides.iter().filter(|side| !side.is_current).collect();
     let foreign = state.members.iter().filter(|member| member.is_foreign()).map(|member| &member.host.name);
     let foreign: Vec<&String> = foreign.filter(|host| state.sides.iter().any(|side| side.has(host))).collect();
     let unstoppable: Vec<&String> = others.iter().flat_map(|side| &side.elsewhere).collect();
-    let current = state.current_side().filter(|_| others.iter().all(|side| state.outweighs(side)));
+    let current = if others.iter().all(|side| state.outweighs(side)) { state.current_side() } else { None };
     let written: Vec<&Side> = state.sides.iter().filter(|side| !side.is_empty()).collect();
     let is_member = |current: &Side, host: &str| {
         state.member(host).is_some_and(|member| current.members.iter().any(|peer| Some(peer.id) == member.id))

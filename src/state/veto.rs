@@ -108,9 +108,10 @@ pub struct KnownCas {
 impl KnownCas {
     pub fn of(spec: &Spec, facts: &Facts) -> Self {
         let is_settled = |(_, own): &(&Host, &HostFacts)| {
-            own.record.is_some() || own.services().values().any(|service| service.data != Data::None)
+            let has_data = own.services().values().any(|service| service.data != Data::None);
+            spec.certificates.managed && (own.record.is_some() || has_data)
         };
-        let members = || observed(spec, facts, true).filter(|_| spec.certificates.managed).filter(is_settled);
+        let members = || observed(spec, facts, true).filter(is_settled);
         let records = members().filter_map(|(_, facts)| facts.record.as_ref());
         Self {
             in_use: members().flat_map(|(host, facts)| cas(host, facts)).map(|ca| ca.fingerprint()).collect(),
