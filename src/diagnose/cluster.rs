@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Case, Causes, data, kubernetes, member, quorum};
+use super::{Case, Causes, data, host, kubernetes, member, quorum};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
 use crate::finding::{Code, Finding, Remedy};
@@ -14,12 +14,17 @@ use crate::units::list;
 
 pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
     let (state, name) = (case.state, case.state.kind.name);
+    for member in &state.members {
+        let facts = case.facts.hosts.get(&member.host.name);
+        causes.add(facts.and_then(|facts| host::stranger(member, facts)));
+    }
     match &state.lifecycle {
         // The refused logins are findings already, and say all that is known.
         Lifecycle::Blocked(refusal) if refusal.reason == Reason::Unreachable && state.has_quorum().is_none() => return,
         Lifecycle::Blocked(refusal) => return blocked(causes, case, refusal),
         Lifecycle::Bootstrapping(_) => {
-            causes.add(state.members.iter().filter_map(|member| member::obstacle(case, member)));
+            let obstacles = state.members.iter().filter_map(|member| member::obstacle(case, member));
+            obstacles.for_each(|obstacle| causes.blame(&[], obstacle));
             if state.members.iter().any(MemberState::is_kubeadms) {
                 let task = "run `kubeadm init`, or `etcdform restore` to bring back a backup";
                 return causes.add([Code::NotFounded.for_person(format!("{name} has not been bootstrapped"), task)]);

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use super::Causes;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
-use crate::facts::{Address, Facts, HostFacts};
+use crate::facts::{Address, Facts, HostFacts, Stranger};
 use crate::finding::{Code, Finding};
 use crate::host::env_file;
 use crate::runtime::systemd::OLDEST_SYSTEMD;
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, MemberState};
+use crate::state::{ClusterState, Disk, Liveness, MemberState};
 use crate::units::{bytes, list};
 use crate::version::Arch;
 
@@ -131,14 +131,7 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
             "correct `ip`; an address in front of NAT belongs in `access_ip`",
         ));
     }
-    faults.extend(taken_ports(member, facts).into_iter().map(|port| {
-        Code::PortInUse
-            .for_person(
-                format!("port {port}, which {cluster} needs, is already in use on {host}"),
-                "stop what uses it, which `ss -ltnp` on the host shows",
-            )
-            .details(strangers_on(port, facts))
-    }));
+    faults.extend(taken_ports(member, facts).into_iter().map(|port| port_in_use(member, port)));
     let (folder, needed) = (&member.spec.data_dir, ROOM_TO_START + state.db_size().saturating_mul(2));
     if member.disk != Disk::Current {
         faults.extend(storage_fault(member, facts));
@@ -151,13 +144,23 @@ pub fn member_faults(state: &ClusterState, member: &MemberState, facts: &HostFac
     faults
 }
 
-fn strangers_on(port: u16, facts: &HostFacts) -> impl Iterator<Item = String> {
-    const MOST_NAMED: usize = 3;
-    let strangers = facts.member_host().into_iter().flat_map(|host| &host.strangers);
-    strangers.filter(move |stranger| stranger.ports.contains(&port)).take(MOST_NAMED).map(|stranger| {
-        let user = stranger.uid.map(|uid| format!(" of user ID {uid}")).unwrap_or_default();
-        format!("process {}{user} looks like etcd, but is not the member, and is sent nothing", stranger.pid)
-    })
+fn port_in_use(member: &MemberState, port: u16) -> Finding {
+    Code::PortInUse.for_person(
+        format!("port {port}, which {} needs, is already in use on {}", member.kind.name, member.host.name),
+        "stop what uses it, which `ss -ltnp` on the host shows",
+    )
+}
+
+/// A stranger on the port of a member that is down, for whatever reason.
+pub(super) fn stranger(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
+    let port = member.addresses.client_port;
+    if member.liveness != Liveness::Down || facts.listening.iter().all(|(_, open)| *open != port) {
+        return None;
+    }
+    let Stranger { pid, uid, .. } = facts.member_host()?.strangers.iter().find(|one| one.ports.contains(&port))?;
+    let user = uid.map(|uid| format!(" of user ID {uid}")).unwrap_or_default();
+    let sign = format!("process {pid}{user} looks like etcd, but is not the member, and is sent nothing");
+    Some(port_in_use(member, port).detail(sign))
 }
 
 fn taken_ports(member: &MemberState, facts: &HostFacts) -> BTreeSet<u16> {

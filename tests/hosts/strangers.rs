@@ -30,7 +30,7 @@ fn a_users_own_etcd_does_not_shape_a_new_cluster() {
     // Where /usr is read-only, releases go beside the program that runs.
     host.sh("mount --bind -o ro /usr /usr");
     lab.run("plan").exits(3).says("read-only filesystem").never_says("/tmp/mine");
-    host.sh("umount /usr");
+    host.sh("mount -o remount,bind,rw /usr");
     lab.converge("apply");
     lab.assert_healthy();
     assert_eq!(host.sh("pgrep --count --uid nobody --exact etcd").trim(), "1");
