@@ -13,7 +13,7 @@ begin_release() {
 
 # copy_programs ETCD OTHER...: the first may have any name.
 copy_programs() {
-  for program; do case $program in /proc/*) require_roots "$program" ;; esac; done
+  recheck "$@"
   cp "$1" etcd
   shift
   [ $# = 0 ] || cp "$@" .

@@ -79,8 +79,11 @@ only_root_wrote() (
   done
 )
 
-# require_roots PROGRAM: for one that was found through a process, whose ID may since have gone to another.
+# require_roots PROGRAM
 require_roots() {
   only_root_wrote "$1" || fail "$1 is not run as root, since another user could have written it" \
-    'make it and the directories above it root'"'"'s, and writable by no one else'
+    "make it and the directories above it root's, and writable by no one else"
 }
+
+# recheck PROGRAM...: one that is reached through a process is vetted again, since that ID may have gone to another.
+recheck() { for checked; do case $checked in /proc/*) require_roots "$checked" ;; esac; done; }

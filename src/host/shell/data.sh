@@ -47,6 +47,7 @@ read_log() {
 # check_v2 ETCDUTL MEMBER_DIR WAL_DIR SCRATCH_PREFIX: safe beside a running member. etcdutl deletes and renames files
 # that it takes for leftovers, so it is given a folder of links.
 check_v2() {
+  recheck "$1"
   forget_inherited
   links=$(mktemp -d "$4.XXXXXX")
   trap 'rm -rf "$links"' EXIT

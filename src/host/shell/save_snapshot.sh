@@ -5,6 +5,8 @@
 # environment. The file gets its name, which is left in $saved, only once it is verified, encrypted and on disk.
 save_snapshot() {
   part=$2 saved=$3
+  # The job's own etcdctl is never there.
+  case $1 in /proc/*) recheck "$1" ;; esac
   # shellcheck disable=SC2174 # The folders above it are meant to get the usual mode.
   [ -d "${saved%/*}" ] || mkdir -p -m 700 "${saved%/*}"
   rm -f "$part" "$part.part"

@@ -36,6 +36,7 @@ is_active() { systemctl -q is-active "$1"; }
 start_scratch() {
   run=$1 room=$2 etcd=$3 etcdctl=$4 tool=$5 revision=$6
   shift 6
+  recheck "$etcd" "$etcdctl" "$tool"
   cd /var/tmp || exit
   free=$(($(stat -f -c '%a * %S' .)))
   [ "$free" -ge "$room" ] ||
