@@ -114,6 +114,16 @@ fn one_on_the_port_of_a_stopped_pod_hears_no_password() {
 }
 
 #[test]
+fn one_on_a_members_port_is_named_and_asked_nothing() {
+    let plain = Story::blank(3).set("etcd_peer_tls=false").set("etcd_client_tls=false").run("apply");
+    let mut story = with_stranger(plain.stop("host3"), "host3", SESSION, 2379);
+    let pid = story.world.hosts["host3"].process(STRANGER).unwrap().pid;
+    let status = story.attempt("status");
+    let (is_named, is_asked) = (status.says(&format!("process {pid}")), calls_the_stranger(&status));
+    assert_eq!((is_named, is_asked), (true, false), "{status}");
+}
+
+#[test]
 fn one_on_a_blank_host_does_not_shape_a_new_cluster() {
     assert_changes_nothing(&Story::blank(1), "host1", "apply");
 }
