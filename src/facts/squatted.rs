@@ -15,6 +15,8 @@ pub(super) struct Squatted {
     addresses: BTreeSet<String>,
     /// The member itself may have begun to listen while its host was observed.
     may_be_the_member: bool,
+    /// Those of `ports` that a stranger claims. On any other, a member may run that was not recognised.
+    of_strangers: BTreeSet<u16>,
 }
 
 impl Squatted {
@@ -33,7 +35,9 @@ impl Squatted {
         }
         let own = facts.network.addresses.iter().map(|(_, address)| address.to_string());
         let named = urls.into_iter().filter(|url| !url.is_loopback()).map(|url| url.host);
+        let strangers = facts.member_host().into_iter().flat_map(|host| &host.strangers);
         Some(Self {
+            of_strangers: strangers.flat_map(|stranger| stranger.ports.clone()).collect(),
             host: host.to_owned(),
             ports,
             addresses: own.chain(named).collect(),
@@ -41,11 +45,13 @@ impl Squatted {
         })
     }
 
-    /// Without TLS nothing proves who listens. Its own host sends it nothing, and no host sends it a password.
+    /// Without TLS nothing proves who listens. No host sends it a password. Its own host sends it nothing, and nor does any
+    /// other if it is a stranger.
     pub fn forbids(&self, from: &str, url: &Url, has_password: bool) -> bool {
         let is_local = from == self.host;
         let is_reached = self.addresses.contains(&url.host) || is_local && url.is_loopback();
-        let is_sensitive = has_password || is_local && !self.may_be_the_member;
+        let is_sensitive =
+            has_password || (is_local || self.of_strangers.contains(&url.port)) && !self.may_be_the_member;
         !url.is_tls && self.ports.contains(&url.port) && is_reached && is_sensitive
     }
 }
