@@ -39,7 +39,7 @@ pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa}
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
-pub use keys::Keys;
+pub use keys::{Keys, read_ca_keys};
 pub use kubeadm_config::KubeadmConfig;
 pub use mounts::Mounts;
 pub use origin::Origin;

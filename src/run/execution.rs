@@ -13,10 +13,12 @@ use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
+use crate::facts::read_ca_keys;
 use crate::facts::{Facts, Keys, Offered};
 use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
+use crate::refusal::Reason;
 use crate::release::{Archive, Lack};
 use crate::snapshot::SnapshotFile;
 use crate::spec::{Host, KINDS, Spec};
@@ -172,15 +174,13 @@ impl Execution {
     fn keys(&self, spec: &Spec) -> Keys {
         use Action::{IssueCertificates, Recover, Restore, RestoreKeys, RotateCa, RotateCertificates};
         let Order { playbook, request, .. } = &self.order;
-        if playbook
-            .holds(|action| matches!(action, IssueCertificates | RotateCertificates | RotateCa | Restore | Recover))
-        {
+        if playbook.holds(|action| matches!(action, RotateCertificates | RotateCa | Restore | Recover)) {
             return Keys::ALL;
         }
         // The CA is saved beside a snapshot that is encrypted on the workstation.
         let saves_here = request.out.is_some() || playbook.holds(|action| action == RestoreKeys);
         let encrypts = spec.clusters.iter().any(|cluster| !cluster.age_recipients.is_empty());
-        if saves_here && encrypts { Keys::CA } else { Keys::default() }
+        Keys { of_ca: saves_here && encrypts, of_clients: playbook.holds(|action| action == IssueCertificates) }
     }
 
     /// Observes again if the first look shows that more hosts, or more files, matter.
@@ -215,7 +215,14 @@ impl Execution {
     }
 
     async fn plan_with_care(&self, session: &Session, tasks: &[Bound], facts: &mut Facts) -> Result<Plan, Error> {
-        let plan = self.plan_for(session, tasks, facts)?;
+        let mut planned = self.plan_for(session, tasks, facts);
+        // The CA's key stays on the hosts unless the plan cannot be made without it.
+        if planned.as_ref().is_err_and(|error| error.reason == Some(Reason::Certificates))
+            && read_ca_keys(session.transport.as_ref(), &session.fleet, &session.spec, facts).await
+        {
+            planned = self.plan_for(session, tasks, facts);
+        }
+        let plan = planned?;
         let knows_more = self.closer_look.take(session, &plan, facts).await;
         version::with_checksums(session, if knows_more { self.plan_for(session, tasks, facts)? } else { plan }).await
     }

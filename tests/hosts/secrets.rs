@@ -30,7 +30,11 @@ fn a_command_reads_only_the_keys_that_it_uses() {
         assert_eq!(keys_read(&lab, &member, line), ["admin-node1", "member-node1"], "{line}");
     }
     assert_eq!(keys_read(&lab, &client, "status"), [""; 0]);
-    assert_eq!(keys_read(&lab, &member, "certs status"), ["admin-node1", "member-node1", "node-node1"]);
+    for line in ["certs status", "plan", "apply"] {
+        assert_eq!(keys_read(&lab, &member, line), ["admin-node1", "member-node1", "node-node1"], "{line}");
+    }
+    client.sh(&format!("rm {CERT_DIR}/node-node2.pem"));
+    assert_eq!(keys_read(&lab, &member, "apply"), ["admin-node1", "ca", "member-node1", "node-node1"]);
     assert_eq!(keys_read(&lab, &member, "certs issue app --out app"), ["admin-node1", "ca", "member-node1"]);
 
     // With no pair to log in with, it has to sign one.

@@ -78,7 +78,8 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         _ => None,
     };
     let first_seen = draft.given.baseline.hosts.get(&host.name).and_then(|facts| facts.text(&pair.certificate));
-    let shared = super::shared_key::problem(draft.given, host, role).filter(|_| trust.usable_signer(draft).is_ok());
+    let can_sign = || trust.signing_ca(draft).is_some_and(|ca| !ca.has_expired(now));
+    let shared = super::shared_key::problem(draft.given, host, role).filter(|_| can_sign());
     let why = match &held {
         _ if facts.is_planned(&pair.certificate) => None,
         None if facts.has(&pair.certificate) => Some("it cannot be read, or its key is missing or another".to_owned()),

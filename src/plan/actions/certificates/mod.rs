@@ -15,8 +15,10 @@ use self::leaves::Renewal;
 use self::trust::Trust;
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
+use crate::facts::HostFacts;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
+use crate::host::record::Operation;
 use crate::plan::ClusterOp;
 use crate::plan::actions::api_servers;
 use crate::plan::draft::Draft;
@@ -30,10 +32,34 @@ use crate::state::{ClusterState, Liveness};
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.clusters()?;
     if draft.given.spec.certificates.managed && draft.site.clusters.iter().any(ClusterState::needs_certificates) {
+        require_needed_ca_keys(draft)?;
         let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
         install(draft, &trust, Renewal::AsNeeded)?;
     }
     Ok(())
+}
+
+/// Besides signing, a rotation and a copy that is missing, spare or cut short need the key. The run answers this refusal
+/// by reading it.
+fn require_needed_ca_keys(draft: &Draft<'_>) -> Result<(), Refusal> {
+    let hosts = draft.given.spec.hosts.iter().filter_map(|host| Some((host, draft.hosts.get(&host.name)?)));
+    let hosts: Vec<(&Host, &HostFacts)> = hosts.collect();
+    let Some((holder, facts)) = hosts.iter().find(|(host, facts)| facts.has_unread_key(&host.layout.ca().key)) else {
+        return Ok(());
+    };
+    let size = |host: &Host, facts: &HostFacts| facts.files.get(&host.layout.ca().key).map(|key| key.size);
+    let is_in_order = |(host, own): &(&Host, &HostFacts)| match size(host, own) {
+        None => !host.is_member || !host.layout.pki.is_own(),
+        Some(_) if !host.is_member => !host.layout.pki.is_own() || draft.site.is_foreign(&host.name),
+        held => held == size(holder, facts),
+    };
+    let is_rotating = matches!(draft.site.operation, Some(Operation::RotateCa(_)));
+    if hosts.iter().all(is_in_order) && !is_rotating && draft.given.facts.local_ca.is_none() {
+        return Ok(());
+    }
+    Err(Reason::Certificates
+        .refuse(format!("{} on {} could not be read", holder.layout.ca().key, holder.name))
+        .hint("run the command again"))
 }
 
 /// For a restore onto members that have no CA left.
@@ -83,8 +109,7 @@ fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(),
     }
     copies::report_foreign_keys(draft);
     let policy = &draft.given.spec.certificates;
-    if let Some(warning) =
-        trust.signer.as_ref().and_then(|signer| diagnose::ca_expiry(&signer.certificate, policy, draft.given.facts.now))
+    if let Some(warning) = trust.signing_ca(draft).and_then(|ca| diagnose::ca_expiry(ca, policy, draft.given.facts.now))
     {
         draft.warn(warning);
     }

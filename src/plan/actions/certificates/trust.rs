@@ -123,6 +123,19 @@ impl Trust {
         self.bundle.iter().chain(&self.outgoing).any(|ca| leaf.is_signed_by(ca))
     }
 
+    /// The CA whose key is at hand, even if it has not been read.
+    pub fn signing_ca(&self, draft: &Draft<'_>) -> Option<&Certificate> {
+        if let Some(signer) = &self.signer {
+            return Some(&signer.certificate);
+        }
+        let has_key =
+            |host: &Host| draft.hosts.get(&host.name).is_some_and(|own| own.has_unread_key(&host.layout.ca().key));
+        if !draft.given.spec.members().any(has_key) {
+            return None;
+        }
+        self.bundle.iter().find(|ca| signed_a_member(draft, ca))
+    }
+
     /// The CA that can sign now, or what stands in the way and what to do about it.
     pub fn usable_signer(&self, draft: &Draft<'_>) -> Result<Arc<Authority>, (&'static str, &'static str)> {
         match &self.signer {
