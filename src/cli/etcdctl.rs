@@ -27,8 +27,7 @@ pub struct EtcdctlArgs {
 /// That of the member's own release. Kubespray's for Docker is a script, so the one beside the process comes first.
 fn program(member: &MemberState, facts: &Facts) -> Option<String> {
     let facts = facts.hosts.get(&member.host.name)?;
-    let mut programs = facts.programs_beside(member.kind).into_iter();
-    let beside = programs.find(|(tool, _)| *tool == Tool::Etcdctl).map(|(_, path)| path);
+    let beside = facts.program_beside(member.kind, Tool::Etcdctl);
     beside.or_else(|| member.runtime.tool(facts, &member.host.layout, member.version, Tool::Etcdctl))
 }
 

@@ -59,6 +59,8 @@ pub struct HostFacts {
     pub loose_version: Option<Version>,
     /// etcd's programs that a user other than root could have written.
     pub distrusted: BTreeSet<String>,
+    /// Enabled units that start etcd. Read only on a member's host where none runs.
+    pub stopped_units: BTreeSet<String>,
     /// The `unless` commands of a site's tasks that succeeded.
     pub passed_checks: BTreeSet<String>,
 }

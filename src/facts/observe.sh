@@ -96,7 +96,9 @@ observe_processes() {
   [ "$seen" = ' 0 ' ] || return 0
   # The program may have any name.
   for pid in $(lock_holders); do [ -n "$(databases_of "$pid")" ] && observe_process "$pid" "$@"; done
-  return 0
+  [ "$seen" = ' 0 ' ] || return 0
+  # Nothing runs, so only a unit that starts etcd or its image at boot can show that a member lives here.
+  section starters "$(grep -lE '^ExecStart=([^ ]*/)?etcd([[:space:]]|$)|/etcd:v?[0-9]' /etc/systemd/system/*.wants/*.service)"
 }
 
 # etcd locks its database. The list can be long, and the shell would read it a byte at a time.

@@ -92,6 +92,7 @@ pub(super) fn read(
         role: HostRole::default(),
         loose_version: sections.lines("loose").find_map(|line| line.strip_prefix("etcd Version: ")?.parse().ok()),
         distrusted: sections.lines("distrusted").map(str::to_owned).collect(),
+        stopped_units: sections.lines("starters").map(|path| paths::file_name(path).to_owned()).collect(),
         passed_checks: sections.all("passed ").map(|(_, check)| check.to_owned()).collect(),
     };
     for (path, target) in sections.lines("links").zip(sections.lines("targets")) {

@@ -185,6 +185,10 @@ impl HostFacts {
         listening.flat_map(|(_, urls)| env_file::addresses(urls)).map(|(_, port)| port).collect()
     }
 
+    pub fn program_beside(&self, kind: &Kind, tool: Tool) -> Option<String> {
+        self.programs_beside(kind).into_iter().find(|(found, _)| *found == tool).map(|(_, path)| path)
+    }
+
     /// The programs of the member's process that may be run as root, or be copied for that.
     pub fn programs_beside(&self, kind: &Kind) -> Vec<(Tool, String)> {
         let origin = self.service(kind).process.and_then(|process| process.origin);

@@ -8,8 +8,10 @@ use super::{MemberState, Records};
 use crate::etcd::{Id, Peer};
 use crate::facts::{Data, Health};
 use crate::host::paths::PACKAGE_SCRIPTS;
+use crate::host::quote::shell;
 use crate::host::record::{Bootstrap, InitialMember};
 use crate::refusal::{Reason, Refusal};
+use crate::spec::KINDS;
 use crate::units::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -148,6 +150,9 @@ fn was_prepared(seen: &MemberHost<'_>) -> bool {
 /// Why blank members are not enough to bootstrap a cluster.
 fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Option<Refusal> {
     let kind = evidence.kind;
+    if let Some(refusal) = evidence.hosts.iter().find_map(stopped_elsewhere) {
+        return Some(refusal);
+    }
     // Debian's package has a refusal of its own.
     let has_package = |seen: &MemberHost<'_>| PACKAGE_SCRIPTS.iter().any(|path| seen.facts.has(path));
     let is_configured =
@@ -171,6 +176,18 @@ fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Op
                 kind.restore_command()
             ))
     })
+}
+
+/// Where another tool's unit keeps its data shows only while it runs.
+fn stopped_elsewhere(seen: &MemberHost<'_>) -> Option<Refusal> {
+    let is_usual = |unit: &&String| KINDS.iter().any(|kind| seen.facts.runtime(kind).service() == **unit);
+    let (host, unit) = (&seen.host.name, seen.facts.stopped_units.iter().find(|unit| !is_usual(unit))?);
+    Some(
+        Reason::Remembered
+            .refuse(format!("{host} may hold a stopped member: the unit {unit} starts etcd there at boot"))
+            .detail("if it is of no use, disable it, or start an empty cluster beside it with `etcdform apply --new-cluster`")
+            .hint(format!("run `systemctl start {}` on each member's host; `etcdform apply` then adopts the cluster", shell(unit))),
+    )
 }
 
 impl Identity {

@@ -58,6 +58,7 @@ pub(super) fn member(
         listed().map(|(host, member)| matching.observe(host, member, version, is_version_known)).collect();
     // A blank host is matched by its peer URL, whose scheme has to be known first.
     tls::assign(cluster, &mut members, false, false);
+    matching.take_known_ports(&mut members);
     matching.match_peers(&mut members);
     let is_whole = tls::is_whole(&members) && members.iter().filter(|m| m.peer.is_some()).count() == member_list.len();
     tls::assign(cluster, &mut members, is_whole, false);
@@ -292,11 +293,32 @@ impl Matching<'_> {
     }
 
     /// By the newest database, while no member gives a list.
-    fn stored_outsiders(&self, members: &[MemberState]) -> Vec<UnlistedMember> {
+    fn stored_list(&self, members: &[MemberState]) -> &[Peer] {
         let current = members.iter().filter(|member| member.disk == Disk::Current && self.member_list.is_empty());
         let stored = current.filter_map(|member| {
             self.facts.hosts.get(&member.host.name)?.services().get(self.kind.name)?.stored_members.as_ref()
         });
+        stored.max_by_key(|stored| stored.applied).map_or(&[], |stored| &stored.list)
+    }
+
+    /// Another tool may have chosen any peer port, and a host that does not answer cannot say which.
+    fn take_known_ports(&self, members: &mut [MemberState]) {
+        let peers = self.member_list.iter().chain(self.stored_list(members));
+        let urls: Vec<&String> = peers.filter_map(|peer| peer.peer_urls.first()).collect();
+        let host_in = |url: &str| env_file::address(url).map(|(host, _)| host);
+        for member in members.iter_mut().filter(|member| member.disk == Disk::Unknown) {
+            let is_open =
+                member.spec.adopted.is_some() && member.spec.peer_port.is_none() && member.spec.peer_url.is_none();
+            let own: Vec<_> = urls.iter().filter(|url| host_in(url) == host_in(&member.addresses.peer_url)).collect();
+            if let [url] = own[..]
+                && is_open
+            {
+                member.addresses.peer_url.clone_from(url);
+            }
+        }
+    }
+
+    fn stored_outsiders(&self, members: &[MemberState]) -> Vec<UnlistedMember> {
         let is_at = |peer: &Peer, url: &String| {
             peer.peer_urls.iter().any(|own| env_file::address(own) == env_file::address(url))
         };
@@ -308,7 +330,7 @@ impl Matching<'_> {
                     || recorded.is_some_and(|recorded| is_at(peer, &recorded.peer_url))
             })
         };
-        let peers = stored.max_by_key(|stored| stored.applied).into_iter().flat_map(|stored| &stored.list);
+        let peers = self.stored_list(members).iter();
         let outsiders = peers.filter(|peer| !is_listed(peer) && !self.records.evicted.contains(&peer.id));
         outsiders.map(|peer| self.unlisted(peer)).filter(|one| !self.records.removed.contains(&one.label())).collect()
     }

@@ -100,6 +100,7 @@ fn ca_to_save(draft: &Draft<'_>, state: &ClusterState) -> Option<Secret> {
 fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]) -> Result<(), Refusal> {
     let (name, job) = (state.kind.name, ScheduledJob::backup(state.kind));
     let mut donors = donors(draft, state, members, "save it on this machine with --out FILE")?;
+    donors.retain(|donor| donor.is_installed);
     let wants_upload = state.spec.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
     let can_upload = |member: &MemberState| {
         let credentials = draft.hosts.get(&member.host.name).and_then(|facts| facts.text(&job.credentials_file()));

@@ -188,6 +188,12 @@ pub fn require_configured(draft: &Draft<'_>, state: &ClusterState, member: &Memb
     if member.runtime.watched_file().is_some() || are_in_place(&rendered, facts) {
         return Ok(());
     }
+    let observed = draft.observed.cluster(state.kind).and_then(|before| before.member(&member.host.name));
+    if observed.is_some_and(MemberState::is_adoptable) {
+        return Err(Reason::Mismatch
+            .refuse(format!("{} on {} must be adopted first", state.kind.name, member.host.name))
+            .hint("run `etcdform apply`"));
+    }
     Err(Reason::MissingStep
         .refuse(format!("{} on {} needs its settings and unit", state.kind.name, member.host.name))
         .hint("the action configure must come first, and not be left out by a tag"))

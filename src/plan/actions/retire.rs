@@ -164,7 +164,8 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     let (kind, runtime) = (cluster.kind, &cluster.runtime);
     Purpose::ALL.into_iter().for_each(|purpose| timers::remove(files, kind, purpose, WHY));
     files.delete(&drill::record_path(kind), WHY);
-    if files.facts.has(&runtime.main_path()) {
+    // A package keeps its unit elsewhere, and would found an empty cluster at the next boot.
+    if files.facts.has(&runtime.main_path()) || files.facts.service(kind).enabled {
         // A stopped pod comes back at boot unless it is held first. By then its data may be gone.
         if runtime.watched_file().is_some() {
             files.set_enabled(kind, false);

@@ -18,6 +18,8 @@ use crate::units::{bytes, list, stamp};
 /// A member whose host can save a snapshot.
 pub struct Donor<'a> {
     pub member: &'a MemberState,
+    /// False where its etcdctl is only the one beside another tool's process.
+    pub is_installed: bool,
     etcdctl: String,
     encryption: Option<Encryption>,
     free: u64,
@@ -122,6 +124,11 @@ pub fn prepare(
     members.sort_by_key(|member| (Some(member.host.name.as_str()) == leaving, !draft.allows(&member.host.name)));
     let donors = donors(draft, state, &members, "pass --no-snapshot")?;
     let Some(donor) = donors.first() else {
+        if members.iter().any(|member| member.is_adoptable()) {
+            return Err(Reason::UnfitHost
+                .refuse(format!("no member of {cluster} has an etcdctl that can take a snapshot before {event}"))
+                .hint("run `etcdform apply`, which installs one; or run `etcdform backup create --out FILE`, and pass --no-snapshot"));
+        }
         draft.warn(Diagnostic::new(format!("no member of {cluster} can give a snapshot before {event}")));
         return Ok(None);
     };
@@ -189,9 +196,11 @@ pub fn donors<'a>(
     let equipped = |member: &&'a MemberState| {
         member.id.is_none_or(|id| !unproven.contains(&id)).then_some(())?;
         let (facts, layout) = (draft.hosts.get(&member.host.name)?, &member.host.layout);
-        let etcdctl = member.runtime.tool(facts, layout, member.version, Tool::Etcdctl)?;
+        let beside = || draft.given.facts.hosts.get(&member.host.name)?.program_beside(member.kind, Tool::Etcdctl);
+        let installed = member.runtime.tool(facts, layout, member.version, Tool::Etcdctl);
+        let etcdctl = installed.clone().or_else(beside)?;
         let free = facts.free.get(&layout.backup_dir()).copied().unwrap_or(u64::MAX);
-        Some(Donor { member, etcdctl, encryption: encryption(state, member), free })
+        Some(Donor { member, is_installed: installed.is_some(), etcdctl, encryption: encryption(state, member), free })
     };
     let (ready, lacking): (Vec<_>, Vec<_>) =
         members.iter().filter_map(equipped).partition(|donor| lacks_age(draft, state, donor.member).is_none());

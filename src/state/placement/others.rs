@@ -192,8 +192,7 @@ fn complete_bin_dirs(spec: &mut Spec, hosts: &Hosts) {
             let running = facts.service(cluster.kind).process.filter(|process| process.container.is_none());
             // Releases go there and are run as root, so it must be a folder that no other user can write to.
             if let Some(origin) = running.and_then(|process| process.origin) {
-                let is_roots = facts.programs_beside(cluster.kind).iter().any(|(tool, _)| *tool == Tool::Etcd);
-                return is_roots.then_some(origin.program);
+                return facts.program_beside(cluster.kind, Tool::Etcd).map(|_| origin.program);
             }
             let unit = facts.definition(cluster.kind);
             unit.program.filter(|program| unit.release.is_some() || program == "/opt/bin/etcd")
@@ -223,11 +222,7 @@ fn complete_policy(spec: &mut Spec, hosts: &Hosts) {
     }
     let has_key = |(host, pki): &(&Host, &AdoptedPki)| {
         let Some((facts, ca)) = hosts.get(&host.name).zip(pki.ca.as_ref()) else { return false };
-        match facts.text(&ca.key) {
-            Some(_) => facts.key(&ca.key).is_some(),
-            // A command that signs nothing has not read it.
-            None => facts.has(&ca.key) && !facts.sealed_keys.contains(&ca.key),
-        }
+        facts.has_unread_key(&ca.key) || facts.key(&ca.key).is_some()
     };
     let has_one_ca = given.iter().all(|(_, pki)| pki.ca.is_some() && pki.peer_ca.is_none());
     let can_issue = has_one_ca && (spec.certificates.ca_dir.is_some() || given.iter().any(has_key));

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::shell::Shell;
 use crate::harness::model::disk::{file_name, parent};
 use crate::harness::model::host::Host;
+use crate::harness::model::host::{Definition, words};
 use crate::harness::model::process::{Launch, Process, TOOLS};
 
 const SSHD_PID: u64 = 7;
@@ -17,6 +18,14 @@ impl Shell {
     pub(super) fn observe_processes(&mut self, host: &Host, databases: &[&str], now: i64, uptime: Duration) {
         if host.has_kubelet {
             self.section("kubelet", "");
+        }
+        if host.processes().next().is_none() {
+            let starts_etcd = |unit: &String| {
+                let command = Definition::read(&host.disk, unit).and_then(|file| Some(words(file.last("ExecStart")?)));
+                command.is_some_and(|command| file_name(&command[0]) == "etcd")
+            };
+            let units: Vec<String> = host.enabled_units().into_iter().filter(starts_etcd).collect();
+            self.section("starters", units.join("\n"));
         }
         for (unit, process) in host.processes() {
             let (launch, database) = (&process.launch, format!("{}/snap/db", process.member_dir));
