@@ -5,7 +5,7 @@
 use std::fmt;
 use std::ops::{Add, AddAssign};
 
-use crate::host::quote::shell_words;
+use crate::quote::shell_words;
 
 /// The text of a `.sh` file that only defines functions.
 #[derive(Debug, PartialEq, Eq)]

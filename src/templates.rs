@@ -9,7 +9,7 @@ use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 use serde::Serialize;
 
 use crate::diagnostic::{Diagnostic, Place};
-use crate::host::quote;
+use crate::quote;
 
 pub struct Templates {
     environment: Environment<'static>,

@@ -7,12 +7,12 @@ use serde_json::json;
 use super::args::Common;
 use super::snapshot::{SnapshotArgs, observe};
 use super::{context, output};
-use crate::facts::Facts;
 use crate::host::paths;
+use crate::observe::Facts;
 use crate::run::{Error, Exit};
+use crate::site::Site;
 use crate::snapshot::{self, Catalog, Located, Occasion, Out, Source};
 use crate::spec::Spec;
-use crate::state::SiteState;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Subcommand)]
@@ -101,7 +101,7 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
 }
 
 fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
-    let own = SiteState::observed(spec, facts).recorded;
+    let own = Site::observed(spec, facts).recorded;
     let mut listed: IndexMap<&str, Listed> = IndexMap::new();
     let changes = [("version change", &catalog.before_upgrade), ("restore", &catalog.undoing)];
     for (copy, label) in catalog.backups.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {

@@ -14,11 +14,11 @@ use super::output;
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
-use crate::facts::Facts;
 use crate::host::paths;
+use crate::observe::Facts;
 use crate::run::{Error, Exit};
+use crate::site::{ClusterState, Disk, MemberState, PeerTls, Placement, Site, TlsStage, kept};
 use crate::spec::{ClientTls, Deployment, Identity, KINDS};
-use crate::state::{ClusterState, Disk, MemberState, PeerTls, Placement, SiteState, TlsStage, kept};
 use crate::units::{count, list};
 
 struct Look {
@@ -78,7 +78,7 @@ async fn look(logins: &[Login], given: usize, common: &Common) -> Result<Look, E
     let facts = session.observe().await;
     session.fleet.close().await;
     let (facts, spec) = (facts?, session.spec);
-    let mut clusters = SiteState::observed(&spec, &facts).clusters;
+    let mut clusters = Site::observed(&spec, &facts).clusters;
     let main = clusters.first().filter(|state| state.health.last_known_member_list().is_none());
     if let Some(state) = main {
         let answers = facts.clusters.get(state.kind.name).into_iter().flat_map(|cluster| &cluster.probes);

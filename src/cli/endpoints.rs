@@ -8,13 +8,13 @@ use serde_json::json;
 use super::args::Common;
 use super::{context, kubespray_checksum, output};
 use crate::diagnostic::Diagnostic;
-use crate::facts::Facts;
 use crate::host::paths::Role;
-use crate::host::quote::env_value;
+use crate::observe::Facts;
 use crate::playbook;
+use crate::quote::env_value;
 use crate::run::{Error, Exit, Session};
+use crate::site::{ClusterState, Lifecycle, Site};
 use crate::spec::{Host, Kind, Spec};
-use crate::state::{ClusterState, Lifecycle, SiteState};
 
 #[derive(clap::Args)]
 pub struct EndpointsArgs {
@@ -106,7 +106,7 @@ async fn observe(session: &mut Session, common: &Common) -> Result<(Settings, Fa
     let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
     let limit = limit.transpose().map_err(context::usage)?;
     let facts = session.observe().await?;
-    let site = SiteState::observed(&session.spec, &facts);
+    let site = Site::observed(&session.spec, &facts);
     let mut clusters = Vec::new();
     for state in site.clusters.iter().filter(|state| common.cluster.as_ref().is_none_or(|name| name == state.kind.name))
     {

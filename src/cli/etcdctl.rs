@@ -9,13 +9,13 @@ use super::look::Look;
 use super::output;
 use super::snapshot::failed;
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, FleetError};
-use crate::host::quote::shell_words;
 use crate::host::shell::PASSING;
+use crate::observe::{Facts, FleetError};
+use crate::quote::shell_words;
 use crate::run::{Error, Exit};
 use crate::runtime::Tool;
 use crate::script::call;
-use crate::state::MemberState;
+use crate::site::MemberState;
 
 #[derive(clap::Args)]
 pub struct EtcdctlArgs {

@@ -8,7 +8,7 @@ use super::args::Common;
 use super::look::Look;
 use super::output;
 use crate::diagnostic::Diagnostic;
-use crate::host::quote::shell;
+use crate::quote::shell;
 use crate::run::history::{self, Ending, Run};
 use crate::run::{Error, Exit};
 use crate::secret::HIDDEN;

@@ -15,8 +15,8 @@ use crate::keyspace::{Collector, Selection, shown};
 use crate::kubernetes::registry::USUAL_PREFIX;
 use crate::plan::{KeysRequest, Request};
 use crate::run::{Error, Exit};
+use crate::site::Liveness;
 use crate::snapshot::{self, Verified};
-use crate::state::Liveness;
 use crate::units::{bytes, count};
 
 #[derive(clap::Subcommand)]

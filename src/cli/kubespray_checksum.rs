@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use crate::diagnostic::Diagnostic;
-use crate::facts::Facts;
 use crate::inventory::Inventory;
+use crate::observe::Facts;
 use crate::run::Session;
 use crate::version::{Arch, Version};
 

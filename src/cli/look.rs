@@ -4,15 +4,15 @@ use super::args::Common;
 use super::context::{self, usage};
 use crate::diagnostic::Diagnostic;
 use crate::doctor::Scope;
-use crate::facts::{Facts, Keys};
+use crate::observe::{Facts, Keys};
 use crate::playbook;
 use crate::run::{Error, Exit, Session};
-use crate::state::{ClusterState, MemberState, SiteState};
+use crate::site::{ClusterState, MemberState, Site};
 
 pub struct Look<'a> {
     pub session: Session,
     pub facts: Facts,
-    pub site: SiteState,
+    pub site: Site,
     pub scope: Scope<'a>,
 }
 
@@ -27,7 +27,7 @@ impl<'a> Look<'a> {
         let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
         let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(usage)? };
         let facts = session.observe().await?;
-        let site = SiteState::observed(&session.spec, &facts);
+        let site = Site::observed(&session.spec, &facts);
         Ok(Self { session, facts, site, scope })
     }
 

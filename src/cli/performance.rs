@@ -11,10 +11,10 @@ use super::look::Look;
 use super::output;
 use crate::diagnose::performance::{self, Milliseconds, Sample};
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::doctor::performance::sample;
-use crate::finding::{Code, Finding, Remedy};
 use crate::run::{Error, Exit};
-use crate::state::ClusterState;
+use crate::site::ClusterState;
 
 pub async fn run(seconds: u64, common: &Common) -> Result<Exit, Error> {
     let look = Look::take(common).await?;

@@ -7,9 +7,9 @@ use super::output;
 use crate::etcd::version_flags;
 use crate::plan::{self, Given};
 use crate::secret::HIDDEN;
-use crate::state::MemberState;
-use crate::state::kept;
-use crate::state::settings::{self, Difference};
+use crate::site::MemberState;
+use crate::site::kept;
+use crate::site::settings::{self, Difference};
 use crate::units::list;
 
 /// `None` is not set.

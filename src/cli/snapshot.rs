@@ -9,13 +9,13 @@ use super::args::Common;
 use super::context::{self, usage};
 use super::output;
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, SavedCa};
+use crate::observe::{Facts, SavedCa};
 use crate::playbook;
 use crate::run::drill::{self, Failed, Venue};
 use crate::run::{Error, Exit, Session, latest};
+use crate::site::Site;
 use crate::snapshot::{self, Located, Opener, Out, Verified};
 use crate::spec::KINDS;
-use crate::state::SiteState;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Args)]
@@ -173,7 +173,7 @@ async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
 }
 
 async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
-    let (located, site) = (&reached.located, SiteState::observed(&session.spec, facts));
+    let (located, site) = (&reached.located, Site::observed(&session.spec, facts));
     let named = common.cluster.as_deref().or(located.label.as_ref().map(|label| label.cluster.as_str()));
     let state = site.clusters.iter().find(|state| Some(state.kind.name) == named).or(site.clusters.first());
     let state = state.ok_or_else(|| usage(Diagnostic::new("the inventory has no cluster")))?;

@@ -12,19 +12,19 @@ use super::context::{self, usage};
 use super::settings::SettingReport;
 use super::{output, prometheus};
 use crate::diagnose::{self, DefragStatus};
+use crate::diagnostic::finding::{Code, Finding};
 use crate::doctor::{self, Scope};
 use crate::etcd::Id;
-use crate::facts::Facts;
-use crate::finding::{Code, Finding};
 use crate::host::drill::{Drill, Drills};
 use crate::host::paths::Role;
+use crate::observe::Facts;
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::refusal::Reason;
 use crate::run::{Error, Exit, Session};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, Site, TlsStage};
 use crate::snapshot::{self, BackupStatus};
 use crate::spec::{ClientTls, Spec};
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, SiteState, TlsStage};
 use crate::transport::ErrorKind;
 use crate::units::{Timestamp, age, bytes, count, list};
 use crate::version::Version;
@@ -173,7 +173,7 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
 
 /// What `--wait` is still waiting for.
 fn awaited(spec: &Spec, facts: &Facts, scope: &Scope<'_>) -> Vec<String> {
-    let (site, mut waiting) = (SiteState::observed(spec, facts), Vec::new());
+    let (site, mut waiting) = (Site::observed(spec, facts), Vec::new());
     for cluster in scope.clusters(&site) {
         let unready = cluster.members.iter().filter(|member| member.liveness != Liveness::Serving);
         waiting.extend(unready.filter(|member| scope.covers(&member.host.name)).map(|member| {
@@ -189,7 +189,7 @@ fn awaited(spec: &Spec, facts: &Facts, scope: &Scope<'_>) -> Vec<String> {
 impl Report {
     fn new(given: Given<'_>, scope: &Scope<'_>) -> Self {
         let Given { spec, facts, .. } = given;
-        let site = SiteState::observed(spec, facts);
+        let site = Site::observed(spec, facts);
         let clusters = scope.clusters(&site);
         let findings = diagnose::findings(spec, facts, &site, &clusters);
         let cluster = |cluster: &&ClusterState| {

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::{Causes, unusable_files};
-use crate::facts::{Facts, HostFacts};
-use crate::finding::{Code, Finding, Remedy};
-use crate::host::env_file;
+use crate::diagnostic::finding::{Code, Finding, Remedy};
+use crate::env_file;
 use crate::host::paths::Role;
+use crate::observe::{Facts, HostFacts};
 use crate::pki::{Certificate, Name, expiry};
+use crate::site::Site;
 use crate::spec::{CertificatePolicy, Host, Spec};
-use crate::state::SiteState;
 use crate::units::{Timestamp, list};
 
-pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &SiteState) {
+pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &Site) {
     let (policy, now) = (&spec.certificates, facts.now);
     let members: Vec<&String> = spec.members().map(|host| &host.name).collect();
     for (host, observed) in spec.hosts.iter().filter_map(|host| Some((host, facts.hosts.get(&host.name)?))) {
@@ -61,7 +61,7 @@ pub fn ca_expiry(ca: &Certificate, policy: &CertificatePolicy, now: Timestamp) -
 }
 
 /// Each address from which a host dials other members, with those members' hosts.
-pub fn source_addresses<'a>(site: &'a SiteState, host: &Host, facts: &HostFacts) -> BTreeMap<IpAddr, Vec<&'a String>> {
+pub fn source_addresses<'a>(site: &'a Site, host: &Host, facts: &HostFacts) -> BTreeMap<IpAddr, Vec<&'a String>> {
     let mut sources: BTreeMap<IpAddr, Vec<&String>> = BTreeMap::new();
     for other in site.clusters.iter().flat_map(|state| &state.members).filter(|other| other.host.name != host.name) {
         let name = env_file::address(&other.addresses.peer_url).map(|(name, _)| name);
@@ -74,7 +74,7 @@ pub fn source_addresses<'a>(site: &'a SiteState, host: &Host, facts: &HostFacts)
 }
 
 /// Connections that are open stay so, which is why all seems well until the next restart.
-pub fn uncovered_sources(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts) -> Option<Finding> {
+pub fn uncovered_sources(spec: &Spec, site: &Site, host: &Host, facts: &HostFacts) -> Option<Finding> {
     let path = host.layout.leaf(Role::Peer, &host.name).certificate;
     let leaf = facts.certificates(&path).into_iter().next()?;
     // etcd lets a certificate without addresses pass, and looks up the names of one that has some.

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Case, Causes, data, host, kubernetes, member, quorum};
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::Url;
-use crate::finding::{Code, Finding, Remedy};
 use crate::host::record::Operation;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {

@@ -2,10 +2,10 @@
 
 use super::Case;
 use super::member::replacement;
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::last_words::Fatal;
 use crate::etcd::{CORRUPT, LARGEST_WRITE, NO_SPACE};
-use crate::finding::{Code, Finding, Remedy};
-use crate::state::{Agreement, ClusterState, Liveness};
+use crate::site::{Agreement, ClusterState, Liveness};
 use crate::units::{bytes, list};
 
 pub(super) fn diagnose(case: Case<'_>) -> Vec<Finding> {

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use super::Causes;
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::{Code, Finding};
+use crate::env_file;
 use crate::etcd::Url;
-use crate::facts::{Address, Facts, HostFacts, Stranger};
-use crate::finding::{Code, Finding};
-use crate::host::env_file;
+use crate::observe::{Address, Facts, HostFacts, Stranger};
 use crate::runtime::systemd::OLDEST_SYSTEMD;
+use crate::site::{ClusterState, Disk, Liveness, MemberState};
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, Liveness, MemberState};
 use crate::units::{bytes, list};
 use crate::version::Arch;
 

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::facts::Facts;
-use crate::facts::jobs::JobResults;
-use crate::finding::{Code, Finding, Remedy};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
+use crate::observe::Facts;
+use crate::observe::jobs::JobResults;
 use crate::runtime::systemd::job::{Purpose, ScheduledJob};
 use crate::snapshot::BackupStatus;
 use crate::spec::Cluster;

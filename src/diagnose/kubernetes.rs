@@ -1,16 +1,16 @@
 //! Faults around the members that kubeadm runs, and in the endpoints that API servers list.
 
 use super::Case;
-use crate::facts::{Facts, HostFacts, KubeadmConfig};
-use crate::finding::{Code, Finding, Remedy};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::paths;
 use crate::kubernetes::{API_SERVER_MANIFEST, MANIFEST_DIR, Manifest};
+use crate::observe::{Facts, HostFacts, KubeadmConfig};
 use crate::runtime::HostFiles;
 use crate::runtime::static_pod::parked;
+use crate::site::api_servers::Listing;
+use crate::site::kubeadm_config::{self, Occasion};
+use crate::site::{ClusterState, Disk, MemberState, Site};
 use crate::spec::Spec;
-use crate::state::api_servers::Listing;
-use crate::state::kubeadm_config::{self, Occasion};
-use crate::state::{ClusterState, Disk, MemberState, SiteState};
 use crate::units::list;
 
 pub fn absent_manifest(state: &ClusterState, member: &MemberState) -> Finding {
@@ -96,7 +96,7 @@ pub(super) fn stopped_api_server(host: &str, facts: &HostFacts) -> Option<Findin
     facts.has(&parked(API_SERVER_MANIFEST)).then(|| Code::Unfinished.finding(message, Remedy::apply()))
 }
 
-pub(super) fn kubeadm_config(spec: &Spec, facts: &Facts, site: &SiteState) -> Option<Finding> {
+pub(super) fn kubeadm_config(spec: &Spec, facts: &Facts, site: &Site) -> Option<Finding> {
     let KubeadmConfig::Read(current) = &facts.kubeadm_config else { return None };
     let changes = kubeadm_config::amend(spec, site, &facts.hosts, current, Occasion::default()).changes;
     (!changes.is_empty()).then(|| {

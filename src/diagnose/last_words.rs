@@ -1,8 +1,8 @@
 //! From what a member said as it died to the cause and its remedy.
 
 use super::host::disk_full;
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::last_words::{Fatal, LastWords};
-use crate::finding::{Code, Finding, Remedy};
 use crate::runtime::Runtime;
 
 /// `replace` is the way to give this member fresh data.

@@ -1,10 +1,10 @@
 //! Why one member does not serve, or will not start again.
 
 use super::{Case, cause_of_death, host, kubernetes};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::last_words::Fatal;
-use crate::facts::{Data, Facts, HostFacts};
-use crate::finding::{Code, Finding, Remedy};
-use crate::state::{ClusterState, Disk, Liveness, MemberState, settings};
+use crate::observe::{Data, Facts, HostFacts};
+use crate::site::{ClusterState, Disk, Liveness, MemberState, settings};
 use crate::units::list;
 
 /// Why a member is not ready, in a few words.

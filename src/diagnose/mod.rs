@@ -29,12 +29,12 @@ pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
 pub use self::tls_files::unusable_files;
-use crate::facts::Facts;
-use crate::finding::{Code, Finding, Remedy};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::record::{Operation, RotationStage};
+use crate::observe::Facts;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Lifecycle, MemberState, Site};
 use crate::spec::Spec;
-use crate::state::{ClusterState, Lifecycle, MemberState, SiteState};
 
 /// One cluster, with all that is known around it.
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ impl Causes {
 }
 
 /// Everything that makes `status` exit with 4.
-pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&ClusterState]) -> Vec<Finding> {
+pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterState]) -> Vec<Finding> {
     let cases = || clusters.iter().map(|state| Case { spec, facts, state });
     let mut causes = Causes::default();
     causes.add(cases().filter_map(cluster::split_brain));
@@ -104,7 +104,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &SiteState, clusters: &[&Clust
 }
 
 /// A quorum that is lost because members trust different CAs, in a rotation whose old CA could not cross-sign the new one.
-fn split_rotation(facts: &Facts, site: &SiteState) -> Option<Finding> {
+fn split_rotation(facts: &Facts, site: &Site) -> Option<Finding> {
     const FINISH: &str = "etcdform certs rotate --ca --allow-downtime";
     let trusted =
         |member: &MemberState| Some(facts.hosts.get(&member.host.name)?.service(member.kind).process?.started_with?.ca);
@@ -120,7 +120,7 @@ fn split_rotation(facts: &Facts, site: &SiteState) -> Option<Finding> {
 }
 
 /// Adds to a refusal that comes of a sick cluster the causes that the refusal itself cannot see.
-pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &SiteState) -> Refusal {
+pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &Site) -> Refusal {
     const CAUSES: [Code; 14] = [
         Code::KubeletStopped,
         Code::ManifestMissing,

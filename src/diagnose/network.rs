@@ -3,12 +3,12 @@
 use indexmap::IndexMap;
 
 use super::Causes;
-use crate::facts::Facts;
-use crate::facts::paths::{NetworkPath, PathFault, Port, TriedPath};
-use crate::finding::{Code, Finding};
-use crate::host::env_file;
+use crate::diagnostic::finding::{Code, Finding};
+use crate::env_file;
+use crate::observe::Facts;
+use crate::observe::paths::{NetworkPath, PathFault, Port, TriedPath};
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::spec::Host;
-use crate::state::{ClusterState, Liveness, MemberState};
 
 fn paths<'a>(to: &MemberState, url: &str, from: impl Iterator<Item = &'a String>) -> Vec<NetworkPath> {
     let Some(address) = env_file::address(url) else { return Vec::new() };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::finding::{Code, Finding, Remedy};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::units::{count, list};
 
 /// What etcd's makers ask of a disk, in milliseconds.

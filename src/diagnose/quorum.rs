@@ -1,9 +1,9 @@
 //! A cluster without a quorum that starting its members cannot bring back.
 
 use super::{Case, damage};
+use crate::diagnostic::finding::{Code, Finding};
 use crate::etcd::last_words::Fatal;
-use crate::finding::{Code, Finding};
-use crate::state::{Disk, MemberState};
+use crate::site::{Disk, MemberState};
 use crate::units::{count, list};
 
 /// `None` while a majority still has sound data, or may have it on hosts or disks that are away.

@@ -5,14 +5,14 @@
 
 use indexmap::IndexMap;
 
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::digest::sha256;
-use crate::facts::{EntryKind, HostFacts};
-use crate::finding::{Code, Finding, Remedy};
 use crate::host::paths::{self, Pair, Role};
 use crate::host::record::Operation;
+use crate::observe::{EntryKind, HostFacts};
 use crate::pki::{Certificate, Demands, LeafFault, Pem};
+use crate::site::{Management, MemberState, Site};
 use crate::spec::{Host, Spec};
-use crate::state::{Management, MemberState, SiteState};
 use crate::units::{Timestamp, list};
 
 /// The files with which a member serves its clients, or its peers.
@@ -120,7 +120,7 @@ impl<'a> Files<'a> {
 /// What would keep a member out of its cluster if it started with the files in `hosts`.
 pub fn unusable_files(
     spec: &Spec,
-    site: &SiteState,
+    site: &Site,
     hosts: &IndexMap<String, HostFacts>,
     member: &MemberState,
     now: Timestamp,
@@ -159,7 +159,7 @@ pub fn unusable_files(
 
 /// A CA file that vouches for none of the other members. `apply` does not choose between two CAs.
 fn foreign_ca(
-    site: &SiteState,
+    site: &Site,
     hosts: &IndexMap<String, HostFacts>,
     member: &MemberState,
     is_managed: bool,

@@ -3,9 +3,9 @@
 use futures::future::join_all;
 
 use super::{Check, Exam};
-use crate::finding::{Code, Remedy};
+use crate::diagnostic::finding::{Code, Remedy};
+use crate::site::ClusterState;
 use crate::snapshot::{self, BackupStatus, Label};
-use crate::state::ClusterState;
 
 pub(super) async fn check(exam: &Exam<'_>) -> Check {
     let list = async |state: &&ClusterState| {

@@ -7,7 +7,7 @@ use futures::future::join_all;
 
 use super::{Check, Exam, NO_MEMBER};
 use crate::diagnose;
-use crate::finding::{Code, Finding};
+use crate::diagnostic::finding::{Code, Finding};
 use crate::host::shell::DATA;
 use crate::script::call;
 use crate::units::bytes;

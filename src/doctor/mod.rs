@@ -14,12 +14,12 @@ use serde::Serialize;
 
 pub use self::network::{try_client_paths, try_peer_paths};
 use crate::diagnose::{self, Case};
-use crate::facts::paths::Port;
-use crate::facts::{Facts, Fleet, HostFacts};
-use crate::finding::{Code, Finding};
+use crate::diagnostic::finding::{Code, Finding};
 use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::observe::paths::Port;
+use crate::observe::{Facts, Fleet, HostFacts};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site};
 use crate::spec::{Host, Spec};
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState, SiteState};
 use crate::units::count;
 
 #[derive(Debug, Serialize)]
@@ -75,7 +75,7 @@ struct Exam<'a> {
     fleet: &'a Fleet,
     spec: &'a Spec,
     facts: &'a Facts,
-    site: &'a SiteState,
+    site: &'a Site,
     clusters: Vec<&'a ClusterState>,
     scope: Scope<'a>,
 }
@@ -89,7 +89,7 @@ impl Scope<'_> {
         self.hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
     }
 
-    pub fn clusters<'s>(&self, site: &'s SiteState) -> Vec<&'s ClusterState> {
+    pub fn clusters<'s>(&self, site: &'s Site) -> Vec<&'s ClusterState> {
         let wanted = |state: &&ClusterState| {
             self.cluster.is_none_or(|name| name == state.kind.name)
                 && (state.spec.managed || state.lifecycle == Lifecycle::Live)
@@ -100,7 +100,7 @@ impl Scope<'_> {
 
 /// For `status`: the paths from the control plane, and those between members if one runs without serving.
 pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
-    let site = SiteState::observed(spec, facts);
+    let site = Site::observed(spec, facts);
     let clusters = scope.clusters(&site);
     let is_cut_off = |member: &MemberState| {
         member.liveness == Liveness::Silent && member.disk == Disk::Current && member.last_words.is_none()
@@ -115,7 +115,7 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
 
 /// Adds all that no other command observes unasked.
 async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
-    let site = SiteState::observed(spec, facts);
+    let site = Site::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
     let (peers, clients) =
@@ -128,7 +128,7 @@ async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scop
 
 pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<'_>) -> Vec<Check> {
     look_closer(fleet, spec, &mut facts, &scope).await;
-    let site = SiteState::observed(spec, &facts);
+    let site = Site::observed(spec, &facts);
     let exam = Exam { fleet, spec, facts: &facts, site: &site, clusters: scope.clusters(&site), scope };
     let mut checks = vec![exam.login(), exam.system(), exam.clock(), exam.addresses(), exam.peers(), exam.clients()];
     checks.extend([disk::space(&exam), disk::latency(&exam).await, exam.unlisted(), exam.hashes(), exam.zones()]);
@@ -262,7 +262,7 @@ impl<'a> Exam<'a> {
     fn package(&self) -> Check {
         let members = self.members();
         let beside = members.iter().filter(|(_, member, _)| !member.is_unadopted());
-        let dangers = beside.filter_map(|(_, member, facts)| crate::state::packaged(member, facts));
+        let dangers = beside.filter_map(|(_, member, facts)| crate::site::packaged(member, facts));
         Check::new("package", "purging a package would touch no data of etcdform's members", dangers)
             .skipped_if(members.is_empty(), NO_MEMBER)
     }

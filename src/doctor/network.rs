@@ -5,10 +5,10 @@ use futures::stream::{self, StreamExt};
 
 use crate::diagnose;
 use crate::engine::PortProbe;
-use crate::facts::paths::{NetworkPath, Port, TriedPath};
-use crate::facts::{Address, Facts, Fleet};
+use crate::observe::paths::{NetworkPath, Port, TriedPath};
+use crate::observe::{Address, Facts, Fleet};
+use crate::site::{ClusterState, Disk, Liveness, MemberState, PeerTls};
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, Liveness, MemberState, PeerTls};
 
 /// Every path to a member that runs, or whose port can be borrowed, with one end on a host that `covers` accepts.
 pub async fn try_peer_paths(

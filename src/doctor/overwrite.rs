@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{Check, Exam};
-use crate::facts::HostFacts;
-use crate::finding::{Code, Remedy};
-use crate::state::{Disk, MemberState};
+use crate::diagnostic::finding::{Code, Remedy};
+use crate::observe::HostFacts;
+use crate::site::{Disk, MemberState};
 
 pub(super) fn check(exam: &Exam<'_>) -> Check {
     let mut members = exam.members();

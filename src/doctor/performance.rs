@@ -10,8 +10,8 @@ use crate::diagnose::performance::{Milliseconds, Sample};
 use crate::etcd::http::{METRICS_PAGE, VERSION_PAGE};
 use crate::etcd::metrics::{Latency, Metrics};
 use crate::etcd::{self, Url};
-use crate::facts::{Facts, Fleet};
-use crate::state::MemberState;
+use crate::observe::{Facts, Fleet};
+use crate::site::MemberState;
 
 /// An idle cluster syncs nothing, so each member is asked this often for a write that changes no key.
 const WRITE_INTERVAL: Duration = Duration::from_millis(200);

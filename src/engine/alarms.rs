@@ -3,8 +3,8 @@
 use super::live::Live;
 use super::wait::{Try, poll};
 use super::{Failure, Worker};
+use crate::diagnostic::finding::Code;
 use crate::etcd::{Alarm, LARGEST_WRITE};
-use crate::finding::Code;
 use crate::plan::ClusterRef;
 use crate::units::bytes;
 

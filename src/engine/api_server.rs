@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::wait::{Try, poll};
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
-use crate::facts::{Fleet, KubeadmConfig};
 use crate::host::edit::Edit;
+use crate::observe::{Fleet, KubeadmConfig};
 use crate::plan::{ApiServerRestart, KubeadmConfigUpdate};
 use crate::runtime::static_pod::ApiServer;
 

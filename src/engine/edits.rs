@@ -4,9 +4,9 @@ use futures::future::try_join_all;
 
 use super::wait::{Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
-use crate::facts::Probe;
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Role;
+use crate::observe::Probe;
 use crate::pki::{Certificate, Credential, Key};
 use crate::plan::{Change, ClusterRef, Issue, KeySource, Op};
 use crate::runtime::batch;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::diagnostic::Diagnostic;
-use crate::facts::FleetError;
-use crate::finding::Finding;
+use crate::diagnostic::finding::Finding;
+use crate::observe::FleetError;
 use crate::script::OUTDATED;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

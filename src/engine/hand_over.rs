@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::live::Live;
 use crate::etcd::{self, Client, Id};
-use crate::facts::Probe;
 use crate::host::shell::SOCKETS;
+use crate::observe::Probe;
 use crate::script::{Script, call};
 use crate::spec::Kind;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::etcd::{self, Client, Id};
-use crate::facts::{ClusterFacts, Fleet, Health};
+use crate::observe::{ClusterFacts, Fleet, Health};
 use crate::plan::ClusterRef;
-use crate::state::quorum::{Quorum, Voter};
+use crate::site::quorum::{Quorum, Voter};
 
 pub(super) struct Live<'a> {
     pub fleet: &'a Fleet,

@@ -13,9 +13,9 @@ use tokio::task::JoinSet;
 
 use super::{Cause, Failure};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Fleet, FleetError};
 use crate::host::paths::RUN_DIR;
 use crate::host::shell::LOCK;
+use crate::observe::{Fleet, FleetError};
 use crate::script::{Script, call};
 use crate::transport::Process;
 

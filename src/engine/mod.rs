@@ -42,9 +42,9 @@ pub use retention::Taken;
 
 use self::live::Live;
 use crate::diagnostic::Diagnostic;
-use crate::facts::Fleet;
 use crate::host::paths::RECORD;
 use crate::host::shell::{FILES, LOCK};
+use crate::observe::Fleet;
 use crate::plan::{Change, ClusterOp, ClusterRef, Command, Op, Plan, Step, Subject, Work};
 use crate::release::Archive;
 use crate::script::{Script, call};

@@ -8,9 +8,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::{Cause, Failure, Worker};
 use crate::diagnostic::Diagnostic;
-use crate::facts::paths::{NetworkPath, socket};
-use crate::facts::{Address, Fleet};
 use crate::host::shell::PORTS;
+use crate::observe::paths::{NetworkPath, socket};
+use crate::observe::{Address, Fleet};
 use crate::plan::CheckPorts;
 use crate::script::call;
 use crate::transport::Process;

@@ -4,7 +4,7 @@ use super::start::with_log;
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
-use crate::facts::{DataFiles, FleetError};
+use crate::observe::{DataFiles, FleetError};
 use crate::plan::{Change, ClusterRef, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};

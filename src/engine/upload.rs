@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::{Failure, TRANSFER_DEADLINE, Worker};
-use crate::facts::{Fleet, FleetError};
+use crate::observe::{Fleet, FleetError};
 use crate::plan::Change;
 use crate::script::Script;
 use crate::transfer::Transfer;

@@ -4,8 +4,7 @@
 
 use serde_json::Value;
 
-use crate::host::env_file::Environment;
-use crate::host::paths;
+use crate::env_file::Environment;
 
 pub const CONFIG_FILE: &str = "ETCD_CONFIG_FILE";
 pub const FORCE_NEW_CLUSTER: &str = "ETCD_FORCE_NEW_CLUSTER";
@@ -31,7 +30,7 @@ pub fn variable(flag: &str) -> String {
 
 /// The flags of a command line that starts etcd, possibly through a wrapper such as `nice`.
 pub fn from_command(words: &[String]) -> Environment {
-    let is_etcd = |word: &String| paths::file_name(word) == "etcd";
+    let is_etcd = |word: &String| word.rsplit('/').next() == Some("etcd");
     let program = words.iter().position(is_etcd).unwrap_or(0);
     let mut words = words.iter().skip(program + 1).peekable();
     let mut settings = Environment::new();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::host::env_file;
+use crate::env_file;
 use crate::spec::https_url;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

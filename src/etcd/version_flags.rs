@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::spec::Settings;
 use crate::version::Version;
 

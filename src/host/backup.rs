@@ -207,8 +207,8 @@ impl Series<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::quote::shell_words;
     use crate::host::shell::SURPLUS;
+    use crate::quote::shell_words;
     use crate::spec::Keep;
 
     #[test]

@@ -1,14 +1,12 @@
 //! A Linux host: its paths, its file formats, and the shell functions that work on it.
 //!
-//! Everything here builds or reads text. Running it is the business of `facts` and `engine`.
+//! Everything here builds or reads text. Running it is the business of `observe` and `engine`.
 
 pub mod backup;
 pub mod drill;
 pub mod edit;
-pub mod env_file;
 pub mod member_list;
 pub mod paths;
-pub mod quote;
 pub mod rebuild;
 pub mod record;
 pub mod shell;

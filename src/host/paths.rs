@@ -2,7 +2,7 @@
 
 use crate::kubernetes::MANIFEST_DIR;
 pub use crate::spec::Pair;
-use crate::spec::{AdoptedPki, Host, Kind, KubeadmPki, Layout, Member, PkiLayout};
+use crate::spec::{GivenPki, Host, Kind, KubeadmPki, Layout, Member, PkiLayout};
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
@@ -82,7 +82,7 @@ impl KubeadmPki {
     }
 }
 
-impl AdoptedPki {
+impl GivenPki {
     /// Where the usual tools put a CA's key.
     pub fn key_places(ca: &str) -> [String; 2] {
         let stem = ca.strip_suffix(".crt").or(ca.strip_suffix(".pem")).unwrap_or(ca);
@@ -91,7 +91,7 @@ impl AdoptedPki {
 }
 
 impl PkiLayout {
-    pub fn given(&self) -> Option<&AdoptedPki> {
+    pub fn given(&self) -> Option<&GivenPki> {
         if let Self::Given(pki) = self { Some(pki) } else { None }
     }
 
@@ -114,7 +114,7 @@ impl PkiLayout {
             }
             Self::Given(pki) => {
                 let ca = pki.ca.iter().map(|ca| &ca.certificate);
-                let keys = ca.clone().flat_map(|ca| AdoptedPki::key_places(ca));
+                let keys = ca.clone().flat_map(|ca| GivenPki::key_places(ca));
                 (vec![&pki.server, &pki.peer], ca.chain(&pki.peer_ca).cloned().chain(keys).collect())
             }
         };
@@ -152,7 +152,7 @@ impl Layout {
     /// The file with the CAs that a leaf must come from.
     pub fn ca_for(&self, role: Role) -> String {
         match self.pki.given() {
-            Some(AdoptedPki { peer_ca: Some(path), .. }) if role == Role::Peer => path.clone(),
+            Some(GivenPki { peer_ca: Some(path), .. }) if role == Role::Peer => path.clone(),
             _ => self.ca().certificate,
         }
     }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::rebuild::Rebuild;
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::Code;
 use crate::etcd::Id;
-use crate::finding::Code;
 use crate::units::Timestamp;
 use crate::version::Version;
 

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::yaml::{self, Document, Line};
 use super::{escape, expand};
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Manifest {

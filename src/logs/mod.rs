@@ -10,9 +10,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 pub use self::entry::{Entry, Level, redacted};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, Fleet, Supervisor};
+use crate::observe::{Facts, Fleet, Supervisor};
 use crate::runtime::logs::LogSource;
-use crate::state::MemberState;
+use crate::site::MemberState;
 use crate::units::Timestamp;
 
 /// For each member.

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
-use crate::facts::Facts;
-use crate::state::{ClusterState, MemberState};
+use crate::observe::Facts;
+use crate::site::{ClusterState, MemberState};
 
 pub const RUNBOOK: &str = include_str!("../../docs/alerts.md");
 const RULES: &str = include_str!("rules.yml");

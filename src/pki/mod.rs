@@ -5,12 +5,14 @@ mod certificate;
 mod judge;
 mod key;
 mod pem;
+mod recipient;
 
 pub use authority::{Authority, Request};
 pub use certificate::{Certificate, Name, bundle};
 pub use judge::{Demands, LeafFault, expiry};
 pub use key::Key;
 pub use pem::Pem;
+pub use recipient::recipient;
 
 /// A leaf, the certificates that lead from it towards a CA, and its key.
 #[derive(Clone, Debug)]

@@ -5,22 +5,22 @@ use std::sync::Arc;
 
 use super::effects::{Interruption, Stop};
 use super::{Repair, SettingChange, VersionOp};
+use crate::env_file::Environment;
 use crate::etcd::{Id, Url, settings};
-use crate::facts::paths::NetworkPath;
-use crate::facts::{Address, Lineage};
 use crate::host::backup::{Encryption, Occasion};
 use crate::host::edit::{Edit, Permissions};
-use crate::host::env_file::Environment;
 use crate::host::paths::{Pair, Role, Storage};
 use crate::host::record::Bootstrap;
+use crate::observe::paths::NetworkPath;
+use crate::observe::{Address, Lineage};
 use crate::pki::{Authority, Certificate, Key, Request};
 use crate::runtime::static_pod::{ApiServer, ImagePod};
 use crate::runtime::systemd::job::ScheduledJob;
 use crate::runtime::{self, Definition, File, Runtime, systemd};
 use crate::secret::Secret;
+use crate::site::{ClusterState, MemberState};
 use crate::snapshot::Saving;
 use crate::spec::{KeyKind, Kind};
-use crate::state::{ClusterState, MemberState};
 use crate::version::{Arch, Version};
 
 #[derive(Clone, Debug)]

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::env_file;
 use crate::etcd::settings;
 use crate::host::edit::{Content, Edit};
-use crate::host::env_file;
 use crate::secret::{HIDDEN, Secrets};
 
 /// `None` for an edit that writes nothing which may be shown.

@@ -8,20 +8,20 @@ use super::actions::{api_servers, snapshot};
 use super::files::Files;
 use super::{Change, ClusterRef, Consequence, Ending, Given, Op, Plan, Step, Work, ownership, review};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{HostFacts, KubeadmConfig};
 use crate::host::edit::Edit;
 use crate::host::record::Operation;
+use crate::observe::{HostFacts, KubeadmConfig};
 use crate::playbook::Bound;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Lifecycle, MemberState, Site};
 use crate::spec::Host;
-use crate::state::{ClusterState, Lifecycle, MemberState, SiteState};
 
 pub struct Draft<'a> {
     pub given: Given<'a>,
     pub hosts: IndexMap<String, HostFacts>,
-    pub site: SiteState,
+    pub site: Site,
     /// As it was before any change.
-    pub observed: SiteState,
+    pub observed: Site,
     pub kubeadm_config: KubeadmConfig,
     pub plan: Plan,
     pub rebuild: Rebuilding,
@@ -53,7 +53,7 @@ impl<'a> Draft<'a> {
         Self::of(given, given.site())
     }
 
-    pub fn of(given: Given<'a>, site: SiteState) -> Self {
+    pub fn of(given: Given<'a>, site: Site) -> Self {
         Self {
             given,
             hosts: given.facts.hosts.clone(),
@@ -73,8 +73,8 @@ impl<'a> Draft<'a> {
     }
 
     /// The clusters as the run first saw them.
-    pub fn baseline(&self) -> SiteState {
-        SiteState::new(self.given.spec, self.given.baseline, &self.given.seed.nonce, None)
+    pub fn baseline(&self) -> Site {
+        Site::new(self.given.spec, self.given.baseline, &self.given.seed.nonce, None)
     }
 
     pub fn begin(&mut self, task: &'a Bound) {

@@ -1,14 +1,14 @@
 //! Compares one host with what is wanted, and keeps its facts as the edits will leave them.
 
 use super::{ClusterOp, ClusterRef, Issue, KeySource, Op};
-use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
 use crate::host::record::Record;
+use crate::observe::{Entry, EntryKind, HostFacts};
 use crate::runtime::{File, Guard};
 use crate::secret::Secret;
+use crate::site::Installation;
 use crate::spec::Kind;
-use crate::state::Installation;
 
 pub struct Files<'a> {
     pub facts: &'a mut HostFacts,

@@ -36,13 +36,13 @@ use self::draft::{Draft, Rebuilding};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::facts::Facts;
 use crate::keyspace::Selection;
+use crate::observe::Facts;
 use crate::pki::Authority;
 use crate::playbook::Bound;
 use crate::refusal::Refusal;
+use crate::site::{Beginning, Placement, Site};
 use crate::spec::Spec;
-use crate::state::{Beginning, Placement, SiteState};
 use crate::templates::Templates;
 use crate::version::Version;
 
@@ -136,7 +136,7 @@ pub struct Given<'a> {
 }
 
 impl Given<'_> {
-    fn site(&self) -> SiteState {
+    fn site(&self) -> Site {
         let Request { new_cluster, from_other_cluster: is_copy, .. } = *self.request;
         let beginning = match &self.facts.disaster.snapshot {
             Some(offered) => {
@@ -145,13 +145,13 @@ impl Given<'_> {
             }
             None => new_cluster.then_some(Beginning::Empty),
         };
-        SiteState::new(self.spec, self.facts, &self.seed.nonce, beginning)
+        Site::new(self.spec, self.facts, &self.seed.nonce, beginning)
     }
 }
 
 pub fn plan(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     plan_tasks(given, tasks).map_err(|refusal| {
-        diagnose::explain(refusal, given.spec, given.facts, &SiteState::observed(given.spec, given.facts))
+        diagnose::explain(refusal, given.spec, given.facts, &Site::observed(given.spec, given.facts))
     })
 }
 

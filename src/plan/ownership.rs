@@ -3,15 +3,15 @@
 use super::draft::Draft;
 use super::effects::{Membership, Stop};
 use super::{Change, ClusterOp, Destination, Given, Op, Snapshot};
-use crate::facts::Facts;
+use crate::observe::Facts;
 use crate::refusal::{Reason, Refusal};
+use crate::site::split::Side;
+use crate::site::{Disk, Lifecycle, Placement, Site};
 use crate::spec::{Host, KINDS};
-use crate::state::split::Side;
-use crate::state::{Disk, Lifecycle, Placement, SiteState};
 use crate::units::list;
 
 /// The site without the client hosts that belong to others, so that no task can even name one. `None` if there are none.
-pub(super) fn without_foreign_clients(given: Given<'_>, site: &SiteState) -> Option<(Placement, Facts)> {
+pub(super) fn without_foreign_clients(given: Given<'_>, site: &Site) -> Option<(Placement, Facts)> {
     let stays = |host: &Host| host.is_member || !site.is_foreign(&host.name);
     if given.spec.hosts.iter().all(stays) {
         return None;
@@ -92,7 +92,7 @@ fn hosts_written(change: &Change) -> Vec<&String> {
 }
 
 /// A restore beside the cluster that the backup is from would split that cluster's clients between the two.
-pub(super) fn require_no_living_source(given: Given<'_>, site: &SiteState) -> Result<(), Refusal> {
+pub(super) fn require_no_living_source(given: Given<'_>, site: &Site) -> Result<(), Refusal> {
     let (spec, facts) = (given.spec, given.facts);
     let Some(offered) = facts.disaster.snapshot.as_ref().filter(|_| !given.request.from_other_cluster) else {
         return Ok(());

@@ -2,13 +2,13 @@
 
 use super::Given;
 use crate::etcd::{Url, version_flags};
-use crate::facts::HostFacts;
 use crate::host::paths::{self, Pair, Role};
+use crate::observe::HostFacts;
 use crate::pki::{Certificate, Name};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, MemberConfig, Tool};
-use crate::spec::AdoptedPki;
-use crate::state::MemberState;
+use crate::site::MemberState;
+use crate::spec::GivenPki;
 use crate::version::{Arch, Version};
 
 pub fn member_files(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Result<Vec<File>, Refusal> {
@@ -60,7 +60,7 @@ pub fn local_url(member: &MemberState, facts: &HostFacts) -> String {
 pub fn ca_file(member: &MemberState) -> String {
     let layout = &member.host.layout;
     match layout.pki.given() {
-        Some(AdoptedPki { ca: None, server, .. }) => server.certificate.clone(),
+        Some(GivenPki { ca: None, server, .. }) => server.certificate.clone(),
         _ if member.tls_files().is_empty() => "/dev/null".to_owned(),
         _ => layout.ca().certificate,
     }

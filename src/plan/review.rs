@@ -9,12 +9,12 @@ use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, soundne
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
-use crate::facts::HostFacts;
+use crate::observe::HostFacts;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Definition;
+use crate::site::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
 use crate::spec::Deployment;
-use crate::state::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
 use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
@@ -30,7 +30,7 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
         let is_adopted =
             |facts: &&HostFacts| facts.service(kind).former.is_some() && adopted.contains(&(kind.name, &change.host));
         let observed = observed.filter(|facts| !is_adopted(facts));
-        observed.and_then(|facts| state::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
+        observed.and_then(|facts| site::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
         // Members that join would be lost again at the next start of any other.
         let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
         for member in draft.site.cluster(kind).iter().filter(|_| joins).flat_map(|state| &state.members) {

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::secret::{HIDDEN, Secret, Secrets};
-use crate::state::settings::{is_for_etcd, matters};
+use crate::site::settings::{is_for_etcd, matters};
 
 /// `None` is not set.
 #[derive(Clone, Debug)]

@@ -4,9 +4,9 @@ use super::draft::Draft;
 use super::effects::{Effects, Interruption, Membership, Stop};
 use super::{Change, Op};
 use crate::diagnose::{self, Case};
-use crate::finding::{Code, Finding};
+use crate::diagnostic::finding::{Code, Finding};
 use crate::refusal::{Reason, Refusal};
-use crate::state::{Agreement, ClusterState, Lifecycle};
+use crate::site::{Agreement, ClusterState, Lifecycle};
 
 pub(super) fn require_sound(draft: &Draft<'_>, change: &Change) -> Result<(), Refusal> {
     let (spec, facts, effects) = (draft.given.spec, draft.given.facts, change.effects());

@@ -8,7 +8,7 @@ use crate::digest::sha256;
 use crate::etcd::Id;
 use crate::host::edit::Edit;
 use crate::host::paths::{RECORD, STATE_DIR};
-use crate::state::{ClusterState, Disk, SiteState};
+use crate::site::{ClusterState, Disk, Site};
 use crate::units::list;
 
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub(super) fn found(given: Given<'_>, site: &SiteState) -> Self {
+    pub(super) fn found(given: Given<'_>, site: &Site) -> Self {
         let held = |state: &ClusterState| -> BTreeSet<Id> {
             let hosts = state.members.iter().filter_map(|member| given.facts.hosts.get(&member.host.name));
             let stored = hosts.filter_map(|facts| facts.service(state.kind).data.owner()).map(|owner| owner.cluster);

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::library;
 use super::task::{Action, FileState, FileStep, Module, Playbook, Task};
 use crate::diagnostic::{self, Diagnostic};
-use crate::facts::Wishes;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths;
 use crate::inventory::{Gathered, Inventory};
+use crate::observe::Wishes;
 use crate::secret::{Secret, Secrets};
 use crate::spec::{Retries, Spec};
 

@@ -7,12 +7,12 @@ use futures::future::join_all;
 
 use super::Session;
 use crate::doctor;
-use crate::facts::{Comparison, Facts, PlainClients, outside};
+use crate::observe::{Comparison, Facts, PlainClients, outside};
 use crate::plan::effects::Membership;
 use crate::plan::{Op, Plan};
+use crate::site::api_servers::Listing;
+use crate::site::{ClusterState, Site};
 use crate::spec::{Host, KINDS, Kind};
-use crate::state::api_servers::Listing;
-use crate::state::{ClusterState, SiteState};
 
 const MOST_ENDPOINTS: usize = 16;
 
@@ -50,7 +50,7 @@ impl CloserLook {
             .shown_changes()
             .any(|change| matches!(change.effects().changes_members, Some(Membership::Remove { .. })))
         {
-            let site = SiteState::observed(&session.spec, facts);
+            let site = Site::observed(&session.spec, facts);
             let clusters: Vec<&ClusterState> = site.clusters.iter().collect();
             let has_api_server = |host: &&Host| {
                 let observed = facts.hosts.get(&host.name);
@@ -89,7 +89,7 @@ impl CloserLook {
 
 /// By cluster name. Only those whose endpoints are no member's are looked into.
 async fn api_servers_on_other_clusters(session: &Session, facts: &Facts) -> BTreeMap<&'static str, BTreeSet<String>> {
-    let site = SiteState::observed(&session.spec, facts);
+    let site = Site::observed(&session.spec, facts);
     let mut found: BTreeMap<&'static str, BTreeSet<String>> = BTreeMap::new();
     for state in &site.clusters {
         let Some(asker) = state.readable().first().map(|member| &member.host.name) else { continue };

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use futures::future::join_all;
 
 use super::{Error, Exit, Session};
-use crate::facts::{Facts, Offered, Provenance, Remains, outside};
 use crate::host::record::Latest;
+use crate::observe::{Facts, Offered, Provenance, Remains, outside};
 use crate::plan::Request;
+use crate::site::{ClusterState, Disk, Site};
 use crate::snapshot::{Found, Label, Opener, SnapshotFile, Verified};
 use crate::spec::KINDS;
-use crate::state::{ClusterState, Disk, SiteState};
 
 /// Finds a snapshot and reads all of it.
 pub(super) async fn verified(
@@ -42,7 +42,7 @@ pub(super) fn provenance(label: Label) -> Provenance {
 /// Reads the files of every member whose cluster has no quorum, or is in the middle of a recovery.
 pub(super) async fn remains(
     session: &Session,
-    site: &SiteState,
+    site: &Site,
 ) -> BTreeMap<(&'static str, String), Result<Remains, String>> {
     let stricken = site.clusters.iter().filter(|state| !state.has_member_list || state.records.rebuild.is_some());
     let members = stricken.flat_map(|state| &state.members).filter(|member| member.disk == Disk::Current);
@@ -61,7 +61,7 @@ pub(super) async fn offer(session: &Session, offered: &Offered, facts: &mut Fact
 }
 
 /// The peer URLs that accept a connection, of the members that etcdform could not stop.
-pub(super) async fn listening(session: &Session, site: &SiteState, only: Option<&str>) -> BTreeSet<String> {
+pub(super) async fn listening(session: &Session, site: &Site, only: Option<&str>) -> BTreeSet<String> {
     let clusters = site.clusters.iter().filter(|state| only.is_none_or(|only| only == state.kind.name));
     let urls = clusters.flat_map(ClusterState::absent_members).flat_map(|absent| absent.peer_urls);
     outside::listening(&session.fleet, &session.spec, urls.collect()).await

@@ -8,12 +8,12 @@ use super::Session;
 use crate::diagnostic::Diagnostic;
 use crate::engine::upload;
 use crate::etcd::Id;
-use crate::facts::Facts;
 use crate::host::drill::Drill;
+use crate::observe::Facts;
 use crate::runtime::Tool;
 use crate::runtime::systemd::drill::{self, Programs, Served};
+use crate::site::{ClusterState, MemberState, Site};
 use crate::snapshot::{self, Located, Verified};
-use crate::state::{ClusterState, MemberState, SiteState};
 use crate::transfer::Transfer;
 use crate::version::Version;
 
@@ -93,7 +93,7 @@ pub async fn record(
     is_good: bool,
 ) -> Option<Diagnostic> {
     let unrecorded = |why: &str| Diagnostic::new(format!("the drill is not recorded, since {why}"));
-    let site = SiteState::observed(&session.spec, facts);
+    let site = Site::observed(&session.spec, facts);
     let is_own = match &located.label {
         Some(label) => {
             label.cluster == state.kind.name && site.recorded.as_ref().is_some_and(|own| own.reads(&label.installation))

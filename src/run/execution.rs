@@ -13,16 +13,16 @@ use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
-use crate::facts::read_ca_keys;
-use crate::facts::{Facts, Keys, Offered};
+use crate::observe::read_ca_keys;
+use crate::observe::{Facts, Keys, Offered};
 use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
 use crate::refusal::Reason;
 use crate::release::{Archive, Lack};
+use crate::site::{self, ClusterState, LookAgain, Site};
 use crate::snapshot::SnapshotFile;
 use crate::spec::{Host, KINDS, Spec};
-use crate::state::{self, ClusterState, LookAgain, SiteState};
 use crate::templates::Templates;
 use crate::units;
 use crate::version::{Arch, Version};
@@ -86,7 +86,7 @@ impl Execution {
     pub async fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
         self.check_order(session)?;
         let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
-        let resolved = state::resolve(&session.wanted, &session.spec, &facts.hosts);
+        let resolved = site::resolve(&session.wanted, &session.spec, &facts.hosts);
         session.spec = resolved.unwrap_or_else(|LookAgain(elsewhere)| *elsewhere);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
         version::with_checksums(session, self.plan_for(session, &self.bind(session)?, &facts)?).await
@@ -104,7 +104,7 @@ impl Execution {
             .find_map(|host| Some((host.name.clone(), facts.hosts.get(&host.name)?.locked_by.clone()?)));
         // What another run is in the middle of changing is no basis for a plan, nor for a refusal.
         if holder.is_some() && wait_for_lock {
-            let foreign = SiteState::observed(&session.spec, &facts).foreign.into_keys().collect();
+            let foreign = Site::observed(&session.spec, &facts).foreign.into_keys().collect();
             self.lock(session, &foreign).await.map_err(|failure| error_of(vec![failure], false))?.release().await;
             (facts, tasks) = self.observe(session).await?;
         }
@@ -144,7 +144,7 @@ impl Execution {
             session.read_kubeadm_config(&mut facts, self.order.request.sets_endpoints).await;
         }
         if self.order.playbook.holds(|action| matches!(action, Action::Recover | Action::Restore | Action::Reset)) {
-            let site = SiteState::observed(&session.spec, &facts);
+            let site = Site::observed(&session.spec, &facts);
             let recovers = self.order.playbook.holds(|action| action == Action::Recover);
             let remains = async { if recovers { disaster::remains(session, &site).await } else { BTreeMap::new() } };
             let listening = disaster::listening(session, &site, self.order.request.cluster.as_deref());
@@ -161,7 +161,7 @@ impl Execution {
         loop {
             let (facts, tasks) = self.observe(session).await?;
             let is_starting = || {
-                let site = SiteState::observed(&session.spec, &facts);
+                let site = Site::observed(&session.spec, &facts);
                 site.clusters.iter().any(ClusterState::awaits_a_member)
             };
             if !waits || began.elapsed() >= START || !is_starting() {
@@ -187,7 +187,7 @@ impl Execution {
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         session.fleet.keys = self.keys(&session.spec);
         let facts = session.observe().await?;
-        let former = SiteState::observed(&session.spec, &facts).former_hosts(&session.spec);
+        let former = Site::observed(&session.spec, &facts).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.order.request.prune).collect();
         leaving.extend(&self.order.request.subject);
         let added = leaving.into_iter().filter(|host| session.add_former_host(host, former.get(*host))).count();

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Exit, Outcome, Session};
 use crate::diagnostic::Diagnostic;
-use crate::facts::Facts;
 use crate::host::shell::HISTORY;
+use crate::observe::Facts;
 use crate::plan::Plan;
 use crate::script::call;
 use crate::units::Timestamp;

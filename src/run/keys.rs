@@ -7,12 +7,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Error, Exit, Session};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Stored};
-use crate::facts::{Facts, OfferedKeys};
 use crate::keyspace::Collector;
 use crate::kubernetes::registry::{NAMESPACES, ObjectKey};
+use crate::observe::{Facts, OfferedKeys};
 use crate::plan::{KeysRequest, Request};
+use crate::site::{MemberState, Site};
 use crate::snapshot::{self, Found, Opener};
-use crate::state::{MemberState, SiteState};
 
 const READS_AT_ONCE: usize = 32;
 
@@ -23,7 +23,7 @@ pub(super) async fn offered(
     facts: &Facts,
 ) -> Result<OfferedKeys, Error> {
     let (spec, fleet, refused) = (&session.spec, &session.fleet, |problem| Exit::Refused.because(problem));
-    let site = SiteState::observed(spec, facts);
+    let site = Site::observed(spec, facts);
     let member = reader(&site, request)?;
     let (kind, host, collector) = (member.kind, &member.host.name, Collector::new(&keys.selection, true));
     let (source, label, doubt, read) = match &keys.from {
@@ -78,7 +78,7 @@ pub(super) async fn refreshed(
     session: &Session,
     facts: &Facts,
 ) -> Result<OfferedKeys, Error> {
-    let (site, mut offered) = (SiteState::observed(&session.spec, facts), first.clone());
+    let (site, mut offered) = (Site::observed(&session.spec, facts), first.clone());
     let wanted = first.keys.keys().map(Vec::as_slice).chain(first.needed.keys().map(String::as_bytes));
     let mut now = read_live(session, reader(&site, request)?, wanted).await?.into_iter();
     for ((held, live), now) in offered.keys.values_mut().zip(&mut now) {
@@ -91,7 +91,7 @@ pub(super) async fn refreshed(
     Ok(offered)
 }
 
-fn reader<'s>(site: &'s SiteState, request: &Request) -> Result<&'s MemberState, Error> {
+fn reader<'s>(site: &'s Site, request: &Request) -> Result<&'s MemberState, Error> {
     let state = site.clusters.iter().find(|state| Some(state.kind.name) == request.cluster.as_deref());
     state.and_then(|state| state.readable().into_iter().next()).ok_or_else(|| {
         let problem = Diagnostic::new("no member of the cluster answers, so no key can be put back");

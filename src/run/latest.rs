@@ -2,10 +2,10 @@
 
 use super::Session;
 use crate::diagnostic::Diagnostic;
-use crate::facts::Facts;
 use crate::host::record::Latest;
+use crate::observe::Facts;
+use crate::site::Site;
 use crate::snapshot::{self, Found, Label, Own, Replaced};
-use crate::state::SiteState;
 use crate::units::{Timestamp, age};
 
 /// After this long, the same words are as likely to mean a new job.
@@ -19,7 +19,7 @@ pub async fn locate(
     session: &Session,
     facts: &Facts,
 ) -> Result<Found, Diagnostic> {
-    let (spec, fleet, site) = (&session.spec, &session.fleet, SiteState::observed(&session.spec, facts));
+    let (spec, fleet, site) = (&session.spec, &session.fleet, Site::observed(&session.spec, facts));
     let records = site.clusters.iter().find(|state| state.kind.name == cluster).map(|state| &state.records);
     let installations: Vec<&str> = site.recorded.iter().flat_map(|own| own.with_parents()).collect();
     let chosen = |job: &str| {

@@ -8,6 +8,7 @@ mod execution;
 pub mod history;
 mod keys;
 pub mod latest;
+mod legacy;
 mod observation;
 mod outcome;
 mod peer_copy;

@@ -4,15 +4,17 @@ use futures::future::join_all;
 
 use super::Session;
 use crate::diagnostic::Diagnostic;
-use crate::facts::{self, Data, Facts, HostFacts, LocalCa, Probe, Question, Wishes};
-use crate::spec::{Host, KINDS, Spec};
-use crate::state::{self, LookAgain};
+use crate::host::backup::Label;
+use crate::observe::{self, Data, Facts, Fleet, HostFacts, LocalCa, Probe, Question, Wishes};
+use crate::site::{self, LookAgain};
+use crate::snapshot;
+use crate::spec::{Cluster, Host, KINDS, Spec};
 
 impl Session {
     pub(super) async fn look(&mut self) -> Result<Facts, Diagnostic> {
         let facts = self.look_once().await?;
         let known = self.former_members.len();
-        self.former_members.extend(state::clients_with_members(&self.spec, &facts));
+        self.former_members.extend(site::clients_with_members(&self.spec, &facts));
         if self.former_members.len() > known || may_have_missed_a_start(&self.spec, &facts) {
             return self.look_once().await;
         }
@@ -32,11 +34,13 @@ impl Session {
                     Err(problem) => drop(facts.unknown.insert(host.name.clone(), problem)),
                 }
             }
-            match state::resolve(&self.wanted, &self.spec, &facts.hosts) {
+            match site::resolve(&self.wanted, &self.spec, &facts.hosts) {
                 Err(LookAgain(elsewhere)) => self.spec = *elsewhere,
                 Ok(placement) => {
                     self.spec = placement;
-                    facts::ask_members(self.transport.as_ref(), &self.fleet, &self.spec, &mut facts).await;
+                    observe::ask_members(self.transport.as_ref(), &self.fleet, &self.spec, &mut facts).await;
+                    let listed = self.spec.clusters.iter().map(|one| list_bucket(&self.fleet, &self.spec, one, &facts));
+                    facts.outside.buckets = join_all(listed).await.into_iter().flatten().collect();
                     return Ok(facts);
                 }
             }
@@ -53,11 +57,26 @@ impl Session {
             may_have_members: host.is_member || self.former_members.contains(&host.name),
             wishes: self.wishes.get(&host.name).unwrap_or(&nothing),
         };
-        let reply = facts::ask_host(self.transport.as_ref(), &self.fleet, &self.spec, &question).await?;
-        let mut observed = state::recognise(reply);
-        facts::read_config_files(&self.fleet, &host.name, &mut observed).await;
+        let reply = observe::ask_host(self.transport.as_ref(), &self.fleet, &self.spec, &question).await?;
+        let mut observed = site::recognise(reply);
+        observe::read_config_files(&self.fleet, &host.name, &mut observed).await;
         Ok(observed)
     }
+}
+
+/// Only for a cluster that is blank, and that no member remembers.
+async fn list_bucket(
+    fleet: &Fleet,
+    spec: &Spec,
+    cluster: &Cluster,
+    facts: &Facts,
+) -> Option<(&'static str, Result<Vec<Label>, Diagnostic>)> {
+    let recorded = |host: &Host| facts.hosts.get(&host.name)?.record.as_ref()?.clusters.get(cluster.name())?.id;
+    if !cluster.managed || !facts.is_blank(spec, cluster.kind) || spec.members().any(|host| recorded(host).is_some()) {
+        return None;
+    }
+    let listing = snapshot::in_s3(spec, fleet, cluster).await?;
+    Some((cluster.name(), listing.map(|objects| objects.into_iter().filter_map(|object| object.label).collect())))
 }
 
 /// Disks are read before members are asked. One that first starts in between would seem to have lost its data.

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::Session;
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::facts::{Facts, FleetError, HostFacts};
+use crate::observe::{Facts, FleetError, HostFacts};
 use crate::release::Archive;
 use crate::runtime::{Tool, releases};
 use crate::spec::{Host, ReleaseSource};

@@ -7,12 +7,12 @@ use indexmap::IndexMap;
 
 use super::{Error, Exit};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, Fleet, KubeadmConfig, Wishes};
 use crate::host::record::MemberAddress;
 use crate::inventory::{Gathered, Inventory, Resolved};
+use crate::observe::{Facts, Fleet, KubeadmConfig, Wishes};
 use crate::release::Store;
+use crate::site::{Placement, Site, kubeadm_config};
 use crate::spec::{Host, Network, Spec, SshTarget};
-use crate::state::{Placement, SiteState, kubeadm_config};
 use crate::transport::{ErrorKind, Transport};
 use crate::units::list;
 
@@ -65,7 +65,7 @@ impl Session {
 
     pub async fn read_kubeadm_config(&self, facts: &mut Facts, sets_endpoints: bool) {
         if kubeadm_config::matters(&self.spec, sets_endpoints) {
-            let site = SiteState::observed(&self.spec, facts);
+            let site = Site::observed(&self.spec, facts);
             let is_own = |host: &str| !site.is_foreign(host);
             facts.kubeadm_config = KubeadmConfig::observe(&self.fleet, &self.spec, facts, is_own).await;
         }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Error, Exit, Session, peer_copy};
+use super::{Error, Exit, Session, legacy, peer_copy};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, legacy};
+use crate::observe::Facts;
 use crate::plan::{Op, Origin, Plan};
 use crate::playbook::{Action, Bound, Instruction};
 use crate::release::{self, Lack};

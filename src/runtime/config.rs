@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::secret::Secrets;
 use crate::spec::{Resources, Settings};
 use crate::version::Version;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::File;
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::version::Version;
 
 /// A host as it was observed, or as a plan will leave it.

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::{Runtime, systemd};
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::host::paths::Storage;
 use crate::host::record::Bootstrap;
 use crate::host::shell::STAGING;

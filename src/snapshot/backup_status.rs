@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::facts::Facts;
-use crate::facts::jobs::{JobResults, LastError};
-use crate::finding::{Code, Finding, Remedy};
+use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::drill::{Drills, record_path};
+use crate::observe::Facts;
+use crate::observe::jobs::{JobResults, LastError};
 use crate::runtime::systemd::job::{DEADLINE_SECONDS, ScheduledJob};
 use crate::spec::Cluster;
 use crate::units::{Timestamp, age, list};
@@ -94,8 +94,8 @@ impl BackupStatus {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::{Entry, EntryKind, HostFacts};
     use crate::host::edit::Permissions;
+    use crate::observe::{Entry, EntryKind, HostFacts};
     use crate::secret::Secret;
     use crate::spec::{BackupPolicy, KINDS, Member};
 

@@ -10,10 +10,10 @@ use super::read::Reach;
 use super::s3::Bucket;
 use super::{Label, Located, Own, Source, latest, s3};
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Facts, Fleet};
 use crate::host::backup::Mark;
 use crate::host::paths;
 use crate::host::shell::SNAPSHOTS;
+use crate::observe::{Facts, Fleet};
 use crate::script::call;
 use crate::spec::{Cluster, Host, Spec};
 

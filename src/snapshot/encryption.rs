@@ -1,28 +1,20 @@
 //! The age format: public keys that encrypt a backup, and the identity that opens it.
 
-use crate::finding::Code;
 use std::io::{self, Write};
 use std::path::Path;
 
 use age::armor::ArmoredReader;
 use age::stream::StreamWriter;
-use age::{DecryptError, Decryptor, Encryptor, IdentityFile, pq, ssh, x25519};
+use age::{DecryptError, Decryptor, Encryptor, IdentityFile, ssh};
 use tokio::io::AsyncRead;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::Code;
+use crate::pki::recipient;
 
 pub fn is_encrypted(head: &[u8]) -> bool {
     head.starts_with(b"age-encryption.org/") || head.starts_with(b"-----BEGIN AGE ENCRYPTED FILE-----")
-}
-
-/// Not those of plugins, which the hosts would need as well.
-#[expect(deprecated, reason = "the crate prefers post-quantum keys, which distributions' `age` may not know yet")]
-pub fn recipient(text: &str) -> Option<Box<dyn age::Recipient>> {
-    fn parse<R: age::Recipient + std::str::FromStr + 'static>(text: &str) -> Option<Box<dyn age::Recipient>> {
-        Some(Box::new(text.parse::<R>().ok()?))
-    }
-    parse::<x25519::Recipient>(text).or_else(|| parse::<pq::Recipient>(text)).or_else(|| parse::<ssh::Recipient>(text))
 }
 
 pub(super) fn encrypting<W: Write>(recipients: &[String], output: W) -> io::Result<StreamWriter<W>> {

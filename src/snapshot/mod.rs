@@ -18,7 +18,6 @@ use std::path::PathBuf;
 
 pub use backup_status::{BackupStatus, drills};
 pub use catalog::{Catalog, Found, in_s3, is_latest, list, locate, needs_inventory};
-pub use encryption::recipient;
 pub use file::SnapshotFile;
 pub use latest::{Own, Replaced};
 pub use local::{Download, Out, Saving};
@@ -27,7 +26,7 @@ pub use s3::folder as s3_folder;
 pub use verify::Verified;
 
 use crate::diagnostic::Diagnostic;
-use crate::finding::Code;
+use crate::diagnostic::finding::Code;
 pub use crate::host::backup::{Label, Occasion};
 use crate::host::paths;
 

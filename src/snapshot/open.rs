@@ -15,8 +15,8 @@ use super::{Located, SnapshotFile, Source, Verified, verify};
 use crate::diagnostic::Diagnostic;
 use crate::etcd;
 use crate::etcd::store::Visitor;
-use crate::facts::{Fleet, SavedCa};
 use crate::host::backup::ca_beside;
+use crate::observe::{Fleet, SavedCa};
 use crate::spec::Kind;
 use crate::transfer::Transfer;
 

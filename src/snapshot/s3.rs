@@ -14,7 +14,7 @@ use tokio_util::io::StreamReader;
 
 use super::{Located, Source};
 use crate::diagnostic::Diagnostic;
-use crate::facts::Fleet;
+use crate::observe::Fleet;
 use crate::secret::Secret;
 use crate::spec::{Proxy, S3, S3Keys, Spec};
 

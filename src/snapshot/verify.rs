@@ -1,6 +1,6 @@
 //! Checks a snapshot against its own checksum, and walks its pages. etcd sends a bbolt file, and then the SHA-256 of it.
 
-use crate::finding::Code;
+use crate::diagnostic::finding::Code;
 use std::io;
 use std::sync::Arc;
 

@@ -44,11 +44,11 @@ pub enum PkiLayout {
     Kubespray,
     Kubeadm(Box<KubeadmPki>),
     /// Wherever the settings of an adopted member name them.
-    Given(Box<AdoptedPki>),
+    Given(Box<GivenPki>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct AdoptedPki {
+pub struct GivenPki {
     /// `None` if the member checks no certificate.
     pub ca: Option<Pair>,
     /// Set if its peers have another CA file than its clients.

@@ -6,6 +6,7 @@ mod ansible_cfg;
 mod bolt;
 mod formats;
 mod init;
+mod layers;
 mod limits;
 mod manual;
 mod mistakes;

@@ -72,7 +72,7 @@ fn the_list_of_findings_has_every_code_once_and_no_other() {
     let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/disasters.md")).unwrap();
     let tables = page.split("\n| Code |").skip(1).flat_map(|table| table.lines().take_while(|line| !line.is_empty()));
     let mut listed: Vec<&str> = tables.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
-    let codes = serde_json::json!(etcdform::finding::Code::ALL);
+    let codes = serde_json::json!(etcdform::diagnostic::finding::Code::ALL);
     let mut known: Vec<&str> = codes.as_array().unwrap().iter().map(|code| code.as_str().unwrap()).collect();
     listed.sort_unstable();
     known.sort_unstable();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Objection;
 use crate::engine::live::Live;
 use crate::etcd::{Id, Peer};
-use crate::facts::Probe;
+use crate::observe::Probe;
 use crate::plan::effects::{Effects, Interruption, Loss, Membership, Stop};
 
 /// A cluster as the run has left it so far. `None` is what was never seen.

@@ -18,7 +18,7 @@ use super::wait::{Try, poll};
 use super::{Cause, Failure, all_of, api_server, start};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
-use crate::facts::{Facts, Fleet};
+use crate::observe::{Facts, Fleet};
 use crate::plan::effects::{Effects, Membership, Stop};
 use crate::plan::{ApiServerRestart, Change, ClusterRef, Expectation, Op, Plan};
 

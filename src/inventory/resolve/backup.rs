@@ -3,7 +3,7 @@
 use super::reader::Field;
 use super::s3;
 use super::values::{self, Parsed};
-use crate::snapshot::recipient;
+use crate::pki::recipient;
 use crate::spec::{BackupPolicy, DefragPolicy, Keep};
 
 /// Encryption holds for every snapshot, so it needs no schedule.

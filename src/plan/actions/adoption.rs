@@ -2,9 +2,9 @@
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{Url, settings};
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, STATE_DIR};
+use crate::observe::HostFacts;
 use crate::plan::Fallback;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
@@ -12,7 +12,7 @@ use crate::runtime::Runtime;
 use crate::runtime::releases::Tool;
 use crate::runtime::systemd::Predecessor;
 use crate::secret::{HIDDEN, Secret};
-use crate::state::{ClusterState, MemberState, kept};
+use crate::site::{ClusterState, MemberState, kept};
 use crate::units::list;
 use crate::version::Version;
 
@@ -73,11 +73,11 @@ pub fn fallback(
     predecessor: &Predecessor,
     version: Version,
 ) -> Option<Fallback> {
-    let forces = |environment: &crate::host::env_file::Environment| {
+    let forces = |environment: &crate::env_file::Environment| {
         environment.get(settings::FORCE_NEW_CLUSTER).is_some_and(|value| settings::is_true(value))
     };
     let mut texts = predecessor.files.iter().filter_map(|(_, held)| Some(&held.as_ref()?.0));
-    let is_in_a_file = texts.any(|text| forces(&crate::host::env_file::parse(text)));
+    let is_in_a_file = texts.any(|text| forces(&crate::env_file::parse(text)));
     if is_in_a_file || forces(&facts.settings(member.kind)) || forces(&facts.definition(member.kind).settings) {
         return None;
     }

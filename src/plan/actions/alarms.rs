@@ -4,7 +4,7 @@ use super::defrag::quota_in_force;
 use crate::etcd::{CORRUPT, LARGEST_WRITE, NO_SPACE};
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Repair};
-use crate::state::{Agreement, ClusterState, Liveness};
+use crate::site::{Agreement, ClusterState, Liveness};
 
 pub(super) fn end_no_space_if_there_is_room(draft: &mut Draft<'_>, state: &ClusterState) {
     let quota = state.members.iter().map(|member| quota_in_force(draft, member)).min().unwrap_or(0);

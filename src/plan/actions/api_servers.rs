@@ -3,19 +3,19 @@
 use super::{clients, kubeadm};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit};
 use crate::kubernetes::{API_SERVER_MANIFEST, endpoints};
+use crate::observe::HostFacts;
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::effects::{Interruption, Membership, Stop};
 use crate::plan::files::Files;
 use crate::plan::{ApiServerRestart, Change, Consequence, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::static_pod::{self, ApiServer};
+use crate::site::api_servers::Listing;
+use crate::site::kubeadm_config::Occasion;
+use crate::site::{ClusterState, Lifecycle};
 use crate::spec::Host;
-use crate::state::api_servers::Listing;
-use crate::state::kubeadm_config::Occasion;
-use crate::state::{ClusterState, Lifecycle};
 use crate::units::list;
 
 /// `endpoints --apply`, and a task of the commands that change the members where the inventory asks for it.

@@ -9,8 +9,8 @@ use crate::plan::{ClusterOp, Destination, OnHost, Snapshot};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::systemd::job::ScheduledJob;
 use crate::secret::Secret;
+use crate::site::{ClusterState, Lifecycle, Liveness, MemberState};
 use crate::snapshot::{Out, Saving};
-use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub fn create(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let out = draft.given.request.out.clone();

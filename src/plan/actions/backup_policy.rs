@@ -4,19 +4,19 @@ use super::snapshot;
 use super::timers::{self, Rendered};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
-use crate::facts::HostFacts;
+use crate::env_file;
 use crate::host::backup::{Occasion, Series};
 use crate::host::edit::{Content, Permissions};
-use crate::host::env_file;
+use crate::observe::HostFacts;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Change, Op};
 use crate::refusal::Refusal;
 use crate::runtime::systemd::job::{Purpose, ScheduledJob};
 use crate::secret::Secret;
+use crate::site::{ClusterState, Lifecycle, Liveness, MemberState};
 use crate::snapshot::s3_folder;
 use crate::spec::{BackupPolicy, S3, S3Keys};
-use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
 
 pub const KEY_VARIABLES: [&str; 2] = ["RCLONE_S3_ACCESS_KEY_ID", "RCLONE_S3_SECRET_ACCESS_KEY"];
 

@@ -4,7 +4,7 @@ use super::{configure, ports, record};
 use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
-use crate::state::{Disk, Lifecycle, Liveness, MemberState};
+use crate::site::{Disk, Lifecycle, Liveness, MemberState};
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let mut clusters = draft.clusters()?;

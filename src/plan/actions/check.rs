@@ -2,11 +2,11 @@
 
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::finding::Finding;
+use crate::diagnostic::finding::Finding;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Disk, Lifecycle, Management, MemberState, packaged};
 use crate::spec::{KINDS, Kind};
-use crate::state::{ClusterState, Disk, Lifecycle, Management, MemberState, packaged};
 use crate::units::list;
 
 pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {

@@ -3,15 +3,15 @@
 use super::api_servers;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Peer;
-use crate::facts::HostFacts;
-use crate::facts::paths::TriedPath;
+use crate::observe::HostFacts;
+use crate::observe::paths::TriedPath;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Command, Op};
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
+use crate::site::api_servers::leads_to;
+use crate::site::{ClusterState, Liveness};
 use crate::spec::Host;
-use crate::state::api_servers::leads_to;
-use crate::state::{ClusterState, Liveness};
 use crate::units::list;
 
 /// A rotation of the CA chooses for itself when the API servers restart.

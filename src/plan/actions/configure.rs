@@ -2,16 +2,16 @@
 
 use super::{adoption, record};
 use crate::digest::sha256;
-use crate::facts::{Digests, HostFacts, Process};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
+use crate::observe::{Digests, HostFacts, Process};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, Tool};
-use crate::state::settings;
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::site::settings;
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 /// Writes the files that take no restart. The rest are written as part of each member's restart.

@@ -5,7 +5,7 @@ use crate::etcd::{NO_SPACE, Status, settings};
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Consequence, Repair};
 use crate::refusal::{Reason, Refusal};
-use crate::state::{ClusterState, Liveness, MemberState};
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::units::bytes;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {

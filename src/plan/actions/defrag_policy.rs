@@ -5,8 +5,8 @@ use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
 use crate::runtime::systemd::job::{Purpose, ScheduledJob};
+use crate::site::Lifecycle;
 use crate::spec::DefragPolicy;
-use crate::state::Lifecycle;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in draft.selected().iter().filter(|state| state.lifecycle == Lifecycle::Live) {

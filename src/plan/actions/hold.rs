@@ -6,7 +6,7 @@ use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Consequence, render};
 use crate::refusal::{Reason, Refusal};
-use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+use crate::site::{ClusterState, Lifecycle, Liveness, MemberState};
 
 /// The named host's member in a cluster, which must answer and have its data.
 fn subject(draft: &Draft<'_>, state: &ClusterState) -> Result<MemberState, Refusal> {

@@ -1,14 +1,14 @@
 //! The service user and the etcd programs.
 
-use crate::facts::{Entry, EntryKind, HostFacts};
 use crate::host::edit::Permissions;
+use crate::observe::{Entry, EntryKind, HostFacts};
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Op, Origin, Release};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::static_pod::ImagePod;
 use crate::runtime::{Programs, Tool};
+use crate::site::MemberState;
 use crate::spec::Host;
-use crate::state::MemberState;
 use crate::units::bytes;
 use crate::version::{Arch, Version};
 

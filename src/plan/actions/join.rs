@@ -5,7 +5,7 @@ use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Joiner, Launch, Repair};
 use crate::refusal::{Reason, Refusal};
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {

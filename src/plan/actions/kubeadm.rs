@@ -2,15 +2,15 @@
 
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::facts::KubeadmConfig;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::kubernetes::{ClusterConfiguration, KUBESPRAY_CONFIGURATION};
+use crate::observe::KubeadmConfig;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, KubeadmConfigUpdate, Op};
 use crate::refusal::{Reason, Refusal};
+use crate::site::kubeadm_config::{self, Amendment, Occasion};
+use crate::site::{ClusterState, MemberState};
 use crate::spec::Deployment;
-use crate::state::kubeadm_config::{self, Amendment, Occasion};
-use crate::state::{ClusterState, MemberState};
 
 const CONFIG_MAP: &str = "kubeadm-config";
 

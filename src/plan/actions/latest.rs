@@ -4,8 +4,8 @@
 use crate::host::paths::file_name;
 use crate::host::record::Latest;
 use crate::plan::draft::Draft;
+use crate::site::ClusterState;
 use crate::snapshot;
-use crate::state::ClusterState;
 
 /// Comes before the job's first change. `asked` is what the command line says, and `found` where that led.
 pub fn begin(draft: &mut Draft<'_>, state: &ClusterState, job: &str, asked: &str, found: &str) {

@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use super::adoption;
 use crate::diagnose;
 use crate::diagnostic::{self, Diagnostic};
+use crate::env_file;
 use crate::etcd::Id;
-use crate::facts::Probe;
-use crate::host::env_file;
-use crate::host::quote::shell;
+use crate::observe::Probe;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{ClusterOp, Consequence, Repair};
+use crate::quote::shell;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{AbsentMember, ClusterState};
 use crate::spec::KINDS;
-use crate::state::{AbsentMember, ClusterState};
 use crate::units::list;
 
 /// A member outside the inventory can be named by its label, its address or its peer URL.

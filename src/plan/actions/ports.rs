@@ -2,11 +2,11 @@
 
 use indexmap::IndexMap;
 
-use crate::facts::paths::NetworkPath;
-use crate::host::env_file;
+use crate::env_file;
+use crate::observe::paths::NetworkPath;
 use crate::plan::draft::Draft;
 use crate::plan::{Change, CheckPorts, Op};
-use crate::state::{ClusterState, Disk, Liveness, MemberState};
+use crate::site::{ClusterState, Disk, Liveness, MemberState};
 
 pub fn check(draft: &mut Draft<'_>, clusters: &[ClusterState]) {
     let mut checks: IndexMap<String, CheckPorts> = IndexMap::new();

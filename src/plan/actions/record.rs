@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
-use crate::facts::{Address, Mounts};
 use crate::host::record::{ClusterRecord, MemberAddress};
+use crate::observe::{Address, Mounts};
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;
+use crate::site::veto::Disputed;
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::spec::Host;
-use crate::state::veto::Disputed;
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 
 /// Before a host gets a unit, so that the unit is never mistaken for the trace of a lost cluster.
 pub fn before_configuring(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) {

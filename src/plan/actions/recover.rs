@@ -9,14 +9,14 @@ use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::etcd::{Id, Url};
-use crate::facts::{Data, Remains};
 use crate::host::rebuild::{Rebuild, Recovery};
+use crate::observe::{Data, Remains};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, InitialCheck, Launch, Repair, render, review};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, vital_settings};
-use crate::state::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{bytes, count, list};
 
 /// Beyond the copy itself: the next log file, which etcd allocates as it starts, and room to spare.

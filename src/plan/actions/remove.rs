@@ -2,15 +2,15 @@
 
 use super::{api_servers, clients, retire};
 use crate::diagnostic::{self, Diagnostic};
+use crate::env_file;
 use crate::etcd::{Id, Peer};
-use crate::facts::HostFacts;
-use crate::host::env_file;
+use crate::observe::HostFacts;
 use crate::plan::ClusterOp;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
+use crate::site::run_by_something_else;
+use crate::site::{ClusterState, Disk, Lifecycle, MemberState, UnlistedMember};
 use crate::spec::KINDS;
-use crate::state::run_by_something_else;
-use crate::state::{ClusterState, Disk, Lifecycle, MemberState, UnlistedMember};
 use crate::units::list;
 
 /// Before anyone joins: the dead must go first, since etcd adds no member while one is down.

@@ -8,9 +8,9 @@ use crate::plan::files::Files;
 use crate::plan::{Change, ClusterOp, ClusterRef, Consequence, Op, Scope, TakeDown};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
+use crate::site::run_by_something_else;
+use crate::site::veto::KnownCas;
 use crate::spec::{Host, KINDS, Kind};
-use crate::state::run_by_something_else;
-use crate::state::veto::KnownCas;
 
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.site.clusters.iter().try_for_each(|state| state.require_may_reset())?;

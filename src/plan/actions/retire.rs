@@ -2,15 +2,15 @@
 
 use super::{remove, snapshot, timers};
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::drill;
 use crate::host::paths::{self, Role, Storage};
+use crate::observe::HostFacts;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{ClusterOp, ClusterRef, Scope, TakeDown};
 use crate::runtime::systemd::job::Purpose;
+use crate::site::{ClusterState, MemberState};
 use crate::spec::{Host, KINDS};
-use crate::state::{ClusterState, MemberState};
 
 const WHY: &str = "it is no longer a member";
 

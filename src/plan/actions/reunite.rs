@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{api_servers, lost, snapshot};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
-use crate::facts::{Data, Facts, Lineage};
 use crate::host::wal::Owner;
+use crate::observe::{Data, Facts, Lineage};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{Change, ClusterOp, ClusterRef, Given, Op, Scope, TakeDown};
 use crate::refusal::{Reason, Refusal};
-use crate::state::split::Side;
-use crate::state::{ClusterState, MemberState};
+use crate::site::split::Side;
+use crate::site::{ClusterState, MemberState};
 use crate::units::list;
 
 pub fn plan(draft: &mut Draft<'_>, host: &str) -> Result<(), Refusal> {

@@ -4,11 +4,11 @@ use super::{adoption, alarms, api_servers, certificates, configure, install, joi
 use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
+use crate::env_file::Environment;
 use crate::etcd::Url;
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
-use crate::host::env_file::Environment;
 use crate::host::paths;
+use crate::observe::HostFacts;
 use crate::plan::draft::Draft;
 use crate::plan::render;
 use crate::plan::{ClusterOp, Consequence, Fallback, InitialCheck, Restart, SettingChange, Work};
@@ -16,8 +16,8 @@ use crate::refusal::{Reason, Refusal};
 use crate::runtime::File;
 use crate::runtime::static_pod::ApiServer;
 use crate::secret::Secret;
-use crate::state::settings;
-use crate::state::{ClusterState, Lifecycle, Liveness, MemberState};
+use crate::site::settings;
+use crate::site::{ClusterState, Lifecycle, Liveness, MemberState};
 use crate::units::list;
 use crate::version::Version;
 

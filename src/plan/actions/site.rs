@@ -1,8 +1,8 @@
 //! A site's own `template`, `file` and `command` tasks.
 
-use crate::facts::{Entry, EntryKind};
 use crate::host::edit::Permissions;
 use crate::host::paths;
+use crate::observe::{Entry, EntryKind};
 use crate::plan::draft::Draft;
 use crate::plan::{Change, Command, Op};
 use crate::playbook::SiteChange;

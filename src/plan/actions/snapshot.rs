@@ -1,18 +1,18 @@
 //! Snapshots kept on a member's host, such as the one that comes before a restart or removal.
 
 use crate::diagnostic::Diagnostic;
-use crate::facts::Lineage;
 use crate::host::backup::{Encryption, Occasion};
 use crate::host::paths;
+use crate::observe::Lineage;
 use crate::plan::draft::Draft;
 use crate::plan::effects::{Membership, Stop};
 use crate::plan::{Change, ClusterOp, Destination, MoveSnapshots, OnHost, Op, Snapshot};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
+use crate::site::split::Side;
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::snapshot::Out;
 use crate::spec::Host;
-use crate::state::split::Side;
-use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::{bytes, list, stamp};
 
 /// A member whose host can save a snapshot.

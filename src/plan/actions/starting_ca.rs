@@ -1,12 +1,12 @@
 //! The CA with which a restore starts over when no member has one: `etcd_ca_dir`'s, the backup's, or a new one.
 
 use crate::diagnostic::Diagnostic;
-use crate::facts::{Offered, SavedCa};
+use crate::observe::{Offered, SavedCa};
 use crate::pki::{Authority, Certificate};
 use crate::plan::Given;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
-use crate::state::ClusterState;
+use crate::site::ClusterState;
 
 /// The one that came with the backup, with all that its file trusted. A copy of another cluster gets its own.
 pub fn saved(given: Given<'_>) -> Option<(&[Certificate], &Authority)> {

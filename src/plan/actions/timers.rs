@@ -3,19 +3,19 @@
 use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
-use crate::host::quote::env_value;
+use crate::observe::HostFacts;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::render;
+use crate::quote::env_value;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::systemd::job::{DEADLINE_SECONDS, Purpose, ScheduledJob};
 use crate::secret::Secret;
+use crate::site::{ClusterState, MemberState};
 use crate::spec::{Identity, Kind};
-use crate::state::{ClusterState, MemberState};
 
 /// What the templates of a job's units are given.
 #[derive(Serialize)]

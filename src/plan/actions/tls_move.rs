@@ -1,14 +1,14 @@
 //! Moves a cluster from plain HTTP to TLS, with a roll for each step.
 
 use crate::diagnostic::Diagnostic;
-use crate::host::env_file;
+use crate::env_file;
 use crate::host::paths::Role;
 use crate::pki::{Demands, Name};
 use crate::plan::Consequence;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Lifecycle, MemberState, PeerTls, TlsStage, tls};
 use crate::spec::{ClientTls, Host};
-use crate::state::{ClusterState, Lifecycle, MemberState, PeerTls, TlsStage, tls};
 use crate::units::list;
 use crate::version::Version;
 

@@ -2,7 +2,7 @@
 
 use super::pod::{beside, parked};
 use crate::host::paths::Storage;
-use crate::host::quote::unit_argument;
+use crate::quote::unit_argument;
 use crate::runtime::systemd::unit_path;
 use crate::runtime::{File, Guard};
 

@@ -1,7 +1,7 @@
 //! Any static pod: where its manifest is parked, and the scripts that stop and start it.
 
 use crate::host::paths;
-use crate::host::quote::unit_argument;
+use crate::quote::unit_argument;
 use crate::script::{Functions, Script, call};
 
 pub(super) static POD: Functions = Functions(include_str!("pod.sh"));

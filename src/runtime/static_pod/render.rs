@@ -1,9 +1,9 @@
 //! A member's manifest as the inventory wants it. What the inventory does not name stays as kubeadm has it.
 
 use super::image;
+use crate::env_file::{self, Environment};
 use crate::etcd::settings::{self, FORCE_NEW_CLUSTER};
 use crate::etcd::version_flags::respell;
-use crate::host::env_file::{self, Environment};
 use crate::kubernetes::Manifest;
 use crate::secret::Secrets;
 use crate::version::Version;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Systemd, unit_file};
+use crate::env_file::{self, Environment};
 use crate::etcd::settings::{self, PROXIES};
-use crate::host::env_file::{self, Environment};
 use crate::host::paths;
 use crate::runtime::{Definition, File, HostFiles, Isolation, Runtime, Source, releases};
 

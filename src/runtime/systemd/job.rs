@@ -2,8 +2,8 @@
 
 use super::{UNIT_DIR, UNITS};
 use crate::host::paths::{RUN_DIR, STATE_DIR};
-use crate::host::quote::shell;
 use crate::host::shell::{SAVE_SNAPSHOT, SURPLUS};
+use crate::quote::shell;
 use crate::script::{Functions, Script, call};
 use crate::spec::Kind;
 use crate::units::Timestamp;

@@ -17,11 +17,11 @@ use super::{
     socket_filter,
 };
 use crate::diagnostic::Diagnostic;
+use crate::env_file::Environment;
 use crate::host::edit::Edit;
-use crate::host::env_file::Environment;
 use crate::host::paths::{self, RUN_DIR};
-use crate::host::quote::env_value;
 use crate::host::shell::FILES;
+use crate::quote::env_value;
 use crate::script::{Functions, Script, call};
 use crate::spec::{Kind, Layout};
 use crate::templates::Templates;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::definition::{MANAGER_SETTINGS, drop_in_dirs};
 use super::job::{Purpose, ScheduledJob};
 use super::{Systemd, unit_file};
-use crate::host::env_file::Environment;
+use crate::env_file::Environment;
 use crate::script::{Functions, Script, call};
 
 static OBSERVE: Functions = Functions(include_str!("observe.sh"));

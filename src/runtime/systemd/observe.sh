@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# What systemd knows of a member. These go with facts/observe.sh, and add to its $contents and lists of IDs.
+# What systemd knows of a member. These go with observe/observe.sh, and add to its $contents and lists of IDs.
 
 # observe_manager SETTINGS_FILE...: its version, and the environment that it gives to every unit.
 observe_manager() {

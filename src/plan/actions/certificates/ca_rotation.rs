@@ -12,8 +12,8 @@ use crate::plan::actions::api_servers;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
+use crate::site::veto::Disputed;
 use crate::spec::Host;
-use crate::state::veto::Disputed;
 use crate::units::rfc3339;
 
 pub struct CaRotation {

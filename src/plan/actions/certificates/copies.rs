@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use super::trust::Trust;
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, Pair, Role};
 use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::observe::HostFacts;
 use crate::plan::Given;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;

@@ -8,16 +8,16 @@ use serde::Serialize;
 use super::{copies, leaves, trust};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
 use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::observe::HostFacts;
 use crate::pki::{self, Certificate, Demands, LeafFault, Name};
 use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
+use crate::site::{ClusterState, MemberState, TlsStage};
 use crate::spec::{ClientTls, Host};
-use crate::state::{ClusterState, MemberState, TlsStage};
 use crate::units::{Timestamp, list, rfc3339};
 
 #[derive(Serialize)]

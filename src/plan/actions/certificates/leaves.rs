@@ -6,17 +6,17 @@ use std::net::IpAddr;
 use super::trust::Trust;
 use crate::diagnose;
 use crate::digest::sha256;
-use crate::facts::HostFacts;
+use crate::env_file;
 use crate::host::edit::Permissions;
-use crate::host::env_file;
 use crate::host::paths::{Pair, Role};
+use crate::observe::HostFacts;
 use crate::pki::{Certificate, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Given, Issue, KeySource};
 use crate::refusal::{Reason, Refusal};
+use crate::site::Site;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
-use crate::state::SiteState;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
@@ -143,14 +143,14 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
 }
 
 /// The first of the names, in one of etcd's settings, without which members turn a peer away.
-fn demanded_by_peers(site: &SiteState, host: &Host, setting: &str) -> Option<String> {
+fn demanded_by_peers(site: &Site, host: &Host, setting: &str) -> Option<String> {
     let mut members = site.clusters.iter().filter_map(|state| state.member(&host.name));
     let names = members.find_map(|member| member.spec.settings.extra.get(setting))?;
     names.split(',').next().filter(|name| !name.is_empty()).map(str::to_owned)
 }
 
 /// A member whose cipher suites all need RSA could complete no TLS 1.2 handshake with another kind of key.
-fn key_kind(spec: &Spec, site: &SiteState, host: &Host, role: Role) -> KeyKind {
+fn key_kind(spec: &Spec, site: &Site, host: &Host, role: Role) -> KeyKind {
     let needs_rsa = site.clusters.iter().filter_map(|state| state.member(&host.name)).any(|member| {
         let offers = |word: &str| member.spec.settings.tls_cipher_suites.iter().any(|suite| suite.contains(word));
         offers("_RSA_") && !offers("_ECDSA_")
@@ -215,7 +215,7 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
 }
 
 /// The names without which a leaf is reissued. They are a member's own, so growth seldom reissues anything.
-pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFacts, role: Role) -> BTreeSet<Name> {
+pub fn required_names(spec: &Spec, site: &Site, host: &Host, facts: &HostFacts, role: Role) -> BTreeSet<Name> {
     if !role.serves() {
         return BTreeSet::new();
     }
@@ -236,7 +236,7 @@ pub fn required_names(spec: &Spec, site: &SiteState, host: &Host, facts: &HostFa
 }
 
 /// The names by which peers, clients and the host's own `etcdctl` reach its members.
-pub fn dialled_names(site: &SiteState, host: &Host) -> BTreeSet<Name> {
+pub fn dialled_names(site: &Site, host: &Host) -> BTreeSet<Name> {
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
     let urls = members.flat_map(|member| [&member.addresses.peer_url, &member.addresses.client_url]);
     urls.filter_map(|url| env_file::address(url))
@@ -247,7 +247,7 @@ pub fn dialled_names(site: &SiteState, host: &Host) -> BTreeSet<Name> {
 
 /// Names that a new member certificate also gets. Peers check it against the address that a connection
 /// comes from, which routing chooses, and until its restart the member is still known by its old addresses.
-fn incidental_names(site: &SiteState, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
+fn incidental_names(site: &Site, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
     const PER_INTERFACE: usize = 16;
     let network = &facts.network;
     let mut addresses: Vec<IpAddr> = host.addresses.clone();

@@ -15,18 +15,18 @@ use self::leaves::Renewal;
 use self::trust::Trust;
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::facts::HostFacts;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::host::record::Operation;
+use crate::observe::HostFacts;
 use crate::plan::ClusterOp;
 use crate::plan::actions::api_servers;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
+use crate::site::veto::Disputed;
+use crate::site::{ClusterState, Liveness};
 use crate::spec::Host;
-use crate::state::veto::Disputed;
-use crate::state::{ClusterState, Liveness};
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {

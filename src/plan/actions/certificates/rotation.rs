@@ -13,8 +13,8 @@ use crate::plan::actions::{api_servers, clients, configure, kubeadm};
 use crate::plan::draft::Draft;
 use crate::plan::{Consequence, Ending};
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::spec::{Host, KINDS};
-use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::list;
 
 pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {

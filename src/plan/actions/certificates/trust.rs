@@ -6,17 +6,17 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::ca_rotation::CaRotation;
-use crate::facts::HostFacts;
 use crate::host::paths::Role;
 use crate::host::record::Operation;
+use crate::observe::HostFacts;
 use crate::pki::{self, Authority, Certificate};
 use crate::plan::Given;
 use crate::plan::actions::starting_ca;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
+use crate::site::{ClusterState, Disk, Lifecycle, TlsStage};
 use crate::spec::Host;
-use crate::state::{ClusterState, Disk, Lifecycle, TlsStage};
 use crate::units::list;
 
 pub struct Trust {

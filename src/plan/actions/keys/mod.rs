@@ -9,15 +9,15 @@ use super::snapshot::{self, Retention};
 use super::{backup, latest};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{NO_SPACE, Stored};
-use crate::facts::OfferedKeys;
 use crate::keyspace::{Held, shortened, shown};
 use crate::kubernetes::object::{self, Metadata};
 use crate::kubernetes::registry::ObjectKey;
+use crate::observe::OfferedKeys;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, KeyWrite, KeysRequest, Repair};
 use crate::refusal::{Reason, Refusal};
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::snapshot::Out;
-use crate::state::{ClusterState, Liveness, MemberState};
 use crate::units::{count, list, stamp};
 
 struct Candidate<'a> {

@@ -2,11 +2,11 @@
 
 use super::{can_bump, lost, serves, unfinished};
 use crate::diagnostic::Diagnostic;
-use crate::facts::Offered;
 use crate::host::rebuild::Restoration;
+use crate::observe::Offered;
 use crate::plan::draft::Draft;
+use crate::site::{ClusterState, Disk};
 use crate::spec::Identity;
-use crate::state::{ClusterState, Disk};
 use crate::units::{list, rfc3339};
 use crate::version::Version;
 

@@ -5,7 +5,7 @@ use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation, VersionChange};
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
-use crate::state::{ClusterState, Liveness, MemberState};
+use crate::site::{ClusterState, Liveness, MemberState};
 use crate::version::Version;
 
 /// One cluster's way to its target.

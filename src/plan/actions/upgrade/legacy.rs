@@ -4,13 +4,13 @@
 //! 3.5 without the v2 API until each member has taken a raft snapshot. The keys are their owner's to move.
 
 use super::goal::Route;
-use crate::facts::legacy::Legacy;
 use crate::host::v2;
+use crate::observe::legacy::Legacy;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, V2Check, VersionOp, v2_data};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
-use crate::state::MemberState;
+use crate::site::MemberState;
 use crate::version::Version;
 
 /// Few enough entries to append on purpose, and enough that a busy cluster is not forever taking snapshots.

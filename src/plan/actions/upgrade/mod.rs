@@ -18,8 +18,8 @@ use crate::host::v2;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, VersionOp, render};
 use crate::refusal::Refusal;
-use crate::state::kubeadm_config::Occasion;
-use crate::state::{Liveness, MemberState};
+use crate::site::kubeadm_config::Occasion;
+use crate::site::{Liveness, MemberState};
 use crate::version::Version;
 
 pub fn up(draft: &mut Draft<'_>) -> Result<(), Refusal> {

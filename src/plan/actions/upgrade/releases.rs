@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::goal::Route;
 use super::legacy;
-use crate::facts::HostFacts;
 use crate::host::paths;
+use crate::observe::HostFacts;
 use crate::plan::actions::install;
 use crate::plan::draft::Draft;
 use crate::refusal::Refusal;

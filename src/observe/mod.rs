@@ -1,0 +1,211 @@
+//! What the hosts and clusters are now. Observing writes nothing.
+
+mod cluster;
+mod data_files;
+mod disaster;
+mod fleet;
+mod hashes;
+mod host;
+pub mod jobs;
+mod keys;
+mod kubeadm_config;
+pub mod legacy;
+mod mounts;
+mod origin;
+pub mod outside;
+pub mod paths;
+mod plain_clients;
+mod process;
+mod reply;
+mod routes;
+mod script;
+mod sections;
+mod service;
+mod sides;
+mod squatted;
+mod symptoms;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::future::join_all;
+use indexmap::IndexMap;
+
+pub use crate::transport::Address;
+pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
+pub use data_files::{DataFiles, StoredMembers};
+pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa};
+pub use fleet::{Fleet, FleetError};
+pub use hashes::{Comparison, Hashes};
+pub use host::*;
+pub use keys::{Keys, read_ca_keys};
+pub use kubeadm_config::KubeadmConfig;
+pub use mounts::Mounts;
+pub use origin::Origin;
+pub use plain_clients::PlainClients;
+pub use process::{Candidate, Container, Digests, Process, Supervisor};
+pub use reply::{Reply, Sighting};
+pub use script::{Place, Question, Wishes};
+pub use service::*;
+
+use crate::diagnostic::Diagnostic;
+use crate::pki::{Authority, Certificate, Key};
+use crate::spec::{KINDS, Kind, Spec};
+use crate::transport::Transport;
+use crate::units::{self, Timestamp};
+
+const HOST_DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub now: Timestamp,
+    pub hosts: IndexMap<String, HostFacts>,
+    /// The hosts that could not be observed, and why.
+    pub unknown: IndexMap<String, Diagnostic>,
+    /// Those of them that may well be up, but that etcdform could not log in to.
+    pub denied: Vec<String>,
+    /// By cluster name.
+    pub clusters: BTreeMap<&'static str, ClusterFacts>,
+    /// By cluster name. Only under an alarm, for `doctor`, and where a plan copies data or restarts a member.
+    pub comparisons: BTreeMap<&'static str, Comparison>,
+    /// Only those that a command has had a reason to try.
+    pub paths: Vec<paths::TriedPath>,
+    /// By cluster name. Only where a plan closes the plain listeners.
+    pub plain_clients: BTreeMap<&'static str, PlainClients>,
+    /// Observed only for an upgrade.
+    pub legacy: legacy::Legacies,
+    pub kubeadm_config: KubeadmConfig,
+    pub local_ca: Option<LocalCa>,
+    pub disaster: Disaster,
+    pub outside: outside::Outside,
+    /// Nothing was observed: every host is taken to be blank.
+    pub assumed: bool,
+}
+
+impl Facts {
+    pub fn assuming_blank_hosts(spec: &Spec) -> Result<Self, Diagnostic> {
+        let hosts = spec.hosts.iter().map(|host| (host.name.clone(), HostFacts::blank())).collect();
+        Ok(Self { now: units::now(), hosts, local_ca: LocalCa::of(spec)?, assumed: true, ..Self::default() })
+    }
+
+    fn update_service(&mut self, host: &str, kind: &'static Kind, update: impl FnOnce(&mut Service)) {
+        if let Some(host) = self.hosts.get_mut(host) {
+            host.update_service(kind, update);
+        }
+    }
+
+    /// `cp2: connection refused (what to do about it)`, if that host could not be observed.
+    pub fn why_unknown(&self, host: &str) -> Option<String> {
+        self.unknown.get(host).map(|problem| {
+            let hint = problem.hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default();
+            format!("{host}: {}{hint}", problem.message)
+        })
+    }
+
+    /// Whether no member's host that answered holds or runs any cluster.
+    pub fn are_members_blank(&self, spec: &Spec) -> bool {
+        KINDS.iter().all(|kind| self.is_blank(spec, kind))
+    }
+
+    pub fn is_blank(&self, spec: &Spec, kind: &Kind) -> bool {
+        let mut services = spec.members().filter_map(|host| self.hosts.get(&host.name)?.services().get(kind.name));
+        let probes = self.clusters.get(kind.name).into_iter().flat_map(|cluster| &cluster.probes);
+        services.all(|service| service.data == Data::None) && probes.filter_map(Probe::report).next().is_none()
+    }
+
+    /// Comes before any advice to give these hosts up: one that refuses the login is on, and may hold the latest writes.
+    pub fn login_advice<'a>(&self, hosts: impl IntoIterator<Item = &'a String>) -> Option<String> {
+        let denied: Vec<&String> = hosts.into_iter().filter(|host| self.denied.contains(host)).collect();
+        (!denied.is_empty()).then(|| format!("mend the login to {}, then run the command again", units::list(denied)))
+    }
+
+    /// The CA among `trusted` whose key is on the workstation or on a member.
+    pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
+        let local = self.local_ca.iter().flat_map(|ca| [Some(ca.authority.key.clone()), ca.previous_key.clone()]);
+        let held = spec.members().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
+        local.chain(held).flatten().find_map(|key| Authority::find(trusted, &key))
+    }
+}
+
+/// The contents of `etcd_ca_dir`.
+#[derive(Clone, Debug)]
+pub struct LocalCa {
+    /// `ca.pem`: the CA, and its chain if it is an intermediate.
+    pub certificates: Vec<Certificate>,
+    pub authority: Authority,
+    /// `ca-previous-key.pem`, with which a rotation can cross-sign.
+    pub previous_key: Option<Key>,
+}
+
+impl LocalCa {
+    pub fn of(spec: &Spec) -> Result<Option<Self>, Diagnostic> {
+        match &spec.certificates.ca_dir {
+            Some(folder) if spec.certificates.managed => Self::read(folder).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn read(folder: &Path) -> Result<Self, Diagnostic> {
+        let problem = |name: &str, what: String| {
+            Diagnostic::new(format!("{}: {what}", folder.join(name).display()))
+                .hint("etcd_ca_dir must hold ca.pem and its unencrypted key, ca-key.pem")
+        };
+        let text = |name: &str| {
+            let bytes = std::fs::read(folder.join(name)).map_err(|error| problem(name, error.to_string()))?;
+            crate::inventory::decode_text(&bytes).map_err(|error| problem(name, error.message))
+        };
+        let key = |name: &str| Key::parse(&text(name)?).ok_or_else(|| problem(name, "no usable private key".into()));
+        let certificates = Certificate::parse_all(&text("ca.pem")?);
+        let authority = Authority::find(&certificates, &key("ca-key.pem")?)
+            .ok_or_else(|| problem("ca.pem", "no CA certificate here belongs to ca-key.pem".into()))?;
+        let previous = "ca-previous-key.pem";
+        let previous_key = folder.join(previous).exists().then(|| key(previous)).transpose()?;
+        Ok(Self { certificates, authority, previous_key })
+    }
+}
+
+/// One round trip.
+pub async fn ask_host(
+    transport: &dyn Transport,
+    fleet: &Fleet,
+    spec: &Spec,
+    question: &Question<'_>,
+) -> Result<Reply, Diagnostic> {
+    let (host, places) = (question.host, script::places(spec, question.host));
+    let script = script::observe(spec, question, &places, fleet.keys);
+    let asked = transport.now();
+    let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
+    let about = (places, question.may_have_members);
+    reply::read(&host.name, &reply, about, asked..=transport.now(), fleet::most_bytes_from(host))
+}
+
+/// Few members have a config file, so one is read only once its process is known to matter.
+pub async fn read_config_files(fleet: &Fleet, name: &str, facts: &mut HostFacts) {
+    let Some(host) = facts.member_host_mut() else { return };
+    let members = host.services.values_mut().filter_map(|service| service.process.as_mut());
+    for process in members.chain(&mut host.strays) {
+        if let Some(script) = process.config_file().map(|path| script::read_process_file(process.pid, path)) {
+            process.take_config_file(&fleet.run_for_text(name, &script, HOST_DEADLINE).await.unwrap_or_default());
+        }
+        if let Some(origin) = process.origin.as_ref().filter(|origin| origin.has_database()) {
+            origin.complete(&mut process.settings);
+        }
+    }
+    host.strays.retain(Process::is_member);
+}
+
+/// Adds what the members say to the facts of their hosts.
+pub async fn ask_members(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
+    facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
+    if !fleet.learn_access(spec, facts) {
+        keys::read_ca_key(transport, fleet, spec, facts).await;
+        fleet.learn_access(spec, facts);
+    }
+    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
+    let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, facts));
+    facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
+    outside::observe(fleet, spec, facts).await;
+    disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
+    symptoms::observe(fleet, spec, facts).await;
+}
