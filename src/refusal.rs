@@ -37,6 +37,8 @@ pub enum Reason {
     MissingStep,
     /// It is for kubeadm to do.
     KubeadmsJob,
+    /// Cluster API would undo it, or be hurt by it.
+    ClusterApisJob,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

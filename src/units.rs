@@ -36,6 +36,20 @@ pub fn age(seconds: i64) -> String {
     }
 }
 
+/// Reads a duration as Go writes it, such as `1m30s`.
+pub fn seconds_in(mut duration: &str) -> Option<f64> {
+    const UNITS: [(&str, f64); 7] =
+        [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    let mut seconds = 0.0;
+    while !duration.is_empty() {
+        let (amount, rest) = duration.split_at_checked(duration.find(char::is_alphabetic)?)?;
+        let (rest, factor) = UNITS.iter().find_map(|(unit, factor)| Some((rest.strip_prefix(unit)?, factor)))?;
+        seconds += amount.parse::<f64>().ok()? * factor;
+        duration = rest;
+    }
+    Some(seconds)
+}
+
 pub fn bytes(size: u64) -> String {
     indicatif::HumanBytes(size).to_string()
 }

@@ -58,6 +58,8 @@ struct Settings {
     client: Client,
     /// kubeadm runs the members beside its API servers.
     is_stacked: bool,
+    /// Where each of those reaches its own member.
+    local: Option<String>,
 }
 
 /// The TLS files on one host.
@@ -119,7 +121,8 @@ async fn observe(session: &mut Session, common: &Common) -> Result<(Settings, Fa
     let client = Client::choose(&session.spec, &facts, limit.as_ref())
         .ok_or_else(|| context::usage(Diagnostic::new("no host has a client certificate")))?;
     let is_stacked = session.spec.is_stacked();
-    Ok((Settings { clusters, client, is_stacked }, facts))
+    let local = site.clusters.first().and_then(ClusterState::local_endpoint);
+    Ok((Settings { clusters, client, is_stacked, local }, facts))
 }
 
 /// Only voters serve clients. One that the inventory has dropped is left out, since it is about to go.
@@ -201,6 +204,7 @@ impl Settings {
         let mut lines = vec!["apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration".to_owned()];
         if let Some(urls) = self.servers().filter(|_| self.is_stacked) {
             lines.push("apiServer:\n  extraArgs:\n    - name: etcd-servers".to_owned());
+            let urls: Vec<&str> = self.local.iter().chain(urls).map(String::as_str).collect();
             lines.push(format!("      value: {}", yaml(urls.join(","))));
             return lines;
         }

@@ -1,17 +1,21 @@
 //! Faults around the members that kubeadm runs, and in the endpoints that API servers list.
 
+use indexmap::IndexMap;
+
 use super::Case;
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::paths;
+use crate::kubernetes::kubeadm::version_in;
 use crate::kubernetes::{API_SERVER_MANIFEST, MANIFEST_DIR, Manifest};
-use crate::observe::{Facts, HostFacts, KubeadmConfig};
+use crate::observe::{Facts, HostFacts, KubeadmConfig, KubeadmSetup};
 use crate::runtime::HostFiles;
 use crate::runtime::static_pod::parked;
 use crate::site::api_servers::Listing;
 use crate::site::kubeadm_config::{self, Occasion};
-use crate::site::{ClusterState, Disk, MemberState, Site};
+use crate::site::{ClusterState, Disk, MemberState, Site, cluster_api, kubeadm_pin};
 use crate::spec::Spec;
 use crate::units::list;
+use crate::version::Version;
 
 pub fn absent_manifest(state: &ClusterState, member: &MemberState) -> Finding {
     let (host, path) = (&member.host.name, paths::static_pod_manifest(member.kind));
@@ -97,10 +101,42 @@ pub(super) fn stopped_api_server(host: &str, facts: &HostFacts) -> Option<Findin
 }
 
 pub(super) fn kubeadm_config(spec: &Spec, facts: &Facts, site: &Site) -> Option<Finding> {
-    let KubeadmConfig::Read(current) = &facts.kubeadm_config else { return None };
-    let changes = kubeadm_config::amend(spec, site, &facts.hosts, current, Occasion::default()).changes;
-    (!changes.is_empty()).then(|| {
+    let KubeadmConfig::Read(setup) = &facts.kubeadm_config else { return None };
+    let changes = kubeadm_config::amend(spec, site, &facts.hosts, setup, Occasion::default()).changes;
+    (!changes.is_empty() && cluster_api::sign(site, facts).is_none()).then(|| {
         let message = "kubeadm-config differs from what runs, so `kubeadm upgrade` would undo it";
         Code::KubeadmConfigDiffers.finding(message, Remedy::apply()).details(changes)
     })
+}
+
+/// A version of etcd for which this kubeadm, or the next, writes a manifest that etcd refuses.
+pub fn kubeadm_version(setup: &KubeadmSetup, site: &Site, hosts: &IndexMap<String, HostFacts>) -> Option<Finding> {
+    let mut releases = setup.releases();
+    let tag = match setup.configuration.etcd_value("imageTag") {
+        Some(pinned) => {
+            releases.extend(releases.last().map(|newest| newest.next()));
+            pinned.to_owned()
+        }
+        // kubeadm replaces an older etcd with its own, but cannot follow a newer one.
+        None if setup.configuration.external_endpoints().is_none() => {
+            let running = kubeadm_pin::running(site.clusters.first()?, hosts)?;
+            Some(kubeadm_pin::without_digest(&running).to_owned()).filter(|tag| !is_before_3_6(tag))?
+        }
+        None => return None,
+    };
+    let release = kubeadm_pin::refused_under(&releases, &tag)?;
+    let task = if is_before_3_6(&tag) {
+        format!("move etcd to 3.6 with `etcdform upgrade` before you upgrade or join a node with {release}")
+    } else if release.with_tag(kubeadm_pin::without_digest(&tag)).is_some_and(|writer| writer.starts()) {
+        "take the digest out of imageTag in kubeadm-config, or move etcd to 3.6 with `etcdform downgrade`".to_owned()
+    } else {
+        format!("move etcd to 3.6 with `etcdform downgrade` before you upgrade or join a node with {release}")
+    };
+    Some(
+        Code::KubeadmVersion.for_person(format!("{release} gives etcd flags that the image {tag} does not know"), task),
+    )
+}
+
+fn is_before_3_6(tag: &str) -> bool {
+    version_in(tag).is_some_and(|version| version < Version::v3(6, 0))
 }

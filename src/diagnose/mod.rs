@@ -24,14 +24,14 @@ pub use self::host::{
     clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, unreachable,
 };
 pub use self::jobs::DefragStatus;
-pub use self::kubernetes::{absent_manifest, kubelet_fault, local_endpoints, manifest_copy};
+pub use self::kubernetes::{absent_manifest, kubeadm_version, kubelet_fault, local_endpoints, manifest_copy};
 pub use self::last_words::{cause_of_death, cause_of_failure};
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
 pub use self::tls_files::unusable_files;
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::record::{Operation, RotationStage};
-use crate::observe::Facts;
+use crate::observe::{Facts, KubeadmConfig};
 use crate::refusal::{Reason, Refusal};
 use crate::site::{ClusterState, Lifecycle, MemberState, Site};
 use crate::spec::Spec;
@@ -96,6 +96,9 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));
     causes.add(kubernetes::kubeadm_config(spec, facts, site));
+    if let KubeadmConfig::Read(setup) = &facts.kubeadm_config {
+        causes.add(kubeadm_version(setup, site, &facts.hosts));
+    }
     causes.add(site.disputes.iter().map(|dispute| Code::ClientHostDisputed.of(dispute.diagnostic.clone())));
     for state in clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live) {
         causes.add(jobs::findings(&state.spec, facts));

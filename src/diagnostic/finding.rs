@@ -35,7 +35,7 @@ codes! {
     // Speed.
     SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.
-    ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers,
+    ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers, KubeadmVersion,
     // The network.
     AddressMissing, PeerUrlDiffers, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
     SourceAddressNotInCertificate, StaleEndpoints,

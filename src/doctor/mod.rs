@@ -18,7 +18,7 @@ use crate::diagnostic::finding::{Code, Finding};
 use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::observe::paths::Port;
 use crate::observe::{Facts, Fleet, HostFacts};
-use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site, cluster_api};
 use crate::spec::{Host, Spec};
 use crate::units::count;
 
@@ -251,6 +251,7 @@ impl<'a> Exam<'a> {
         let members = self.members();
         let risks = members.iter().filter_map(|(_, member, facts)| diagnose::kubeadm_reset_risk(member, facts));
         let passed = match members.iter().any(|(_, member, _)| member.is_kubeadms()) {
+            true if cluster_api::sign(self.site, self.facts).is_some() => "the members are Cluster API's",
             true => "the members are kubeadm's own",
             false => "`kubeadm reset` would touch no member's data",
         };
@@ -268,7 +269,9 @@ impl<'a> Exam<'a> {
     }
 
     fn api_servers(&self) -> Check {
-        let is_unmanaged = |_: &&&ClusterState| !self.spec.manages_api_server_endpoints;
+        let is_unmanaged = |_: &&&ClusterState| {
+            !self.spec.manages_api_server_endpoints && cluster_api::sign(self.site, self.facts).is_none()
+        };
         let risks =
             self.clusters.iter().filter(is_unmanaged).filter_map(|state| diagnose::local_endpoints(state, self.facts));
         let has_any = self.facts.hosts.values().any(|facts| facts.has(API_SERVER_MANIFEST));

@@ -53,8 +53,8 @@ impl Worker<'_> {
             };
             // The write may have been made although its reply was lost.
             match KubeadmConfig::read(self.fleet(), &update.api_servers).await {
-                KubeadmConfig::Read(now) if now.text() == after => Ok(Try::Done(())),
-                KubeadmConfig::Read(now) if now.text() != before => {
+                KubeadmConfig::Read(now) if now.configuration.text() == after => Ok(Try::Done(())),
+                KubeadmConfig::Read(now) if now.configuration.text() != before => {
                     Err(Failure::new("it has changed since the plan was made"))
                 }
                 _ => Ok(Try::Again(failure)),

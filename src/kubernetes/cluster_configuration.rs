@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::yaml::{self, Document};
 use super::{escape, expand};
 use crate::env_file::Environment;
+use crate::etcd::settings;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterConfiguration(Document);
@@ -51,6 +52,10 @@ impl ClusterConfiguration {
     pub fn is_before_v1beta4(&self) -> bool {
         let version = self.get(&["apiVersion"]).as_str().unwrap_or_default();
         ["v1beta1", "v1beta2", "v1beta3"].iter().any(|old| version.ends_with(old))
+    }
+
+    pub fn kubernetes_version(&self) -> Option<&str> {
+        self.get(&["kubernetesVersion"]).as_str()
     }
 
     /// `None` where kubeadm itself runs etcd, beside each API server.
@@ -101,6 +106,12 @@ impl ClusterConfiguration {
     pub fn variables(&self) -> Environment {
         let given = yaml::named(self.get(&Component::Etcd.keys("extraEnvs")));
         given.map(|(name, value)| (name.to_owned(), expand(value, |_| None))).collect()
+    }
+
+    /// etcd's variables, with each flag under the name of its variable.
+    pub fn settings(&self) -> Environment {
+        let flags = self.flags(Component::Etcd).into_iter().map(|(flag, value)| (settings::variable(&flag), value));
+        self.variables().into_iter().chain(flags).collect()
     }
 
     pub fn set_variable(&mut self, name: &str, value: Option<&str>) {

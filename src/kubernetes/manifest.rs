@@ -66,6 +66,12 @@ impl Manifest {
         Some(named.rsplit_once(':')?.1).filter(|tag| !tag.contains('/'))
     }
 
+    /// As kubeadm's `imageTag` holds them.
+    pub fn image_tag_and_digest(&self) -> Option<String> {
+        let digest = self.image().split_once('@').map(|(_, digest)| format!("@{digest}"));
+        Some(self.image_tag()?.to_owned() + &digest.unwrap_or_default())
+    }
+
     /// The same repository's image with this tag.
     pub fn image_with(&self, tag: &str) -> String {
         let named = self.image().split('@').next().unwrap_or_default();

@@ -2,6 +2,8 @@
 
 mod cluster_configuration;
 pub mod endpoints;
+pub mod kubeadm;
+pub mod kubespray;
 mod manifest;
 pub mod object;
 pub mod registry;
@@ -20,6 +22,8 @@ pub const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 pub const CERTIFICATE_DIRS: [&str; 2] = ["/etc/kubernetes/pki", "/etc/kubernetes/ssl"];
 /// What Kubespray hands to kubeadm.
 pub const KUBESPRAY_CONFIGURATION: &str = "/etc/kubernetes/kubeadm-config.yaml";
+/// The bootstrap of a machine of Cluster API leaves it.
+pub const CLUSTER_API_DIR: &str = "/run/cluster-api";
 
 /// Text as a container's command or variable must hold it, since the kubelet expands `$(NAME)` there.
 fn escape(text: &str) -> String {

@@ -1,6 +1,9 @@
 //! Reads kubeadm's ConfigMap, through whichever API server answers.
 
+use std::collections::BTreeSet;
+
 use super::{Facts, Fleet, HOST_DEADLINE};
+use crate::kubernetes::kubeadm::Kubeadm;
 use crate::kubernetes::{ADMIN_KUBECONFIG, ClusterConfiguration};
 use crate::runtime::static_pod::ApiServer;
 use crate::spec::Spec;
@@ -12,7 +15,24 @@ pub enum KubeadmConfig {
     Absent,
     /// With why.
     Unread(String),
-    Read(ClusterConfiguration),
+    Read(KubeadmSetup),
+}
+
+#[derive(Clone, Debug)]
+pub struct KubeadmSetup {
+    pub configuration: ClusterConfiguration,
+    /// On the host that was asked.
+    installed: Option<Kubeadm>,
+    /// The control plane's nodes are Cluster API's machines.
+    pub has_machines: bool,
+}
+
+impl KubeadmSetup {
+    /// The releases that may write a manifest today, the oldest first: the cluster's own, and the one that is installed.
+    pub fn releases(&self) -> Vec<Kubeadm> {
+        let own = self.configuration.kubernetes_version().and_then(Kubeadm::of);
+        BTreeSet::from_iter(own.into_iter().chain(self.installed)).into_iter().collect()
+    }
 }
 
 impl KubeadmConfig {
@@ -24,15 +44,24 @@ impl KubeadmConfig {
         with_login.filter_map(|(host, facts)| Some((host.name.clone(), ApiServer::on(facts)?))).collect()
     }
 
+    fn parse(reply: &str) -> Self {
+        let (words, text) = reply.split_once('\n').unwrap_or_default();
+        if text.trim().is_empty() {
+            return Self::Absent;
+        }
+        let Some(configuration) = ClusterConfiguration::parse(text) else {
+            return Self::Unread("it holds no ClusterConfiguration that can be read".into());
+        };
+        let installed = words.split_whitespace().find_map(Kubeadm::of);
+        let has_machines = words.split_whitespace().any(|word| word == "machines");
+        Self::Read(KubeadmSetup { configuration, installed, has_machines })
+    }
+
     pub async fn read(fleet: &Fleet, api_servers: &[(String, ApiServer)]) -> Self {
         let mut outcome = Self::Absent;
         for (host, api_server) in api_servers {
             outcome = match fleet.run_for_text(host, &api_server.read_kubeadm_config(), HOST_DEADLINE).await {
-                Ok(text) if text.trim().is_empty() => return Self::Absent,
-                Ok(text) => {
-                    let unreadable = || Self::Unread("it holds no ClusterConfiguration that can be read".into());
-                    return ClusterConfiguration::parse(&text).map_or_else(unreadable, Self::Read);
-                }
+                Ok(reply) => return Self::parse(&reply),
                 Err(error) => Self::Unread(format!("{host}: {}", error.diagnostic.message)),
             };
         }

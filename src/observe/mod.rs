@@ -40,7 +40,7 @@ pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
 pub use keys::{Keys, read_ca_keys};
-pub use kubeadm_config::KubeadmConfig;
+pub use kubeadm_config::{KubeadmConfig, KubeadmSetup};
 pub use mounts::Mounts;
 pub use origin::Origin;
 pub use plain_clients::PlainClients;

@@ -7,7 +7,7 @@ use super::{Keys, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::wal;
 use crate::kubernetes::{
-    ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS, KUBESPRAY_CONFIGURATION, MANIFEST_DIR,
+    ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS, CLUSTER_API_DIR, KUBESPRAY_CONFIGURATION, MANIFEST_DIR,
 };
 use crate::runtime::static_pod::{self, ImagePod, StaticPod};
 use crate::runtime::systemd::job::{self, ScheduledJob};
@@ -139,7 +139,7 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
     contents.extend(paths::PLUGIN_DIRS.iter().flat_map(|dir| paths::PLUGIN_FILES.map(|file| format!("{dir}/{file}"))));
     let mut presence = vec![layout.config_dir.clone(), layout.cert_dir.clone(), paths::STATE_DIR.to_owned()];
     presence.extend(wishes.presence.iter().cloned());
-    presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into()]);
+    presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into(), CLUSTER_API_DIR.into()]);
     presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));
     let unread = keys.unread(host);
     presence.extend(contents.extract_if(.., |path| unread.iter().any(|ending| path.ends_with(ending))));

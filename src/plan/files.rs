@@ -127,7 +127,7 @@ impl<'a> Files<'a> {
         if files.iter().any(|file| self.facts.text(&file.path) != Some(&file.text)) {
             files.iter().for_each(|file| self.runtime_file(file));
             self.push(Edit::Enable(unit.clone()), "starts at boot");
-            self.push(Edit::Arm(unit), "keeps a member without data from bootstrapping a cluster");
+            self.push(Edit::Arm(unit), "keeps a member without data from starting");
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod actions;
 mod change;
+mod cluster_api;
 pub mod consent;
 mod consequence;
 mod diff;

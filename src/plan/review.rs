@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::actions::{adoption, check, clients};
 use super::draft::Draft;
 use super::effects::{Effects, Interruption, Loss, Membership, Stop};
-use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, soundness};
+use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, cluster_api, soundness};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
@@ -18,6 +18,7 @@ use crate::spec::Deployment;
 use crate::units::bytes;
 
 pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
+    cluster_api::require_lasting(draft)?;
     let mut adopted = BTreeSet::new();
     for change in draft.plan.changes() {
         soundness::require_sound(draft, change)?;
@@ -151,6 +152,9 @@ fn require_room_in_quota(draft: &Draft<'_>, member: &MemberState, quota: u64) ->
 pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
     if let Instruction::Action(action) = task.work {
         require_changeable(draft, action)?;
+    }
+    if matches!(task.work, Instruction::Action(Action::RotateCa)) {
+        cluster_api::require_may_rotate_ca(draft)?;
     }
     let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
     let prepares = [Action::CheckHosts, Action::CreateUsers, Action::InstallRelease, Action::IssueCertificates];

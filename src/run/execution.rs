@@ -138,9 +138,12 @@ impl Execution {
         if let Some(first) = self.baseline.as_ref().and_then(|first| first.disaster.keys.as_ref()) {
             facts.disaster.keys = Some(Arc::new(keys::refreshed(first, &self.order.request, session, &facts).await?));
         }
-        let writes_it =
-            |action| matches!(action, Action::Record | Action::SetEndpoints | Action::Upgrade | Action::Downgrade);
-        if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(writes_it)) {
+        // It also tells whether Cluster API owns the cluster.
+        let needs_it = |action| {
+            use Action::{Downgrade, Record, RotateCa, SetEndpoints, Upgrade};
+            matches!(action, Record | SetEndpoints | Upgrade | Downgrade | RotateCa)
+        };
+        if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(needs_it)) {
             session.read_kubeadm_config(&mut facts, self.order.request.sets_endpoints).await;
         }
         if self.order.playbook.holds(|action| matches!(action, Action::Recover | Action::Restore | Action::Reset)) {

@@ -17,6 +17,10 @@ fn is_loopback(host: &str) -> bool {
     ["127.0.0.1", "localhost", "::1"].contains(&host)
 }
 
+pub fn is_local(endpoint: &str) -> bool {
+    env_file::address(endpoint).is_some_and(|(host, _)| is_loopback(&host))
+}
+
 /// What one API server lists for one cluster.
 pub struct Listing<'a> {
     pub host: &'a str,
@@ -64,7 +68,7 @@ impl<'a> Listing<'a> {
 
     /// As kubeadm sets an API server up beside its member.
     pub fn is_local_only(&self) -> bool {
-        self.endpoints.iter().all(|endpoint| env_file::address(endpoint).is_some_and(|(host, _)| is_loopback(&host)))
+        self.endpoints.iter().all(|endpoint| is_local(endpoint))
     }
 
     /// Whether the API server can do nothing while this host's member is down.
@@ -79,12 +83,24 @@ impl<'a> Listing<'a> {
         self.voters().any(|member| member.liveness == Liveness::Serving && self.lists(member))
     }
 
+    /// Its own member may be listed once more, on loopback, as kubeadm's ConfigMap has it.
     pub fn is_exactly(&self, wanted: &[String]) -> bool {
-        self.endpoints.iter().collect::<BTreeSet<_>>() == wanted.iter().collect()
+        let is_own = |endpoint: &&String| {
+            is_local(endpoint) && !wanted.contains(endpoint) && self.voters().any(|member| self.names(endpoint, member))
+        };
+        self.endpoints.iter().filter(|endpoint| !is_own(endpoint)).collect::<BTreeSet<_>>() == wanted.iter().collect()
     }
 }
 
 impl ClusterState {
+    /// Where each of kubeadm's API servers finds the member beside it, whichever hosts the cluster has by then.
+    pub fn local_endpoint(&self) -> Option<String> {
+        let stacked = self.members.iter().filter(|member| member.is_kubeadms() && member.host.is_control_plane);
+        let listeners = stacked.filter(|member| member.is_established()).map(|m| m.addresses.client_listeners());
+        let local = listeners.flatten().find_map(|url| if url.is_loopback() { Some(url) } else { url.on_loopback() });
+        local.map(|url| url.to_string())
+    }
+
     /// The inventory's members that have joined. While none has, clients still depend on those outside it.
     pub fn client_endpoints(&self) -> Vec<String> {
         let joined =

@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
-use super::api_servers::Listing;
-use super::{ClusterState, MemberState, Placement, Site};
+use super::api_servers::{Listing, is_local, leads_to};
+use super::{ClusterState, MemberState, Placement, Site, kubeadm_pin};
 use crate::env_file::Environment;
 use crate::etcd::settings;
 use crate::etcd::version_flags::respell;
-use crate::kubernetes::{ClusterConfiguration, Component, endpoints};
-use crate::observe::HostFacts;
-use crate::runtime::static_pod::version_in;
+use crate::kubernetes::kubeadm::{self, Kubeadm, Writer, version_in};
+use crate::kubernetes::{ClusterConfiguration, Component, endpoints, kubespray};
+use crate::observe::{HostFacts, KubeadmSetup};
 use crate::secret::{HIDDEN, Secrets};
 use crate::spec::Spec;
+use crate::units::list;
+use crate::version::Version;
 
 pub struct Amendment {
     pub configuration: ClusterConfiguration,
@@ -28,7 +30,8 @@ pub struct Amendment {
 /// What the command has done beyond what the inventory says.
 #[derive(Clone, Copy, Default)]
 pub struct Occasion {
-    pub changed_version: bool,
+    /// It has changed the version, or restored over a ConfigMap that named one.
+    pub chose_version: bool,
     pub set_endpoints: bool,
 }
 
@@ -42,9 +45,10 @@ pub fn amend(
     spec: &Spec,
     site: &Site,
     hosts: &IndexMap<String, HostFacts>,
-    current: &ClusterConfiguration,
+    setup: &KubeadmSetup,
     occasion: Occasion,
 ) -> Amendment {
+    let (current, releases) = (&setup.configuration, setup.releases());
     let mut amendment = Amendment {
         configuration: current.clone(),
         changes: Vec::new(),
@@ -56,9 +60,9 @@ pub fn amend(
     let pods: Vec<(&MemberState, &HostFacts)> =
         observed.filter(|(member, facts)| facts.pod(member.kind).is_some()).collect();
     if !pods.is_empty() && current.external_endpoints().is_none() {
-        amendment.image(state, &pods, occasion);
+        amendment.image(state, hosts, &releases, occasion);
         amendment.data_dir(&pods);
-        amendment.settings(&pods, &spec.secrets);
+        amendment.settings(&pods, &releases, &spec.secrets);
         if spec.certificates.managed {
             amendment.names(spec);
         }
@@ -67,6 +71,12 @@ pub fn amend(
         site.clusters.iter().for_each(|state| amendment.endpoints(state, hosts));
     }
     amendment
+}
+
+/// How a release would write the manifest of members that run this version.
+pub fn writer(configuration: &ClusterConfiguration, release: Kubeadm, running: Version) -> Writer {
+    let pinned = configuration.etcd_value("imageTag").and_then(|tag| release.with_tag(tag));
+    pinned.unwrap_or_else(|| release.without_tag(running))
 }
 
 /// The value on which all agree.
@@ -81,17 +91,23 @@ impl Amendment {
     }
 
     /// Without a tag kubeadm follows its own default, which is left to it until someone names a version.
-    fn image(&mut self, state: &ClusterState, pods: &[(&MemberState, &HostFacts)], occasion: Occasion) {
-        let tag = |(member, facts): &(&MemberState, &HostFacts)| {
-            Some(facts.next_manifest(member.kind)?.image_tag()?.to_owned())
-        };
-        let (Some(Some(tag)), stated) = (shared(pods.iter().map(tag)), self.configuration.etcd_value("imageTag"))
-        else {
-            return;
-        };
+    fn image(
+        &mut self,
+        state: &ClusterState,
+        hosts: &IndexMap<String, HostFacts>,
+        releases: &[Kubeadm],
+        occasion: Occasion,
+    ) {
+        let Some(tag) = kubeadm_pin::running(state, hosts) else { return };
         let version = version_in(&tag);
-        let is_chosen = occasion.changed_version || version.is_some() && version == state.spec.version;
-        if stated.map_or(is_chosen, |stated| stated != tag) {
+        let is_chosen = occasion.chose_version
+            || version.is_some() && version == state.spec.version
+            || kubeadm_pin::was_lost_in_restore(state, hosts);
+        let is_due = match self.configuration.etcd_value("imageTag") {
+            Some(stated) => !kubeadm_pin::is_same(stated, &tag),
+            None => is_chosen && kubeadm_pin::refused_under(releases, &tag).is_none(),
+        };
+        if is_due {
             self.configuration.set_etcd_value("imageTag", &tag);
             self.note("imageTag", Some(&tag));
             self.for_kubespray.extend(version.map(|version| ("etcd_version".into(), version.to_string().into())));
@@ -115,14 +131,9 @@ impl Amendment {
         }
     }
 
-    fn settings(&mut self, pods: &[(&MemberState, &HostFacts)], secrets: &Secrets) {
+    fn settings(&mut self, pods: &[(&MemberState, &HostFacts)], releases: &[Kubeadm], secrets: &Secrets) {
         let Some(version) = shared(pods.iter().map(|(member, _)| member.version)) else { return };
-        let flags = self
-            .configuration
-            .flags(Component::Etcd)
-            .into_iter()
-            .map(|(flag, value)| (settings::variable(&flag), value));
-        let stated: Environment = self.configuration.variables().into_iter().chain(flags).collect();
+        let stated = self.configuration.settings();
         let running: Vec<Environment> =
             pods.iter().map(|(member, facts)| respell(version, facts.definition(member.kind).settings)).collect();
         let named = pods.iter().flat_map(|(member, _)| respell(version, member.named_settings()).into_keys());
@@ -145,12 +156,33 @@ impl Amendment {
             }
         }
         if wanted == usual && !is_outdated {
-            return;
+            wanted.clone_from(&stated);
         }
+        let writers: Vec<Writer> =
+            releases.iter().map(|release| writer(&self.configuration, *release, version)).collect();
+        let (wanted, unfit) = kubeadm::suit(&writers, &wanted, &stated);
+        let releases = list(releases.iter().map(ToString::to_string));
+        self.omitted.extend(unfit.iter().map(|name| format!("{name} has no name that etcd accepts under {releases}")));
         let names: BTreeSet<&String> = stated.keys().chain(wanted.keys()).collect();
         for name in names.into_iter().filter(|name| stated.get(*name) != wanted.get(*name)) {
             self.setting(name, wanted.get(name).map(String::as_str), secrets);
         }
+    }
+
+    /// A flag that Kubespray has a variable for must not be among the extra ones. Those are one value, so all are given.
+    fn flag_for_kubespray(&mut self, flag: &str, shown: Option<&str>, secrets: &Secrets) {
+        if let Some(variable) = kubespray::variable_for(flag) {
+            self.for_kubespray.extend(shown.map(|shown| (variable.into(), shown.into())));
+            return;
+        }
+        let mut extra = serde_json::Map::new();
+        for (flag, value) in self.configuration.flags(Component::Etcd) {
+            if kubespray::variable_for(&flag).is_none() {
+                let shown = if secrets.hide(&settings::variable(&flag), &value) { HIDDEN } else { &value };
+                extra.insert(flag, shown.into());
+            }
+        }
+        self.for_kubespray.insert("etcd_extra_vars".into(), extra.into());
     }
 
     fn setting(&mut self, name: &str, value: Option<&str>, secrets: &Secrets) {
@@ -159,10 +191,7 @@ impl Amendment {
             Some(flag) if !self.configuration.variables().contains_key(name) => {
                 self.configuration.set_flag(Component::Etcd, &flag, value);
                 self.note(&flag, shown);
-                if let Some(shown) = shown {
-                    let extra = self.for_kubespray.entry("etcd_extra_vars".into()).or_default();
-                    extra[flag] = shown.into();
-                }
+                self.flag_for_kubespray(&flag, shown, secrets);
             }
             _ if self.configuration.is_before_v1beta4() => {
                 self.omitted.push(format!("{name} is no flag, and kubeadm keeps variables only from 1.31 on"));
@@ -194,24 +223,42 @@ impl Amendment {
         let wanted = state.client_endpoints();
         let listings: Vec<Listing<'_>> =
             hosts.iter().filter_map(|(host, facts)| Listing::of(host, facts, state)).collect();
-        let is_stated =
-            |stated: &[String]| stated.len() == wanted.len() && wanted.iter().all(|url| stated.contains(url));
-        if listings.is_empty() || !listings.iter().all(|listing| listing.is_exactly(&wanted)) {
-            return;
-        }
+        let is_same = |stated: &[String], wanted: &[String]| {
+            stated.len() == wanted.len() && wanted.iter().all(|url| stated.contains(url))
+        };
         let flag = endpoints::flag(state.kind);
         let stated = self.configuration.flags(Component::ApiServer).remove(flag);
+        let listed = endpoints::read(state.kind, stated.as_deref().unwrap_or_default());
         let external = if state.kind.api_resource.is_none() { self.configuration.external_endpoints() } else { None };
-        if external.as_ref().is_some_and(|external| !is_stated(external)) {
+        // kubeadm may replace every node without etcdform, and only this endpoint then leads anywhere.
+        let local = state.local_endpoint().filter(|_| external.is_none());
+        if listings.is_empty() || !listings.iter().all(|listing| listing.is_exactly(&wanted)) {
+            let is_of_members = listed.iter().any(|url| leads_to(url, &wanted, false));
+            if let Some(local) = local.filter(|_| is_of_members && !listed.iter().any(|url| is_local(url))) {
+                self.set_endpoints(state, stated.as_deref(), &[vec![local], listed].concat());
+            }
+            return;
+        }
+        if external.as_ref().is_some_and(|external| !is_same(external, &wanted)) {
             self.configuration.set_external_endpoints(&wanted);
             self.note("endpoints", Some(&wanted.join(",")));
             self.for_kubespray.insert("etcd_access_addresses".into(), wanted.join(",").into());
         }
-        let listed = endpoints::read(state.kind, stated.as_deref().unwrap_or_default());
-        if (external.is_none() || stated.is_some()) && !is_stated(&listed) {
-            let value = endpoints::with(state.kind, stated.as_deref().unwrap_or_default(), &wanted);
-            self.configuration.set_flag(Component::ApiServer, flag, Some(&value));
-            self.note(flag, Some(&value));
+        let wanted: Vec<String> = local.filter(|local| !wanted.contains(local)).into_iter().chain(wanted).collect();
+        if (external.is_none() || stated.is_some()) && !is_same(&listed, &wanted) {
+            self.set_endpoints(state, stated.as_deref(), &wanted);
+        }
+    }
+
+    fn set_endpoints(&mut self, state: &ClusterState, stated: Option<&str>, wanted: &[String]) {
+        let flag = endpoints::flag(state.kind);
+        let value = endpoints::with(state.kind, stated.unwrap_or_default(), wanted);
+        self.configuration.set_flag(Component::ApiServer, flag, Some(&value));
+        self.note(flag, Some(&value));
+        if state.kind.api_resource.is_some() {
+            let variable = format!("{}access_addresses_semicolon", state.kind.variable_prefix);
+            self.for_kubespray.insert(variable, wanted.join(";").into());
+        } else {
             self.for_kubespray.entry("kube_kubeadm_apiserver_extra_args".into()).or_default()[flag] = value.into();
         }
     }

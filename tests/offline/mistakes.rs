@@ -156,3 +156,24 @@ fn a_damaged_inventory_never_panics() {
     }
     assert!((100..800).contains(&refused), "{refused}");
 }
+
+#[test]
+fn under_kubesprays_kubeadm_type_a_value_must_suit_etcd_as_it_is_written() {
+    let under_kubeadm = |vars: &str| Site::with_vars(&format!("etcd_deployment_type: kubeadm\n{vars}\n"));
+    for (vars, said) in [
+        ("etcd_quota_backend_bytes: 8G", "write `etcd_quota_backend_bytes: \"8589934592\"`"),
+        ("etcd_election_timeout: '{{ 10000 / 2 }}'", "write `etcd_election_timeout: \"5000\"`"),
+        ("etcd_log_level: WARN", "write `etcd_log_level: \"warn\"`"),
+        ("etcd_listen_metrics_urls: ['http://0.0.0.0:2381']", "urls: \"http://0.0.0.0:2381\"`"),
+        ("etcd_snapshot_count: ''", "`etcd_snapshot_count` is empty"),
+        ("etcd_max_request_bytes:", "`etcd_max_request_bytes` is empty"),
+        ("etcd_extra_vars: {max-wals: ''}", "`etcd_extra_vars.max-wals` is empty"),
+        ("etcd_extra_vars: {ETCD_MAX_WALS: 7}", "name it `max-wals`"),
+        ("etcd_extra_vars: {GOGC: 50}", "is no flag of etcd"),
+        ("etcd_extra_vars: {quota-backend-bytes: 9000000000}", "set `etcd_quota_backend_bytes` instead"),
+    ] {
+        under_kubeadm(vars).refuses(&[], &[said, "all.yml:2: "]);
+    }
+    under_kubeadm("etcd_quota_backend_bytes: 8589934592\netcd_extra_vars: {max-wals: 7}").read(&[]);
+    Site::with_vars("etcd_quota_backend_bytes: 8G\netcd_snapshot_count: ''").read(&[]);
+}

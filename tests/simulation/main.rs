@@ -8,6 +8,7 @@ mod guards;
 mod harness;
 mod installations;
 mod interruptions;
+mod kubeadm;
 mod kubernetes;
 mod members;
 mod person;

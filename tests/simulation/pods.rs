@@ -6,7 +6,7 @@ use crate::harness::model::process::Process;
 use crate::harness::{On, Story};
 use crate::interruptions::{assert_resumes, is_whole};
 
-fn adopted() -> Story {
+pub fn adopted() -> Story {
     Story::built_by(Installer::Kubeadm).run("apply")
 }
 
@@ -26,7 +26,7 @@ fn manifest<'s>(story: &'s Story, host: &str) -> Option<&'s str> {
     story.world.hosts[host].disk.text(ETCD_MANIFEST)
 }
 
-fn kubeadm_config(story: &Story) -> &str {
+pub fn kubeadm_config(story: &Story) -> &str {
     story.world.data(&story.world.quorums[0].leader).replica.keyspace.kubeadm_config.as_deref().unwrap()
 }
 
@@ -41,7 +41,7 @@ fn is_sound(story: &Story) -> bool {
 }
 
 #[track_caller]
-fn assert_settled(mut story: Story) {
+pub fn assert_settled(mut story: Story) {
     let run = story.attempt("apply --dry-run");
     assert!(is_sound(&story) && run.exit == Some(0) && run.changes().is_empty(), "{}", story.told.join("\n"));
 }
@@ -117,6 +117,19 @@ fn a_first_node_without_data_founds_nothing_and_rejoins() {
     let story = adopted().wipe("host1").reboot("host1");
     assert_eq!((story.world.quorums.len(), manifest(&story, "host1")), (1, None));
     assert_settled(story.run("apply"));
+}
+
+#[test]
+fn an_emptied_member_never_comes_back_under_its_old_id() {
+    let id = |story: &Story| story.world.stored("host2", "etcd").map(|data| data.member);
+    // Its manifest says `existing`, both from kubeadm's join and from etcdform's.
+    for before in [adopted(), adopted().run("member replace host2")] {
+        let story = before.clone().wipe("host2").reboot("host1").reboot("host2");
+        assert_eq!((manifest(&story, "host2"), id(&story)), (None, None));
+        let story = story.run("apply");
+        assert_ne!(id(&story), id(&before));
+        assert_settled(story);
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod s3;
 mod settings;
 mod site;
 pub mod values;
+mod verbatim;
 
 use indexmap::IndexSet;
 

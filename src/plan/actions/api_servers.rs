@@ -14,7 +14,7 @@ use crate::refusal::{Reason, Refusal};
 use crate::runtime::static_pod::{self, ApiServer};
 use crate::site::api_servers::Listing;
 use crate::site::kubeadm_config::Occasion;
-use crate::site::{ClusterState, Lifecycle};
+use crate::site::{ClusterState, Lifecycle, cluster_api};
 use crate::spec::Host;
 use crate::units::list;
 
@@ -268,6 +268,10 @@ pub(in crate::plan) fn warn_of_outage(draft: &mut Draft<'_>, change: &Change) {
         );
         let (hosts, member_host) = (hosts.into_iter().collect(), change.host.clone());
         draft.foretell(Consequence::ApiServersDown { hosts, cluster, member_host, until });
-        draft.warn(Diagnostic::new(message).hint("`etcdform endpoints --apply` gives each API server every member"));
+        let hint = match cluster_api::sign(&draft.observed, draft.given.facts) {
+            Some(_) => "see that the control plane's load balancer checks /readyz",
+            None => "`etcdform endpoints --apply` gives each API server every member",
+        };
+        draft.warn(Diagnostic::new(message).hint(hint));
     }
 }

@@ -9,8 +9,13 @@ use crate::runtime::systemd::job::PATH;
 use crate::runtime::{HostFiles, socket_filter};
 use crate::script::{Functions, Script, call};
 use crate::spec::https_url;
+use crate::units::seconds_in;
 
 static API_SERVER: Functions = Functions(include_str!("api_server.sh"));
+
+const SHUTDOWN_FLAGS: [&str; 2] = ["shutdown-delay-duration", "shutdown-watch-termination-grace-period"];
+/// In seconds. A restart that is taken back must fit into a script's deadline with two of these.
+const LONGEST_SHUTDOWN: f64 = 600.0;
 
 #[derive(Clone, Debug)]
 pub struct ApiServer {
@@ -18,6 +23,8 @@ pub struct ApiServer {
     /// Where its own host reaches it.
     address: (String, u16),
     listens_on: String,
+    /// How long it goes on after SIGTERM, for load balancers and watches to move away.
+    shutdown_seconds: u64,
 }
 
 impl ApiServer {
@@ -37,7 +44,9 @@ impl ApiServer {
             program: "kube-apiserver",
             marks: Vec::new(),
         };
-        Self { pod, address: (host, port), listens_on }
+        let delays = SHUTDOWN_FLAGS.iter().filter_map(|flag| seconds_in(&manifest.flag(flag)?));
+        let shutdown_seconds = delays.sum::<f64>().clamp(0.0, LONGEST_SHUTDOWN).ceil() as u64;
+        Self { pod, address: (host, port), listens_on, shutdown_seconds }
     }
 
     pub fn on(host: &dyn HostFiles) -> Option<Self> {
@@ -46,7 +55,7 @@ impl ApiServer {
 
     fn choose(&self) -> Script {
         let url = https_url(&self.address.0, self.address.1);
-        self.pod.choose() + call!(API_SERVER, "use_api_server", url, ADMIN_KUBECONFIG, PATH)
+        self.pod.choose() + call!(API_SERVER, "use_api_server", url, ADMIN_KUBECONFIG, PATH, self.shutdown_seconds)
     }
 
     /// Prints nothing unless it is ready.
@@ -61,7 +70,7 @@ impl ApiServer {
         self.choose() + restart.with(manifest)
     }
 
-    /// Prints the ClusterConfiguration, if there is one.
+    /// Prints a line with kubeadm's version and, under Cluster API, `machines`. Any ClusterConfiguration follows.
     pub fn read_kubeadm_config(&self) -> Script {
         self.choose() + call!(API_SERVER, "show_kubeadm_config")
     }
@@ -72,5 +81,24 @@ impl ApiServer {
         let patch =
             json!([{"op": "test", "path": path, "value": before}, {"op": "replace", "path": path, "value": after}]);
         self.choose() + call!(API_SERVER, "patch_kubeadm_config", patch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_to_shut_down_is_read_from_the_flags() {
+        for (flags, seconds) in [
+            (&[][..], 0),
+            (&["--shutdown-delay-duration=1m10s"], 70),
+            (&["--shutdown-delay-duration", "1500ms", "--shutdown-watch-termination-grace-period=0.5m"], 32),
+            (&["--shutdown-delay-duration=9h"], 600),
+            (&["--shutdown-delay-duration=soon"], 0),
+        ] {
+            let pod = json!({"kind": "Pod", "spec": {"containers": [{"args": flags}]}}).to_string();
+            assert_eq!(ApiServer::of(&Manifest::parse(&pod).unwrap()).shutdown_seconds, seconds, "{flags:?}");
+        }
     }
 }

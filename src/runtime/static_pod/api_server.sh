@@ -1,9 +1,9 @@
 # shellcheck shell=sh disable=SC2154
 # A static-pod API server, and kubeadm's ConfigMap behind it. Goes with pod.sh, which sets the variables.
 
-# use_api_server URL KUBECONFIG PATH: comes before the other functions here.
+# use_api_server URL KUBECONFIG PATH SHUTDOWN_SECONDS: comes before the other functions here.
 use_api_server() {
-  server_url=$1 kubeconfig=$2 PATH=$PATH:$3
+  server_url=$1 kubeconfig=$2 PATH=$PATH:$3 shutdown_seconds=$4
   forget_inherited
   command -v kubectl >/dev/null || fail 'kubectl is not installed'
 }
@@ -33,9 +33,18 @@ await_api_server() {
   done
 }
 
+# let_shut_down: gives an API server the time that it asks for, in which it serves on and only /readyz fails, and 3 s for
+# the last requests. Its manifest stays meanwhile, since the kubelet's SIGTERM would be a second one, which ends it at once.
+let_shut_down() {
+  if [ "$shutdown_seconds" = 0 ] || [ ! -e "$manifest" ] || ! find_pod; then return 0; fi
+  kill -TERM "$pid" 2>/dev/null || return 0
+  timeout $((shutdown_seconds + 3)) tail --pid "$pid" --sleep-interval 0.02 --follow /dev/null || :
+}
+
 # cycle_api_server RESUMER_TEXT CLIENT_SOCKETS [FILE]: stops it, and starts it on that manifest or on its own.
 cycle_api_server() {
   resume_at_boot "$1"
+  let_shut_down
   stop_pod "$2" '' 60 600
   [ $# = 2 ] || mv -fT "$3" "$parked"
   start_pod
@@ -46,7 +55,7 @@ cycle_api_server() {
 restart_api_server() {
   mkdir -p "$4"
   exec 7>>"$4/api-server"
-  flock -w 400 7 || fail 'an earlier run is still restarting the API server'
+  flock -w $((400 + 2 * shutdown_seconds)) 7 || fail 'an earlier run is still restarting the API server'
   if [ $# = 4 ]; then
     cycle_api_server "$1" "$2"
     await_api_server "$3" || fail 'the API server is not ready:' "$(gist_of_reply)"
@@ -74,10 +83,27 @@ gist_of_reply() {
   printf '%s\n' "$said" | grep -oE '\[-\][^\\]*' | head -n 5 | grep . || printf '%s\n' "$said" | tail -n 3 | cut -c -400
 }
 
-# show_kubeadm_config: prints nothing if there is no such ConfigMap.
+# show_kubeadm_config: a line of words about kubeadm and the nodes, and then the ClusterConfiguration, if there is one.
+# The three are asked side by side.
 show_kubeadm_config() {
-  kube --kubeconfig "$kubeconfig" get --namespace kube-system configmap kubeadm-config --ignore-not-found \
-    --output 'jsonpath={.data.ClusterConfiguration}'
+  { show_kubeadm_version & show_machines && wait; } 2>/dev/null </dev/null | {
+    # The dot keeps the last line break.
+    configuration=$(kube --kubeconfig "$kubeconfig" get --namespace kube-system configmap kubeadm-config \
+      --ignore-not-found --output 'jsonpath={.data.ClusterConfiguration}' </dev/null && echo .) || exit
+    printf '%s\n%s' "$(tr '\n' ' ')" "${configuration%.}"
+  }
+}
+
+show_kubeadm_version() {
+  kubeadm=$(command -v kubeadm) && only_root_wrote "$kubeadm" && timeout 5 "$kubeadm" version --output short 8>&-
+}
+
+# Cluster API annotates the node of each of its machines.
+show_machines() {
+  if kube --kubeconfig "$kubeconfig" get --raw '/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane' |
+    grep -qF '"cluster.x-k8s.io/machine":'; then
+    echo machines
+  fi
 }
 
 # patch_kubeadm_config JSON_PATCH

@@ -1,4 +1,4 @@
-//! The unit that keeps a member which has lost its data from founding a cluster of its own. See `guard.sh`.
+//! The unit that keeps a member which has lost its data from starting. See `guard.sh`.
 
 use super::pod::{beside, parked};
 use crate::host::paths::Storage;
@@ -15,9 +15,10 @@ pub(super) fn paths(cluster: &str, manifest: &str) -> [String; 2] {
     [unit_path(&unit(cluster)), beside(manifest, "guard")]
 }
 
-pub(super) fn of(cluster: &str, manifest: &str, storage: &Storage) -> Guard {
+pub(super) fn of(cluster: &str, manifest: &str, storage: &Storage, permit: &str) -> Guard {
     let [unit_file, script] = paths(cluster, manifest);
-    let arguments = [manifest, &parked(manifest), &storage.data_dir, &storage.wal_dir()].map(unit_argument).join(" ");
+    let arguments =
+        [manifest, &parked(manifest), &storage.data_dir, &storage.wal_dir(), permit].map(unit_argument).join(" ");
     let text = format!(
         "# Written by etcdform. The script says what it is for.\n\
          [Unit]\n\

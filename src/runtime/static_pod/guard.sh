@@ -1,12 +1,13 @@
 #!/bin/sh
-# Written by etcdform: keeps a member that has lost its data from founding a cluster of its own.
+# Written by etcdform: keeps a member that has lost its data from starting.
 #
-#   guard.sh once|always MANIFEST PARKED DATA_DIR WAL_DIR
+#   guard.sh once|always MANIFEST PARKED DATA_DIR WAL_DIR PERMIT
 #
-# kubeadm's manifest lets etcd found a cluster whenever it finds no data, and changing the manifest takes a restart. So
-# this parks the manifest instead, and `etcdform apply` then joins the member afresh. It ends once this file is gone,
-# as after `kubeadm reset`. If the data was only on a disk that is mounted late, the manifest is put back.
-manifest=$2 parked=$3 data_dir=$4 wal_dir=$5
+# Without data etcd founds a cluster of its own or, with --initial-cluster-state=existing, comes back under its old ID
+# with its votes forgotten. So this parks the manifest, and `etcdform apply` then joins the member afresh, for which it
+# writes the file PERMIT. If the data was only on a disk that is mounted late, the manifest is put back. This ends once
+# its own file is gone, as after `kubeadm reset`.
+manifest=$2 parked=$3 data_dir=$4 wal_dir=$5 permit=$6
 held=${parked%.parked}.held note=$parked.mounts
 
 has_log() {
@@ -14,10 +15,10 @@ has_log() {
   return 1
 }
 
-would_found() {
-  if [ ! -e "$manifest" ] || has_log; then return 1; fi
+would_start_empty() {
+  if [ ! -e "$manifest" ] || [ -e "$permit" ] || has_log; then return 1; fi
   # A manifest that names another folder was moved to restored data by hand.
-  ! grep -q -e initial-cluster-state=existing "$manifest" && grep -qE -e "$(pattern "$data_dir")" "$manifest"
+  grep -qE -e "$(pattern "$data_dir")" "$manifest"
 }
 
 # The path as a whole value after `path:`.
@@ -57,11 +58,13 @@ resume_once_mounted() {
 }
 
 while [ -e "$0" ]; do
+  # A permit is for one start, even if the run that wrote it was killed.
+  if [ -e "$permit" ] && has_log; then rm -f "$permit"; fi
   [ ! -e "$note" ] || resume_once_mounted
-  if would_found; then
+  if would_start_empty; then
     if running_member; then tail --pid "$pid" --sleep-interval 0.05 --follow /dev/null; fi
     before=$(mounts)
-    if would_found && mv -fT "$manifest" "$parked"; then
+    if would_start_empty && mv -fT "$manifest" "$parked"; then
       printf '%s\n' "$before" >"$note"
       echo "$wal_dir holds no log, so $manifest was moved to $parked; run \`etcdform apply\`"
       # A kubelet that has not reached an API server since it started ignores that a manifest is gone.

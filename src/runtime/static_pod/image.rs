@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::pod::Pod;
+use crate::kubernetes::kubeadm::version_in;
 use crate::kubernetes::{MANIFEST_DIR, Manifest};
 use crate::script::{Functions, Script, call};
 use crate::version::Version;
@@ -11,11 +12,6 @@ static IMAGE: Functions = Functions(include_str!("image.sh"));
 
 /// A gateway to nowhere keeps running, and needs neither a disk nor a known port.
 const IDLE: [&str; 4] = ["gateway", "start", "--listen-addr=127.0.0.1:0", "--endpoints=127.0.0.1:1"];
-
-/// Reads tags such as `3.5.16-0` and `v3.5.16`.
-pub fn version_in(tag: &str) -> Option<Version> {
-    tag.split(['-', '_']).next()?.parse().ok()
-}
 
 /// The image for a version: the manifest's own, else with the inventory's tag, else with one spelled like its own.
 pub(super) fn for_version(manifest: &Manifest, version: Version, named: Option<&str>) -> String {
@@ -98,6 +94,7 @@ mod tests {
             ("r.invalid/etcd:3.5.16-0@sha256:00", Some("3.6.5-1"), "r.invalid/etcd:3.6.5-1"),
             ("r.invalid/etcd:3.5.16-0", Some("3.6.4-1"), "r.invalid/etcd:3.6.5-0"),
             ("r.invalid/etcd:3.6.5-3@sha256:00", Some("3.6.5-1"), "r.invalid/etcd:3.6.5-3@sha256:00"),
+            ("r.invalid/etcd:v3.5.16", Some("v3.6.5@sha256:11"), "r.invalid/etcd:v3.6.5@sha256:11"),
             ("r.invalid:5000/etcd", None, "r.invalid:5000/etcd:3.6.5-0"),
         ] {
             let pod = json!({"kind": "Pod", "spec": {"containers": [{"image": own}]}}).to_string();

@@ -7,9 +7,9 @@ mod pod;
 mod render;
 
 pub use self::api_server::ApiServer;
-pub use self::image::{ImagePod, version_in};
+pub use self::image::ImagePod;
 use self::pod::{POD, Pod};
-pub use self::pod::{held, parked};
+pub use self::pod::{held, parked, pinned};
 use super::logs::LogSource;
 use super::{Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool};
 use super::{Programs, batch, socket_filter};
@@ -17,7 +17,9 @@ use crate::diagnostic::Diagnostic;
 use crate::env_file::{self, Environment};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, RUN_DIR, Storage};
+use crate::host::shell::FILES;
 use crate::kubernetes::Manifest;
+use crate::kubernetes::kubeadm::version_in;
 use crate::script::{Script, call};
 use crate::spec::{KINDS, Kind, Layout};
 use crate::templates::Templates;
@@ -65,6 +67,13 @@ impl StaticPod {
         &self.storage
     }
 
+    /// The tag that it would have on a version, with any digest.
+    pub fn tag_for(&self, version: Version, named: Option<&str>) -> Option<String> {
+        let mut manifest = self.manifest.clone();
+        manifest.set_image(&image::for_version(&self.manifest, version, named));
+        manifest.image_tag_and_digest()
+    }
+
     /// The pod that proves the image for a version, and gives its programs.
     pub fn image(&self, version: Version, tag: Option<&str>, nonce: &str) -> ImagePod {
         let suffix = format!("{nonce}-{}-{}", version.minor, version.patch);
@@ -80,7 +89,7 @@ impl StaticPod {
     pub fn observed_files(kind: &Kind) -> Vec<String> {
         let manifest = paths::static_pod_manifest(kind);
         let guard = guard::paths(kind.name, &manifest);
-        [paths::previous(&manifest), parked(&manifest), manifest].into_iter().chain(guard).collect()
+        [paths::previous(&manifest), parked(&manifest), pinned(&manifest), manifest].into_iter().chain(guard).collect()
     }
 
     /// Settings with each path as the host names it.
@@ -158,7 +167,7 @@ impl Runtime for StaticPod {
     }
 
     fn guard(&self) -> Option<Guard> {
-        Some(guard::of(self.cluster, &self.pod.manifest, &self.storage))
+        Some(guard::of(self.cluster, &self.pod.manifest, &self.storage, &self.initial_cluster_path()))
     }
 
     fn enabling(&self, enabled: bool) -> Edit {
@@ -171,7 +180,7 @@ impl Runtime for StaticPod {
         Edit::Write { path, content, permissions: Permissions::root(0o600), before: None }
     }
 
-    /// Nothing is written there, since the member list goes into the manifest.
+    /// The member list goes into the manifest, so this only tells the guard that a join is under way.
     fn initial_cluster_path(&self) -> String {
         format!("{RUN_DIR}/{}.bootstrap", self.cluster)
     }
@@ -211,11 +220,13 @@ impl Runtime for StaticPod {
         render::set(&mut manifest, "ETCD_INITIAL_CLUSTER", Some(initial.members));
         render::set(&mut manifest, "ETCD_INITIAL_CLUSTER_STATE", Some("existing"));
         let (path, content) = (self.main_path(), Content::Text(manifest.text().into()));
-        batch::script([&Edit::Write { path, content, permissions: Permissions::root(0o600), before: None }])
+        let permit = Content::Text("Written by etcdform: this member is joining, and may start without data.\n".into());
+        let write = |path, content| Edit::Write { path, content, permissions: Permissions::root(0o600), before: None };
+        batch::script([&write(path, content), &write(self.initial_cluster_path(), permit)])
     }
 
     fn forget_initial_cluster(&self) -> Script {
-        Script::default()
+        call!(FILES, "delete_files", self.initial_cluster_path())
     }
 
     fn state(&self) -> Script {
@@ -264,7 +275,7 @@ pub(super) fn delete(manifest: &str) -> Script {
         program: "",
         marks: Vec::new(),
     };
-    call!(crate::host::shell::FILES, "delete_files", manifest, parked(manifest), held(manifest))
+    call!(FILES, "delete_files", manifest, parked(manifest), held(manifest), pinned(manifest))
         + pod.choose()
         + call!(POD, "forget_resumer")
         + call!(POD, "forget_guards_note")

@@ -31,6 +31,11 @@ pub fn held(manifest: &str) -> String {
     beside(manifest, "held")
 }
 
+/// Notes that kubeadm's ConfigMap names the pod's image.
+pub fn pinned(manifest: &str) -> String {
+    beside(manifest, "pinned")
+}
+
 impl Pod {
     /// A shell pattern. It leaves out pods such as `etcd-backup-1`: one that was made through the API has a dash
     /// after the first eight digits of its ID.

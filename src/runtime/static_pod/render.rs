@@ -116,7 +116,7 @@ spec:
 
     fn rendered(from: &Manifest, version: Version, named: &[(&str, &str)], cleaning: Option<u64>) -> Manifest {
         let named = &named.iter().map(|(name, value)| (format!("ETCD_{name}"), (*value).to_owned())).collect();
-        let current_version = image::version_in(from.image_tag().unwrap()).unwrap();
+        let current_version = crate::kubernetes::kubeadm::version_in(from.image_tag().unwrap()).unwrap();
         let secrets = &Secrets::default();
         let wanted =
             Wanted { version, current_version, image_tag: None, named, secrets, cleaning_snapshot_count: cleaning };

@@ -40,3 +40,19 @@ pub fn resetting_and_growing_are_left_to_kubeadm(cluster: &mut Cluster) {
     assert_eq!(kubeadms_own(cluster), before);
     cluster.assert_healthy();
 }
+
+pub fn cluster_api_is_recognised_by_its_nodes(cluster: &mut Cluster) {
+    let server = cluster.api_server(1);
+    server.kubectl("annotate node node2 cluster.x-k8s.io/machine=cp-2");
+    let refused = cluster.lab.run("certs rotate --ca --dry-run");
+    server.kubectl("annotate node node2 cluster.x-k8s.io/machine-");
+    refused.exits(3).says("Cluster API owns this cluster");
+}
+
+pub fn the_installed_kubeadm_is_asked_for_its_version(cluster: &mut Cluster) {
+    let (host, path) = (cluster.lab.host(1), "/usr/local/sbin/kubeadm");
+    host.sh(&format!("printf '#!/bin/sh\\necho v1.35.0\\n' >{path}; chmod 755 {path}"));
+    let status = cluster.lab.run("status");
+    host.sh(&format!("rm {path}"));
+    status.exits(4).says("kubeadm 1.36 gives etcd flags");
+}

@@ -1,17 +1,21 @@
 //! kubeadm still works, and undoes nothing. These steps follow the setting, the endpoints and the upgrade.
 
+use super::endpoints::LOCAL;
 use super::fixture::Cluster;
 use super::versions::assert_all_run;
 use crate::lab::V3_6;
 
 #[track_caller]
-fn assert_changes_hold(cluster: &Cluster, endpoints: &[String]) {
+fn assert_changes_hold(cluster: &Cluster, endpoints: &[String], rewritten: &[&str]) {
     assert_all_run(cluster, V3_6);
     for member in cluster.members() {
         assert_eq!(member.flag("max-wals").as_deref(), Some("7"), "on {}", member.host.name);
     }
     for server in cluster.api_servers() {
-        assert_eq!(server.endpoints(), endpoints, "on {}", server.host.name);
+        let mut expected = endpoints.to_vec();
+        // Only the manifests that kubeadm wrote have it.
+        expected.extend(rewritten.contains(&server.host.name.as_str()).then(|| LOCAL.to_owned()));
+        assert_eq!(server.endpoints(), expected, "on {}", server.host.name);
     }
 }
 
@@ -23,7 +27,7 @@ pub fn its_upgrade_keeps_the_changes(cluster: &mut Cluster) {
             assert!(manifest.unwrap().contains("lab/upgraded"), "kubeadm left a manifest on node{host} alone");
         }
     }
-    assert_changes_hold(cluster, &cluster.client_urls());
+    assert_changes_hold(cluster, &cluster.client_urls(), &["node1", "node2"]);
     cluster.lab.converge("apply");
 }
 
@@ -33,6 +37,6 @@ pub fn its_join_inherits_the_changes(cluster: &mut Cluster) {
     cluster.lab.kubeadm("join 4");
     cluster.lab.inventory.members(&[1, 2, 3, 4]);
 
-    assert_changes_hold(cluster, &endpoints);
+    assert_changes_hold(cluster, &endpoints, &["node1", "node2", "node4"]);
     assert_eq!(cluster.lab.converge("apply").hosts_that_did("restart"), [""; 0]);
 }

@@ -52,6 +52,20 @@ pub fn a_member_without_data_founds_nothing_and_rejoins(cluster: &mut Cluster) {
     assert_ne!(first.status().member_id, before.member_id);
 }
 
+pub fn an_emptied_member_that_joined_is_held_down(cluster: &mut Cluster) {
+    let first = cluster.etcd(1);
+    assert_eq!(first.flag("initial-cluster-state").as_deref(), Some("existing"));
+    let id = first.status().member_id;
+
+    first.lose_data();
+    wait_until("the guard has parked the manifest", || first.manifest().is_none() && first.pid().is_none());
+    assert!(!first.host.exists("/var/lib/etcd/member"));
+
+    cluster.lab.converge("apply");
+    cluster.assert_healthy();
+    assert_ne!(first.status().member_id, id);
+}
+
 pub fn a_disk_that_is_mounted_late_is_waited_for(cluster: &mut Cluster) {
     let first = cluster.etcd(1);
     let id = first.status().member_id;

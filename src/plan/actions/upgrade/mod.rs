@@ -128,6 +128,7 @@ fn busy_routes<'g>(draft: &mut Draft<'_>, goal: &'g Goal) -> Result<Vec<&'g Rout
             continue;
         }
         goal::require_fit(&route.state)?;
+        kubeadm::require_runnable(draft, &route.state, to)?;
         let from = if goal.change.direction == Direction::Up { route.running.oldest } else { route.running.newest };
         let way: Vec<String> = [&from].into_iter().chain(&route.steps).map(Version::to_string).collect();
         let mut note = Diagnostic::new(format!("the path of {cluster} is {}", way.join(" -> ")));
@@ -183,7 +184,7 @@ fn finish(draft: &mut Draft<'_>, goal: &Goal) -> Result<(), Refusal> {
         if goal.change.direction == Direction::Up {
             draft.given.spec.members().for_each(|host| releases::prune(draft, host, &goal.routes));
         }
-        kubeadm::keep_config_in_step(draft, Occasion { changed_version: true, ..Occasion::default() });
+        kubeadm::keep_config_in_step(draft, Occasion { chose_version: true, ..Occasion::default() });
         // Once most hosts have forgotten the change, no later run would tidy up on the rest.
         draft.flush();
         forget_change(draft);

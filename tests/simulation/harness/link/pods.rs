@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::shell::{Outcome, Shell, missing};
 use crate::harness::model::disk::{Disk, file_name};
 use crate::harness::model::host::{Host, State, UNIT_DIR};
-use crate::harness::model::kubelet::ETCD_POD;
+use crate::harness::model::kubelet::{ETCD_POD, KUBEADM_SAYS};
 use crate::harness::model::{Place, World};
 
 const NOT_READY: &str = "Error from server: etcdserver: request timed out";
@@ -64,7 +64,7 @@ impl Shell {
                 }
             }
             ("forget_resumer", []) => pod.forget_resumer(host),
-            ("forget_guards_note", []) | ("use_api_server", [_, _, _]) => {}
+            ("forget_guards_note", []) | ("use_api_server", [_, _, _, _]) => {}
             ("stop_pod", [_, _, _, _]) => host.disk.rename(&pod.manifest, &pod.parked),
             ("start_pod", []) => {
                 pod.unpark(&mut host.disk)?;
@@ -98,7 +98,8 @@ impl Shell {
             ("restart_api_server", [_, _, _, _, text @ ..]) => self.restart_api_server(world, text.first().copied())?,
             ("show_kubeadm_config", []) => {
                 let member = world.etcd_of_api_server(&name).ok_or(NOT_READY)?;
-                self.print(kubeadm_config(world, &member));
+                let said = world.hosts[&name].disk.text(KUBEADM_SAYS).unwrap_or_default();
+                self.print(format!("{said}\n{}", kubeadm_config(world, &member)));
             }
             ("patch_kubeadm_config", [patch]) => {
                 let member = world.etcd_of_api_server(&name).ok_or(NOT_READY)?;

@@ -9,6 +9,8 @@ use super::{World, sha256};
 pub const ETCD_MANIFEST: &str = "/etc/kubernetes/manifests/etcd.yaml";
 /// What the pod is kept under, among the units.
 pub const ETCD_POD: &str = "etcd.yaml";
+/// A story writes here the version of a host's kubeadm, and `machines` if the nodes are Cluster API's.
+pub const KUBEADM_SAYS: &str = "/var/lib/kubeadm-says";
 const GUARD: &str = "etcdform-guard-etcd.service";
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -70,13 +72,14 @@ fn launch_of(manifest: &str, pid: u64) -> Launch {
     }
 }
 
-/// etcdform's guard, while its unit runs, parks a manifest with which a member without data would found a cluster.
+/// etcdform's guard, while its unit runs, parks the manifest of a member without data, unless that is joining.
 fn run_guard(host: &mut Host) {
     let Some(unit) = host.units.get(GUARD).filter(|unit| matches!(unit.state, State::Waiting)) else { return };
     let Some(command) = unit.loaded.as_ref().and_then(|unit| unit.last("ExecStart")).map(words) else { return };
-    let [_, script, _, manifest, parked, _, wal_dir] = &command[..] else { panic!("{GUARD} runs {command:?}") };
-    let may_found = host.disk.text(manifest).is_some_and(|text| !text.contains("initial-cluster-state=existing"));
-    if host.disk.has(script) && may_found && host.disk.list(wal_dir).is_empty() {
+    let [_, script, _, manifest, parked, _, wal_dir, permit] = &command[..] else { panic!("{GUARD} runs {command:?}") };
+    if !host.disk.list(wal_dir).is_empty() {
+        host.disk.remove(permit);
+    } else if host.disk.has(script) && host.disk.has(manifest) && !host.disk.has(permit) {
         host.disk.rename(manifest, parked);
     }
 }

@@ -41,7 +41,7 @@ pub struct Container {
 
 /// The version in an image, if the registry has it.
 pub fn pull(image: &str) -> Result<&'static str, String> {
-    let tag = image.rsplit(':').next().unwrap();
+    let tag = image.split('@').next().unwrap().rsplit(':').next().unwrap();
     let version = tag.trim_start_matches('v').trim_end_matches("-0");
     VERSIONS.into_iter().find(|known| *known == version).ok_or_else(|| format!("ErrImagePull: {image}: not found"))
 }
