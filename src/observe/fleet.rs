@@ -1,6 +1,6 @@
 //! The open links, and the way through them to each member's API.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -44,6 +44,8 @@ pub struct Fleet {
     access: Mutex<Access>,
     /// What no error may quote from a host.
     secrets: Mutex<Secrets>,
+    /// The hosts that took the login, but then would not run the latest script, as when sudo refuses.
+    turned_away: Mutex<BTreeSet<String>>,
     /// The private keys that observing reads.
     pub keys: Keys,
     /// See `Transport::object_store`.
@@ -94,6 +96,7 @@ impl Fleet {
     pub fn was_denied(&self, host: &str) -> bool {
         use transport::ErrorKind::{HostKey, Login, Sudo, Unsupported};
         matches!(self.links.get(host), Some(Err(transport::Error { kind: HostKey | Login | Sudo | Unsupported, .. })))
+            || self.turned_away.lock().unwrap_or_else(PoisonError::into_inner).contains(host)
     }
 
     fn opened(&self, host: &str) -> Result<&Opened, FleetError> {
@@ -114,7 +117,9 @@ impl Fleet {
     pub async fn run(&self, host: &str, script: &Script, deadline: Duration) -> Result<Vec<u8>, FleetError> {
         let Opened { link, most_bytes } = self.opened(host)?;
         let began = Instant::now();
-        let output = link.run(script, deadline, *most_bytes).await.map_err(|mut error| {
+        let output = link.run(script, deadline, *most_bytes).await;
+        self.note_admission(host, output.as_ref().err());
+        let output = output.map_err(|mut error| {
             error.diagnostic.details.iter_mut().for_each(|line| *line = self.secrets().mask(line));
             error
         })?;
@@ -123,6 +128,13 @@ impl Fleet {
             return Err(FleetError::exited(output.status, &masked(&output.stderr, &self.secrets())));
         }
         Ok(output.stdout)
+    }
+
+    fn note_admission(&self, host: &str, error: Option<&transport::Error>) {
+        use transport::ErrorKind::{Dropped, TimedOut, Unreachable};
+        let mut hosts = self.turned_away.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_turned_away = error.is_some_and(|error| !matches!(error.kind, Dropped | TimedOut | Unreachable));
+        _ = if is_turned_away { hosts.insert(host.to_owned()) } else { hosts.remove(host) };
     }
 
     pub async fn run_for_text(&self, host: &str, script: &Script, deadline: Duration) -> Result<String, FleetError> {

@@ -31,6 +31,11 @@ fn a_refused_login_or_password_is_no_outage() {
     lab.run(&format!("status {refused}")).says("backups (hourly): unknown");
     lab.run(&format!("status --format prometheus {refused}")).never_says("_success_timestamp").never_says("_overdue");
 
+    lab.hosts().iter().for_each(|host| _ = host.sh("mv /etc/sudoers.d/ops /root/"));
+    assert_unknown(&lab, "", "etcd: unknown");
+    lab.run("doctor").exits(4).never_says("--lost");
+    lab.hosts().iter().for_each(|host| _ = host.sh("mv /root/ops /etc/sudoers.d/"));
+
     // The others vouch for a member whose host alone refuses.
     lab.inventory.set_on(3, "ansible_user", "nobody");
     lab.run("status").exits(4).says("3 of 3 ready");
