@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use super::evidence::{Evidence, MemberHost};
 use super::veto::Veto;
 use super::{MemberState, Records};
+use crate::etcd::settings::LISTEN_PEER_URLS;
 use crate::etcd::{Id, Peer};
 use crate::host::paths::PACKAGE_SCRIPTS;
 use crate::host::record::{Bootstrap, InitialMember};
 use crate::observe::{Data, Health};
 use crate::quote::shell;
 use crate::refusal::{Reason, Refusal};
-use crate::spec::KINDS;
+use crate::spec::{KINDS, Kind};
 use crate::units::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,8 +154,6 @@ fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Op
     if let Some(refusal) = evidence.hosts.iter().find_map(stopped_elsewhere) {
         return Some(refusal);
     }
-    // Debian's package has a refusal of its own.
-    let has_package = |seen: &MemberHost<'_>| PACKAGE_SCRIPTS.iter().any(|path| seen.facts.has(path));
     let is_configured =
         |seen: &MemberHost<'_>| seen.facts.hosts(kind) || seen.facts.has_foreign_unit(kind) && !has_package(seen);
     let configured = evidence.hosts.iter().filter(|seen| is_configured(seen) && !was_prepared(seen));
@@ -178,9 +177,20 @@ fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Op
     })
 }
 
+fn has_package(seen: &MemberHost<'_>) -> bool {
+    PACKAGE_SCRIPTS.iter().any(|path| seen.facts.has(path))
+}
+
 /// Where another tool's unit keeps its data shows only while it runs.
 fn stopped_elsewhere(seen: &MemberHost<'_>) -> Option<Refusal> {
-    let is_usual = |unit: &&String| KINDS.iter().any(|kind| seen.facts.runtime(kind).service() == **unit);
+    // Debian's package has a refusal of its own.
+    let is_read = |kind: &Kind| {
+        seen.facts.has_own_definition(kind)
+            || seen.facts.settings(kind).contains_key(LISTEN_PEER_URLS)
+            || has_package(seen)
+    };
+    let is_usual =
+        |unit: &&String| KINDS.iter().any(|kind| seen.facts.runtime(kind).service() == **unit && is_read(kind));
     let (host, unit) = (&seen.host.name, seen.facts.stopped_units.iter().find(|unit| !is_usual(unit))?);
     Some(
         Reason::Remembered

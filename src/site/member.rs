@@ -234,7 +234,7 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     let task = match member.disk == Disk::Current && !member.is_unadopted() || facts.has_own_definition(member.kind) {
         true => format!("on {host}, run `rm -f {stem}.prerm {script}`, and only then `dpkg --purge {package}`"),
         false => format!(
-            "if its data is not needed, run `dpkg --purge {package}` on {host}; to adopt its cluster, start that first"
+            "to adopt its cluster, first run `systemctl start etcd` on {host}; if its data is not needed, run `dpkg --purge {package}` there"
         ),
     };
     let finding = Code::DistributionPackage.for_person(format!("{host} has the package {package} installed"), task);
@@ -244,7 +244,9 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
 /// A stopped member of another tool's, whose unit does not show its settings. Guessing would change them unseen.
 pub(super) fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
     let (host, kind, service) = (&member.host.name, member.kind, facts.service(member.kind));
-    let is_unread = member.spec.adopted.is_some()
+    // With every member stopped, nothing else shows that another tool built the cluster.
+    let is_anothers = member.spec.adopted.is_some() || facts.record.is_none() && member.disk == Disk::Current;
+    let is_unread = is_anothers
         && service.process.is_none()
         && facts.has_foreign_unit(kind)
         && !facts.settings(kind).contains_key(settings::LISTEN_PEER_URLS)
