@@ -39,6 +39,8 @@ pub enum Command {
     Apply(ApplyArgs),
     /// Show the health of the clusters and their members
     Status(StatusArgs),
+    /// Show what depends on the clusters: connections, API servers, client hosts and issued certificates
+    Clients,
     /// Show the settings that clients need, or give the API servers the members
     Endpoints(EndpointsArgs),
     /// Restart the members one at a time, keeping quorum

@@ -1,4 +1,4 @@
-//! `certs status` and `certs issue`. Neither changes a host.
+//! `certs status` and `certs issue`.
 
 use std::fs::{DirBuilder, Permissions};
 use std::io::Write;
@@ -13,6 +13,7 @@ use super::context::{self, usage};
 use super::output::{self, printable};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
+use crate::host::issued::Issued;
 use crate::host::paths;
 use crate::observe::{Facts, Keys};
 use crate::pki::{self, Authority, Certificate};
@@ -20,7 +21,7 @@ use crate::plan::certificates::inspection::{self, Details, HostReport, Inspectio
 use crate::plan::certificates::{self, Issuer};
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
-use crate::run::{Error, Exit, Session};
+use crate::run::{Error, Exit, Session, issued};
 use crate::units::count;
 
 #[derive(clap::Args)]
@@ -142,10 +143,24 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
     require_free(&to.certificate, args)?;
     let mut session = context::open(common)?;
     session.fleet.keys = Keys::CA;
-    let facts = session.observe().await;
+    let outcome = issue_from(&mut session, &to, args, common).await;
     session.fleet.close().await;
-    let (facts, policy) = (facts?, &session.spec.certificates);
-    let issuer = ask(&session, &facts, common, certificates::issuer)??;
+    outcome
+}
+
+pub(super) async fn put_on_record(
+    session: &Session,
+    facts: &Facts,
+    name: &str,
+    leaf: &Certificate,
+) -> Result<(), Error> {
+    let recorded = issued::record(session, facts, &Issued { name: name.to_owned(), leaf: leaf.clone() }).await;
+    recorded.map(|warning| warning.iter().for_each(output::warning)).map_err(|problem| Exit::Failed.because(problem))
+}
+
+async fn issue_from(session: &mut Session, to: &Destination, args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
+    let (facts, policy) = (session.observe().await?, &session.spec.certificates);
+    let issuer = ask(session, &facts, common, certificates::issuer)??;
     let writes_ca = must_write_ca(&to.ca, &issuer, args, policy.ca_dir.as_deref())?;
 
     let (days, ca) = (args.days.unwrap_or(policy.lifetime_days), &issuer.authority.certificate);
@@ -168,6 +183,7 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
         let failed = |problem| Exit::Failed.because(problem);
         let sign = if args.no_common_name { Authority::issue_unnamed_client } else { Authority::issue_client };
         let credential = sign(&issuer.authority, &args.name, policy.key, days, facts.now).map_err(failed)?;
+        put_on_record(session, &facts, &args.name, &credential.leaf).await?;
         let (key, leaf, bundle) = (credential.key.pem(), credential.certificates_pem(), pki::bundle(&issuer.trusted));
         let contents = [(key.expose(), 0o600), (leaf.as_str(), 0o644), (bundle.as_str(), 0o644)];
         save(args, files.iter().map(|path| path.as_path()).zip(contents)).map_err(failed)?;

@@ -35,6 +35,7 @@ const PAGES: &[Page] = &[
     Page { command: "plan", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, GUARDS, &["expect_plan"]], examples: &["plan", "plan -e etcd_quota_backend_bytes=8G --diff", "plan --format markdown --exit-code"] },
     Page { command: "apply", uses: DISRUPTS, examples: &["apply", "apply --prune --dry-run", "apply --yes --expect-plan 85a79e785198f5ea"] },
     Page { command: "status", uses: &[INVENTORY, LOGIN, SCOPE, &["playbook_dir"]], examples: &["status", "status --wait 60", "status --format prometheus"] },
+    Page { command: "clients", uses: LOOKS, examples: &["clients", "clients --cluster etcd --json"] },
     Page { command: "endpoints", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, CONSENT, &["allow_downtime"]], examples: &["endpoints --format env", "endpoints --apply --dry-run"] },
     Page { command: "restart", uses: DISRUPTS, examples: &["restart", "restart --cluster etcd --limit cp2"] },
     Page { command: "upgrade", uses: DISRUPTS, examples: &["upgrade --dry-run", "upgrade --to 3.6.14 --via 3.5.33"] },

@@ -5,6 +5,7 @@ mod backup;
 mod bars;
 mod certs;
 mod change;
+mod clients;
 mod context;
 mod discovery;
 mod doctor;
@@ -84,6 +85,7 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Init(args) => context::init(&args, common).await,
         Command::Inventory => context::show_inventory(common),
         Command::Status(args) => status::show(&args, common).await,
+        Command::Clients => clients::show(common).await,
         Command::Doctor(args) if args.performance => performance::run(args.seconds, common).await,
         Command::Doctor(_) => doctor::run(common).await,
         Command::Usage(args) => usage::show(&args, common).await,

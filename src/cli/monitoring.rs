@@ -48,8 +48,17 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
     })?;
     let folder = args.installed_at.clone().unwrap_or_else(|| here.to_string_lossy().into_owned());
     let (folder, look) = (folder.trim_end_matches('/'), Look::with_keys(common, Keys::CA).await?);
-    look.close(()).await;
+    let outcome = write_for(&look, (&here, folder), args, common).await;
+    look.close(outcome).await
+}
 
+/// `here` is where the files go, and `folder` where Prometheus will find them.
+async fn write_for(
+    look: &Look<'_>,
+    (here, folder): (&Path, &str),
+    args: &MonitoringArgs,
+    common: &Common,
+) -> Result<Exit, Error> {
     let (targets, mut warnings) = monitoring::targets(&look.clusters(), &look.facts);
     let scrape = monitoring::scrape_settings(&look.session.spec.site, &targets, folder);
     let runbook = args.runbook_url.clone().unwrap_or_else(|| format!("file://{folder}/runbook.md"));
@@ -66,7 +75,7 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
     };
     let mut foreign = files.iter().find(is_foreign).map(|file| file.name.clone());
     if foreign.is_none() && targets.iter().any(|target| target.is_tls) {
-        let pems = client_files(&look, &here, common, &mut warnings)?;
+        let pems = client_files(look, here, common, &mut warnings)?;
         let is_ours = here.join("runbook.md").exists();
         foreign = pems.iter().find(|file| !is_ours && here.join(&file.name).exists()).map(|file| file.name.clone());
         files.extend(pems);
@@ -77,7 +86,11 @@ pub async fn write(args: &MonitoringArgs, common: &Common) -> Result<Exit, Error
         return Err(Exit::Refused.because(problem.hint("choose a directory of its own")));
     }
     if !common.dry_run {
-        save(&here, &files)
+        let own = files.iter().filter(|file| file.name == format!("{CLIENT_NAME}.pem"));
+        if let Some(leaf) = own.flat_map(|file| pki::Certificate::parse_all(&file.text)).next() {
+            certs::put_on_record(&look.session, &look.facts, CLIENT_NAME, &leaf).await?;
+        }
+        save(here, &files)
             .map_err(|error| failed(Diagnostic::new(format!("cannot write in {}: {error}", args.out.display()))))?;
     }
     warnings.iter().for_each(output::warning);

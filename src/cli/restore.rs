@@ -18,6 +18,12 @@ pub struct RestoreArgs {
     /// Accept a member's member/snap/db, which has no checksum
     #[arg(long)]
     raw_database: bool,
+    /// Also bring back the keys under leases of 15 minutes or less, which hands locks back to their holders of then
+    #[arg(long)]
+    keep_leases: bool,
+    /// Go on although the API servers lack a key that some objects are encrypted with
+    #[arg(long)]
+    ignore_encryption_keys: bool,
     #[command(flatten)]
     lost: LostArg,
 }
@@ -51,13 +57,23 @@ fn percent(text: &str) -> Result<u8, &'static str> {
 
 impl From<&RestoreArgs> for Request {
     fn from(args: &RestoreArgs) -> Self {
-        let RestoreArgs { snapshot, from_other_cluster, new_ca, raw_database, lost } = args;
+        let RestoreArgs {
+            snapshot,
+            from_other_cluster,
+            new_ca,
+            raw_database,
+            keep_leases,
+            ignore_encryption_keys,
+            lost,
+        } = args;
         Self {
             snapshot: Some(snapshot.snapshot.clone()),
             identity: snapshot.identity.path(),
             from_other_cluster: *from_other_cluster,
             new_ca: *new_ca,
             raw_database: *raw_database,
+            keep_leases: *keep_leases,
+            ignore_encryption_keys: *ignore_encryption_keys,
             ..lost.into()
         }
     }

@@ -1,5 +1,6 @@
 //! A `SNAPSHOT` on the command line, and `backup get` and `backup verify`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use super::args::Common;
 use super::context::{self, usage};
 use super::output;
 use crate::diagnostic::Diagnostic;
+use crate::keyspace::encryption::Encryption;
 use crate::observe::{Facts, SavedCa};
 use crate::playbook;
 use crate::run::drill::{self, Failed, Venue};
@@ -16,6 +18,7 @@ use crate::run::{Error, Exit, Session, latest};
 use crate::site::Site;
 use crate::snapshot::{self, Located, Opener, Out, Verified};
 use crate::spec::KINDS;
+use crate::units::list;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Args)]
@@ -144,6 +147,8 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
 struct Verdict {
     verified: Verified,
     is_encrypted: bool,
+    /// Kubernetes' own, which its objects need.
+    encryption_keys: BTreeSet<String>,
     ca: Option<SavedCa>,
     drill: Option<Drilled>,
 }
@@ -167,9 +172,9 @@ async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
     let (located, opener) = (&reached.located, reached.opener());
     let stored = opener.stored(located).await?;
     let is_encrypted = stored.is_encrypted;
-    let (verified, ()) = opener.read(located, stored, ()).await?;
+    let (verified, encryption) = opener.read(located, stored, Encryption::default()).await?;
     let ca = if is_encrypted { opener.saved_ca(located).await? } else { None };
-    Ok(Verdict { verified, is_encrypted, ca, drill: None })
+    Ok(Verdict { verified, is_encrypted, encryption_keys: encryption.keys(), ca, drill: None })
 }
 
 async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
@@ -224,6 +229,7 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
             "cluster": label.map(|label| &label.cluster),
             "installation": label.map(|label| &label.installation),
             "encrypted": verdict.is_encrypted,
+            "encryption_keys": verdict.encryption_keys,
             "ca": ca.map(|(ca, has_key)| json!({"fingerprint": ca.fingerprint(), "has_key": has_key})),
             "drill": verdict.drill.as_ref().map(|Drilled { venue, counted_keys, seconds }| {
                 json!({"host": venue.host, "etcd_version": venue.version, "counted_keys": counted_keys, "seconds": seconds})
@@ -247,6 +253,11 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
         ("size", Some(bytes(file.size()))),
         ("sha256", Some(sha256.clone())),
         ("CA", ca.or(verdict.is_encrypted.then(|| "none was saved".to_owned()))),
+        (
+            "needs",
+            (!verdict.encryption_keys.is_empty())
+                .then(|| format!("the API server's keys {}", list(&verdict.encryption_keys))),
+        ),
         ("drill", drill),
     ];
     let lines: String =

@@ -18,6 +18,7 @@ use crate::etcd::Id;
 use crate::host::drill::{Drill, Drills};
 use crate::host::paths::Role;
 use crate::observe::Facts;
+use crate::observe::connections;
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::refusal::Reason;
@@ -149,7 +150,12 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
     let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit };
     loop {
         let mut facts = session.observe_what_answers().await?;
-        let waiting = wait.map(|_| awaited(&session.spec, &facts, &scope)).unwrap_or_default();
+        let mut waiting = wait.map(|_| awaited(&session.spec, &facts, &scope)).unwrap_or_default();
+        if wait.is_some() && waiting.is_empty() {
+            let unready = connections::readiness(&session.fleet, &facts).await.into_iter();
+            let unready = unready.filter(|(host, is_ready)| !is_ready && scope.covers(host));
+            waiting.extend(unready.map(|(host, _)| format!("the API server on {host}: not ready")));
+        }
         if waiting.is_empty() || wait.is_some_and(|wait| began.elapsed() >= wait) {
             session.read_kubeadm_config(&mut facts, false).await;
             doctor::try_telling_paths(&session.fleet, &session.spec, &mut facts, &scope).await;

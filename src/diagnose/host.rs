@@ -152,7 +152,7 @@ fn port_in_use(member: &MemberState, port: u16) -> Finding {
 }
 
 /// A stranger on the port of a member that is down, for whatever reason.
-pub(super) fn stranger(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
+pub fn stranger(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     let port = member.addresses.client_port;
     if member.liveness != Liveness::Down || facts.listening.iter().all(|(_, open)| *open != port) {
         return None;

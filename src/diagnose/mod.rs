@@ -3,6 +3,7 @@
 //! It does no I/O. A remedy that needs a quorum comes after those that bring one back.
 
 mod certificates;
+mod clients;
 mod cluster;
 mod data;
 mod host;
@@ -21,7 +22,8 @@ pub use self::certificates::{ca_expiry, source_addresses, uncovered_sources};
 pub use self::cluster::{unfinished, unlisted_members, upgrade_due, zone_risks};
 pub use self::data::{alarm, disagreement, not_compared};
 pub use self::host::{
-    clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, unreachable,
+    clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, stranger,
+    unreachable,
 };
 pub use self::jobs::DefragStatus;
 pub use self::kubernetes::{absent_manifest, kubeadm_version, kubelet_fault, local_endpoints, manifest_copy};
@@ -95,6 +97,12 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));
+    causes.add(clusters.iter().flat_map(|state| clients::used_up_connections(state, facts)));
+    for (host, _) in facts.clients.api_servers.iter().filter(|(host, is_ready)| !**is_ready && !site.is_foreign(host)) {
+        if !causes.fold(&[host], &format!("the API server on {host} is not ready")) {
+            causes.add([clients::unready_api_server(host)]);
+        }
+    }
     causes.add(kubernetes::kubeadm_config(spec, facts, site));
     if let KubeadmConfig::Read(setup) = &facts.kubeadm_config {
         causes.add(kubeadm_version(setup, site, &facts.hosts));

@@ -32,6 +32,8 @@ codes! {
     // A host and its disks.
     HostUnreachable, RecordDamaged, ForeignHost, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
+    // Clients.
+    ApiServerNotReady, ConnectionsUsedUp,
     // Speed.
     SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.

@@ -16,6 +16,7 @@ pub use self::network::{try_client_paths, try_peer_paths};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::finding::{Code, Finding};
 use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::observe::connections::{self, Clients};
 use crate::observe::paths::Port;
 use crate::observe::{Facts, Fleet, HostFacts};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site, cluster_api};
@@ -98,7 +99,20 @@ impl Scope<'_> {
     }
 }
 
-/// For `status`: the paths from the control plane, and those between members if one runs without serving.
+pub async fn look_at_clients(
+    fleet: &Fleet,
+    spec: &Spec,
+    facts: &Facts,
+    scope: &Scope<'_>,
+    names_programs: bool,
+) -> Clients {
+    let (connections, mut api_servers) =
+        tokio::join!(connections::observe(fleet, spec, facts, names_programs), connections::readiness(fleet, facts));
+    api_servers.retain(|host, _| scope.covers(host));
+    Clients { connections, api_servers, ..Clients::default() }
+}
+
+/// For `status`: the clients, the paths from the control plane, and those between members if one runs without serving.
 pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
     let site = Site::observed(spec, facts);
     let clusters = scope.clusters(&site);
@@ -108,13 +122,18 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
     let suspects: Vec<&ClusterState> =
         clusters.iter().copied().filter(|state| state.members.iter().any(is_cut_off)).collect();
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_control_plane).collect();
-    let (peers, clients) =
-        tokio::join!(try_peer_paths(fleet, facts, &suspects, &|_| true), try_client_paths(fleet, &clusters, &clients));
-    facts.paths = [peers, clients].concat();
+    let (peers, clients, seen) = tokio::join!(
+        try_peer_paths(fleet, facts, &suspects, &|_| true),
+        try_client_paths(fleet, &clusters, &clients),
+        look_at_clients(fleet, spec, facts, scope, false)
+    );
+    (facts.paths, facts.clients) = ([peers, clients].concat(), seen);
 }
 
 /// Adds all that no other command observes unasked.
 async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
+    // Before the paths are tried, whose connections would pass for clients.
+    facts.clients = look_at_clients(fleet, spec, facts, scope, true).await;
     let site = Site::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();

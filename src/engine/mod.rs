@@ -12,6 +12,7 @@ mod hand_over;
 mod keys;
 mod live;
 mod lock;
+mod locks;
 mod membership;
 mod move_snapshots;
 mod ports;
@@ -27,7 +28,7 @@ pub mod upload;
 mod version;
 mod wait;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -85,6 +86,8 @@ pub struct Engine<'a> {
     pub restoring: Option<&'a Arc<SnapshotFile>>,
     /// The snapshots that the run has taken before its changes, in this stage or an earlier one.
     pub taken: &'a Mutex<Vec<Taken>>,
+    /// The hosts whose API servers were ready before this stage, or an earlier one.
+    pub working: &'a Mutex<BTreeSet<String>>,
     pub events: Events<'a>,
 }
 
@@ -93,6 +96,9 @@ impl Engine<'_> {
     pub async fn execute(&self, plan: &Plan) -> Result<(), Vec<Failure>> {
         let gate = Gate::new(self.fleet, plan);
         let steps = async {
+            let locks = &Mutex::default();
+            let working = gate.working_clients().await;
+            self.working.lock().unwrap_or_else(PoisonError::into_inner).extend(working);
             let tasks = |steps| <[Step]>::chunk_by(steps, |one, next| one.task == next.task);
             let mut following = tasks(&plan.steps).chain(tasks(&plan.forecast)).count();
             for steps in tasks(&plan.steps) {
@@ -100,11 +106,13 @@ impl Engine<'_> {
                 (self.events)(Event::Task { name: steps.first().map_or("", |step| &step.task), following });
                 for step in steps {
                     let (failing, turn_to_start) = Default::default();
-                    Worker { engine: self, gate: &gate, step, failing, turn_to_start }.work().await?;
+                    Worker { engine: self, gate: &gate, step, failing, turn_to_start, locks }.work().await?;
                 }
             }
             if plan.is_conclusive() {
                 gate.conclude(None).await?;
+                let working = self.working.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                gate.require_clients_work(&working).await?;
                 let taken = std::mem::take(&mut *self.taken.lock().unwrap_or_else(PoisonError::into_inner));
                 futures::future::join_all(taken.iter().map(|taken| self.prune(taken))).await;
             }
@@ -153,6 +161,8 @@ struct Worker<'a> {
     failing: AtomicBool,
     /// Held by a member that starts until it has made its initial corruption check.
     turn_to_start: tokio::sync::Mutex<()>,
+    /// What an earlier step of a restore has read of the clients' locks.
+    locks: &'a Mutex<Option<locks::Noted>>,
 }
 
 impl Worker<'_> {

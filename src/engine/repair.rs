@@ -4,10 +4,12 @@ use super::start::with_log;
 use super::{Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::host::wal::restored::Opening;
 use crate::observe::{DataFiles, FleetError};
 use crate::plan::{Change, ClusterRef, Repair};
 use crate::runtime::batch;
 use crate::runtime::staging::{Staging, Unpacking};
+use crate::script::Script;
 
 impl Worker<'_> {
     pub(super) async fn repair(&self, change: &Change, cluster: &ClusterRef, repair: &Repair) -> Result<(), Failure> {
@@ -18,6 +20,8 @@ impl Worker<'_> {
             Repair::Halt { edits, is_survivor: false } => {
                 self.run(host, batch::script(edits) + self.kill_script(host, cluster), SCRIPT_DEADLINE).await.map(drop)
             }
+            Repair::NoteLocks(logs) => self.note_locks(cluster, logs).await,
+            Repair::CarryLocks(stagings) => self.carry_locks(change, cluster, stagings).await,
             Repair::Fork(staging) => self.fork(change, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
             Repair::Launch { launch, db_size, has_moved, check, .. } => {
@@ -46,7 +50,12 @@ impl Worker<'_> {
             let file = self.engine.restoring.ok_or_else(|| Failure::new("no snapshot was named"))?;
             self.upload_to(host, change, &staging.receive(), (file.reader(), file.size()), |_| Ok(())).await?;
             self.progress(change, "uploaded");
-            self.run(host, staging.unpack(unpacking, sha256), deadline).await
+            let mut script = staging.unpack(unpacking, sha256);
+            if unpacking.opening != Opening::default() {
+                self.run(host, std::mem::take(&mut script), deadline).await?;
+                self.open_log(change, staging, &unpacking.opening).await?;
+            }
+            self.run(host, script + staging.finish(unpacking), deadline).await
         };
         let Err(failure) = staged.await else { return Ok(()) };
         let failure = self.discard_staged(host, staging, failure).await;
@@ -72,12 +81,8 @@ impl Worker<'_> {
             let read = tokio::try_join!(copy.members(), copy.log());
             let amendment =
                 read.and_then(|(stored, log)| log.amendment(stored.applied).map_err(|flaw| flaw.to_string()));
-            let amendment = amendment.map_err(|why| {
-                let link_lost = self.fleet().needs_dialling(host);
-                Failure::on(host, FleetError { link_lost, diagnostic: Diagnostic::new(why) })
-            })?;
-            let records = (&amendment.records[..], amendment.records.len() as u64);
-            self.upload_to(host, change, &staging.amend_log(&amendment), records, |_| Ok(())).await?;
+            let amendment = amendment.map_err(|why| self.unreadable(host, why))?;
+            self.send(host, change, &staging.amend_log(&amendment), &amendment.records).await?;
             self.run(host, staging.fork(amendment.fills_a_gap), deadline).await
         };
         let Err(failure) = forked.await else { return Ok(()) };
@@ -87,6 +92,29 @@ impl Worker<'_> {
             .await
             .within(&format!("{} could not be recovered from {host}, whose data is as it was", staging.kind.name))
             .hint(format!("add {host} to --lost to use another survivor, or run `{restore}` with a backup")))
+    }
+
+    async fn open_log(&self, change: &Change, staging: &Staging, opening: &Opening) -> Result<(), Failure> {
+        let host = &change.host;
+        let (staged, unreadable) = (staging.staged(), |why| self.unreadable(host, why));
+        let files = DataFiles { fleet: self.fleet(), host, storage: &staged };
+        let (log, raft_snapshot) = tokio::try_join!(files.log(), files.raft_snapshot()).map_err(unreadable)?;
+        let (amendment, moved) = log.opened(opening, &raft_snapshot).map_err(|flaw| unreadable(flaw.to_string()))?;
+        if let Some((file, index)) = moved.zip(opening.index) {
+            let place = files.place_of_applied().await.map_err(unreadable)?;
+            self.send(host, change, &staging.patch_database(place), &index.to_be_bytes()).await?;
+            self.send(host, change, &staging.add_raft_snapshot(&file.name), &file.bytes).await?;
+        }
+        self.send(host, change, &staging.amend_log(&amendment), &amendment.records).await
+    }
+
+    pub(super) async fn send(&self, host: &str, change: &Change, script: &Script, bytes: &[u8]) -> Result<(), Failure> {
+        self.upload_to(host, change, script, (bytes, bytes.len() as u64), |_| Ok(())).await.map(drop)
+    }
+
+    pub(super) fn unreadable(&self, host: &str, why: String) -> Failure {
+        let link_lost = self.fleet().needs_dialling(host);
+        Failure::on(host, FleetError { link_lost, diagnostic: Diagnostic::new(why) })
     }
 
     /// What was staged may be what fills the disk.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
+use super::lease::Lease;
 use super::{Alarm, Id, KeyHash, Peer, Status, Stored, Value};
 use crate::secret::Secret;
 use crate::version::Version;
@@ -32,6 +33,9 @@ pub trait Api: Send + Sync {
     async fn put_and_delete(&self, key: &str) -> Result<(), Error>;
 
     async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error>;
+
+    /// Those that are short enough to be locks, with their keys. Only the leader's answer is up to date.
+    async fn short_leases(&self) -> Result<Vec<Lease>, Error>;
 
     /// It reads the index of every key.
     async fn count_keys(&self) -> Result<u64, Error>;

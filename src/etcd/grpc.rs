@@ -7,13 +7,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 use etcd_client::{
     AlarmAction, AlarmOptions, AlarmType, Channel, CompactionOptions, Compare, CompareOp, ConnectOptions,
-    DowngradeOptions, GetOptions, MemberAddOptions, Txn, TxnOp,
+    DowngradeOptions, GetOptions, LeaseTimeToLiveOptions, MemberAddOptions, Txn, TxnOp,
 };
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
+use super::lease::{LONGEST_LOCK, Lease};
 use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Put, Status, Stored, Tls, Value};
 use crate::version::Version;
 
@@ -66,6 +68,37 @@ where
     Ok(Arc::new(Grpc(etcd_client::Client::from_channel(channel, None).await?)))
 }
 
+/// Beyond this many leases, or keys of one, they are no locks, and reading them would hold up a restore.
+const MOST_LOCKS: usize = 10_000;
+const CALLS_AT_ONCE: usize = 32;
+
+fn within_bounds(number: usize) -> Result<(), Error> {
+    if number > MOST_LOCKS {
+        return Err(Error::Rejected(format!("there are more than {MOST_LOCKS} leases, or keys of one lease")));
+    }
+    Ok(())
+}
+
+impl Grpc {
+    async fn short_lease(&self, id: i64) -> Result<Option<Lease>, Error> {
+        // Without its keys first, since a long one may have thousands.
+        let about = within(DEADLINE, self.0.lease_client().time_to_live(id, None)).await?;
+        if about.ttl() < 0 || about.granted_ttl() > LONGEST_LOCK {
+            return Ok(None);
+        }
+        let with_keys = Some(LeaseTimeToLiveOptions::new().with_keys());
+        let names = within(DEADLINE, self.0.lease_client().time_to_live(id, with_keys)).await?.keys().to_vec();
+        within_bounds(names.len())?;
+        let read = stream::iter(names).map(|key| async move {
+            let reply = within(DEADLINE, self.0.kv_client().get(key, None)).await?;
+            let own = reply.kvs().first().filter(|found| found.lease() == id);
+            Ok::<_, Error>(own.map(|found| (found.key().to_vec(), Value(found.value().into()))))
+        });
+        let keys: Vec<_> = read.buffered(CALLS_AT_ONCE).try_collect().await?;
+        Ok(Some(Lease { id, ttl: about.granted_ttl(), keys: keys.into_iter().flatten().collect() }))
+    }
+}
+
 #[async_trait]
 impl Api for Grpc {
     async fn snapshot(&self) -> Result<BoxStream<'static, Result<Vec<u8>, Error>>, Error> {
@@ -98,6 +131,15 @@ impl Api for Grpc {
             revision: found.mod_revision(),
             is_leased: found.lease() != 0,
         }))
+    }
+
+    async fn short_leases(&self) -> Result<Vec<Lease>, Error> {
+        let listed = within(DEADLINE, self.0.lease_client().leases()).await?;
+        let ids: Vec<i64> = listed.leases().iter().map(|lease| lease.id()).collect();
+        within_bounds(ids.len())?;
+        let read = stream::iter(ids).map(|id| self.short_lease(id));
+        let leases: Vec<_> = read.buffered(CALLS_AT_ONCE).try_collect().await?;
+        Ok(leases.into_iter().flatten().collect())
     }
 
     async fn count_keys(&self) -> Result<u64, Error> {

@@ -6,12 +6,14 @@ mod grpc;
 pub mod http;
 mod id;
 pub mod last_words;
+pub mod lease;
 pub mod log;
 pub mod metrics;
 pub mod settings;
 pub mod store;
 mod tls;
 mod url;
+pub mod users;
 pub mod version_flags;
 
 use serde::Serialize;

@@ -1,11 +1,13 @@
 //! What etcd keeps in its database: every revision of every key since the last compaction.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
 use prost::Message;
 
 use super::bolt::{self, Fault, Header, ReadAt};
+use super::lease::LONGEST_LOCK;
+use super::users::Users;
 use super::{Id, Peer};
 use crate::version::Version;
 
@@ -26,6 +28,14 @@ struct Body {
     value: Vec<u8>,
 }
 
+#[derive(Message)]
+struct StoredLease {
+    #[prost(int64, tag = "1")]
+    id: i64,
+    #[prost(int64, tag = "2")]
+    ttl: i64,
+}
+
 /// One put or one deletion.
 pub struct Write<'a> {
     pub key: &'a [u8],
@@ -40,6 +50,14 @@ impl Write<'_> {
     pub fn size(&self) -> u64 {
         const ELEMENT_AND_REVISION: u64 = 16 + 17;
         self.stored.len() as u64 + ELEMENT_AND_REVISION
+    }
+
+    /// False if its value surely does not. It saves copying the value.
+    pub fn may_begin_with(&self, start: &[u8]) -> bool {
+        // Only the key, three numbers and the value's length come before the value.
+        const MOST_BETWEEN: usize = 48;
+        let after_key = self.stored.get(self.key.len()..).unwrap_or_default();
+        after_key.windows(start.len()).take(MOST_BETWEEN).any(|window| window == start)
     }
 
     pub fn value(&self) -> Vec<u8> {
@@ -71,6 +89,10 @@ pub struct Contents {
     pub client_urls: Vec<String>,
     /// Whether etcd's own authentication is on.
     pub has_authentication: bool,
+    pub users: Users,
+    /// The leases that are short enough to be locks, and the keys that they hold at the last revision.
+    pub short_leases: BTreeSet<i64>,
+    pub locks: BTreeSet<Vec<u8>>,
     /// In the pages that are not free.
     pub bytes_in_use: u64,
 }
@@ -87,6 +109,13 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
     const UNREADABLE: &str = "holds a key and value that etcd could not read";
     // Hashes in place of keys, so that a million keys take a few megabytes.
     let (mut contents, mut live, hasher) = (Contents::default(), HashSet::new(), RandomState::new());
+    // The keys come first in the file's order, and each must be judged by its lease.
+    bolt::walk_bucket(file, header, b"lease", &mut |_, _, stored| {
+        let StoredLease { id, ttl } =
+            StoredLease::decode(stored).map_err(|_| "holds a lease that etcd could not read")?;
+        contents.short_leases.extend((ttl <= LONGEST_LOCK).then_some(id));
+        Ok(())
+    })?;
     let bytes_in_use = bolt::walk(file, header, &mut |bucket, name, stored| {
         match (bucket, name) {
             (b"key", _) => {
@@ -102,6 +131,8 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
                 }
                 let hash = hasher.hash_one(&key);
                 _ = if is_deletion { live.remove(&hash) } else { live.insert(hash) };
+                let is_lock = !is_deletion && contents.short_leases.contains(&lease);
+                _ = if is_lock { contents.locks.insert(key.clone()) } else { contents.locks.remove(&key) };
                 visitor.visit(&Write { key: &key, revision, is_deletion, is_leased: lease != 0, stored });
             }
             (b"meta", b"finishedCompactRev" | b"scheduledCompactRev") => {
@@ -109,6 +140,8 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
             }
             (b"cluster", b"clusterVersion") => contents.version = String::from_utf8_lossy(stored).parse().ok(),
             (b"auth", b"authEnabled") => contents.has_authentication = stored == [1],
+            (b"authUsers", _) => contents.users.add_user(name, stored),
+            (b"authRoles", _) => contents.users.add_role(name, stored),
             (b"members", _) => {
                 contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
                 contents.client_urls.extend(Peer::from_stored(stored).into_iter().flat_map(|peer| peer.client_urls));

@@ -5,6 +5,7 @@
 pub mod backup;
 pub mod drill;
 pub mod edit;
+pub mod issued;
 pub mod member_list;
 pub mod paths;
 pub mod rebuild;

@@ -29,6 +29,12 @@ pub struct Restoration {
     /// Where the new cluster starts. Each restore's is higher than the last.
     pub revision: i64,
     pub replaces: BTreeSet<Id>,
+    /// The snapshot's short leases end before the cluster serves.
+    #[serde(default)]
+    pub ends_leases: bool,
+    /// The log's index starts where the revision does.
+    #[serde(default)]
+    pub moves_index: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

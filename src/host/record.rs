@@ -28,6 +28,9 @@ pub struct Record {
     pub retired_cas: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub operation: Option<Operation>,
+    /// When the last rotation of the CA ended. On members only.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ca_rotated_at: Option<Timestamp>,
     /// The endpoints that the reload command last ran for. Cleared when a TLS file changes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reloaded_for: Option<String>,
@@ -253,6 +256,7 @@ impl Record {
             clusters: BTreeMap::new(),
             retired_cas: BTreeSet::new(),
             operation: None,
+            ca_rotated_at: None,
             reloaded_for: None,
             api_server_restart_due: false,
         }

@@ -1,6 +1,7 @@
 //! The files of Kubernetes and kubeadm that concern etcd, and what Kubernetes stores there. Everything here builds or reads text.
 
 mod cluster_configuration;
+pub mod encryption;
 pub mod endpoints;
 pub mod kubeadm;
 pub mod kubespray;

@@ -1,4 +1,4 @@
-//! Reads a member's database and log where they lie. It must not be taking writes.
+//! Reads a member's database and log where they lie. Except for marking its log, it must not be taking writes.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -33,6 +33,13 @@ pub struct StoredMembers {
     pub applied: u64,
 }
 
+/// Where a log ended at some moment.
+#[derive(Clone, Debug)]
+pub struct LogMark {
+    file: String,
+    nonzero_bytes: u64,
+}
+
 impl DataFiles<'_> {
     async fn run(&self, script: &Script) -> Result<Vec<u8>, String> {
         self.fleet.run(self.host, script, HOST_DEADLINE).await.map_err(|error| error.diagnostic.message)
@@ -61,9 +68,32 @@ impl DataFiles<'_> {
 
     /// The members in its last raft snapshot, which is where 3.4 keeps those of a restore.
     pub(super) async fn members_in_raft_snapshot(&self) -> Result<Vec<Id>, String> {
-        Ok(member_list::in_raft_snapshot(
-            &self.run(&call!(DATA, "read_raft_snapshot", self.storage.member_dir())).await?,
-        ))
+        Ok(member_list::in_raft_snapshot(&self.raft_snapshot().await?))
+    }
+
+    pub async fn raft_snapshot(&self) -> Result<Vec<u8>, String> {
+        self.run(&call!(DATA, "read_raft_snapshot", self.storage.member_dir())).await
+    }
+
+    pub async fn place_of_applied(&self) -> Result<u64, String> {
+        let place = bolt::place_of_applied(&self.header().await?, &|range| Box::pin(self.part(range))).await;
+        Ok(place.map_err(|problem| problem.message)?.ok_or(DAMAGED)?)
+    }
+
+    pub async fn mark_log(&self) -> Result<LogMark, String> {
+        let reply = self.run(&call!(DATA, "mark_log", self.storage.wal_dir())).await?;
+        let read = |(file, count): (&str, &str)| {
+            Some(LogMark { file: file.to_owned(), nonzero_bytes: count.trim().parse().ok()? })
+        };
+        Ok(String::from_utf8_lossy(&reply).split_once(' ').and_then(read).ok_or("its log cannot be read")?)
+    }
+
+    /// Without its zero bytes.
+    pub async fn logged_since(&self, LogMark { file, nonzero_bytes }: &LogMark) -> Result<Vec<u8>, String> {
+        const MOST: usize = 16 << 20;
+        let logged =
+            self.run(&call!(DATA, "read_log_since", self.storage.wal_dir(), file, nonzero_bytes, MOST)).await?;
+        if logged.len() < MOST { Ok(logged) } else { Err("too much was written meanwhile".into()) }
     }
 
     pub(super) async fn size(&self) -> Result<u64, String> {

@@ -10,6 +10,7 @@ use crate::etcd::{Id, Peer, Stored};
 use crate::host::paths::Storage;
 use crate::host::wal::Position;
 use crate::keyspace::Held;
+use crate::keyspace::encryption::Encryption;
 use crate::pki::{Authority, Certificate, Key};
 use crate::spec::Spec;
 use crate::units::Timestamp;
@@ -32,6 +33,9 @@ pub struct Offered {
     /// The one at its end. A member's own database file has none.
     pub digest: Option<String>,
     pub contents: Contents,
+    pub encryption: Arc<Encryption>,
+    /// What the cluster held as the run began. It is read only for a snapshot with authentication on.
+    pub present: Option<Contents>,
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,
     /// What went wrong on the way, short of stopping a restore.

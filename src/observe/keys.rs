@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 
-use super::{Entry, Facts, Fleet, HostFacts, Question, Reply, Wishes, ask_host};
+use super::{Facts, Fleet, HostFacts, Question, Reply, Wishes, ask_host};
 use crate::host::paths::Role;
 use crate::spec::{GivenPki, Host, Spec};
 use crate::transport::Transport;
@@ -56,42 +56,50 @@ impl HostFacts {
     }
 }
 
+fn unread_ca_keys(host: &Host, seen: &HostFacts) -> BTreeSet<String> {
+    ca_keys(host).into_iter().filter(|path| seen.has_unread_key(path)).collect()
+}
+
 /// For a command that turns out to need a certificate of its own. It stops at the first member whose key will do.
 pub(super) async fn read_ca_key(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
-    for host in spec.members() {
-        let Some(seen) = facts.hosts.get(&host.name) else { continue };
-        if facts.authority(spec, &seen.certificates(&host.layout.ca().certificate)).is_none() {
-            let found = ask_for_ca_keys(transport, fleet, spec, host, seen).await;
-            facts.hosts.get_mut(&host.name).into_iter().for_each(|seen| seen.files.extend(found.clone()));
+    for member in spec.members() {
+        let Some(seen) = facts.hosts.get(&member.name) else { continue };
+        if facts.authority(spec, &seen.certificates(&member.layout.ca().certificate)).is_none() {
+            let own = |host: &Host, seen: &HostFacts| {
+                if host.name == member.name { unread_ca_keys(host, seen) } else { BTreeSet::new() }
+            };
+            read_files(transport, fleet, spec, facts, own).await;
         }
     }
 }
 
 /// For a plan that turns out to sign, or to mend the copies of the key. False if there was none left to read.
 pub async fn read_ca_keys(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) -> bool {
-    let ask = async |(name, seen): (&String, &HostFacts)| match spec.host(name) {
-        Some(host) => ask_for_ca_keys(transport, fleet, spec, host, seen).await,
-        None => Vec::new(),
-    };
-    let found = join_all(facts.hosts.iter().map(ask)).await;
-    let has_read_any = found.iter().any(|keys| !keys.is_empty());
-    facts.hosts.values_mut().zip(found).for_each(|(seen, keys)| seen.files.extend(keys));
-    has_read_any
+    read_files(transport, fleet, spec, facts, unread_ca_keys).await
 }
 
-async fn ask_for_ca_keys(
+/// Adds to the facts the files that `wanted` names for each host. False if there was none.
+pub async fn read_files(
     transport: &dyn Transport,
     fleet: &Fleet,
     spec: &Spec,
-    host: &Host,
-    seen: &HostFacts,
-) -> Vec<(String, Entry)> {
-    let contents: BTreeSet<String> = ca_keys(host).into_iter().filter(|path| seen.has_unread_key(path)).collect();
-    if contents.is_empty() {
-        return Vec::new();
-    }
-    let wishes = &Wishes { contents, ..Wishes::default() };
-    let question = Question { host, named_layout: &host.layout, may_have_members: false, wishes };
-    let Ok(Reply { facts, .. }) = ask_host(transport, fleet, spec, &question).await else { return Vec::new() };
-    facts.files.into_iter().filter(|(path, _)| wishes.contents.contains(path)).collect()
+    facts: &mut Facts,
+    wanted: impl Fn(&Host, &HostFacts) -> BTreeSet<String>,
+) -> bool {
+    let ask = async |(name, seen): (&String, &HostFacts)| {
+        let host = spec.host(name)?;
+        let wishes = &Wishes { contents: wanted(host, seen), ..Wishes::default() };
+        if wishes.contents.is_empty() {
+            return None;
+        }
+        let question = Question { host, named_layout: &host.layout, may_have_members: false, wishes };
+        let Reply { facts: HostFacts { mut files, .. }, .. } =
+            ask_host(transport, fleet, spec, &question).await.ok()?;
+        files.retain(|path, _| wishes.contents.contains(path));
+        Some(files)
+    };
+    let found = join_all(facts.hosts.iter().map(ask)).await;
+    let has_read_any = found.iter().flatten().any(|files| !files.is_empty());
+    facts.hosts.values_mut().zip(found).for_each(|(seen, files)| seen.files.extend(files.into_iter().flatten()));
+    has_read_any
 }

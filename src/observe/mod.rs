@@ -1,6 +1,7 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
 mod cluster;
+pub mod connections;
 mod data_files;
 mod disaster;
 mod fleet;
@@ -34,12 +35,12 @@ use indexmap::IndexMap;
 
 pub use crate::transport::Address;
 pub use cluster::{ClusterFacts, Health, Lineage, Probe, Report};
-pub use data_files::{DataFiles, StoredMembers};
+pub use data_files::{DataFiles, LogMark, StoredMembers};
 pub use disaster::{Disaster, Offered, OfferedKeys, Provenance, Remains, SavedCa};
 pub use fleet::{Fleet, FleetError};
 pub use hashes::{Comparison, Hashes};
 pub use host::*;
-pub use keys::{Keys, read_ca_keys};
+pub use keys::{Keys, read_ca_keys, read_files};
 pub use kubeadm_config::{KubeadmConfig, KubeadmSetup};
 pub use mounts::Mounts;
 pub use origin::Origin;
@@ -73,6 +74,7 @@ pub struct Facts {
     pub paths: Vec<paths::TriedPath>,
     /// By cluster name. Only where a plan closes the plain listeners.
     pub plain_clients: BTreeMap<&'static str, PlainClients>,
+    pub clients: connections::Clients,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub kubeadm_config: KubeadmConfig,

@@ -241,8 +241,8 @@ is_there() { [ -e "$1" ] || [ -L "$1" ] && [ "${1#*"$newline"}" = "$1" ]; }
 
 want_contents() { for path; do is_there "$path" && contents=$contents$path$newline; done; }
 
-# want_manifests FOLDER: all that the kubelet loads.
-want_manifests() { want_contents "$1"/*; }
+# want_all START: every file whose path begins so, apart from those that a dot hides.
+want_all() { want_contents "$1"*; }
 
 # want_snapshots FOLDER STEM...: the oldest of each cluster will do to show that there are some.
 want_snapshots() {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use futures::future::join_all;
 
+use super::connections::{host_at, socket};
 use super::{Facts, Fleet, HOST_DEADLINE};
 use crate::script::{Functions, call};
 use crate::spec::Kind;
@@ -92,12 +93,6 @@ impl PlainClients {
     }
 }
 
-fn socket(text: &str) -> Option<SocketAddr> {
-    let (address, port) = text.rsplit_once(':')?;
-    let address: IpAddr = address.split('%').next()?.trim_matches(['[', ']']).parse().ok()?;
-    Some(SocketAddr::new(address.to_canonical(), port.parse().ok()?))
-}
-
 fn from_hex(text: &str) -> Option<IpAddr> {
     let bytes = hex::decode(text).ok()?;
     let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
@@ -106,11 +101,9 @@ fn from_hex(text: &str) -> Option<IpAddr> {
 
 /// `seen_on` is the host that saw the address.
 fn name(facts: &Facts, seen_on: &str, address: IpAddr) -> String {
-    let mut owners =
-        facts.hosts.iter().filter(|(_, facts)| facts.network.addresses.iter().any(|(_, own)| *own == address));
-    match owners.next() {
-        _ if address.is_loopback() => seen_on.to_owned(),
-        Some((host, _)) => format!("{address} ({host})"),
+    match host_at(facts, seen_on, address) {
+        Some(host) if address.is_loopback() => host.to_owned(),
+        Some(host) => format!("{address} ({host})"),
         None => address.to_string(),
     }
 }

@@ -1,11 +1,10 @@
 //! What one script asks a host, so that its facts take one round trip.
 
-use crate::host::drill;
 use std::collections::BTreeSet;
 
 use super::{Keys, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
-use crate::host::wal;
+use crate::host::{drill, issued, wal};
 use crate::kubernetes::{
     ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS, CLUSTER_API_DIR, KUBESPRAY_CONFIGURATION, MANIFEST_DIR,
 };
@@ -127,6 +126,7 @@ fn of_members(&Question { host, named_layout, .. }: &Question<'_>, places: &[Pla
     script
         + call!(OBSERVE, "want_contents").with(contents)
         + call!(OBSERVE, "want_presence").with(presence)
+        + call!(OBSERVE, "want_all", issued::PATH_START)
         + call!(OBSERVE, "want_snapshots", layout.backup_dir()).with(KINDS.iter().map(|kind| format!("{}_", kind.name)))
 }
 
@@ -144,7 +144,8 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
     let unread = keys.unread(host);
     presence.extend(contents.extract_if(.., |path| unread.iter().any(|ending| path.ends_with(ending))));
     contents.extend(keys.named(host).into_iter().chain(wishes.contents.iter().cloned()));
-    let manifests = (host.is_member || host.is_control_plane).then(|| call!(OBSERVE, "want_manifests", MANIFEST_DIR));
+    let manifests =
+        (host.is_member || host.is_control_plane).then(|| call!(OBSERVE, "want_all", format!("{MANIFEST_DIR}/")));
     call!(OBSERVE, "want_contents").with(contents)
         + manifests.unwrap_or_default()
         + call!(OBSERVE, "want_presence").with(presence)

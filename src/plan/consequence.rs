@@ -13,6 +13,33 @@ pub enum Consequence {
         member_host: String,
         until: &'static str,
     },
+    /// Those that are connected now.
+    ClientsCutOff {
+        cluster: &'static str,
+        clients: Vec<String>,
+        has_outage: bool,
+    },
+    /// The snapshot's keys under short leases.
+    LocksLeftOut {
+        cluster: &'static str,
+        keys: String,
+        keeps_present: bool,
+    },
+    LocksHandedBack {
+        cluster: &'static str,
+        keys: String,
+    },
+    UsersShutOut {
+        cluster: &'static str,
+        who: String,
+    },
+    /// Issued certificates and connected clients that the inventory does not look after.
+    OldCaClientsShutOut {
+        clients: Vec<String>,
+    },
+    LoginNeededForMore {
+        cluster: &'static str,
+    },
     /// `--lost`
     LeftOut {
         cluster: &'static str,

@@ -275,9 +275,12 @@ impl ClusterOp {
                 }
             }
             Self::Repair(repair) => match repair {
-                Repair::Unpack { .. } | Repair::SetPeerUrl { .. } | Repair::Disarm { .. } | Repair::DisarmCorrupt => {
-                    none
-                }
+                Repair::Unpack { .. }
+                | Repair::NoteLocks(_)
+                | Repair::CarryLocks(_)
+                | Repair::SetPeerUrl { .. }
+                | Repair::Disarm { .. }
+                | Repair::DisarmCorrupt => none,
                 Repair::Fork(_) => Effects { copies_data: true, ..none },
                 Repair::Halt { is_survivor: true, .. } => Effects { stops: Some(Stop::Survivor), ..none },
                 Repair::Halt { is_survivor: false, .. } => Effects { stops: Some(Stop::WholeCluster), ..none },

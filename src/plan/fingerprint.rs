@@ -13,6 +13,7 @@ use crate::digest::{sha256, short};
 use crate::host::backup::Encryption;
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Pair;
+use crate::host::wal::restored::Opening;
 use crate::observe::paths::NetworkPath;
 use crate::pki::Request;
 use crate::playbook::{Bound, Instruction, SiteChange};
@@ -163,9 +164,23 @@ fn of_restart(restart: &Restart) -> Value {
 fn of_repair(repair: &Repair) -> Value {
     match repair {
         Repair::Unpack { staging, unpacking, sha256 } => {
-            let Unpacking { tool, name, peer_url, bootstrap: _, bump, trial, digest } = unpacking;
-            json!([of_staging(staging), tool, name, peer_url, bump.is_some(), trial, digest, sha256])
+            let Unpacking { tool, name, peer_url, bootstrap: _, bump, trial, digest, opening } = unpacking;
+            let Opening { index, revoked } = opening;
+            json!([
+                of_staging(staging),
+                tool,
+                name,
+                peer_url,
+                bump.is_some(),
+                trial,
+                digest,
+                sha256,
+                index.is_some(),
+                revoked
+            ])
         }
+        Repair::NoteLocks(logs) => each(logs, |(host, storage)| json!([host, storage.wal_dir()])),
+        Repair::CarryLocks(stagings) => each(stagings, |(host, staging)| json!([host, of_staging(staging)])),
         Repair::Halt { edits, is_survivor } => json!([each(edits, of_edit), is_survivor]),
         Repair::Fork(staging) => of_staging(staging),
         Repair::Swap { staging, has_data } => json!([of_staging(staging), has_data]),

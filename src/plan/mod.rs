@@ -2,6 +2,7 @@
 
 mod actions;
 mod change;
+mod client_impact;
 mod cluster_api;
 pub mod consent;
 mod consequence;
@@ -78,6 +79,10 @@ pub struct Request {
     pub new_ca: bool,
     /// The snapshot may be a member's own database file.
     pub raw_database: bool,
+    /// A restore also brings back the keys under short leases.
+    pub keep_leases: bool,
+    /// A restore goes on although the API servers could not read some of its objects.
+    pub ignore_encryption_keys: bool,
     /// The share of a database, in percent, that must be free for `defrag` to bother.
     pub defrag_threshold: u8,
     /// What `keys restore` brings back.
@@ -180,6 +185,7 @@ fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     let (done, rest) = tasks.split_at_checked(planned).unwrap_or((tasks, &[]));
     review::require_safe(&draft)?;
     review::expect(&mut draft, done);
+    client_impact::assess(&mut draft);
     // In a stage of its own, so that nothing which those tasks lack can hold up the return of the quorum.
     if draft.rebuild == Rebuilding::Planned && !rest.is_empty() {
         draft.replan("the tasks of `etcdform apply` follow, once the cluster serves".into());

@@ -8,6 +8,7 @@ use indexmap::IndexSet;
 use super::{Change, ClusterOp, ClusterRef, Consequence, Op, Repair, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{CORRUPT, Id, NO_SPACE};
+use crate::runtime::static_pod::ApiServer;
 use crate::secret::Secrets;
 use crate::spec::{Kind, Retries};
 
@@ -19,6 +20,8 @@ pub struct Plan {
     /// What is likely to follow `Ending::Replan`. It is shown, and never carried out as it stands.
     pub forecast: Vec<Step>,
     pub expectations: Vec<Expectation>,
+    /// By host, those that must be ready in the end if they were before.
+    pub api_servers: Vec<(String, ApiServer)>,
     /// What its diffs must hide.
     pub secrets: Secrets,
     pub notes: Vec<Diagnostic>,
@@ -33,6 +36,8 @@ pub struct Plan {
     pub(super) commands: Vec<String>,
     /// The clusters whose plain listeners it closes, unless they turn out to have clients.
     pub closes_plain_listeners: Vec<&'static str>,
+    /// The clusters that it takes to a release which, with authentication on, asks a login for more calls.
+    pub tightens_authentication: Vec<&'static str>,
 }
 
 /// One cluster as the plan found it, and as it must be for the run to succeed.
@@ -115,6 +120,10 @@ impl Plan {
     /// Whether a run that carries it out has succeeded, provided that the clusters are then as expected.
     pub fn is_conclusive(&self) -> bool {
         self.ending == Ending::Complete && self.left_undone.is_empty()
+    }
+
+    pub fn reaches_clients(&self) -> bool {
+        self.shown_changes().any(super::client_impact::reaches_clients)
     }
 
     pub fn is_empty(&self) -> bool {

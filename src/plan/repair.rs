@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{InitialCheck, Launch};
 use crate::etcd::{Id, Value};
 use crate::host::edit::Edit;
+use crate::host::paths::Storage;
 use crate::runtime::staging::{Staging, Unpacking};
 
 #[derive(Clone, Debug)]
@@ -15,6 +16,10 @@ pub enum Repair {
         unpacking: Unpacking,
         sha256: String,
     },
+    /// Reads the locks that clients hold now. With each member's host and data.
+    NoteLocks(Vec<(String, Storage)>),
+    /// Adds those locks to the staged data on each of these hosts, once every member has stopped.
+    CarryLocks(Vec<(String, Staging)>),
     /// Makes `edits`, which keep the member down, and stops it. The survivor of a recovery goes first.
     Halt {
         edits: Vec<Edit>,
@@ -70,6 +75,8 @@ impl Repair {
     pub(super) fn action(&self) -> &'static str {
         match self {
             Self::Unpack { .. } => "stage",
+            Self::NoteLocks(_) => "read-locks",
+            Self::CarryLocks(_) => "keep-locks",
             Self::Halt { .. } => "stop",
             Self::Fork(_) => "recover",
             Self::Swap { .. } => "replace-data",

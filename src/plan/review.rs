@@ -93,6 +93,11 @@ pub(super) fn require_safe_now(draft: &Draft<'_>, change: &Change) -> Result<(),
     let state =
         change.cluster().and_then(|kind| draft.site.cluster(kind)).filter(|_| change.effects().starts.is_some());
     let Some(member) = state.and_then(|state| state.member(&change.host)) else { return Ok(()) };
+    let observed = draft.observed.cluster(member.kind).and_then(|state| state.member(&change.host));
+    let seen = observed.zip(draft.given.facts.hosts.get(&change.host));
+    if let Some(stranger) = seen.and_then(|(member, facts)| diagnose::stranger(member, facts)) {
+        return Err(Reason::UnfitHost.because(stranger));
+    }
     if matches!(change.effects().stops, Some(Stop::Member { how: Interruption::Restart, .. })) {
         require_usable_files(draft, member)?;
     }

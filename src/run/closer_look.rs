@@ -7,6 +7,7 @@ use futures::future::join_all;
 
 use super::Session;
 use crate::doctor;
+use crate::observe::connections::{self, Clients};
 use crate::observe::{Comparison, Facts, PlainClients, outside};
 use crate::plan::effects::Membership;
 use crate::plan::{Op, Plan};
@@ -21,6 +22,7 @@ const MOST_ENDPOINTS: usize = 16;
 pub(super) struct CloserLook {
     comparisons: Mutex<BTreeMap<&'static str, Comparison>>,
     plain_clients: Mutex<BTreeMap<&'static str, PlainClients>>,
+    clients: tokio::sync::OnceCell<Clients>,
 }
 
 impl CloserLook {
@@ -68,7 +70,12 @@ impl CloserLook {
         {
             facts.outside.served_elsewhere = api_servers_on_other_clusters(session, facts).await;
         }
+        if plan.reaches_clients() {
+            facts.clients = self.clients.get_or_init(|| look_at_clients(session, plan, facts)).await.clone();
+        }
         differ
+            || facts.clients.connections.values().any(|own| !own.clients.is_empty())
+            || !facts.clients.authentication.is_empty()
             || !facts.outside.served_elsewhere.is_empty()
             || !plan.closes_plain_listeners.is_empty()
             || facts.paths.iter().any(|tried| tried.fault.is_some())
@@ -85,6 +92,21 @@ impl CloserLook {
         known().extend(watched);
         facts.plain_clients.clone_from(&known());
     }
+}
+
+async fn look_at_clients(session: &Session, plan: &Plan, facts: &Facts) -> Clients {
+    let mut clients = Clients::default();
+    // A plan that only issues certificates names no client, and may have hundreds of hosts.
+    if plan.shown_changes().any(|change| change.cluster().is_some() || change.effects().changes_trust) {
+        clients.connections = connections::observe(&session.fleet, &session.spec, facts, true).await;
+    }
+    let site = Site::observed(&session.spec, facts);
+    for state in site.clusters.iter().filter(|state| plan.tightens_authentication.contains(&state.kind.name)) {
+        let Some(host) = state.readable().first().map(|member| &member.host.name) else { continue };
+        let is_on = async { session.fleet.client(state.kind, host).await?.auth_enabled().await };
+        clients.authentication.extend(is_on.await.ok().map(|is_on| (state.kind.name, is_on)));
+    }
+    clients
 }
 
 /// By cluster name. Only those whose endpoints are no member's are looked into.

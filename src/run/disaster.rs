@@ -6,12 +6,16 @@ use std::sync::Arc;
 use futures::future::join_all;
 
 use super::{Error, Exit, Session};
+use crate::etcd::store::Contents;
 use crate::host::record::Latest;
-use crate::observe::{Facts, Offered, Provenance, Remains, outside};
+use crate::keyspace::encryption::Encryption;
+use crate::kubernetes::encryption::configuration_path;
+use crate::observe::{Facts, HostFacts, Offered, Provenance, Remains, outside, read_files};
 use crate::plan::Request;
+use crate::runtime::static_pod::ApiServer;
 use crate::site::{ClusterState, Disk, Site};
-use crate::snapshot::{Found, Label, Opener, SnapshotFile, Verified};
-use crate::spec::KINDS;
+use crate::snapshot::{self, Found, Label, Opener, SnapshotFile, Verified};
+use crate::spec::{Host, KINDS};
 
 /// Finds a snapshot and reads all of it.
 pub(super) async fn verified(
@@ -25,14 +29,35 @@ pub(super) async fn verified(
     let found = super::latest::locate(text, cluster, Some(Latest::RESTORE), session, facts).await;
     let Found { located, doubt } = found.map_err(|problem| Exit::Usage.because(problem))?;
     let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref()).allowing_raw(request.raw_database);
-    let Verified { file, sha256, digest, contents } =
-        opener.verify(&located).await.map_err(|problem| Exit::Refused.because(problem))?;
+    let read = async { opener.read(&located, opener.stored(&located).await?, Encryption::default()).await };
+    let (Verified { file, sha256, digest, contents }, encryption) =
+        read.await.map_err(|problem| Exit::Refused.because(problem))?;
+    let present = if contents.has_authentication { present_contents(session, facts, cluster).await } else { None };
     // The CA is needed only if no member has it, and then its absence is a refusal of its own.
     let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
     let provenance = located.label.map(provenance);
     let warnings = doubt.into_iter().chain(unread).collect();
-    let offered = Offered { name: located.name, size: file.size(), sha256, digest, contents, provenance, ca, warnings };
+    let offered = Offered {
+        name: located.name,
+        size: file.size(),
+        sha256,
+        digest,
+        contents,
+        encryption: Arc::new(encryption),
+        present,
+        provenance,
+        ca,
+        warnings,
+    };
     Ok((file, offered))
+}
+
+/// No call of etcd's says whether a user's password has changed. Only its database does.
+async fn present_contents(session: &Session, facts: &Facts, cluster: &str) -> Option<Contents> {
+    let site = Site::observed(&session.spec, facts);
+    let state = site.clusters.iter().find(|state| state.kind.name == cluster)?;
+    let read = snapshot::read_live(&session.fleet, state.kind, &state.readable().first()?.host.name, ()).await;
+    read.ok().map(|(verified, ())| verified.contents)
 }
 
 pub(super) fn provenance(label: Label) -> Provenance {
@@ -53,10 +78,16 @@ pub(super) async fn remains(
     join_all(read).await.into_iter().collect()
 }
 
-/// Adds the snapshot to the facts, with the client hosts that still reach the cluster which it was taken from.
+/// Adds the snapshot to the facts, with the client hosts that still reach the cluster which it was taken from, and the
+/// keys with which the API servers would have to read it.
 pub(super) async fn offer(session: &Session, offered: &Offered, facts: &mut Facts) {
     let in_use = outside::hosts_in_use(&session.fleet, &session.spec, facts, &offered.contents.client_urls).await;
     facts.outside.in_use.extend(in_use);
+    if offered.encryption.samples().next().is_some() {
+        let wanted =
+            |_: &Host, seen: &HostFacts| ApiServer::manifest(seen).iter().filter_map(configuration_path).collect();
+        read_files(session.transport.as_ref(), &session.fleet, &session.spec, facts, wanted).await;
+    }
     facts.disaster.snapshot = Some(offered.clone());
 }
 

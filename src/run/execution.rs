@@ -52,6 +52,7 @@ pub struct Execution {
     /// The snapshot to restore. It is verified once, and each host checks that it got the same.
     restoring: Option<(Arc<SnapshotFile>, Offered)>,
     taken: Mutex<Vec<Taken>>,
+    working: Mutex<BTreeSet<String>>,
     closer_look: CloserLook,
     /// The members that have been told that it began.
     historians: Mutex<Option<Vec<String>>>,
@@ -72,6 +73,7 @@ impl Execution {
             baseline: None,
             restoring: None,
             taken: Mutex::default(),
+            working: Mutex::default(),
             closer_look: CloserLook::default(),
             historians: Mutex::default(),
         }
@@ -399,11 +401,21 @@ impl Execution {
         self.fetch(session, &plan, Some(&facts), archives, events).await.map_err(Stop::Error)?;
         self.note_the_beginning(session, preview, &plan).await;
         let restoring = self.restoring.as_ref().map(|(file, _)| file);
-        let (transport, taken) = (session.transport.as_ref(), &self.taken);
-        Engine { transport, taken, restoring, fleet: &session.fleet, lock, subject: &plan.subject, archives, events }
-            .execute(&plan)
-            .await
-            .map_err(Stop::Failures)?;
+        let (transport, taken, working) = (session.transport.as_ref(), &self.taken, &self.working);
+        Engine {
+            transport,
+            taken,
+            working,
+            restoring,
+            fleet: &session.fleet,
+            lock,
+            subject: &plan.subject,
+            archives,
+            events,
+        }
+        .execute(&plan)
+        .await
+        .map_err(Stop::Failures)?;
         Ok(plan)
     }
 

@@ -6,6 +6,7 @@ pub mod drill;
 mod error;
 mod execution;
 pub mod history;
+pub mod issued;
 mod keys;
 pub mod latest;
 mod legacy;

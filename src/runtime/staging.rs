@@ -10,6 +10,7 @@ use crate::host::paths::Storage;
 use crate::host::record::Bootstrap;
 use crate::host::shell::STAGING;
 use crate::host::wal::Amendment;
+use crate::host::wal::restored::Opening;
 use crate::script::{Script, call};
 use crate::spec::Kind;
 
@@ -47,6 +48,7 @@ pub struct Unpacking {
     pub trial: bool,
     /// The one at its end. A member's own database file has none.
     pub digest: Option<String>,
+    pub opening: Opening,
 }
 
 impl Staging {
@@ -68,10 +70,10 @@ impl Staging {
         self.clear() + call!(STAGING, "receive_snapshot")
     }
 
-    /// Turns the received snapshot, which must have this digest, into staged data.
+    /// Turns the received snapshot, which must have this digest, into a member's data. `finish` comes after it.
     pub fn unpack(&self, unpacking: &Unpacking, sha256: &str) -> Script {
         // The tool itself checks the contents against the digest, which saves reading them once more.
-        let mut script = self.begin()
+        let script = self.begin()
             + match &unpacking.digest {
                 Some(digest) => call!(STAGING, "check_digest", digest),
                 None => call!(STAGING, "check_received", sha256) + call!(STAGING, "check_pages", unpacking.tool),
@@ -84,15 +86,27 @@ impl Staging {
             format!("--initial-cluster={}", unpacking.bootstrap.initial_cluster()),
             format!("--initial-cluster-token={}", unpacking.bootstrap.token),
         ];
-        script += call!(STAGING, "unpack_snapshot", unpacking.tool)
-            .with(bump.into_iter().flatten())
-            .with(self.folder_flags())
-            .with(identity)
-            .with(without_digest);
-        if unpacking.trial {
-            script += self.trial();
-        }
-        script + call!(STAGING, "mark_staged")
+        script
+            + call!(STAGING, "unpack_snapshot", unpacking.tool)
+                .with(bump.into_iter().flatten())
+                .with(self.folder_flags())
+                .with(identity)
+                .with(without_digest)
+    }
+
+    pub fn finish(&self, unpacking: &Unpacking) -> Script {
+        let trial = if unpacking.trial { self.trial() } else { Script::default() };
+        self.begin() + trial + call!(STAGING, "mark_staged")
+    }
+
+    /// The file arrives on stdin.
+    pub fn add_raft_snapshot(&self, name: &str) -> Script {
+        self.begin() + call!(STAGING, "add_raft_snapshot", name)
+    }
+
+    /// The bytes arrive on stdin.
+    pub fn patch_database(&self, offset: u64) -> Script {
+        self.begin() + call!(STAGING, "patch_database", offset)
     }
 
     /// Starts etcd on a copy of the staged data.

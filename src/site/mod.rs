@@ -3,6 +3,7 @@
 mod address;
 mod agreement;
 pub mod api_servers;
+mod clients;
 mod cluster;
 pub mod cluster_api;
 mod evidence;

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::certs_support::let_a_day_pass;
 use crate::certs_support::*;
 use crate::kubespray_fixture::{API_SERVER_MANIFEST, CALICO_DIR, SYSTEM_TRUST, kubespray_cluster};
 use crate::lab::{ApiServer, CERT_DIR, EVENTS, Host, Lab, have, wait_until};
@@ -19,7 +20,7 @@ fn with_a_reloading_client() -> Lab {
 
 /// How many changes are done at the end of each step: a batch of files on one host, or any other change.
 fn steps(lab: &Lab) -> Vec<usize> {
-    let preview = lab.run("certs rotate --ca --dry-run --json").succeeds().json();
+    let preview = lab.run("certs rotate --ca --clients-reloaded --dry-run --json").succeeds().json();
     let changes = preview["changes"].as_array().unwrap();
     let batch = |index: usize| changes.get(index).map(|change| (&change["host"], &change["cluster"]));
     (1..=changes.len()).filter(|&done| batch(done - 1) != batch(done)).collect()
@@ -29,7 +30,8 @@ fn steps(lab: &Lab) -> Vec<usize> {
 fn rotate_with_a_kill(lab: &Lab, changes: usize) {
     eprintln!("killing after {changes} changes");
     let (old, mut secrets) = (ClientFiles::current(lab).kept(lab), key_fragments(lab));
-    let mut run = lab.spawn(&format!("{ROTATE} -vv --diff --json"));
+    let_a_day_pass(lab);
+    let mut run = lab.spawn(&format!("{GO_ON} -vv --diff --json"));
     (0..changes).for_each(|_| drop(run.wait_for_line("^node.* done$")));
     run.signal("KILL");
     let killed = run.finish();
@@ -40,7 +42,7 @@ fn rotate_with_a_kill(lab: &Lab, changes: usize) {
 
     let between = lab.run("apply --json").succeeds();
     assert_eq!((between.hosts_that_did("issue"), between.hosts_that_did("restart")), (vec![], vec![]));
-    let resumed = lab.run(&format!("{ROTATE} -vv --diff")).succeeds();
+    let resumed = lab.run(&format!("{GO_ON} -vv --diff")).succeeds();
 
     secrets.extend(key_fragments(lab));
     [killed, resumed].iter().for_each(|outcome| assert_tells_none(outcome, &secrets));
@@ -211,7 +213,8 @@ fn a_company_intermediate_signs_from_the_workstation_and_is_replaced() {
     crashed.systemctl("kill --signal KILL");
     wait_until("the member is started again", || crashed.pid().is_some_and(|now| Some(now) != pid));
     lab.assert_healthy();
-    assert_eq!(lab.converge("certs rotate --ca").hosts_that_did("restart").len(), 6);
+    lab.run(ROTATE).exits(5).says("the certificate backup").says(&lab.gateway().to_string());
+    assert_eq!(lab.converge("certs rotate --ca --clients-reloaded").hosts_that_did("restart").len(), 6);
 
     load.finish();
     old.assert_refused(&lab);

@@ -213,3 +213,16 @@ pub fn company_intermediate(lab: &Lab, name: &str, root: &str, constraints: &str
     );
     Outcome::of(Command::new("sh").args(["-ec", &script]).current_dir(lab.home())).succeeds();
 }
+
+/// The lab's load connects from outside the inventory, so a rotation beside it needs `--clients-reloaded`. That begins no
+/// new one within a day of the last.
+pub fn let_a_day_pass(lab: &Lab) {
+    const RECORD: &str = "/var/lib/etcdform/record.json";
+    for host in lab.hosts().iter().filter(|host| host.is_on() && host.exists(RECORD)) {
+        let mut record: serde_json::Value = serde_json::from_str(&host.read(RECORD)).unwrap();
+        if let Some(ended) = record["ca_rotated_at"].as_i64() {
+            record["ca_rotated_at"] = (ended - 24 * 60 * 60).into();
+            host.write(RECORD, serde_json::to_string_pretty(&record).unwrap() + "\n");
+        }
+    }
+}

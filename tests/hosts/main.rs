@@ -12,6 +12,7 @@ mod backups_encrypted;
 mod certs_ca;
 mod certs_leaves;
 mod certs_support;
+mod clients;
 mod defragmenting;
 mod doctor;
 mod downloads;

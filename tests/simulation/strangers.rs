@@ -124,6 +124,15 @@ fn one_on_a_members_port_is_named_and_asked_nothing() {
 }
 
 #[test]
+fn one_on_a_members_port_stops_whatever_would_start_that_member() {
+    let story = with_stranger(Story::founded(3).back_up().stop("host3"), "host3", SESSION, 2379);
+    for command in ["restart", "restore $SNAPSHOT", "member start host3"] {
+        let run = story.clone().attempt(command);
+        assert!(run.says("already in use") && run.exit == Some(3), "{command}: {run}");
+    }
+}
+
+#[test]
 fn one_on_a_blank_host_does_not_shape_a_new_cluster() {
     assert_changes_nothing(&Story::blank(1), "host1", "apply");
 }

@@ -68,6 +68,30 @@ fn foretold(consequence: &Consequence) -> String {
         Consequence::ApiServersDown { hosts, cluster, member_host, until } => {
             format!("the API server on {} uses only {cluster} on {member_host}, and is down {until}", list(hosts))
         }
+        Consequence::ClientsCutOff { cluster, clients, has_outage: true } => {
+            format!("these clients get no answer until {cluster} serves again: {}", list(clients))
+        }
+        Consequence::ClientsCutOff { cluster, clients, has_outage: false } => {
+            format!("these clients of {cluster} lose their connection to a member that stops: {}", list(clients))
+        }
+        Consequence::LocksLeftOut { cluster, keys, keeps_present: true } => {
+            format!("the clients of {cluster} keep their present locks, and the snapshot's are left out: {keys}")
+        }
+        Consequence::LocksLeftOut { cluster, keys, keeps_present: false } => {
+            format!("the clients of {cluster} must take their locks again, as the snapshot's are left out: {keys}")
+        }
+        Consequence::LocksHandedBack { cluster, keys } => {
+            format!("these locks in {cluster} go back to their holders of then: {keys}")
+        }
+        Consequence::UsersShutOut { cluster, who } => {
+            format!("{cluster} gets the snapshot's users and passwords back, which may shut out {who}")
+        }
+        Consequence::OldCaClientsShutOut { clients } => {
+            format!("these clients are shut out unless they have a certificate from the new CA: {}", list(clients))
+        }
+        Consequence::LoginNeededForMore { cluster } => format!(
+            "{cluster} then asks for a login to list its members or use leases, which breaks Patroni before 4.1.1"
+        ),
         Consequence::LeftOut { cluster, hosts } => {
             format!("{cluster} goes on without {}, which must stay off or be wiped", list(hosts))
         }

@@ -2,6 +2,7 @@
 //! each such step, and before a run may succeed. It knows a change only by its effects.
 
 mod checks;
+mod clients;
 mod objection;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use crate::etcd::Id;
 use crate::observe::{Facts, Fleet};
 use crate::plan::effects::{Effects, Membership, Stop};
 use crate::plan::{ApiServerRestart, Change, ClusterRef, Expectation, Op, Plan};
+use crate::runtime::static_pod::ApiServer;
 
 /// Enough for a member that has just been started, or given a new certificate, to find the others.
 const SETTLING: Duration = Duration::from_secs(30);
@@ -28,6 +30,7 @@ const SETTLING: Duration = Duration::from_secs(30);
 pub struct Gate<'a> {
     fleet: &'a Fleet,
     expectations: &'a [Expectation],
+    api_servers: &'a [(String, ApiServer)],
     /// By cluster name.
     expected: Mutex<BTreeMap<&'static str, Expected>>,
 }
@@ -41,6 +44,7 @@ impl<'a> Gate<'a> {
         Self {
             fleet,
             expectations: &plan.expectations,
+            api_servers: &plan.api_servers,
             expected: Mutex::new(plan.expectations.iter().map(found).collect()),
         }
     }

@@ -31,6 +31,11 @@ pub async fn members<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Opt
     unless_strange(Walk::new(header, fetch).members().await)
 }
 
+/// Where the file holds the index of the last applied entry, as eight bytes with the highest first.
+pub async fn place_of_applied<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Option<u64>, Diagnostic> {
+    Ok(unless_strange(Walk::new(header, fetch).place_of_applied().await)?.flatten())
+}
+
 fn unless_strange<T>(outcome: Result<T, Stop>) -> Result<Option<T>, Diagnostic> {
     match outcome {
         Ok(found) => Ok(Some(found)),
@@ -88,12 +93,16 @@ impl<'a> Walk<'a> {
 
     async fn members(&mut self) -> Result<(Vec<Vec<u8>>, u64), Stop> {
         let values = self.values(b"members").await?;
-        let meta = self.bucket(b"meta").await?;
-        let applied = match self.seek(meta, Some(b"consistent_index")).await? {
-            Some(found) => number(self.bytes(found.value, 8).await?, true),
+        let applied = match self.place_of_applied().await? {
+            Some(place) => number(self.bytes(place, 8).await?, true),
             None => 0,
         };
         Ok((values, applied))
+    }
+
+    async fn place_of_applied(&mut self) -> Result<Option<u64>, Stop> {
+        let meta = self.bucket(b"meta").await?;
+        Ok(self.seek(meta, Some(b"consistent_index")).await?.map(|found| found.value))
     }
 
     async fn revision(&mut self) -> Result<i64, Stop> {

@@ -5,8 +5,8 @@ mod tree;
 
 use std::ops::Range;
 
-pub use self::lookup::{members, revision};
-pub use self::tree::{Fault, ReadAt, walk};
+pub use self::lookup::{members, place_of_applied, revision};
+pub use self::tree::{Fault, ReadAt, walk, walk_bucket};
 
 const MAGIC: u64 = 0xED0C_DAED;
 /// The size of a page's header, of each element that follows it, and of a bucket's header.

@@ -28,15 +28,18 @@ type Visit<'a> = dyn FnMut(&[u8], &[u8], &[u8]) -> Result<(), &'static str> + 'a
 
 /// Returns the bytes in the pages that are in use. The file must be at least as long as `header` says.
 pub fn walk(file: &dyn ReadAt, header: &Header, visit: &mut Visit<'_>) -> Result<u64, Fault> {
-    let words = usize::try_from((header.size / header.page_size).div_ceil(64)).map_err(io::Error::other)?;
-    let mut tree = Tree { file, header, visit, used: vec![0; words] };
-    tree.claim(0, 0, 2)?;
-    tree.descend(0, header.root, &[], &mut Bucket::default(), 0)?;
+    let mut tree = Tree::walked(file, header, None, visit)?;
     header.freelist.map(|page| tree.check_freelist(page)).transpose()?;
     Ok(tree.used.iter().map(|word| u64::from(word.count_ones())).sum::<u64>() * header.page_size)
 }
 
+/// Reads only the pages of one top-level bucket.
+pub fn walk_bucket(file: &dyn ReadAt, header: &Header, name: &[u8], visit: &mut Visit<'_>) -> Result<(), Fault> {
+    Tree::walked(file, header, Some(name), visit).map(drop)
+}
+
 struct Tree<'a, 'v> {
+    only: Option<&'a [u8]>,
     file: &'a dyn ReadAt,
     header: &'a Header,
     visit: &'a mut Visit<'v>,
@@ -60,7 +63,20 @@ fn part(bytes: &[u8], start: u64, length: u64) -> Option<&[u8]> {
     bytes.get(usize::try_from(start).ok()?..)?.get(..usize::try_from(length).ok()?)
 }
 
-impl Tree<'_, '_> {
+impl<'a, 'v> Tree<'a, 'v> {
+    fn walked(
+        file: &'a dyn ReadAt,
+        header: &'a Header,
+        only: Option<&'a [u8]>,
+        visit: &'a mut Visit<'v>,
+    ) -> Result<Self, Fault> {
+        let words = usize::try_from((header.size / header.page_size).div_ceil(64)).map_err(io::Error::other)?;
+        let mut tree = Self { only, file, header, visit, used: vec![0; words] };
+        tree.claim(0, 0, 2)?;
+        tree.descend(0, header.root, &[], &mut Bucket::default(), 0)?;
+        Ok(tree)
+    }
+
     fn field(&self, page: u64, bytes: &[u8], start: u64, length: u64) -> Result<u64, Fault> {
         let field = part(bytes, start, length).ok_or(damaged(page, "lists more than it holds"))?;
         Ok(number(field, self.header.big_endian))
@@ -142,6 +158,9 @@ impl Tree<'_, '_> {
             let value = within(start + length, self.field(page, bytes, fields + 8, 4)?)?;
             if self.field(page, bytes, at, 4)? & IS_BUCKET == 0 {
                 (self.visit)(bucket.name, key, value).map_err(|what| damaged(page, what))?;
+                continue;
+            }
+            if bucket.name.is_empty() && self.only.is_some_and(|only| only != key) {
                 continue;
             }
             let inner = &mut Bucket { name: if bucket.name.is_empty() { key } else { bucket.name }, last: Vec::new() };

@@ -44,6 +44,24 @@ read_log() {
   exec dd if="$1" iflag=nofollow bs=64k status=none
 }
 
+# mark_log WAL_DIR: prints the name of the last file, and how many of its bytes are not zero. etcd only appends, into
+# space that is all zeros, so that says where the log ends now.
+mark_log() {
+  for log in "$1"/*.wal; do :; done
+  [ -f "$log" ] || fail "$1 holds no log"
+  printf '%s %s' "${log##*/}" "$(dd if="$log" iflag=nofollow bs=1M status=none | tr -d '\0' | wc -c)"
+}
+
+# read_log_since WAL_DIR FILE COUNT MOST: what has come after such a mark, without its zero bytes.
+read_log_since() {
+  [ -f "$1/$2" ] || fail "$1/$2 is gone"
+  is_reached=''
+  for log in "$1"/*.wal; do
+    [ "${log##*/}" != "$2" ] || is_reached=yes
+    [ -z "$is_reached" ] || dd if="$log" iflag=nofollow bs=1M status=none
+  done | tr -d '\0' | tail -c "+$(($3 + 1))" | head -c "$4"
+}
+
 # check_v2 ETCDUTL MEMBER_DIR WAL_DIR SCRATCH_PREFIX: safe beside a running member. etcdutl deletes and renames files
 # that it takes for leftovers, so it is given a folder of links.
 check_v2() {

@@ -75,6 +75,14 @@ amend_log() {
   as_user "$user" dd of="$log" oflag=nofollow,append bs=64k conv=notrunc,fdatasync status=none
 }
 
+# add_raft_snapshot NAME: saves standard input.
+add_raft_snapshot() { as_user "$user" dd of="$staging/data/member/snap/$1" conv=excl status=none; }
+
+# patch_database OFFSET: writes standard input there.
+patch_database() {
+  as_user "$user" dd of="$staging/data/member/snap/db" oflag=nofollow,seek_bytes seek="$1" conv=notrunc status=none
+}
+
 mark_staged() {
   # One by one: flushing the whole filesystem would wait for all that others have written to it.
   for path in "$staging"/data/member/*/* "$staging"/data/member/* "$staging/data/member" "$staging/data" "$data_dir"; do

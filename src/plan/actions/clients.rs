@@ -51,6 +51,22 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Gives every member the record of the issued certificates, so that it outlives any of them.
+pub fn share_issued(draft: &mut Draft<'_>) {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let issued = draft.site.issued(spec, facts);
+    let is_open = |host: &&Host| !issued.is_empty() && draft.allows(&host.name) && !draft.site.is_foreign(&host.name);
+    for host in spec.members().filter(is_open).collect::<Vec<_>>() {
+        draft.edit(&host.name, |files| {
+            for one in &issued {
+                if files.facts.record.is_some() && !files.facts.has(&one.path()) {
+                    files.push(one.edit(), format!("the record of {}'s certificate", one.name));
+                }
+            }
+        });
+    }
+}
+
 /// The endpoints that each API server lists. One on a host that has left the inventory goes with its host.
 fn listings<'a>(draft: &Draft<'a>, state: &ClusterState) -> Vec<(&'a Host, Vec<String>)> {
     let hosts = draft.given.spec.hosts.iter().filter(|host| host.is_member || host.is_client);

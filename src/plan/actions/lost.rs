@@ -170,6 +170,8 @@ pub fn options(draft: &Draft<'_>) -> String {
             .filter(|text| !text.contains("AGE-SECRET-KEY-")),
         request.from_other_cluster.then(|| " --from-other-cluster".into()),
         request.raw_database.then(|| " --raw-database".into()),
+        request.keep_leases.then(|| " --keep-leases".into()),
+        request.ignore_encryption_keys.then(|| " --ignore-encryption-keys".into()),
         request.new_ca.then(|| " --new-ca".into()),
     ];
     options.into_iter().flatten().collect()

@@ -55,6 +55,7 @@ pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
     }
     everywhere(draft);
+    super::clients::share_issued(draft);
     if draft.selected().first().is_some_and(|state| state.kind.api_resource.is_none()) {
         super::kubeadm::keep_config_in_step(draft, Default::default());
     }

@@ -1,5 +1,6 @@
 //! The commands that are put through faults: how each is made necessary, and what shows that it was done.
 
+use crate::certs_support::let_a_day_pass;
 use crate::certs_support::{ClientFiles, on_disk};
 use crate::lab::{BOTH, ETCD, Lab, V3_5, V3_6};
 use crate::member_support::{copies_set_aside, ids, own_ids};
@@ -24,7 +25,7 @@ impl Operation {
             Self::Create | Self::Grow | Self::Reconfigure => "apply".into(),
             Self::Replace => "member replace node3".into(),
             Self::RotateLeaves => "certs rotate".into(),
-            Self::RotateCa => "certs rotate --ca".into(),
+            Self::RotateCa => "certs rotate --ca --clients-reloaded".into(),
             Self::Upgrade => format!("upgrade --to {V3_6}"),
             Self::Restore => "restore saved.db".into(),
         }
@@ -60,6 +61,7 @@ impl Operation {
             Self::Replace => replace(lab),
             Self::RotateLeaves => rotate_leaves(lab),
             Self::RotateCa => {
+                let_a_day_pass(lab);
                 let old = ClientFiles::current(lab).kept(lab);
                 Box::new(move |lab| old.assert_refused(lab))
             }

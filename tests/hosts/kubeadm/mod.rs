@@ -3,6 +3,7 @@
 mod adoption;
 mod certs;
 mod data;
+mod encrypted;
 mod endpoints;
 mod fixture;
 mod interruption;

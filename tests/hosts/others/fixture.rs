@@ -122,6 +122,12 @@ impl Cluster {
         wait_for("Patroni has a primary", || PATRONI_HOSTS.into_iter().find_map(ask))
     }
 
+    /// The hosts that claim to be the primary now.
+    pub fn primaries(&self) -> Vec<u8> {
+        let claims = |host: &u8| http_get((self.lab.host(*host).ip, PATRONI_PORT).into(), "/primary").is_some();
+        PATRONI_HOSTS.into_iter().filter(claims).collect()
+    }
+
     /// Takes the folder that `certs issue patroni` filled; a relative one is in the lab's home.
     #[track_caller]
     pub fn point_patroni_at_tls(&self, issued: impl AsRef<Path>) {

@@ -1,5 +1,6 @@
 //! Clusters that etcdform did not build: in Docker, from Debian's package, under Patroni, and by hand.
 
+mod beside_patroni;
 mod by_hand;
 mod docker;
 mod fixture;

@@ -163,6 +163,10 @@ impl CaRotation {
     }
 
     /// Says what the finished rotation leaves for a person to do.
+    pub fn new_ca(&self) -> &Certificate {
+        &self.next.certificate
+    }
+
     pub fn advise(&self, draft: &mut Draft<'_>) {
         let bridge = Certificate::parse_all(&self.rotation.chain).into_iter().next();
         let keeps_shared_root = bridge.as_ref() == Some(&self.next.certificate) && self.new.len() > 1;
@@ -215,6 +219,7 @@ impl CaRotation {
     }
 
     pub fn finish(&self, draft: &mut Draft<'_>) {
+        let now = draft.given.facts.now;
         draft.site.operation = None;
         draft.site.retired_cas.extend(self.retired.iter().cloned());
         for host in &draft.given.spec.hosts {
@@ -231,6 +236,7 @@ impl CaRotation {
                     .for_each(|path| files.delete(path, "the rotation is done"));
                 files.amend_record("the rotation is done", |record| {
                     record.operation = None;
+                    record.ca_rotated_at = host.is_member.then_some(now);
                     record.retired_cas.extend(self.retired.iter().cloned());
                 });
             });

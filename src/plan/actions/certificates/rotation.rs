@@ -3,6 +3,10 @@
 //! With the old key at hand the bridge is a cross-certificate, which clients accept without a restart.
 //! Without it, every member and client must first be made to trust both.
 
+use crate::observe::connections::Connected;
+use crate::pki::Certificate;
+use std::collections::BTreeSet;
+
 use super::ca_rotation::CaRotation;
 use super::leaves::Renewal;
 use super::{check_served, copies, install, require_managed};
@@ -15,15 +19,24 @@ use crate::plan::{Consequence, Ending};
 use crate::refusal::{Reason, Refusal};
 use crate::site::{ClusterState, Liveness, MemberState};
 use crate::spec::{Host, KINDS};
-use crate::units::list;
+use crate::units::{DAY, list};
 
 pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_ready(draft)?;
     let mut rotation = match draft.site.operation.clone() {
         Some(Operation::RotateCa(rotation)) => CaRotation::resume(draft, &rotation)?,
         _ if was_finished_by_this_run(draft) => return clients::reload(draft),
+        _ if draft.given.request.clients_reloaded && has_just_ended(draft) => {
+            let note = Diagnostic::new("the rotation of the CA is finished already");
+            draft.note(note.hint("to replace the CA once more, leave out --clients-reloaded"));
+            return clients::reload(draft);
+        }
         _ => CaRotation::begin(draft)?,
     };
+    let outsiders = &outsiders(draft, rotation.new_ca());
+    if !outsiders.is_empty() {
+        draft.foretell(Consequence::OldCaClientsShutOut { clients: outsiders.clone() });
+    }
     let resumed_at = rotation.stage();
     // Word that clients have reloaded answers one pause, and cannot also cover files that are written after it.
     let vouched = draft.given.request.clients_reloaded;
@@ -36,7 +49,10 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 
     if resumed_at < RotationStage::Reissuing {
         if !rotation.is_bridged() {
-            if vouched && resumed_at == RotationStage::Trusting && !without_reload_command(draft).is_empty() {
+            if vouched
+                && resumed_at == RotationStage::Trusting
+                && !(without_reload_command(draft).is_empty() && outsiders.is_empty())
+            {
                 let message =
                     "the old CA cannot vouch for the new one, so running clients will be shut out until they restart";
                 draft.warn(Diagnostic::new(message).hint("without --clients-reloaded, the rotation pauses for that"));
@@ -46,7 +62,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             api_servers::restart_due(draft)?;
             rotation.record(draft, RotationStage::AwaitingTrust);
             let step = "restart every program that talks to etcd, kube-apiserver included";
-            if !clients_follow(draft, vouched, "the new ca.pem, which holds both CAs", step)? {
+            if !clients_follow(draft, outsiders, vouched, "the new ca.pem, which holds both CAs", step)? {
                 return Ok(());
             }
         }
@@ -57,7 +73,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         install(draft, &trust, Renewal::NewKeys)?;
         check_served(draft, &trust)?;
         let step = "restart or reload every program that talks to etcd; kube-apiserver rereads them by itself";
-        if !clients_follow(draft, vouched_for_leaves, "their new certificate and key", step)? {
+        if !clients_follow(draft, outsiders, vouched_for_leaves, "their new certificate and key", step)? {
             return Ok(());
         }
         rotation.record(draft, RotationStage::Dropping);
@@ -124,6 +140,35 @@ fn was_finished_by_this_run(draft: &Draft<'_>) -> bool {
     matches!(before.operation, Some(Operation::RotateCa(_))) || before.retired_cas != draft.site.retired_cas
 }
 
+/// Whoever repeats the command that ended a rotation does not mean to begin another.
+fn has_just_ended(draft: &Draft<'_>) -> bool {
+    let records = draft.given.spec.members().filter_map(|host| draft.hosts.get(&host.name)?.record.as_ref());
+    records.filter_map(|record| record.ca_rotated_at).any(|ended| (draft.given.facts.now - ended).abs() < DAY)
+}
+
+/// The clients that get no new certificate from the rotation, or that nothing makes read it.
+fn outsiders(draft: &Draft<'_>, new_ca: &Certificate) -> Vec<String> {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let issued = draft.observed.issued(spec, facts);
+    let is_renewed = |name: &String| issued.iter().any(|one| one.name == *name && one.leaf.is_signed_by(new_ca));
+    let names = issued.iter().map(|one| &one.name).filter(|name| !is_renewed(name));
+    let is_looked_after = |client: &&Connected| {
+        let Some(host) = client.host.as_ref().and_then(|host| spec.host(host)) else { return false };
+        let is_restarted =
+            facts.hosts.get(&host.name).is_some_and(|own| api_servers::is_restarted_by_etcdform(host, own));
+        match client.program.as_deref() {
+            // The timers' own, which read their files at each run.
+            Some("etcdctl") if host.is_member => true,
+            Some("kube-apiserver") if is_restarted => true,
+            _ => host.is_client && host.client_reload_command.is_some(),
+        }
+    };
+    let connected =
+        facts.clients.connections.values().flat_map(|own| &own.clients).filter(|client| !is_looked_after(client));
+    let connected: BTreeSet<String> = connected.map(Connected::label).collect();
+    names.map(|name| format!("the certificate {name}")).collect::<BTreeSet<_>>().into_iter().chain(connected).collect()
+}
+
 fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
     for state in draft.live_clusters()? {
         let mut members = roll::candidates(draft, &state);
@@ -162,10 +207,16 @@ fn without_reload_command<'a>(draft: &Draft<'a>) -> Vec<&'a Host> {
 }
 
 /// Reloads the clients that have a command for it. Returns false, and pauses, if a person must see to the rest.
-fn clients_follow(draft: &mut Draft<'_>, vouched: bool, what: &str, step: &str) -> Result<bool, Refusal> {
+fn clients_follow(
+    draft: &mut Draft<'_>,
+    outsiders: &[String],
+    vouched: bool,
+    what: &str,
+    step: &str,
+) -> Result<bool, Refusal> {
     clients::reload(draft)?;
     let manual = without_reload_command(draft);
-    if manual.is_empty() || vouched {
+    if manual.is_empty() && outsiders.is_empty() || vouched {
         return Ok(true);
     }
     let hosts = list(manual.iter().map(|host| &host.name));
@@ -176,8 +227,12 @@ fn clients_follow(draft: &mut Draft<'_>, vouched: bool, what: &str, step: &str) 
         false => format!("on {hosts}, {step}"),
     };
     let pause = Diagnostic::new(format!("the CA rotation waits until etcd's clients use {what}"))
-        .detail(task)
-        .detail("give the same to every client whose files came from `etcdform certs issue`")
+        .details((!manual.is_empty()).then_some(task))
+        .details(
+            (!outsiders.is_empty())
+                .then(|| format!("these need the same, from `etcdform certs issue`: {}", list(outsiders))),
+        )
+        .detail("so does any other client whose files came from that command")
         .hint("then run `etcdform certs rotate --ca --clients-reloaded`");
     draft.plan.ending = Ending::Paused(Box::new(pause));
     for state in draft.selected() {

@@ -3,6 +3,9 @@
 //! Every member's new data is made while the old cluster still serves. Then all stop, all swap their data, and all
 //! start. From the first stop until all serve, the record keeps every other command away.
 
+mod encryption;
+mod locks;
+mod logins;
 mod warnings;
 
 use std::collections::BTreeSet;
@@ -12,6 +15,7 @@ use super::snapshot::{self, Retention};
 use super::{api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
+use crate::host::paths::Storage;
 use crate::host::rebuild::{Rebuild, Restoration};
 use crate::host::record::{Bootstrap, InitialMember, Latest};
 use crate::observe::{Health, HostFacts, Offered};
@@ -22,6 +26,7 @@ use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, Unpacking, vital_settings};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, settings};
+use crate::spec::Identity;
 use crate::units::{Timestamp, bytes, list};
 use crate::version::Version;
 
@@ -60,6 +65,14 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.rebuild = Rebuilding::Planned;
     check_version(draft, offered, restoration.version)?;
+    // Once some member has the data, the only way out is to finish.
+    if resumed.is_none() {
+        logins::require_own_works(draft, &state, offered)?;
+        encryption::require_readable(draft, &state, offered)?;
+    }
+    logins::mind_other_users(draft, &state, offered);
+    let holders = locks::holders(&state, &restoration);
+    locks::foretell(draft, &state, offered, &restoration, !holders.is_empty());
     draft.warn(if resumed.is_some() { resumption(&state, offered) } else { loss(&state, offered) });
     warn(draft, &state, offered, &restoration, &gone);
     let new_ca = starting_ca::is_needed(draft, offered)?;
@@ -101,7 +114,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         draft.flush();
     }
     way_back.into_iter().for_each(|snapshot| snapshot::queue_beside(draft, snapshot));
-    replace_data(draft, &draft.current(&state), &restoration, offered)?;
+    replace_data(draft, &draft.current(&state), &restoration, offered, holders)?;
     launch(draft, &draft.current(&state), &restoration, offered.size)?;
     advise_on_others(draft, &state);
     Ok(())
@@ -212,6 +225,10 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
         version: patched.filter(|_| !can_bump(state.version)).unwrap_or(state.version),
         revision: next_revision(highest, given.facts.now),
         replaces,
+        ends_leases: !given.request.keep_leases,
+        // Some releases wait for a token's index even while authentication is off.
+        moves_index: offered.contents.has_authentication
+            || given.spec.certificates.identity != Identity::AdminCertificate,
     }
 }
 
@@ -304,9 +321,10 @@ fn replace_data(
     state: &ClusterState,
     restoration: &Restoration,
     offered: &Offered,
+    holders: Vec<(String, Storage)>,
 ) -> Result<(), Refusal> {
     let waiting: Vec<&MemberState> = participants(state).into_iter().filter(|member| member.needs_joining()).collect();
-    let mut swaps = Vec::new();
+    let (mut swaps, mut stagings) = (Vec::new(), Vec::new());
     for (index, member) in waiting.iter().enumerate() {
         // From 3.6 on, etcdctl no longer restores.
         let has_image = member.runtime.programs().are_in_an_image();
@@ -331,19 +349,24 @@ fn replace_data(
             // The first member gives the snapshot from before the restore.
             trial: index + 1 == waiting.len(),
             digest: offered.digest.clone(),
+            opening: locks::opening(restoration, offered),
         };
         let why = format!("{}, into {}", bytes(offered.size), staging.storage.staging_dir());
         let unpack = Repair::Unpack { staging: staging.clone(), unpacking, sha256: offered.sha256.clone() };
         draft.queue(host, state.change(host, why, ClusterOp::Repair(unpack)));
+        stagings.push((host.clone(), staging.clone()));
         let has_data = member.disk != Disk::Blank;
         let why = if has_data { "the old data is set aside" } else { "it has none" };
         swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap { staging, has_data })));
     }
     api_servers::note_all_due(draft);
     remember(draft, state, restoration);
+    let reader = holders.first().map(|(host, _)| host.clone());
+    locks::queue(draft, state, reader.as_ref(), "those that clients hold now", Repair::NoteLocks(holders));
     // All are down before any is replaced, so that two clusters never serve at once.
     waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
     draft.flush();
+    locks::queue(draft, state, reader.as_ref(), "into every member's new data", Repair::CarryLocks(stagings));
     swaps.into_iter().for_each(|swap| draft.queue(&swap.host.clone(), swap));
     draft.flush();
     Ok(())

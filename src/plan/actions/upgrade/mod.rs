@@ -3,6 +3,7 @@
 mod goal;
 mod legacy;
 mod path;
+mod patroni;
 mod releases;
 mod removed;
 
@@ -25,6 +26,7 @@ use crate::version::Version;
 pub fn up(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let goal = goal::find(draft, Direction::Up)?;
     let routes = busy_routes(draft, &goal)?;
+    routes.iter().try_for_each(|route| patroni::require_none_breaks(draft, route))?;
     routes.iter().try_for_each(|route| legacy::require_none(draft, route))?;
     routes.iter().try_for_each(|route| removed::require_none_live(draft, route))?;
     let cleanings: Vec<(&Route, Option<Version>)> =

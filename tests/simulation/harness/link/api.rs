@@ -179,6 +179,10 @@ impl Api for Connection {
         panic!("the simulation does not model single keys")
     }
 
+    async fn short_leases(&self) -> Result<Vec<etcdform::etcd::lease::Lease>, Error> {
+        self.ask("short_leases", |world, place| world.consensus(place).map(|_| Vec::new())).await
+    }
+
     async fn count_keys(&self) -> Result<u64, Error> {
         self.ask("count_keys", |world, place| Ok(world.consensus(place)?.1.keyspace.keys.len() as u64)).await
     }

@@ -111,9 +111,11 @@ impl Shell {
             }
             ("observe_timer", _) => {}
             ("want_contents", paths) => self.contents.extend(there(paths)),
-            ("want_manifests", [folder]) => {
-                self.contents.extend(disk.list(folder).into_iter().filter(|path| !file_name(path).starts_with('.')))
+            ("want_all", [start]) => {
+                let paths = disk.list(start.rsplit_once('/').unwrap().0).into_iter();
+                self.contents.extend(paths.filter(|path| path.starts_with(start) && !file_name(path).starts_with('.')))
             }
+            ("observe_connections" | "observe_file_limit", _) => {}
             ("want_snapshots", [folder, stems @ ..]) => {
                 let oldest = |stem: &&str| disk.list(folder).into_iter().find(|path| file_name(path).starts_with(stem));
                 self.presence.extend(stems.iter().filter_map(oldest));

@@ -1,5 +1,7 @@
 //! etcd's write-ahead log: whose it is, how far it reaches, and the records that make a recovery keep all of it.
 
+pub mod restored;
+
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -74,6 +76,9 @@ struct Snapshot {
     index: u64,
     #[prost(uint64, tag = "2")]
     term: u64,
+    /// From 3.5 on.
+    #[prost(bytes = "vec", tag = "3")]
+    voters: Vec<u8>,
 }
 
 /// Its data is a client's request, which may hold any secret.
@@ -208,7 +213,7 @@ impl Log {
             METADATA => self.member = Metadata::decode(&data[..]).ok()?.member,
             STATE => self.state = Some(HardState::decode(&data[..]).ok()?),
             SNAPSHOT => {
-                let Snapshot { index, term } = Snapshot::decode(&data[..]).ok()?;
+                let Snapshot { index, term, .. } = Snapshot::decode(&data[..]).ok()?;
                 self.snapshot = Position { term, index };
             }
             ENTRY => self.take_entry(Entry::decode(&data[..]).ok()?),
@@ -382,7 +387,7 @@ mod tests {
         let stale = File::new().committing(2, 3).entries(2, 4..=9);
         let overwritten = amended(&stale.clone().entries(3, 5..=6).0, 3).unwrap();
         assert_eq!((reach(&overwritten), overwritten.state.unwrap().term), ((6, 3, 6), 3));
-        let sent = stale.with(SNAPSHOT, &Snapshot { index: 8, term: 3 });
+        let sent = stale.with(SNAPSHOT, &Snapshot { index: 8, term: 3, voters: Vec::new() });
         assert_eq!(reach(&read(&sent.0).unwrap()), (3, 2, 9));
         assert_eq!(reach(&read(&sent.committing(3, 8).0).unwrap()), (8, 3, 8));
     }
