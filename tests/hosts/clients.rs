@@ -46,7 +46,7 @@ fn locks_and_logins_survive_a_restore(version: &str) -> Lab {
     let present = hold(&first, LOCK, "db-new", 600);
 
     lab.run("restore saved.db --dry-run").succeeds().says("keep their present locks").says(LOCK).never_says("/event");
-    lab.perform("restore saved.db");
+    lab.run("restore saved.db --yes").succeeds().never_says("lose their locks");
 
     for member in lab.members(ETCD) {
         assert_eq!([LOCK, "/released", "/event"].map(|key| member.get(key)), ["db-new", "", "then"]);
@@ -118,7 +118,8 @@ fn clients_outside_the_inventory_are_shown_and_waited_for() {
     assert_eq!((issued.as_array().unwrap().len(), &issued[0]["name"]), (1, &json!("billing")));
 
     let stranger = lab.host(2).ip.to_string();
-    lab.host(1).sh("prlimit --pid $(systemctl show -p MainPID --value etcd) --nofile=400");
+    lab.host(1).write("/etc/systemd/system/etcd.service.d/few.conf", "[Service]\nLimitNOFILE=400\n");
+    lab.host(1).sh("systemctl daemon-reload; systemctl restart etcd");
     connect(&lab, 260);
     lab.run("status").exits(4).says("limit of 400 open files").says(&format!("{stranger} holds 260 connections"));
     lab.run("restart --allow-downtime --dry-run")

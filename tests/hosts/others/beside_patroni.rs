@@ -87,7 +87,16 @@ fn patroni_keeps_its_primary_and_its_rows_through_a_restore() {
     }
     let mut database = Database::after_a_failover(None);
     database.cluster.lab.run("clients").succeeds().says("patroni 3.");
-    database.survives_each(&["restore saved.db"]);
+    let lease = |cluster: &Cluster| {
+        cluster.etcd(1).json("--user root:right get /service/postgres-cluster/leader")["kvs"][0]["lease"]
+            .as_i64()
+            .unwrap()
+    };
+    let held = lease(&database.cluster);
+    database.survives("restore", |cluster| {
+        _ = cluster.lab.run("restore saved.db --yes").succeeds().never_says("lose their locks")
+    });
+    assert_eq!(lease(&database.cluster), held);
 }
 
 #[test]

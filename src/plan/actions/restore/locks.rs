@@ -48,9 +48,10 @@ pub(super) fn foretell(
     });
 }
 
-/// As a step of its own, if there is a member to read the locks from.
+/// As a step of its own on the cluster that is being replaced, if there is a member to read the locks from.
 pub(super) fn queue(draft: &mut Draft<'_>, state: &ClusterState, reader: Option<&String>, why: &str, repair: Repair) {
-    let Some(host) = reader else { return };
-    draft.queue(host, state.change(host, why, ClusterOp::Repair(repair)));
+    let Some((host, replaced)) = reader.zip(draft.observed.cluster(state.kind)) else { return };
+    let change = replaced.change(host, why, ClusterOp::Repair(repair));
+    draft.queue(host, change);
     draft.flush();
 }
