@@ -52,7 +52,7 @@ fn locks_and_logins_survive_a_restore(version: &str) -> Lab {
         assert_eq!([LOCK, "/released", "/event"].map(|key| member.get(key)), ["db-new", "", "then"]);
         // A token ends in the index of its login, and this one is far beyond any that a new cluster has.
         let stale = member.host.try_sh(&format!(
-            "{}/etcd/v{V3_6}/bin/etcdctl --endpoints {} --cacert {} --cert {} --key {} --auth-jwt-token old.900000 get a",
+            "{}/etcd/v{V3_7}/bin/etcdctl --endpoints {} --cacert {} --cert {} --key {} --auth-jwt-token old.900000 get a",
             crate::lab::assets::ON_HOST, member.client_url(), member.tls_files()[0], member.tls_files()[1], member.tls_files()[2]
         ));
         stale.says("invalid auth token");
@@ -69,6 +69,10 @@ fn locks_and_logins_survive_a_restore(version: &str) -> Lab {
 #[test]
 #[ignore = "needs root and test hosts"]
 fn a_restore_keeps_the_present_locks_and_checks_the_logins() {
+    // Only its etcdctl can be given a token.
+    if !have(&[V3_7]) {
+        return;
+    }
     let mut lab = locks_and_logins_survive_a_restore(V3_6);
     let (first, pids) = (lab.host(1).member(ETCD), lab.pids());
 
@@ -87,7 +91,7 @@ fn a_restore_keeps_the_present_locks_and_checks_the_logins() {
 #[ignore = "needs root and test hosts"]
 fn sweep_of_locks_and_logins_through_a_restore_on_the_other_versions() {
     for version in [V3_4, V3_5_EARLY, V3_5, V3_7] {
-        if have(&[&format!("etcd-{version}")]) {
+        if have(&[version, V3_7]) {
             locks_and_logins_survive_a_restore(version);
         }
     }

@@ -1,7 +1,7 @@
 //! Each changing command beside a real Patroni, with authentication on and a failover since the backup.
 
 use super::fixture::Cluster;
-use crate::lab::{have, quote, wait_for, wait_until};
+use crate::lab::{V3_5_EARLY, have, quote, wait_for, wait_until};
 
 const CONFIG: &str = "/etc/patroni/config.yml";
 
@@ -102,7 +102,7 @@ fn patroni_keeps_its_primary_and_its_rows_through_a_restore() {
 #[test]
 #[ignore = "needs root and test hosts"]
 fn sweep_of_every_change_beside_patroni() {
-    if !have(&["others", "etcd-3.5.16"]) {
+    if !have(&["others", V3_5_EARLY]) {
         return;
     }
     let mut database = Database::after_a_failover(None);
@@ -140,7 +140,7 @@ fn sweep_of_every_change_beside_patroni() {
     });
     database.survives_each(&["member remove node3"]);
 
-    let older = Database::after_a_failover(Some("3.5.16"));
+    let older = Database::after_a_failover(Some(V3_5_EARLY));
     older
         .cluster
         .lab
