@@ -1,9 +1,12 @@
 //! What a snapshot's keys say: which there were at some revision, and what takes the room.
 
+mod emptying;
 pub mod encryption;
+mod relatives;
 mod selection;
 pub mod usage;
 
+pub use relatives::Relatives;
 pub use selection::{Collector, Held, Selection};
 
 /// A key for people. What is not printable text is written as escapes.

@@ -1,7 +1,8 @@
 //! Some keys as they were at one revision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::emptying::Emptyings;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Value;
 use crate::etcd::store::{Contents, Visitor, Write};
@@ -58,6 +59,8 @@ pub struct Collector {
     lives: BTreeMap<Vec<u8>, Life>,
     /// The first and the latest revision of the namespace's last deletion by Kubernetes, even if it has been created again.
     emptying: Option<(i64, i64)>,
+    /// The same for namespaces whose values cannot be read.
+    encrypted: Emptyings,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +73,8 @@ struct Life {
 
 impl Visitor for Collector {
     fn visit(&mut self, write: &Write<'_>) {
+        // What came later tells what a write was.
+        self.encrypted.visit(write);
         if self.selection.revision.is_some_and(|last| write.revision > last) {
             return;
         }
@@ -107,6 +112,7 @@ impl Collector {
             deleted,
             lives: BTreeMap::new(),
             emptying: None,
+            encrypted: Emptyings::new(&selection.registry),
         }
     }
 
@@ -155,6 +161,17 @@ impl Collector {
     /// Whether Kubernetes was already emptying the namespace.
     pub fn is_namespace_ending(&self) -> bool {
         self.namespace_life().is_some_and(|life| life.ended.is_some() && !life.is_gone)
+            || self.selection.namespace.as_ref().is_some_and(|name| self.ending_namespaces().contains(name))
+    }
+
+    /// The encrypted namespaces that Kubernetes was already emptying.
+    pub fn ending_namespaces(&self) -> BTreeSet<String> {
+        self.encrypted.under_way(self.selection.revision.unwrap_or(i64::MAX))
+    }
+
+    fn last_emptying(&self) -> Option<(i64, i64)> {
+        let (name, revision) = (self.selection.namespace.as_ref()?, self.selection.revision.unwrap_or(i64::MAX));
+        self.emptying.max(self.encrypted.last(name, revision).map(|(first, last)| (first, last.unwrap_or(i64::MAX))))
     }
 
     /// The last revision before the namespace began to be deleted, or else the last at which the most of the keys that
@@ -162,7 +179,8 @@ impl Collector {
     pub fn revision_before_loss(&self, contents: &Contents) -> Option<i64> {
         let (greatest, is_whole) =
             (self.greatest_loss(), self.namespace_life().is_some_and(|life| life.ended.is_none()));
-        let emptying = self.emptying.filter(|(_, last)| !is_whole || greatest.is_some_and(|loss| loss <= *last));
+        let is_whole = is_whole && !self.is_namespace_ending();
+        let emptying = self.last_emptying().filter(|(_, last)| !is_whole || greatest.is_some_and(|loss| loss <= *last));
         let ended = emptying.map(|(first, _)| first).or(greatest)?;
         Some(ended - 1).filter(|revision| *revision >= contents.compacted)
     }

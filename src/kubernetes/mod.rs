@@ -3,6 +3,7 @@
 mod cluster_configuration;
 pub mod encryption;
 pub mod endpoints;
+pub mod fate;
 pub mod kubeadm;
 pub mod kubespray;
 mod manifest;

@@ -3,6 +3,11 @@
 /// The API server's `--etcd-prefix`, unless that is set.
 pub const USUAL_PREFIX: &str = "/registry";
 pub const NAMESPACES: &str = "namespaces";
+pub const VOLUMES: &str = "persistentvolumes";
+pub const CLAIMS: &str = "persistentvolumeclaims";
+pub const STATEFUL_SETS: &str = "statefulsets";
+pub const JOBS: &str = "jobs";
+pub const PODS: &str = "pods";
 pub const DEFINITIONS: &str = "apiextensions.k8s.io/customresourcedefinitions";
 
 /// `PREFIX/RESOURCE/[NAMESPACE/]NAME`

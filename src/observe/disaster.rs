@@ -56,6 +56,11 @@ pub struct OfferedKeys {
     pub revision_before_loss: Option<i64>,
     /// For the namespaces and the custom resources' definitions that the keys need: what the cluster holds.
     pub needed: BTreeMap<String, Option<Stored>>,
+    /// Live owners, claims and pods that bear on the keys.
+    pub relatives: BTreeMap<Vec<u8>, crate::etcd::Value>,
+    /// The encrypted namespaces that Kubernetes was deleting at that revision, and those that it is deleting now.
+    pub were_ending: std::collections::BTreeSet<String>,
+    pub are_ending: std::collections::BTreeSet<String>,
     pub warnings: Vec<Diagnostic>,
 }
 

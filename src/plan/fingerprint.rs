@@ -188,8 +188,10 @@ fn of_repair(repair: &Repair) -> Value {
             json!([of_launch(launch), has_moved, of_check(check)])
         }
         Repair::SetPeerUrl { member: _, peer_url } => json!(peer_url),
-        Repair::PutKeys(writes) => each(writes.iter().flatten(), |KeyWrite { key, value, replaces }| {
-            json!([hex::encode(key), sha256(&value.0), replaces])
+        Repair::PutKeys(writes) => each(writes.iter().flatten(), |KeyWrite { key, value, replaces, prerequisites }| {
+            // A live owner's value changes with its status, and its UID is in the key's own value.
+            let needed: Vec<String> = prerequisites.iter().map(|needed| hex::encode(&needed.key)).collect();
+            json!([hex::encode(key), sha256(&value.0), replaces, needed])
         }),
         Repair::Defragment { member: _, data_dir, allow_downtime } => json!([data_dir, allow_downtime]),
         Repair::Disarm { quota } => json!(quota),

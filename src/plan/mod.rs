@@ -29,7 +29,7 @@ pub use consequence::Consequence;
 pub use diff::diff;
 pub use outline::{Ending, Expectation, Plan, Step, Work};
 pub use render::member_files;
-pub use repair::{KeyWrite, Repair};
+pub use repair::{KeyWrite, Prerequisite, Repair};
 pub use setting::SettingChange;
 pub use subject::Subject;
 pub use versioning::{V2Check, VersionOp, v2_data};

@@ -69,6 +69,15 @@ pub struct KeyWrite {
     pub value: Value,
     /// The revision at which the plan saw the key last written, or 0 if it was missing. Any other leaves it alone.
     pub replaces: i64,
+    /// Its owners, and a volume's claim. Without them Kubernetes would delete it, so it is not written.
+    pub prerequisites: Vec<Prerequisite>,
+}
+
+/// An object that must exist, as the one that this value describes.
+#[derive(Clone, Debug)]
+pub struct Prerequisite {
+    pub key: Vec<u8>,
+    pub value: Value,
 }
 
 impl Repair {

@@ -7,7 +7,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Error, Exit, Session};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Stored};
-use crate::keyspace::Collector;
+use crate::keyspace::{Collector, Relatives};
+use crate::kubernetes::object;
 use crate::kubernetes::registry::{NAMESPACES, ObjectKey};
 use crate::observe::{Facts, OfferedKeys};
 use crate::plan::{KeysRequest, Request};
@@ -55,8 +56,14 @@ pub(super) async fn offered(
     let places: BTreeSet<String> = places.flatten().filter(|_| kind.api_resource.is_none()).collect();
     let wanted = collector.keys.keys().map(Vec::as_slice).chain(places.iter().map(String::as_bytes));
     let mut live = read_live(session, member, wanted).await?.into_iter();
+    let (mut relatives, were_ending) = (Relatives::of(registry, &collector.keys), collector.ending_namespaces());
     let keys: BTreeMap<_, _> =
         collector.keys.into_iter().map(|(key, held)| (key, (held, live.next().flatten()))).collect();
+    let needed: BTreeMap<_, _> = places.into_iter().zip(live).collect();
+    // Only its history shows whether an encrypted namespace is being deleted.
+    if relatives.are_wanted() || needed.values().flatten().any(|place| object::is_encrypted(&place.value.0)) {
+        (_, relatives) = snapshot::read_live(fleet, kind, host, relatives).await.map_err(refused)?;
+    }
     Ok(OfferedKeys {
         source,
         revision,
@@ -64,7 +71,10 @@ pub(super) async fn offered(
         keys,
         was_namespace_ending,
         revision_before_loss,
-        needed: places.into_iter().zip(live).collect(),
+        needed,
+        were_ending,
+        are_ending: relatives.ending_namespaces(),
+        relatives: relatives.found,
         is_partly_back: false,
         warnings: doubt.into_iter().collect(),
     })

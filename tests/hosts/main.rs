@@ -46,4 +46,5 @@ mod strangers;
 mod unknowns;
 mod upgrade;
 mod version_flags;
+mod volumes;
 mod wrong_cluster;

@@ -218,3 +218,41 @@ fn the_revision_before_a_loss_is_that_of_the_greatest_one_and_comes_before_any_f
     let by_hand = vec![put(2, space), put(3, key), delete(6, key), delete(7, space)];
     assert_eq!(before_deletion(by_hand, "--namespace=n"), 5);
 }
+
+#[test]
+fn the_revision_before_the_deletion_of_an_encrypted_namespace_is_found_from_the_order_of_writes() {
+    // A number writes the Namespace with so many bytes, and `0` deletes it. `+` writes an object, and `-` deletes it.
+    let before_deletion = |history: &str| {
+        let step = |(word, at): (&str, i64)| {
+            let (key, size) = match word.split_at(1) {
+                (sign @ ("+" | "-"), "default") => ("serviceaccounts/n/default".into(), usize::from(sign == "+")),
+                (sign @ ("+" | "-"), name) => (format!("pods/n/{name}"), usize::from(sign == "+")),
+                _ => ("namespaces/n".to_owned(), word.parse().unwrap()),
+            };
+            let value = [&b"k8s:enc:"[..], &vec![7; size]].concat();
+            write(at, format!("/registry/{key}").as_bytes(), (size > 0).then_some(&value[..]))
+        };
+        let site = Site::new(&[]);
+        let writes = history.split(' ').zip(2..).map(step).collect();
+        site.write("a.db", sealed(bolt::database(&[("key", writes), ("meta", Vec::new())])));
+        let listed = site.run(&["keys", "list", "--from", "a.db", "--json", "--namespace=n"]);
+        serde_json::from_str::<Value>(&listed.stdout).unwrap()["revision_before_deletion"].clone()
+    };
+    // The revision that is wanted is the last before the bar.
+    for history in [
+        "10 +default +a | 25 -a -default 90 0",
+        "10 +default +a +b 50 -b +a | 65 +a -default 90 -a 95 0",
+        "10 +default +a 50 | 50 -a -default 90 0",
+        "10 +default +a | 25 60 -a -default 90 0",
+        "10 +default +a | 25 +late -a -late -default 90 0",
+        "10 +default +a | 25 +a -default 90",
+        "10 +default +a | 25 -a -default 90 0 10 +default",
+        "10 +a 50 +b | 66 -a -b 0",
+        "10 | 10 90 0",
+        "10 +default +a 26 | -a",
+        "10 +default 50 +a | -default -a 0",
+    ] {
+        let wanted = history.split(' ').position(|word| word == "|").unwrap() + 1;
+        assert_eq!(before_deletion(&history.replace("| ", "")), wanted, "{history}");
+    }
+}

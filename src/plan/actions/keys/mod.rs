@@ -1,9 +1,11 @@
 //! `keys restore`: puts keys back through etcd's API, while every member goes on serving.
 
+mod harm;
 mod order;
 
 use std::collections::BTreeSet;
 
+use self::harm::Verdict;
 use self::order::Family;
 use super::snapshot::{self, Retention};
 use super::{backup, latest};
@@ -28,7 +30,17 @@ struct Candidate<'a> {
     metadata: Option<Metadata>,
 }
 
-impl Candidate<'_> {
+impl<'a> Candidate<'a> {
+    fn new(registry: &str, key: &'a [u8], held: &'a Held, live: Option<&'a Stored>) -> Self {
+        let object = ObjectKey::parse(registry, key);
+        Self { key, held, live, object, metadata: object.and_then(|_| object::metadata(&held.value.0)) }
+    }
+
+    fn was_being_deleted(&self, offered: &OfferedKeys) -> bool {
+        self.metadata.as_ref().is_some_and(|about| about.is_being_deleted)
+            || self.object.is_some_and(|key| key.is_namespace() && offered.were_ending.contains(key.name))
+    }
+
     /// Whether Kubernetes has made another object of this name. To overwrite that would delete what it owns, and for a
     /// claim its volume. A Secret or a ConfigMap is only its content.
     fn has_successor(&self) -> bool {
@@ -62,19 +74,20 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_own(draft, &state, offered)?;
     require_keys(offered)?;
     offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
-    let all: Vec<Candidate<'_>> = (offered.keys.iter())
-        .map(|(key, (held, live))| {
-            let object = ObjectKey::parse(&request.selection.registry, key);
-            Candidate {
-                key,
-                held,
-                live: live.as_ref(),
-                object,
-                metadata: object.and_then(|_| object::metadata(&held.value.0)),
-            }
-        })
-        .collect();
+    let registry = &request.selection.registry;
+    let all: Vec<Candidate<'_>> =
+        offered.keys.iter().map(|(key, (held, live))| Candidate::new(registry, key, held, live.as_ref())).collect();
     let due = choose(draft, offered, &all, request.overwrite);
+    let Verdict { safe: due, prerequisites, kept_back } = harm::judge(registry, &all, due, &offered.relatives);
+    for (harm, keys) in kept_back {
+        let ((why, hint), names) = (harm.explanation(), list(keys.iter().map(|key| shown(key))));
+        if keys.len() == all.len() {
+            return Err(Reason::Mismatch.refuse(format!("nothing can be put back: {why}")).detail(names).hint(hint));
+        }
+        draft.warn(
+            Diagnostic::new(format!("left out, since {why}: {}", count(keys.len(), "key"))).detail(names).hint(hint),
+        );
+    }
     if due.is_empty() {
         latest::end(draft, &state, &request.job());
         return Ok(());
@@ -86,7 +99,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             .hint("run `etcdform defrag`, and then this command with --from and a backup that holds the keys"));
     }
     require_places(draft, request, offered, &due)?;
-    warn_of_limits(draft, &all, &due);
+    warn_of_limits(draft, &due);
     draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
     latest::begin(draft, &state, &request.job(), request.from.as_deref().unwrap_or_default(), &offered.source);
     snapshot_first(draft, &state, member, offered)?;
@@ -106,6 +119,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             key: one.key.to_vec(),
             value: one.held.value.clone(),
             replaces: one.live.map_or(0, |live| live.revision),
+            prerequisites: prerequisites.get(one.key).cloned().unwrap_or_default(),
         };
         let transactions = batch.iter().flat_map(|family| &family.transactions);
         let writes = transactions.map(|together| together.iter().map(write).collect()).collect();
@@ -156,9 +170,7 @@ fn choose<'c, 'a>(
             live if candidate.held.is_leased || live.is_some_and(|live| live.is_leased) => {
                 leased.push(shown(candidate.key))
             }
-            _ if candidate.metadata.as_ref().is_some_and(|about| about.is_being_deleted) => {
-                ending.push(shown(candidate.key))
-            }
+            _ if candidate.was_being_deleted(offered) => ending.push(shown(candidate.key)),
             Some(_) if !overwrite => differing.push(shown(candidate.key)),
             _ if candidate.has_successor() => succeeded.push(shown(candidate.key)),
             _ => due.push(candidate),
@@ -202,7 +214,10 @@ fn require_places(
 ) -> Result<(), Refusal> {
     let source = request.from.as_ref().map(|_| format!(" --from {}", offered.source)).unwrap_or_default();
     for (key, live) in &offered.needed {
-        if live.as_ref().and_then(|live| object::metadata(&live.value.0)).is_some_and(|about| about.is_being_deleted) {
+        let place = ObjectKey::parse(&request.selection.registry, key.as_bytes());
+        let is_emptied = place.is_some_and(|place| place.is_namespace() && offered.are_ending.contains(place.name));
+        let is_marked = |live: &Stored| object::metadata(&live.value.0).is_some_and(|about| about.is_being_deleted);
+        if live.as_ref().is_some_and(|live| is_emptied || is_marked(live)) {
             return Err(Reason::Mismatch
                 .refuse(format!("Kubernetes is still deleting {key}, and would delete what is put back"))
                 .hint("wait until it is gone, and run the command again; a finalizer may be holding it up"));
@@ -221,22 +236,18 @@ fn require_places(
     Ok(())
 }
 
-fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidate<'_>]) {
+fn warn_of_limits(draft: &mut Draft<'_>, due: &[&Candidate<'_>]) {
     let named = |wanted: &dyn Fn(&Candidate<'_>) -> bool| -> Vec<String> {
         let objects = due.iter().filter(|one| wanted(one)).filter_map(|one| one.object);
         objects.map(|key| format!("{}/{}", key.kind(), shown(key.name.as_bytes()))).collect()
     };
     let of = |resource: &str| named(&|one| one.object.is_some_and(|key| key.resource == resource));
-    let due_keys: BTreeSet<&[u8]> = due.iter().map(|one| one.key).collect();
-    let uid_afterwards = |one: &Candidate<'_>| match due_keys.contains(one.key) {
-        true => Some(one.metadata.as_ref()?.uid.clone()),
-        false => Some(object::metadata(&one.live?.value.0)?.uid),
-    };
-    let uids: BTreeSet<String> = all.iter().filter_map(uid_afterwards).collect();
-    let is_orphan =
-        |about: &Metadata| !about.owners.is_empty() && !about.owners.iter().any(|owner| uids.contains(owner));
-    let owners: BTreeSet<&String> =
-        due.iter().filter_map(|one| one.metadata.as_ref()).flat_map(|about| &about.owners).collect();
+    let owners: BTreeSet<&String> = due
+        .iter()
+        .filter_map(|one| one.metadata.as_ref())
+        .flat_map(|about| &about.owners)
+        .map(|owner| &owner.uid)
+        .collect();
     let is_custom = |one: &Candidate<'_>| one.object.is_some_and(|key| key.is_custom());
     for (objects, message, hint) in [
         (
@@ -248,11 +259,6 @@ fn warn_of_limits(draft: &mut Draft<'_>, all: &[Candidate<'_>], due: &[&Candidat
             of("services/specs"),
             "a Service gets its old address and ports back, but not its cloud load balancer",
             "if another Service has taken them since, delete this one and create it again",
-        ),
-        (
-            named(&|one| one.metadata.as_ref().is_some_and(is_orphan)),
-            "the owners of some objects are not among these keys, or have been created anew",
-            "unless those owners exist, the garbage collector deletes these again",
         ),
         (
             named(&|one| is_custom(one) && one.metadata.as_ref().is_some_and(|about| owners.contains(&about.uid))),

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::Candidate;
-use crate::kubernetes::object;
-use crate::kubernetes::registry::{DEFINITIONS, NAMESPACES};
+use crate::kubernetes::object::{self, Owner};
+use crate::kubernetes::registry::{DEFINITIONS, NAMESPACES, VOLUMES};
 
 /// What others need comes first.
 const FIRST: [&str; 7] =
@@ -30,7 +30,7 @@ impl<'c, 'a> Family<'c, 'a> {
     }
 }
 
-fn owners<'c>(one: &'c Candidate<'_>) -> &'c [String] {
+fn owners<'c>(one: &'c Candidate<'_>) -> &'c [Owner] {
     one.metadata.as_ref().map_or(&[], |about| &about.owners)
 }
 
@@ -43,6 +43,8 @@ fn rank(one: &Candidate<'_>) -> (u8, usize) {
     let is_opaque = object::is_encrypted(&one.held.value.0);
     match (place(&FIRST), place(&LAST)) {
         (Some(first @ ..2), _) => (0, first),
+        // Kubernetes reclaims a volume within moments if its claim is not there yet.
+        _ if resource(one) == Some(VOLUMES) => (6, 0),
         // An encrypted object may have any owner, and may be the owner that another lacks.
         _ if !owners(one).is_empty() => (5, place(&FIRST).unwrap_or(FIRST.len())),
         (first, _) if !is_opaque => (1, first.unwrap_or(FIRST.len())),
@@ -61,7 +63,7 @@ struct Remaining<'c, 'a> {
 
 impl<'c, 'a> Remaining<'c, 'a> {
     fn is_ready(&self, one: &Candidate<'_>) -> bool {
-        self.keys.contains(one.key) && !owners(one).iter().any(|owner| self.uids.contains(owner.as_str()))
+        self.keys.contains(one.key) && !owners(one).iter().any(|owner| self.uids.contains(owner.uid.as_str()))
     }
 
     /// Returns its dependents.
@@ -99,8 +101,9 @@ pub(super) fn families<'c, 'a>(mut due: Vec<&'c Candidate<'a>>) -> Vec<Family<'c
     let uids = due.iter().filter_map(|one| Some(one.metadata.as_ref()?.uid.as_str())).collect();
     let mut remaining = Remaining { dependents: BTreeMap::new(), uids, keys: due.iter().map(|one| one.key).collect() };
     due.sort_by_key(|one| Reverse(one.held.revision));
-    for one in &due {
-        owners(one).iter().for_each(|owner| remaining.dependents.entry(owner).or_default().push(one));
+    // A volume waits for its turn, even if it has an owner.
+    for one in due.iter().filter(|one| resource(one) != Some(VOLUMES)) {
+        owners(one).iter().for_each(|owner| remaining.dependents.entry(&owner.uid).or_default().push(one));
     }
     due.sort_by_cached_key(|one| (rank(one), resource(one), one.live.is_some(), one.key));
     let mut families = Vec::new();
@@ -125,13 +128,15 @@ mod tests {
     use crate::kubernetes::registry::ObjectKey;
 
     #[test]
-    fn an_owner_brings_one_dependent_of_each_kind_along_and_a_loop_of_owners_ends() {
+    fn an_owner_brings_one_dependent_of_each_kind_along_and_volumes_wait_and_a_loop_of_owners_ends() {
         let objects = [
             ("a.test/gadgets/n/pod-owned", "g", vec!["p"]),
             ("deployments/n/d", "d", vec!["w"]),
             ("loops/n/a", "a", vec!["b"]),
             ("loops/n/b", "b", vec!["a"]),
             ("namespaces/n", "n", vec![]),
+            ("persistentvolumes/free", "f", vec![]),
+            ("persistentvolumes/owned", "v", vec!["w"]),
             ("pods/n/p", "p", vec!["r", "elsewhere"]),
             ("replicasets/n/r", "r", vec!["d"]),
             ("replicasets/n/second", "q", vec!["d"]),
@@ -156,6 +161,9 @@ mod tests {
         let uids =
             |together: &Vec<&Candidate<'_>>| together.iter().map(|one| one.metadata.clone().unwrap().uid).collect();
         let told = |family: &Family<'_, '_>| family.transactions.iter().map(uids).collect::<Vec<String>>().join("+");
-        assert_eq!(families(all.iter().collect()).iter().map(told).collect::<Vec<_>>(), ["n", "s", "wdrpg+q", "a+b"]);
+        assert_eq!(
+            families(all.iter().collect()).iter().map(told).collect::<Vec<_>>(),
+            ["n", "s", "wdrpg+q", "f", "v", "a+b"]
+        );
     }
 }
