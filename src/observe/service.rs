@@ -66,6 +66,8 @@ pub struct Service {
     pub pod: Option<Arc<StaticPod>>,
     /// Set where the member can be adopted from a unit of another name, or from Docker.
     pub former: Option<Former>,
+    /// The file of the unit that runs it, and then that unit's drop-ins.
+    pub unit_files: Vec<String>,
     pub enabled: bool,
     /// The unit's `User=`, where there is a unit.
     pub user: Option<String>,

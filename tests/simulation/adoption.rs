@@ -2,6 +2,7 @@
 
 use crate::harness::Story;
 use crate::harness::installers::Installer;
+use crate::harness::model::host::{PACKAGE_UNIT_DIR, UNIT_DIR};
 use crate::harness::model::process::Process;
 use crate::interruptions::{assert_resumes, is_whole};
 
@@ -65,6 +66,40 @@ fn assert_a_failed_adoption_goes_back(installer: Installer) {
     assert!(is_adopted(&story.run("apply")));
 }
 
+/// Adds to the unit of host2, as if it had always been so.
+fn with_lines(installer: Installer, lines: &str) -> Story {
+    built_by(installer).then(|world| {
+        let disk = &mut world.host("host2").disk;
+        let places =
+            [UNIT_DIR, PACKAGE_UNIT_DIR].map(|dir| ["etcd", "kv-store"].map(|name| format!("{dir}/{name}.service")));
+        let unit = places.into_iter().flatten().find(|path| disk.has(path)).unwrap();
+        let text = format!("{}\n{lines}\n", disk.text(&unit).unwrap());
+        disk.write(&unit, text);
+    })
+}
+
+fn assert_limits_are_carried_over_and_hooks_refused(installer: Installer) {
+    let carried = |story: &Story, host: &str| {
+        let text = story.world.hosts[host].disk.text("/etc/systemd/system/etcd.service.d/00-adopted.conf")?;
+        Some(text.lines().skip(1).collect::<Vec<_>>().join(" "))
+    };
+    let lines = "[Unit]\nAfter=network.target srv.mount\nRequiresMountsFor=/srv\n\
+                 [Service]\nMemoryMax=4G\nLimitNOFILE=40000\nNice=-5\nEnvironment=GOGC=50 OTHER=1";
+    let mut story = with_lines(installer, lines);
+    let failed = story.attempt(r#"apply --limit host2 -e {"etcd_extra_vars":{"ETCD_V2_DEPRECATION":"never"}}"#);
+    assert!(failed.exit == Some(1) && carried(&story, "host2").is_none(), "{failed}");
+    story = story.run("apply");
+    let expected = "[Unit] After=srv.mount RequiresMountsFor=/srv [Service] MemoryMax=4G Nice=-5 Environment=GOGC=50";
+    assert_eq!([carried(&story, "host1"), carried(&story, "host2")], [None, Some(expected.into())]);
+    assert!(is_adopted(&story) && story.attempt("apply --dry-run").changes().is_empty());
+    story = story.run(r#"apply -e {"etcd_resources":{"memory_max":"8G"}}"#);
+    assert_eq!(carried(&story, "host2"), Some(expected.replace(" MemoryMax=4G", "")));
+
+    let run = with_lines(installer, "[Service]\nExecStopPost=/bin/tell hunter2\nBindPaths=/a:/b").attempt("apply");
+    assert!(run.exit == Some(3) && run.done().is_empty() && !run.says("hunter2"), "{run}");
+    assert!(run.says("ExecStopPost= in /") && run.says("BindPaths= in /"), "{run}");
+}
+
 macro_rules! installers {
     ($($name:ident: $installer:ident;)*) => {$(
         mod $name {
@@ -78,6 +113,11 @@ macro_rules! installers {
             #[test]
             fn adopting_keeps_everything() {
                 assert_adopting_keeps_everything(Installer::$installer);
+            }
+
+            #[test]
+            fn limits_are_carried_over_and_hooks_refused() {
+                assert_limits_are_carried_over_and_hooks_refused(Installer::$installer);
             }
 
             #[test]

@@ -8,9 +8,10 @@ use crate::observe::HostFacts;
 use crate::plan::Fallback;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
+use crate::refusal::{Reason, Refusal};
 use crate::runtime::Runtime;
 use crate::runtime::releases::Tool;
-use crate::runtime::systemd::Predecessor;
+use crate::runtime::systemd::{Bequest, Predecessor};
 use crate::secret::{HIDDEN, Secret};
 use crate::site::{ClusterState, MemberState, kept};
 use crate::units::list;
@@ -28,13 +29,42 @@ pub fn predecessor(member: &MemberState, facts: &HostFacts) -> Option<Predecesso
         Some((facts.text(path)?.to_owned(), entry.mode))
     };
     let listeners = || member.addresses.listen_client_urls.join(",");
+    let carried = bequest(member, facts).drop_in.map(|file| file.path);
     member.is_adoptable().then(|| Predecessor {
-        files: runtime.adoption_paths(facts).into_iter().map(|path| (path.clone(), held(&path))).collect(),
+        files: runtime
+            .adoption_paths(facts)
+            .into_iter()
+            .chain(carried)
+            .map(|path| (path.clone(), held(&path)))
+            .collect(),
         was_enabled: service.enabled,
         listen_client_urls: facts.settings(member.kind).remove(settings::LISTEN_CLIENT_URLS).unwrap_or_else(listeners),
         former: service.former.clone(),
         user: service.user.clone(),
     })
+}
+
+/// Nothing once etcdform's unit is in place, since the drop-in is written before that.
+fn bequest(member: &MemberState, facts: &HostFacts) -> Bequest {
+    if facts.has_own_definition(member.kind) {
+        return Bequest::default();
+    }
+    facts.systemd(member.kind).bequest(facts, &facts.service(member.kind).unit_files, &member.spec.resources)
+}
+
+/// Refuses to replace a unit that does something which etcdform's would not.
+pub fn require_nothing_lost(member: &MemberState, facts: &HostFacts) -> Result<(), Refusal> {
+    let obstacles = bequest(member, facts).obstacles;
+    if obstacles.is_empty() {
+        return Ok(());
+    }
+    let (cluster, host) = (member.kind.name, &member.host.name);
+    let drop_ins = paths::parent(&facts.systemd(member.kind).bequest_path()).to_owned();
+    Err(Reason::Mismatch
+        .refuse(format!("the unit of {cluster} on {host} has settings that an adoption cannot carry over"))
+        .details(obstacles.iter().map(|(key, path)| format!("{key}= in {path}")))
+        .detail("under etcdform's unit they would meet other variables, a read-only file system and no privileges")
+        .hint(format!("delete those lines, and put any that you still need into a file of their own in {drop_ins}")))
 }
 
 /// The edits that come before the member's own files are written.
@@ -46,6 +76,7 @@ pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predeces
         let copy = format!("{STATE_DIR}/{}-before-adoption.{}", member.kind.name, paths::file_name(path));
         files.file(&copy, Content::Private(Secret::new(text)), private());
     }
+    bequest(member, files.facts).drop_in.iter().for_each(|file| files.runtime_file(file));
     for path in runtime.outdated_drop_ins(files.facts) {
         files.delete(&path, "it was written for the other unit, and its settings are kept");
     }

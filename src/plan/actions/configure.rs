@@ -87,6 +87,8 @@ pub fn write(files: &mut Files<'_>, member: &MemberState, rendered: &[File]) {
             files.push(hand_over, format!("now runs as {}", member.user));
         }
         adoption::retire_former(files, member);
+        let carried = files.facts.systemd(kind).bequest_under(files.facts, &member.spec.resources);
+        carried.iter().for_each(|file| files.runtime_file(file));
         data_folders(files, member);
         rendered.iter().for_each(|file| files.runtime_file(file));
     }

@@ -244,6 +244,9 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
     let facts = draft.host(host)?.clone();
     // Once it has stopped, nothing else would show its settings or its program.
     let adopts = fork && adoption::is_opaque(member, &facts);
+    if adopts {
+        adoption::require_nothing_lost(member, &facts)?;
+    }
     if member.runtime.programs().are_in_an_image() || adopts {
         install::release(draft, &member.host, member.version)?;
     }

@@ -236,6 +236,9 @@ fn restart(draft: &mut Draft<'_>, state: &ClusterState, turn: &PendingRestart) -
         configure::require_installed(draft, member)?;
     }
     let predecessor = adoption::predecessor(member, &before).filter(|_| turn.files.is_some());
+    if predecessor.is_some() {
+        adoption::require_nothing_lost(member, &before)?;
+    }
     let replacing = turn.files.as_ref().filter(|_| predecessor.is_none());
     let good = replacing.and_then(|files| last_good(member, &before).filter(|good| differ(good, files)));
     let edits = draft.capture(host, |files| {

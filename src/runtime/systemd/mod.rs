@@ -1,5 +1,6 @@
 //! A member as a systemd unit with an env file, laid out as Kubespray does it.
 
+mod bequest;
 mod definition;
 pub mod drill;
 pub mod job;
@@ -10,6 +11,7 @@ mod unit_file;
 use super::logs::LogSource;
 use serde::Serialize;
 
+pub use self::bequest::Bequest;
 pub use self::observe::{Manager, Unit, observe_manager};
 pub use self::predecessor::{Former, Predecessor, retirement_path};
 use super::{

@@ -37,6 +37,8 @@ impl Manager {
 pub struct Unit {
     /// Its real name, where it was asked about by an alias.
     pub name: String,
+    /// Its own file, and then its drop-ins.
+    pub files: Vec<String>,
     pub enabled: bool,
     /// `None` if there is no such unit.
     pub user: Option<String>,
@@ -87,6 +89,11 @@ impl Systemd {
         let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
         Unit {
             name: property(unit, "Id").to_owned(),
+            files: ["FragmentPath", "DropInPaths"]
+                .into_iter()
+                .flat_map(|name| property(unit, name).split_whitespace())
+                .map(str::to_owned)
+                .collect(),
             enabled: property(unit, "UnitFileState") == "enabled",
             user: (property(unit, "LoadState") == "loaded").then(|| user.to_owned()),
             crashing: state.starts_with("auto-restart") || state == "failed",

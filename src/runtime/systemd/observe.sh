@@ -37,11 +37,19 @@ observe_unit() {
 # observe_state SECTION UNIT: sets $shown and $pid.
 observe_state() {
   shown=$(systemctl show -p MainPID,SubState,UnitFileState,User,InvocationID,LoadState,EnvironmentFiles \
-    -p Id,Transient,DynamicUser -- "$2") || exit 1
+    -p Id,Transient,DynamicUser,FragmentPath,DropInPaths -- "$2") || exit 1
   section "$1" "$shown"
   pid=${shown#*MainPID=}
   pid=${pid%%[!0-9]*}
   main_pids="${main_pids:-} $pid "
+  # An adoption reads another tool's unit. The one in etcdform's place is read anyway, with its drop-ins.
+  case "$1 $shown" in "unit "*FragmentPath=/etc/systemd/system/"$2"*) return 0 ;; esac
+  while IFS='=' read -r key value; do
+    # shellcheck disable=SC2086 # A list of paths.
+    case $key in FragmentPath | DropInPaths) want_contents $value ;; esac
+  done <<END
+$shown
+END
 }
 
 # want_unit FILE: a drop-in, and the files that it takes variables from.

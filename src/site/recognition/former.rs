@@ -15,6 +15,7 @@ pub(super) fn recognise(
     other: Option<(&String, &Unit)>,
 ) {
     let runtime = Systemd::of(kind);
+    service.unit_files.clone_from(&own.files);
     let begun = runtime.predecessor(facts).and_then(|predecessor| predecessor.former);
     let is_own = runtime.definition(facts).release.is_some();
     // etcdform's unit would replace this one, which may run another cluster.
@@ -49,6 +50,7 @@ pub(super) fn recognise(
     };
     let was_enabled = unit.enabled || begun.is_some_and(|begun| begun.was_enabled);
     service.former = Some(Former { unit: name.clone(), container: None, was_enabled });
+    service.unit_files.clone_from(&unit.files);
     (service.user, service.crashing, service.is_starting) = (unit.user.clone(), unit.crashing, unit.is_starting);
 }
 

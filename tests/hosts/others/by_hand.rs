@@ -30,11 +30,21 @@ fn a_cluster_made_by_hand_is_seen_described_and_adopted() {
     host.sh("systemctl stop etcd; rm /etc/systemd/system/etcd.service; systemctl daemon-reload");
     lab.run("restore saved.db --yes").exits(3).says("must be adopted before");
 
+    let drop_in = "/etc/systemd/system/kv-store.service.d/site.conf";
+    let limits = "[Unit]\nRequiresMountsFor=/opt/kv\n[Service]\nTasksMax=900\nNice=3\n";
+    host.write(drop_in, format!("{limits}ExecStartPost=/bin/true\n"));
+    host.sh("systemctl daemon-reload");
+    lab.run("apply").exits(3).says(&format!("ExecStartPost= in {drop_in}"));
+    host.write(drop_in, limits);
+    host.sh("systemctl daemon-reload");
+
     a_failed_adoption_goes_back(&cluster);
     lab.run("plan").succeeds().says("etcd_snapshot_count: 5000").says("the certificates stay yours");
     adopting_keeps_everything(&cluster);
     assert_eq!(running_setting(&cluster.etcd(2), "ETCD_SNAPSHOT_COUNT"), "5000");
     assert_eq!(running_setting(&cluster.etcd(2), "ETCD_PEER_CERT_FILE"), "/opt/kv/tls/peer.crt");
+    let shown = host.sh("systemctl show -p TasksMax,Nice,RequiresMountsFor etcd");
+    assert!(["TasksMax=900", "Nice=3", "/opt/kv"].iter().all(|setting| shown.contains(setting)), "{shown}");
     lab.run("backup create").succeeds();
     host.sh("etcdctl.sh endpoint health");
 

@@ -146,6 +146,11 @@ impl Shell {
         let mut shown =
             format!("MainPID={pid}\nSubState={state}\nUnitFileState={enabled}\nUser={user}\nLoadState={load}\n");
         shown += &format!("InvocationID={:032x}\nId={name}\nTransient=no\nDynamicUser=no\n", unit.invocation);
+        let folders = ["/etc/systemd/system", crate::harness::model::host::PACKAGE_UNIT_DIR];
+        let fragment = folders.map(|folder| format!("{folder}/{name}")).into_iter().find(|path| host.disk.has(path));
+        let drop_ins = host.disk.list(&format!("{}/{name}.d", folders[0]));
+        shown += &format!("FragmentPath={}\nDropInPaths={}\n", fragment.as_deref().unwrap_or(""), drop_ins.join(" "));
+        self.contents.extend(fragment.into_iter().chain(drop_ins));
         let mut files = Vec::new();
         for file in unit.loaded.iter().flat_map(|unit| unit.all("EnvironmentFile")) {
             let (path, is_optional) = (file.trim_start_matches('-'), if file.starts_with('-') { "yes" } else { "no" });
