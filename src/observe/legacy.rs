@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::revocation::OldForm;
 use crate::etcd::Id;
 use crate::host::v2::Traces;
 
@@ -15,6 +16,8 @@ pub struct Legacy {
     pub v2_traces: Option<Traces>,
     /// As its database lists them. 3.6 believes that list, which earlier releases never read.
     pub removed_members: Option<Vec<Id>>,
+    /// By path.
+    pub old_revocation_lists: BTreeMap<String, OldForm>,
 }
 
 /// By cluster and host.

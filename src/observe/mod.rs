@@ -18,6 +18,7 @@ pub mod paths;
 mod plain_clients;
 mod process;
 mod reply;
+pub mod revocation;
 mod routes;
 mod script;
 mod sections;

@@ -8,7 +8,7 @@ use crate::etcd;
 use crate::host::paths::Storage;
 use crate::host::v2;
 use crate::observe::legacy::{Legacies, Legacy};
-use crate::observe::{Facts, Fleet};
+use crate::observe::{Facts, Fleet, revocation};
 use crate::runtime::{Programs, Runtime, Tool};
 use crate::snapshot;
 use crate::spec::{Kind, Member, Spec};
@@ -25,6 +25,8 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &Facts, to: Optio
         if may_leave_v2(spec, facts, to) {
             let snapshot = snapshot::read_live(fleet, kind, &member.host, ()).await;
             legacy.removed_members = snapshot.ok().map(|(verified, ())| verified.contents.removed_members);
+            let host = facts.hosts.get(&member.host)?;
+            legacy.old_revocation_lists = revocation::in_old_forms(fleet, host, kind, member).await;
         }
         Some(((kind.name, member.host.clone()), legacy))
     });

@@ -392,3 +392,33 @@ fn an_unfinished_change_of_version_can_be_turned_back_sweep() {
     }
     load.finish();
 }
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn sweep_of_a_revocation_list_that_3_6_reads_only_once_it_is_converted() {
+    if !have(&[V3_5]) {
+        return;
+    }
+    let mut lab = founded_on(V3_5, 1, |lab| _ = lab.inventory.set("etcd_events_cluster_enabled", false));
+    let (host, list) = (lab.host(1), "/etc/revoked");
+    // etcd looks at neither the list's issuer nor its signature.
+    let (key, now) = (rcgen::KeyPair::generate().unwrap(), rcgen::date_time_ymd(2026, 1, 1));
+    let params = rcgen::CertificateRevocationListParams {
+        this_update: now,
+        next_update: rcgen::date_time_ymd(2126, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: Vec::new(),
+        key_identifier_method: rcgen::KeyIdMethod::Sha256,
+    };
+    let revoked = params.signed_by(&rcgen::Issuer::new(rcgen::CertificateParams::default(), key)).unwrap();
+    host.write(list, revoked.pem().unwrap());
+    lab.inventory.set("etcd_extra_vars", serde_json::json!({"ETCD_CLIENT_CRL_FILE": list}));
+    lab.run("apply --yes --allow-downtime").succeeds();
+    lab.inventory.set("etcd_version", V3_6);
+
+    lab.run("upgrade --dry-run").exits(3).says("/etc/revoked on node1 is in PEM");
+    host.write(list, revoked.der());
+    lab.run("upgrade --yes --allow-downtime").succeeds();
+    assert_all_run(&lab.all_members(), V3_6);
+}

@@ -89,3 +89,28 @@ fn new_certificates_for_a_cluster_that_is_gone_are_no_success() {
     let run = story.attempt("certs rotate");
     assert!(run.exit == Some(1) && run.hints().any(|hint| hint.contains("etcdform restore")), "{run}");
 }
+
+#[test]
+fn an_upgrade_to_3_6_is_refused_while_a_revocation_list_is_in_an_old_form() {
+    const LIST: &str = "/etc/revoked";
+    // In DER, with no issuer, entry or signature.
+    let list = |version: &[u8]| {
+        let sequence = |parts: &[u8]| [&[0x30, parts.len() as u8], parts].concat();
+        let algorithm = sequence(b"\x06\x03\x2b\x65\x70");
+        let signed = sequence(&[version, &algorithm, b"\x30\x00\x17\x0d260101000000Z"].concat());
+        sequence(&[&signed[..], &algorithm, b"\x03\x01\x00"].concat())
+    };
+    let story = Story::blank(3).set("etcd_version=3.5.33").run("apply");
+    let upgrade = |text: Vec<u8>| {
+        let mut story = story.clone().then(|world| _ = world.host("host2").disk.write(LIST, text));
+        story.attempt(&format!(
+            r#"upgrade --to 3.6.14 --dry-run -e {{"etcd_extra_vars":{{"ETCD_PEER_CRL_FILE":"{LIST}"}}}}"#
+        ))
+    };
+    for (text, form) in [(b"-----BEGIN X509 CRL-----\n".to_vec(), "PEM"), (list(b""), "version 1")] {
+        let run = upgrade(text);
+        assert!(run.exit == Some(3) && run.says(&format!("{LIST} on host2 is in {form}")), "{run}");
+    }
+    let run = upgrade(list(b"\x02\x01\x01"));
+    assert_eq!(run.exit, Some(0), "{run}");
+}

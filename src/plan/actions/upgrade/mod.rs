@@ -6,6 +6,7 @@ mod path;
 mod patroni;
 mod releases;
 mod removed;
+mod revocation;
 
 use std::collections::BTreeSet;
 
@@ -29,6 +30,7 @@ pub fn up(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     routes.iter().try_for_each(|route| patroni::require_none_breaks(draft, route))?;
     routes.iter().try_for_each(|route| legacy::require_none(draft, route))?;
     routes.iter().try_for_each(|route| removed::require_none_live(draft, route))?;
+    routes.iter().try_for_each(|route| revocation::require_readable(draft, route))?;
     let cleanings: Vec<(&Route, Option<Version>)> =
         routes.iter().map(|route| (*route, legacy::cleaning_release(draft, route))).collect();
     phase(draft, "stage the releases", |draft| {
