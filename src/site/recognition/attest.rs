@@ -5,8 +5,9 @@ use crate::runtime::{Runtime, systemd::Systemd};
 use crate::spec::KINDS;
 
 /// True if it has a member's database open, or if root arranged for it to run. Only such a process gives settings,
-/// paths or programs. `main_pids` are those of the members' own units.
-pub(super) fn is_attested(candidate: &Candidate, main_pids: &[u32]) -> bool {
+/// paths or programs. `main_pids` are those of the members' own units. `is_placed` says that the host has a member's data
+/// or unit where it was looked for.
+pub(super) fn is_attested(candidate: &Candidate, main_pids: &[u32], is_placed: bool) -> bool {
     let process = &candidate.process;
     if !candidate.databases.is_empty() || main_pids.contains(&process.pid) {
         return true;
@@ -15,7 +16,7 @@ pub(super) fn is_attested(candidate: &Candidate, main_pids: &[u32]) -> bool {
         Supervisor::Runtime | Supervisor::StaticPod => true,
         Supervisor::Container => !process.is_workload,
         Supervisor::OtherUnit(name) if KINDS.iter().any(|kind| Systemd::of(kind).service() == *name) => true,
-        Supervisor::OtherUnit(_) => is_the_units_own(candidate),
+        Supervisor::OtherUnit(_) => is_the_units_own(candidate) || !is_placed && runs_as_its_unit(candidate),
         Supervisor::Unknown => false,
     }
 }
@@ -23,10 +24,12 @@ pub(super) fn is_attested(candidate: &Candidate, main_pids: &[u32]) -> bool {
 /// sshd's unit and cron's also hold whatever their users start.
 fn is_the_units_own(Candidate { process, in_unit, .. }: &Candidate) -> bool {
     let launchers = process.origin.iter().flat_map(|origin| &origin.launchers);
-    if launchers.chain([&process.pid]).any(|pid| Some(*pid) == in_unit.main_pid) {
-        return true;
-    }
-    // A unit that runs as another user than root starts nothing for others.
+    launchers.chain([&process.pid]).any(|pid| Some(*pid) == in_unit.main_pid)
+}
+
+/// It may be a member under a supervisor of its own, or just as well a job of some service. So it counts only towards
+/// finding the data, and from then on must have that open.
+fn runs_as_its_unit(Candidate { in_unit, .. }: &Candidate) -> bool {
     matches!(in_unit.uids[..], [own, main] if own == main && main != 0)
 }
 
@@ -54,7 +57,14 @@ mod tests {
             (format!("cgroup 0::/kubepods.slice/kubepods-pod0a1b2c3d_0a1b.slice/crio-{id}.scope"), false),
         ] {
             let candidate = Candidate::read(9, &about, "etcd\x01", "").unwrap();
-            assert_eq!(is_attested(&candidate, &[]), expected, "{about}");
+            assert_eq!(is_attested(&candidate, &[], false), expected, "{about}");
         }
+    }
+
+    #[test]
+    fn a_services_job_is_a_stranger_where_a_member_is_known() {
+        let job =
+            Candidate::read(9, "cgroup 0::/system.slice/ci.service\nmain 8\nuid 70\nuid 70", "etcd\x01", "").unwrap();
+        assert!(!is_attested(&job, &[], true));
     }
 }

@@ -6,8 +6,8 @@ mod pods;
 
 use self::attest::is_attested;
 use crate::observe::{
-    Candidate, Container, Digests, HostFacts, HostRole, MemberHost, Origin, Place, Process, Reply, Service, Sighting,
-    Stranger, Supervisor,
+    Candidate, Container, Data, Digests, HostFacts, HostRole, MemberHost, Origin, Place, Process, Reply, Service,
+    Sighting, Stranger, Supervisor,
 };
 use crate::runtime::Runtime;
 use crate::runtime::systemd::{Systemd, Unit};
@@ -17,7 +17,10 @@ pub fn recognise(Reply { mut facts, sightings, candidates }: Reply) -> HostFacts
         return facts;
     }
     let main_pids: Vec<u32> = sightings.iter().filter_map(|seen| seen.unit.main_pid).collect();
-    let (attested, others): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|one| is_attested(one, &main_pids));
+    let has_own_unit = |seen: &Sighting| Systemd::of(seen.place.kind).definition(&facts).release.is_some();
+    let is_placed = sightings.iter().any(|seen| seen.data != Data::None || has_own_unit(seen));
+    let (attested, others): (Vec<_>, Vec<_>) =
+        candidates.into_iter().partition(|one| is_attested(one, &main_pids, is_placed));
     let stranger = |one: &Candidate| Stranger {
         pid: one.process.pid,
         uid: one.in_unit.uids.first().copied(),
@@ -126,7 +129,6 @@ fn process(place: &Place, unit: &Unit, candidates: &[Candidate], facts: &HostFac
 mod tests {
     use super::*;
     use crate::host::paths::Storage;
-    use crate::observe::Data;
     use crate::spec::KINDS;
 
     /// Process 7 is etcd under its own unit, if `main_pid` says so. Process 9 claims the member's port.
