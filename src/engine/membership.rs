@@ -9,6 +9,7 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::{self, Id, Peer};
 use crate::host::edit::Edit;
 use crate::host::shell::DATA;
+use crate::observe::{Probe, Report};
 use crate::plan::{Change, ClusterRef, Launch};
 use crate::runtime::{InitialCluster, batch};
 use crate::script::call;
@@ -69,16 +70,19 @@ impl Worker<'_> {
         const LOOKS: usize = 10;
         const LOADED_BYTES_PER_SECOND: u64 = 10 << 20;
         let host = &change.host;
-        let answers = || {
-            self.await_member(change, cluster, (self.patience(db_size), db_size), |report| {
-                report.status.leader.is_some()
-            })
+        let has_leader = |report: &Report| report.status.leader.is_some();
+        let answers = async || {
+            tokio::select! {
+                biased;
+                status = self.await_member(change, cluster, (self.patience(db_size), db_size), has_leader) => status.map(drop),
+                () = self.until_denied(host, cluster) => Ok(()),
+            }
         };
         let mut had_snapshot = false;
         for _ in 0..LOOKS {
             let time_to_load = Duration::from_secs(1 + db_size / LOADED_BYTES_PER_SECOND);
             if let Ok(outcome) = tokio::time::timeout(time_to_load, answers()).await {
-                return outcome.map(drop);
+                return outcome;
             }
             if had_snapshot {
                 self.launch(change, cluster, launch).await?;
@@ -89,7 +93,18 @@ impl Worker<'_> {
                 .await?
                 .is_empty();
         }
-        answers().await.map(drop)
+        answers().await
+    }
+
+    /// A learner takes no password, so with authentication on, a denial may be the only answer that it can give. The
+    /// leader still refuses to promote one that has not caught up.
+    async fn until_denied(&self, host: &str, cluster: &ClusterRef) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(700)).await;
+            if matches!(Probe::local(self.fleet(), cluster.kind, host).await.answer, Err(etcd::Error::Denied(_))) {
+                return;
+            }
+        }
     }
 
     /// Returns the joiner's entry, the whole member list, and the size of the database.
