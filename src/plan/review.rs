@@ -161,6 +161,13 @@ pub(super) fn before_task(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Ref
     if matches!(task.work, Instruction::Action(Action::RotateCa)) {
         cluster_api::require_may_rotate_ca(draft)?;
     }
+    // A disaster does not wait for a tidy inventory.
+    if matches!(task.work, Instruction::Action(Action::CheckHosts | Action::Configure))
+        && !task.is_finishing
+        && let Some(fault) = draft.given.spec.kubespray_faults.first()
+    {
+        return Err(Reason::Usage.because(fault.clone()));
+    }
     let sets_up = [Action::Configure, Action::Bootstrap, Action::Join, Action::Roll, Action::StartStopped];
     let prepares = [Action::CheckHosts, Action::CreateUsers, Action::InstallRelease, Action::IssueCertificates];
     if matches!(task.work, Instruction::Action(action) if sets_up.contains(&action) || prepares.contains(&action)) {

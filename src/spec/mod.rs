@@ -31,6 +31,8 @@ pub struct Spec {
     pub proxy: Proxy,
     pub secrets: Secrets,
     pub deployment: Option<Deployment>,
+    /// Values that Kubespray would hand to etcd in a form that it refuses.
+    pub kubespray_faults: Vec<Diagnostic>,
     /// `etcd_manage_apiserver_endpoints`
     pub manages_api_server_endpoints: bool,
     /// Whether the inventory makes clients of Kubernetes' workers, as a network plugin that uses etcd needs.

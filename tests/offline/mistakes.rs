@@ -172,7 +172,12 @@ fn under_kubesprays_kubeadm_type_a_value_must_suit_etcd_as_it_is_written() {
         ("etcd_extra_vars: {GOGC: 50}", "is no flag of etcd"),
         ("etcd_extra_vars: {quota-backend-bytes: 9000000000}", "set `etcd_quota_backend_bytes` instead"),
     ] {
-        under_kubeadm(vars).refuses(&[], &[said, "all.yml:2: "]);
+        // A command that leaves the settings alone only warns.
+        for (command, code, label) in [(&["plan", "--offline"][..], 2, "error: "), (&["inventory"], 0, "warning: ")] {
+            let ran = under_kubeadm(vars).run(command);
+            let is_said = [label, said, "all.yml:2: "].iter().all(|words| ran.stderr.contains(words));
+            assert!(ran.code == Some(code) && is_said, "{command:?} with {vars}: {}", ran.stderr);
+        }
     }
     under_kubeadm("etcd_quota_backend_bytes: 8589934592\netcd_extra_vars: {max-wals: 7}").read(&[]);
     Site::with_vars("etcd_quota_backend_bytes: 8G\netcd_snapshot_count: ''").read(&[]);

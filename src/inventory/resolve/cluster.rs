@@ -2,7 +2,7 @@
 
 use super::reader::{Field, Scope, agreed};
 use super::values::{self, Parsed};
-use super::{backup, host, settings, verbatim};
+use super::{backup, host, settings};
 use crate::spec::{ClientTls, Cluster, Deployment, KINDS, Kind, Member, Resources};
 
 /// A host's variables as one cluster sees them.
@@ -44,9 +44,6 @@ pub fn read_all(members: &[Scope], deployment: Option<Deployment>) -> Vec<Cluste
     let is_on = |kind: &&Kind| {
         kind.api_resource.is_none() || flag(own_name(kind, "cluster_enabled")) | flag(own_name(kind, "cluster_setup"))
     };
-    if deployment == Some(Deployment::Kubeadm) {
-        members.iter().copied().for_each(verbatim::check);
-    }
     KINDS.iter().filter(is_on).map(|kind| read(members, kind, deployment)).collect()
 }
 

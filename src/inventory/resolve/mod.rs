@@ -20,6 +20,7 @@ use super::read::listing::HostId;
 use super::read::text::place_of;
 use super::{Gathered, Inventory, Resolved, groups};
 use crate::diagnostic::{Diagnostic, nearest};
+use crate::spec::Deployment;
 use crate::spec::{Host, ReleaseSource, Spec};
 use crate::version::{Arch, Version};
 
@@ -37,7 +38,10 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
 
     let deployment = site::deployment(&members);
     let bastion = host::bastion(&run);
+    let under_kubespray = members.iter().filter(|_| deployment == Some(Deployment::Kubeadm));
+    let kubespray_faults: IndexSet<Diagnostic> = under_kubespray.flat_map(|member| verbatim::faults(*member)).collect();
     let spec = Spec {
+        kubespray_faults: kubespray_faults.iter().cloned().collect(),
         site: site::name(&members),
         hosts: used.iter().map(|host| host::read(run.scope(*host), bastion.as_ref())).collect(),
         clusters: cluster::read_all(&members, deployment),
@@ -64,7 +68,7 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
     names::check(&run, used.into_iter());
 
     let spec = run.finish(spec)?;
-    let warnings = catalog.warnings.iter().cloned().chain(run.warnings.take()).collect();
+    let warnings = catalog.warnings.iter().cloned().chain(run.warnings.take()).chain(kubespray_faults).collect();
     Ok(Resolved { spec, warnings, needs_facts: run.needs_facts.get(), readings })
 }
 
