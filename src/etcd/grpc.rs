@@ -129,6 +129,7 @@ impl Api for Grpc {
         Ok(reply.kvs().first().map(|found| Stored {
             value: Value(found.value().into()),
             revision: found.mod_revision(),
+            created: found.create_revision(),
             is_leased: found.lease() != 0,
         }))
     }

@@ -85,6 +85,8 @@ pub struct Stored {
     pub value: Value,
     /// That of its last write.
     pub revision: i64,
+    /// The revision at which the key last came into being.
+    pub created: i64,
     pub is_leased: bool,
 }
 

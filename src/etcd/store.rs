@@ -16,6 +16,8 @@ use crate::version::Version;
 struct Head {
     #[prost(bytes = "vec", tag = "1")]
     key: Vec<u8>,
+    #[prost(int64, tag = "2")]
+    created: i64,
     #[prost(int64, tag = "3")]
     mod_revision: i64,
     #[prost(int64, tag = "6")]
@@ -41,6 +43,7 @@ pub struct Write<'a> {
     pub key: &'a [u8],
     pub revision: i64,
     pub is_deletion: bool,
+    pub created: i64,
     pub is_leased: bool,
     stored: &'a [u8],
 }
@@ -125,7 +128,7 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
                 if stored.is_empty() {
                     return Ok(());
                 }
-                let Head { key, mod_revision, lease } = Head::decode(stored).map_err(|_| UNREADABLE)?;
+                let Head { key, created, mod_revision, lease } = Head::decode(stored).map_err(|_| UNREADABLE)?;
                 if key.is_empty() || !is_deletion && mod_revision != revision {
                     return Err(UNREADABLE);
                 }
@@ -133,7 +136,7 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
                 _ = if is_deletion { live.remove(&hash) } else { live.insert(hash) };
                 let is_lock = !is_deletion && contents.short_leases.contains(&lease);
                 _ = if is_lock { contents.locks.insert(key.clone()) } else { contents.locks.remove(&key) };
-                visitor.visit(&Write { key: &key, revision, is_deletion, is_leased: lease != 0, stored });
+                visitor.visit(&Write { key: &key, revision, created, is_deletion, is_leased: lease != 0, stored });
             }
             (b"meta", b"finishedCompactRev" | b"scheduledCompactRev") => {
                 contents.compacted = contents.compacted.max(revision_in(stored).ok_or(UNREADABLE)?.0);

@@ -43,6 +43,7 @@ impl Selection {
 pub struct Held {
     pub revision: i64,
     pub size: u64,
+    pub created: i64,
     pub is_leased: bool,
     /// Empty unless values were asked for.
     pub value: Value,
@@ -96,8 +97,10 @@ impl Visitor for Collector {
         let (size, value) =
             (value.len() as u64, if self.keeps_values { Value(value.into()) } else { Value::default() });
         self.deleted.remove(write.key);
-        self.keys
-            .insert(write.key.to_vec(), Held { revision: write.revision, size, is_leased: write.is_leased, value });
+        self.keys.insert(
+            write.key.to_vec(),
+            Held { revision: write.revision, created: write.created, size, is_leased: write.is_leased, value },
+        );
     }
 }
 

@@ -279,8 +279,9 @@ mod tests {
         };
         let live: BTreeMap<_, _> = live.iter().map(stored).collect();
         let both = |(key, value)| {
-            let now = live.get(&key).map(|value| Stored { value: value.clone(), revision: 2, is_leased: false });
-            (key, Held { revision: 1, size: 0, is_leased: false, value }, now)
+            let now =
+                live.get(&key).map(|value| Stored { value: value.clone(), revision: 2, created: 1, is_leased: false });
+            (key, Held { revision: 1, created: 1, size: 0, is_leased: false, value }, now)
         };
         let keys: Vec<(Vec<u8>, _, _)> = held.iter().map(stored).map(both).collect();
         let all: Vec<_> =

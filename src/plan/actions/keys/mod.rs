@@ -45,8 +45,11 @@ impl<'a> Candidate<'a> {
     /// claim its volume. A Secret or a ConfigMap is only its content.
     fn has_successor(&self) -> bool {
         let (Some(key), Some(live)) = (self.object, self.live) else { return false };
+        let is_content = ["secrets", "configmaps"].contains(&key.resource);
         match (&self.metadata, object::metadata(&live.value.0)) {
-            _ if ["secrets", "configmaps"].contains(&key.resource) => false,
+            (Some(_), _) if is_content => false,
+            // Its owners cannot be read, and those of an earlier life of the key may be gone.
+            (None, _) if is_content => object::is_encrypted(&self.held.value.0) && self.held.created != live.created,
             (Some(held), Some(live)) => held.uid != live.uid,
             _ => key.resource.starts_with("persistentvolume") || object::is_encrypted(&live.value.0),
         }
@@ -297,4 +300,22 @@ fn snapshot_first(
         draft.flush();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::etcd::Value;
+
+    #[test]
+    fn an_encrypted_secret_is_overwritten_only_within_one_life_of_its_key() {
+        let (key, value) = (b"/registry/secrets/n/s", Value(b"k8s:enc:aescbc:v1:a:x"[..].into()));
+        let held = Held { revision: 5, created: 3, size: 0, is_leased: false, value: value.clone() };
+        let is_spared = |created| {
+            let live = Stored { value: value.clone(), revision: 9, created, is_leased: false };
+            let object = ObjectKey::parse("/registry", key);
+            Candidate { key, held: &held, live: Some(&live), object, metadata: None }.has_successor()
+        };
+        assert_eq!([3, 8].map(is_spared), [false, true]);
+    }
 }

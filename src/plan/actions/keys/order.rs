@@ -148,7 +148,7 @@ mod tests {
             let value = json!({"metadata": {"uid": uid, "ownerReferences": owners}}).to_string();
             (
                 format!("/registry/{key}"),
-                Held { revision: 1, size: 0, is_leased: false, value: Value(value.as_bytes().into()) },
+                Held { revision: 1, created: 1, size: 0, is_leased: false, value: Value(value.as_bytes().into()) },
             )
         });
         let all = stored.each_ref().map(|(key, held)| Candidate {
