@@ -34,7 +34,7 @@ pub struct Offered {
     pub digest: Option<String>,
     pub contents: Contents,
     pub encryption: Arc<Encryption>,
-    /// What the cluster held as the run began. It is read only for a snapshot with authentication on.
+    /// What the cluster held as the run began. For a snapshot without authentication, only whether that is on.
     pub present: Option<Contents>,
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,

@@ -74,7 +74,7 @@ impl CloserLook {
             facts.clients = self.clients.get_or_init(|| look_at_clients(session, plan, facts)).await.clone();
         }
         differ
-            || facts.clients.connections.values().any(|own| !own.clients.is_empty())
+            || facts.clients.connections.values().any(|own| !own.clients.is_empty() || !own.unseen.is_empty())
             || !facts.clients.authentication.is_empty()
             || !facts.outside.served_elsewhere.is_empty()
             || !plan.closes_plain_listeners.is_empty()

@@ -32,7 +32,7 @@ pub(super) async fn verified(
     let read = async { opener.read(&located, opener.stored(&located).await?, Encryption::default()).await };
     let (Verified { file, sha256, digest, contents }, encryption) =
         read.await.map_err(|problem| Exit::Refused.because(problem))?;
-    let present = if contents.has_authentication { present_contents(session, facts, cluster).await } else { None };
+    let present = present_contents(session, facts, cluster, contents.has_authentication).await;
     // The CA is needed only if no member has it, and then its absence is a refusal of its own.
     let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
     let provenance = located.label.map(provenance);
@@ -53,10 +53,15 @@ pub(super) async fn verified(
 }
 
 /// No call of etcd's says whether a user's password has changed. Only its database does.
-async fn present_contents(session: &Session, facts: &Facts, cluster: &str) -> Option<Contents> {
+async fn present_contents(session: &Session, facts: &Facts, cluster: &str, had_users: bool) -> Option<Contents> {
     let site = Site::observed(&session.spec, facts);
-    let state = site.clusters.iter().find(|state| state.kind.name == cluster)?;
-    let read = snapshot::read_live(&session.fleet, state.kind, &state.readable().first()?.host.name, ()).await;
+    let state = site.clusters.iter().find(|state| state.kind.name == cluster && state.has_member_list)?;
+    let host = &state.readable().first().copied()?.host.name;
+    if !had_users {
+        let has_authentication = session.fleet.client(state.kind, host).await.ok()?.auth_enabled().await.ok()?;
+        return Some(Contents { has_authentication, ..Contents::default() });
+    }
+    let read = snapshot::read_live(&session.fleet, state.kind, host, ()).await;
     read.ok().map(|(verified, ())| verified.contents)
 }
 

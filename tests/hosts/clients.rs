@@ -80,6 +80,8 @@ fn a_restore_keeps_the_present_locks_and_checks_the_logins() {
     lab.inventory.set("etcd_auth_user", "root").set("etcd_auth_password", "second");
     lab.run("restore saved.db --yes").exits(3).says("root has another password in it");
     assert_eq!(lab.pids(), pids);
+    // A learner takes no password.
+    lab.perform("member replace node3");
 
     first.etcdctl("user add billing:secret");
     let paused = lab.run("restore saved.db --yes --keep-leases -e etcd_auth_password=").exits(5);

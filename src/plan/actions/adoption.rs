@@ -67,6 +67,11 @@ pub fn require_nothing_lost(member: &MemberState, facts: &HostFacts) -> Result<(
         .hint(format!("delete those lines, and put any that you still need into a file of their own in {drop_ins}")))
 }
 
+/// Keeps the limits, mounts and dependencies of the unit that is about to be replaced.
+pub fn carry_over(files: &mut Files<'_>, member: &MemberState) {
+    bequest(member, files.facts).drop_in.iter().for_each(|file| files.runtime_file(file));
+}
+
 /// The edits that come before the member's own files are written.
 pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predecessor) {
     let (runtime, private) = (files.facts.systemd(member.kind), || Permissions::root(0o600));
@@ -76,7 +81,7 @@ pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predeces
         let copy = format!("{STATE_DIR}/{}-before-adoption.{}", member.kind.name, paths::file_name(path));
         files.file(&copy, Content::Private(Secret::new(text)), private());
     }
-    bequest(member, files.facts).drop_in.iter().for_each(|file| files.runtime_file(file));
+    carry_over(files, member);
     for path in runtime.outdated_drop_ins(files.facts) {
         files.delete(&path, "it was written for the other unit, and its settings are kept");
     }

@@ -165,7 +165,9 @@ fn outsiders(draft: &Draft<'_>, new_ca: &Certificate) -> Vec<String> {
     };
     let connected =
         facts.clients.connections.values().flat_map(|own| &own.clients).filter(|client| !is_looked_after(client));
-    let connected: BTreeSet<String> = connected.map(Connected::label).collect();
+    let unseen = facts.clients.connections.values().flat_map(|own| &own.unseen);
+    let unseen = unseen.map(|host| format!("any client of {host}, whose connections could not be listed"));
+    let connected: BTreeSet<String> = connected.map(Connected::label).chain(unseen).collect();
     names.map(|name| format!("the certificate {name}")).collect::<BTreeSet<_>>().into_iter().chain(connected).collect()
 }
 

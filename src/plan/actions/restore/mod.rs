@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use self::warnings::{loss, note_new_installation, resumption, warn};
 use super::snapshot::{self, Retention};
-use super::{api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
+use super::{adoption, api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::host::paths::Storage;
@@ -51,6 +51,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_manifests(&state, &members)?;
     let resumed = resumable(draft, &state, &members, offered);
     let restoration = resumed.clone().unwrap_or_else(|| begin(draft, &state, &members, offered));
+    logins::mind_other_users(draft, &state, offered);
     // An earlier stage of this very run finished it.
     let resumed_earlier = draft
         .baseline()
@@ -70,8 +71,8 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         logins::require_own_works(draft, &state, offered)?;
         encryption::require_readable(draft, &state, offered)?;
     }
-    logins::mind_other_users(draft, &state, offered);
-    let holders = locks::holders(&state, &restoration);
+    // A member that has the data may have other entries at the very places where these locks would go.
+    let holders = if resumed.is_none() { locks::holders(&state, &restoration) } else { Vec::new() };
     locks::foretell(draft, &state, offered, &restoration, !holders.is_empty());
     draft.warn(if resumed.is_some() { resumption(&state, offered) } else { loss(&state, offered) });
     warn(draft, &state, offered, &restoration, &gone);
@@ -179,7 +180,7 @@ fn holds(draft: &Draft<'_>, member: &MemberState, restoration: &Restoration) -> 
 }
 
 /// An unfinished restore of this snapshot onto these hosts, once it has replaced some member's data.
-/// Until then the old cluster may have served more, so the revision is chosen again.
+/// Until then the old cluster may have served more, so the revision is chosen again. Likewise if it serves once more.
 fn resumable(
     draft: &Draft<'_>,
     state: &ClusterState,
@@ -187,6 +188,9 @@ fn resumable(
     offered: &Offered,
 ) -> Option<Restoration> {
     let begun = unfinished(state).filter(|begun| begun.sha256 == offered.sha256)?;
+    if state.has_member_list && begun.replaces.contains(&state.lineage.id) {
+        return None;
+    }
     let initial_members: BTreeSet<_> = begun.bootstrap.initial_members.iter().map(|f| (&f.host, &f.peer_url)).collect();
     let present: BTreeSet<_> = members.iter().map(|member| (&member.host.name, &member.addresses.peer_url)).collect();
     (initial_members == present && members.iter().any(|member| holds(draft, member, begun))).then(|| begun.clone())
@@ -227,8 +231,7 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
         replaces,
         ends_leases: !given.request.keep_leases,
         // Some releases wait for a token's index even while authentication is off.
-        moves_index: offered.contents.has_authentication
-            || given.spec.certificates.identity != Identity::AdminCertificate,
+        moves_index: offered.contents.has_authentication || is_authenticating(draft, offered),
     }
 }
 
@@ -265,6 +268,12 @@ fn check_version(draft: &mut Draft<'_>, offered: &Offered, running: Version) -> 
     }
     draft.warn(problem.detail("etcd does not support data from a later version, and may not start on it").hint(way));
     Ok(())
+}
+
+/// As far as the cluster says, or else the inventory.
+fn is_authenticating(draft: &Draft<'_>, offered: &Offered) -> bool {
+    offered.present.as_ref().is_some_and(|present| present.has_authentication)
+        || draft.given.spec.certificates.identity != Identity::AdminCertificate
 }
 
 fn serves(state: &ClusterState) -> bool {
@@ -402,6 +411,10 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
     let initial_members = participants(state);
     for member in &initial_members {
         let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
+        if member.is_adoptable() {
+            adoption::require_nothing_lost(member, draft.host(&member.host.name)?)?;
+            draft.edit(&member.host.name, |files| adoption::carry_over(files, member));
+        }
         draft.edit(&member.host.name, |files| {
             configure::write(files, member, &rendered);
             configure::forget_previous(files, member);

@@ -1,12 +1,11 @@
 //! What a person must know before agreeing to a restore.
 
-use super::{can_bump, lost, serves, unfinished};
+use super::{can_bump, is_authenticating, lost, serves, unfinished};
 use crate::diagnostic::Diagnostic;
 use crate::host::rebuild::Restoration;
 use crate::observe::Offered;
 use crate::plan::draft::Draft;
 use crate::site::{ClusterState, Disk};
-use crate::spec::Identity;
 use crate::units::{list, rfc3339};
 use crate::version::Version;
 
@@ -48,7 +47,7 @@ pub(super) fn warn(
                 .detail("it may lack the last moments of writes, which were only in the member's log"),
         );
     }
-    if !offered.contents.has_authentication && draft.given.spec.certificates.identity != Identity::AdminCertificate {
+    if !offered.contents.has_authentication && is_authenticating(draft, offered) {
         draft.warn(
             Diagnostic::new(format!(
                 "etcd's own authentication is off in {}, so any client certificate will open all data",
