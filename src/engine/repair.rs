@@ -20,7 +20,7 @@ impl Worker<'_> {
             Repair::Halt { edits, is_survivor: false } => {
                 self.run(host, batch::script(edits) + self.kill_script(host, cluster), SCRIPT_DEADLINE).await.map(drop)
             }
-            Repair::NoteLocks(logs) => self.note_locks(cluster, logs).await,
+            Repair::NoteLocks { logs, companions } => self.note_locks(cluster, logs, companions).await,
             Repair::CarryLocks(stagings) => self.carry_locks(change, cluster, stagings).await,
             Repair::Fork(staging) => self.fork(change, staging).await,
             Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),

@@ -92,7 +92,7 @@ impl Grpc {
         let read = stream::iter(names).map(|key| async move {
             let reply = within(DEADLINE, self.0.kv_client().get(key, None)).await?;
             let own = reply.kvs().first().filter(|found| found.lease() == id);
-            Ok::<_, Error>(own.map(|found| (found.key().to_vec(), Value(found.value().into()))))
+            Ok::<_, Error>(own.map(|found| (found.key().to_vec(), stored(found))))
         });
         let keys: Vec<_> = read.buffered(CALLS_AT_ONCE).try_collect().await?;
         Ok(Some(Lease { id, ttl: about.granted_ttl(), keys: keys.into_iter().flatten().collect() }))
@@ -126,12 +126,7 @@ impl Api for Grpc {
         // A site may have raised etcd's limit on a request far beyond gRPC's usual one on a reply.
         let mut keys = self.0.kv_client().max_decoding_message_size(256 << 20);
         let reply = within(CHANGE_DEADLINE, keys.get(key, None)).await?;
-        Ok(reply.kvs().first().map(|found| Stored {
-            value: Value(found.value().into()),
-            revision: found.mod_revision(),
-            created: found.create_revision(),
-            is_leased: found.lease() != 0,
-        }))
+        Ok(reply.kvs().first().map(stored))
     }
 
     async fn short_leases(&self) -> Result<Vec<Lease>, Error> {
@@ -259,6 +254,15 @@ impl Api for Grpc {
 
     async fn move_leader(&self, to: Id) -> Result<(), Error> {
         within(CHANGE_DEADLINE, self.0.clone().move_leader(to.0)).await.map(drop)
+    }
+}
+
+fn stored(found: &etcd_client::KeyValue) -> Stored {
+    Stored {
+        value: Value(found.value().into()),
+        revision: found.mod_revision(),
+        created: found.create_revision(),
+        is_leased: found.lease() != 0,
     }
 }
 

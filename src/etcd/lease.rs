@@ -1,6 +1,6 @@
 //! Leases, by which clients hold locks.
 
-use super::Value;
+use super::Stored;
 
 /// Keys under a lease of so many seconds or fewer say who holds or does something now. Kubernetes' events have an hour.
 pub const LONGEST_LOCK: i64 = 15 * 60;
@@ -10,5 +10,5 @@ pub struct Lease {
     pub id: i64,
     /// The seconds that it was granted for.
     pub ttl: i64,
-    pub keys: Vec<(Vec<u8>, Value)>,
+    pub keys: Vec<(Vec<u8>, Stored)>,
 }

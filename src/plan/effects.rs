@@ -276,7 +276,7 @@ impl ClusterOp {
             }
             Self::Repair(repair) => match repair {
                 Repair::Unpack { .. }
-                | Repair::NoteLocks(_)
+                | Repair::NoteLocks { .. }
                 | Repair::CarryLocks(_)
                 | Repair::SetPeerUrl { .. }
                 | Repair::Disarm { .. }

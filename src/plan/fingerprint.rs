@@ -179,7 +179,9 @@ fn of_repair(repair: &Repair) -> Value {
                 revoked
             ])
         }
-        Repair::NoteLocks(logs) => each(logs, |(host, storage)| json!([host, storage.wal_dir()])),
+        Repair::NoteLocks { logs, companions } => {
+            json!([each(logs, |(host, storage)| json!([host, storage.wal_dir()])), companions])
+        }
         Repair::CarryLocks(stagings) => each(stagings, |(host, staging)| json!([host, of_staging(staging)])),
         Repair::Halt { edits, is_survivor } => json!([each(edits, of_edit), is_survivor]),
         Repair::Fork(staging) => of_staging(staging),

@@ -16,8 +16,13 @@ pub enum Repair {
         unpacking: Unpacking,
         sha256: String,
     },
-    /// Reads the locks that clients hold now. With each member's host and data.
-    NoteLocks(Vec<(String, Storage)>),
+    /// Reads the locks that clients hold now.
+    NoteLocks {
+        /// Each member's host and data.
+        logs: Vec<(String, Storage)>,
+        /// Keys without a lease that decide who may take a lock, and so keep their present values too.
+        companions: Vec<Vec<u8>>,
+    },
     /// Adds those locks to the staged data on each of these hosts, once every member has stopped.
     CarryLocks(Vec<(String, Staging)>),
     /// Makes `edits`, which keep the member down, and stops it. The survivor of a recovery goes first.
@@ -84,7 +89,7 @@ impl Repair {
     pub(super) fn action(&self) -> &'static str {
         match self {
             Self::Unpack { .. } => "stage",
-            Self::NoteLocks(_) => "read-locks",
+            Self::NoteLocks { .. } => "read-locks",
             Self::CarryLocks(_) => "keep-locks",
             Self::Halt { .. } => "stop",
             Self::Fork(_) => "recover",

@@ -5,6 +5,7 @@ use serde_json::json;
 use crate::lab::{ETCD, Lab, Member, V3_4, V3_5, V3_5_EARLY, V3_6, V3_7, have, wait_until};
 
 const LOCK: &str = "/service/ledger/leader";
+const POSITION: &str = "/service/ledger/status";
 
 fn founded(members: &[u8], hosts: u8, version: &str) -> Lab {
     let mut lab = Lab::new(hosts);
@@ -40,16 +41,26 @@ fn locks_and_logins_survive_a_restore(version: &str) -> Lab {
     let former = hold(&first, LOCK, "db-old", 600);
     hold(&first, "/released", "then", 600);
     hold(&first, "/event", "then", 3600);
+    hold(&first, "/service/ledger/members/db-old", "then", 600);
+    first.put(POSITION, "then");
     lab.run("backup create --out saved.db").succeeds();
     first.etcdctl(&format!("lease revoke {former}"));
     first.etcdctl("del /released");
     let present = hold(&first, LOCK, "db-new", 600);
+    first.put(POSITION, "now");
+    // The first in a queue holds its lock, whatever the order of the names and leases.
+    let queue = [("b", 500), ("c", 700), ("a", 300)].map(|(name, seconds)| {
+        hold(&first, &format!("/queue/{name}"), name, seconds);
+        name
+    });
 
     lab.run("restore saved.db --dry-run").succeeds().says("keep their present locks").says(LOCK).never_says("/event");
     lab.run("restore saved.db --yes").succeeds().never_says("lose their locks");
 
     for member in lab.members(ETCD) {
-        assert_eq!([LOCK, "/released", "/event"].map(|key| member.get(key)), ["db-new", "", "then"]);
+        assert_eq!([LOCK, "/released", "/event", POSITION].map(|key| member.get(key)), ["db-new", "", "then", "now"]);
+        let queued = member.etcdctl("get --prefix /queue/ --sort-by CREATE --print-value-only");
+        assert_eq!(queued.lines().collect::<Vec<_>>(), queue);
         // A token ends in the index of its login, and this one is far beyond any that a new cluster has.
         let stale = member.host.try_sh(&format!(
             "{}/etcd/v{V3_7}/bin/etcdctl --endpoints {} --cacert {} --cert {} --key {} --auth-jwt-token old.900000 get a",

@@ -78,7 +78,9 @@ fn foretold(consequence: &Consequence) -> String {
             format!("the clients of {cluster} keep their present locks, and the snapshot's are left out: {keys}")
         }
         Consequence::LocksLeftOut { cluster, keys, keeps_present: false } => {
-            format!("the clients of {cluster} must take their locks again, as the snapshot's are left out: {keys}")
+            format!(
+                "the clients of {cluster} may have to take their locks again, as the snapshot's are left out: {keys}"
+            )
         }
         Consequence::LocksHandedBack { cluster, keys } => {
             format!("these locks in {cluster} go back to their holders of then: {keys}")

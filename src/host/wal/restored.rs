@@ -6,6 +6,7 @@ use aho_corasick::AhoCorasick;
 use prost::Message;
 
 use super::{Amendment, ENTRY, Entry, Flaw, HardState, Log, SNAPSHOT, STATE, Snapshot, append};
+use crate::etcd::Stored;
 use crate::etcd::lease::Lease;
 use crate::etcd::users::ROOT;
 
@@ -140,19 +141,23 @@ impl Log {
     /// Gives clients the leases that they hold now, under the same IDs. The entries are not marked as committed, because
     /// a run that finishes an interrupted restore makes the other members' logs without them. The first leader then
     /// commits them or drops them, for all.
-    pub fn with_leases(&self, leases: &[Lease]) -> Amendment {
+    /// `unleased` are keys that keep their present values too.
+    pub fn with_leases(&self, leases: &[Lease], unleased: &[(Vec<u8>, Stored)]) -> Amendment {
         let (mut records, mut crc, mut last) = (Vec::new(), self.crc, self.last());
-        for Lease { id, ttl, keys } in leases {
-            let grant = Request { grant: Some(Grant { ttl: *ttl, id: *id }), ..Request::default() };
-            let puts = keys.iter().map(|(key, value)| Request {
-                put: Some(Put { key: key.clone(), value: value.0.to_vec(), lease: *id }),
-                ..Request::default()
-            });
-            for request in [grant].into_iter().chain(puts) {
-                last.index += 1;
-                let data = request.by_root();
-                append(&mut records, &mut crc, ENTRY, &Entry { data, ..Entry::empty(last.term, last.index) });
-            }
+        let grant =
+            |lease: &Lease| Request { grant: Some(Grant { ttl: lease.ttl, id: lease.id }), ..Request::default() };
+        let leased = leases.iter().flat_map(|lease| lease.keys.iter().map(|key| (key, lease.id)));
+        let mut keys: Vec<_> = leased.chain(unleased.iter().map(|key| (key, 0))).collect();
+        // Of the keys that queue for a lock, the one that was created first holds it.
+        keys.sort_by_key(|((_, stored), _)| stored.created);
+        let puts = keys.into_iter().map(|((key, stored), lease)| Request {
+            put: Some(Put { key: key.clone(), value: stored.value.0.to_vec(), lease }),
+            ..Request::default()
+        });
+        for request in leases.iter().map(grant).chain(puts) {
+            last.index += 1;
+            let data = request.by_root();
+            append(&mut records, &mut crc, ENTRY, &Entry { data, ..Entry::empty(last.term, last.index) });
         }
         Amendment { offset: self.end, records, fills_a_gap: false }
     }
@@ -178,7 +183,6 @@ mod tests {
     use futures::executor::block_on;
 
     use super::*;
-    use crate::etcd::Value;
 
     fn read(file: &[u8]) -> Log {
         let mut log = Log::default();
@@ -196,7 +200,7 @@ mod tests {
     }
 
     fn lease(id: i64, keys: &[&str]) -> Lease {
-        Lease { id, ttl: 30, keys: keys.iter().map(|key| (key.as_bytes().to_vec(), Value::default())).collect() }
+        Lease { id, ttl: 30, keys: keys.iter().map(|key| (key.as_bytes().to_vec(), Stored::default())).collect() }
     }
 
     #[test]
@@ -206,7 +210,7 @@ mod tests {
         let (amendment, moved) = read(&file).opened(&opening, &raft_snapshot).unwrap();
         assert_eq!(moved.unwrap().name, "0000000000000001-0000000000001000.snap");
         file.extend(amendment.records);
-        file.extend(read(&file).with_leases(&[lease(5, &["/a", "/b"])]).records);
+        file.extend(read(&file).with_leases(&[lease(5, &["/a", "/b"])], &[]).records);
         assert_eq!((read(&file).committed(), read(&file).last().index), (0x1002, 0x1005));
     }
 

@@ -123,7 +123,7 @@ fn sweep_of_every_change_beside_patroni() {
         [2, 3]
             .iter()
             .for_each(|host| _ = cluster.lab.host(*host).sh("systemctl stop etcd; rm -r /var/lib/etcd/member"));
-        cluster.lab.perform("recover");
+        cluster.lab.run("recover --yes").succeeds();
     });
     database.survives("a move to TLS", |cluster| {
         cluster.lab.inventory.set("etcd_peer_tls", true).set("etcd_client_tls", "both");

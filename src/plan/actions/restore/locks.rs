@@ -1,5 +1,8 @@
 //! A lock says who holds something now, so a snapshot's are out of date. Clients keep the ones that they have instead.
 
+use std::collections::BTreeSet;
+
+use crate::diagnostic::Diagnostic;
 use crate::host::paths::Storage;
 use crate::host::rebuild::Restoration;
 use crate::host::wal::restored::Opening;
@@ -29,6 +32,21 @@ pub(super) fn holders(state: &ClusterState, restoration: &Restoration) -> Vec<(S
     members.map(|member| (member.host.name.clone(), member.storage())).collect()
 }
 
+/// Patroni lets a replica take the lock only if these keys say that it has kept up, and a snapshot's would let any.
+/// Nothing but their names tells them from other keys.
+pub(super) fn companions(offered: &Offered) -> Vec<Vec<u8>> {
+    const NAMES: [&str; 5] = ["status", "optime/leader", "sync", "history", "failsafe"];
+    let members =
+        offered.contents.locks.iter().filter_map(|key| std::str::from_utf8(key).ok()?.rsplit_once("/members/"));
+    let scopes: BTreeSet<&str> = members.map(|(scope, _)| scope).collect();
+    let has_leader = |scope: &&str| offered.contents.locks.contains(format!("{scope}/leader").as_bytes());
+    scopes
+        .into_iter()
+        .filter(has_leader)
+        .flat_map(|scope| NAMES.map(|name| format!("{scope}/{name}").into_bytes()))
+        .collect()
+}
+
 pub(super) fn foretell(
     draft: &mut Draft<'_>,
     state: &ClusterState,
@@ -39,6 +57,11 @@ pub(super) fn foretell(
     let (cluster, locks) = (state.kind.name, &offered.contents.locks);
     if locks.is_empty() {
         return;
+    }
+    let companions = if keeps_present { companions(offered) } else { Vec::new() };
+    if !companions.is_empty() {
+        let note = Diagnostic::new("the keys by which Patroni judges its replicas keep their present values");
+        draft.note(note.detail(list(companions.iter().map(|key| shortened(&shown(key))))));
     }
     let keys = list(locks.iter().map(|key| shortened(&shown(key))));
     draft.foretell(if restoration.ends_leases {

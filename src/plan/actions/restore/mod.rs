@@ -371,7 +371,13 @@ fn replace_data(
     api_servers::note_all_due(draft);
     remember(draft, state, restoration);
     let reader = holders.first().map(|(host, _)| host.clone());
-    locks::queue(draft, state, reader.as_ref(), "those that clients hold now", Repair::NoteLocks(holders));
+    locks::queue(
+        draft,
+        state,
+        reader.as_ref(),
+        "those that clients hold now",
+        Repair::NoteLocks { logs: holders, companions: locks::companions(offered) },
+    );
     // All are down before any is replaced, so that two clusters never serve at once.
     waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
     draft.flush();
