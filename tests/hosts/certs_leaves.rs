@@ -56,15 +56,16 @@ fn issuing_never_overwrites_unasked(lab: &Lab) {
     let files = ClientFiles::in_folder(&lab.home().join("out"), "backup");
     lab.run("certs issue backup --out out --dry-run").succeeds().says("out/backup-key.pem");
     assert!(!lab.home().join("out").exists());
-    let issued = lab.unchanged_by(|| {
-        let issued = lab.run("certs issue backup --out out --days 7 -vv --json").succeeds();
-        // Its record is all that a member gets.
-        lab.inventory
-            .hosts_in("etcd")
-            .iter()
-            .for_each(|host| _ = lab.host(*host).sh("rm /var/lib/etcdform/issued-*.json"));
-        issued
-    });
+    let before = lab.fingerprint();
+    let issued = lab.run("certs issue backup --out out --days 7 -vv --json").succeeds();
+    // Its record is all that a member gets.
+    let after = lab.fingerprint();
+    before
+        .clone()
+        .only("/var/lib/etcdform/")
+        .assert_same(&after.clone().only("/var/lib/etcdform/").without("/issued-"));
+    before.without("/var/lib/etcdform").assert_same(&after.without("/var/lib/etcdform"));
+    assert!(lab.host(1).sh("cat /var/lib/etcdform/issued-*.json").contains(r#""name": "backup""#));
     let key = fs::read_to_string(&files.key).unwrap();
     assert_tells_none(&issued, &[key.lines().nth(2).unwrap().to_owned()]);
     assert_eq!(issued.json()["certificate"]["days_left"], 7);
