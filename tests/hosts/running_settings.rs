@@ -105,16 +105,17 @@ fn a_vault_value_is_masked_as_it_comes_and_goes_and_failed_runs_prune_no_snapsho
     lab.write("secret.yml", format!("etcd_extra_vars:\n  OTEL_EXPORTER_OTLP_HEADERS: {VAULT_VALUE}"));
     lab.write("plain.yml", "etcd_extra_vars: {OTEL_EXPORTER_OTLP_HEADERS: plain}\n");
     let never_tells = |line: &str, options: &str| {
-        let line = format!("{line} --vault-password-file password {options}");
+        let downtime = if line.starts_with("status") { "" } else { "--allow-downtime" };
+        let line = format!("{line} --vault-password-file password {downtime} {options}");
         lab.run(&line).says("OTEL_EXPORTER_OTLP_HEADERS").never_says("hunter2")
     };
     for line in ["plan --diff", "plan --diff --json", "status", "apply --diff"] {
-        never_tells(line, "--allow-downtime -e @secret.yml");
+        never_tells(line, "-e @secret.yml");
     }
     assert!(lab.host(1).read("/etc/etcd.env").contains("hunter2-secret"));
     for line in ["plan --diff", "plan --diff --json", "status", "status --json"] {
-        never_tells(line, "--allow-downtime -e @plain.yml");
-        never_tells(line, "--allow-downtime");
+        never_tells(line, "-e @plain.yml");
+        never_tells(line, "");
     }
 
     let before = files(&lab, &[1], ETCD, "change");
