@@ -167,17 +167,25 @@ impl CaRotation {
         &self.next.certificate
     }
 
+    fn bridge(&self) -> Option<Certificate> {
+        Certificate::parse_all(&self.rotation.chain).into_iter().next()
+    }
+
+    /// Whether a root above both CAs stays trusted, so that no client is shut out.
+    pub fn keeps_old_leaves(&self) -> bool {
+        let keeps_shared_root = self.bridge().as_ref() == Some(&self.next.certificate) && self.new.len() > 1;
+        keeps_shared_root || self.outgoing.iter().any(|old| old.leads_to(&[], &self.new))
+    }
+
     pub fn advise(&self, draft: &mut Draft<'_>) {
-        let bridge = Certificate::parse_all(&self.rotation.chain).into_iter().next();
-        let keeps_shared_root = bridge.as_ref() == Some(&self.next.certificate) && self.new.len() > 1;
-        if keeps_shared_root || self.outgoing.iter().any(|old| old.leads_to(&[], &self.new)) {
+        if self.keeps_old_leaves() {
             let message = "the old CA's certificates stay valid, since ca.pem still holds the root above both CAs";
             let hint = "to shut them out, leave the root out of ca.pem in etcd_ca_dir";
             return draft.warn(Diagnostic::new(message).hint(hint));
         }
         let message = "certificates from the old CA stop working, including those from `etcdform certs issue`";
         draft.note(Diagnostic::new(message));
-        if let Some(bridge) = bridge {
+        if let Some(bridge) = self.bridge() {
             let until = rfc3339(bridge.not_after);
             let message = format!("a client that keeps running still trusts the old CA, and works until {until}");
             let hint = match api_servers::all_are_restarted_by_etcdform(draft) {

@@ -33,7 +33,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         _ => CaRotation::begin(draft)?,
     };
-    let outsiders = &outsiders(draft, rotation.new_ca());
+    let outsiders = &if rotation.keeps_old_leaves() { Vec::new() } else { outsiders(draft, rotation.new_ca()) };
     if !outsiders.is_empty() {
         draft.foretell(Consequence::OldCaClientsShutOut { clients: outsiders.clone() });
     }
