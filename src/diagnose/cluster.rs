@@ -25,7 +25,7 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
         Lifecycle::Bootstrapping(_) => {
             let obstacles = state.members.iter().filter_map(|member| member::obstacle(case, member));
             obstacles.for_each(|obstacle| causes.blame(&[], obstacle));
-            if state.members.iter().any(MemberState::is_kubeadms) {
+            if state.require_may_bootstrap().is_err() {
                 let task = "run `kubeadm init`, or `etcdform restore` to bring back a backup";
                 return causes.add([Code::NotFounded.for_person(format!("{name} has not been bootstrapped"), task)]);
             }

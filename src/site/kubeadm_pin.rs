@@ -45,6 +45,12 @@ pub fn note(state: &ClusterState) -> String {
     format!("Written by etcdform: kubeadm-config names etcd's image in cluster {}.\n", state.lineage.id)
 }
 
+/// The hosts on which that note is kept.
+pub fn keepers(state: &ClusterState) -> impl Iterator<Item = &String> {
+    let pods = state.members.iter().filter(|member| member.is_kubeadms() && member.is_established());
+    pods.map(|member| &member.host.name)
+}
+
 /// Whether only a cluster that this one replaced named a tag. Otherwise a missing one was removed on purpose.
 pub fn was_lost_in_restore(state: &ClusterState, hosts: &IndexMap<String, HostFacts>) -> bool {
     let (path, current) = (note_path(state), note(state));

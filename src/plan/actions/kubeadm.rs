@@ -107,8 +107,7 @@ fn note_pin(draft: &mut Draft<'_>) {
         return;
     }
     let (path, note) = (kubeadm_pin::note_path(state), kubeadm_pin::note(state));
-    let pods = state.members.iter().filter(|member| member.is_kubeadms() && member.is_established());
-    let hosts: Vec<String> = pods.map(|member| member.host.name.clone()).filter(|host| draft.allows(host)).collect();
+    let hosts: Vec<String> = kubeadm_pin::keepers(state).filter(|host| draft.allows(host)).cloned().collect();
     for host in hosts {
         draft.edit(&host, |files| match is_pinned {
             true => files.file(&path, Content::Text(note.clone()), Permissions::root(0o600)),
