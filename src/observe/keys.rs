@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 
-use super::{Facts, Fleet, HostFacts, Question, Reply, Wishes, ask_host};
+use super::{Entry, EntryKind, Facts, Fleet, HOST_DEADLINE, HostFacts, script};
+use crate::host::edit::Permissions;
 use crate::host::paths::Role;
+use crate::secret::Secret;
 use crate::spec::{GivenPki, Host, Spec};
-use crate::transport::Transport;
 
 /// A member's own keys are always read: etcdform logs in with them, and checks them before a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,45 +62,42 @@ fn unread_ca_keys(host: &Host, seen: &HostFacts) -> BTreeSet<String> {
 }
 
 /// For a command that turns out to need a certificate of its own. It stops at the first member whose key will do.
-pub(super) async fn read_ca_key(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
+pub(super) async fn read_ca_key(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     for member in spec.members() {
         let Some(seen) = facts.hosts.get(&member.name) else { continue };
         if facts.authority(spec, &seen.certificates(&member.layout.ca().certificate)).is_none() {
             let own = |host: &Host, seen: &HostFacts| {
                 if host.name == member.name { unread_ca_keys(host, seen) } else { BTreeSet::new() }
             };
-            read_files(transport, fleet, spec, facts, own).await;
+            read_files(fleet, spec, facts, own).await;
         }
     }
 }
 
 /// For a plan that turns out to sign, or to mend the copies of the key. False if there was none left to read.
-pub async fn read_ca_keys(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) -> bool {
-    read_files(transport, fleet, spec, facts, unread_ca_keys).await
+pub async fn read_ca_keys(fleet: &Fleet, spec: &Spec, facts: &mut Facts) -> bool {
+    read_files(fleet, spec, facts, unread_ca_keys).await
 }
 
 /// Adds to the facts the files that `wanted` names for each host. False if there was none.
 pub async fn read_files(
-    transport: &dyn Transport,
     fleet: &Fleet,
     spec: &Spec,
     facts: &mut Facts,
     wanted: impl Fn(&Host, &HostFacts) -> BTreeSet<String>,
 ) -> bool {
-    let ask = async |(name, seen): (&String, &HostFacts)| {
-        let host = spec.host(name)?;
-        let wishes = &Wishes { contents: wanted(host, seen), ..Wishes::default() };
-        if wishes.contents.is_empty() {
-            return None;
-        }
-        let question = Question { host, named_layout: &host.layout, may_have_members: false, wishes };
-        let Reply { facts: HostFacts { mut files, .. }, .. } =
-            ask_host(transport, fleet, spec, &question).await.ok()?;
-        files.retain(|path, _| wishes.contents.contains(path));
-        Some(files)
-    };
-    let found = join_all(facts.hosts.iter().map(ask)).await;
-    let has_read_any = found.iter().flatten().any(|files| !files.is_empty());
-    facts.hosts.values_mut().zip(found).for_each(|(seen, files)| seen.files.extend(files.into_iter().flatten()));
+    let hosts = facts.hosts.iter().filter_map(|(name, seen)| Some((name, wanted(spec.host(name)?, seen))));
+    let files = hosts.flat_map(|(name, paths)| paths.into_iter().map(|path| (name.clone(), path)));
+    let read = files.map(async |(host, path)| {
+        let text = fleet.run_for_text(&host, &script::read_file(&path), HOST_DEADLINE).await.ok()?;
+        Some((host, path, Secret::new(text)))
+    });
+    let found: Vec<_> = join_all(read).await.into_iter().flatten().collect();
+    let has_read_any = !found.is_empty();
+    for (host, path, text) in found {
+        let Some(seen) = facts.hosts.get_mut(&host) else { continue };
+        seen.files.entry(path).or_insert_with(|| Entry::planned(EntryKind::File, &Permissions::root(0o600))).text =
+            Some(text);
+    }
     has_read_any
 }

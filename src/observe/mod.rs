@@ -199,10 +199,10 @@ pub async fn read_config_files(fleet: &Fleet, name: &str, facts: &mut HostFacts)
 }
 
 /// Adds what the members say to the facts of their hosts.
-pub async fn ask_members(transport: &dyn Transport, fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
+pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
     if !fleet.learn_access(spec, facts) {
-        keys::read_ca_key(transport, fleet, spec, facts).await;
+        keys::read_ca_key(fleet, spec, facts).await;
         fleet.learn_access(spec, facts);
     }
     let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));

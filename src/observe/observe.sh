@@ -290,6 +290,9 @@ observe_files() {
   exit 0
 }
 
+# read_small_file PATH: fails for a pipe, which might never end.
+read_small_file() { [ -f "$1" ] && head -c 1048576 -- "$1"; }
+
 # read_process_file PID PATH: as that process sees it.
 read_process_file() {
   case $2 in

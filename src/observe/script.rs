@@ -152,6 +152,10 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
         + call!(OBSERVE, "observe_files", layout.cert_dir, layout.releases_dir()).with(unread)
 }
 
+pub(super) fn read_file(path: &str) -> Script {
+    call!(OBSERVE, "read_small_file", path)
+}
+
 pub(super) fn read_process_file(pid: u32, path: &str) -> Script {
     call!(OBSERVE, "read_process_file", pid, path)
 }

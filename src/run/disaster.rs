@@ -91,7 +91,7 @@ pub(super) async fn offer(session: &Session, offered: &Offered, facts: &mut Fact
     if offered.encryption.samples().next().is_some() {
         let wanted =
             |_: &Host, seen: &HostFacts| ApiServer::manifest(seen).iter().filter_map(configuration_path).collect();
-        read_files(session.transport.as_ref(), &session.fleet, &session.spec, facts, wanted).await;
+        read_files(&session.fleet, &session.spec, facts, wanted).await;
     }
     facts.disaster.snapshot = Some(offered.clone());
 }

@@ -1,7 +1,7 @@
 //! A playbook on its way through the pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -53,6 +53,8 @@ pub struct Execution {
     restoring: Option<(Arc<SnapshotFile>, Offered)>,
     taken: Mutex<Vec<Taken>>,
     working: Mutex<BTreeSet<String>>,
+    /// Once a plan has needed it, later looks read it along with the rest.
+    needs_ca_key: AtomicBool,
     closer_look: CloserLook,
     /// The members that have been told that it began.
     historians: Mutex<Option<Vec<String>>>,
@@ -74,6 +76,7 @@ impl Execution {
             restoring: None,
             taken: Mutex::default(),
             working: Mutex::default(),
+            needs_ca_key: AtomicBool::new(false),
             closer_look: CloserLook::default(),
             historians: Mutex::default(),
         }
@@ -185,7 +188,10 @@ impl Execution {
         // The CA is saved beside a snapshot that is encrypted on the workstation.
         let saves_here = request.out.is_some() || playbook.holds(|action| action == RestoreKeys);
         let encrypts = spec.clusters.iter().any(|cluster| !cluster.age_recipients.is_empty());
-        Keys { of_ca: saves_here && encrypts, of_clients: playbook.holds(|action| action == IssueCertificates) }
+        Keys {
+            of_ca: saves_here && encrypts || self.needs_ca_key.load(Ordering::Relaxed),
+            of_clients: playbook.holds(|action| action == IssueCertificates),
+        }
     }
 
     /// Observes again if the first look shows that more hosts, or more files, matter.
@@ -223,8 +229,9 @@ impl Execution {
         let mut planned = self.plan_for(session, tasks, facts);
         // The CA's key stays on the hosts unless the plan cannot be made without it.
         if planned.as_ref().is_err_and(|error| error.reason == Some(Reason::Certificates))
-            && read_ca_keys(session.transport.as_ref(), &session.fleet, &session.spec, facts).await
+            && read_ca_keys(&session.fleet, &session.spec, facts).await
         {
+            self.needs_ca_key.store(true, Ordering::Relaxed);
             planned = self.plan_for(session, tasks, facts);
         }
         let plan = planned?;

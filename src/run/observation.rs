@@ -38,7 +38,7 @@ impl Session {
                 Err(LookAgain(elsewhere)) => self.spec = *elsewhere,
                 Ok(placement) => {
                     self.spec = placement;
-                    observe::ask_members(self.transport.as_ref(), &self.fleet, &self.spec, &mut facts).await;
+                    observe::ask_members(&self.fleet, &self.spec, &mut facts).await;
                     let listed = self.spec.clusters.iter().map(|one| list_bucket(&self.fleet, &self.spec, one, &facts));
                     facts.outside.buckets = join_all(listed).await.into_iter().flatten().collect();
                     return Ok(facts);

@@ -9,9 +9,12 @@ use crate::lab::{CERT_DIR, ETCD, Host, Lab, Outcome, have, quote};
 
 /// The names of the private keys that a command takes from a host.
 fn keys_read(lab: &Lab, host: &Host, line: &str) -> Vec<String> {
-    // A host's files leave it in one archive.
-    host.write("/usr/local/sbin/tar", "#!/bin/sh\nprintf '%s\\n' \"$@\" >>/archived\nexec /usr/bin/tar \"$@\"\n");
-    host.sh("chmod +x /usr/local/sbin/tar; : >/archived");
+    // A host's files leave it in one archive, or later one at a time.
+    for reader in ["tar", "head"] {
+        let script = format!("#!/bin/sh\nprintf '%s\\n' \"$@\" >>/archived\nexec /usr/bin/{reader} \"$@\"\n");
+        host.write(&format!("/usr/local/sbin/{reader}"), script);
+    }
+    host.sh("chmod +x /usr/local/sbin/tar /usr/local/sbin/head; : >/archived");
     lab.run(line).succeeds();
     let archived = host.read("/archived");
     let keys = archived.lines().filter_map(|path| path.rsplit('/').next()?.strip_suffix("-key.pem"));

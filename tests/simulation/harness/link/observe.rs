@@ -50,7 +50,9 @@ impl Shell {
                 }
             }
             ("observe_processes", databases) => self.observe_processes(host, databases, now, uptime),
-            ("read_process_file", [_, path]) => self.print(disk.read(path).ok_or_else(|| missing(path))?),
+            ("read_process_file", [_, path]) | ("read_small_file", [path]) => {
+                self.print(disk.read(path).ok_or_else(|| missing(path))?)
+            }
             ("observe_state", [section, unit]) => _ = self.observe_state(host, section, unit),
             ("observe_member_host", [run_dir, etcd, folders @ ..]) => {
                 let socket = |(address, port)| format!("LISTEN 0 4096 {address}:{port} 0.0.0.0:*\n");
