@@ -6,10 +6,12 @@
 mod encryption;
 mod locks;
 mod logins;
+mod revision;
 mod warnings;
 
 use std::collections::BTreeSet;
 
+use self::revision::{bump, can_bump, next_revision};
 use self::warnings::{loss, note_new_installation, resumption, warn};
 use super::snapshot::{self, Retention};
 use super::{adoption, api_servers, certificates, check, configure, install, latest, lost, record, starting_ca};
@@ -27,7 +29,7 @@ use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, Unpacking, vital_settings};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, settings};
 use crate::spec::Identity;
-use crate::units::{Timestamp, bytes, list};
+use crate::units::{bytes, list};
 use crate::version::Version;
 
 /// Three log files of 64 MB during the trial, and room to spare.
@@ -233,25 +235,6 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
         // Some releases wait for a token's index even while authentication is off.
         moves_index: offered.contents.has_authentication || is_authenticating(draft, offered),
     }
-}
-
-/// The time in microseconds. No cluster takes a million writes a second, so that is past whatever an earlier
-/// restore led to, even where no host remembers it. A revision that is ahead of the clock is passed by far.
-fn next_revision(highest_known: i64, now: Timestamp) -> i64 {
-    const PER_SECOND: i64 = 1_000_000;
-    const BEYOND_THE_CLOCK: i64 = 1_000_000_000;
-    let clock = now.saturating_mul(PER_SECOND);
-    clock.max(highest_known.saturating_add(if highest_known < clock { PER_SECOND } else { BEYOND_THE_CLOCK }))
-}
-
-/// etcd's tools add it to the revision of the snapshot's latest write.
-fn bump(wanted: i64, newest: i64) -> i64 {
-    const FAR: i64 = 1_000_000_000;
-    Some(wanted.saturating_sub(newest)).filter(|bump| *bump > 0).unwrap_or(FAR)
-}
-
-fn can_bump(version: Version) -> bool {
-    version >= Version::v3(5, 10) || (Version::v3(4, 27)..Version::v3(5, 0)).contains(&version)
 }
 
 /// etcd before 3.6 starts on data of any version, so the trial start cannot tell.
@@ -471,35 +454,5 @@ fn advise_on_others(draft: &mut Draft<'_>, restored: &ClusterState) {
             ),
         };
         draft.warn(Diagnostic::new(format!("{name} is not serving, and this restore leaves it as it is")).hint(hint));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const NOW: Timestamp = 1_800_000_000;
-
-    #[test]
-    fn a_restore_passes_an_earlier_one_that_no_host_remembers() {
-        let served = next_revision(500, NOW) + 50_000 * 60;
-        assert!(next_revision(500, NOW + 60) > served);
-    }
-
-    #[test]
-    fn a_restore_passes_what_is_known_whatever_the_clock_says() {
-        let known = next_revision(0, NOW);
-        for now in [0, NOW - 1, NOW, NOW + 1] {
-            assert!(next_revision(known, now) >= known + 1_000_000);
-        }
-    }
-
-    #[test]
-    fn only_later_patch_releases_move_the_revision() {
-        let versions = [(4, 26), (4, 27), (5, 9), (5, 10), (6, 0)];
-        assert_eq!(
-            versions.map(|(minor, patch)| can_bump(Version::v3(minor, patch))),
-            [false, true, false, true, true]
-        );
     }
 }
