@@ -1,5 +1,7 @@
 //! The `backup` commands, and `backup list`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::json;
@@ -7,12 +9,14 @@ use serde_json::json;
 use super::args::Common;
 use super::snapshot::{SnapshotArgs, observe};
 use super::{context, output};
+use crate::host::backup::is_in_future;
+use crate::host::backup_info::BackupOrigin;
 use crate::host::paths;
 use crate::observe::Facts;
-use crate::run::{Error, Exit};
+use crate::run::{Error, Exit, Session};
 use crate::site::Site;
+use crate::snapshot::copies::{self, Flaw, Judged, Verdict};
 use crate::snapshot::{self, Catalog, Located, Occasion, Out, Source};
-use crate::spec::Spec;
 use crate::units::{bytes, count, rfc3339};
 
 #[derive(clap::Subcommand)]
@@ -62,22 +66,33 @@ struct Listed {
     size: u64,
     /// Each as `backup verify` and `restore` take it.
     locations: Vec<String>,
+    /// Absent for a backup of an earlier release, and for one that is not among the newest.
+    origin: Option<BackupOrigin>,
+    /// What is wrong with a copy, by its location.
+    damaged: IndexMap<String, String>,
+    /// It is whole in the place that would survive, and is not dated in the future.
+    good: bool,
+    future_dated: bool,
     #[serde(skip)]
     places: Vec<String>,
 }
+
+/// So many of the newest backups, and the newest of each installation, are judged by more than their sizes.
+const MOST_JUDGED: usize = 32;
 
 pub async fn list(common: &Common) -> Result<Exit, Error> {
     let mut session = context::open(common)?;
     let facts = observe(&mut session).await;
     let mut catalog = snapshot::list(&session.spec, &session.fleet, &facts).await;
+    let cluster_of = |copy: &Located| copy.label.as_ref().map(|label| label.cluster.clone());
+    catalog.backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
+    let judged = copies::judge(&worth_judging(&catalog), &session.spec, &session.fleet).await;
     session.fleet.close().await;
     if catalog.places_read == 0 {
         return Err(Exit::Failed.because_of(catalog.unread));
     }
-    let cluster_of = |copy: &Located| copy.label.as_ref().map(|label| label.cluster.clone());
-    catalog.backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
     let total = catalog.backups.iter().fold(0, |total: u64, copy| total.saturating_add(copy.size));
-    let (listed, unread) = (gather(&catalog, &session.spec, &facts), &catalog.unread);
+    let (listed, unread) = (gather(&catalog, &judged, &session, &facts), &catalog.unread);
     unread.iter().for_each(output::warning);
     if common.json {
         return Ok(output::json(&json!({"backups": listed, "total_size": total, "unread": unread})));
@@ -92,21 +107,66 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
             _ => "",
         };
         let before = backup.taken_before.map(|change| format!(" (before a {change})")).unwrap_or_default();
-        let places = format!("{}{remark}{before}", backup.places.join(", "));
+        let unsafe_because = match backup {
+            Listed { future_dated: true, .. } => " (dated in the future)",
+            Listed { good: false, occasion: Occasion::Scheduled | Occasion::Manual, .. }
+                if backup.damaged.is_empty() =>
+            {
+                " (not in the bucket)"
+            }
+            _ => "",
+        };
+        let places = format!("{}{remark}{before}{unsafe_because}", backup.places.join(", "));
         vec![backup.name.clone(), backup.created.clone(), backup.revision.to_string(), bytes(backup.size), places]
     };
     let rows: Vec<Vec<String>> = listed.iter().map(row).collect();
     let table = output::table(&["NAME", "CREATED", "REVISION", "SIZE", "WHERE"], &rows);
-    Ok(output::result(&format!("{table}{}, {} in all copies\n", count(listed.len(), "backup"), bytes(total))))
+    let origins: IndexMap<&str, &BackupOrigin> =
+        listed.iter().filter_map(|backup| Some((backup.installation.as_str(), backup.origin.as_ref()?))).collect();
+    let origins = origins.iter().map(|(id, origin)| format!("Installation {id} is {origin}"));
+    let damage = listed.iter().flat_map(|backup| &backup.damaged).map(|(location, flaw)| format!("{location} {flaw}"));
+    let notes: String = origins.chain(damage).map(|line| output::printable(&line.replace('\n', " ")) + "\n").collect();
+    Ok(output::result(&format!("{table}{}, {} in all copies\n{notes}", count(listed.len(), "backup"), bytes(total))))
 }
 
-fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
-    let own = Site::observed(spec, facts).recorded;
-    let mut listed: IndexMap<&str, Listed> = IndexMap::new();
+fn worth_judging(catalog: &Catalog) -> Vec<&Located> {
+    let (mut names, mut series) = (BTreeSet::new(), BTreeSet::new());
+    for (copy, label) in catalog.backups.iter().rev().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
+        if series.insert((&label.cluster, &label.installation)) || names.len() < MOST_JUDGED {
+            names.insert(copy.file_name());
+        }
+    }
+    catalog.backups.iter().filter(|copy| names.contains(copy.file_name())).collect()
+}
+
+fn gather(catalog: &Catalog, judged: &[Judged], session: &Session, facts: &Facts) -> Vec<Listed> {
+    let (own, now) = (Site::observed(&session.spec, facts).recorded, crate::units::now());
+    let judged: BTreeMap<&str, &Judged> = judged.iter().map(|one| (one.copy.name.as_str(), one)).collect();
+    let mut backups: IndexMap<&str, Vec<&Located>> = IndexMap::new();
+    catalog.backups.iter().for_each(|copy| backups.entry(copy.file_name()).or_default().push(copy));
     let changes = [("version change", &catalog.before_upgrade), ("restore", &catalog.undoing)];
-    for (copy, label) in catalog.backups.iter().filter_map(|copy| Some((copy, copy.label.as_ref()?))) {
-        let backup = listed.entry(copy.file_name()).or_insert_with(|| Listed {
-            name: copy.file_name().to_owned(),
+    let describe = |(name, copies): (&str, Vec<&Located>)| {
+        let label = copies.first()?.label.as_ref()?;
+        let size = copies.iter().map(|copy| copy.size).max()?;
+        let flaw = |copy: &Located| match judged.get(copy.name.as_str()).map(|one| &one.verdict) {
+            Some(Verdict::Whole) => None,
+            Some(Verdict::Flawed(flaw)) => Some(flaw.clone()),
+            _ => Flaw::by_size(copy, size),
+        };
+        let place = |copy: &&Located| {
+            let place = match &copy.source {
+                Source::Host { host, .. } => host.clone(),
+                Source::S3 { bucket, key } => format!("s3://{bucket}/{}/", paths::parent(key)),
+                Source::Local(_) => copy.name.clone(),
+            };
+            if flaw(copy).is_some() { format!("{place} (damaged)") } else { place }
+        };
+        let has_bucket = session.spec.cluster(&label.cluster).is_some_and(|cluster| cluster.bucket().is_some())
+            && !catalog.unread_buckets.contains(label.cluster.as_str());
+        let survives = |copy: &Located| !has_bucket || matches!(copy.source, Source::S3 { .. });
+        let future_dated = is_in_future(label.created, now);
+        Some(Listed {
+            name: name.to_owned(),
             cluster: label.cluster.clone(),
             installation: label.installation.clone(),
             foreign: own.as_ref().is_some_and(|own| !own.reads(&label.installation)),
@@ -114,18 +174,16 @@ fn gather(catalog: &Catalog, spec: &Spec, facts: &Facts) -> Vec<Listed> {
             created: rfc3339(label.created),
             revision: label.revision,
             occasion: label.occasion,
-            taken_before: changes.iter().find(|(_, names)| names.contains(copy.file_name())).map(|(change, _)| *change),
+            taken_before: changes.iter().find(|(_, names)| names.contains(name)).map(|(change, _)| *change),
             encrypted: label.is_encrypted,
-            size: copy.size,
-            locations: Vec::new(),
-            places: Vec::new(),
-        });
-        backup.locations.push(copy.name.clone());
-        backup.places.push(match &copy.source {
-            Source::Host { host, .. } => host.clone(),
-            Source::S3 { bucket, key } => format!("s3://{bucket}/{}/", paths::parent(key)),
-            Source::Local(_) => copy.name.clone(),
-        });
-    }
-    listed.into_values().collect()
+            size,
+            locations: copies.iter().map(|copy| copy.name.clone()).collect(),
+            origin: copies.iter().find_map(|copy| judged.get(copy.name.as_str())?.info.as_ref()?.origin.clone()),
+            damaged: copies.iter().filter_map(|copy| Some((copy.name.clone(), flaw(copy)?.to_string()))).collect(),
+            good: !future_dated && copies.iter().any(|copy| survives(copy) && flaw(copy).is_none()),
+            future_dated,
+            places: copies.iter().map(place).collect(),
+        })
+    };
+    backups.into_iter().filter_map(describe).collect()
 }

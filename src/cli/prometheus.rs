@@ -72,6 +72,8 @@ impl Metrics {
         self.known("backup_last_success_timestamp_seconds", "When the last good backup began, or 0.", labels, good);
         let overdue = (good.is_some() && !backups.is_partly_hidden).then_some(u8::from(backups.overdue));
         self.known("backup_overdue", "Whether a tick has passed without a backup.", labels, overdue);
+        let lost = backups.unconfirmed.is_none().then_some(u8::from(backups.lost));
+        self.known("backup_lost", "Whether the latest backup is missing or damaged.", labels, lost);
         self.known("backup_failing_members", "Members whose last run failed.", labels, members(backups.errors.len()));
         self.known(
             "backup_unscheduled_members",

@@ -10,13 +10,15 @@ use super::args::Common;
 use super::context::{self, usage};
 use super::output;
 use crate::diagnostic::Diagnostic;
+use crate::host::backup::files_beside;
+use crate::host::backup_info::BackupOrigin;
 use crate::keyspace::encryption::Encryption;
 use crate::observe::{Facts, SavedCa};
 use crate::playbook;
 use crate::run::drill::{self, Failed, Venue};
 use crate::run::{Error, Exit, Session, latest};
 use crate::site::Site;
-use crate::snapshot::{self, Located, Opener, Out, Verified};
+use crate::snapshot::{self, Catalog, Located, Opener, Out, Verified, copies, survival};
 use crate::spec::KINDS;
 use crate::units::list;
 use crate::units::{bytes, count, rfc3339};
@@ -61,6 +63,7 @@ pub struct Reached {
     /// Absent for a local file, which needs no inventory.
     pub site: Option<(Session, Facts)>,
     identity: Option<PathBuf>,
+    among: Option<Catalog>,
 }
 
 impl Reached {
@@ -68,7 +71,7 @@ impl Reached {
         let (identity, is_remote) = (identity.path(), snapshot::needs_inventory(text));
         let local = (!is_remote).then(|| Located::local(Path::new(text))).transpose().map_err(usage)?;
         if let Some(located) = local.filter(|_| !needs_hosts) {
-            return Ok(Self { located, site: None, identity });
+            return Ok(Self { located, site: None, identity, among: None });
         }
         let mut session = context::open(common)?;
         let facts =
@@ -76,7 +79,23 @@ impl Reached {
         let cluster = common.cluster.as_deref().unwrap_or(KINDS[0].name);
         let found = latest::locate(text, cluster, None, &session, &facts).await.map_err(failed)?;
         found.doubt.iter().for_each(output::warning);
-        Ok(Self { located: found.located, site: Some((session, facts)), identity })
+        Ok(Self { located: found.located, site: Some((session, facts)), identity, among: found.among })
+    }
+
+    /// Turns to the copy that a disaster would need, unless a person named a copy.
+    async fn turn_to_survivor(&mut self, is_latest: bool) -> Result<(), Diagnostic> {
+        let (Some((session, _)), Some(catalog)) = (&self.site, &self.among) else { return Ok(()) };
+        let found = (self.located.clone(), is_latest);
+        let (located, doubt) = survival::copy_to_prove(found, catalog, &session.spec, &session.fleet).await?;
+        doubt.iter().for_each(output::warning);
+        self.located = located;
+        Ok(())
+    }
+
+    /// What the backup says of where it came from.
+    async fn origin(&self) -> Option<BackupOrigin> {
+        let (session, _) = self.site.as_ref().filter(|_| self.located.label.is_some())?;
+        copies::judge(&[&self.located], &session.spec, &session.fleet).await.pop()?.info?.origin
     }
 
     pub fn opener(&self) -> Opener<'_> {
@@ -116,6 +135,7 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
     let saved = async {
         let stored = opener.stored(located).await?;
         let ca = if stored.is_encrypted { opener.stored_ca(located).await? } else { None };
+        let files = if stored.is_encrypted { opener.stored_beside(located, files_beside).await? } else { None };
         let stays_encrypted = stored.is_encrypted && !opener.has_identity();
         let is_decrypted = stored.is_encrypted && !stays_encrypted;
         if !stays_encrypted && out.to_string().ends_with(".age") {
@@ -128,20 +148,24 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
         } else {
             out.save(&opener.read(located, stored, ()).await?.0.file, &[])?;
         }
-        Ok((stays_encrypted, is_decrypted, out.save_ca(ca.as_ref().map(|(_, bytes)| &bytes[..]))?))
+        let [ca, files] = [&ca, &files].map(|stored| stored.as_ref().map(|(_, bytes)| &bytes[..]));
+        Ok((stays_encrypted, is_decrypted, [out.save_ca(ca)?, out.save_beside(files_beside, files)?]))
     };
-    let (is_encrypted, is_decrypted, ca) = reached.close(saved.await).await.map_err(failed)?;
-    let ca = ca.map(|ca| ca.to_string());
+    let (is_encrypted, is_decrypted, beside) = reached.close(saved.await).await.map_err(failed)?;
+    let [ca, files] = beside.map(|out| out.map(|out| out.to_string()));
     if common.json {
         let saved = out.to_string();
         return Ok(output::json(
-            &json!({"location": located.name, "saved": saved, "encrypted": is_encrypted, "ca": ca}),
+            &json!({"location": located.name, "saved": saved, "encrypted": is_encrypted, "ca": ca, "files": files}),
         ));
     }
     let plain = if is_decrypted { "decrypted and verified" } else { "verified" };
     let state = if is_encrypted { "still encrypted, and so not verified" } else { plain };
     let ca = ca.map(|ca| format!("Its CA is in {ca}, encrypted\n")).unwrap_or_default();
-    Ok(output::result(&output::printable(&format!("Saved {} to {out}, {state}\n{ca}", located.name))))
+    let files =
+        files.map(|files| format!("Its files are in {files}: `age -d -i IDENTITY {files} | tar -x` unpacks them\n"));
+    let files = files.unwrap_or_default();
+    Ok(output::result(&output::printable(&format!("Saved {} to {out}, {state}\n{ca}{files}", located.name))))
 }
 
 struct Verdict {
@@ -150,6 +174,8 @@ struct Verdict {
     /// Kubernetes' own, which its objects need.
     encryption_keys: BTreeSet<String>,
     ca: Option<SavedCa>,
+    files: Option<Vec<String>>,
+    origin: Option<BackupOrigin>,
     drill: Option<Drilled>,
 }
 
@@ -160,7 +186,10 @@ struct Drilled {
 }
 
 pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Result<Exit, Error> {
-    let reached = Reached::find(&args.snapshot, &args.identity, restores, common).await?;
+    let mut reached = Reached::find(&args.snapshot, &args.identity, restores, common).await?;
+    if let Err(problem) = reached.turn_to_survivor(snapshot::is_latest(&args.snapshot)).await {
+        return reached.close(Err(failed(problem))).await;
+    }
     let verdict = match &reached.site {
         Some((session, facts)) if restores => with_drill(&reached, session, facts, common).await,
         _ => check(&reached).await.map_err(failed),
@@ -170,11 +199,13 @@ pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Res
 
 async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
     let (located, opener) = (&reached.located, reached.opener());
-    let stored = opener.stored(located).await?;
+    let (stored, origin) = tokio::join!(opener.stored(located), reached.origin());
+    let stored = stored?;
     let is_encrypted = stored.is_encrypted;
     let (verified, encryption) = opener.read(located, stored, Encryption::default()).await?;
     let ca = if is_encrypted { opener.saved_ca(located).await? } else { None };
-    Ok(Verdict { verified, is_encrypted, encryption_keys: encryption.keys(), ca, drill: None })
+    let files = if is_encrypted { opener.saved_files(located).await? } else { None };
+    Ok(Verdict { verified, is_encrypted, encryption_keys: encryption.keys(), ca, files, origin, drill: None })
 }
 
 async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
@@ -231,6 +262,8 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
             "encrypted": verdict.is_encrypted,
             "encryption_keys": verdict.encryption_keys,
             "ca": ca.map(|(ca, has_key)| json!({"fingerprint": ca.fingerprint(), "has_key": has_key})),
+            "files": verdict.files,
+            "origin": verdict.origin,
             "drill": verdict.drill.as_ref().map(|Drilled { venue, counted_keys, seconds }| {
                 json!({"host": venue.host, "etcd_version": venue.version, "counted_keys": counted_keys, "seconds": seconds})
             }),
@@ -246,6 +279,7 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
     let ca = ca.map(|(ca, has_key)| format!("{}, {} its key", ca.label(), if has_key { "with" } else { "without" }));
     let facts = [
         ("cluster", label.map(|label| format!("{} of installation {}", label.cluster, label.installation))),
+        ("site", verdict.origin.as_ref().map(BackupOrigin::to_string)),
         ("created", created),
         ("revision", Some(contents.revision().to_string())),
         ("keys", Some(contents.keys.to_string())),
@@ -253,6 +287,7 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
         ("size", Some(bytes(file.size()))),
         ("sha256", Some(sha256.clone())),
         ("CA", ca.or(verdict.is_encrypted.then(|| "none was saved".to_owned()))),
+        ("files", verdict.files.as_ref().map(|files| count(files.len(), "file"))),
         (
             "needs",
             (!verdict.encryption_keys.is_empty())

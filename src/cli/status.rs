@@ -275,6 +275,10 @@ impl ClusterReport {
             Some(backups) if backups.last_good.is_none() && !self.is_all_seen => {
                 format!("backups ({}): unknown", backups.schedule)
             }
+            Some(backups @ BackupStatus { unconfirmed: Some(why), .. }) => {
+                let why = output::printable(why);
+                format!("backups ({}): {}, by the members' word alone ({why})", backups.schedule, backups.summary())
+            }
             Some(backups) => format!("backups ({}): {}", backups.schedule, backups.summary()),
             None => "backups: none scheduled".to_owned(),
         };

@@ -29,7 +29,7 @@ impl DefragStatus {
 
 pub fn findings(cluster: &Cluster, facts: &Facts) -> Vec<Finding> {
     let mut findings = missing_programs(cluster, facts);
-    findings.extend(BackupStatus::of(cluster, facts).iter().flat_map(|backups| backups.findings(cluster)));
+    findings.extend(BackupStatus::of(cluster, facts).iter().flat_map(|backups| backups.findings(cluster, facts)));
     let Some(JobResults { errors, unscheduled }) = DefragStatus::of(cluster, facts).map(|status| status.results) else {
         return findings;
     };

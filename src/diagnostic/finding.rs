@@ -44,7 +44,7 @@ codes! {
     MissingEndpoints,
     // Certificates and scheduled jobs.
     CaExpiry, CertificateExpiry, CertificateUnusable, BackupTimerOff, BackupFailed, BackupDamaged, BucketEmptied, BucketUnreadable,
-    DefragTimerOff, DefragFailed,
+    BackupMissing, BackupFutureDated, DefragTimerOff, DefragFailed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]

@@ -7,6 +7,7 @@ mod overwrite;
 pub mod performance;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures::future::join_all;
 use indexmap::IndexSet;
@@ -20,6 +21,7 @@ use crate::observe::connections::{self, Clients};
 use crate::observe::paths::Port;
 use crate::observe::{Facts, Fleet, HostFacts};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site, cluster_api};
+use crate::snapshot::survival;
 use crate::spec::{Host, Spec};
 use crate::units::count;
 
@@ -112,7 +114,7 @@ pub async fn look_at_clients(
     Clients { connections, api_servers, ..Clients::default() }
 }
 
-/// For `status`: the clients, the paths from the control plane, and those between members if one runs without serving.
+/// For `status`: the backups, the clients, the paths from the control plane, and those between members if one runs without serving.
 pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scope<'_>) {
     let site = Site::observed(spec, facts);
     let clusters = scope.clusters(&site);
@@ -122,12 +124,13 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
     let suspects: Vec<&ClusterState> =
         clusters.iter().copied().filter(|state| state.members.iter().any(is_cut_off)).collect();
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_control_plane).collect();
-    let (peers, clients, seen) = tokio::join!(
+    let (peers, clients, seen, backups) = tokio::join!(
         try_peer_paths(fleet, facts, &suspects, &|_| true),
         try_client_paths(fleet, &clusters, &clients),
-        look_at_clients(fleet, spec, facts, scope, false)
+        look_at_clients(fleet, spec, facts, scope, false),
+        survival::look(spec, fleet, facts, Duration::from_secs(4))
     );
-    (facts.paths, facts.clients) = ([peers, clients].concat(), seen);
+    (facts.paths, facts.clients, facts.backups) = ([peers, clients].concat(), seen, backups);
 }
 
 /// Adds all that no other command observes unasked.
@@ -137,9 +140,12 @@ async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scop
     let site = Site::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
-    let (peers, clients) =
-        tokio::join!(try_peer_paths(fleet, facts, &clusters, &covers), try_client_paths(fleet, &clusters, &clients));
-    facts.paths = [peers, clients].concat();
+    let (peers, clients, backups) = tokio::join!(
+        try_peer_paths(fleet, facts, &clusters, &covers),
+        try_client_paths(fleet, &clusters, &clients),
+        survival::look(spec, fleet, facts, Duration::from_secs(30))
+    );
+    (facts.paths, facts.backups) = ([peers, clients].concat(), backups);
     let due = clusters.iter().map(|state| state.kind.name).filter(|name| !facts.comparisons.contains_key(name));
     let compared = join_all(due.map(async |name| Some((name, facts.clusters.get(name)?.compare(fleet).await?)))).await;
     facts.comparisons.extend(compared.into_iter().flatten());

@@ -6,7 +6,7 @@ use aws_lc_rs::digest::{Context, SHA256};
 
 use super::{Cause, Event, Failure, SCRIPT_DEADLINE, TRANSFER_DEADLINE, Worker};
 use crate::diagnostic::Diagnostic;
-use crate::host::backup::{Label, Mark, ca_beside};
+use crate::host::backup::{Label, Mark, ca_beside, files_beside};
 use crate::host::shell::{DATA, FILES, SNAPSHOTS};
 use crate::plan::{Change, MoveSnapshots};
 use crate::script::{Script, call};
@@ -87,7 +87,7 @@ impl Worker<'_> {
     }
 }
 
-/// Each snapshot after its CA and its marks. The room may run out, so the way back from an upgrade comes first, and
+/// Each snapshot after the files that belong to it. The room may run out, so the way back from an upgrade comes first, and
 /// then the newest.
 fn in_order(names: &[&str], cluster: &str) -> Vec<Vec<String>> {
     let labelled =
@@ -96,7 +96,8 @@ fn in_order(names: &[&str], cluster: &str) -> Vec<Vec<String>> {
     snapshots.sort_by_key(|(name, label)| (!names.contains(&Mark::Upgrade.on(name).as_str()), Reverse(label.created)));
     let with_its_own = |(name, _): (&str, Label)| {
         let is_own = |other: &&&str| {
-            other.starts_with(&format!(".{name}.")) && !other.ends_with(".arriving") || **other == ca_beside(name)
+            other.starts_with(&format!(".{name}.")) && !other.ends_with(".arriving")
+                || [ca_beside(name), files_beside(name)].iter().any(|own| own == **other)
         };
         names.iter().filter(is_own).chain([&name]).map(|name| (*name).to_owned()).collect()
     };

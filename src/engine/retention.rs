@@ -51,7 +51,14 @@ impl Engine<'_> {
         choose: impl Fn(&Series<'_>, &BTreeSet<&str>) -> Vec<String>,
     ) -> Result<(), Failure> {
         let (cluster, installation) = (taken.cluster, &taken.place.installation);
-        let series = Series { dir, cluster, installation, occasion: Occasion::Change, encryption: None };
+        let series = Series {
+            dir,
+            cluster,
+            installation,
+            occasion: Occasion::Change,
+            encryption: None,
+            now: self.transport.now(),
+        };
         let listing = self.run(host, call!(SNAPSHOTS, "list_names", dir), SCRIPT_DEADLINE).await?;
         let chosen = choose(&series, &listing.lines().collect());
         if !chosen.is_empty() {

@@ -6,12 +6,14 @@ use serde::Serialize;
 use time::PrimitiveDateTime;
 use time::macros::format_description;
 
+use super::backup_info::BackupOrigin;
 use super::paths::Pair;
 use super::shell::SAVE_SNAPSHOT;
 use crate::script::{Script, call};
 use crate::units::Timestamp;
 
 const ENCRYPTED: &str = ".age";
+pub const CLOCK_SLACK_SECONDS: i64 = 600;
 
 /// Why a snapshot was taken. Each kind is pruned apart from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -49,7 +51,21 @@ pub struct Label {
 
 /// The name of the file that holds the CA for an encrypted snapshot.
 pub fn ca_beside(snapshot: &str) -> String {
-    format!("{}.ca{ENCRYPTED}", snapshot.strip_suffix(".db.age").unwrap_or(snapshot))
+    beside(snapshot, "ca")
+}
+
+/// The name of the archive of the policy's `files`.
+pub fn files_beside(snapshot: &str) -> String {
+    beside(snapshot, "files")
+}
+
+fn beside(snapshot: &str, what: &str) -> String {
+    format!("{}.{what}{ENCRYPTED}", snapshot.strip_suffix(".db.age").unwrap_or(snapshot))
+}
+
+/// Whether a time is further ahead than clocks usually differ. What bears such a date counts for nothing.
+pub fn is_in_future(time: Timestamp, now: Timestamp) -> bool {
+    time > now.saturating_add(CLOCK_SLACK_SECONDS)
 }
 
 /// How a host encrypts a snapshot.
@@ -58,6 +74,8 @@ pub struct Encryption {
     pub recipients: Vec<String>,
     /// Whichever of these files the host has are saved beside it.
     pub ca: Pair,
+    /// The policy's paths, which are saved beside it too.
+    pub files: Vec<String>,
 }
 
 impl Label {
@@ -94,9 +112,11 @@ pub struct Series<'a> {
     pub occasion: Occasion,
     /// For the next one. Earlier ones belong to the series with or without it.
     pub encryption: Option<&'a Encryption>,
+    /// A snapshot that is dated in the future is no part of the series.
+    pub now: Timestamp,
 }
 
-/// What an empty, hidden file beside a snapshot says about it.
+/// What a hidden file beside a snapshot says about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
     /// The run that took it has not succeeded.
@@ -105,10 +125,12 @@ pub enum Mark {
     Upgrade,
     /// It is the way back from a restore, so `latest` never means it.
     Undo,
+    /// Where it came from, and how to tell that it is whole. The others are empty.
+    Info,
 }
 
 impl Mark {
-    const ALL: [Self; 3] = [Self::Unfinished, Self::Upgrade, Self::Undo];
+    const ALL: [Self; 4] = [Self::Unfinished, Self::Upgrade, Self::Undo, Self::Info];
 
     /// The name of the mark for a snapshot's name.
     pub fn on(self, name: &str) -> String {
@@ -116,6 +138,7 @@ impl Mark {
             Self::Unfinished => "unfinished",
             Self::Upgrade => "upgrade",
             Self::Undo => "undo",
+            Self::Info => "info",
         };
         format!(".{name}.{ending}")
     }
@@ -135,15 +158,12 @@ impl Series<'_> {
         format!("_{}.db{}", self.occasion.name(), self.encryption.map_or("", |_| ENCRYPTED))
     }
 
-    /// The last arguments of `save_snapshot`.
-    pub fn encrypting(&self) -> Vec<&str> {
-        let Some(Encryption { ca, recipients }) = self.encryption else { return Vec::new() };
-        [&ca.certificate, &ca.key].into_iter().chain(recipients).map(String::as_str).collect()
-    }
-
-    /// `etcdctl` takes its endpoint and certificate from the environment.
-    pub fn save(&self, etcdctl: &str, name: &str) -> Script {
-        call!(SAVE_SNAPSHOT, "save_snapshot", etcdctl, self.partial(), self.path(name)).with(self.encrypting())
+    /// `etcdctl` takes its endpoint and certificate from the environment. It prints which of the files are lacking.
+    pub fn save(&self, etcdctl: &str, name: &str, origin: &BackupOrigin) -> Script {
+        let encrypting = self.encryption.into_iter().flat_map(|Encryption { ca, recipients, files }| {
+            [ca.certificate.clone(), ca.key.clone(), files.join("\n")].into_iter().chain(recipients.iter().cloned())
+        });
+        call!(SAVE_SNAPSHOT, "save_snapshot", etcdctl, self.partial(), self.path(name), origin.json()).with(encrypting)
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -156,7 +176,9 @@ impl Series<'_> {
     }
 
     fn includes(&self, name: &str) -> bool {
-        name.starts_with(&self.stem()) && Label::parse(name).is_some_and(|label| label.occasion == self.occasion)
+        name.starts_with(&self.stem())
+            && Label::parse(name)
+                .is_some_and(|label| label.occasion == self.occasion && !is_in_future(label.created, self.now))
     }
 
     /// Which of a folder's files to delete, now that the run which took `own` has succeeded.
@@ -175,8 +197,8 @@ impl Series<'_> {
         let marks = files.iter().filter(|file| {
             Mark::Unfinished.of(file) == Some(own) || Mark::ALL.iter().any(|mark| mark.of(file).is_some_and(is_gone))
         });
-        let cas = old.iter().filter_map(|name| files.get(ca_beside(name).as_str()));
-        old.iter().chain(cas).chain(marks).map(|file| (*file).to_owned()).collect()
+        let own = old.iter().flat_map(|name| [ca_beside(name), files_beside(name)]).filter_map(|own| files.get(&*own));
+        old.iter().chain(own).chain(marks).map(|file| (*file).to_owned()).collect()
     }
 
     /// Which to delete after a run has failed: only snapshots of other failed runs, so that they cannot fill the disk.
@@ -188,7 +210,9 @@ impl Series<'_> {
         let later: Vec<&&str> = failed.skip(1).collect();
         let old = later.into_iter().rev().skip(keep.unwrap_or(usize::MAX).max(1));
         let all = old.flat_map(|name| {
-            [(*name).to_owned(), ca_beside(name)].into_iter().chain(Mark::ALL.map(|mark| mark.on(name)))
+            [(*name).to_owned(), ca_beside(name), files_beside(name)]
+                .into_iter()
+                .chain(Mark::ALL.map(|mark| mark.on(name)))
         });
         all.filter(|file| files.contains(file.as_str())).collect()
     }
@@ -260,7 +284,8 @@ mod tests {
 
     fn pruned_by_the_job(names: &[String], saved: &str, newest: usize, keep: Keep) -> Vec<String> {
         let (Keep { hourly, daily, weekly, monthly }, functions, listing) = (keep, SURPLUS.text(), shell_words(names));
-        let surplus = format!("surplus_of {} change {newest} {hourly} {daily} {weekly} {monthly}", SERIES.stem());
+        let surplus =
+            format!("surplus_of {} change 20270101000000 {newest} {hourly} {daily} {weekly} {monthly}", SERIES.stem());
         let script = format!("saved=/x/{saved}\n{functions}printf '%s\\n' {listing} | {surplus}");
         let printed = std::process::Command::new("sh").args(["-ec", &script]).output().unwrap().stdout;
         String::from_utf8(printed).unwrap().lines().map(str::to_owned).collect()
@@ -284,8 +309,14 @@ mod tests {
         assert_eq!(SERIES.surplus(&files, &name(kept[5]), Some(11)), [name(gone[0]), ca_beside(&name(gone[0]))]);
     }
 
-    const SERIES: Series<'_> =
-        Series { dir: "/x", cluster: "etcd", installation: "ab", occasion: Occasion::Change, encryption: None };
+    const SERIES: Series<'_> = Series {
+        dir: "/x",
+        cluster: "etcd",
+        installation: "ab",
+        occasion: Occasion::Change,
+        encryption: None,
+        now: 1_798_761_600,
+    };
 
     #[test]
     fn failed_runs_push_out_only_each_other_and_an_upgrade_is_kept() {
@@ -298,6 +329,23 @@ mod tests {
         assert_eq!(SERIES.surplus(&files, &name(8), Some(2)), [[2, 4, 5].map(name), marks.clone()].concat());
         assert_eq!(SERIES.surplus(&files, &name(8), None), marks[2..]);
         assert_eq!(SERIES.earlier_upgrades(&files, &name(8)), [Mark::Upgrade.on(&name(1))]);
+    }
+
+    #[test]
+    fn a_name_from_the_future_neither_counts_nor_goes_and_what_belongs_to_a_snapshot_goes_with_it() {
+        let name = |year: u16| format!("etcd_ab_{year}0101T080000Z_r1_change.db.age");
+        let all = |year| [name(year), Mark::Info.on(&name(year)), ca_beside(&name(year)), files_beside(&name(year))];
+        let names = [2024, 2025, 2026, 2098, 2099].map(all).concat();
+        let files = names.iter().map(String::as_str).collect();
+        let sorted = |mut names: Vec<String>| {
+            names.sort();
+            names
+        };
+        assert_eq!(sorted(SERIES.surplus(&files, &name(2026), Some(2))), sorted(all(2024).into()));
+        assert_eq!(pruned_by_the_job(&names, &name(2026), 2, Keep::default()), all(2024));
+
+        let uploading = [&names[..8], &names[9..12]].concat();
+        assert_eq!(pruned_by_the_job(&uploading, "", 1, Keep::default()), all(2024));
     }
 
     #[test]

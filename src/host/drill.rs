@@ -1,5 +1,6 @@
 //! What the members remember of restore drills: a line for the last good one, and one for a later failure.
 
+use super::backup::is_in_future;
 use super::paths::STATE_DIR;
 use crate::spec::Kind;
 use crate::units::Timestamp;
@@ -24,7 +25,7 @@ pub struct Drills {
 
 impl Drills {
     /// From the files of all members, some of which may have missed a drill.
-    pub fn read<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
+    pub fn read<'a>(texts: impl IntoIterator<Item = &'a str>, now: Timestamp) -> Self {
         let line = |line: &str| {
             let [outcome @ ("good" | "failed"), time, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else {
                 return None;
@@ -32,6 +33,7 @@ impl Drills {
             Some((outcome == "good", Drill { time: time.parse().ok()?, name: name.to_owned() }))
         };
         let mut all: Vec<(bool, Drill)> = texts.into_iter().flat_map(str::lines).filter_map(line).collect();
+        all.retain(|(_, drill)| !is_in_future(drill.time, now));
         all.sort_by_key(|(_, drill)| drill.time);
         all.into_iter().fold(Self::default(), |drills, (is_good, drill)| drills.after(is_good, drill))
     }
@@ -60,7 +62,10 @@ mod tests {
 
     #[test]
     fn a_failure_is_shown_until_a_later_drill_succeeds() {
-        let drills = Drills::read(["good 1 a.db\nfailed 2 b.db\n", "good 3 c d.db\nfailed 4 e.db\nnoise", "good x y"]);
+        let drills = Drills::read(
+            ["good 1 a.db\nfailed 2 b.db\n", "good 3 c d.db\nfailed 4 e.db\nnoise", "good x y\ngood 9999 f.db"],
+            5,
+        );
         assert_eq!(drills.text(), "good 3 c d.db\nfailed 4 e.db\n");
         assert_eq!(drills.after(true, Drill { time: 5, name: "f\n".into() }).text(), "good 5 f?\n");
     }

@@ -3,6 +3,7 @@
 //! Everything here builds or reads text. Running it is the business of `observe` and `engine`.
 
 pub mod backup;
+pub mod backup_info;
 pub mod drill;
 pub mod edit;
 pub mod issued;

@@ -88,7 +88,7 @@ groups:
           summary: "The certificate of {{ $labels.cluster }} on {{ $labels.host }} expires within 14 days."
           runbook_url: "RUNBOOK#etcdformcertificateexpiring"
       - alert: EtcdformBackupFailing
-        expr: etcdform_backup_overdue == 1 or etcdform_backup_failing_members > 0 or etcdform_backup_unscheduled_members > 0
+        expr: etcdform_backup_overdue == 1 or etcdform_backup_lost == 1 or etcdform_backup_failing_members > 0 or etcdform_backup_unscheduled_members > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::Facts;
+use crate::diagnostic::Diagnostic;
 use crate::runtime::systemd::job::ScheduledJob;
 use crate::spec::Cluster;
 use crate::units::{Timestamp, rfc3339};
@@ -45,4 +46,26 @@ impl JobResults {
         results.errors.sort_by_key(|error| std::cmp::Reverse(error.time));
         results
     }
+}
+
+/// What became of the backups that a cluster's members say they made.
+#[derive(Clone, Debug)]
+pub struct Kept {
+    pub newest: Survivor,
+    /// The locations of those whose names are dated in the future.
+    pub from_the_future: Vec<String>,
+}
+
+/// The newest backup, in the place that would outlive the cluster.
+#[derive(Clone, Debug)]
+pub enum Survivor {
+    Whole {
+        location: String,
+    },
+    /// Without a flaw it is not there at all. `earlier` is the location of the newest one that is whole.
+    Lost {
+        flaw: Option<String>,
+        earlier: Option<String>,
+    },
+    Unknown(Diagnostic),
 }

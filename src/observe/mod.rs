@@ -76,6 +76,8 @@ pub struct Facts {
     /// By cluster name. Only where a plan closes the plain listeners.
     pub plain_clients: BTreeMap<&'static str, PlainClients>,
     pub clients: connections::Clients,
+    /// By cluster name. Only for `status` and `doctor`.
+    pub backups: BTreeMap<&'static str, jobs::Kept>,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub kubeadm_config: KubeadmConfig,

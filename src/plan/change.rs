@@ -1,5 +1,6 @@
 //! The things that the engine can do.
 
+use crate::host::backup_info::BackupOrigin;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -243,6 +244,8 @@ pub struct Command {
 pub struct Snapshot {
     pub occasion: Occasion,
     pub destination: Destination,
+    /// The hosts that give it, in turn, if the change's own fails to.
+    pub stand_ins: Vec<(String, Destination)>,
 }
 
 #[derive(Clone, Debug)]
@@ -268,6 +271,7 @@ pub struct MoveSnapshots {
 pub struct OnHost {
     pub dir: String,
     pub installation: String,
+    pub origin: BackupOrigin,
     pub etcdctl: String,
     /// How many snapshots from before a change are kept once the run has succeeded. `None` keeps all.
     pub keep: Option<usize>,

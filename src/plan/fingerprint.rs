@@ -105,7 +105,10 @@ fn of_op(op: &Op) -> Value {
 /// A member goes by its host, since a new cluster's IDs are drawn. One that is removed may have no host.
 fn of_cluster_op(op: &ClusterOp) -> Value {
     match op {
-        ClusterOp::Snapshot(Snapshot { occasion, destination }) => json!([occasion, of_destination(destination)]),
+        // Which members could stand in follows their health, and changes nothing that was agreed to.
+        ClusterOp::Snapshot(Snapshot { occasion, destination, stand_ins: _ }) => {
+            json!([occasion, of_destination(destination)])
+        }
         ClusterOp::Bootstrap { launch, bootstrap: _, blank } => json!([of_launch(launch), blank]),
         ClusterOp::Join { launch, joiner } => match joiner {
             Joiner::Blank => json!([of_launch(launch), "blank"]),
@@ -205,15 +208,25 @@ fn of_destination(destination: &Destination) -> Value {
     match destination {
         Destination::Host(place) => {
             // The path of etcdctl may lead through a process's ID.
-            let OnHost { dir, installation: _, etcdctl: _, keep, upgrade, is_before_restore, encryption, uploader } =
-                &**place;
-            let encryption = each(encryption, |Encryption { recipients, ca }| json!([recipients, of_pair(ca)]));
+            let OnHost {
+                dir,
+                installation: _,
+                origin: _,
+                etcdctl: _,
+                keep,
+                upgrade,
+                is_before_restore,
+                encryption,
+                uploader,
+            } = &**place;
+            let encryption =
+                each(encryption, |Encryption { recipients, ca, files }| json!([recipients, of_pair(ca), files]));
             json!([dir, keep, upgrade, is_before_restore, encryption, uploader.is_some()])
         }
         Destination::Local(saving) => {
             // The file's name may hold the time.
-            let Saving { out: _, recipients, ca } = &**saving;
-            json!(["the workstation", recipients, ca.is_some()])
+            let Saving { out: _, recipients, ca, files } = &**saving;
+            json!(["the workstation", recipients, ca.is_some(), files])
         }
     }
 }

@@ -83,8 +83,9 @@ fn hosts_written(change: &Change) -> Vec<&String> {
         Op::Cluster(_, op) => match op.as_ref() {
             // The host may since have gone to another site, and only the member list changes.
             ClusterOp::Remove { stop: false, .. } => Vec::new(),
-            ClusterOp::Snapshot(Snapshot { destination: Destination::Host(place), .. }) => {
-                place.upgrade.iter().flatten().map(|(host, _)| host).chain([own]).collect()
+            ClusterOp::Snapshot(Snapshot { destination: Destination::Host(place), stand_ins, .. }) => {
+                let pruned = place.upgrade.iter().flatten().map(|(host, _)| host);
+                pruned.chain(stand_ins.iter().map(|(host, _)| host)).chain([own]).collect()
             }
             _ => vec![own],
         },

@@ -27,7 +27,7 @@ pub(super) async fn verified(
     let (spec, fleet) = (&session.spec, &session.fleet);
     let cluster = request.cluster.as_deref().unwrap_or(KINDS[0].name);
     let found = super::latest::locate(text, cluster, Some(Latest::RESTORE), session, facts).await;
-    let Found { located, doubt } = found.map_err(|problem| Exit::Usage.because(problem))?;
+    let Found { located, doubt, .. } = found.map_err(|problem| Exit::Usage.because(problem))?;
     let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref()).allowing_raw(request.raw_database);
     let read = async { opener.read(&located, opener.stored(&located).await?, Encryption::default()).await };
     let (Verified { file, sha256, digest, contents }, encryption) =

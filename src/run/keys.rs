@@ -36,7 +36,7 @@ pub(super) async fn offered(
         ),
         Some(text) => {
             let found = super::latest::locate(text, kind.name, Some(&keys.job()), session, facts).await;
-            let Found { located, doubt } = found.map_err(|problem| Exit::Usage.because(problem))?;
+            let Found { located, doubt, .. } = found.map_err(|problem| Exit::Usage.because(problem))?;
             let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref());
             let read = async { opener.read(&located, opener.stored(&located).await?, collector).await }.await;
             (located.name, located.label, doubt, read)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
+use super::copies::{Judged, Verdict, judge};
 use super::read::Reach;
 use super::s3::Bucket;
 use super::{Label, Located, Own, Source, latest, s3};
@@ -32,8 +33,31 @@ pub struct Catalog {
     pub before_upgrade: BTreeSet<String>,
     /// The hosts and buckets that could not be read.
     pub unread: Vec<Diagnostic>,
+    /// The clusters whose buckets are among them.
+    pub unread_buckets: BTreeSet<&'static str>,
     /// How many could.
     pub places_read: usize,
+}
+
+impl Catalog {
+    pub fn copies_of(&self, name: &str) -> Vec<&Located> {
+        self.backups.iter().filter(|copy| copy.file_name() == name).collect()
+    }
+
+    /// The first copy that is the file that was saved.
+    async fn sound_copy(&self, first: &Located, spec: &Spec, fleet: &Fleet) -> Result<Located, Diagnostic> {
+        let judged = judge(&self.copies_of(first.file_name()), spec, fleet).await;
+        let rank = |one: &&Judged| match &one.verdict {
+            Verdict::Whole => 0,
+            Verdict::Flawed(flaw) if !flaw.is_of_data() => 1,
+            Verdict::Unread(_) | Verdict::Gone => 2,
+            Verdict::Flawed(_) => 3,
+        };
+        match judged.iter().min_by_key(rank) {
+            Some(Judged { copy, verdict: Verdict::Flawed(flaw), .. }) if flaw.is_of_data() => Err(flaw.of(copy).into()),
+            best => Ok(best.map_or(first, |best| &best.copy).clone()),
+        }
+    }
 }
 
 pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
@@ -41,7 +65,9 @@ pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
         join_all(spec.members().map(|host| on_host(host, fleet, facts))),
         join_all(spec.clusters.iter().map(|cluster| in_s3(spec, fleet, cluster))),
     );
-    let mut catalog = Catalog::default();
+    let unread = spec.clusters.iter().zip(&in_s3).filter(|(_, listing)| matches!(listing, Some(Err(_))));
+    let mut catalog =
+        Catalog { unread_buckets: unread.map(|(cluster, _)| cluster.name()).collect(), ..Catalog::default() };
     for listing in on_hosts.into_iter().chain(in_s3.into_iter().flatten()) {
         match listing {
             Ok(found) => {
@@ -58,7 +84,7 @@ pub async fn list(spec: &Spec, fleet: &Fleet, facts: &Facts) -> Catalog {
     catalog
 }
 
-async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Located>, Diagnostic> {
+pub(super) async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Located>, Diagnostic> {
     let (name, dir) = (&host.name, host.layout.backup_dir());
     let unread =
         |problem: &Diagnostic| Diagnostic::new(format!("cannot list the backups on {name}: {}", problem.message));
@@ -76,7 +102,7 @@ async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result<Vec<Locate
 
 /// `None` if its policy has no bucket.
 pub async fn in_s3(spec: &Spec, fleet: &Fleet, cluster: &Cluster) -> Option<Result<Vec<Located>, Diagnostic>> {
-    let settings = cluster.backup_policy.as_ref()?.s3.as_ref()?;
+    let settings = cluster.bucket()?;
     let folder = s3::folder(settings, &spec.site, cluster.name());
     Some(async { Bucket::new(settings, &spec.proxy, fleet)?.list(&folder).await }.await)
 }
@@ -86,6 +112,8 @@ pub struct Found {
     pub located: Located,
     /// Set if `latest` may not be the newest backup.
     pub doubt: Option<Diagnostic>,
+    /// Set if the choice among its copies was etcdform's.
+    pub among: Option<Catalog>,
 }
 
 /// Whether `text` names a snapshot that is not on this machine.
@@ -101,21 +129,25 @@ pub fn is_latest(text: &str) -> bool {
 /// `text` is a local file, `latest`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
 pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
     if !is_latest(text) {
-        return Ok(Found { located: named(text, spec, fleet, facts).await?, doubt: None });
+        return match named(text, spec, fleet).await? {
+            Some(located) => Ok(Found { located, doubt: None, among: None }),
+            None => listed(text, spec, fleet, facts).await,
+        };
     }
     let catalog = list(spec, fleet, facts).await;
-    let located = latest::choose(&catalog, own)?.clone();
+    let located = catalog.sound_copy(latest::choose(&catalog, own)?, spec, fleet).await?;
     let doubt =
         Diagnostic::new(format!("a place that cannot be read may have a newer backup than {}", located.file_name()))
             .details(catalog.unread.iter().map(|problem| &problem.message));
-    Ok(Found { located, doubt: (!catalog.unread.is_empty()).then_some(doubt) })
+    Ok(Found { located, doubt: (!catalog.unread.is_empty()).then_some(doubt), among: Some(catalog) })
 }
 
-async fn named(text: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Located, Diagnostic> {
+/// `None` for the bare name of a backup.
+async fn named(text: &str, spec: &Spec, fleet: &Fleet) -> Result<Option<Located>, Diagnostic> {
     let require = async |source: Source| {
         let what = if matches!(source, Source::S3 { .. }) { "object" } else { "file" };
         let absent = Diagnostic::new(format!("cannot read {source}: there is no such {what}"));
-        source.find(Some((spec, fleet))).await?.ok_or(absent.hint("see `etcdform backup list`"))
+        source.find(Some((spec, fleet))).await?.map(Some).ok_or(absent.hint("see `etcdform backup list`"))
     };
     if let Some(rest) = text.strip_prefix("s3://") {
         let parts =
@@ -125,20 +157,22 @@ async fn named(text: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<
     }
     let missing = match Located::local(Path::new(text)) {
         Err(problem) if !Path::new(text).exists() => problem,
-        found => return found,
+        found => return found.map(Some),
     };
     if let Some((host, path)) = host_and_path(text, spec) {
         return require(Source::Host { host: host.name.clone(), path }).await;
     }
-    if Label::parse(text).is_none() {
-        return Err(missing.hint(FORMS));
-    }
-    let Catalog { backups, unread, .. } = list(spec, fleet, facts).await;
-    backups.into_iter().find(|located| located.file_name() == text).ok_or_else(|| {
-        Diagnostic::new(format!("no host or bucket has a backup named {text}"))
-            .details(unread.iter().map(|problem| &problem.message))
+    Label::parse(text).map(|_| None).ok_or_else(|| missing.hint(FORMS))
+}
+
+async fn listed(name: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
+    let catalog = list(spec, fleet, facts).await;
+    let first = *catalog.copies_of(name).first().ok_or_else(|| {
+        Diagnostic::new(format!("no host or bucket has a backup named {name}"))
+            .details(catalog.unread.iter().map(|problem| &problem.message))
             .hint("see `etcdform backup list`")
-    })
+    })?;
+    Ok(Found { located: catalog.sound_copy(first, spec, fleet).await?, doubt: None, among: Some(catalog) })
 }
 
 /// A host's name may itself hold colons.

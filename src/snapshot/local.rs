@@ -106,15 +106,18 @@ impl Out {
         sink.finish().map_err(|error| self.unwritable(&error))
     }
 
-    /// Where the CA of an encrypted snapshot goes.
-    pub fn for_ca(&self) -> Option<Self> {
-        let Self::File(path) = self else { return None };
-        Some(Self::File(ca_beside(&path.to_string_lossy()).into()))
-    }
-
     /// Puts the encrypted CA beside the file, and returns where.
     pub fn save_ca(&self, encrypted: Option<&[u8]>) -> Result<Option<Self>, Diagnostic> {
-        let (Some(out), Some(bytes)) = (self.for_ca(), encrypted) else { return Ok(None) };
+        self.save_beside(ca_beside, encrypted)
+    }
+
+    pub fn beside(&self, name: fn(&str) -> String) -> Option<Self> {
+        let Self::File(path) = self else { return None };
+        Some(Self::File(name(&path.to_string_lossy()).into()))
+    }
+
+    pub fn save_beside(&self, name: fn(&str) -> String, encrypted: Option<&[u8]>) -> Result<Option<Self>, Diagnostic> {
+        let (Some(out), Some(bytes)) = (self.beside(name), encrypted) else { return Ok(None) };
         let saved = out.begin().and_then(|mut sink| sink.write_all(bytes).and_then(|()| sink.finish()));
         saved.map_err(|error| out.unwritable(&error))?;
         Ok(Some(out))
@@ -169,6 +172,8 @@ pub struct Saving {
     pub recipients: Vec<String>,
     /// The CA's certificate and key, which are saved only encrypted.
     pub ca: Option<Secret>,
+    /// The policy's paths, which the member packs and encrypts.
+    pub files: Vec<String>,
 }
 
 /// A snapshot on its way from etcd. Nothing of it reaches `--out` before all of it is verified.
@@ -196,7 +201,7 @@ impl Download {
     }
 
     pub async fn finish(self) -> Result<(), Diagnostic> {
-        let Self { file, saving: Saving { out, recipients, ca }, in_place } = self;
+        let Self { file, saving: Saving { out, recipients, ca, .. }, in_place } = self;
         let verified = verify::verify("what arrived", file, false, ()).await;
         let (verified, ()) =
             verified.map_err(|flaw| flaw.hint("run the command again, or choose another member with --limit"))?;

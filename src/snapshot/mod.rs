@@ -4,6 +4,7 @@
 
 mod backup_status;
 mod catalog;
+pub mod copies;
 mod encryption;
 mod file;
 mod latest;
@@ -11,12 +12,13 @@ mod local;
 mod open;
 mod read;
 mod s3;
+pub mod survival;
 mod verify;
 
 use std::fmt;
 use std::path::PathBuf;
 
-pub use backup_status::{BackupStatus, drills};
+pub use backup_status::{BackupStatus, drills, future_dated};
 pub use catalog::{Catalog, Found, in_s3, is_latest, list, locate, needs_inventory};
 pub use file::SnapshotFile;
 pub use latest::{Own, Replaced};

@@ -15,7 +15,7 @@ use super::{Located, SnapshotFile, Source, Verified, verify};
 use crate::diagnostic::Diagnostic;
 use crate::etcd;
 use crate::etcd::store::Visitor;
-use crate::host::backup::ca_beside;
+use crate::host::backup::{ca_beside, files_beside};
 use crate::observe::{Fleet, SavedCa};
 use crate::spec::Kind;
 use crate::transfer::Transfer;
@@ -91,17 +91,43 @@ impl<'a> Opener<'a> {
 
     /// The file with the CA that lies beside an encrypted backup, still encrypted.
     pub async fn stored_ca(&self, located: &Located) -> Result<Option<(String, Vec<u8>)>, Diagnostic> {
-        const LARGEST: u64 = 1 << 20;
+        self.stored_beside(located, ca_beside).await
+    }
+
+    pub async fn stored_beside(
+        &self,
+        located: &Located,
+        name: fn(&str) -> String,
+    ) -> Result<Option<(String, Vec<u8>)>, Diagnostic> {
+        // The policy's files, with room for the headers of many small ones.
+        const LARGEST: u64 = 256 << 20;
         let source = match &located.source {
-            Source::Local(path) => Source::Local(ca_beside(&path.to_string_lossy()).into()),
-            Source::Host { host, path } => Source::Host { host: host.clone(), path: ca_beside(path) },
-            Source::S3 { bucket, key } => Source::S3 { bucket: bucket.clone(), key: ca_beside(key) },
+            Source::Local(path) => Source::Local(name(&path.to_string_lossy()).into()),
+            Source::Host { host, path } => Source::Host { host: host.clone(), path: name(path) },
+            Source::S3 { bucket, key } => Source::S3 { bucket: bucket.clone(), key: name(key) },
         };
         let Some(beside) = source.find(self.reach).await? else { return Ok(None) };
+        if beside.size > LARGEST {
+            return Err(beside.unreadable("it is larger than any that etcdform saves"));
+        }
         let mut bytes = Vec::new();
-        let read = beside.open(self.reach).await?.take(LARGEST).read_to_end(&mut bytes).await;
+        let read = beside.open(self.reach).await?.read_to_end(&mut bytes).await;
         read.map_err(|error| beside.unreadable(error))?;
         Ok(Some((beside.name, bytes)))
+    }
+
+    /// The paths in the archive of the policy's files. `None` if it has none, or no identity was given.
+    pub async fn saved_files(&self, located: &Located) -> Result<Option<Vec<String>>, Diagnostic> {
+        let stored = if self.has_identity() { self.stored_beside(located, files_beside).await? } else { None };
+        let Some((name, bytes)) = stored else { return Ok(None) };
+        let (mut plain, mut archive) = (self.identities(&name)?.decrypting(&name, &bytes[..]).await?, Vec::new());
+        let failed = |error| encryption::failed(&name, &error);
+        plain.read_to_end(&mut archive).await.map_err(failed)?;
+        let mut archive = tar::Archive::new(&archive[..]);
+        let path = |entry: std::io::Result<tar::Entry<'_, _>>| Ok(format!("/{}", entry?.path()?.display()));
+        let paths: Vec<String> =
+            archive.entries().map_err(failed)?.map(path).collect::<Result<_, _>>().map_err(failed)?;
+        Ok(Some(paths.into_iter().filter(|path| !path.ends_with('/')).collect()))
     }
 
     /// `None` if it has none, or no identity was given.

@@ -1,7 +1,9 @@
 //! Reads a bucket from the workstation.
 
 use std::error::Error as _;
+use std::future::ready;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +28,7 @@ pub fn folder(settings: &S3, site: &str, cluster: &str) -> String {
     settings.prefix.as_deref().into_iter().chain(["v1", site, cluster]).collect::<Vec<_>>().join("/")
 }
 
+#[derive(Clone)]
 pub struct Bucket {
     name: String,
     store: Arc<dyn ObjectStore>,
@@ -104,6 +107,37 @@ impl Bucket {
         let listing = self.store.list_with_delimiter(Some(&self.path(folder)?)).await;
         let objects = listing.map_err(|error| self.failed(folder, &error))?.objects;
         Ok(objects.iter().map(|object| self.located(object.location.as_ref(), object.size)).collect())
+    }
+
+    /// Those that begin with `stem` and do not sort before `first`, at a cost that does not grow with the others.
+    pub async fn list_from(&self, folder: &str, stem: &str, first: &str) -> Result<Vec<Located>, Diagnostic> {
+        let (start, first) = (format!("{folder}/{stem}"), format!("{folder}/{first}"));
+        // The offset itself is left out, and a store may ignore it.
+        let offset = self.path(first.trim_end_matches(".age").trim_end_matches(".db"))?;
+        let listing = (self.store.list_with_offset(Some(&self.path(folder)?), &offset))
+            .try_skip_while(|object| ready(Ok(object.location.as_ref() < first.as_str())))
+            .try_take_while(|object| ready(Ok(object.location.as_ref().starts_with(&start))))
+            .map_ok(|object| self.located(object.location.as_ref(), object.size));
+        listing.try_collect().await.map_err(|error| self.failed(folder, &error))
+    }
+
+    /// `None` if there is no such object.
+    pub async fn read(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>, Diagnostic> {
+        match self.store.get_range(&self.path(key)?, range).await {
+            Ok(bytes) => Ok(Some(bytes.into())),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failed(key, &error)),
+        }
+    }
+
+    /// `None` if there is no such object, or it is larger than `most` bytes.
+    pub async fn read_small(&self, key: &str, most: u64) -> Result<Option<Vec<u8>>, Diagnostic> {
+        match self.store.get(&self.path(key)?).await {
+            Ok(object) if object.meta.size > most => Ok(None),
+            Ok(object) => Ok(Some(object.bytes().await.map_err(|error| self.failed(key, &error))?.into())),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failed(key, &error)),
+        }
     }
 
     /// `None` if there is no such object.

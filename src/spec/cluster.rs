@@ -66,6 +66,8 @@ pub struct Cluster {
     pub backup_policy: Option<BackupPolicy>,
     /// The public keys for which every snapshot that is kept is encrypted. Empty for plain ones.
     pub age_recipients: Vec<String>,
+    /// The paths that are saved beside each encrypted snapshot.
+    pub backup_files: Vec<String>,
     pub defrag_policy: Option<DefragPolicy>,
     /// In the order of the `etcd` group.
     pub members: Vec<Member>,
@@ -85,9 +87,14 @@ impl Cluster {
         self.kind.name
     }
 
+    /// Where its policy uploads to.
+    pub fn bucket(&self) -> Option<&super::S3> {
+        self.backup_policy.as_ref()?.s3.as_ref()
+    }
+
     /// Those that its backups need on a member, beside etcd's own.
     pub fn backup_programs(&self) -> Vec<&'static str> {
-        let uploads = self.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
+        let uploads = self.bucket().is_some();
         [(!self.age_recipients.is_empty()).then_some("age"), uploads.then_some("rclone")]
             .into_iter()
             .flatten()

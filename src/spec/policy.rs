@@ -11,6 +11,11 @@ pub struct BackupPolicy {
     pub max_backups: Option<usize>,
     pub keep: Keep,
     pub s3: Option<S3>,
+    /// A calendar expression, like `schedule`.
+    pub drill: Option<String>,
+    /// Shell text, which may hold a webhook's secret.
+    pub on_success: Option<Secret>,
+    pub on_failure: Option<Secret>,
 }
 
 /// For so many of the latest hours, days, weeks and months that have a backup, the newest of each is kept as well.

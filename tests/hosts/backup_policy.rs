@@ -85,7 +85,11 @@ fn a_policy_fills_and_prunes_a_bucket_that_outlives_the_hosts() {
         let [(name, _)] = files(&lab, &MEMBERS, cluster, "scheduled").try_into().unwrap();
         format!("site/a/v1/cluster.local/{}/{name}", cluster.name)
     });
-    assert_eq!(server.objects(), [first_events.clone(), first.clone()]);
+    let with_info = |key: &str| {
+        let (folder, name) = key.rsplit_once('/').unwrap();
+        [format!("{folder}/.{name}.info"), key.to_owned()]
+    };
+    assert_eq!(server.objects(), [with_info(&first_events), with_info(&first)].concat());
     let holders = node1.sh(&format!(
         "{{ journalctl; systemctl show {SERVICE}; }} >/root/shown; grep -rlF {} /etc /var/lib/etcdform /run/etcdform /root/shown | sort | xargs stat -c '%U %a %n'",
         S3Server::SECRET_ACCESS_KEY
@@ -112,8 +116,8 @@ fn a_policy_fills_and_prunes_a_bucket_that_outlives_the_hosts() {
     kept.retain(|name| name.contains(installation));
     assert!(kept.len() == 2 && !kept.iter().any(|kept| kept == name), "{kept:?}");
     assert!(strangers.iter().all(|name| node1.exists(&format!("{FOLDER}/{name}"))));
-    let mut objects: Vec<String> = kept.iter().chain(&strangers).map(|name| format!("{folder}/{name}")).collect();
-    objects.push(first_events);
+    let mut objects: Vec<String> = strangers.iter().map(|name| format!("{folder}/{name}")).collect();
+    objects.extend(kept.iter().flat_map(|name| with_info(&format!("{folder}/{name}"))).chain(with_info(&first_events)));
     objects.sort();
     assert_eq!(server.objects(), objects);
     assert_eq!(listed(&lab, "").iter().filter(|backup| backup["foreign"] == true).count(), 1);
@@ -186,7 +190,10 @@ fn each_tick_gives_one_backup_while_any_member_can_make_it() {
     node1.sh(&format!("systemctl kill -s KILL {SERVICE}; mv /root/link /usr/local/bin/etcdctl"));
     wait_until("the job has ended", || node1.try_sh(&format!("systemctl is-failed {SERVICE}")).ok());
     lab.run("status").exits(4).says("the job ended early");
-    assert_eq!((listed(&lab, "").len(), node1.sh(&format!("find {FOLDER} -name '.*'")).trim()), (3, ""));
+    assert_eq!(
+        (listed(&lab, "").len(), node1.sh(&format!("find {FOLDER} -name '.*' ! -name '*.db.info'")).trim()),
+        (3, "")
+    );
 
     lab.host(3).sh(&format!("systemctl stop {TIMER}"));
     lab.run("status").exits(4).says("no backup timer for etcd is running on node3");

@@ -16,7 +16,7 @@ pub fn make_identity(lab: &Lab, host: &Host, name: &str) -> String {
     identity.lines().find_map(|line| line.strip_prefix("# public key: ")).unwrap().to_owned()
 }
 
-fn policy(server: &S3Server, recipient: &str) -> Value {
+pub fn policy(server: &S3Server, recipient: &str) -> Value {
     json!({"schedule": "2099-01-01", "keep": {"daily": 2}, "max_backups": 3, "encrypt": {"age_recipients": [recipient]}, "s3": {
         "bucket": S3Server::BUCKET, "endpoint": server.endpoint, "access_key_id": S3Server::ACCESS_KEY_ID,
         "secret_access_key": S3Server::SECRET_ACCESS_KEY}})
@@ -123,7 +123,7 @@ fn missed_uploads_are_made_up_for_and_an_emptied_bucket_is_found() {
     assert_eq!((tick(&MEMBERS), in_bucket(&server)), (vec![true; 3], 3));
     let (missed, _) = &files(&lab, &[2], ETCD, "scheduled")[0];
     assert!(server.objects().iter().any(|key| key.ends_with(missed)), "{:?}", server.objects());
-    assert_eq!((tick(&[1]), in_bucket(&server), server.objects().len()), (vec![true], 3, 6));
+    assert_eq!((tick(&[1]), in_bucket(&server), server.objects().len()), (vec![true], 3, 9));
 
     server.host.sh(&format!("rm -r {}/*", S3Server::FOLDER));
     server.reread();
@@ -147,7 +147,7 @@ fn missed_uploads_are_made_up_for_and_an_emptied_bucket_is_found() {
         "secret_access_key": S3Server::SECRET_ACCESS_KEY});
     lab.inventory.set("etcd_backup_policy", policy);
     lab.converge("apply");
-    assert_eq!(server.objects().iter().filter(|key| key.starts_with("tls/v1/")).count(), 2, "{:?}", server.objects());
+    assert_eq!(server.objects().iter().filter(|key| key.starts_with("tls/v1/")).count(), 3, "{:?}", server.objects());
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn a_drill_leaves_only_its_result_and_a_removed_host_leaves_its_snapshots() {
         hosts.iter().map(on).collect::<String>()
     };
     let held = sums(&[1]);
-    assert_eq!(held.lines().count(), 5, "{held}");
+    assert_eq!(held.lines().count(), 8, "{held}");
     lab.perform("member remove node1");
     assert!(held.lines().all(|line| sums(&[2, 3]).contains(line)), "{}", sums(&[2, 3]));
     assert_eq!(node1.sh(&format!("ls -A {FOLDER}")), "");

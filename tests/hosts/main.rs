@@ -9,6 +9,7 @@ mod adoption;
 mod backup_policy;
 mod backups;
 mod backups_encrypted;
+mod backups_judged;
 mod certs_ca;
 mod certs_leaves;
 mod certs_support;

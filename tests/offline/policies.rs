@@ -88,3 +88,18 @@ fn a_policy_that_no_task_of_an_edited_playbook_carries_out_is_an_error_that_name
         assert!(ran.code == Some(2) && ran.stderr.contains(setting) && ran.stderr.contains(action), "{}", ran.stderr);
     }
 }
+
+#[test]
+fn files_need_encryption_and_the_rest_of_the_job_needs_a_schedule() {
+    let encrypt = format!("encrypt: {{age_recipients: [{}]}}", age::pq::Identity::generate().to_public());
+    let policy = |settings: &str| Site::with_vars(&format!("etcd_backup_policy: {{{settings}}}"));
+    let cluster = policy(&format!("{encrypt}, files: [/etc/kubernetes/pki/, //a]")).spec().clusters.remove(0);
+    assert_eq!(
+        (cluster.backup_files, cluster.backup_policy),
+        (vec!["/etc/kubernetes/pki".to_owned(), "/a".into()], None)
+    );
+    policy("schedule: daily, files: [/a]").refuses(&[], &["needs `encrypt`"]);
+    policy(&format!("{encrypt}, files: [pki]")).refuses(&[], &["absolute path"]);
+    policy(&format!("{encrypt}, drill: weekly")).refuses(&[], &["needs `schedule`"]);
+    policy("schedule: daily, drill: '* * * * *'").refuses(&[], &["drill` cannot be"]);
+}

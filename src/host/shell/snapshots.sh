@@ -39,9 +39,23 @@ list_names() { [ ! -d "$1" ] || ls -A "$1"; }
 list_snapshots() {
   [ -d "$1" ] || return 0
   cd "$1" || exit
-  set --
-  for file in ./*.db ./*.db.age ./.*.undo ./.*.upgrade; do if [ -f "$file" ]; then set -- "$@" "$file"; fi; done
-  [ $# = 0 ] || stat -L -c '%s %n' "$@" || :
+  printf '%s\0' ./*.db ./*.db.age ./.*.undo ./.*.upgrade | xargs -0 stat -L -c '%s %n' 2>/dev/null || :
+}
+
+# describe_backups FOLDER NAME...: prints "NAME SIZE ENDING CA_SIZE FILES_SIZE INFO" for each that is there, with a dash
+# for what it lacks.
+describe_backups() {
+  cd "$1" || exit
+  shift
+  for name; do
+    size=$(stat -L -c %s "$name" 2>/dev/null) || continue
+    printf '%s %s 0x%s ' "$name" "$size" "$(tail -c 32 "$name" | od -An -v -tx1 | tr -d ' \n')"
+    for own in "${name%.db.age}.ca.age" "${name%.db.age}.files.age"; do
+      if [ -f "$own" ]; then printf '%s ' "$(stat -L -c %s "$own")"; else printf '%s ' -; fi
+    done
+    [ ! -f ".$name.info" ] || head -c 65536 ".$name.info" | tr -d '\n'
+    echo
+  done
 }
 
 # file_size PATH: prints nothing if there is no such file.

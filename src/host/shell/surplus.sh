@@ -1,36 +1,32 @@
 # shellcheck shell=sh
 # Part of the scheduled backup job.
 
-# surplus_of STEM OCCASION NEWEST HOURS DAYS WEEKS MONTHS: reads names, which sort by time, and prints those of the series
-# that no rule keeps, oldest first, and then their CAs. It never prints the name of $saved.
+# surplus_of STEM OCCASION HORIZON NEWEST HOURS DAYS WEEKS MONTHS: reads names, and prints those of the series that no rule
+# keeps, oldest first, and then the files that belong to them. A name dated after HORIZON neither counts nor goes, and
+# $saved never goes.
 surplus_of() (
-  stem=$1 occasion=$2 newest=$3 hours=$4 days=$5 weeks=$6 months=$7 latest=${saved:-}
-  names=$(sort -r) hour='' day='' week='' month='' cas=''
-  set --
-  while IFS= read -r name; do
-    case ${name%.age} in
-      "$stem"[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9]T[0-9][0-9][0-9][0-9][0-9][0-9]Z_r[0-9]*_"$occasion".db) digits=${name#*Z_r} ;;
-      *) continue ;;
-    esac
-    case ${digits%_"$occasion".db*} in *[!0-9]*) continue ;; esac
-    stamp=${name#"$stem"} stays=
-    stamp=${stamp%%Z_r*}
+  stem=$1 horizon=$3 newest=$4 hours=$5 days=$6 weeks=$7 months=$8 latest=${saved:-}
+  series="($stem([0-9]{8})T([0-9]{6})Z_r[0-9]+_$2)" hour='' day='' week='' month='' kept='' is_past=''
+  # Newest first, and each snapshot before its own files.
+  sed -nE -e "s/^$series\.db(\.age)?$/\2 \3 \1 2 &/p" -e "s/^$series\.(ca|files)\.age$/\2 \3 \1 1 &/p" \
+    -e "s/^\.$series\.db(\.age)?\.info$/\2 \3 \1 1 &/p" | sort -r | while read -r date time base rank name; do
+    [ "1$date$time" -le "1$horizon" ] || continue
+    # Those of a recent snapshot that is not there may be the first part of an upload.
+    if [ "$rank" = 1 ]; then
+      [ "$base" = "$kept" ] || [ -z "$is_past" ] || echo "2 $name"
+      continue
+    fi
+    stays=
     [ "$newest" -le 0 ] || stays=yes newest=$((newest - 1))
-    [ "$hours" -le 0 ] || [ "$hour" = "${stamp%????}" ] || stays=yes hours=$((hours - 1))
-    if [ "$day" != "${stamp%T*}" ]; then
+    [ "$hours" -le 0 ] || [ "$hour" = "$date${time%????}" ] || stays=yes hours=$((hours - 1))
+    if [ "$day" != "$date" ]; then
       [ "$days" -le 0 ] || stays=yes days=$((days - 1))
-      if [ "$weeks" -gt 0 ] && own=$(date -u -d "${stamp%T*}" +%G%V) && [ "$own" != "$week" ]; then
+      if [ "$weeks" -gt 0 ] && own=$(date -u -d "$date" +%G%V) && [ "$own" != "$week" ]; then
         stays=yes weeks=$((weeks - 1)) week=$own
       fi
-      [ "$months" -le 0 ] || [ "$month" = "${stamp%??T*}" ] || stays=yes months=$((months - 1))
+      [ "$months" -le 0 ] || [ "$month" = "${date%??}" ] || stays=yes months=$((months - 1))
     fi
-    hour=${stamp%????} day=${stamp%T*} month=${stamp%??T*}
-    if [ -z "$stays" ] && [ "$name" != "${latest##*/}" ]; then
-      set -- "$name" "$@"
-      case $names in *"${name%.db.age}.ca.age"*) cas="${name%.db.age}.ca.age $cas" ;; esac
-    fi
-  done <<END
-$names
-END
-  for name in "$@" $cas; do echo "$name"; done
+    hour=$date${time%????} day=$date month=${date%??}
+    if [ -n "$stays" ] || [ "$name" = "${latest##*/}" ]; then kept=$base; else is_past=yes && echo "1 $name"; fi
+  done | sort | cut -c3-
 )

@@ -4,6 +4,7 @@ use super::reader::Field;
 use super::s3;
 use super::values::{self, Parsed};
 use crate::pki::recipient;
+use crate::secret::Secret;
 use crate::spec::{BackupPolicy, DefragPolicy, Keep};
 
 /// Encryption holds for every snapshot, so it needs no schedule.
@@ -11,15 +12,26 @@ use crate::spec::{BackupPolicy, DefragPolicy, Keep};
 pub struct Backups {
     pub policy: Option<BackupPolicy>,
     pub age_recipients: Option<Vec<String>>,
+    pub files: Vec<String>,
 }
 
 pub fn read(policy: &Field) -> Option<Backups> {
-    let [schedule, max_backups, keep, s3, encrypt] =
-        policy.record_of(["schedule", "max_backups", "keep", "s3", "encrypt"]);
+    let [schedule, max_backups, keep, s3, encrypt, files, drill, on_success, on_failure] = policy.record_of([
+        "schedule",
+        "max_backups",
+        "keep",
+        "s3",
+        "encrypt",
+        "files",
+        "drill",
+        "on_success",
+        "on_failure",
+    ]);
     let age_recipients = encrypt.as_ref().map(recipients);
-    let only_encrypts = encrypt.is_some() && [&schedule, &max_backups, &keep, &s3].iter().all(|field| field.is_none());
-    if is_off(policy) || only_encrypts {
-        return Some(Backups { policy: None, age_recipients });
+    let files = files.map(|files| saved_files(&files, encrypt.as_ref())).unwrap_or_default();
+    let of_the_job = [&schedule, &max_backups, &keep, &s3, &drill, &on_success, &on_failure];
+    if is_off(policy) || encrypt.is_some() && of_the_job.iter().all(|field| field.is_none()) {
+        return Some(Backups { policy: None, age_recipients, files });
     }
     let schedule = required(policy, "schedule", schedule).and_then(|field| field.parse(values::calendar));
     let keep = keep.as_ref().map(periods).unwrap_or_default();
@@ -28,7 +40,19 @@ pub fn read(policy: &Field) -> Option<Backups> {
     // With `keep` alone, keeping all would make it meaningless.
     let max_backups = max_backups.or((keep != Keep::default()).then_some(1)).filter(|count| *count > 0);
     let s3 = s3.filter(|s3| !is_off(s3)).as_ref().and_then(s3::read);
-    Some(Backups { policy: Some(BackupPolicy { schedule: schedule?, max_backups, keep, s3 }), age_recipients })
+    let drill = drill.and_then(|field| field.parse(values::calendar));
+    let [on_success, on_failure] = [on_success, on_failure].map(|field| field?.parse(values::script).map(Secret::new));
+    let policy = BackupPolicy { schedule: schedule?, max_backups, keep, s3, drill, on_success, on_failure };
+    Some(Backups { policy: Some(policy), age_recipients, files })
+}
+
+fn saved_files(files: &Field, encrypt: Option<&Field>) -> Vec<String> {
+    let paths = files.list(values::path);
+    if !paths.is_empty() && encrypt.is_none_or(is_off) {
+        let error = files.node.origin.error(format!("`{}` needs `encrypt`, since such files hold keys", files.name));
+        files.scope.error(error.hint("add `encrypt: {age_recipients: [age1...]}` to this policy"));
+    }
+    paths
 }
 
 pub fn defrag(policy: &Field) -> Option<DefragPolicy> {

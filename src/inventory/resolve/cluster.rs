@@ -61,6 +61,7 @@ fn read(members: &[Scope], kind: &'static Kind, deployment: Option<Deployment>) 
         peer_tls: agreed(members, &names("peer_tls"), |field| field.parse(values::boolean)),
         client_tls: agreed(members, &names("client_tls"), |field| field.parse(client_tls)),
         backup_policy: own.policy,
+        backup_files: own.files,
         // Whoever encrypts the main cluster's snapshots does not expect plain ones of the other.
         age_recipients: own.age_recipients.or_else(|| backups(&KINDS[0]).age_recipients).unwrap_or_default(),
         defrag_policy: agreed(members, &names("defrag_policy"), |field| Some(backup::defrag(field))).flatten(),

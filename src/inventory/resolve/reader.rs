@@ -293,7 +293,8 @@ impl<'a> Field<'a> {
 
 /// The value with whatever is, or may well hold, a secret left out.
 fn shown(name: &str, node: &Node) -> serde_json::Value {
-    const SENSITIVE: [&str; 7] = ["pass", "secret", "token", "access_key", "_args", "_proxy", "_command"];
+    const SENSITIVE: [&str; 9] =
+        ["pass", "secret", "token", "access_key", "_args", "_proxy", "_command", "on_success", "on_failure"];
     let lower = name.to_ascii_lowercase();
     let sensitive = lower != "no_proxy" && SENSITIVE.iter().any(|part| lower.contains(part));
     match &node.data {

@@ -1,9 +1,9 @@
 //! `backup create`
 
 use super::backup_policy::KEY_VARIABLES;
-use super::snapshot::{donors, queue};
+use super::snapshot::{Donor, donors, has_lost_its_files, queue};
 use crate::diagnostic::Diagnostic;
-use crate::host::backup::Occasion;
+use crate::host::backup::{Occasion, ca_beside, files_beside};
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Destination, OnHost, Snapshot};
 use crate::refusal::{Reason, Refusal};
@@ -24,7 +24,7 @@ pub fn create(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     for state in &clusters {
         let planned = sources(draft, state).and_then(|members| match (&out, members.first()) {
             (Some(out), Some(member)) => {
-                on_workstation(draft, state, member, out);
+                on_workstation(draft, state, member, &members, out);
                 Ok(())
             }
             _ => on_host(draft, state, &members),
@@ -52,6 +52,7 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
         let message = format!("the limit leaves only members of {name} whose data a majority does not confirm");
         return Err(Reason::Unhealthy.refuse(message).hint("run it without --limit"));
     }
+    answering.sort_by_key(|member| has_lost_its_files(draft, member));
     let serving: Vec<&MemberState> =
         answering.iter().copied().filter(|member| member.liveness == Liveness::Serving).collect();
     if !serving.is_empty() {
@@ -74,16 +75,29 @@ fn sources<'v>(draft: &mut Draft<'_>, state: &'v ClusterState) -> Result<Vec<&'v
     Ok(vec![furthest])
 }
 
-pub(super) fn on_workstation(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState, out: &Out) {
+/// The others of `members` stand in if `member` fails.
+pub(super) fn on_workstation(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    member: &MemberState,
+    members: &[&MemberState],
+    out: &Out,
+) {
     let recipients = state.spec.age_recipients.clone();
     let ca = ca_to_save(draft, state).filter(|_| !recipients.is_empty());
     if ca.is_some() && *out == Out::Stdout {
         draft.note(Diagnostic::new("standard output takes only the snapshot, so the CA is not saved"));
     }
-    let beside = ca.as_ref().and(out.for_ca()).map(|file| format!(", with the CA in {file}")).unwrap_or_default();
-    let why = format!("into {out}{}{beside}", if recipients.is_empty() { "" } else { ", encrypted" });
-    let destination = Destination::Local(Box::new(Saving { out: out.clone(), recipients, ca }));
-    let snapshot = ClusterOp::Snapshot(Snapshot { occasion: Occasion::Manual, destination });
+    let mut why = format!("into {out}{}", if recipients.is_empty() { "" } else { ", encrypted" });
+    why.extend(ca.as_ref().and(out.beside(ca_beside)).map(|file| format!(", with the CA in {file}")));
+    // A snapshot from before a change must not fail for want of them.
+    let archive = out.beside(files_beside).filter(|_| draft.given.request.out.is_some());
+    let files = archive.as_ref().map(|_| state.spec.backup_files.clone()).unwrap_or_default();
+    why.extend(archive.filter(|_| !files.is_empty()).map(|file| format!(", and the policy's files in {file}")));
+    let destination = Destination::Local(Box::new(Saving { out: out.clone(), recipients, ca, files }));
+    let others = members.iter().map(|other| &other.host.name).filter(|host| **host != member.host.name);
+    let stand_ins = others.map(|host| (host.clone(), destination.clone())).collect();
+    let snapshot = ClusterOp::Snapshot(Snapshot { occasion: Occasion::Manual, destination, stand_ins });
     draft.queue(&member.host.name, state.change(&member.host.name, why, snapshot));
 }
 
@@ -101,27 +115,29 @@ fn on_host(draft: &mut Draft<'_>, state: &ClusterState, members: &[&MemberState]
     let (name, job) = (state.kind.name, ScheduledJob::backup(state.kind));
     let mut donors = donors(draft, state, members, "save it on this machine with --out FILE")?;
     donors.retain(|donor| donor.is_installed);
-    let wants_upload = state.spec.backup_policy.as_ref().is_some_and(|policy| policy.s3.is_some());
+    let wants_upload = state.spec.bucket().is_some();
     let can_upload = |member: &MemberState| {
         let credentials = draft.hosts.get(&member.host.name).and_then(|facts| facts.text(&job.credentials_file()));
         wants_upload && credentials.is_some_and(|text| text.contains(KEY_VARIABLES[0]))
     };
     donors.sort_by_key(|donor| !can_upload(donor.member));
-    let donor = donors.first().ok_or_else(|| {
+    let (donor, others) = donors.split_first().ok_or_else(|| {
         let message = match state.members.iter().all(MemberState::is_unadopted) {
             true => format!("{name} is not adopted, so no backup can be kept on its hosts"),
             false => format!("no member of {name} has etcdctl"),
         };
         Reason::UnfitHost.refuse(message).hint("save it here with --out FILE")
     })?;
-    let uploader = can_upload(donor.member).then_some(job);
-    if wants_upload && uploader.is_none() {
+    let uploads = can_upload(donor.member);
+    let why = format!("into {}{}", donor.member.host.layout.backup_dir(), if uploads { " and S3" } else { "" });
+    // One that cannot upload would quietly leave the bucket out.
+    let others = others.split_at(others.partition_point(|other| can_upload(other.member) == uploads)).0;
+    let place = |donor: &Donor<'_>| OnHost { uploader: uploads.then(|| job.clone()), ..donor.place(draft, state) };
+    let snapshot = donor.change(others, state, Occasion::Manual, place, why);
+    if wants_upload && !uploads {
         let message = format!("the backup of {name} will not reach S3, since the backup policy is not installed");
         draft.warn(Diagnostic::new(message).hint("run `etcdform apply`"));
     }
-    let why =
-        format!("into {}{}", donor.member.host.layout.backup_dir(), if uploader.is_some() { " and S3" } else { "" });
-    let snapshot = donor.change(state, Occasion::Manual, OnHost { uploader, ..donor.place(draft) }, why);
     queue(draft, snapshot);
     Ok(())
 }

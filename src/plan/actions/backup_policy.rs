@@ -5,18 +5,21 @@ use super::timers::{self, Rendered};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
 use crate::env_file;
-use crate::host::backup::{Occasion, Series};
+use crate::host::backup::{CLOCK_SLACK_SECONDS, Occasion, Series};
+use crate::host::backup_info::BackupOrigin;
+use crate::host::drill::record_path;
 use crate::host::edit::{Content, Permissions};
 use crate::observe::HostFacts;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Change, Op};
 use crate::refusal::Refusal;
+use crate::runtime::systemd::drill;
 use crate::runtime::systemd::job::{Purpose, ScheduledJob};
 use crate::secret::Secret;
 use crate::site::{ClusterState, Lifecycle, Liveness, MemberState};
 use crate::snapshot::s3_folder;
-use crate::spec::{BackupPolicy, S3, S3Keys};
+use crate::spec::{BackupPolicy, Kind, S3, S3Keys};
 
 pub const KEY_VARIABLES: [&str; 2] = ["RCLONE_S3_ACCESS_KEY_ID", "RCLONE_S3_SECRET_ACCESS_KEY"];
 
@@ -66,7 +69,13 @@ fn install(
             let message = format!("backups of {} are no longer encrypted", state.kind.name);
             draft.warn(Diagnostic::new(message).hint("if that is not meant, put `encrypt` back into the policy"));
         }
-        draft.edit(host, |files| rendered.write(files, |files| complete(files, policy, &job)));
+        let site = &draft.given.spec.site;
+        draft.edit(host, |files| {
+            rendered.write(files, |files| {
+                note_origin(files, site, host, state.kind);
+                complete(files, policy, &job);
+            });
+        });
         if is_proven(draft.host(host)?, &job) {
             any_proven = true;
         } else if member.liveness == Liveness::Serving {
@@ -150,8 +159,15 @@ fn render(
     let (spec, cluster, dir) = (draft.given.spec, member.kind.name, member.host.layout.backup_dir());
     let (job, encryption) = (ScheduledJob::backup(member.kind), snapshot::encryption(state, member));
     let installation = &draft.site.installation.id;
-    let series =
-        Series { dir: &dir, cluster, installation, occasion: Occasion::Scheduled, encryption: encryption.as_ref() };
+    let series = Series {
+        dir: &dir,
+        cluster,
+        installation,
+        occasion: Occasion::Scheduled,
+        encryption: encryption.as_ref(),
+        now: draft.given.facts.now,
+    };
+    let ca = member.host.layout.ca();
     let remote = policy.s3.as_ref().map(|s3| format!(":s3:{}/{}", s3.bucket, s3_folder(s3, &spec.site, cluster)));
     let mut own = vec![
         ("schedule", policy.schedule.clone()),
@@ -159,7 +175,17 @@ fn render(
         ("partial", series.partial()),
         ("stem", series.stem()),
         ("ending", series.ending()),
-        ("encrypting", series.encrypting().join("\n")),
+        ("site", spec.site.clone()),
+        ("host", member.host.name.clone()),
+        ("clock_slack", CLOCK_SLACK_SECONDS.to_string()),
+        ("recipients", state.spec.age_recipients.join("\n")),
+        ("ca", ca.certificate),
+        ("ca_key", ca.key),
+        ("files", state.spec.backup_files.join("\n")),
+        ("drill_schedule", policy.drill.clone().unwrap_or_default()),
+        ("drill_unit", drill::unit(member.kind)),
+        ("drill_run", drill::run_dir(member.kind)),
+        ("drills", record_path(member.kind)),
         ("keep", policy.max_backups.map(|newest| newest.to_string()).unwrap_or_default()),
         ("hourly", policy.keep.hourly.to_string()),
         ("daily", policy.keep.daily.to_string()),
@@ -171,6 +197,8 @@ fn render(
     let mut secrets: Vec<(&str, &str)> = Vec::new();
     if let Some(S3Keys { id, secret }) = keys {
         secrets.extend(KEY_VARIABLES.into_iter().zip([id.expose(), secret.expose()]));
+    }
+    if keys.is_some() || policy.on_success.is_some() || policy.on_failure.is_some() {
         secrets.extend(spec.proxy.http.as_ref().map(|url| ("http_proxy", url.expose())));
         secrets.extend(spec.proxy.https.as_ref().map(|url| ("https_proxy", url.expose())));
         secrets.extend(spec.proxy.bypass.as_deref().map(|hosts| ("no_proxy", hosts)));
@@ -178,15 +206,32 @@ fn render(
     Rendered::new(draft, member, &job, &policy.schedule, own, &secrets)
 }
 
+/// Keeps what a host's job says of its backups in step with the members in the host's record.
+pub(super) fn note_origin(files: &mut Files<'_>, site: &str, host: &str, kind: &Kind) {
+    let job = ScheduledJob::backup(kind);
+    if !files.facts.has(&job.script_file()) {
+        return;
+    }
+    let recorded = files.facts.record.iter().filter_map(|record| record.clusters.get(kind.name));
+    let members = recorded.flat_map(|cluster| &cluster.members).map(|(host, own)| (host.clone(), own.peer_url.clone()));
+    let origin = BackupOrigin { site: site.to_owned(), host: host.to_owned(), members: members.collect() };
+    files.file(&job.origin_file(), Content::Text(origin.json() + "\n"), Permissions::root(0o600));
+}
+
 fn complete(files: &mut Files<'_>, policy: &BackupPolicy, job: &ScheduledJob) {
-    let (path, ca) = (job.s3_ca_file(), policy.s3.as_ref().and_then(|s3| s3.ca.as_deref()));
-    let is_same_ca = files.facts.text(&path) == ca;
-    match ca {
-        Some(ca) => files.file(&path, Content::Text(ca.to_owned()), Permissions::root(0o644)),
-        None => files.delete(&path, "the policy names no CA for S3"),
+    let ca = policy.s3.as_ref().and_then(|s3| s3.ca.clone()).map(Content::Text);
+    let hooks = [&policy.on_success, &policy.on_failure].map(|hook| hook.clone().map(Content::Private));
+    let hooks = job.hook_files().into_iter().zip(hooks).map(|(path, content)| (path, content, 0o600));
+    let mut is_same = true;
+    for (path, content, mode) in hooks.chain([(job.s3_ca_file(), ca, 0o644)]) {
+        is_same &= files.facts.text(&path) == content.as_ref().map(Content::expose);
+        match content {
+            Some(content) => files.file(&path, content, Permissions::root(mode)),
+            None => files.delete(&path, "the policy no longer names it"),
+        }
     }
     // Or going back to the earlier policy would leave this one's failure as the last result.
-    if !is_same_ca || !is_proven(files.facts, job) {
+    if !is_same || !is_proven(files.facts, job) {
         files.delete(&job.proof_file(), "the job has changed");
     }
 }

@@ -67,6 +67,7 @@ pub fn everywhere(draft: &mut Draft<'_>) {
     let clusters: Vec<ClusterState> =
         draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live).collect();
     let (retired, is_idle) = (draft.site.retired_cas.clone(), draft.site.operation.is_none());
+    let site = &draft.given.spec.site;
     let is_wanted = |host: &&Host| {
         let is_open = draft.allows(&host.name)
             && !draft.site.is_disputed(&host.name, Disputed::Record)
@@ -96,6 +97,11 @@ pub fn everywhere(draft: &mut Draft<'_>) {
                     }
                 },
             );
+            for state in
+                clusters.iter().filter(|state| state.member(&host.name).is_some_and(MemberState::is_established))
+            {
+                super::backup_policy::note_origin(files, site, &host.name, state.kind);
+            }
         });
     }
 }

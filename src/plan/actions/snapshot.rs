@@ -2,8 +2,9 @@
 
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::{Encryption, Occasion};
+use crate::host::backup_info::BackupOrigin;
 use crate::host::paths;
-use crate::observe::Lineage;
+use crate::observe::{Data, Lineage};
 use crate::plan::draft::Draft;
 use crate::plan::effects::{Membership, Stop};
 use crate::plan::{Change, ClusterOp, Destination, MoveSnapshots, OnHost, Op, Snapshot};
@@ -77,18 +78,19 @@ pub fn of_side(draft: &mut Draft<'_>, state: &ClusterState, side: &Side) -> Resu
     }
     let mut state = state.clone();
     state.lineage = Lineage { id: side.cluster, evicted: Default::default() };
-    match donors(draft, &state, &members, "pass --no-snapshot")?.first() {
-        Some(donor) => {
+    match donors(draft, &state, &members, "pass --no-snapshot")?.split_first() {
+        Some((donor, others)) => {
             let why = format!("of the side that goes, into {}", donor.member.host.layout.backup_dir());
-            let place = OnHost { is_before_restore: true, ..donor.place(draft) };
-            queue(draft, donor.change(&state, Occasion::Change, place, why));
+            let place = |donor: &Donor<'_>| OnHost { is_before_restore: true, ..donor.place(draft, &state) };
+            let snapshot = donor.change(others, &state, Occasion::Change, place, why);
+            queue(draft, snapshot);
         }
         None => {
             let ending = if state.spec.age_recipients.is_empty() { "db" } else { "db.age" };
             let file =
                 format!("{name}-on-{}-{}.{ending}", first.host.name.replace('/', "-"), stamp(draft.given.facts.now));
             draft.flush();
-            super::backup::on_workstation(draft, &state, first, &Out::File(file.into()));
+            super::backup::on_workstation(draft, &state, first, &members, &Out::File(file.into()));
             draft.flush();
         }
     }
@@ -121,9 +123,15 @@ pub fn prepare(
     }
     let mut members: Vec<&MemberState> =
         state.members.iter().filter(|member| member.liveness == Liveness::Serving && member.is_established()).collect();
-    members.sort_by_key(|member| (Some(member.host.name.as_str()) == leaving, !draft.allows(&member.host.name)));
+    members.sort_by_key(|member| {
+        (
+            has_lost_its_files(draft, member),
+            Some(member.host.name.as_str()) == leaving,
+            !draft.allows(&member.host.name),
+        )
+    });
     let donors = donors(draft, state, &members, "pass --no-snapshot")?;
-    let Some(donor) = donors.first() else {
+    let Some((donor, others)) = donors.split_first() else {
         if members.iter().any(|member| member.is_adoptable()) {
             return Err(Reason::UnfitHost
                 .refuse(format!("no member of {cluster} has an etcdctl that can take a snapshot before {event}"))
@@ -132,23 +140,27 @@ pub fn prepare(
         draft.warn(Diagnostic::new(format!("no member of {cluster} can give a snapshot before {event}")));
         return Ok(None);
     };
-    let layout = &donor.member.host.layout;
     let folders = state.members.iter().map(|member| (member.host.name.clone(), member.host.layout.backup_dir()));
-    let place = OnHost {
-        keep: layout.backup_retention.filter(|_| matches!(retention, Retention::Usual | Retention::UntilNextUpgrade)),
+    let prunes = matches!(retention, Retention::Usual | Retention::UntilNextUpgrade);
+    let place = |donor: &Donor<'_>| OnHost {
+        keep: donor.member.host.layout.backup_retention.filter(|_| prunes),
         is_before_restore: retention == Retention::BeforeRestore,
-        upgrade: (retention == Retention::UntilNextUpgrade).then(|| folders.collect()),
-        ..donor.place(draft)
+        upgrade: (retention == Retention::UntilNextUpgrade).then(|| folders.clone().collect()),
+        ..donor.place(draft, state)
     };
-    Ok(Some(donor.change(state, Occasion::Change, place, format!("before {event}, into {}", layout.backup_dir()))))
+    let why = format!("before {event}, into {}", donor.member.host.layout.backup_dir());
+    Ok(Some(donor.change(others, state, Occasion::Change, place, why)))
 }
 
 impl Donor<'_> {
-    pub fn place(&self, draft: &Draft<'_>) -> OnHost {
-        let layout = &self.member.host.layout;
+    pub fn place(&self, draft: &Draft<'_>, state: &ClusterState) -> OnHost {
+        let (site, host) = (draft.given.spec.site.clone(), &self.member.host);
+        let members = state.members.iter().filter(|member| member.votes || member.is_established());
+        let members = members.map(|member| (member.host.name.clone(), member.addresses.peer_url.clone())).collect();
         OnHost {
-            dir: layout.backup_dir(),
+            dir: host.layout.backup_dir(),
             installation: draft.site.installation.id.clone(),
+            origin: BackupOrigin { site, host: host.name.clone(), members },
             etcdctl: self.etcdctl.clone(),
             keep: None,
             upgrade: None,
@@ -158,16 +170,32 @@ impl Donor<'_> {
         }
     }
 
-    pub fn change(&self, state: &ClusterState, occasion: Occasion, place: OnHost, why: String) -> Change {
+    /// `others` stand in if it fails.
+    pub fn change(
+        &self,
+        others: &[Self],
+        state: &ClusterState,
+        occasion: Occasion,
+        place: impl Fn(&Self) -> OnHost,
+        why: String,
+    ) -> Change {
         let why = if self.encryption.is_some() { format!("{why}, encrypted") } else { why };
-        let snapshot = Snapshot { occasion, destination: Destination::Host(Box::new(place)) };
+        let destination = |donor: &Self| Destination::Host(Box::new(place(donor)));
+        let stand_ins = others.iter().map(|other| (other.member.host.name.clone(), destination(other))).collect();
+        let snapshot = Snapshot { occasion, destination: destination(self), stand_ins };
         state.change(&self.member.host.name, why, ClusterOp::Snapshot(snapshot))
     }
 }
 
+/// A member whose data was deleted under it still serves, but may not be able to give a snapshot.
+pub fn has_lost_its_files(draft: &Draft<'_>, member: &MemberState) -> bool {
+    let observed = draft.given.facts.hosts.get(&member.host.name);
+    observed.is_some_and(|facts| facts.service(member.kind).data == Data::None)
+}
+
 pub fn encryption(state: &ClusterState, member: &MemberState) -> Option<Encryption> {
-    let recipients = state.spec.age_recipients.clone();
-    (!recipients.is_empty()).then(|| Encryption { recipients, ca: member.host.layout.ca() })
+    let (recipients, files) = (state.spec.age_recipients.clone(), state.spec.backup_files.clone());
+    (!recipients.is_empty()).then(|| Encryption { recipients, ca: member.host.layout.ca(), files })
 }
 
 /// How to install `age` on a member's host, if its snapshots must be encrypted and it cannot do that.

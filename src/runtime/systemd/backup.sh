@@ -1,15 +1,17 @@
 # shellcheck shell=sh disable=SC2154
-# The scheduled backup. It goes with job.sh, save_snapshot.sh and surplus.sh, and `backup_policy.rs` sets its variables.
+# The scheduled backup. It goes with job.sh, save_snapshot.sh, surplus.sh and backup_drill.sh, and `backup_policy.rs` sets
+# its variables.
 #
 # Every member's timer fires at each tick. The members then take turns under a lock in etcd, and the first to succeed
-# leaves a mark there that sends the others home. Passwords and keys come from the environment.
+# leaves a mark there that sends the others home, if they can believe it. Passwords and keys come from the environment.
 
 mark=/etcdform/backup/latest
 owed=/etcdform/backup/owed
 
-# A tick is known by the time of the one after it, on which members agree even if their clocks are a little apart.
+# next_tick SCHEDULE: a tick is known by the time of the one after it, on which members agree even if their clocks are a
+# little apart.
 next_tick() {
-  when=$(systemd-analyze calendar "$schedule" | while read -r line; do
+  when=$(systemd-analyze calendar "$1" | while read -r line; do
     case $line in 'Next elapse: '* | '(in UTC): '*) echo "${line#*: }" ;; esac
   done | tail -n 1)
   [ -n "$when" ] && date -d "$when" +%s 2>/dev/null
@@ -60,18 +62,30 @@ check_agreement() {
   done
 }
 
+# step FUNCTION ARGUMENT...: leaves its output in $said. `set -e` would not hold in a function whose failure is tested.
+step() {
+  set +e; said=$(set -e; "$@" 2>"$run/error"); status=$?; set -e
+  [ "$status" = 0 ] || fail "the snapshot failed: $(gist "$(cat "$run/error")")"
+}
+
 save() {
-  stamp=$(date -u -d "@$began" +%Y%m%dT%H%M%SZ)
-  set --
-  while IFS= read -r word; do [ -z "$word" ] || set -- "$@" "$word"; done <<END
-$encrypting
+  part=$partial saved=$dir/$stem$(date -u -d "@$began" +%Y%m%dT%H%M%SZ)_r$revision$ending
+  step take_snapshot "$etcdctl" "$part" "$saved"
+  if is_drill_due; then drill_snapshot; fi
+  set -- "$(cat "$state/origin" 2>/dev/null || echo null)"
+  [ -z "$recipients" ] || set -- "$@" "$ca" "$ca_key" "$files"
+  while IFS= read -r recipient; do [ -z "$recipient" ] || set -- "$@" "$recipient"; done <<END
+$recipients
 END
-  save_snapshot "$etcdctl" "$partial" "$dir/$stem${stamp}_r$revision$ending" "$@"
-  printf %s "$saved"
+  step keep_snapshot "$@"
+  lacking=$(gist "$said")
 }
 
 # Reads names, and prints those to delete.
-surplus() { [ -z "$keep" ] || surplus_of "$stem" scheduled "$keep" "$hourly" "$daily" "$weekly" "$monthly"; }
+surplus() {
+  [ -n "$keep" ] || return 0
+  surplus_of "$stem" scheduled "$(date -u -d "+$clock_slack seconds" +%Y%m%d%H%M%S)" "$keep" "$hourly" "$daily" "$weekly" "$monthly"
+}
 
 # Leaves rclone's output in $said.
 s3() {
@@ -85,13 +99,16 @@ s3() {
     fail "cannot $doing s3://${remote#:s3:}: $(gist "$(tail -n 2 "$run/rclone")")"
 }
 
+# Without the slash some releases of rclone first list the folder above, which keys for one prefix may not.
+list_bucket() { s3 list lsf --files-only "$remote/"; }
+
 # An empty, hidden file beside a backup says that it has yet to reach the bucket.
 pending() { echo "$dir/.${1##*/}.pending"; }
 
-# The CA goes first, so that the bucket never has a backup without it.
+# The snapshot goes last, so that the bucket never has one without the files that belong to it.
 upload() {
   : >"$(pending "$1")"
-  for file in "${1%.db.age}.ca.age" "$1"; do
+  for file in "${1%.db.age}.ca.age" "${1%.db.age}.files.age" "${1%/*}/.${1##*/}.info" "$1"; do
     [ "$file" = "$1" ] || [ -f "$file" ] || continue
     s3 'upload to' copyto --no-check-dest "$file" "$remote/${file##*/}"
   done
@@ -123,28 +140,71 @@ make_up_for_missed() {
 tend_bucket() {
   [ -n "$remote" ] || return 0
   make_up_for_missed
-  s3 list lsf --files-only "$remote"
   # A member that made no backup prunes only what it has just added to.
-  [ -n "${saved:-}${made_up:-}" ] || return 0
+  [ -n "${saved:-}${made_up:-}" ] && [ -z "${lacking:-}" ] || return 0
+  list_bucket
   for name in $(printf '%s\n' "$said" | surplus); do s3 'delete from' deletefile "$remote/$name"; done
 }
 
+# A backup that fails its drill or lacks files is kept, but pushes out no other, and leaves the tick to the next member.
 back_up() {
-  began=$(date +%s)
+  rm -f "$run/error"
+  began=$(date +%s) unfit='' undrilled=''
   read_status
   check_room
   check_agreement
-  # `set -e` would not hold in a function whose failure is tested.
-  set +e; saved=$(set -e; save 2>"$run/error"); status=$?; set -e
-  [ "$status" = 0 ] || fail "the snapshot failed: $(gist "$(cat "$run/error")")"
+  save
   echo "$saved"
   # shellcheck disable=SC2012 # Only names of a fixed form are taken.
-  ls "$dir" | surplus | while read -r name; do [ ! -f "$dir/$name" ] || rm "$dir/$name"; done
+  [ -n "$unfit$lacking" ] || ls -A "$dir" | surplus | while read -r name; do [ ! -f "$dir/$name" ] || rm "$dir/$name"; done
   [ -z "$remote" ] || (upload "$saved") || give_up_upload
+  [ -z "$unfit" ] || fail "${saved##*/} failed its drill: $unfit"
+  [ -z "$lacking" ] || fail "${saved##*/} lacks some of the policy's files: $lacking"
   note good "$tick $began ${saved##*/}"
   # If this fails another member makes a second backup, which is no harm.
-  ask put "$mark" "$tick $began ${saved##*/}" >/dev/null 2>&1 || :
+  ask put "$mark" "$tick $began ${saved##*/} $member" >/dev/null 2>&1 || :
   tend_bucket
+  [ -z "$undrilled" ] || fail "$undrilled"
+  hook on_success ETCDFORM_BACKUP "${saved##*/}" || fail "the backup is made, but on_success ended with status $?"
+}
+
+# hook NAME VARIABLE VALUE: runs the site's command, without the job's passwords and keys.
+hook() (
+  [ -f "$state/$1" ] || exit 0
+  for name in $(env | cut -s -d= -f1); do
+    case $name in *[!A-Za-z0-9_]*) ;; ETCDCTL_* | RCLONE_*) unset "$name" ;; esac
+  done
+  export ETCDFORM_SITE="$site" ETCDFORM_CLUSTER="$cluster" ETCDFORM_HOST="$host" "$2=$3"
+  timeout -k 5 60 /bin/sh -e "$state/$1" </dev/null
+)
+
+# Any client of etcd can write the mark, so it counts only if it names a new backup that exists. Without a bucket only
+# its maker can see that, so each member believes the mark unless it is the maker, or the maker is no member.
+is_tick_done() {
+  read -r its_tick its_time its_name maker _ <<END
+$(ask get --print-value-only "$mark")
+END
+  case $its_time in '' | *[!0-9]*) return 1 ;; esac
+  case $its_name in */*) return 1 ;; "$stem"*"$ending") ;; *) return 1 ;; esac
+  [ "$its_tick" = "$tick" ] && [ "$its_time" -le $(($(date +%s) + clock_slack)) ] || return
+  case $its_name in "$stem$(date -u -d "@$its_time" +%Y%m%dT%H%M%SZ)"_*) ;; *) return 1 ;; esac
+  if { read -r known_tick known_time _ <"$state/good"; } 2>/dev/null; then
+    [ "$known_tick" = "$tick" ] || [ "$known_time" -lt "$its_time" ] || return
+  fi
+  if [ -n "$remote" ]; then
+    (list_bucket && printf '%s\n' "$said" | grep -qxF -- "$its_name") 2>/dev/null
+  elif [ "$maker" = "$member" ]; then
+    [ -f "$dir/$its_name" ]
+  else
+    said=$(ask member list -w fields) && field ID | grep -qxF -- "${maker:-none}"
+  fi
+}
+
+# What would stop this member from standing in is better known before it has to.
+check_readiness() {
+  check_room
+  [ -z "$files" ] || said=$(pack_files "$files" 2>&1 >/dev/null)
+  [ -z "$files" ] || [ -z "$said" ] || fail "this member could not save all of the policy's files: $(gist "$said")"
 }
 
 run() {
@@ -153,7 +213,7 @@ run() {
     echo "$cluster is not running here, so the backup is left to the other members"
     return
   fi
-  tick=$(next_tick) || tick=0
+  tick=$(next_tick "$schedule") || tick=0
   # The timer fires once for each tick, so a second start is a person's, and always makes a backup.
   case $(cat "$run/seen" 2>/dev/null) in "$tick" | now) wish=always ;; *) wish=once ;; esac
   echo "$tick" >"$run/seen"
@@ -173,15 +233,13 @@ run() {
 turn() {
   tick=$1 wish=$2
   echo begun >"$run/turn"
-  latest=$(ask get --print-value-only "$mark")
-  if [ "$wish" = always ] || [ "${latest%% *}" != "$tick" ]; then
+  read_status
+  if [ "$wish" = always ] || ! is_tick_done; then
     back_up
   else
-    echo "another member has made this tick's backup: ${latest##* }"
-    note good "$latest"
-    # What would stop this member from standing in is better known before it has to.
-    read_status
-    check_room
+    echo "another member has made this tick's backup: $its_name"
+    note good "$tick $its_time $its_name"
+    check_readiness
     tend_bucket
   fi
   echo over >"$run/turn"
@@ -189,8 +247,12 @@ turn() {
 
 main() {
   case ${1:-} in
-    run | turn) "$@" ;;
-    record) rm -f "$partial" "$partial.part" || :; note_result ;;
+    run | turn | scratch) "$@" ;;
+    record)
+      note_result
+      # The job may have failed for a backup folder that hangs.
+      timeout -k 1 10 rm -f "$partial" "$partial.part" || :
+      [ "${SERVICE_RESULT:-}" = success ] || hook on_failure ETCDFORM_ERROR "$(cut -d' ' -f3- "$run/last")" || : ;;
     # Apart from a scheduled run that may be under way.
     upload) run=$run/by-hand; mkdir -p "$run"; "$@" ;;
     *) echo "to make a backup now, run: systemctl start $service" >&2; exit 2 ;;

@@ -5,7 +5,7 @@ use crate::host::paths::RUN_DIR;
 use crate::script::{Functions, Script, call};
 use crate::spec::Kind;
 
-static DRILL: Functions = Functions(include_str!("drill.sh"));
+pub(super) static DRILL: Functions = Functions(include_str!("drill.sh"));
 
 /// The paths of a member's programs.
 pub struct Programs {
@@ -26,14 +26,17 @@ pub enum Served {
 
 /// Takes the snapshot on standard input. Its output is for `read`.
 pub fn script(kind: &Kind, programs: &Programs, size: u64, revision: i64) -> Script {
-    const LOGS: u64 = 192 << 20;
-    let (Programs { etcd, etcdctl, restoring }, run) = (programs, format!("{RUN_DIR}/drill-{}", kind.name));
-    // Two copies at once, and a third so that it cannot be what fills a disk that it shares with the member.
-    let room = size.saturating_mul(3).saturating_add(LOGS);
-    let flags =
-        [format!("--quota-backend-bytes={room}"), "--heartbeat-interval=20".into(), "--election-timeout=200".into()];
-    let inner = call!(DRILL, "start_scratch", run, room, etcd, etcdctl, restoring, revision).with(flags);
-    call!(DRILL, "drill", format!("etcdform-drill-{}.service", kind.name), run, inner.text())
+    let Programs { etcd, etcdctl, restoring } = programs;
+    let inner = call!(DRILL, "start_scratch", run_dir(kind), size, etcd, etcdctl, restoring, revision);
+    call!(DRILL, "drill", unit(kind), run_dir(kind), inner.text())
+}
+
+pub fn unit(kind: &Kind) -> String {
+    format!("etcdform-drill-{}.service", kind.name)
+}
+
+pub fn run_dir(kind: &Kind) -> String {
+    format!("{RUN_DIR}/drill-{}", kind.name)
 }
 
 pub fn read(output: &str) -> Served {

@@ -31,12 +31,14 @@ drill() {
 
 is_active() { systemctl -q is-active "$1"; }
 
-# start_scratch RUN_DIR ROOM ETCD ETCDCTL RESTORING_TOOL REVISION FLAG...: runs in the unit. Its result is the number of
+# start_scratch RUN_DIR SIZE ETCD ETCDCTL RESTORING_TOOL REVISION: runs in the unit. Its result is the number of
 # keys at REVISION, "denied" under etcd's own authentication, or "unfit" and why the snapshot could not be started.
 start_scratch() {
-  run=$1 room=$2 etcd=$3 etcdctl=$4 tool=$5 revision=$6
-  shift 6
-  recheck "$etcd" "$etcdctl" "$tool"
+  # Two copies at once, a third so that it cannot be what fills a disk that it shares with the member, and the logs.
+  run=$1 room=$(($2 * 3 + (192 << 20))) etcd=$3 etcdctl=$4 tool=$5 revision=$6
+  set -- "--quota-backend-bytes=$room" --heartbeat-interval=20 --election-timeout=200
+  # The scheduled job lacks this function, and its programs are never there.
+  case " $etcd $etcdctl $tool" in *' /proc/'*) recheck "$etcd" "$etcdctl" "$tool" ;; esac
   cd /var/tmp || exit
   free=$(($(stat -f -c '%a * %S' .)))
   [ "$free" -ge "$room" ] ||

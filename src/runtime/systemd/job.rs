@@ -1,5 +1,6 @@
 //! The files of a cluster's scheduled jobs on a member, and the results that they leave in them.
 
+use super::drill::DRILL;
 use super::{UNIT_DIR, UNITS};
 use crate::host::paths::{RUN_DIR, STATE_DIR};
 use crate::host::shell::{SAVE_SNAPSHOT, SURPLUS};
@@ -15,6 +16,7 @@ pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 
 static HELPERS: Functions = Functions(include_str!("job.sh"));
 static BACKUP: Functions = Functions(include_str!("backup.sh"));
+static BACKUP_DRILL: Functions = Functions(include_str!("backup_drill.sh"));
 static DEFRAG: Functions = Functions(include_str!("defrag.sh"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,7 +89,7 @@ impl ScheduledJob {
     /// Fixed shell, and then the variables that it reads. Those named in capitals are for the programs that it runs.
     pub fn script(&self, variables: &[(&str, String)]) -> String {
         let own = match self.purpose {
-            Purpose::Backup => SAVE_SNAPSHOT.text() + &SURPLUS.text() + &BACKUP.text(),
+            Purpose::Backup => [&SAVE_SNAPSHOT, &SURPLUS, &DRILL, &BACKUP_DRILL, &BACKUP].map(Functions::text).concat(),
             Purpose::Defrag => DEFRAG.text(),
         };
         let assignment = |(name, value): &(&str, String)| {
@@ -110,6 +112,16 @@ impl ScheduledJob {
         format!("{}/s3-ca.pem", self.state_dir)
     }
 
+    /// What its backups say of where they came from. It is apart from the script, since it changes with the members.
+    pub fn origin_file(&self) -> String {
+        format!("{}/origin", self.state_dir)
+    }
+
+    /// The site's commands for a success and a failure.
+    pub fn hook_files(&self) -> [String; 2] {
+        ["on_success", "on_failure"].map(|name| format!("{}/{name}", self.state_dir))
+    }
+
     /// The files that make the job what it is.
     pub fn proven_files(&self) -> [String; 4] {
         [self.script_file(), self.credentials_file(), self.service_file(), self.timer_file()]
@@ -128,7 +140,13 @@ impl ScheduledJob {
     /// The files whose contents are among a host's facts.
     pub fn observed_files(&self) -> Vec<String> {
         let results = [self.result_files("good"), self.result_files("last")].concat();
-        [&self.proven_files()[..], &[self.proof_file(), self.s3_ca_file()], &results].concat()
+        [
+            &self.proven_files()[..],
+            &[self.proof_file(), self.s3_ca_file(), self.origin_file()],
+            &self.hook_files(),
+            &results,
+        ]
+        .concat()
     }
 
     /// The latest backup that this member knows to have succeeded, whichever member made it.

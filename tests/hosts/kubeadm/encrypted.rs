@@ -16,8 +16,12 @@ fn use_keys(cluster: &Cluster, keys: &[(&str, &str, u8)]) {
         "{PKI}/at-rest-{}.yaml",
         keys.iter().map(|(_, name, byte)| format!("{name}{byte}")).collect::<String>()
     );
+    use_configuration(cluster, &path, &configuration.to_string());
+}
+
+pub fn use_configuration(cluster: &Cluster, path: &str, configuration: &str) {
     for server in cluster.api_servers() {
-        server.host.write(&path, configuration.to_string());
+        server.host.write(path, configuration);
         let manifest = format!("{MANIFESTS}/kube-apiserver.yaml");
         let text = server.host.read(&manifest);
         let lines = text.lines().filter(|line| !line.contains("--encryption-provider-config="));

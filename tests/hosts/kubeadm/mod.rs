@@ -12,6 +12,7 @@ mod kubeadm_afterwards;
 mod members;
 mod settings;
 mod steps;
+mod total_loss;
 mod versions;
 mod writer;
 

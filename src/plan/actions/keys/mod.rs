@@ -296,7 +296,7 @@ fn snapshot_first(
         // A run that goes on after a lost link must not replace the snapshot from before its first write.
         let time = if offered.is_partly_back { draft.given.facts.now } else { draft.given.baseline.now };
         let file = format!("{}-before-keys-{}.{ending}", state.kind.name, stamp(time));
-        backup::on_workstation(draft, state, member, &Out::File(file.into()));
+        backup::on_workstation(draft, state, member, &state.readable(), &Out::File(file.into()));
         draft.flush();
     }
     Ok(())

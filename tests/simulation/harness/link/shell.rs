@@ -139,6 +139,14 @@ impl Shell {
                     self.print(format!("{} ./{}\n", disk.read(path).unwrap().len(), file_name(path)));
                 }
             }
+            ("describe_backups", [folder, names @ ..]) => {
+                for (name, bytes) in
+                    names.iter().filter_map(|name| Some((name, disk.read(&format!("{folder}/{name}"))?)))
+                {
+                    let ending = hex::encode(&bytes[bytes.len().saturating_sub(32)..]);
+                    self.print(format!("{name} {} 0x{ending} - - \n", bytes.len()));
+                }
+            }
             ("file_size", [path]) => self.print(disk.read(path).map(|file| file.len().to_string()).unwrap_or_default()),
             ("receive_copy", [path]) => disk.write(path, &self.stdin).mode = 0o600,
             ("accept_copy", [arriving, path, sum]) => {

@@ -125,7 +125,7 @@ impl Shell {
             ("lend_identity", [_, chain, _, cas, url, ..]) => {
                 self.identity = [chain, cas, url].map(|text| (*text).into())
             }
-            ("save_snapshot", [etcdctl, _, path]) => self.save_snapshot(world, etcdctl, path)?,
+            ("save_snapshot", [etcdctl, _, path, _]) => self.save_snapshot(world, etcdctl, path)?,
             ("upload_backup", [_, _, path]) => {
                 let key = world.upload(&self.host, path).ok_or_else(|| missing(path))?;
                 self.print(format!("s3://backups/{key}\n"));
