@@ -2,8 +2,10 @@
 //!
 //! No shell is put together from text. Whatever varies is an argument, and is quoted here.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::{Add, AddAssign};
+use std::time::Duration;
 
 use crate::quote::shell_words;
 
@@ -13,6 +15,7 @@ pub struct Functions(pub &'static str);
 
 /// Part of every script.
 static COMMON: Functions = Functions(include_str!("host/shell/common.sh"));
+static WATCHDOG: Functions = Functions(include_str!("host/shell/watchdog.sh"));
 
 /// How its function `outdated` begins its message.
 pub const OUTDATED: &str = "etcdform-outdated: ";
@@ -35,7 +38,12 @@ pub struct Call {
 
 /// Calls in order. It ends at the first that fails.
 #[derive(Clone, Default)]
-pub struct Script(Vec<Call>);
+pub struct Script {
+    calls: Vec<Call>,
+    /// Must go on succeeding for as long as it runs.
+    conditions: Vec<Call>,
+    runs_to_its_end: bool,
+}
 
 impl Functions {
     /// Without the comments, which no host needs.
@@ -48,43 +56,95 @@ impl Functions {
 impl Script {
     pub fn call(functions: &'static Functions, function: &'static str, arguments: Vec<String>) -> Self {
         debug_assert!(functions.0.contains(&format!("\n{function}() ")), "{function} is not defined");
-        Self(vec![Call { functions, function, arguments }])
+        Self { calls: vec![Call { functions, function, arguments }], ..Self::default() }
     }
 
     /// Gives the last call more arguments.
     pub fn with(mut self, arguments: impl IntoIterator<Item = impl ToString>) -> Self {
-        if let Some(last) = self.0.last_mut() {
+        if let Some(last) = self.calls.last_mut() {
             last.arguments.extend(arguments.into_iter().map(|argument| argument.to_string()));
         }
         self
     }
 
+    /// It is ended within seconds once `condition` fails, as it is when the workstation has gone.
+    pub fn only_while(mut self, condition: Self) -> Self {
+        self.conditions.extend(condition.calls);
+        self
+    }
+
+    /// It goes on without the workstation and its conditions, since it would otherwise leave something stopped, or
+    /// sees to its own end.
+    pub fn running_to_its_end(self) -> Self {
+        Self { runs_to_its_end: true, ..self }
+    }
+
     pub fn calls(&self) -> &[Call] {
-        &self.0
+        &self.calls
+    }
+
+    /// The arguments that look like absolute paths. One may be a secret that merely does.
+    pub fn paths(&self) -> BTreeSet<&str> {
+        let arguments = self.calls.iter().flat_map(|call| &call.arguments).map(String::as_str);
+        arguments.filter(|word| word.starts_with('/') && !word.contains('\n')).collect()
+    }
+
+    /// Its last few functions, in words.
+    pub fn purpose(&self) -> String {
+        const MOST: usize = 4;
+        let names: indexmap::IndexSet<_> = self.calls.iter().map(|call| call.function.replace('_', " ")).collect();
+        crate::units::list(names.iter().skip(names.len().saturating_sub(MOST)))
     }
 
     /// As POSIX shell.
     pub fn text(&self) -> String {
+        self.definitions() + &lines(&self.calls)
+    }
+
+    /// As POSIX shell, under a watchdog.
+    pub fn watched(&self, deadline: Option<Duration>) -> String {
+        if deadline.is_none() && self.runs_to_its_end {
+            return self.text();
+        }
+        let seconds = deadline.map_or(0, |deadline| deadline.as_millis().div_ceil(1000).clamp(1, u32::MAX.into()));
+        let is_tied = if self.runs_to_its_end { "" } else { "yes" };
+        let paths = self.paths().into_iter().flat_map(|path| ["\n", path, "/"]).collect();
+        format!(
+            "{}{}is_wanted() {{ :\n{}}}\nstart_watchdog {}\n(\ntrap 'exit 124' TERM\n{})\n",
+            self.definitions(),
+            WATCHDOG.text(),
+            lines(&self.conditions),
+            shell_words(&[seconds.to_string(), is_tied.to_owned(), paths]),
+            lines(&self.calls),
+        )
+    }
+
+    fn definitions(&self) -> String {
         let mut needed = vec![&COMMON];
-        for call in &self.0 {
+        for call in self.calls.iter().chain(&self.conditions) {
             if !needed.iter().any(|known| std::ptr::eq(*known, call.functions)) {
                 needed.push(call.functions);
             }
         }
-        let calls = self.0.iter().map(|call| format!("{} {}\n", call.function, shell_words(&call.arguments)));
-        ["set -e\n".to_owned()].into_iter().chain(needed.into_iter().map(Functions::text)).chain(calls).collect()
+        ["set -e\n".to_owned()].into_iter().chain(needed.into_iter().map(Functions::text)).collect()
     }
+}
+
+fn lines(calls: &[Call]) -> String {
+    calls.iter().map(|call| format!("{} {}\n", call.function, shell_words(&call.arguments))).collect()
 }
 
 impl fmt::Debug for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|call| call.function)).finish()
+        f.debug_list().entries(self.calls.iter().map(|call| call.function)).finish()
     }
 }
 
 impl AddAssign for Script {
     fn add_assign(&mut self, next: Self) {
-        self.0.extend(next.0);
+        self.calls.extend(next.calls);
+        self.conditions.extend(next.conditions);
+        self.runs_to_its_end = self.runs_to_its_end || next.runs_to_its_end;
     }
 }
 

@@ -67,6 +67,10 @@ pub fn read_inventory(common: &Common) -> Result<(Inventory, Resolved), Error> {
 
 /// Reads the inventory. Nothing is dialled until the session first observes.
 pub fn open(common: &Common) -> Result<Session, Error> {
+    open_with(common, ssh::Patience::default())
+}
+
+pub fn open_with(common: &Common, patience: ssh::Patience) -> Result<Session, Error> {
     let (inventory, resolved) = read_inventory(common)?;
     let ask = || terminal::password("sudo", "set ansible_become_password");
     let options = ssh::Options {
@@ -74,6 +78,7 @@ pub fn open(common: &Common) -> Result<Session, Error> {
         accept_new_host_keys: common.accept_new_host_keys,
         sudo_password: common.ask_become_pass.then(ask).transpose().map_err(usage)?,
         retries: resolved.spec.retries,
+        patience,
         fallbacks: ssh::Fallbacks {
             user: common.ansible.remote_user.clone(),
             private_key: common.ansible.private_key_file.clone(),

@@ -58,7 +58,7 @@ async fn pass_through(look: &Look<'_>, args: &EtcdctlArgs, common: &Common) -> R
         fleet.lend_identity(member.kind, host, "/run").map_err(|error| failed(Diagnostic::new(error.to_string())))?;
     let script =
         identity + call!(PASSING, "run_etcdctl", program, if common.json { "json" } else { "" }).with(&args.arguments);
-    let mut process = fleet.spawn(host, &script).await.map_err(lost)?;
+    let mut process = fleet.spawn(host, &script.running_to_its_end()).await.map_err(lost)?;
     let feed = async {
         // etcdctl need not read its input.
         let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut process.stdin).await;

@@ -1,11 +1,12 @@
 //! `status`: each cluster and member, and what needs attention.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use console::{Style, style};
 use indexmap::IndexSet;
 use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::args::Common;
 use super::context::{self, usage};
@@ -26,9 +27,15 @@ use crate::run::{Error, Exit, Session};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, Site, TlsStage};
 use crate::snapshot::{self, BackupStatus};
 use crate::spec::{ClientTls, Spec};
+use crate::ssh::Patience;
 use crate::transport::ErrorKind;
 use crate::units::{Timestamp, age, bytes, count, list};
 use crate::version::Version;
+
+/// A plain `status` answers within ten seconds, so a host gets less than that to start a command.
+const START_DEADLINE: Duration = Duration::from_secs(8);
+/// How long after its time `--wait` may still be looking.
+const OVERTIME: Duration = Duration::from_millis(1700);
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
@@ -126,8 +133,13 @@ pub(super) struct MemberReport {
 }
 
 pub async fn show(args: &StatusArgs, common: &Common) -> Result<Exit, Error> {
-    let mut session = context::open(common)?;
-    let report = watch(&mut session, args.wait.map(Duration::from_secs), common).await;
+    let wait = args.wait.map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into())));
+    let patience = match wait {
+        Some(wait) => Patience { login: Some((wait + OVERTIME) / 2), ..Patience::default() },
+        None => Patience { start: START_DEADLINE, ..Patience::default() },
+    };
+    let mut session = context::open_with(common, patience)?;
+    let report = watch(&mut session, wait, common).await;
     session.fleet.close().await;
     let report = report?;
     let printed = match args.format.unwrap_or(if common.json { Format::Json } else { Format::Text }) {
@@ -146,35 +158,58 @@ pub(super) async fn watch(session: &mut Session, wait: Option<Duration>, common:
         .transpose()
         .map_err(usage)?;
     let templates = Library::new(common.playbook_dir.clone()).and_then(|library| library.templates()).map_err(usage)?;
-    let (request, seed, began) = (Request::default(), Seed::new(String::new()), Instant::now());
+    let (request, seed) = (Request::default(), Seed::new(String::new()));
     let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit };
-    loop {
-        let mut facts = session.observe_what_answers().await?;
-        let mut waiting = wait.map(|_| awaited(&session.spec, &facts, &scope)).unwrap_or_default();
-        if wait.is_some() && waiting.is_empty() {
-            let unready = connections::readiness(&session.fleet, &facts).await.into_iter();
-            let unready = unready.filter(|(host, is_ready)| !is_ready && scope.covers(host));
-            waiting.extend(unready.map(|(host, _)| format!("the API server on {host}: not ready")));
-        }
-        if waiting.is_empty() || wait.is_some_and(|wait| began.elapsed() >= wait) {
-            session.read_kubeadm_config(&mut facts, false).await;
-            doctor::try_telling_paths(&session.fleet, &session.spec, &mut facts, &scope).await;
-            let (spec, facts) = (&session.spec, &facts);
-            let given = Given { spec, facts, baseline: facts, request: &request, templates: &templates, seed: &seed };
-            let mut report = Report::new(given, &scope);
-            report.healthy &= waiting.is_empty();
-            report.findings.extend(wait.filter(|_| !waiting.is_empty()).map(|wait| {
-                let message = format!("not every member was ready after {} s", wait.as_secs());
-                Code::NotReadyInTime
-                    .for_person(message, "deal with the findings above, or wait longer")
-                    .details(waiting)
-            }));
-            return Ok(report);
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        // A refused login is not tried again, which could lock the account.
-        session.fleet.forget_failures(|_, error| !matches!(error.kind, ErrorKind::Login | ErrorKind::Sudo));
+    let (mut facts, waiting) = match wait {
+        Some(wait) => until_ready(session, &scope, Instant::now() + wait).await?,
+        None => (session.observe_what_answers().await?, Vec::new()),
+    };
+    let look_closer = async {
+        session.read_kubeadm_config(&mut facts, false).await;
+        doctor::try_telling_paths(&session.fleet, &session.spec, &mut facts, &scope).await;
+    };
+    match session.fleet.cutoff {
+        Some(cutoff) => _ = timeout_at(cutoff, look_closer).await,
+        None => look_closer.await,
     }
+    let (spec, facts) = (&session.spec, &facts);
+    let given = Given { spec, facts, baseline: facts, request: &request, templates: &templates, seed: &seed };
+    let mut report = Report::new(given, &scope);
+    report.healthy &= waiting.is_empty();
+    report.findings.extend(wait.filter(|_| !waiting.is_empty()).map(|wait| {
+        let message = format!("not every member was ready after {} s", wait.as_secs());
+        Code::NotReadyInTime.for_person(message, "deal with the findings above, or wait longer").details(waiting)
+    }));
+    Ok(report)
+}
+
+/// The last whole look, and what was not ready in it. Only the first is hurried, since any other can be given up.
+async fn until_ready(session: &mut Session, scope: &Scope<'_>, end: Instant) -> Result<(Facts, Vec<String>), Error> {
+    session.fleet.cutoff = Some(end + OVERTIME);
+    let mut seen = look_for_unready(session, scope).await?;
+    session.fleet.cutoff = None;
+    while !seen.1.is_empty() && Instant::now() < end {
+        let again = async {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            // A refused login is not tried again, which could lock the account.
+            session.fleet.forget_failures(|_, error| !matches!(error.kind, ErrorKind::Login | ErrorKind::Sudo));
+            look_for_unready(session, scope).await
+        };
+        seen = timeout_at(end, again).await.unwrap_or(Ok(seen))?;
+    }
+    session.fleet.cutoff = Some(end + OVERTIME);
+    Ok(seen)
+}
+
+async fn look_for_unready(session: &mut Session, scope: &Scope<'_>) -> Result<(Facts, Vec<String>), Error> {
+    let facts = Box::pin(session.observe_what_answers()).await?;
+    let mut waiting = awaited(&session.spec, &facts, scope);
+    if waiting.is_empty() {
+        let unready = connections::readiness(&session.fleet, &facts).await.into_iter();
+        let unready = unready.filter(|(host, is_ready)| !is_ready && scope.covers(host));
+        waiting.extend(unready.map(|(host, _)| format!("the API server on {host}: not ready")));
+    }
+    Ok((facts, waiting))
 }
 
 /// What `--wait` is still waiting for.

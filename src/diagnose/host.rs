@@ -1,13 +1,13 @@
 //! Faults of a host: its system, its addresses and its disks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Causes;
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::{Code, Finding};
 use crate::env_file;
 use crate::etcd::Url;
-use crate::observe::{Address, Facts, HostFacts, Stranger};
+use crate::observe::{Address, Facts, HostFacts, Stranger, hung};
 use crate::runtime::systemd::OLDEST_SYSTEMD;
 use crate::site::{ClusterState, Disk, Liveness, MemberState};
 use crate::spec::Host;
@@ -35,6 +35,19 @@ pub(super) fn diagnose(causes: &mut Causes, facts: &Facts, clusters: &[&ClusterS
         };
         causes.blame(&[host], unreachable(host, problem, task));
     }
+    causes.add(hung_backup_folders(facts));
+}
+
+/// One finding for each mount point, since the hosts may well share its server.
+fn hung_backup_folders(facts: &Facts) -> Vec<Finding> {
+    let mut hosts: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
+    for (host, observed) in &facts.hosts {
+        observed.hung.iter().for_each(|point| hosts.entry(point).or_default().push(host));
+    }
+    let finding = |(point, hosts): (&String, _)| {
+        hung::finding(point, &format!(" on {}", list(hosts))).detail("no snapshot can be saved or read there")
+    };
+    hosts.into_iter().map(finding).collect()
 }
 
 fn has_left(state: &ClusterState, host: &str) -> bool {

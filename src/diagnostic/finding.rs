@@ -31,7 +31,7 @@ codes! {
     OtherSupervisor, InventoryMismatch,
     // A host and its disks.
     HostUnreachable, RecordDamaged, ForeignHost, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
-    LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
+    MountHangs, LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
     // Clients.
     ApiServerNotReady, ConnectionsUsedUp,
     // Speed.

@@ -1,7 +1,8 @@
 //! One writer at a time.
 //!
 //! The lock is a `flock` held by a shell that ends when its heartbeat does, so a killed run leaves none behind.
-//! Each command under it also holds a second, shared lock, and the next holder waits for those to finish.
+//! Each command under it also holds a second, shared lock, and the next holder waits for those to end, which
+//! their watchdogs see to.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -89,15 +90,14 @@ impl Lock {
         self.hosts.contains_key(host)
     }
 
-    /// Ends a script unless this lock is still held on the host. `None` for a host that cannot tell.
+    /// Lets a script run only while this lock is held on the host. `None` for a host that cannot tell.
     ///
     /// The next run waits for such a script, unless it is an upload: on a dead link, its input may never end.
     pub(super) fn fence(&self, host: &str, is_upload: bool) -> Option<Script> {
         self.hosts.get(host).filter(|place| !place.leaves_no_file)?;
-        Some(match is_upload {
-            true => call!(LOCK, "require_lock", RUN_DIR, self.token),
-            false => call!(LOCK, "enter_lock", RUN_DIR, self.token),
-        })
+        let held = call!(LOCK, "require_lock", RUN_DIR, self.token);
+        let entry = if is_upload { held.clone() } else { call!(LOCK, "enter_lock", RUN_DIR, self.token) };
+        Some(entry.only_while(held))
     }
 
     pub(super) async fn lost(&self) -> Failure {

@@ -47,7 +47,7 @@ pub struct PortProbe<'a> {
 impl PortProbe<'_> {
     /// Holds the ports open until its input ends. `None` if the host has no means to.
     pub async fn listen(&self, host: &str, addresses: &[Address]) -> Result<Option<Process>, Failure> {
-        let script = call!(PORTS, "listen_on").with(addresses.iter().map(socket));
+        let script = call!(PORTS, "listen_on").with(addresses.iter().map(socket)).running_to_its_end();
         let mut process = self.fleet.spawn(host, &script).await.map_err(|error| Failure::on(host, error))?;
         let mut lines = BufReader::new(&mut process.stdout).lines();
         for _ in addresses {

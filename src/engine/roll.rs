@@ -169,7 +169,7 @@ impl Worker<'_> {
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
         let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
         let script = batch::with_stop(first, self.stop_script(host, turn.cluster)) + batch::script(later);
-        self.run(host, script + start, SCRIPT_DEADLINE).await?;
+        self.run(host, (script + start).running_to_its_end(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(kind, host, listeners.to_vec());
         Ok(())
     }

@@ -71,7 +71,7 @@ impl Worker<'_> {
         launch: &Launch,
     ) -> Result<(), Failure> {
         let host = &change.host;
-        self.run(host, script, SCRIPT_DEADLINE).await?;
+        self.run(host, script.running_to_its_end(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(cluster.kind, host, launch.client_listeners.clone());
         self.progress(change, "started");
         Ok(())

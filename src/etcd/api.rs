@@ -111,7 +111,7 @@ impl Error {
     }
 
     pub fn silence(deadline: Duration) -> Self {
-        Self::Unavailable(format!("{SILENCE} {} s", deadline.as_secs()))
+        Self::Unavailable(format!("{SILENCE} {} s", deadline.as_millis().div_ceil(1000)))
     }
 
     pub fn is_silence(&self) -> bool {

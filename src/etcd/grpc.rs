@@ -102,7 +102,7 @@ impl Grpc {
 #[async_trait]
 impl Api for Grpc {
     async fn snapshot(&self) -> Result<BoxStream<'static, Result<Vec<u8>, Error>>, Error> {
-        const SILENCE: Duration = Duration::from_secs(60);
+        const SILENCE: Duration = Duration::from_secs(30);
         // The digest follows the part that says nothing remains, so only the stream's own end counts.
         let next = async |mut parts: etcd_client::SnapshotStreaming| {
             Ok(within(SILENCE, parts.message()).await?.map(|part| (part.blob().to_vec(), parts)))

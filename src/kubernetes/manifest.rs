@@ -113,6 +113,22 @@ impl Manifest {
         Some((probe["host"].as_str()?.to_owned(), probe["port"].as_u64().or_else(by_name)?.try_into().ok()?))
     }
 
+    /// Keeps the kubelet from killing the container for so long after its start. Without a startup probe it is the
+    /// liveness probe that would.
+    pub fn allow_start_of(&mut self, seconds: u64) {
+        const DEFAULT_PERIOD: u64 = 10;
+        let probes = ["startupProbe", "livenessProbe"].map(|name| &self.container()[name]);
+        let Some(mut probe) = probes.into_iter().find(|probe| probe.is_object()).cloned() else { return };
+        let new =
+            seconds.div_ceil(probe["periodSeconds"].as_u64().filter(|period| *period > 0).unwrap_or(DEFAULT_PERIOD));
+        let old = probe["failureThreshold"].as_u64().unwrap_or_default();
+        if old < new {
+            probe["failureThreshold"] = new.into();
+            let line = Line::Renumber { old: &old.to_string(), new };
+            self.change(Some(line), |container| container["startupProbe"] = probe);
+        }
+    }
+
     /// The variables that the manifest itself gives a value.
     pub fn variables(&self) -> Environment {
         let mut variables = Environment::new();
@@ -263,6 +279,20 @@ spec:
                 .replace("3.5.16-0@sha256:00", "3.6.5-0");
             assert_eq!(manifest.text(), expected);
         }
+    }
+
+    #[test]
+    fn a_slow_start_changes_only_the_startup_probe_or_adds_one() {
+        let probes = "    readinessProbe:\n      failureThreshold: 24\n    startupProbe:\n      failureThreshold: 24 \n    ports:";
+        let pod = POD.replace("    ports:", probes);
+        let patient = changed(&pod, |manifest| manifest.allow_start_of(3600));
+        assert_eq!(patient.text(), pod.replace("24 \n", "360\n"));
+        assert_eq!(changed(patient.text(), |manifest| manifest.allow_start_of(60)), patient);
+
+        let added = changed(POD, |manifest| manifest.allow_start_of(3600));
+        let (startup, liveness) = (&added.container()["startupProbe"], &added.container()["livenessProbe"]);
+        assert_eq!((startup["failureThreshold"].as_u64(), &startup["httpGet"]), (Some(360), &liveness["httpGet"]));
+        assert!(liveness["failureThreshold"].is_null());
     }
 
     #[test]

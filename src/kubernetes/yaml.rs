@@ -13,6 +13,7 @@ pub(super) enum Line<'a> {
     Replace { old: &'a str, new: &'a str },
     Remove(&'a str),
     Append { after: &'a str, new: &'a str },
+    Renumber { old: &'a str, new: u64 },
 }
 
 fn read(text: &str) -> Option<Value> {
@@ -35,14 +36,19 @@ fn opening<'a>(line: &'a str, wanted: &str) -> Option<&'a str> {
     let starts = [line.find("- ").filter(|at| line.trim_start().len() == line.len() - at), line.find(": ")];
     starts.into_iter().flatten().find_map(|at| {
         let (opening, rest) = line.split_at_checked(at + 2)?;
-        (rest.contains(wanted.get(..2).unwrap_or(wanted)) && read(rest)? == wanted).then_some(opening)
+        let is_wanted =
+            |value: Value| value == wanted || value.as_u64().is_some_and(|number| wanted.parse() == Ok(number));
+        (rest.contains(wanted.get(..2).unwrap_or(wanted)) && is_wanted(read(rest)?)).then_some(opening)
     })
 }
 
 impl Line<'_> {
     /// The text with the change made, once for each line that it could be meant for.
     fn attempts(&self, text: &str) -> Vec<String> {
-        let (Self::Replace { old, .. } | Self::Remove(old) | Self::Append { after: old, .. }) = self;
+        let (Self::Replace { old, .. }
+        | Self::Remove(old)
+        | Self::Append { after: old, .. }
+        | Self::Renumber { old, .. }) = self;
         let lines: Vec<&str> = text.split_inclusive('\n').collect();
         let attempt = |(index, line): (usize, &&str)| {
             let (opening, ending) = (opening(line, old)?, if line.ends_with("\r\n") { "\r\n" } else { "\n" });
@@ -50,6 +56,7 @@ impl Line<'_> {
             let changed = match self {
                 Self::Replace { new, .. } => written(new),
                 Self::Remove(_) => String::new(),
+                Self::Renumber { new, .. } => format!("{opening}{new}{ending}"),
                 Self::Append { new, .. } => format!("{}{ending}{}", line.trim_end_matches(['\r', '\n']), written(new)),
             };
             Some([lines.get(..index)?.concat(), changed, lines.get(index + 1..)?.concat()].concat())

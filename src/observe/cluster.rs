@@ -2,12 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures::future::join_all;
-use tokio::time::Instant;
+use futures::future::{join_all, maybe_done};
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{Instant, timeout_at};
 
-use super::{Fleet, sides};
+use super::{Facts, Fleet, HostFacts, sides};
 use crate::etcd::{self, Client, Id, Peer, Status, Url};
 use crate::pki::Certificate;
 use crate::spec::Kind;
@@ -15,6 +17,33 @@ use crate::spec::Kind;
 #[derive(Clone, Debug, Default)]
 pub struct ClusterFacts {
     pub probes: Vec<Probe>,
+    /// The members that are not worth asking through another host.
+    frozen: BTreeSet<Id>,
+}
+
+/// A member whose process a signal has stopped. It takes connections and never answers, so it is not asked.
+pub(super) struct Frozen {
+    host: String,
+    pid: u32,
+    id: Option<Id>,
+}
+
+impl Frozen {
+    pub fn among(facts: &Facts, kind: &Kind) -> Vec<Self> {
+        let on = |(host, observed): (&String, &HostFacts)| {
+            let service = observed.services().get(kind.name)?;
+            let pid = service.process.as_ref().filter(|process| process.is_frozen)?.pid;
+            Some(Self { host: host.clone(), pid, id: service.data.owner().map(|owner| owner.member) })
+        };
+        facts.hosts.iter().filter_map(on).collect()
+    }
+
+    fn probe(&self, fleet: &Fleet, kind: &'static Kind) -> Probe {
+        let Self { host, pid, .. } = self;
+        let why = format!("its process is frozen by a signal, and `kill -CONT {pid}` on {host} resumes it");
+        let url = fleet.local_url(kind, host).unwrap_or_default();
+        Probe { from: host.clone(), remote: None, url, served: None, answer: Err(etcd::Error::Unavailable(why)) }
+    }
 }
 
 /// One attempt to ask one member.
@@ -56,11 +85,57 @@ impl Lineage {
 
 impl ClusterFacts {
     pub async fn observe(fleet: &Fleet, kind: &'static Kind) -> Self {
-        let hosts = fleet.hosts_of(kind);
-        let mut facts = Self { probes: join_all(hosts.iter().map(|host| Probe::local(fleet, kind, host))).await };
+        Self::observe_around(fleet, kind, &[]).await
+    }
+
+    async fn observe_around(fleet: &Fleet, kind: &'static Kind, frozen: &[Frozen]) -> Self {
+        /// How long the others are waited for, once one member has answered, before they are also asked through it.
+        const HEAD_START: Duration = Duration::from_millis(500);
+        let mut hosts = fleet.hosts_of(kind);
+        hosts.retain(|host| frozen.iter().all(|member| member.host != *host));
+        let mut facts = Self {
+            probes: frozen.iter().map(|member| member.probe(fleet, kind)).collect(),
+            frozen: frozen.iter().filter_map(|member| member.id).collect(),
+        };
+        let mut local: FuturesUnordered<_> = hosts.iter().map(|host| Probe::local(fleet, kind, host)).collect();
+        let mut due = None;
+        while let Some(probe) = match due {
+            Some(due) => timeout_at(due, local.next()).await.ok().flatten(),
+            None => local.next().await,
+        } {
+            due = due.or(probe.report().map(|_| Instant::now() + HEAD_START));
+            facts.probes.push(probe);
+        }
+        if !local.is_empty() {
+            Box::pin(facts.await_late(fleet, local.collect())).await;
+        }
+        facts.probes.sort_by_key(|probe| (probe.remote, probe.from.clone()));
         facts.ask_listed(fleet).await;
         facts.ask_peers(fleet, &fleet.outsiders(kind)).await;
         facts
+    }
+
+    /// Asks the late members through the others meanwhile, so that one which hangs costs one deadline and not two.
+    async fn await_late(&mut self, fleet: &Fleet, late: impl Future<Output = Vec<Probe>>) {
+        let mut early = self.clone();
+        let (mut late, mut remote) = (
+            pin!(late),
+            pin!(maybe_done(async move {
+                early.ask_listed(fleet).await;
+                early.probes
+            })),
+        );
+        let late = tokio::select! {
+            biased;
+            late = &mut late => late,
+            () = &mut remote => late.await,
+        };
+        if late.iter().any(|probe| probe.answer.is_err()) {
+            remote.as_mut().await;
+        }
+        let answered: Vec<Id> = late.iter().filter_map(Probe::report).map(|report| report.status.member).collect();
+        let remote = remote.take_output().into_iter().flatten();
+        self.probes.extend(remote.filter(|probe| probe.remote.is_some_and(|id| !answered.contains(&id))).chain(late));
     }
 
     /// An unreachable SSH port does not prove that etcd is down, so the rest are asked through a member that answered.
@@ -74,7 +149,7 @@ impl ClusterFacts {
     /// Asks each member that has not been asked yet, from the host that is given with it.
     async fn ask_peers(&mut self, fleet: &Fleet, peers: &[(String, Peer)]) {
         let ids = self.probes.iter().filter_map(|probe| probe.remote.or(probe.report().map(|own| own.status.member)));
-        let mut asked: BTreeSet<Id> = ids.collect();
+        let mut asked: BTreeSet<Id> = ids.chain(self.frozen.iter().copied()).collect();
         let remote = peers.iter().filter(|(_, peer)| asked.insert(peer.id)).filter_map(|(from, peer)| {
             let is_tls = self.on(from).is_none_or(|own| own.url.is_tls);
             let urls = peer.client_urls.iter().filter_map(|url| Url::parse(url));
@@ -111,19 +186,20 @@ impl ClusterFacts {
     }
 
     /// As `observe`, but waits out an election, during which a sound cluster looks like one without a quorum.
-    pub async fn observe_settled(fleet: &Fleet, kind: &'static Kind) -> Self {
+    pub(super) async fn observe_settled(fleet: &Fleet, kind: &'static Kind, frozen: &[Frozen]) -> Self {
         // Twice the default election timeout is the longest that a first round takes.
         const ELECTION: Duration = Duration::from_secs(12);
         let (began, mut was_split) = (Instant::now(), false);
+        let patience = fleet.allowance().map_or(ELECTION, |allowance| allowance.min(ELECTION));
         loop {
-            let mut facts = Self::observe(fleet, kind).await;
+            let mut facts = Self::observe_around(fleet, kind, frozen).await;
             // Answers from before and after a removal look like two clusters, so a split must be seen twice.
             let is_split = facts.sides().len() > 1;
             if is_split && was_split {
-                facts.count_keys(fleet).await;
+                _ = fleet.in_time(facts.count_keys(fleet)).await;
                 return facts;
             }
-            if !is_split && !facts.is_electing() || began.elapsed() >= ELECTION {
+            if !is_split && !facts.is_electing() || began.elapsed() >= patience {
                 return facts;
             }
             was_split = is_split;
@@ -176,7 +252,7 @@ impl Probe {
             let client = fleet.dial(from, &url, tls.as_ref().map_err(Clone::clone)?.as_ref()).await?;
             report(&client).await.inspect(|_| fleet.keep(from, &url, client))
         };
-        let answer = answer.await;
+        let answer = fleet.in_time(answer).await.unwrap_or_else(|allowance| Err(etcd::Error::silence(allowance)));
         if let Err(error) = &answer {
             tracing::debug!("{from}: no answer from {url}: {error}");
         }

@@ -134,6 +134,8 @@ pub async fn observe(
         Some((host.name.clone(), fleet.run_for_text(&host.name, &script, HOST_DEADLINE).await.ok()?))
     };
     let hosts = spec.hosts.iter().filter(|host| (host.is_member || names_programs) && !all_ports.is_empty());
+    // One that has just failed to answer would only be waited for again.
+    let hosts = hosts.filter(|host| !facts.unknown.contains_key(&host.name));
     let replies: Vec<(String, String)> = join_all(hosts.map(ask)).await.into_iter().flatten().collect();
     let sockets = replies.iter().map(|(host, text)| (host.as_str(), Sockets::read(text))).collect();
     let of_cluster = |kind: &'static Kind| {
@@ -206,8 +208,11 @@ pub async fn readiness(fleet: &Fleet, facts: &Facts) -> BTreeMap<String, bool> {
         return BTreeMap::new();
     }
     let ask = async |(host, server): (String, ApiServer)| {
-        let reply = fleet.run_for_text(&host, &server.readiness(), HOST_DEADLINE).await.ok()?;
-        Some((host, !reply.trim().is_empty()))
+        match fleet.run_for_text(&host, &server.readiness(), HOST_DEADLINE).await {
+            Ok(reply) => Some((host, !reply.trim().is_empty())),
+            // It may be the API server that used up the time.
+            Err(_) => fleet.cutoff.map(|_| (host, false)),
+        }
     };
     join_all(api_servers(&facts.hosts).into_iter().map(ask)).await.into_iter().flatten().collect()
 }

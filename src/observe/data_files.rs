@@ -117,7 +117,10 @@ impl DataFiles<'_> {
             let read = tokio::time::timeout(DEADLINE, log.read(BufReader::new(&mut process.stdout))).await;
             // A reply that was cut short must not pass for a log that ends there.
             if read.map_err(|_| "its log took too long to read")?.map_err(|flaw| flaw.to_string())? == End::OfInput {
-                let exit = process.exit.await.map_err(|error| error.diagnostic.message)?;
+                let exit = tokio::time::timeout(HOST_DEADLINE, process.exit).await;
+                let exit = exit
+                    .map_err(|_| "the reading of its log did not end")?
+                    .map_err(|error| error.diagnostic.message)?;
                 if exit.status != 0 {
                     return Err(format!("its log cannot be read: {}", exit.stderr.trim()));
                 }

@@ -50,6 +50,8 @@ pub struct Fleet {
     pub keys: Keys,
     /// See `Transport::object_store`.
     pub object_store: Option<Arc<dyn ObjectStore>>,
+    /// By when a look must be over, whatever it then lacks. No plan is made from such a look.
+    pub cutoff: Option<tokio::time::Instant>,
 }
 
 struct Opened {
@@ -113,11 +115,29 @@ impl Fleet {
         futures::future::join_all(self.links.values().flatten().map(|opened| opened.link.close())).await;
     }
 
+    /// What one wait may take: half of the time until the cutoff, so that those after it still get some.
+    pub fn allowance(&self) -> Option<Duration> {
+        self.cutoff.map(|cutoff| cutoff.saturating_duration_since(tokio::time::Instant::now()) / 2)
+    }
+
+    /// The error is the allowance that it overran.
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Duration> {
+        let (work, allowance) = (Box::pin(work), self.allowance());
+        let Some(allowance) = allowance else { return Ok(work.await) };
+        tokio::time::timeout(allowance, work).await.map_err(|_| allowance)
+    }
+
     /// Returns the script's output.
     pub async fn run(&self, host: &str, script: &Script, deadline: Duration) -> Result<Vec<u8>, FleetError> {
         let Opened { link, most_bytes } = self.opened(host)?;
         let began = Instant::now();
-        let output = link.run(script, deadline, *most_bytes).await;
+        // A little less, so that the link is the first to say what hangs.
+        let deadline = self.allowance().map_or(deadline, |allowance| deadline.min(allowance * 9 / 10));
+        let output = self.in_time(link.run(script, deadline, *most_bytes)).await.unwrap_or_else(|allowance| {
+            let message = format!("a command did not finish in {allowance:.1?}");
+            Err(transport::Error::new(transport::ErrorKind::Stuck, message)
+                .detail(format!("it was to {}", script.purpose())))
+        });
         self.note_admission(host, output.as_ref().err());
         let output = output.map_err(|mut error| {
             error.diagnostic.details.iter_mut().for_each(|line| *line = self.secrets().mask(line));

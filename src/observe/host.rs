@@ -43,6 +43,8 @@ pub struct HostFacts {
     pub sources: BTreeMap<String, IpAddr>,
     /// Read on members only.
     pub mounts: Mounts,
+    /// The folders, at or above that of the backups, that do not answer. Nothing in them was read.
+    pub hung: BTreeSet<String>,
     pub users: BTreeSet<String>,
     pub groups: BTreeSet<String>,
     /// The paths that were asked about and exist.

@@ -7,6 +7,7 @@ mod disaster;
 mod fleet;
 mod hashes;
 mod host;
+pub mod hung;
 pub mod jobs;
 mod keys;
 mod kubeadm_config;
@@ -51,7 +52,9 @@ pub use reply::{Reply, Sighting};
 pub use script::{Place, Question, Wishes};
 pub use service::*;
 
+use self::cluster::Frozen;
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::Code;
 use crate::pki::{Authority, Certificate, Key};
 use crate::spec::{KINDS, Kind, Spec};
 use crate::transport::Transport;
@@ -65,7 +68,7 @@ pub struct Facts {
     pub hosts: IndexMap<String, HostFacts>,
     /// The hosts that could not be observed, and why.
     pub unknown: IndexMap<String, Diagnostic>,
-    /// Those of them that may well be up, but that etcdform could not log in to.
+    /// Those of them that may well be up, but that etcdform could not log in to, or whose files it could not read.
     pub denied: Vec<String>,
     /// By cluster name.
     pub clusters: BTreeMap<&'static str, ClusterFacts>,
@@ -122,7 +125,14 @@ impl Facts {
     /// Comes before any advice to give these hosts up: one that refuses the login is on, and may hold the latest writes.
     pub fn login_advice<'a>(&self, hosts: impl IntoIterator<Item = &'a String>) -> Option<String> {
         let denied: Vec<&String> = hosts.into_iter().filter(|host| self.denied.contains(host)).collect();
-        (!denied.is_empty()).then(|| format!("mend the login to {}, then run the command again", units::list(denied)))
+        let what = if denied.iter().all(|host| self.hangs(host)) { "filesystem on" } else { "login to" };
+        (!denied.is_empty()).then(|| format!("mend the {what} {}, then run the command again", units::list(denied)))
+    }
+
+    /// Whether a host is unknown because one of its filesystems does not answer.
+    fn hangs(&self, host: &str) -> bool {
+        let diagnosis = self.unknown.get(host).and_then(|problem| problem.diagnosis.as_ref());
+        diagnosis.is_some_and(|diagnosis| diagnosis.code == Code::MountHangs)
     }
 
     /// The CA among `trusted` whose key is on the workstation or on a member.
@@ -202,15 +212,18 @@ pub async fn read_config_files(fleet: &Fleet, name: &str, facts: &mut HostFacts)
 
 /// Adds what the members say to the facts of their hosts.
 pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
-    facts.denied = facts.unknown.keys().filter(|host| fleet.was_denied(host)).cloned().collect();
+    let is_up = |host: &&String| fleet.was_denied(host) || facts.hangs(host);
+    facts.denied = facts.unknown.keys().filter(is_up).cloned().collect();
     if !fleet.learn_access(spec, facts) {
         keys::read_ca_key(fleet, spec, facts).await;
         fleet.learn_access(spec, facts);
     }
-    let clusters = join_all(KINDS.iter().map(|kind| ClusterFacts::observe_settled(fleet, kind)));
+    let frozen = KINDS.each_ref().map(|kind| Frozen::among(facts, kind));
+    let clusters =
+        join_all(KINDS.iter().zip(&frozen).map(|(kind, own)| ClusterFacts::observe_settled(fleet, kind, own)));
     let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, facts));
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
-    outside::observe(fleet, spec, facts).await;
+    _ = fleet.in_time(outside::observe(fleet, spec, facts)).await;
     disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
-    symptoms::observe(fleet, spec, facts).await;
+    _ = fleet.in_time(symptoms::observe(fleet, spec, facts)).await;
 }

@@ -16,7 +16,7 @@ observe_system() {
   exec 2>/dev/null
   # Lengths are in bytes.
   LC_ALL=C
-  contents='' presence='' distrusted='' main_pids='' own_pids='' found='' newline='
+  hung='' contents='' presence='' distrusted='' main_pids='' own_pids='' found='' newline='
 '
   read -r name </proc/sys/kernel/hostname
   [ ! -d /run/systemd/system ] || found=systemd
@@ -38,6 +38,35 @@ observe_system() {
 }
 
 installed() { for tool; do ! command -v "$tool" >/dev/null || echo "$tool"; done; }
+
+# observe_reach COUNT PATH...: finds those that do not answer, which are then left alone. A folder comes before what is
+# in it. Without the first COUNT, what the host holds cannot be told, so the reply ends there.
+observe_reach() {
+  needed=$1
+  shift
+  hangs 2 "$@" || return 0
+  for path; do
+    needed=$((needed - 1))
+    if is_hung "$path" || ! hangs 3 "$path"; then continue; fi
+    if [ "$needed" -ge 0 ]; then
+      section unreadable "$path"
+      section archive ''
+      exit 0
+    fi
+    hung=$hung$path$newline
+  done
+  section hung "$hung"
+}
+
+# is_hung PATH
+is_hung() {
+  above=$1
+  while [ -n "$hung" ] && [ "${above%/*}" != "$above" ]; do
+    case $newline$hung in *"$newline$above$newline"*) return 0 ;; esac
+    above=${above%/*}
+  done
+  return 1
+}
 
 # observe_routes NAME...: each name, followed by the route to it.
 observe_routes() {
@@ -91,7 +120,8 @@ observe_processes() {
   for database; do
     case $held in *"$newline$database$newline"*) continue ;; esac
     [ -e "$database" ] || continue
-    for pid in $(lock_holders); do holds "$pid" "$database" && observe_process "$pid" "$@"; done
+    # Another program's files may be on a mount that hangs.
+    for pid in $(lock_holders "$(stat -L -c %i "$database")"); do holds "$pid" "$database" && observe_process "$pid" "$@"; done
   done
   [ "$seen" = ' 0 ' ] || return 0
   # The program may have any name.
@@ -101,8 +131,8 @@ observe_processes() {
   section starters "$(grep -lE '^ExecStart=([^ ]*/)?etcd([[:space:]]|$)|/etcd:v?[0-9]' /etc/systemd/system/*.wants/*.service)"
 }
 
-# etcd locks its database. The list can be long, and the shell would read it a byte at a time.
-lock_holders() { sed -n 's/^[0-9]*: FLOCK *[A-Z]* *[A-Z]* *\([0-9]*\) .*/\1/p' /proc/locks; }
+# lock_holders [INODE]: etcd locks its database. The list can be long, and the shell would read it a byte at a time.
+lock_holders() { sed -n 's/^[0-9]*: FLOCK *[A-Z]* *[A-Z]* *\([0-9]*\) [^ ]*:'"${1:-[0-9]*}"' .*/\1/p' /proc/locks; }
 
 # databases_of PID: as that process names them.
 databases_of() { readlink -z "/proc/$1/fd"/* | as_lines | grep '/member/snap/db$'; }
@@ -115,6 +145,8 @@ observe_process() {
   seen="$seen$process "
   about='' holds_data='' in_pod='' in_unit=''
   [ "/proc/$process/ns/net" -ef /proc/self/ns/net ] && about=host-network$newline
+  read -r status <"/proc/$process/stat"
+  case ${status##*) } in T*) about=${about}frozen$newline ;; esac
   for file; do
     holds "$process" "$file" || continue
     held=$held$file$newline holds_data=yes about="${about}holds $file$newline"
@@ -199,6 +231,10 @@ holds() {
 observe_member_host() {
   run=$1 etcd=$2
   shift 2
+  for folder; do
+    shift
+    is_hung "$folder" || set -- "$@" "$folder"
+  done
   section listening "$(ss -Hltn)"
   section real "$(realpath -mz -- "$@" | as_lines)"
   section mounts "$(cat /proc/self/mountinfo)"
@@ -232,12 +268,12 @@ observe_member_host() {
 
 # observe_check NUMBER COMMAND: a site's `unless`.
 observe_check() {
-  site_command "$2" timeout 20 >/dev/null || return 0
+  site_command "$2" timeout -k 2 20 >/dev/null || return 0
   section "passed $1" "$2"
 }
 
 # is_there PATH: a name with a line break would pass for two.
-is_there() { [ -e "$1" ] || [ -L "$1" ] && [ "${1#*"$newline"}" = "$1" ]; }
+is_there() { ! is_hung "$1" && { [ -e "$1" ] || [ -L "$1" ]; } && [ "${1#*"$newline"}" = "$1" ]; }
 
 want_contents() { for path; do is_there "$path" && contents=$contents$path$newline; done; }
 
@@ -248,6 +284,7 @@ want_all() { want_contents "$1"*; }
 want_snapshots() {
   folder=$1
   shift
+  ! is_hung "$folder" || return 0
   for stem; do
     for snapshot in "$folder/$stem"*; do
       want_presence "$snapshot"

@@ -105,20 +105,31 @@ impl NetworkPath {
 
     /// Whether a small request is answered while one of many full packets twice is not.
     async fn drops_large_packets(&self, fleet: &Fleet, is_tls: bool) -> Option<bool> {
+        const OWN_ANSWER: Duration = Duration::from_millis(1500);
         let (link, tls) = (fleet.link(&self.from).ok()?, fleet.tls(&self.from, is_tls).ok()?);
         let ask = async |padding: usize| {
             let page = format!("{}?{}", etcd::http::VERSION_PAGE, "x".repeat(padding));
             link.etcd_page(&self.address, tls.as_ref(), &page).await
         };
         let stalls = async || ask(32 << 10).await.is_err_and(|error| error.is_silence());
-        if !stalls().await {
-            return Some(false);
-        }
-        let (again, small) = tokio::join!(stalls(), ask(1));
-        // The certificates alone may fill a packet, so a member that answers its own host will do as well.
         let own = async || {
             fleet.link(&self.to).ok()?.etcd_page(&self.address, tls.as_ref(), etcd::http::VERSION_PAGE).await.ok()
         };
+        // A member that hangs answers not even its own host, and says nothing about the path.
+        let hangs = async {
+            let began = Instant::now();
+            self.connect(fleet).await;
+            if timeout(OWN_ANSWER + began.elapsed() * 4, own()).await.is_ok() {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            stalls = stalls() => stalls.then_some(())?,
+            () = hangs => return None,
+        }
+        let (again, small) = tokio::join!(stalls(), ask(1));
+        // The certificates alone may fill a packet, so a member that answers its own host will do as well.
         Some(again && (small.is_ok() || own().await.is_some()))
     }
 }

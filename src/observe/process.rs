@@ -28,6 +28,8 @@ pub struct Process {
     pub container: Option<String>,
     /// It is in a pod that was made through the API, and so is some workload's own.
     pub is_workload: bool,
+    /// A signal has stopped it.
+    pub is_frozen: bool,
 }
 
 /// Its settings may hold secrets.
@@ -165,6 +167,7 @@ impl Candidate {
                 container,
                 is_workload,
                 has_own_network,
+                is_frozen: about.lines().any(|line| line == "frozen"),
                 ..Process::default()
             },
             databases: labelled("holds ").map(str::to_owned).collect(),

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use super::process::Candidate;
 use super::script::{Place, WORLD};
 use super::sections::Sections;
-use super::{ClientHost, Data, Entry, EntryKind, HostFacts, HostRole, Mounts, Origin, Trace, routes};
+use super::{ClientHost, Data, Entry, EntryKind, HostFacts, HostRole, Mounts, Origin, Trace, hung, routes};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
@@ -50,6 +50,9 @@ pub(super) fn read(
             .hint("a host needs sh, coreutils, util-linux, tar and systemd")
     };
     let sections = Sections::read(reply).ok_or_else(|| garbled("their end"))?;
+    if let Some(point) = sections.get("unreadable") {
+        return Err(hung::finding(point, "").into());
+    }
 
     let system: Vec<&str> = sections.lines("system").collect();
     let [machine, time, user, hostname, connection, ref rest @ ..] = system[..] else {
@@ -82,6 +85,7 @@ pub(super) fn read(
             sections.text("mounts"),
             sections.text("fstab"),
         ),
+        hung: sections.lines("hung").map(str::to_owned).collect(),
         users: names("users"),
         groups: names("groups"),
         files: sections.lines("entries").filter_map(entry).collect(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Keys, routes};
+use super::{Keys, hung, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::{drill, issued, wal};
 use crate::kubernetes::{
@@ -70,21 +70,31 @@ pub(super) fn observe(spec: &Spec, question: &Question<'_>, places: &[Place], ke
     let layout = &host.layout;
     let programs = if host.is_member { PROGRAMS_ON_MEMBERS } else { PROGRAMS_ON_CLIENTS };
     let peers = if host.is_member { routes::known_beforehand(spec) } else { BTreeSet::new() };
-    let mut script = call!(OBSERVE, "observe_system", job::PATH, programs).with(WORLD).with(peers);
+    let system = call!(OBSERVE, "observe_system", job::PATH, programs).with(WORLD).with(peers);
     let members = spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
     let users = members.filter_map(|member| member.service_user.as_ref());
-    script += call!(OBSERVE, "observe_accounts", layout.cert_group, layout.owner).with(users);
+    let mut script = call!(OBSERVE, "observe_accounts", layout.cert_group, layout.owner).with(users);
     for Place { kind, storage, .. } in places {
         script += call!(OBSERVE, "observe_log", kind.name, storage.wal_dir(), wal::HEAD_BYTES);
     }
     script += if question.may_have_members { of_members(question, places) } else { of_client(places) };
-    for (index, check) in wishes.checks.iter().enumerate() {
-        script += call!(OBSERVE, "observe_check", index, check);
-    }
+    let checks = wishes.checks.iter().enumerate().map(|(index, check)| call!(OBSERVE, "observe_check", index, check));
+    let mut last = Script::default();
     if let Some(ca) = layout.pki.given().and_then(|pki| pki.ca.as_ref()) {
-        script += call!(OBSERVE, "observe_sealed_keys").with(GivenPki::key_places(&ca.certificate));
+        last += call!(OBSERVE, "observe_sealed_keys").with(GivenPki::key_places(&ca.certificate));
     }
-    script + files(host, keys, wishes)
+    last += files(host, keys, wishes);
+    // The checks are left out of this, since they may hold secrets.
+    let reach = reach(script.paths().into_iter().chain(last.paths()).collect(), &layout.backup_dir(), wishes);
+    system + reach + script + checks.collect() + last
+}
+
+/// Only the backups can be done without. Any other file that went unread would be taken for a missing one.
+fn reach(mut paths: BTreeSet<&str>, backup_dir: &str, wishes: &Wishes) -> Script {
+    let all = hung::with_ancestors(paths.iter().copied());
+    paths.retain(|path| *path != backup_dir || wishes.presence.contains(*path));
+    let needed = hung::with_ancestors(paths);
+    call!(OBSERVE, "observe_reach", needed.len()).with(&needed).with(all.difference(&needed))
 }
 
 fn of_client(places: &[Place]) -> Script {

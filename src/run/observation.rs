@@ -40,7 +40,8 @@ impl Session {
                     self.spec = placement;
                     observe::ask_members(&self.fleet, &self.spec, &mut facts).await;
                     let listed = self.spec.clusters.iter().map(|one| list_bucket(&self.fleet, &self.spec, one, &facts));
-                    facts.outside.buckets = join_all(listed).await.into_iter().flatten().collect();
+                    let listed = self.fleet.in_time(join_all(listed)).await;
+                    facts.outside.buckets = listed.into_iter().flatten().flatten().collect();
                     return Ok(facts);
                 }
             }

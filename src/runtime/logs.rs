@@ -25,6 +25,6 @@ impl LogSource {
         let mode = if follows { "follow" } else { "once" };
         let script =
             Script::call(&LOGS, function, vec![mode.into(), since.to_string(), most_lines.to_string(), place.clone()]);
-        if follows { call!(PASSING, "follow", script.text()) } else { script }
+        if follows { call!(PASSING, "follow", script.text()).running_to_its_end() } else { script }
     }
 }

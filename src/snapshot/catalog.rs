@@ -91,6 +91,9 @@ pub(super) async fn on_host(host: &Host, fleet: &Fleet, facts: &Facts) -> Result
     if let Some(problem) = facts.unknown.get(name) {
         return Err(unread(problem));
     }
+    if let Some(hang) = facts.hosts.get(name).and_then(|observed| observed.hang_under(name, &dir)) {
+        return Err(unread(hang.text()));
+    }
     let script = call!(SNAPSHOTS, "list_snapshots", dir);
     let reply = fleet.run(name, &script, LISTING_DEADLINE).await.map_err(|error| unread(&error.diagnostic))?;
     let entry = |line: &str| {

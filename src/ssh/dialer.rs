@@ -44,6 +44,22 @@ pub struct Options {
     pub sudo_password: Option<Secret>,
     pub retries: Retries,
     pub fallbacks: Fallbacks,
+    pub patience: Patience,
+}
+
+/// A command that must answer soon has less of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    /// For a whole login. Each of its steps has a deadline anyway.
+    pub login: Option<Duration>,
+    /// For the login's shell and sudo, before each script.
+    pub start: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self { login: None, start: Duration::from_secs(120) }
+    }
 }
 
 /// What `ansible.cfg` says. The inventory and ssh_config both beat it.
@@ -119,7 +135,7 @@ impl Dialer {
         locked(&shared.listed).extend(targets.iter().copied().chain(bastions).cloned());
         shared.known_hosts.refresh();
         shared.forget_jump_hosts(|_| true);
-        let mut results = join_all(targets.iter().map(|target| shared.link(target, 0))).await;
+        let mut results = join_all(targets.iter().map(|target| shared.link_in_time(target))).await;
         // The hosts behind a jump host show their keys only once its own is trusted.
         for _ in 0..=MOST_JUMPS {
             if !shared.ask_to_trust(&results).await {
@@ -127,7 +143,7 @@ impl Dialer {
             }
             shared.forget_jump_hosts(|failure| matches!(failure.remedy, Remedy::Trust(_)));
             let again = results.into_iter().zip(targets).map(async |(result, target)| match result {
-                Err(Failure { remedy: Remedy::Trust(_), .. }) => shared.link(target, 0).await,
+                Err(Failure { remedy: Remedy::Trust(_), .. }) => shared.link_in_time(target).await,
                 settled => settled,
             });
             results = join_all(again.collect::<Vec<_>>()).await;
@@ -169,6 +185,12 @@ impl Shared {
         trusted
     }
 
+    async fn link_in_time(self: &Arc<Self>, target: &SshTarget) -> Result<Link, Failure> {
+        let Some(patience) = self.options.patience.login else { return self.link(target, 0).await };
+        let late = |_| Error::new(ErrorKind::TimedOut, format!("the login did not finish in {patience:.1?}"));
+        timeout(patience, self.link(target, 0)).await.map_err(late)?
+    }
+
     /// `jumps` counts the hosts that are being reached through this one.
     fn link<'a>(self: &'a Arc<Self>, target: &'a SshTarget, jumps: usize) -> BoxFuture<'a, Result<Link, Failure>> {
         async move {
@@ -177,7 +199,7 @@ impl Shared {
                 false => Privilege::Sudo(target.sudo_password.clone().or_else(|| self.options.sudo_password.clone())),
             };
             if target.local {
-                return Ok(Link::new(None, privilege(link::workstation_user_is_root())));
+                return Ok(Link::new(None, privilege(link::workstation_user_is_root()), self.options.patience.start));
             }
             let settings = self.settings(target).await?;
             if jumps == 0 {
@@ -195,7 +217,7 @@ impl Shared {
                 }
                 .boxed()
             };
-            Ok(Link::new(Some(Pool::new(first, Box::new(redial))), privilege))
+            Ok(Link::new(Some(Pool::new(first, Box::new(redial))), privilege, self.options.patience.start))
         }
         .boxed()
     }

@@ -20,6 +20,8 @@ pub enum ErrorKind {
     /// The link broke. A command that was running may or may not have finished.
     Dropped,
     TimedOut,
+    /// The host is there, but a command on it did not start or did not end.
+    Stuck,
     /// The host is there, but could not connect to a tunnel's target.
     Refused,
     /// The host sent more than it may.
@@ -45,9 +47,10 @@ impl Error {
     }
 
     /// Adds the last lines of what a program or a host said, without control characters.
-    pub(super) fn detail(mut self, said: impl AsRef<str>) -> Self {
+    pub fn detail(mut self, said: impl AsRef<str>) -> Self {
         const MOST_LINES: usize = 12;
-        let lines: Vec<_> = said.as_ref().lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+        let said = said.as_ref().replace('\0', "");
+        let lines: Vec<_> = said.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
         let last = lines.iter().skip(lines.len().saturating_sub(MOST_LINES));
         self.diagnostic = self.diagnostic.details(last.map(|line| line.replace(char::is_control, " ")));
         self

@@ -18,7 +18,6 @@ use super::settings::{Family, address, unbracketed};
 use super::shell::{Output, Privilege, Process, Shell};
 use super::transport;
 
-const START_DEADLINE: Duration = Duration::from_secs(120);
 const TUNNEL_DEADLINE: Duration = Duration::from_secs(5);
 /// Prints one byte once it is connected. It then lets go of its own output, so that the target's closing is passed on.
 const RELAY: &str = r#"exec 3<>"/dev/tcp/$0/$1" || exit 1; echo; cat <&3 & exec >/dev/null 2>&1; cat >&3; kill %1"#;
@@ -31,6 +30,7 @@ struct Inner {
     /// `None` for the workstation itself.
     pool: Option<Pool>,
     privilege: Privilege,
+    start_deadline: Duration,
     closed: AtomicBool,
     forwarding_forbidden: AtomicBool,
     /// Asking sudo again after it refused could lock the account.
@@ -44,34 +44,48 @@ impl fmt::Debug for Link {
 }
 
 impl Link {
-    pub(super) fn new(pool: Option<Pool>, privilege: Privilege) -> Self {
+    pub(super) fn new(pool: Option<Pool>, privilege: Privilege, start_deadline: Duration) -> Self {
         let (closed, forwarding_forbidden, sudo_refusal) = Default::default();
-        Self(Arc::new(Inner { pool, privilege, closed, forwarding_forbidden, sudo_refusal }))
+        Self(Arc::new(Inner { pool, privilege, start_deadline, closed, forwarding_forbidden, sudo_refusal }))
     }
 
     /// Runs a POSIX shell script as root, with `input` on its stdin.
     pub async fn run(&self, script: &str, input: &[u8], deadline: Duration) -> Result<Output, Error> {
-        self.run_bounded(script, input, deadline, u64::MAX).await
+        self.run_bounded(script, input, (deadline, Duration::ZERO), u64::MAX).await
     }
 
-    /// As `run`, but fails once the script has printed more than `most_bytes`.
+    /// As `run`, but fails once the script has printed more than `most_bytes`. One that has begun gets `grace` beyond its
+    /// deadline.
     pub async fn run_bounded(
         &self,
         script: &str,
         input: &[u8],
-        deadline: Duration,
+        (deadline, grace): (Duration, Duration),
         most_bytes: u64,
     ) -> Result<Output, Error> {
-        let mut stderr = None;
-        let run = async {
-            let shell = self.shell(&self.0.privilege).await?;
-            stderr = Some(shell.stderr.clone());
-            self.remember_sudo(shell.run(script, input, most_bytes).await)
+        let late = || Error::new(ErrorKind::TimedOut, format!("a command did not finish in {deadline:?}"));
+        let shell = timeout(deadline, self.shell(&self.0.privilege)).await.map_err(|_| late())??;
+        let mut stderr = shell.stderr.clone();
+        let give_up = async {
+            let patience = deadline.min(self.0.start_deadline);
+            if timeout(patience, stderr.begun()).await.is_err() {
+                return self.not_started(&self.0.privilege, patience, &stderr.so_far());
+            }
+            tokio::time::sleep(deadline.saturating_add(grace)).await;
+            late().detail(stderr.so_far())
         };
-        timeout(deadline, run).await.unwrap_or_else(|_| {
-            Err(Error::new(ErrorKind::TimedOut, format!("a command did not finish in {deadline:?}"))
-                .detail(stderr.map(|stderr| stderr.so_far()).unwrap_or_default()))
-        })
+        tokio::select! {
+            biased;
+            output = shell.run(script, input, most_bytes) => self.remember_sudo(output),
+            error = give_up => Err(error),
+        }
+    }
+
+    fn not_started(&self, privilege: &Privilege, waited: Duration, said: &str) -> Error {
+        match self.is_suspect() {
+            true => Error::new(ErrorKind::TimedOut, "the SSH connection has gone silent"),
+            false => privilege.hang(waited, said),
+        }
     }
 
     /// Starts a POSIX shell script as root.
@@ -147,10 +161,8 @@ impl Link {
     async fn spawn_as(&self, privilege: &Privilege, script: &str) -> Result<Process, Error> {
         let shell = self.shell(privilege).await?;
         let stderr = shell.stderr.clone();
-        timeout(START_DEADLINE, shell.spawn(script)).await.unwrap_or_else(|_| {
-            Err(Error::new(ErrorKind::TimedOut, format!("a command did not start in {START_DEADLINE:?}"))
-                .detail(stderr.so_far()))
-        })
+        let started = timeout(self.0.start_deadline, shell.spawn(script)).await;
+        started.unwrap_or_else(|_| Err(self.not_started(privilege, self.0.start_deadline, &stderr.so_far())))
     }
 
     async fn shell(&self, privilege: &Privilege) -> Result<Shell, Error> {

@@ -22,7 +22,7 @@ mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use dialer::{Dialer, Fallbacks, Options};
+pub use dialer::{Dialer, Fallbacks, Options, Patience};
 pub use error::{Error, ErrorKind};
 pub use link::Link;
 pub use pipes::Tunnel;

@@ -387,8 +387,14 @@ mod tests {
 
     fn with_fallbacks(target: &SshTarget, lines: &str, fallbacks: Fallbacks) -> Result<Settings, Error> {
         let retries = Retries { count: 0, delay: Duration::ZERO };
-        let options =
-            Options { known_hosts: None, accept_new_host_keys: false, sudo_password: None, retries, fallbacks };
+        let options = Options {
+            known_hosts: None,
+            accept_new_host_keys: false,
+            sudo_password: None,
+            retries,
+            fallbacks,
+            patience: Default::default(),
+        };
         Settings::from_config(target, &options, &Config(lines.lines().filter_map(setting).collect()))
     }
 

@@ -5,6 +5,8 @@
 //!
 //! sudo may log all that passes through it. So the streams stay with the login's shell, and root opens them in /proc.
 
+use std::time::Duration;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream};
@@ -66,6 +68,17 @@ pub enum Privilege {
 }
 
 impl Privilege {
+    /// For a command that has not reached its script, on a link that is alive.
+    pub fn hang(&self, waited: Duration, said: &str) -> Error {
+        let (what, hint) = match self {
+            Self::AsLoggedIn => ("the login's shell", "see what its profile, or its home directory, waits for"),
+            Self::Sudo(_) => ("sudo", "see what `sudo true` waits for there, such as DNS, LDAP or the login's profile"),
+        };
+        Error::new(ErrorKind::Stuck, format!("{what} did not start a command in {:.0} s", waited.as_secs_f64().ceil()))
+            .detail(said.replace(SUDO_PROMPT, ""))
+            .hint(hint)
+    }
+
     pub fn command(&self) -> String {
         const SHELL: &str = "/bin/sh -c \"$0\" etcdform \"$SSH_CONNECTION\"";
         let sudo = match self {
@@ -110,6 +123,11 @@ impl Stderr {
 
     pub fn so_far(&self) -> String {
         String::from_utf8_lossy(&self.0.borrow().bytes).into_owned()
+    }
+
+    /// Returns once the script has begun, or never will.
+    pub async fn begun(&mut self) {
+        let _ = self.0.wait_for(|said| said.begun).await;
     }
 
     pub async fn whole(mut self) -> String {

@@ -1,6 +1,7 @@
 //! The seam between etcdform and the hosts. A real run goes over SSH, and the simulation puts its own hosts here.
 
 mod over_ssh;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +36,7 @@ pub trait Transport {
 /// One host. Scripts run there as root, and connections start from there.
 #[async_trait]
 pub trait Link: Send + Sync {
-    /// Fails if the script prints more than `most_bytes`.
+    /// The script is ended at the deadline. Fails if the script prints more than `most_bytes`.
     async fn run(&self, script: &Script, deadline: Duration, most_bytes: u64) -> Result<Output, Error>;
 
     async fn spawn(&self, script: &Script) -> Result<Process, Error>;

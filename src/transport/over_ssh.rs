@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::TryFutureExt;
 
-use super::{Address, Error, Link, Output, Process, Transport};
+use super::{Address, Error, Exit, Link, Output, Process, Transport, watchdog};
 use crate::etcd::{self, Client, Login, Tls};
 use crate::script::Script;
 use crate::spec::Host;
@@ -13,6 +14,8 @@ use crate::ssh::{self, Dialer, Tunnel};
 use crate::units::{self, Timestamp};
 
 const TUNNEL_DEADLINE: Duration = Duration::from_secs(3);
+/// For the watchdog to end a late script, and say what that waited for.
+const TIME_TO_END: Duration = Duration::from_secs(4);
 
 pub struct OverSsh(pub Dialer);
 
@@ -42,11 +45,14 @@ impl SshLink {
 #[async_trait]
 impl Link for SshLink {
     async fn run(&self, script: &Script, deadline: Duration, most_bytes: u64) -> Result<Output, Error> {
-        self.0.run_bounded(&script.text(), &[], deadline, most_bytes).await
+        let text = script.watched(Some(deadline));
+        watchdog::judged(script, self.0.run_bounded(&text, &[], (deadline, TIME_TO_END), most_bytes).await)
     }
 
     async fn spawn(&self, script: &Script) -> Result<Process, Error> {
-        self.0.spawn(&script.text()).await
+        let process = self.0.spawn(&script.watched(None)).await?;
+        let exit = process.exit.map_ok(|exit| Exit { stderr: watchdog::told(&exit.stderr), ..exit });
+        Ok(Process { exit: Box::pin(exit), ..process })
     }
 
     async fn reach(&self, (address, port): &Address) -> Result<(), Error> {

@@ -23,6 +23,7 @@ mod faults;
 mod first_start;
 mod founding;
 mod growing;
+mod hangs;
 mod harness;
 mod incident;
 mod kubeadm;

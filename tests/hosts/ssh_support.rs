@@ -35,6 +35,7 @@ pub fn options() -> Options {
         sudo_password: None,
         retries,
         fallbacks: Default::default(),
+        patience: Default::default(),
     }
 }
 

@@ -42,7 +42,7 @@ fn is_saved(snapshot: &[u8], programs: &[(&str, &str)]) -> bool {
         site.write(&format!("own/{name}"), format!("#!/bin/sh\n{text}\n"));
     }
     let script = format!(
-        "mkdir -p bin; ln -s $(for tool in cat head tail od tr rm mv sync sha256sum; do command -v $tool; done) bin
+        "mkdir -p bin; ln -s $(for tool in cat head tail od tr rm mv sync sleep stat sha256sum; do command -v $tool; done) bin
          set -e; chmod +x own/*; PATH=$PWD/own:$PWD/bin
          {} save_snapshot etcdctl ./a_manual.partial ./a.db",
         SAVE_SNAPSHOT.text()
@@ -68,4 +68,24 @@ fn a_host_keeps_only_a_snapshot_that_matches_its_digest_with_or_without_a_workin
             "{programs:?}"
         );
     }
+}
+
+#[test]
+fn a_snapshot_may_take_long_to_arrive_and_to_be_flushed_but_may_not_stand_still() {
+    let fetch = |etcdctl: &str| {
+        let site = Site::new(&[("etcdctl", &format!("#!/bin/sh\n{etcdctl}\n"))]);
+        let script = format!("set -e; chmod +x etcdctl\n{} fetch_snapshot ./etcdctl a 3", SAVE_SNAPSHOT.text());
+        let ran = Command::new("sh").args(["-c", &script]).current_dir(site.path("")).output().unwrap();
+        (ran.status.success(), String::from_utf8(ran.stdout).unwrap())
+    };
+    let outcomes = std::thread::scope(|scope| {
+        let cases = [
+            "for _ in 1 2 3 4 5 6 7 8 9 10; do head -c 512 /dev/zero >>a.part; sleep 0.5; done",
+            "head -c 544 /dev/zero >a.part; sleep 5",
+            "head -c 512 /dev/zero >a.part; exec sleep 600",
+        ];
+        cases.map(|case| scope.spawn(move || fetch(case))).map(|thread| thread.join().unwrap())
+    });
+    let stalled = "the member has sent nothing of its snapshot for 3 s, after 512 bytes\n".to_owned();
+    assert_eq!(outcomes, [(true, String::new()), (true, String::new()), (false, stalled)]);
 }

@@ -10,6 +10,16 @@ fail() {
 # outdated MESSAGE: what the script was sent for no longer holds, so the run observes and plans again.
 outdated() { fail "etcdform-outdated: $1"; }
 
+# hangs SECONDS PATH...: true if their filesystems give no answer. With SIGKILL, timeout does not wait for a process that
+# cannot be ended.
+hangs() (
+  exec </dev/null >/dev/null 2>&1
+  seconds=$1 status=0
+  shift
+  timeout -s KILL "$seconds" stat -f -c %a -- "$@" || status=$?
+  [ "$status" = 137 ] || [ "$status" = 124 ]
+)
+
 # relabel [-R] PATH...: gives new files the SELinux label of their place. Descriptor 8 is the lock's.
 relabel() {
   if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon "$@" 8>&-; fi

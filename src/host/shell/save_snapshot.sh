@@ -19,8 +19,7 @@ take_snapshot() {
   rm -f "$part" "$part.part"
   # What a power cut left is not encrypted. The lock allows no other snapshot of these two kinds at the same time.
   case $part in *_scheduled.partial) ;; *) rm -f "${part%_*}"_change.partial* "${part%_*}"_manual.partial* ;; esac
-  # With its tiny heap, etcdctl would spend a fifth of its time on collecting garbage.
-  if ! said=$(umask 077; ETCDCTL_API=3 GOGC=800 "$1" snapshot save "$part" 2>&1); then
+  if ! said=$(fetch_snapshot "$1" "$part" 30 2>&1); then
     rm -f "$part" "$part.part"
     printf '%s\n' "$said" | tail -n 1 >&2
     exit 1
@@ -30,6 +29,30 @@ take_snapshot() {
   echo 'the snapshot does not match its own digest' >&2
   exit 1
 }
+
+# fetch_snapshot ETCDCTL PATH SECONDS: takes as long as it needs, but fails once nothing has arrived for SECONDS.
+fetch_snapshot() (
+  umask 077
+  # With its tiny heap, etcdctl would spend a fifth of its time on collecting garbage.
+  ETCDCTL_API=3 GOGC=800 "$1" snapshot save "$2" &
+  fetcher=$! status=0
+  (
+    size=0 idle=0
+    while [ "$idle" -lt "$3" ]; do
+      sleep 1 >/dev/null 2>&1 || exit
+      last=$size idle=$((idle + 1))
+      size=$(stat -c %s "$2.part" 2>/dev/null) || size=0
+      # The 32 bytes of the digest come last. etcdctl then flushes the file, which a slow disk may take long over.
+      if [ "$size" != "$last" ] || [ $((size % 512)) = 32 ]; then idle=0; fi
+    done
+    echo "the member has sent nothing of its snapshot for $3 s, after $size bytes"
+    kill -KILL "$fetcher"
+  ) &
+  watcher=$!
+  wait "$fetcher" 2>/dev/null || status=$?
+  kill "$watcher" 2>/dev/null || :
+  return "$status"
+)
 
 ending_of() { tail -c 32 "$1" | od -An -v -tx1 | tr -d ' \n'; }
 

@@ -59,6 +59,10 @@ fn install(
     let (mut lacking, mut any_encrypts) = (Vec::new(), false);
     for member in draft.reachable_members(state).iter().filter(|member| member.is_established()) {
         let host = &member.host.name;
+        if let Some(hang) = draft.host(host)?.hang_under(host, &member.host.layout.backup_dir()) {
+            draft.leave_undone(hang.detail("so its backup timer was left as it is"));
+            continue;
+        }
         if let Some(lack) = lack(draft, state, member)? {
             lacking.push((host.clone(), lack));
             continue;

@@ -230,8 +230,15 @@ pub fn donors<'a>(
         let free = facts.free.get(&layout.backup_dir()).copied().unwrap_or(u64::MAX);
         Some(Donor { member, is_installed: installed.is_some(), etcdctl, encryption: encryption(state, member), free })
     };
+    let hang = |Donor { member: MemberState { host, .. }, .. }: &Donor<'_>| {
+        draft.hosts.get(&host.name)?.hang_under(&host.name, &host.layout.backup_dir())
+    };
+    let (sound, hung): (Vec<_>, Vec<_>) = members.iter().filter_map(equipped).partition(|donor| hang(donor).is_none());
+    if let Some(hang) = hung.iter().find_map(hang).filter(|_| sound.is_empty()) {
+        return Err(Reason::UnfitHost.because(hang.hint(format!("bring its server or disk back, or {otherwise}"))));
+    }
     let (ready, lacking): (Vec<_>, Vec<_>) =
-        members.iter().filter_map(equipped).partition(|donor| lacks_age(draft, state, donor.member).is_none());
+        sound.into_iter().partition(|donor| lacks_age(draft, state, donor.member).is_none());
     if ready.is_empty() && !lacking.is_empty() {
         return Err(Reason::UnfitHost
             .refuse(format!("no member has age, with which a snapshot of {} must be encrypted", state.kind.name))
@@ -271,6 +278,9 @@ pub fn queue_beside(draft: &mut Draft<'_>, snapshot: Change) {
 /// A host that leaves would otherwise keep readable copies that no listing shows, and take the only ones with it.
 pub fn move_off(draft: &mut Draft<'_>, state: &ClusterState, host: &Host) {
     let (from, cluster) = (host.layout.backup_dir(), state.kind.name);
+    if let Some(hang) = draft.hosts.get(&host.name).and_then(|facts| facts.hang_under(&host.name, &from)) {
+        return draft.warn(hang.detail("so any snapshots there stay where they are"));
+    }
     let is_one = |path: &String| paths::file_name(path).starts_with(&format!("{cluster}_"));
     if !draft.hosts.get(&host.name).is_some_and(|facts| facts.entries_in(&from).any(|(path, _)| is_one(path))) {
         return;

@@ -67,7 +67,7 @@ impl ApiServer {
     pub fn restart(&self, manifest: Option<&str>, patience: u64) -> Script {
         let sockets = socket_filter(&[(self.listens_on.clone(), self.address.1)]);
         let restart = call!(API_SERVER, "restart_api_server", self.pod.resumer(), sockets, patience, RUN_DIR);
-        self.choose() + restart.with(manifest)
+        self.choose() + restart.with(manifest).running_to_its_end()
     }
 
     /// Prints a line with kubeadm's version and, under Cluster API, `machines`. Any ClusterConfiguration follows.

@@ -25,6 +25,10 @@ use crate::spec::{KINDS, Kind, Layout};
 use crate::templates::Templates;
 use crate::version::Version;
 
+/// A joiner fails its probes until it has the whole database, and begins anew each time that it is killed. The run
+/// itself gives up on one that makes no progress.
+const LONGEST_JOIN_SECONDS: u64 = 24 * 60 * 60;
+
 #[derive(Debug)]
 pub struct StaticPod {
     cluster: &'static str,
@@ -219,6 +223,7 @@ impl Runtime for StaticPod {
         let mut manifest = rendered.unwrap_or_else(|| self.manifest.clone());
         render::set(&mut manifest, "ETCD_INITIAL_CLUSTER", Some(initial.members));
         render::set(&mut manifest, "ETCD_INITIAL_CLUSTER_STATE", Some("existing"));
+        manifest.allow_start_of(LONGEST_JOIN_SECONDS);
         let (path, content) = (self.main_path(), Content::Text(manifest.text().into()));
         let permit = Content::Text("Written by etcdform: this member is joining, and may start without data.\n".into());
         let write = |path, content| Edit::Write { path, content, permissions: Permissions::root(0o600), before: None };

@@ -147,6 +147,8 @@ stop_if_running() { systemctl stop "$1" 2>/dev/null || :; }
 run_alone() {
   unit=$1 user=$2 since=$(date +%s)
   shift 2
+  # The unit is no child of the script, and would outlive one that is ended.
+  trap 'systemctl stop --no-block "$unit" 2>/dev/null; exit 124' TERM
   # shellcheck disable=SC2016 # For systemd.
   if systemd-run --quiet --collect --unit "$unit" -p Type=notify -p PrivateNetwork=yes -p UMask=0077 \
     -p TimeoutStartSec=1200 --uid "$user" env -i 'NOTIFY_SOCKET=${NOTIFY_SOCKET}' "$@" 2>/dev/null &&

@@ -1,6 +1,8 @@
 //! What can go wrong during a run, and how it is put right.
 
-use crate::lab::{Host, Lab, Running};
+use fastrand::Rng;
+
+use crate::lab::{CERT_DIR, Host, Lab, Running};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -9,13 +11,16 @@ pub enum Fault {
     PowerCut,
     Partition,
     FullDisk,
+    Freeze,
+    HungMount,
 }
 
 impl Fault {
-    pub const ALL: [Self; 5] = [Self::Kill, Self::LinkCut, Self::PowerCut, Self::Partition, Self::FullDisk];
+    pub const ALL: [Self; 7] =
+        [Self::Kill, Self::LinkCut, Self::PowerCut, Self::Partition, Self::FullDisk, Self::Freeze, Self::HungMount];
 
     /// The run is frozen meanwhile, so that the fault meets it at the step that it has reached.
-    pub fn strike(self, lab: &Lab, victim: &Host, run: &Running) {
+    pub fn strike(self, lab: &Lab, victim: &Host, run: &Running, chance: &mut Rng) {
         run.signal("STOP");
         match self {
             Self::Kill => return run.signal("KILL"),
@@ -26,6 +31,14 @@ impl Fault {
             Self::PowerCut => victim.power_off(),
             Self::Partition => lab.partition(&[victim.number]),
             Self::FullDisk => victim.fill_disk(),
+            Self::Freeze => _ = victim.signal("etcd", "STOP"),
+            Self::HungMount => {
+                let folder =
+                    chance.choice(["/var/backups", "/var/lib/etcd", CERT_DIR]).filter(|own| victim.exists(own));
+                let folder = folder.unwrap_or("/var/backups");
+                eprintln!("trial: {folder} hangs");
+                victim.hang(folder);
+            }
         }
         run.signal("CONT");
     }
@@ -36,6 +49,8 @@ impl Fault {
             Self::LinkCut | Self::Partition => lab.heal(),
             Self::PowerCut => victim.boot(),
             Self::FullDisk => victim.free_disk(),
+            Self::Freeze => _ = victim.signal("etcd", "CONT"),
+            Self::HungMount => victim.unhang(),
         }
     }
 }

@@ -68,7 +68,8 @@ macro_rules! put_through_faults {
 
             sweep_with!(
                 $operation, sweep_kill: Kill, sweep_link_cut: LinkCut, sweep_power_cut: PowerCut,
-                sweep_partition: Partition, sweep_full_disk: FullDisk
+                sweep_partition: Partition, sweep_full_disk: FullDisk, sweep_freeze: Freeze,
+                sweep_hung_mount: HungMount
             );
         }
     )*};

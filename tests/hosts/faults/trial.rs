@@ -38,7 +38,7 @@ impl Trial {
             let victim = busy.filter(|_| self.chance.u8(..3) > 0).or_else(|| self.chance.choice(lab.hosts())).unwrap();
             let time = if self.chance.bool() { LASTING } else { BRIEF };
             eprintln!("trial: {operation:?}, {fault:?} of {} for {time:?} at step {step}, `{line}`", victim.name);
-            fault.strike(lab, &victim, &run);
+            fault.strike(lab, &victim, &run, &mut self.chance);
             run.allow(time);
             fault.mend(lab, &victim);
         }

@@ -120,6 +120,26 @@ pub fn a_member_is_replaced(cluster: &mut Cluster) {
     assert_eq!(cluster.pids()[..2], pids[..2]);
 }
 
+pub fn a_join_outlasts_the_startup_probe(cluster: &mut Cluster) {
+    let joiner = cluster.etcd(3);
+    let value = "x".repeat(100_000);
+    (0..100).for_each(|key| cluster.etcd(1).put(&format!("/big/{key}"), &value));
+    joiner.lose_data();
+    wait_until("the guard has parked the manifest", || joiner.manifest().is_none() && joiner.pid().is_none());
+    // Three seconds stand for kubeadm's four minutes.
+    let hasten =
+        "/startupProbe:/,/timeoutSeconds:/ { s/(failureThreshold:).*/\\1 2/; s/((Delay|period)Seconds:).*/\\1 1/ }";
+    joiner.host.sh(&format!("sed -Ei '{hasten}' {MANIFESTS}/.etcd.yaml.parked"));
+    joiner.host.firewall("tcp dport 2380 limit rate over 500 kbytes/second drop");
+
+    cluster.lab.converge("apply");
+
+    joiner.host.clear_firewall();
+    cluster.assert_healthy();
+    let probe = &joiner.pod()["spec"]["containers"][0]["startupProbe"];
+    assert_eq!((probe["periodSeconds"].as_u64(), probe["failureThreshold"].as_u64()), (Some(1), Some(86_400)));
+}
+
 pub fn a_member_is_removed(cluster: &mut Cluster) {
     let removed = cluster.etcd(3);
     cluster.lab.perform("member remove node3");

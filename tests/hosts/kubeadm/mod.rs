@@ -82,6 +82,18 @@ fn an_external_cluster_is_maintained_and_repaired() {
 
 #[test]
 #[ignore = "needs root and test hosts"]
+fn sweep_of_a_slow_join() {
+    if !have(&["kubeadm"]) {
+        return;
+    }
+    Steps::on("external", Cluster::external)
+        .basis(adoption::adopting_changes_nothing)
+        .step(members::a_join_outlasts_the_startup_probe)
+        .run();
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
 fn sweep_of_a_stacked_cluster_that_kubeadm_then_upgrades_and_grows() {
     if !have(&["kubeadm"]) {
         return;

@@ -62,6 +62,27 @@ impl Host {
         self.control("free");
     }
 
+    /// Mounts a filesystem there that never answers.
+    pub fn hang(&self, folder: &str) {
+        Outcome::of(self.site.script("hang", &[self.number]).arg(folder)).succeeds();
+    }
+
+    /// What waits for such a filesystem then fails.
+    pub fn unhang(&self) {
+        self.control("unhang");
+    }
+
+    /// Sends a signal by name to the host's processes of this program, and says whether there were any.
+    pub fn signal(&self, program: &str, signal: &str) -> bool {
+        let each =
+            format!("[ \"$(cat $process/comm)\" = {program} ] && kill -{signal} ${{process#/proc/}} && echo sent");
+        !self.sh(&format!("for process in /proc/[0-9]*; do {each} || :; done")).is_empty()
+    }
+
+    pub fn runs(&self, program: &str) -> bool {
+        self.signal(program, "0")
+    }
+
     pub fn is_on(&self) -> bool {
         self.init().is_some()
     }

@@ -42,7 +42,7 @@ impl Shell {
                 }
             }
             ("observe_client", []) if host.has_kubelet => self.section("kubelet", ""),
-            ("observe_client", []) => {}
+            ("observe_client", []) | ("observe_reach", _) => {}
             ("observe_trace", [cluster, database]) => {
                 let holds = |(_, process): (_, &Process)| format!("{}/snap/db", process.member_dir) == *database;
                 if host.process(&format!("{cluster}.service")).is_some() || host.processes().any(holds) {
