@@ -27,6 +27,8 @@ pub enum Reason {
     Denied,
     /// Another command was begun and must be finished first.
     Unfinished,
+    /// What was begun can no longer be called off.
+    TooLate,
     /// etcd does not support this change of version, or not with what the cluster holds.
     Version,
     /// It needs every member to be healthy.

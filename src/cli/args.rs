@@ -75,6 +75,8 @@ pub enum Command {
     Restore(RestoreArgs),
     /// Rebuild each cluster that has lost its quorum from its best survivor
     Recover(RecoverArgs),
+    /// Call off an unfinished restore, recovery or CA rotation, while that is still possible, and clean up after it
+    Abort,
     /// Give free space back, one member at a time, and end a NOSPACE alarm
     Defrag(DefragArgs),
     /// Show what fills the database

@@ -57,6 +57,7 @@ const PAGES: &[Page] = &[
     Page { command: "fetch", uses: &[INVENTORY, &["dry_run"]], examples: &["fetch --version 3.6.14 --out mirror", "fetch --version 3.5.33,3.6.14 --arch amd64,arm64 --out mirror"] },
     Page { command: "restore", uses: DISRUPTS, examples: &["restore latest --dry-run", "restore etcd.db --lost cp3", "restore latest --identity key.txt --cluster etcd-events"] },
     Page { command: "recover", uses: DISRUPTS, examples: &["recover --dry-run", "recover --lost cp2,cp3", "recover --keep cp1"] },
+    Page { command: "abort", uses: &[INVENTORY, LOGIN, &["cluster"], PLAN, CONSENT, GUARDS], examples: &["abort --dry-run", "abort --cluster etcd-events"] },
     Page { command: "defrag", uses: DISRUPTS, examples: &["defrag", "defrag --threshold 30 --cluster etcd"] },
     Page { command: "usage", uses: LOOKS, examples: &["usage", "usage --from latest --top 20"] },
     Page { command: "keys", uses: &[], examples: &["keys list --from latest --namespace shop", "keys restore --from latest --namespace shop"] },

@@ -37,6 +37,7 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
         Command::Restore(args) => ("restore", args.into()),
         Command::Keys(KeysCommand::Restore(args)) => ("keys-restore", args.into()),
         Command::Recover(args) => ("recover", args.into()),
+        Command::Abort => ("abort", Request::default()),
         Command::Defrag(args) => ("defrag", args.into()),
         Command::Reset { purge, lost } => ("reset", Request { purge: *purge, ..lost.into() }),
         Command::Playbook(PlaybookCommand::Run { .. }) => ("", Request::default()),

@@ -58,7 +58,7 @@ fn blocked(causes: &mut Causes, case: Case<'_>, refusal: &Refusal) {
     let finding = match (refusal.reason, &case.state.records.rebuild) {
         (_, Some(begun)) => Code::Unfinished
             .finding(&refusal.diagnostic.message, Remedy::line(begun.again()))
-            .hint(format!("finish it with `{}`", begun.again())),
+            .hint(case.state.records.ways_out(begun)),
         (Reason::Remembered, _) if causes.fold(&away, &format!("no member of {} has data", case.state.kind.name)) => {
             return;
         }
@@ -222,8 +222,7 @@ pub fn unfinished(operation: &Operation) -> Finding {
         Operation::RotateCa(_) => "a rotation of the CA",
         Operation::ChangeVersion(_) => "a change of version",
     };
-    let command = operation.command();
     Code::Unfinished
-        .finding(format!("{what} was begun and is not finished"), Remedy::line(&command))
-        .hint(format!("finish it with `{command}`"))
+        .finding(format!("{what} was begun and is not finished"), Remedy::line(&operation.command()))
+        .hint(operation.ways_out())
 }

@@ -8,7 +8,7 @@ use crate::host::wal::restored::Opening;
 use crate::observe::{DataFiles, FleetError};
 use crate::plan::{Change, ClusterRef, Repair};
 use crate::runtime::batch;
-use crate::runtime::staging::{Staging, Unpacking};
+use crate::runtime::staging::{Staging, Unpacking, discard, put_back};
 use crate::script::Script;
 
 impl Worker<'_> {
@@ -23,7 +23,12 @@ impl Worker<'_> {
             Repair::NoteLocks { logs, companions } => self.note_locks(cluster, logs, companions).await,
             Repair::CarryLocks(stagings) => self.carry_locks(change, cluster, stagings).await,
             Repair::Fork(staging) => self.fork(change, staging).await,
-            Repair::Swap { staging, .. } => self.run(host, staging.swap(), SCRIPT_DEADLINE).await.map(drop),
+            Repair::Swap { staging, mark, .. } => self.run(host, staging.swap(mark), SCRIPT_DEADLINE).await.map(drop),
+            Repair::PutBack { storage, mark, is_restored } => {
+                let script = cluster.runtime.require_stopped() + put_back(cluster.kind, storage, mark, *is_restored);
+                self.run(host, script, SCRIPT_DEADLINE).await.map(drop)
+            }
+            Repair::Discard(storage) => self.run(host, discard(cluster.kind, storage), SCRIPT_DEADLINE).await.map(drop),
             Repair::Launch { launch, db_size, has_moved, check, .. } => {
                 self.launch_together(change, cluster, launch, check, *db_size).await?;
                 let member = self.await_rebuilt(change, cluster, *db_size).await?;

@@ -88,8 +88,10 @@ pub struct Contents {
     pub version: Option<Version>,
     pub members: Vec<Id>,
     pub removed_members: Vec<Id>,
-    /// Those of the members of the cluster that it was taken from.
-    pub client_urls: Vec<String>,
+    /// The members of the cluster that it was taken from.
+    pub peers: Vec<Peer>,
+    /// The series to which that cluster was being downgraded.
+    pub downgrading_to: Option<Version>,
     /// Whether etcd's own authentication is on.
     pub has_authentication: bool,
     pub users: Users,
@@ -142,12 +144,13 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
                 contents.compacted = contents.compacted.max(revision_in(stored).ok_or(UNREADABLE)?.0);
             }
             (b"cluster", b"clusterVersion") => contents.version = String::from_utf8_lossy(stored).parse().ok(),
+            (b"cluster", b"downgrade") => contents.downgrading_to = downgrade_target(stored),
             (b"auth", b"authEnabled") => contents.has_authentication = stored == [1],
             (b"authUsers", _) => contents.users.add_user(name, stored),
             (b"authRoles", _) => contents.users.add_role(name, stored),
             (b"members", _) => {
                 contents.members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
-                contents.client_urls.extend(Peer::from_stored(stored).into_iter().flat_map(|peer| peer.client_urls));
+                contents.peers.extend(Peer::from_stored(stored));
             }
             (b"members_removed", _) => {
                 contents.removed_members.extend(u64::from_str_radix(&String::from_utf8_lossy(name), 16).map(Id));
@@ -157,6 +160,12 @@ pub fn read(file: &dyn ReadAt, header: &Header, visitor: &mut impl Visitor) -> R
         Ok(())
     })?;
     Ok(Contents { keys: live.len() as u64, bytes_in_use, ..contents })
+}
+
+/// The entry stays after a downgrade, and then says that it is not enabled.
+fn downgrade_target(stored: &[u8]) -> Option<Version> {
+    let entry: serde_json::Value = serde_json::from_slice(stored).ok()?;
+    entry.get("enabled")?.as_bool()?.then_some(entry.get("target-version")?.as_str()?.parse().ok()?)
 }
 
 /// Eight bytes of revision, `_`, eight that order one transaction's writes, and `t` for a deletion.

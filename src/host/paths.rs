@@ -219,6 +219,15 @@ impl Storage {
         format!("{}/staging", self.data_dir)
     }
 
+    pub fn staged_wal(&self) -> Option<String> {
+        self.separate_wal.as_ref().map(|wal| format!("{wal}.staging"))
+    }
+
+    /// Where a restore or a recovery makes the new data.
+    pub fn staging_folders(&self) -> impl Iterator<Item = String> + use<> {
+        [self.staging_dir()].into_iter().chain(self.staged_wal())
+    }
+
     /// `DATA_DIR SEPARATE_WAL`, as the shell functions take them.
     pub fn arguments(&self) -> [&str; 2] {
         [&self.data_dir, self.separate_wal.as_deref().unwrap_or_default()]

@@ -35,6 +35,21 @@ pub struct Restoration {
     /// The log's index starts where the revision does.
     #[serde(default)]
     pub moves_index: bool,
+    #[serde(flatten)]
+    pub undo: Undo,
+    /// The members of the cluster that it replaces and of the snapshot, by which their snapshots are known afterwards.
+    #[serde(default)]
+    pub former_members: BTreeSet<Id>,
+}
+
+/// What `abort` has to know.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Undo {
+    /// Ends the name of the data that it sets aside. Without one, that cannot be told from any other.
+    pub mark: String,
+    /// It began on a split brain, or on data that another restore or recovery had replaced.
+    pub is_final: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +60,8 @@ pub struct Recovery {
     pub survivor: String,
     pub member: Id,
     pub evicts: BTreeSet<Id>,
+    #[serde(flatten)]
+    pub undo: Undo,
 }
 
 impl Rebuild {
@@ -61,6 +78,17 @@ impl Rebuild {
         }
     }
 
+    pub fn undo(&self) -> &Undo {
+        match self {
+            Self::Restore(Restoration { undo, .. }) | Self::Recover(Recovery { undo, .. }) => undo,
+        }
+    }
+
+    /// The cluster that it makes, where that has an ID of its own.
+    pub fn new_cluster(&self) -> Option<Id> {
+        if let Self::Restore(restoration) = self { Some(restoration.bootstrap.cluster_id()) } else { None }
+    }
+
     /// Where hosts disagree, the latest restore counts, and any restore overrides a recovery.
     pub fn precedence(&self) -> i64 {
         match self {
@@ -68,4 +96,10 @@ impl Rebuild {
             Self::Recover(_) => 0,
         }
     }
+}
+
+/// The hint for work that is not finished.
+pub fn ways_out(again: &str, can_be_called_off: bool) -> String {
+    let otherwise = if can_be_called_off { ", or call it off with `etcdform abort`" } else { "" };
+    format!("finish it with `{again}`{otherwise}")
 }

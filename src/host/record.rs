@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::rebuild::Rebuild;
+use super::rebuild::{Rebuild, ways_out};
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::Code;
 use crate::etcd::Id;
@@ -74,9 +74,12 @@ impl Latest {
 pub struct ClusterRecord {
     #[serde(skip_serializing_if = "is_default")]
     pub id: Option<Id>,
-    /// Clusters that a restore or a new bootstrap replaced.
+    /// Clusters that a restore or a new bootstrap replaced, and those of restores that were called off.
     #[serde(skip_serializing_if = "is_default")]
     pub superseded: BTreeSet<Id>,
+    /// On members: those of the clusters before a restore. A snapshot that lists one of them is this site's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub former_members: BTreeSet<Id>,
     /// Members that a recovery removed without their knowing.
     #[serde(skip_serializing_if = "is_default")]
     pub evicted: BTreeSet<Id>,
@@ -94,7 +97,7 @@ pub struct ClusterRecord {
     /// For each of this host's data folders that had a filesystem of its own, where that was mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<String, String>,
-    /// A restore or recovery that was begun. Only its own command may then touch the cluster.
+    /// A restore or recovery that was begun. Only its own command and `abort` may then touch the cluster.
     #[serde(skip_serializing_if = "is_default")]
     pub rebuild: Option<Rebuild>,
     /// The revision at which the latest restore started the cluster.
@@ -173,6 +176,10 @@ impl Operation {
         }
     }
 
+    pub fn ways_out(&self) -> String {
+        ways_out(&self.command(), matches!(self, Self::RotateCa(rotation) if rotation.why_too_late().is_none()))
+    }
+
     /// Whether two records mean one operation, at whatever stage.
     pub fn is_same_as(&self, other: &Self) -> bool {
         match (self, other) {
@@ -204,6 +211,22 @@ pub struct Rotation {
     /// In PEM, what follows each new leaf: the cross-certificate, where the old key was at hand.
     pub chain: String,
     pub stage: RotationStage,
+    /// The fingerprints of all that `ca.pem` held before.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub from: BTreeSet<String>,
+}
+
+impl Rotation {
+    /// Why it can no longer be called off, if it cannot.
+    pub fn why_too_late(&self) -> Option<&'static str> {
+        match self.stage {
+            RotationStage::Dropping => Some("the hosts have begun to drop the old CA"),
+            RotationStage::Reissuing if self.chain.is_empty() => {
+                Some("the hosts have begun to get certificates that the old CA does not vouch for")
+            }
+            RotationStage::Trusting | RotationStage::AwaitingTrust | RotationStage::Reissuing => None,
+        }
+    }
 }
 
 /// Each stage is recorded once everything before it is complete on every host.

@@ -66,6 +66,12 @@ impl DataFiles<'_> {
         Ok(StoredMembers { list, applied })
     }
 
+    pub async fn removed_members(&self) -> Option<Vec<Id>> {
+        let read = bolt::removed_members(&self.header().await.ok()?, &|range| Box::pin(self.part(range))).await;
+        let id = |name: &Vec<u8>| u64::from_str_radix(std::str::from_utf8(name).ok()?, 16).ok().map(Id);
+        read.ok()??.iter().map(id).collect()
+    }
+
     /// The members in its last raft snapshot, which is where 3.4 keeps those of a restore.
     pub(super) async fn members_in_raft_snapshot(&self) -> Result<Vec<Id>, String> {
         Ok(member_list::in_raft_snapshot(&self.raft_snapshot().await?))

@@ -36,6 +36,8 @@ pub struct Offered {
     pub encryption: Arc<Encryption>,
     /// What the cluster held as the run began. For a snapshot without authentication, only whether that is on.
     pub present: Option<Contents>,
+    /// The members that the cluster had removed by then.
+    pub removed: Vec<Id>,
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,
     /// What went wrong on the way, short of stopping a restore.

@@ -26,6 +26,7 @@ mod sections;
 mod service;
 mod sides;
 mod squatted;
+mod swap;
 mod symptoms;
 
 use std::collections::BTreeMap;
@@ -51,6 +52,7 @@ pub use process::{Candidate, Container, Digests, Process, Supervisor};
 pub use reply::{Reply, Sighting};
 pub use script::{Place, Question, Wishes};
 pub use service::*;
+pub use swap::Swap;
 
 use self::cluster::Frozen;
 use crate::diagnostic::Diagnostic;
@@ -226,4 +228,5 @@ pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     _ = fleet.in_time(outside::observe(fleet, spec, facts)).await;
     disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
     _ = fleet.in_time(symptoms::observe(fleet, spec, facts)).await;
+    swap::observe(fleet, spec, facts).await;
 }

@@ -121,6 +121,7 @@ fn of_members(&Question { host, named_layout, .. }: &Question<'_>, places: &[Pla
             presence.extend([job.stamp_file(), job.state_dir, job.run_dir]);
         }
         presence.extend([storage.data_dir.clone(), storage.member_dir(), storage.database()]);
+        presence.extend(storage.staging_folders());
         presence.extend([unit.initial_cluster_path(), static_pod::held(&paths::static_pod_manifest(kind))]);
         presence.extend(storage.separate_wal.iter().map(|wal| paths::parent(wal).to_owned()));
     }

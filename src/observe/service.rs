@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{HostFacts, Process, StoredMembers};
+use super::{HostFacts, Process, StoredMembers, Swap};
 use crate::env_file::{self, Environment};
 use crate::etcd::last_words::LastWords;
 use crate::host::{paths, wal};
@@ -81,6 +81,8 @@ pub struct Service {
     pub data: Data,
     /// Read only while a bootstrap is unfinished, and `None` if that fails.
     pub last_log_entry: Option<u64>,
+    /// Read only while a restore or a recovery is unfinished, and `None` if that fails.
+    pub swap: Option<Swap>,
     /// What it said as it died, if it keeps dying.
     pub last_words: Option<LastWords>,
     /// Read only while no member gives a member list.

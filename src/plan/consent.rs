@@ -31,7 +31,7 @@ impl<'a> Consented<'a> {
     }
 
     pub fn begin(&mut self, change: &Change) {
-        self.has_discarded |= matches!(change.effects().discards, Some(Loss::SetAside | Loss::Purge));
+        self.has_discarded |= matches!(change.effects().discards, Some(Loss::SetAside | Loss::Unused | Loss::Purge));
     }
 
     pub fn check(&self, plan: &Plan) -> Result<(), Diagnostic> {

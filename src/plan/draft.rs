@@ -185,7 +185,7 @@ impl<'a> Draft<'a> {
         match self.site.operation.as_ref().filter(|operation| !resumes(operation)) {
             Some(operation) => Err(Reason::Unfinished
                 .refuse("another operation was begun and is not finished")
-                .hint(format!("finish it with `{}`", operation.command()))),
+                .hint(operation.ways_out())),
             None => Ok(()),
         }
     }

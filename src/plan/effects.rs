@@ -93,6 +93,8 @@ pub enum Loss {
     NewerFormat,
     /// A member's data is moved out of use, and kept.
     SetAside,
+    /// The data that a restore made, which has never served.
+    Unused,
     Purge,
 }
 
@@ -278,6 +280,7 @@ impl ClusterOp {
                 Repair::Unpack { .. }
                 | Repair::NoteLocks { .. }
                 | Repair::CarryLocks(_)
+                | Repair::Discard(_)
                 | Repair::SetPeerUrl { .. }
                 | Repair::Disarm { .. }
                 | Repair::DisarmCorrupt => none,
@@ -285,6 +288,7 @@ impl ClusterOp {
                 Repair::Halt { is_survivor: true, .. } => Effects { stops: Some(Stop::Survivor), ..none },
                 Repair::Halt { is_survivor: false, .. } => Effects { stops: Some(Stop::WholeCluster), ..none },
                 Repair::Swap { has_data, .. } => Effects { discards: has_data.then_some(Loss::SetAside), ..none },
+                Repair::PutBack { .. } => Effects { discards: Some(Loss::Unused), ..none },
                 Repair::Launch { members, .. } => {
                     Effects { changes_members: Some(Membership::Rebuilt(members.clone())), ..starting }
                 }

@@ -188,7 +188,9 @@ fn of_repair(repair: &Repair) -> Value {
         Repair::CarryLocks(stagings) => each(stagings, |(host, staging)| json!([host, of_staging(staging)])),
         Repair::Halt { edits, is_survivor } => json!([each(edits, of_edit), is_survivor]),
         Repair::Fork(staging) => of_staging(staging),
-        Repair::Swap { staging, has_data } => json!([of_staging(staging), has_data]),
+        Repair::Swap { staging, has_data, mark: _ } => json!([of_staging(staging), has_data]),
+        Repair::PutBack { storage, mark, is_restored } => json!([storage.arguments(), mark, is_restored]),
+        Repair::Discard(storage) => json!(storage.arguments()),
         Repair::Launch { launch, db_size: _, members: _, has_moved, check } => {
             json!([of_launch(launch), has_moved, of_check(check)])
         }

@@ -35,7 +35,17 @@ pub enum Repair {
     Swap {
         staging: Staging,
         has_data: bool,
+        /// By which `abort` finds the old data.
+        mark: String,
     },
+    /// Undoes a swap. `is_restored` is false where that was interrupted, and has left the member without data.
+    PutBack {
+        storage: Storage,
+        mark: String,
+        is_restored: bool,
+    },
+    /// Deletes what an interrupted run has staged.
+    Discard(Storage),
     /// Starts a member on its new data, unless it runs, and waits until it serves.
     Launch {
         launch: Launch,
@@ -94,6 +104,8 @@ impl Repair {
             Self::Halt { .. } => "stop",
             Self::Fork(_) => "recover",
             Self::Swap { .. } => "replace-data",
+            Self::PutBack { .. } => "put-back-data",
+            Self::Discard(_) => "unstage",
             Self::Launch { .. } => "launch",
             Self::SetPeerUrl { .. } => "set-peer-url",
             Self::PutKeys(_) => "put-keys",

@@ -59,7 +59,7 @@ fn only_pauses(effects: &Effects) -> bool {
 
 /// Refuses any action that would write on a host whose member etcdform may only look at.
 fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> {
-    if matches!(action, Action::Defrag | Action::RestoreKeys)
+    if matches!(action, Action::Defrag | Action::RestoreKeys | Action::Abort)
         || action == Action::CreateBackup && draft.given.request.out.is_some()
     {
         return Ok(());

@@ -14,6 +14,7 @@ macro_rules! embedded {
 }
 
 const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
+    "abort.yml",
     "apply.yml",
     "backup-create.yml",
     "certs-rotate-ca.yml",

@@ -43,6 +43,7 @@ pub enum Action {
     Restore,
     RestoreKeys,
     Recover,
+    Abort,
     Defrag,
 }
 
@@ -60,6 +61,7 @@ impl Action {
                 | Self::Restore
                 | Self::RestoreKeys
                 | Self::Recover
+                | Self::Abort
         )
     }
 

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use futures::future::join_all;
 
 use super::{Error, Exit, Session};
+use crate::etcd::Id;
 use crate::etcd::store::Contents;
 use crate::host::record::Latest;
 use crate::keyspace::encryption::Encryption;
 use crate::kubernetes::encryption::configuration_path;
-use crate::observe::{Facts, HostFacts, Offered, Provenance, Remains, outside, read_files};
+use crate::observe::{DataFiles, Facts, HostFacts, Offered, Provenance, Remains, outside, read_files};
 use crate::plan::Request;
 use crate::runtime::static_pod::ApiServer;
 use crate::site::{ClusterState, Disk, Site};
@@ -45,6 +46,7 @@ pub(super) async fn verified(
         contents,
         encryption: Arc::new(encryption),
         present,
+        removed: removed_members(session, facts, cluster).await,
         provenance,
         ca,
         warnings,
@@ -63,6 +65,19 @@ async fn present_contents(session: &Session, facts: &Facts, cluster: &str, had_u
     }
     let read = snapshot::read_live(&session.fleet, state.kind, host, ()).await;
     read.ok().map(|(verified, ())| verified.contents)
+}
+
+/// No call of etcd's lists them. A read of a database that takes writes may fail, so each member is tried.
+async fn removed_members(session: &Session, facts: &Facts, cluster: &str) -> Vec<Id> {
+    let site = Site::observed(&session.spec, facts);
+    let members = site.clusters.iter().filter(|state| state.kind.name == cluster).flat_map(|state| &state.members);
+    for member in members.filter(|member| member.disk == Disk::Current) {
+        let files = DataFiles { fleet: &session.fleet, host: &member.host.name, storage: &member.storage() };
+        if let Some(removed) = files.removed_members().await {
+            return removed;
+        }
+    }
+    Vec::new()
 }
 
 pub(super) fn provenance(label: Label) -> Provenance {
@@ -86,7 +101,8 @@ pub(super) async fn remains(
 /// Adds the snapshot to the facts, with the client hosts that still reach the cluster which it was taken from, and the
 /// keys with which the API servers would have to read it.
 pub(super) async fn offer(session: &Session, offered: &Offered, facts: &mut Facts) {
-    let in_use = outside::hosts_in_use(&session.fleet, &session.spec, facts, &offered.contents.client_urls).await;
+    let client_urls: Vec<String> = offered.contents.peers.iter().flat_map(|peer| peer.client_urls.clone()).collect();
+    let in_use = outside::hosts_in_use(&session.fleet, &session.spec, facts, &client_urls).await;
     facts.outside.in_use.extend(in_use);
     if offered.encryption.samples().next().is_some() {
         let wanted =

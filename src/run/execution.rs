@@ -180,9 +180,9 @@ impl Execution {
     }
 
     fn keys(&self, spec: &Spec) -> Keys {
-        use Action::{IssueCertificates, Recover, Restore, RestoreKeys, RotateCa, RotateCertificates};
+        use Action::{Abort, IssueCertificates, Recover, Restore, RestoreKeys, RotateCa, RotateCertificates};
         let Order { playbook, request, .. } = &self.order;
-        if playbook.holds(|action| matches!(action, RotateCertificates | RotateCa | Restore | Recover)) {
+        if playbook.holds(|action| matches!(action, RotateCertificates | RotateCa | Restore | Recover | Abort)) {
             return Keys::ALL;
         }
         // The CA is saved beside a snapshot that is encrypted on the workstation.

@@ -9,8 +9,8 @@ use crate::env_file::Environment;
 use crate::host::paths::Storage;
 use crate::host::record::Bootstrap;
 use crate::host::shell::STAGING;
-use crate::host::wal::Amendment;
 use crate::host::wal::restored::Opening;
+use crate::host::wal::{self, Amendment};
 use crate::script::{Script, call};
 use crate::spec::Kind;
 
@@ -51,18 +51,39 @@ pub struct Unpacking {
     pub opening: Opening,
 }
 
+fn delete_staged(kind: &Kind) -> Script {
+    systemd::stop_alone(kind) + call!(STAGING, "clear_staging")
+}
+
+/// For the functions that only read, rename or delete, and so need no service user.
+fn as_root(storage: &Storage) -> Script {
+    call!(STAGING, "use_staging", "root").with(storage.arguments())
+}
+
+/// Deletes what an interrupted run has staged.
+pub fn discard(kind: &Kind, storage: &Storage) -> Script {
+    as_root(storage) + delete_staged(kind)
+}
+
+/// Prints the head of the log that was set aside under this mark, if there is one.
+pub fn read_set_aside(storage: &Storage, mark: &str) -> Script {
+    as_root(storage) + call!(STAGING, "read_set_aside", mark, wal::HEAD_BYTES)
+}
+
+/// Gives a stopped member the data that was set aside under this mark, and deletes what took its place.
+pub fn put_back(kind: &Kind, storage: &Storage, mark: &str, is_restored: bool) -> Script {
+    let put_back = call!(STAGING, "put_back_data", mark).with(is_restored.then_some("restored"));
+    discard(kind, storage) + put_back + call!(STAGING, "clear_staging")
+}
+
 impl Staging {
     fn begin(&self) -> Script {
         call!(STAGING, "use_staging", self.user).with(self.storage.arguments())
     }
 
-    fn delete_staged(&self) -> Script {
-        systemd::stop_alone(self.kind) + call!(STAGING, "clear_staging")
-    }
-
     /// Deletes whatever was staged.
     pub fn clear(&self) -> Script {
-        self.begin() + self.delete_staged()
+        self.begin() + delete_staged(self.kind)
     }
 
     /// Saves the snapshot that arrives on stdin.
@@ -120,8 +141,7 @@ impl Staging {
 
     /// Where the staged data is.
     pub fn staged(&self) -> Storage {
-        let separate_wal = self.storage.separate_wal.as_ref().map(|wal| format!("{wal}.staging"));
-        Storage { data_dir: format!("{}/data", self.storage.staging_dir()), separate_wal }
+        Storage { data_dir: format!("{}/data", self.storage.staging_dir()), separate_wal: self.storage.staged_wal() }
     }
 
     /// Copies the stopped member's data, for a recovery to work on.
@@ -144,9 +164,9 @@ impl Staging {
         self.begin() + forced + again.unwrap_or_default() + call!(STAGING, "mark_staged")
     }
 
-    /// Sets the member's data aside and moves the staged data in.
-    pub fn swap(&self) -> Script {
-        self.runtime.require_stopped() + self.begin() + call!(STAGING, "swap_data") + self.delete_staged()
+    /// Sets the member's data aside under this mark, and moves the staged data in.
+    pub fn swap(&self, mark: &str) -> Script {
+        self.runtime.require_stopped() + self.begin() + call!(STAGING, "swap_data", mark) + delete_staged(self.kind)
     }
 
     fn folder_flags(&self) -> impl Iterator<Item = String> {

@@ -219,7 +219,7 @@ impl Identity {
     ) -> Lifecycle {
         if let Some(begun) = &records.rebuild {
             let message = format!("a {} was begun and is not finished", begun.noun());
-            let refusal = Reason::Unfinished.refuse(message).hint(format!("finish it with `{}`", begun.again()));
+            let refusal = Reason::Unfinished.refuse(message).hint(records.ways_out(begun));
             return Lifecycle::Blocked(refusal);
         }
         match self {

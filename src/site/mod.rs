@@ -24,6 +24,7 @@ pub mod settings;
 pub mod split;
 pub mod tls;
 pub mod veto;
+mod way_back;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,6 +41,7 @@ pub use recognition::recognise;
 pub use records::Records;
 pub use tls::{PeerTls, TlsStage};
 use veto::{Dispute, Disputed};
+pub use way_back::NoWayBack;
 
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{MemberAddress, Operation};

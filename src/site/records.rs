@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::evidence::{Evidence, MemberHost};
+use super::way_back::{self, NoWayBack};
 use crate::etcd::Id;
-use crate::host::rebuild::Rebuild;
+use crate::host::rebuild::{Rebuild, ways_out};
 use crate::host::record::{Bootstrap, ClusterRecord, Latest, MemberAddress};
 
 #[derive(Clone, Debug, Default)]
@@ -17,7 +18,10 @@ pub struct Records {
     pub bootstraps: Vec<Bootstrap>,
     pub members: BTreeMap<String, MemberAddress>,
     pub removed: BTreeSet<String>,
+    pub former_members: BTreeSet<Id>,
     pub rebuild: Option<Rebuild>,
+    /// Why `rebuild` cannot be called off, if it cannot.
+    pub no_way_back: Option<NoWayBack>,
     pub restored_to: Option<i64>,
     pub parted_at: BTreeMap<Id, i64>,
     pub regrowing: bool,
@@ -39,6 +43,7 @@ impl Records {
             begun.filter(|begun| is_unfinished(evidence, &records, begun)).max_by_key(|begun| begun.precedence());
         if !cluster.is_some_and(|cluster| outlived_rebuild(evidence, cluster)) {
             records.rebuild = begun.cloned();
+            records.no_way_back = begun.and_then(|begun| way_back::judge(evidence, begun));
         }
         for (_, record) in evidence.records() {
             records.note_partings(&record.parted_at);
@@ -50,9 +55,14 @@ impl Records {
             }
             records.regrowing |= record.regrowing;
             records.members.extend(record.members.clone());
+            records.former_members.extend(&record.former_members);
             records.removed.extend(record.removed.iter().cloned());
         }
         records
+    }
+
+    pub fn ways_out(&self, begun: &Rebuild) -> String {
+        ways_out(begun.again(), self.no_way_back.is_none())
     }
 
     /// The earliest counts, since the members that were left out then may be the ones to return.
@@ -119,10 +129,13 @@ fn evicted(evidence: &Evidence<'_>, cluster: Id) -> BTreeSet<Id> {
     &claimed - &listed
 }
 
-/// A host that was away may have kept a restore or recovery that the others finished, or gave up for another.
+/// A host that was away may have kept a restore or recovery that the others finished, called off or gave up for another.
 fn is_unfinished(evidence: &Evidence<'_>, records: &Records, begun: &Rebuild) -> bool {
     match begun {
-        Rebuild::Restore(restoration) => records.restored_to < Some(restoration.revision),
+        Rebuild::Restore(restoration) => {
+            records.restored_to < Some(restoration.revision)
+                && !records.superseded.contains(&restoration.bootstrap.cluster_id())
+        }
         Rebuild::Recover(recovery) => {
             let evicted: BTreeSet<Id> = evidence.records().flat_map(|(_, record)| record.evicted.clone()).collect();
             let is_done = recovery.evicts.is_subset(&evicted);

@@ -4,6 +4,7 @@ pub mod kubespray_fixture;
 pub mod lab;
 pub mod others;
 
+mod aborting;
 mod addresses;
 mod adoption;
 mod backup_policy;

@@ -242,3 +242,30 @@ fn members_that_still_serve_cannot_be_called_lost() {
         lab.run("restore saved.db --lost node2,node3 --yes").exits(3).says("still serves on node2, node3")
     });
 }
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_file_from_another_site_needs_saying_so_and_its_downgrade_is_ended() {
+    let mut lab = Lab::new(2);
+    lab.inventory.members(&[1]).set("etcd_events_cluster_enabled", false);
+    lab.converge("apply");
+    let source = lab.host(1).member(ETCD);
+    source.put("/kept", "theirs");
+    source.etcdctl("downgrade enable 3.5");
+    let versions = |member: &Member| {
+        let status: serde_json::Value = serde_json::from_str(&member.etcdctl("endpoint status -w json")).unwrap();
+        let status = &status[0]["Status"];
+        (status["downgradeInfo"]["enabled"] == true, status["storageVersion"].as_str().unwrap().to_owned())
+    };
+    wait_until("the storage is lowered", || versions(&source) == (true, "3.5.0".to_owned()));
+    lab.run("backup create --out theirs.db").succeeds();
+
+    lab.inventory.members(&[2]);
+    lab.converge("apply");
+    let members = format!("the members in it are etcd1 (https://{}:2380)", lab.host(1).ip);
+    lab.unchanged_by(|| lab.run("restore theirs.db --yes").exits(3).says("--from-other-cluster").says(&members));
+    lab.converge("restore theirs.db --from-other-cluster").says(&members);
+
+    let restored = lab.host(2).member(ETCD);
+    assert_eq!((restored.get("/kept").as_str(), versions(&restored)), ("theirs", (false, "3.6.0".to_owned())));
+}

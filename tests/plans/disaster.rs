@@ -33,6 +33,12 @@ plans! {
     restore_killed_after_a_stop: half_restored() => "restore $SNAPSHOT";
     restore_killed_after_a_launch: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(2)) => "restore $SNAPSHOT";
     restore_with_a_member_held: backed_up().run("member stop host3") => "restore $SNAPSHOT";
+    abort_with_nothing_unfinished: Story::founded(3) => "abort";
+    abort_after_the_stop_of_a_restore: half_restored() => "abort";
+    abort_after_the_launch_of_one_member: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with")) => "abort";
+    abort_after_a_restore_has_served: backed_up().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(3)) => "abort";
+    abort_during_a_recovery: majority_wiped().kill_during("recover", On::call("mark_staged")) => "abort";
+    abort_during_a_rotation: Story::founded(3).run("certs rotate --ca") => "abort";
     apply_during_a_restore: half_restored() => "apply";
     apply_with_only_blank_hosts_and_a_refused_login: majority_wiped().then(|world| world.host("host1").refuses_login = true) => "apply";
     recover_with_one_member_off: Story::founded(3).power_off("host3") => "recover";

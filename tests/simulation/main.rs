@@ -1,5 +1,6 @@
 //! Runs etcdform's real commands against simulated hosts, with a checker that looks after every call.
 
+mod aborting;
 mod adoption;
 mod bootstrap;
 mod gate;

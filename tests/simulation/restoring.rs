@@ -40,3 +40,72 @@ fn a_resumed_restore_compares_every_hash_and_leaves_no_restart_pending() {
     assert!(run.calls.iter().all(|call| call.name != "start_unit"), "{run}");
     assert!(story.attempt("apply").calls.iter().all(|call| !call.name.starts_with("start_unit")));
 }
+
+/// The latest snapshot of `source`, under a name that says nothing.
+fn as_a_plain_file(source: &Story) -> (tempfile::TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.db");
+    std::fs::copy(&source.snapshots.last().unwrap().path, &path).unwrap();
+    (folder, format!("restore {} --dry-run", path.display()))
+}
+
+#[test]
+fn a_plain_file_from_another_site_needs_saying_so() {
+    let (_folder, restore) = as_a_plain_file(&Story::founded(3).back_up());
+    let other = Story::blank(0).members(&[3, 4, 5]).run("apply");
+    let wiped = ["host3", "host4", "host5"].into_iter().fold(other.clone(), Story::reimage);
+    for (mut site, options) in [(other, ""), (wiped, " --new-ca")] {
+        let refused = site.attempt(&format!("{restore}{options}"));
+        assert!(refused.reason() == "mismatch" && refused.says("--from-other-cluster"), "{refused}");
+        let meant = site.attempt(&format!("{restore}{options} --from-other-cluster"));
+        assert!(meant.exit == Some(0), "{meant}");
+        assert!([refused, meant].iter().all(|run| run.says("the members in it are etcd1 (https://192.0.2.1")));
+    }
+    let on_new_hosts = Story::blank(0).members(&[4, 5, 6]).attempt(&format!("{restore} --new-ca"));
+    assert!(on_new_hosts.exit == Some(0), "{on_new_hosts}");
+}
+
+#[test]
+#[ignore = "takes seconds; scripts/test runs it"]
+fn a_plain_file_is_known_after_every_member_has_changed() {
+    let story = Story::founded(3).back_up();
+    let (_folder, restore) = as_a_plain_file(&story);
+    let move_away =
+        |story: Story| story.members(&[1, 2, 3, 4, 5, 6]).run("apply").members(&[4, 5, 6]).run("apply --prune");
+    let reimaged = ["host1", "host2", "host3"].into_iter().fold(story.clone(), Story::reimage);
+    let moved = move_away(story.clone());
+    let later = [
+        reimaged.clone(),
+        reimaged.members(&[4, 5, 6]),
+        moved.clone().back_up().run("restore $SNAPSHOT"),
+        moved,
+        move_away(story.run("restore $SNAPSHOT")),
+    ];
+    for mut story in later {
+        let run = story.attempt(&format!("{restore} --new-ca"));
+        assert!(run.exit == Some(0), "{}", story.told.join("\n"));
+    }
+}
+
+#[test]
+fn a_snapshot_of_the_events_is_not_taken_for_one_of_etcd() {
+    let mut story = Story::blank(3).set("etcd_events_cluster_enabled=true").run("apply").back_up();
+    story.snapshots.retain(|snapshot| snapshot.cluster == "etcd-events");
+    let (_folder, restore) = as_a_plain_file(&story);
+    let run = story.attempt(&restore);
+    assert!(run.exit == Some(3) && run.says("pass --cluster etcd-events"), "{run}");
+}
+
+#[test]
+fn a_downgrade_that_a_snapshot_brings_along_is_ended_even_by_a_second_run() {
+    let downgrading =
+        Story::founded(3).kill_during("downgrade --to 3.5.33", On::call("etcd.enable_downgrade")).back_up();
+    assert!(downgrading.checker.truths["etcd"].replica.downgrading_to.is_some());
+    let story = downgrading.run("upgrade --to 3.6.14");
+    let killed = story.clone().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(3));
+    for story in [story, killed].map(|story| story.run("restore $SNAPSHOT")) {
+        let replica = &story.checker.truths["etcd"].replica;
+        let version = replica.version.map(|version| version.short());
+        assert!(replica.downgrading_to.is_none() && version.as_deref() == Some("3.6"), "{}", story.told.join("\n"));
+    }
+}

@@ -128,6 +128,9 @@ fn sentence(disruption: Disruption, cluster: &str, changes: &[&Change]) -> Optio
         Disruption::Discard(Loss::Values) => format!("{cluster} loses the present values of the overwritten keys"),
         Disruption::Discard(Loss::NewerFormat) => format!("{cluster} loses what only its present version can store"),
         Disruption::Discard(Loss::SetAside) => format!("the present data of {cluster} is set aside on {hosts}"),
+        Disruption::Discard(Loss::Unused) => {
+            format!("the restored data of {cluster}, which has never served, is deleted on {hosts}")
+        }
         Disruption::Discard(Loss::Purge) => format!("the data of {cluster} is deleted for good on {hosts}"),
         Disruption::ApiServer => format!("the API server restarts on {hosts}"),
         Disruption::Trust => format!("the trusted CAs change on {hosts}"),
@@ -199,6 +202,7 @@ fn tally(disruption: Disruption, changes: &[&Change]) -> Option<String> {
         Disruption::Discard(Loss::Values) => "live keys overwritten".to_owned(),
         Disruption::Discard(Loss::NewerFormat) => "storage downgraded".to_owned(),
         Disruption::Discard(Loss::SetAside) => format!("the data of {members} set aside"),
+        Disruption::Discard(Loss::Unused) => format!("the restored data of {members} deleted"),
         Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),
         Disruption::ApiServer => count(changes.len(), "API server restart"),
         Disruption::Trust => "the trusted CAs changed".to_owned(),

@@ -60,7 +60,7 @@ pub(super) fn before(
         Some(Membership::Bootstrap(_)) => is_the_only_cluster(live)?,
         Some(Membership::Add { .. } | Membership::Rebuilt(_)) | None => {}
     }
-    if matches!(effects.discards, Some(Loss::SetAside | Loss::Purge)) && effects.stops.is_none() {
+    if matches!(effects.discards, Some(Loss::SetAside | Loss::Unused | Loss::Purge)) && effects.stops.is_none() {
         is_stopped(live, host)?;
     }
     if relies_on_members(effects) {

@@ -31,6 +31,11 @@ pub async fn members<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Opt
     unless_strange(Walk::new(header, fetch).members().await)
 }
 
+/// Each key of the bucket `members_removed`.
+pub async fn removed_members<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Option<Vec<Vec<u8>>>, Diagnostic> {
+    unless_strange(Walk::new(header, fetch).each(b"members_removed", |element| element.key.clone()).await)
+}
+
 /// Where the file holds the index of the last applied entry, as eight bytes with the highest first.
 pub async fn place_of_applied<'a>(header: &'a Header, fetch: &'a Fetch<'a>) -> Result<Option<u64>, Diagnostic> {
     Ok(unless_strange(Walk::new(header, fetch).place_of_applied().await)?.flatten())
@@ -65,7 +70,8 @@ impl<'a> Walk<'a> {
         Self { header, fetch, start: 0, window: Vec::new() }
     }
 
-    async fn values(&mut self, bucket: &[u8]) -> Result<Vec<Vec<u8>>, Stop> {
+    /// One part of each of a bucket's elements.
+    async fn each(&mut self, bucket: &[u8], part: fn(&Element) -> Range<u64>) -> Result<Vec<Vec<u8>>, Stop> {
         const MOST_VALUES: usize = 1000;
         let (mut waiting, mut values) = (vec![self.bucket(bucket).await?], Vec::new());
         for _ in 0..MOST_PAGES {
@@ -76,7 +82,10 @@ impl<'a> Walk<'a> {
                 match kind {
                     BRANCH => waiting.push(element.value),
                     _ if values.len() == MOST_VALUES => return Err(Stop::Strange),
-                    _ => values.push(self.bytes(element.value, element.value_length).await?.to_vec()),
+                    _ => {
+                        let Range { start, end } = part(&element);
+                        values.push(self.bytes(start, end - start).await?.to_vec());
+                    }
                 }
             }
         }
@@ -92,7 +101,7 @@ impl<'a> Walk<'a> {
     }
 
     async fn members(&mut self) -> Result<(Vec<Vec<u8>>, u64), Stop> {
-        let values = self.values(b"members").await?;
+        let values = self.each(b"members", |element| element.value..element.value + element.value_length).await?;
         let applied = match self.place_of_applied().await? {
             Some(place) => number(self.bytes(place, 8).await?, true),
             None => 0,

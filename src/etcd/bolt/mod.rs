@@ -5,7 +5,7 @@ mod tree;
 
 use std::ops::Range;
 
-pub use self::lookup::{members, place_of_applied, revision};
+pub use self::lookup::{members, place_of_applied, removed_members, revision};
 pub use self::tree::{Fault, ReadAt, walk, walk_bucket};
 
 const MAGIC: u64 = 0xED0C_DAED;

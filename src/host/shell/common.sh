@@ -53,10 +53,10 @@ as_user() (
   exec chroot --userspec="$uid:$gid" --groups="$gid" / "$@"
 )
 
-# set_aside DATA_DIR WAL_DIR: renames a stopped member's data within its folder, which may be a mount point.
+# set_aside DATA_DIR WAL_DIR [MARK]: renames a stopped member's data within its folder, which may be a mount point.
 # WAL_DIR is empty unless the log has a folder of its own. It goes first: without it etcd sees no data.
 set_aside() {
-  aside=set-aside-$(date -u +%Y%m%dT%H%M%SZ)-$$
+  aside=set-aside-$(date -u +%Y%m%dT%H%M%SZ)-${3:-$$}
   if [ -n "$2" ] && [ -e "$2" ]; then
     mv -T "$2" "$2.$aside"
     sync -d "${2%/*}/"

@@ -93,11 +93,47 @@ mark_staged() {
   sync -d "$staging"
 }
 
-# After a power cut it carries on where it was. The log comes last: without it etcd sees no data.
+# find_set_aside MARK: leaves the folders that have this mark in $old_member and $old_wal, or nothing.
+find_set_aside() {
+  old_member='' old_wal=''
+  for path in "$data_dir"/set-aside-*-"$1"; do [ ! -d "$path" ] || old_member=$path; done
+  for path in ${wal:+"$wal".set-aside-*-"$1"}; do [ ! -d "$path" ] || old_wal=$path; done
+}
+
+# read_set_aside MARK LENGTH: the head of the log that has this mark, or nothing.
+read_set_aside() {
+  find_set_aside "$1"
+  [ -n "$wal" ] || old_wal=${old_member:+$old_member/wal}
+  [ -n "$old_wal" ] || return 0
+  for log in "$old_wal"/*.wal; do :; done
+  [ ! -e "$log" ] || dd if="$log" iflag=nofollow,nonblock bs="$2" count=1 status=none
+}
+
+# put_back_data MARK [restored]: undoes swap_data, or as much of it as was done, and leaves the new data for
+# clear_staging. `restored` says that the member has the new data. The log goes first and comes last, as there.
+put_back_data() {
+  find_set_aside "$1"
+  if [ -n "$wal" ] && [ -e "$wal" ] && [ -n "${2:-}$old_wal" ]; then
+    mv -T "$wal" "$wal.staging"
+    sync -d "${wal%/*}/"
+  fi
+  [ ! -e "$data_dir/member" ] || [ -z "${2:-}$old_member" ] || mv -T "$data_dir/member" "$staging"
+  [ -z "$old_member" ] || mv -T "$old_member" "$data_dir/member"
+  sync -d "$data_dir"
+  if [ -n "$old_wal" ]; then
+    mv -T "$old_wal" "$wal"
+    sync -d "${wal%/*}/"
+  fi
+}
+
+# swap_data MARK: after a power cut it carries on where it was. The log comes last: without it etcd sees no data.
 swap_data() {
   [ -e "$staging/ready" ] || fail 'no new data is staged'
   if [ -d "$staging/data/member" ]; then
-    set_aside "$data_dir" "$wal"
+    # Only the member's own data gets the mark, and not what an interrupted swap left in its place.
+    find_set_aside "$1"
+    [ -z "$old_member" ] || set -- ''
+    set_aside "$data_dir" "$wal" "$1"
     as_user "$user" mv -T "$staging/data/member" "$data_dir/member"
     sync -d "$data_dir"
   fi

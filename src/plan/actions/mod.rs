@@ -1,5 +1,6 @@
 //! What each playbook action needs changed. One file for each concern.
 
+mod abort;
 pub(super) mod adoption;
 mod alarms;
 pub(super) mod api_servers;
@@ -75,6 +76,7 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::Restore => restore::plan(draft),
         Action::RestoreKeys => keys::restore(draft),
         Action::Recover => recover::plan(draft),
+        Action::Abort => abort::plan(draft),
         Action::Defrag => defrag::plan(draft),
     }
 }

@@ -89,6 +89,7 @@ pub fn everywhere(draft: &mut Draft<'_>) {
                             cluster.held = member.held;
                             list_members(cluster, state);
                             note_mounts(cluster, member, &mounts);
+                            cluster.former_members.clone_from(&state.records.former_members);
                             cluster.latest.clone_from(&state.records.latest);
                             cluster.endpoints.clear();
                         } else if state.quorum().holds() {

@@ -9,7 +9,7 @@ use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::last_words::{Fatal, LastWords};
 use crate::etcd::{Id, Url};
-use crate::host::rebuild::{Rebuild, Recovery};
+use crate::host::rebuild::{Rebuild, Recovery, Undo};
 use crate::observe::{Data, Remains};
 use crate::plan::draft::{Draft, Rebuilding};
 use crate::plan::{ClusterOp, InitialCheck, Launch, Repair, render, review};
@@ -203,8 +203,10 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
     for Candidate { remains, .. } in &fit {
         evicts.extend(remains.member_list.iter().map(|peer| peer.id).chain(remains.earlier_members.iter().copied()));
     }
+    let mut undo = Undo { mark: draft.given.seed.nonce.clone(), is_final: false };
     if let Some(Rebuild::Recover(begun)) = &state.records.rebuild {
         evicts.extend(begun.evicts.iter().copied().chain([begun.member]));
+        undo.is_final = state.records.no_way_back.is_some();
     }
     evicts.remove(&best.id);
     Ok(Recovery {
@@ -213,6 +215,7 @@ fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refus
         survivor: host.clone(),
         member: best.id,
         evicts,
+        undo,
     })
 }
 
@@ -299,7 +302,8 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         );
     }
     if fork || facts.service(kind).data == Data::None {
-        draft.queue(host, repair(&after, "the old data is set aside", Repair::Swap { staging, has_data: fork }));
+        let swap = Repair::Swap { staging, has_data: fork, mark: recovery.undo.mark.clone() };
+        draft.queue(host, repair(&after, "the old data is set aside", swap));
     }
     // It starts with the files that it has, if it can. A change of settings is the business of `apply`.
     let moved = member.has_left_address.then(|| render::member_files(draft.given, member, &facts)).transpose()?;

@@ -70,6 +70,7 @@ fn an_external_cluster_is_maintained_and_repaired() {
         .step(certs::a_lost_certificate_is_named_and_issued_again)
         .step(certs::leaves_are_rotated)
         .step(certs::an_interrupted_ca_rotation_is_finished)
+        .step(data::an_interrupted_restore_is_called_off)
         .step(data::an_interrupted_restore_is_finished)
         .step(data::one_survivor_is_enough)
         .step(versions::an_absent_image_stops_no_member)

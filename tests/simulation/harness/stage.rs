@@ -9,7 +9,7 @@ use super::model::{CLUSTERS, Place, World};
 
 /// Among the many calls that write a file, these few decide a cluster's fate.
 const TURNING_POINTS: &str = "start_unit|stop_unit|kill_unit|swap_data|run_alone|set_data_aside|save_snapshot|\
-    start_pod|stop_pod|restart_api_server|remove_container|\
+    start_pod|stop_pod|restart_api_server|remove_container|put_back_data|\
     etcd.add_learner|etcd.promote|etcd.remove|etcd.move_leader|etcd.enable_downgrade|etcd.defragment";
 
 /// A shell function or an etcd call. The latter are named `etcd.METHOD`, and `host` is that of the member.

@@ -57,7 +57,8 @@ impl CaRotation {
             _ => Vec::new(),
         };
         let stage = if dead_end.is_some() { RotationStage::Dropping } else { RotationStage::Trusting };
-        let rotation = Rotation { to: next.certificate.fingerprint(), chain: pki::bundle(&chain), stage };
+        let from = old.iter().map(Certificate::fingerprint).collect();
+        let rotation = Rotation { to: next.certificate.fingerprint(), chain: pki::bundle(&chain), stage, from };
         if dead_end.is_some() {
             draft.note(Diagnostic::new("clients must be restarted afterwards, to read the new ca.pem"));
         }
@@ -297,7 +298,7 @@ fn dead_end(draft: &Draft<'_>, old: &[Certificate], signer: Option<&Authority>) 
 }
 
 /// Every CA in these hosts' `ca.pem`, once.
-fn held_by<'h>(draft: &Draft<'_>, hosts: impl IntoIterator<Item = &'h Host>) -> Vec<Certificate> {
+pub fn held_by<'h>(draft: &Draft<'_>, hosts: impl IntoIterator<Item = &'h Host>) -> Vec<Certificate> {
     let mut held = Vec::new();
     for host in hosts {
         let Some(facts) = draft.hosts.get(&host.name) else { continue };

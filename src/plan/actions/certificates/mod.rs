@@ -7,9 +7,11 @@ mod leaves;
 mod rotation;
 mod shared_key;
 mod trust;
+mod way_back;
 
 pub(super) use rotation::rotate_ca;
 pub use trust::{Issuer, issuer};
+pub(super) use way_back::{forget_rotation, require_way_back};
 
 use self::leaves::Renewal;
 use self::trust::Trust;

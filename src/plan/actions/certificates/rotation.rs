@@ -171,7 +171,7 @@ fn outsiders(draft: &Draft<'_>, new_ca: &Certificate) -> Vec<String> {
     names.map(|name| format!("the certificate {name}")).collect::<BTreeSet<_>>().into_iter().chain(connected).collect()
 }
 
-fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
+pub fn restart_for_trust(draft: &mut Draft<'_>, why: &str) -> Result<(), Refusal> {
     for state in draft.live_clusters()? {
         let mut members = roll::candidates(draft, &state);
         members.retain(|member| {
@@ -222,6 +222,8 @@ fn clients_follow(
         return Ok(true);
     }
     let hosts = list(manual.iter().map(|host| &host.name));
+    let mut recorded = draft.hosts.values().filter_map(|facts| facts.record.as_ref()?.operation.as_ref());
+    let can_be_called_off = recorded.all(|own| matches!(own, Operation::RotateCa(own) if own.why_too_late().is_none()));
     let task = match manual.iter().all(|host| only_keeps_pair(host)) {
         true => {
             format!("copy etcd/ca.crt and apiserver-etcd-client.* from {hosts} to the API servers, and restart those")
@@ -235,6 +237,7 @@ fn clients_follow(
                 .then(|| format!("these need the same, from `etcdform certs issue`: {}", list(outsiders))),
         )
         .detail("so does any other client whose files came from that command")
+        .details(can_be_called_off.then_some("`etcdform abort` calls the rotation off instead"))
         .hint("then run `etcdform certs rotate --ca --clients-reloaded`");
     draft.plan.ending = Ending::Paused(Box::new(pause));
     for state in draft.selected() {

@@ -3,9 +3,11 @@
 //! Every member's new data is made while the old cluster still serves. Then all stop, all swap their data, and all
 //! start. From the first stop until all serve, the record keeps every other command away.
 
+mod downgrade;
 mod encryption;
 mod locks;
 mod logins;
+mod origin;
 mod revision;
 mod warnings;
 
@@ -18,7 +20,7 @@ use super::{adoption, api_servers, certificates, check, configure, install, late
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 use crate::host::paths::Storage;
-use crate::host::rebuild::{Rebuild, Restoration};
+use crate::host::rebuild::{Rebuild, Restoration, Undo};
 use crate::host::record::{Bootstrap, InitialMember, Latest};
 use crate::observe::{Health, HostFacts, Offered};
 use crate::plan::draft::{Draft, Rebuilding};
@@ -29,7 +31,7 @@ use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, Unpacking, vital_settings};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, settings};
 use crate::spec::Identity;
-use crate::units::{bytes, list};
+use crate::units::bytes;
 use crate::version::Version;
 
 /// Three log files of 64 MB during the trial, and room to spare.
@@ -48,7 +50,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     };
     lost::check_names(draft)?;
     let gone = lost::require_named(draft, &state, "restoring")?;
-    require_own(draft, &state, offered)?;
+    origin::require_own(draft, &state, offered)?;
     let members = participants(&state);
     require_manifests(&state, &members)?;
     let resumed = resumable(draft, &state, &members, offered);
@@ -68,7 +70,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.rebuild = Rebuilding::Planned;
     check_version(draft, offered, restoration.version)?;
-    // Once some member has the data, the only way out is to finish.
+    // Once some member has the data, nothing may stand in the way of finishing.
     if resumed.is_none() {
         logins::require_own_works(draft, &state, offered)?;
         encryption::require_readable(draft, &state, offered)?;
@@ -118,7 +120,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     way_back.into_iter().for_each(|snapshot| snapshot::queue_beside(draft, snapshot));
     replace_data(draft, &draft.current(&state), &restoration, offered, holders)?;
-    launch(draft, &draft.current(&state), &restoration, offered.size)?;
+    launch(draft, &draft.current(&state), &restoration, offered)?;
     advise_on_others(draft, &state);
     Ok(())
 }
@@ -141,32 +143,6 @@ fn require_manifests(state: &ClusterState, participants: &[&MemberState]) -> Res
             ))),
         _ => Ok(()),
     }
-}
-
-/// Refuses another cluster's backup. For blank hosts that remember nothing, the client hosts may say whose it must be.
-fn require_own(draft: &Draft<'_>, state: &ClusterState, offered: &Offered) -> Result<(), Refusal> {
-    let Some(made) = offered.provenance.as_ref().filter(|_| !draft.given.request.from_other_cluster) else {
-        return Ok(());
-    };
-    let other = match &draft.site.recorded {
-        Some(own) => (!own.reads(&made.installation)).then(|| own.id.clone()),
-        None if state.lifecycle == Lifecycle::Live => Some("none yet".to_owned()),
-        None => {
-            Some(&draft.site.of_clients).filter(|ids| !ids.is_empty() && !ids.contains(&made.installation)).map(list)
-        }
-    };
-    if made.cluster == state.kind.name && other.is_none() {
-        return Ok(());
-    }
-    let own = other.as_ref().unwrap_or(&made.installation);
-    Err(Reason::Mismatch
-        .refuse(format!("{} is a backup of another cluster", offered.name))
-        .detail(format!("it was taken from {} of installation {}", made.cluster, made.installation))
-        .detail(format!("it would replace {} of installation {own}", state.kind.name))
-        .hint(match other {
-            None => format!("pass --cluster {}, or --from-other-cluster if that is meant", made.cluster),
-            Some(_) => "pass --from-other-cluster if that is meant".to_owned(),
-        }))
 }
 
 fn unfinished(state: &ClusterState) -> Option<&Restoration> {
@@ -234,7 +210,22 @@ fn begin(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState], offe
         ends_leases: !given.request.keep_leases,
         // Some releases wait for a token's index even while authentication is off.
         moves_index: offered.contents.has_authentication || is_authenticating(draft, offered),
+        undo: undo(draft, state, members),
+        former_members: origin::former_members(draft, state, offered),
     }
+}
+
+/// A restore that takes over from another has the same old data to go back to, as long as that one has replaced none.
+fn undo(draft: &Draft<'_>, state: &ClusterState, members: &[&MemberState]) -> Undo {
+    let is_untouched =
+        |earlier| state.records.no_way_back.is_none() && members.iter().all(|member| !holds(draft, member, earlier));
+    let (mark, is_final) = match &state.records.rebuild {
+        Some(Rebuild::Restore(earlier)) => (Some(&earlier.undo.mark), !is_untouched(earlier)),
+        Some(Rebuild::Recover(_)) => (None, state.records.no_way_back.is_some()),
+        None => (None, false),
+    };
+    let mark = mark.filter(|mark| !mark.is_empty()).unwrap_or(&draft.given.seed.nonce);
+    Undo { mark: mark.clone(), is_final: is_final || state.is_split() }
 }
 
 /// etcd before 3.6 starts on data of any version, so the trial start cannot tell.
@@ -349,9 +340,9 @@ fn replace_data(
         stagings.push((host.clone(), staging.clone()));
         let has_data = member.disk != Disk::Blank;
         let why = if has_data { "the old data is set aside" } else { "it has none" };
-        swaps.push(state.change(host, why, ClusterOp::Repair(Repair::Swap { staging, has_data })));
+        let swap = Repair::Swap { staging, has_data, mark: restoration.undo.mark.clone() };
+        swaps.push(state.change(host, why, ClusterOp::Repair(swap)));
     }
-    api_servers::note_all_due(draft);
     remember(draft, state, restoration);
     let reader = holders.first().map(|(host, _)| host.clone());
     locks::queue(
@@ -361,6 +352,8 @@ fn replace_data(
         "those that clients hold now",
         Repair::NoteLocks { logs: holders, companions: locks::companions(offered) },
     );
+    // No sooner, or a restore that is called off before any member stops would still restart them.
+    api_servers::note_all_due(draft);
     // All are down before any is replaced, so that two clusters never serve at once.
     waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
     draft.flush();
@@ -396,7 +389,12 @@ fn staging(draft: &Draft<'_>, member: &MemberState, offered: &Offered) -> Result
     })
 }
 
-fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration, db_size: u64) -> Result<(), Refusal> {
+fn launch(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    restoration: &Restoration,
+    offered: &Offered,
+) -> Result<(), Refusal> {
     let initial_members = participants(state);
     for member in &initial_members {
         let rendered = render::member_files(draft.given, member, draft.host(&member.host.name)?)?;
@@ -416,7 +414,7 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         let why = format!("as {}, with etcd {} at {}", member.name, member.version, member.addresses.peer_url);
         let launch = Repair::Launch {
             launch: member.launch(),
-            db_size,
+            db_size: offered.size,
             members: restoration.bootstrap.member_ids(),
             has_moved: false,
             check: InitialCheck::of(member.kind, &draft.host(&member.host.name)?.definition(member.kind)),
@@ -429,8 +427,10 @@ fn launch(draft: &mut Draft<'_>, state: &ClusterState, restoration: &Restoration
         });
     }
     draft.flush();
+    downgrade::end(draft, state, restoration, offered);
     draft.update_cluster(state, |state| {
         (state.lifecycle, state.has_member_list) = (Lifecycle::Live, true);
+        state.records.former_members.extend(&restoration.former_members);
         (state.records.rebuild, state.records.restored_to) = (None, Some(restoration.revision));
         state.records.superseded.extend(&restoration.replaces);
     });

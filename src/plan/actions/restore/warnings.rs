@@ -1,6 +1,6 @@
 //! What a person must know before agreeing to a restore.
 
-use super::{can_bump, is_authenticating, lost, serves, unfinished};
+use super::{can_bump, is_authenticating, lost, origin, serves, unfinished};
 use crate::diagnostic::Diagnostic;
 use crate::host::rebuild::Restoration;
 use crate::observe::Offered;
@@ -18,7 +18,7 @@ pub(super) fn loss(state: &ClusterState, offered: &Offered) -> Diagnostic {
     let is_unsaved = !serves(state) && state.members.iter().any(|member| member.disk == Disk::Current);
     let on_hold: Vec<&String> = state.members.iter().filter(|one| one.held).map(|one| &one.host.name).collect();
     Diagnostic::new(format!("{name} goes back to {}, and every write since then is lost", offered.name))
-        .details(taken.into_iter().chain([held]))
+        .details(taken.into_iter().chain([held]).chain(origin::members_in(offered)))
         .details(served.map(|revision| format!("{name} is at revision {revision} now")))
         .details(abandoned.map(|begun| format!("the unfinished restore of {} is given up", begun.snapshot)))
         .details(is_unsaved.then_some("no snapshot of the present data is taken first, because no member serves"))

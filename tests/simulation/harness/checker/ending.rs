@@ -52,7 +52,7 @@ impl Checker {
         let awaits_majority = voters.iter().filter(|host| runs(host)).count() * 2 <= voters.len();
         let is_meant = order.is("backup create")
             || order.is("member stop") && order.has("--allow-downtime")
-            || order.is("member start") && awaits_majority;
+            || (order.is("member start") || order.is("abort")) && awaits_majority;
         if is_meant || !self.unseen.is_empty() {
             return Ok(());
         }

@@ -12,8 +12,13 @@ fn flag<'a>(flags: &[&'a str], name: &str) -> &'a str {
     flags.iter().find_map(|flag| flag.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default()
 }
 
-fn set_aside(disk: &mut Disk, data_dir: &str, stamp: u64) {
+fn set_aside(disk: &mut Disk, data_dir: &str, stamp: impl std::fmt::Display) {
     disk.rename(&format!("{data_dir}/member"), &format!("{data_dir}/set-aside-{stamp}"));
+}
+
+fn find_set_aside(disk: &Disk, data_dir: &str, mark: &str) -> Option<String> {
+    let is_marked = |path: &String| file_name(path).starts_with("set-aside-") && path.ends_with(&format!("-{mark}"));
+    disk.tree(data_dir).into_iter().find(is_marked)
 }
 
 impl Shell {
@@ -114,10 +119,23 @@ impl Shell {
                 data.is_voter().then_some(()).ok_or("etcd does not start on this data: it never gets a leader")?;
             }
             ("mark_staged", []) => _ = disk.write(&staged("ready"), ""),
-            ("swap_data", []) if !disk.has(&staged("ready")) => return Err("no new data is staged".into()),
-            ("swap_data", []) => {
+            ("read_set_aside", [mark, length]) => {
+                if let Some(data) = find_set_aside(disk, data_dir, mark).and_then(|old| disk.data(&old)) {
+                    self.print(&formats::log(data)[..length.parse().unwrap()]);
+                }
+            }
+            ("put_back_data", [mark, is_restored @ ..]) => {
+                let (old, member) = (find_set_aside(disk, data_dir, mark), format!("{data_dir}/member"));
+                if old.is_some() || !is_restored.is_empty() {
+                    disk.rename(&member, &staging);
+                }
+                old.inspect(|old| disk.rename(old, &member));
+            }
+            ("swap_data", [_]) if !disk.has(&staged("ready")) => return Err("no new data is staged".into()),
+            ("swap_data", [mark]) => {
                 if disk.has(&staged("data/member")) {
-                    set_aside(disk, data_dir, serial);
+                    let mark = if find_set_aside(disk, data_dir, mark).is_some() { "" } else { mark };
+                    set_aside(disk, data_dir, format!("{serial}-{mark}"));
                     disk.rename(&staged("data/member"), &format!("{data_dir}/member"));
                 }
             }
@@ -133,7 +151,7 @@ impl Shell {
             _ => return self.observe(world, function, arguments),
         }
         // A process whose data was moved from under it does not last.
-        if matches!(function, "set_data_aside" | "purge_data" | "swap_data") {
+        if matches!(function, "set_data_aside" | "purge_data" | "swap_data" | "put_back_data") {
             world.settle();
         }
         Ok(())
@@ -142,7 +160,7 @@ impl Shell {
     fn restore(&self, disk: &mut Disk, tool: &str, flags: &[&str], birth: u64) -> Outcome {
         disk.read(tool).ok_or_else(|| missing(tool))?;
         let snapshot = disk.read(&format!("{}/snapshot.db", self.staging));
-        let mut keyspace = snapshot.and_then(|bytes| formats::keyspace_in(&bytes)).ok_or("expected sha256 differs")?;
+        let mut keyspace = snapshot.as_deref().and_then(formats::keyspace_in).ok_or("expected sha256 differs")?;
         if let Ok(bump) = flag(flags, "--bump-revision").parse::<i64>() {
             keyspace.revision += bump;
             keyspace.compacted = keyspace.revision;
@@ -151,6 +169,8 @@ impl Shell {
             ["--name", "--initial-cluster", "--initial-cluster-token"].map(|name| flag(flags, name));
         let mut data = Data::bootstrap(name, members, token, birth).ok_or("couldn't find local name")?;
         data.replica.keyspace = keyspace;
+        data.replica.downgrading_to = snapshot.as_deref().and_then(formats::downgrade_in);
+        data.replica.version = data.replica.downgrading_to;
         disk.put_data(&format!("{}/member", flag(flags, "--data-dir")), data);
         Ok(())
     }

@@ -13,6 +13,7 @@ mod bolt;
 const DIGEST_BYTES: usize = 32;
 /// The value of the newest key opens with this, and holds the whole keyspace.
 const MARK: &[u8] = b"keyspace:";
+const DOWNGRADE: &str = r#""target-version":""#;
 
 /// A protobuf message whose fields, from 1 on, are these numbers.
 fn numbers(values: &[u64]) -> Vec<u8> {
@@ -88,8 +89,9 @@ pub fn database(replica: &Replica, applied: u64) -> Vec<u8> {
     removed.sort();
     let all = [MARK, &serde_json::to_vec(keyspace).unwrap()].concat();
     let version = replica.version.map(|version| ("clusterVersion".into(), version.series().to_string().into()));
+    let downgrade = |to| ("downgrade".into(), format!(r#"{{{DOWNGRADE}{to}","enabled":true}}"#).into());
     bolt::database(&[
-        ("cluster", version.into_iter().collect()),
+        ("cluster", version.into_iter().chain(replica.downgrading_to.map(downgrade)).collect()),
         ("key", vec![bolt::write(keyspace.revision, b"all", Some(&all))]),
         ("members", members),
         ("members_removed", removed),
@@ -113,6 +115,10 @@ pub fn keyspace_in(snapshot: &[u8]) -> Option<Keyspace> {
     let start = file.windows(MARK.len()).position(|window| window == MARK)? + MARK.len();
     let keyspace = serde_json::Deserializer::from_slice(&file[start..]).into_iter().next()?.ok();
     keyspace.filter(|_| digest(&SHA256, file).as_ref() == stated)
+}
+
+pub fn downgrade_in(snapshot: &[u8]) -> Option<etcdform::version::Version> {
+    String::from_utf8_lossy(snapshot).split_once(DOWNGRADE)?.1.split_once('"')?.0.parse().ok()
 }
 
 /// An ELF header for amd64, and then what `--version` prints.
