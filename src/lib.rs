@@ -20,6 +20,7 @@ pub mod inventory;
 pub mod keyspace;
 pub mod kubernetes;
 pub mod logs;
+pub mod moment;
 pub mod monitoring;
 pub mod observe;
 pub mod pki;

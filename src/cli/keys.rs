@@ -1,4 +1,4 @@
-//! `keys list` and `keys get`, and the options of `keys restore`.
+//! `keys list` and `keys get`, and the options of the other `keys` commands.
 
 use std::io::{IsTerminal, Write};
 
@@ -13,10 +13,11 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::store::Visitor;
 use crate::keyspace::{Collector, Selection, shown};
 use crate::kubernetes::registry::USUAL_PREFIX;
+use crate::moment::Moment;
 use crate::plan::{KeysRequest, Request};
 use crate::run::{Error, Exit};
 use crate::site::Liveness;
-use crate::snapshot::{self, Verified};
+use crate::snapshot::{self, Verified, Wanted};
 use crate::units::{bytes, count};
 
 #[derive(clap::Subcommand)]
@@ -35,6 +36,8 @@ pub enum KeysCommand {
         #[command(flatten)]
         when: When,
     },
+    /// Show which keys were added, removed or changed since a backup or a revision
+    Diff(super::keys_diff::DiffArgs),
     /// Put missing keys back from a backup or an earlier revision, while the cluster goes on serving
     Restore(RestoreKeysArgs),
 }
@@ -45,14 +48,17 @@ pub struct Source {
     /// s3://BUCKET/KEY
     #[arg(long, value_name = "SNAPSHOT")]
     from: Option<String>,
+    /// Read the newest backup before this time: 2h, yesterday, or in UTC "2026-01-31 08:00"
+    #[arg(long, value_name = "TIME", conflicts_with = "from")]
+    at: Option<Moment>,
     #[command(flatten)]
-    identity: IdentityArg,
+    pub identity: IdentityArg,
 }
 
 #[derive(clap::Args)]
 pub struct When {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// As they were at this revision, which must not have been compacted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i64).range(1..))]
     at_revision: Option<i64>,
@@ -75,13 +81,16 @@ pub struct Which {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("earlier").required(true).multiple(true).args(["from", "at_revision"]))]
+#[command(group = clap::ArgGroup::new("earlier").required(true).multiple(true).args(["from", "at", "at_revision", "before_deletion"]))]
 #[command(group = clap::ArgGroup::new("chosen").required(true).multiple(true).args(["prefix", "namespace", "key"]))]
 pub struct RestoreKeysArgs {
     #[command(flatten)]
     when: When,
     #[command(flatten)]
     which: Which,
+    /// Find the revision, or else the backup, in which the keys were last whole
+    #[arg(long, conflicts_with = "at_revision")]
+    before_deletion: bool,
     /// Also replace keys that exist with another value
     #[arg(long)]
     overwrite: bool,
@@ -90,16 +99,17 @@ pub struct RestoreKeysArgs {
     from_other_cluster: bool,
 }
 
-fn selection(when: &When, Which { prefix, namespace, key, registry }: &Which) -> Selection {
+pub fn selection(when: &When, Which { prefix, namespace, key, registry }: &Which) -> Selection {
     let (key, prefix, namespace, registry) = (key.clone(), prefix.clone(), namespace.clone(), registry.clone());
     Selection { key, prefix, namespace, registry, revision: when.at_revision }
 }
 
 impl From<&RestoreKeysArgs> for Request {
-    fn from(RestoreKeysArgs { when, which, overwrite, from_other_cluster }: &RestoreKeysArgs) -> Self {
+    fn from(RestoreKeysArgs { when, which, before_deletion, overwrite, from_other_cluster }: &RestoreKeysArgs) -> Self {
         Self {
             keys: Some(KeysRequest {
-                from: when.source.from.clone(),
+                from: when.source.wanted(),
+                before_deletion: *before_deletion,
                 selection: selection(when, which),
                 overwrite: *overwrite,
             }),
@@ -110,29 +120,42 @@ impl From<&RestoreKeysArgs> for Request {
     }
 }
 
+/// What was read, for people; the snapshot; and the visitor that has seen its writes.
+pub type Read<V> = (String, Verified, V);
+
 impl Source {
-    /// Shows `visitor` every write. Without `--from` it takes a snapshot, which costs the cluster no range scan.
-    pub async fn read<V: Visitor>(&self, visitor: V, common: &Common) -> Result<(String, Verified, V), Error> {
-        if let Some(text) = &self.from {
-            let reached = Reached::find(text, &self.identity, false, common).await?;
-            // Reading does no harm, so a member's own database file will do.
-            let (located, opener) = (&reached.located, reached.opener().allowing_raw(true));
-            let read = async { opener.read(located, opener.stored(located).await?, visitor).await };
-            let (verified, visitor) = reached.close(read.await).await.map_err(failed)?;
-            return Ok((located.name.clone(), verified, visitor));
+    pub fn wanted(&self) -> Option<Wanted> {
+        self.from.clone().map(Wanted::Named).or(self.at.clone().map(Wanted::At))
+    }
+
+    /// Shows `visitor` every write.
+    pub async fn read<V: Visitor>(&self, visitor: V, common: &Common) -> Result<Read<V>, Error> {
+        if let Some(wanted) = self.wanted() {
+            let reached = Reached::find(&wanted, &self.identity, false, common).await?;
+            return reached.close(read_snapshot(&reached, visitor).await).await;
         }
         let look = Look::take(common).await?;
-        let member = look.readable()?.swap_remove(0);
-        let (kind, host) = (member.kind, &member.host.name);
-        if member.liveness != Liveness::Serving {
-            output::warning(&Diagnostic::new(format!(
-                "{host} is in no quorum, so its data may lack the latest writes"
-            )));
-        }
-        let read = snapshot::read_live(&look.session.fleet, kind, host, visitor).await;
-        let (verified, visitor) = look.close(read).await.map_err(failed)?;
-        Ok((format!("{} on {host}", kind.name), verified, visitor))
+        look.close(read_cluster(&look, visitor).await).await
     }
+}
+
+pub async fn read_snapshot<V: Visitor>(reached: &Reached, visitor: V) -> Result<Read<V>, Error> {
+    // Reading does no harm, so a member's own database file will do.
+    let (located, opener) = (&reached.located, reached.opener().allowing_raw(true));
+    let read = async { opener.read(located, opener.stored(located).await?, visitor).await };
+    let (verified, visitor) = read.await.map_err(failed)?;
+    Ok((located.name.clone(), verified, visitor))
+}
+
+/// It takes a snapshot, which costs the cluster no range scan.
+pub async fn read_cluster<V: Visitor>(look: &Look<'_>, visitor: V) -> Result<Read<V>, Error> {
+    let member = look.readable()?.swap_remove(0);
+    let (kind, host) = (member.kind, &member.host.name);
+    if member.liveness != Liveness::Serving {
+        output::warning(&Diagnostic::new(format!("{host} is in no quorum, so its data may lack the latest writes")));
+    }
+    let (verified, visitor) = snapshot::read_live(&look.session.fleet, kind, host, visitor).await.map_err(failed)?;
+    Ok((format!("{} on {host}", kind.name), verified, visitor))
 }
 
 pub async fn list(when: &When, which: &Which, common: &Common) -> Result<Exit, Error> {
@@ -162,7 +185,9 @@ pub async fn list(when: &When, which: &Which, common: &Common) -> Result<Exit, E
             0 => "Kubernetes is deleting some of them".to_owned(),
             gone => format!("Its history also holds {}", count(gone, "deleted key")),
         };
-        ending += &format!("{loss}. The last revision before the deletion is {earlier}; see --at-revision.\n");
+        ending += &format!(
+            "{loss}. The last revision before the deletion is {earlier}; see `keys restore --before-deletion`.\n"
+        );
     }
     Ok(output::result(&(table + &output::printable(&ending))))
 }

@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use console::style;
 use futures::StreamExt;
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
 use super::args::Common;
 use super::look::Look;
 use super::output;
 use crate::logs::{self, Entry, Level};
+use crate::moment::Moment;
 use crate::run::{Error, Exit};
-use crate::units::{self, DAY, Timestamp};
+use crate::units::{self, Timestamp};
 
 #[derive(clap::Args)]
 pub struct LogsArgs {
@@ -30,17 +29,7 @@ pub struct LogsArgs {
 }
 
 pub fn since(text: &str) -> Result<Timestamp, &'static str> {
-    let text = text.trim().trim_start_matches('-').trim_end_matches("ago").trim_end();
-    let span = || {
-        let (number, unit) = text.split_at_checked(text.find(|c: char| !c.is_ascii_digit())?)?;
-        let units = [("seconds", 1), ("minutes", 60), ("hours", 3600), ("days", DAY), ("weeks", 7 * DAY)];
-        let (_, seconds) =
-            units.into_iter().find(|(name, _)| !unit.trim().is_empty() && name.starts_with(unit.trim()))?;
-        Some(units::now().saturating_sub(number.parse::<i64>().ok()?.checked_mul(seconds)?).max(0))
-    };
-    let moment = |ending| OffsetDateTime::parse(&format!("{}{ending}", text.replacen(' ', "T", 1)), &Rfc3339).ok();
-    let moment = || ["", "Z", ":00Z", "T00:00:00Z"].into_iter().find_map(moment).map(OffsetDateTime::unix_timestamp);
-    span().or_else(moment).ok_or("give a span such as 10m, 2h or 1d, or a time such as \"2026-01-31 08:00\"")
+    text.parse().map(|moment: Moment| moment.time(units::now()))
 }
 
 /// `width` is that of the column which names the member.
@@ -102,20 +91,4 @@ pub async fn show(args: &LogsArgs, common: &Common) -> Result<Exit, Error> {
         }
     }
     Ok(Exit::Failed)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_time_is_read_as_people_write_it() {
-        for text in ["2026-01-31 08:00", "2026-01-31T08:00:00Z", "2026-01-31T09:00:00+01:00", "2026-01-31 08:00:00"] {
-            assert_eq!(since(text), Ok(1_769_846_400), "{text}");
-        }
-        for text in ["120m", "2h", "2 hours ago", "7200s"] {
-            assert!((units::now() - 7200 - since(text).unwrap()).abs() < 60, "{text}");
-        }
-        assert!(["", "10", "h", "1y", "99999999999999999999d", "yesterday"].iter().all(|text| since(text).is_err()));
-    }
 }

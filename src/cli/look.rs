@@ -24,10 +24,15 @@ impl<'a> Look<'a> {
     pub async fn with_keys(common: &'a Common, keys: Keys) -> Result<Self, Error> {
         let mut session = context::open(common)?;
         session.fleet.keys = keys;
-        let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
-        let scope = Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(usage)? };
+        let scope = scope(&session, common)?;
         let facts = session.observe().await?;
         let site = Site::observed(&session.spec, &facts);
+        Ok(Self { session, facts, site, scope })
+    }
+
+    /// For hosts that have been observed already.
+    pub fn of(session: Session, facts: Facts, common: &'a Common) -> Result<Self, Error> {
+        let (scope, site) = (scope(&session, common)?, Site::observed(&session.spec, &facts));
         Ok(Self { session, facts, site, scope })
     }
 
@@ -57,4 +62,9 @@ impl<'a> Look<'a> {
         self.session.fleet.close().await;
         outcome
     }
+}
+
+fn scope<'a>(session: &Session, common: &'a Common) -> Result<Scope<'a>, Error> {
+    let limit = common.limit.as_ref().map(|pattern| playbook::select(pattern, &session.inventory, &session.spec));
+    Ok(Scope { cluster: common.cluster.as_deref(), hosts: limit.transpose().map_err(usage)? })
 }

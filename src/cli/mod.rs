@@ -18,6 +18,7 @@ mod history;
 mod init;
 mod inventory;
 mod keys;
+mod keys_diff;
 mod kubespray_checksum;
 mod logs;
 mod look;
@@ -91,6 +92,7 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Usage(args) => usage::show(&args, common).await,
         Command::Keys(KeysCommand::List { when, which }) => keys::list(&when, &which, common).await,
         Command::Keys(KeysCommand::Get { key, when }) => keys::get(&key, &when, common).await,
+        Command::Keys(KeysCommand::Diff(args)) => keys_diff::show(&args, common).await,
         Command::Etcdctl(args) => etcdctl::run(&args, common).await,
         Command::Logs(args) => logs::show(&args, common).await,
         Command::History(args) => history::show(&args, common).await,

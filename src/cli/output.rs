@@ -34,11 +34,17 @@ pub fn send_results_to_stderr() {
 }
 
 pub fn result(text: &str) -> Exit {
-    let mut stdout: Box<dyn Write> = match STDOUT_IS_TAKEN.load(Ordering::Relaxed) {
+    stream(|stdout| stdout.write_all(text.as_bytes()))
+}
+
+/// For a result that is too long to be put together first.
+pub fn stream(write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Exit {
+    let stdout: Box<dyn Write> = match STDOUT_IS_TAKEN.load(Ordering::Relaxed) {
         true => Box::new(std::io::stderr().lock()),
         false => Box::new(std::io::stdout().lock()),
     };
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    let mut stdout = std::io::BufWriter::new(stdout);
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             say(&format!("error: cannot write the result: {error}"));
             Exit::Failed

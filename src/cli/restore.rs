@@ -67,7 +67,7 @@ impl From<&RestoreArgs> for Request {
             lost,
         } = args;
         Self {
-            snapshot: Some(snapshot.snapshot.clone()),
+            snapshot: Some(snapshot.wanted()),
             identity: snapshot.identity.path(),
             from_other_cluster: *from_other_cluster,
             new_ca: *new_ca,

@@ -13,22 +13,33 @@ use crate::diagnostic::Diagnostic;
 use crate::host::backup::files_beside;
 use crate::host::backup_info::BackupOrigin;
 use crate::keyspace::encryption::Encryption;
+use crate::moment::Moment;
 use crate::observe::{Facts, SavedCa};
 use crate::playbook;
 use crate::run::drill::{self, Failed, Venue};
 use crate::run::{Error, Exit, Session, latest};
 use crate::site::Site;
-use crate::snapshot::{self, Catalog, Located, Opener, Out, Verified, copies, survival};
+use crate::snapshot::{self, Catalog, Located, Opener, Out, Verified, Wanted, copies, survival};
 use crate::spec::KINDS;
 use crate::units::list;
-use crate::units::{bytes, count, rfc3339};
+use crate::units::{self, bytes, count, rfc3339};
 
 #[derive(clap::Args)]
 pub struct SnapshotArgs {
     /// A local file, `latest`, a name from `backup list`, HOST:/PATH or s3://BUCKET/KEY
-    pub snapshot: String,
+    #[arg(required_unless_present = "at")]
+    snapshot: Option<String>,
+    /// Instead of SNAPSHOT, the newest backup before this time: 2h, yesterday, or in UTC "2026-01-31 08:00"
+    #[arg(long, value_name = "TIME", conflicts_with = "snapshot")]
+    at: Option<Moment>,
     #[command(flatten)]
     pub identity: IdentityArg,
+}
+
+impl SnapshotArgs {
+    pub fn wanted(&self) -> Wanted {
+        self.at.clone().map_or_else(|| Wanted::Named(self.snapshot.clone().unwrap_or_default()), Wanted::At)
+    }
 }
 
 #[derive(clap::Args, Clone)]
@@ -67,8 +78,14 @@ pub struct Reached {
 }
 
 impl Reached {
-    pub async fn find(text: &str, identity: &IdentityArg, needs_hosts: bool, common: &Common) -> Result<Self, Error> {
-        let (identity, is_remote) = (identity.path(), snapshot::needs_inventory(text));
+    pub async fn find(
+        wanted: &Wanted,
+        identity: &IdentityArg,
+        needs_hosts: bool,
+        common: &Common,
+    ) -> Result<Self, Error> {
+        let (identity, text) = (identity.path(), wanted.name());
+        let is_remote = wanted.can_move() || snapshot::needs_inventory(text);
         let local = (!is_remote).then(|| Located::local(Path::new(text))).transpose().map_err(usage)?;
         if let Some(located) = local.filter(|_| !needs_hosts) {
             return Ok(Self { located, site: None, identity, among: None });
@@ -77,8 +94,11 @@ impl Reached {
         let facts =
             if text.starts_with("s3://") && !needs_hosts { Facts::default() } else { observe(&mut session).await };
         let cluster = common.cluster.as_deref().unwrap_or(KINDS[0].name);
-        let found = latest::locate(text, cluster, None, &session, &facts).await.map_err(failed)?;
+        let found = latest::locate(wanted, cluster, None, &session, &facts).await.map_err(failed)?;
         found.doubt.iter().for_each(output::warning);
+        if let Some(time) = wanted.moment().map(|moment| rfc3339(moment.time(units::now()))) {
+            output::say(&format!("The newest backup before {time} is {}.", found.located.file_name()));
+        }
         Ok(Self { located: found.located, site: Some((session, facts)), identity, among: found.among })
     }
 
@@ -123,7 +143,7 @@ pub fn prepare(out: &Out, common: &Common) -> Result<(), Error> {
 
 pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit, Error> {
     prepare(out, common)?;
-    let reached = Reached::find(&args.snapshot, &args.identity, false, common).await?;
+    let reached = Reached::find(&args.wanted(), &args.identity, false, common).await?;
     let (located, opener) = (&reached.located, reached.opener());
     if common.dry_run {
         let told = match common.json {
@@ -142,6 +162,10 @@ pub async fn get(args: &SnapshotArgs, out: &Out, common: &Common) -> Result<Exit
             return Err(Diagnostic::new(format!("{out} would not be encrypted, although its name says so")).hint(
                 "choose another name; to keep a backup encrypted, give no identity and unset ETCDFORM_AGE_IDENTITY",
             ));
+        }
+        if !stays_encrypted && snapshot::is_named_as_packed(&out.to_string()) {
+            return Err(Diagnostic::new(format!("{out} would be a plain snapshot, although its name says otherwise"))
+                .hint("choose a name such as etcd.db"));
         }
         if stays_encrypted {
             out.save_as_stored(&located.name, stored).await?;
@@ -186,8 +210,9 @@ struct Drilled {
 }
 
 pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Result<Exit, Error> {
-    let mut reached = Reached::find(&args.snapshot, &args.identity, restores, common).await?;
-    if let Err(problem) = reached.turn_to_survivor(snapshot::is_latest(&args.snapshot)).await {
+    let wanted = args.wanted();
+    let mut reached = Reached::find(&wanted, &args.identity, restores, common).await?;
+    if let Err(problem) = reached.turn_to_survivor(wanted.can_move()).await {
         return reached.close(Err(failed(problem))).await;
     }
     let verdict = match &reached.site {

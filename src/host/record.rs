@@ -53,10 +53,13 @@ pub struct Descent {
     pub hosts: BTreeSet<String>,
 }
 
-/// The backup that `latest` meant when a command began.
+/// The backup that `latest` or `--at` meant when a command began.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Latest {
     pub backup: String,
+    /// What `--at` was given. Absent for `latest`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at: Option<String>,
     pub began: Timestamp,
     /// The cluster as it was then.
     pub cluster: Id,

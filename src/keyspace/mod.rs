@@ -1,5 +1,7 @@
 //! What a snapshot's keys say: which there were at some revision, and what takes the room.
 
+pub mod deletion;
+pub mod difference;
 mod emptying;
 pub mod encryption;
 mod relatives;

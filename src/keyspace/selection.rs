@@ -22,7 +22,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn takes(&self, key: &[u8]) -> bool {
+    pub(super) fn takes(&self, key: &[u8]) -> bool {
         let is_within =
             |namespace: &String| ObjectKey::parse(&self.registry, key).is_some_and(|key| key.belongs_to(namespace));
         // A key that is not text is named as `keys list` shows it.
@@ -32,6 +32,23 @@ impl Selection {
                 key.starts_with(prefix.as_bytes()) || escaped(prefix).is_some_and(|key| key.starts_with(prefix))
             })
             && self.namespace.as_ref().is_none_or(is_within)
+    }
+
+    /// The revision that the keys are from, provided that the snapshot holds all of it.
+    pub fn revision_in(&self, contents: &Contents, source: &str) -> Result<i64, Diagnostic> {
+        let (oldest, newest) = (contents.compacted.max(1), contents.revision());
+        match self.revision {
+            Some(wanted) if wanted < oldest => {
+                Err(Diagnostic::new(format!("revision {wanted} has been compacted away in {source}"))
+                    .detail(format!("its history runs from {oldest} to {newest}"))
+                    .hint("use --from with a backup from before then; `etcdform backup list` shows them"))
+            }
+            Some(wanted) if wanted > newest => {
+                Err(Diagnostic::new(format!("{source} has not reached revision {wanted}"))
+                    .hint(format!("name one from {oldest} to {newest}")))
+            }
+            wanted => Ok(wanted.unwrap_or(newest)),
+        }
     }
 
     pub fn namespace_key(&self) -> Option<String> {
@@ -49,26 +66,36 @@ pub struct Held {
     pub value: Value,
 }
 
+impl Held {
+    pub(super) fn of(write: &Write<'_>, keeps_value: bool) -> Self {
+        let value = write.value();
+        let (size, value) = (value.len() as u64, if keeps_value { Value(value.into()) } else { Value::default() });
+        Self { revision: write.revision, created: write.created, size, is_leased: write.is_leased, value }
+    }
+}
+
 pub struct Collector {
-    selection: Selection,
+    pub(super) selection: Selection,
     keeps_values: bool,
     namespace_key: Option<String>,
     pub keys: BTreeMap<Vec<u8>, Held>,
     /// Those that are gone, with the revision of their deletion.
     deleted: BTreeMap<Vec<u8>, i64>,
     /// The last life of each key that belongs to no lease, and of the namespace.
-    lives: BTreeMap<Vec<u8>, Life>,
+    pub(super) lives: BTreeMap<Vec<u8>, Life>,
+    /// The life before that, of those that were created again.
+    pub(super) earlier_lives: BTreeMap<Vec<u8>, Life>,
     /// The first and the latest revision of the namespace's last deletion by Kubernetes, even if it has been created again.
     emptying: Option<(i64, i64)>,
     /// The same for namespaces whose values cannot be read.
-    encrypted: Emptyings,
+    pub(super) encrypted: Emptyings,
 }
 
 #[derive(Clone, Copy)]
-struct Life {
-    began: i64,
+pub(super) struct Life {
+    pub began: i64,
     /// When it was deleted, or Kubernetes marked it for deletion, whichever came first.
-    ended: Option<i64>,
+    pub ended: Option<i64>,
     is_gone: bool,
 }
 
@@ -93,14 +120,8 @@ impl Visitor for Collector {
             }
             return;
         }
-        let value = write.value();
-        let (size, value) =
-            (value.len() as u64, if self.keeps_values { Value(value.into()) } else { Value::default() });
         self.deleted.remove(write.key);
-        self.keys.insert(
-            write.key.to_vec(),
-            Held { revision: write.revision, created: write.created, size, is_leased: write.is_leased, value },
-        );
+        self.keys.insert(write.key.to_vec(), Held::of(write, self.keeps_values));
     }
 }
 
@@ -114,6 +135,7 @@ impl Collector {
             keys,
             deleted,
             lives: BTreeMap::new(),
+            earlier_lives: BTreeMap::new(),
             emptying: None,
             encrypted: Emptyings::new(&selection.registry),
         }
@@ -130,6 +152,9 @@ impl Collector {
             return;
         }
         let goes_on = known.filter(|life| !life.is_gone && (ends || life.ended.is_none()));
+        if let Some(earlier) = known.filter(|_| goes_on.is_none()) {
+            self.earlier_lives.insert(write.key.to_vec(), earlier);
+        }
         let life = goes_on.unwrap_or(Life { began: write.revision, ended: None, is_gone: false });
         let ended = life.ended.or(ends.then_some(write.revision));
         self.lives.insert(write.key.to_vec(), Life { ended, is_gone: write.is_deletion, ..life });
@@ -144,21 +169,8 @@ impl Collector {
         self.lives.get(self.namespace_key.as_ref()?.as_bytes())
     }
 
-    /// The revision that the keys are from, provided that the snapshot holds all of it.
     pub fn revision(&self, contents: &Contents, source: &str) -> Result<i64, Diagnostic> {
-        let (oldest, newest) = (contents.compacted.max(1), contents.revision());
-        match self.selection.revision {
-            Some(wanted) if wanted < oldest => {
-                Err(Diagnostic::new(format!("revision {wanted} has been compacted away in {source}"))
-                    .detail(format!("its history runs from {oldest} to {newest}"))
-                    .hint("use --from with a backup from before then; `etcdform backup list` shows them"))
-            }
-            Some(wanted) if wanted > newest => {
-                Err(Diagnostic::new(format!("{source} has not reached revision {wanted}"))
-                    .hint(format!("name one from {oldest} to {newest}")))
-            }
-            wanted => Ok(wanted.unwrap_or(newest)),
-        }
+        self.selection.revision_in(contents, source)
     }
 
     /// Whether Kubernetes was already emptying the namespace.
@@ -172,7 +184,7 @@ impl Collector {
         self.encrypted.under_way(self.selection.revision.unwrap_or(i64::MAX))
     }
 
-    fn last_emptying(&self) -> Option<(i64, i64)> {
+    pub(super) fn last_emptying(&self) -> Option<(i64, i64)> {
         let (name, revision) = (self.selection.namespace.as_ref()?, self.selection.revision.unwrap_or(i64::MAX));
         self.emptying.max(self.encrypted.last(name, revision).map(|(first, last)| (first, last.unwrap_or(i64::MAX))))
     }
@@ -189,15 +201,19 @@ impl Collector {
     }
 
     fn greatest_loss(&self) -> Option<i64> {
-        let lost = self.lives.values().filter_map(|life| Some((life.began, life.ended?)));
-        let (mut beginnings, mut ends): (Vec<i64>, Vec<i64>) = lost.unzip();
-        beginnings.sort_unstable();
-        ends.sort_unstable();
-        let before = |revisions: &[i64], end: i64| revisions.partition_point(|revision| *revision < end);
-        ends.iter().copied().max_by_key(|end| before(&beginnings, *end).saturating_sub(before(&ends, *end)))
+        greatest_loss(self.lives.values().filter_map(|life| Some((life.began, life.ended?))))
     }
 
     pub fn deleted(&self) -> &BTreeMap<Vec<u8>, i64> {
         &self.deleted
     }
+}
+
+/// Of lives that each began and ended, the end just before which the most were alive. Of equals, the last.
+pub(super) fn greatest_loss(lives: impl Iterator<Item = (i64, i64)>) -> Option<i64> {
+    let (mut beginnings, mut ends): (Vec<i64>, Vec<i64>) = lives.unzip();
+    beginnings.sort_unstable();
+    ends.sort_unstable();
+    let before = |revisions: &[i64], end: i64| revisions.partition_point(|revision| *revision < end);
+    ends.iter().copied().max_by_key(|end| before(&beginnings, *end).saturating_sub(before(&ends, *end)))
 }

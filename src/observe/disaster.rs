@@ -45,7 +45,7 @@ pub struct Offered {
 }
 
 /// The keys that `keys restore` chose, beside what the cluster held when the run began.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct OfferedKeys {
     pub source: String,
     pub revision: i64,
@@ -63,6 +63,7 @@ pub struct OfferedKeys {
     /// The encrypted namespaces that Kubernetes was deleting at that revision, and those that it is deleting now.
     pub were_ending: std::collections::BTreeSet<String>,
     pub are_ending: std::collections::BTreeSet<String>,
+    pub notes: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
 

@@ -68,7 +68,7 @@ pub struct Request {
     pub sets_endpoints: bool,
     pub purge: bool,
     /// What `restore` was given.
-    pub snapshot: Option<String>,
+    pub snapshot: Option<crate::snapshot::Wanted>,
     /// The file with the private key that opens it.
     pub identity: Option<std::path::PathBuf>,
     /// The members that a restore, a recovery or a reset goes on without.
@@ -94,7 +94,9 @@ pub struct Request {
 #[derive(Clone, Debug)]
 pub struct KeysRequest {
     /// `None` is the cluster's own history.
-    pub from: Option<String>,
+    pub from: Option<crate::snapshot::Wanted>,
+    /// The revision is to be found, and without `from` the backup too.
+    pub before_deletion: bool,
     pub selection: Selection,
     pub overwrite: bool,
 }

@@ -15,19 +15,19 @@ use crate::observe::{DataFiles, Facts, HostFacts, Offered, Provenance, Remains, 
 use crate::plan::Request;
 use crate::runtime::static_pod::ApiServer;
 use crate::site::{ClusterState, Disk, Site};
-use crate::snapshot::{self, Found, Label, Opener, SnapshotFile, Verified};
+use crate::snapshot::{self, Found, Label, Opener, SnapshotFile, Verified, Wanted};
 use crate::spec::{Host, KINDS};
 
 /// Finds a snapshot and reads all of it.
 pub(super) async fn verified(
-    text: &str,
+    wanted: &Wanted,
     request: &Request,
     session: &Session,
     facts: &Facts,
 ) -> Result<(Arc<SnapshotFile>, Offered), Error> {
     let (spec, fleet) = (&session.spec, &session.fleet);
     let cluster = request.cluster.as_deref().unwrap_or(KINDS[0].name);
-    let found = super::latest::locate(text, cluster, Some(Latest::RESTORE), session, facts).await;
+    let found = super::latest::locate(wanted, cluster, Some(Latest::RESTORE), session, facts).await;
     let Found { located, doubt, .. } = found.map_err(|problem| Exit::Usage.because(problem))?;
     let opener = Opener::new(Some((spec, fleet)), request.identity.as_deref()).allowing_raw(request.raw_database);
     let read = async { opener.read(&located, opener.stored(&located).await?, Encryption::default()).await };
@@ -36,7 +36,7 @@ pub(super) async fn verified(
     let present = present_contents(session, facts, cluster, contents.has_authentication).await;
     // The CA is needed only if no member has it, and then its absence is a refusal of its own.
     let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
-    let provenance = located.label.map(provenance);
+    let provenance = located.origin().map(provenance);
     let warnings = doubt.into_iter().chain(unread).collect();
     let offered = Offered {
         name: located.name,

@@ -113,8 +113,8 @@ impl Execution {
             self.lock(session, &foreign).await.map_err(|failure| error_of(vec![failure], false))?.release().await;
             (facts, tasks) = self.observe(session).await?;
         }
-        if let Some(text) = &self.order.request.snapshot {
-            let (file, offered) = disaster::verified(text, &self.order.request, session, &facts).await?;
+        if let Some(wanted) = &self.order.request.snapshot {
+            let (file, offered) = disaster::verified(wanted, &self.order.request, session, &facts).await?;
             disaster::offer(session, &offered, &mut facts).await;
             self.restoring = Some((file, offered));
         }

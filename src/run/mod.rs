@@ -1,6 +1,7 @@
 //! One command from end to end: connect, observe, plan, lock, plan again, carry out.
 
 mod closer_look;
+pub mod deletion;
 mod disaster;
 pub mod drill;
 mod error;

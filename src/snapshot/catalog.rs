@@ -9,10 +9,9 @@ use futures::future::join_all;
 use super::copies::{Judged, Verdict, judge};
 use super::read::Reach;
 use super::s3::Bucket;
-use super::{Label, Located, Own, Source, latest, s3};
+use super::{IN_A_FOLDER, Label, Located, Own, Source, latest, s3};
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::Mark;
-use crate::host::paths;
 use crate::host::shell::SNAPSHOTS;
 use crate::observe::{Facts, Fleet};
 use crate::script::call;
@@ -131,7 +130,7 @@ pub fn is_latest(text: &str) -> bool {
 
 /// `text` is a local file, `latest`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
 pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
-    if !is_latest(text) {
+    if own.before.is_none() && !is_latest(text) {
         return match named(text, spec, fleet).await? {
             Some(located) => Ok(Found { located, doubt: None, among: None }),
             None => listed(text, spec, fleet, facts).await,
@@ -150,11 +149,13 @@ async fn named(text: &str, spec: &Spec, fleet: &Fleet) -> Result<Option<Located>
     let require = async |source: Source| {
         let what = if matches!(source, Source::S3 { .. }) { "object" } else { "file" };
         let absent = Diagnostic::new(format!("cannot read {source}: there is no such {what}"));
-        source.find(Some((spec, fleet))).await?.map(Some).ok_or(absent.hint("see `etcdform backup list`"))
+        let (inside, reach) = (source.inside(), Some((spec, fleet)));
+        let found = if text.ends_with('/') { None } else { source.find(reach).await? };
+        let found = if found.is_some() { found } else { inside.find(reach).await? };
+        found.map(Some).ok_or(absent.hint("see `etcdform backup list`"))
     };
     if let Some(rest) = text.strip_prefix("s3://") {
-        let parts =
-            rest.split_once('/').filter(|(bucket, key)| !bucket.is_empty() && !paths::file_name(key).is_empty());
+        let parts = rest.split_once('/').filter(|(bucket, key)| !bucket.is_empty() && !key.is_empty());
         let (bucket, key) = parts.ok_or_else(|| Diagnostic::new(format!("{text} names no object")).hint(FORMS))?;
         return require(Source::S3 { bucket: bucket.to_owned(), key: key.to_owned() }).await;
     }
@@ -208,6 +209,12 @@ impl Located {
     pub fn local(path: &Path) -> Result<Self, Diagnostic> {
         let unread = |why: String| Diagnostic::new(format!("cannot read {}: {why}", path.display()));
         let metadata = path.metadata().map_err(|error| unread(error.to_string()))?;
+        if metadata.is_dir() {
+            let lack =
+                || unread(format!("it is a directory, and has no {IN_A_FOLDER}")).hint("name the snapshot itself");
+            let inside = path.join(IN_A_FOLDER);
+            return if inside.is_file() { Self::local(&inside) } else { Err(lack()) };
+        }
         if !metadata.is_file() {
             return Err(unread("it is not a regular file".to_owned()).hint(FORMS));
         }

@@ -99,6 +99,10 @@ impl SnapshotFile {
     pub fn reader(self: &Arc<Self>) -> impl AsyncRead + Send + Unpin + use<> {
         Reader { file: self.clone(), offset: 0 }
     }
+
+    pub(super) fn cursor(&self) -> impl io::Read + io::Seek {
+        Cursor { file: self, offset: 0 }
+    }
 }
 
 impl ReadAt for SnapshotFile {
@@ -108,6 +112,32 @@ impl ReadAt for SnapshotFile {
             _ => error,
         })?;
         self.flip(buffer, offset)
+    }
+}
+
+struct Cursor<'a> {
+    file: &'a SnapshotFile,
+    offset: u64,
+}
+
+impl io::Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.size.saturating_sub(self.offset).min(buffer.len() as u64) as usize;
+        self.file.read_at(&mut buffer[..length], self.offset)?;
+        self.offset += length as u64;
+        Ok(length)
+    }
+}
+
+impl io::Seek for Cursor<'_> {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        let offset = match to {
+            io::SeekFrom::Start(offset) => Some(offset),
+            io::SeekFrom::End(by) => self.file.size.checked_add_signed(by),
+            io::SeekFrom::Current(by) => self.offset.checked_add_signed(by),
+        };
+        self.offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.offset)
     }
 }
 

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncReadExt;
 
 use super::file::{CHUNK, no_temporary_copy};
+use super::partial::{Partial, folder};
 use super::{SnapshotFile, Stored, encryption, verify};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::bolt::Header;
@@ -77,7 +77,7 @@ impl Out {
 
     fn begin(&self) -> io::Result<Sink> {
         let Self::File(path) = self else { return Ok(Sink::Stdout(io::stdout())) };
-        Ok(Sink::File(partial_beside(path)?, path.clone()))
+        Ok(Sink::File(Partial::begin(path)?))
     }
 
     /// Encrypts it if there are `recipients`.
@@ -124,29 +124,15 @@ impl Out {
     }
 }
 
-fn folder(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn partial_beside(path: &Path) -> io::Result<NamedTempFile> {
-    tempfile::Builder::new().prefix(".etcdform-").suffix(".partial").tempfile_in(folder(path))
-}
-
-fn put_in_place(partial: TempPath, path: &Path) -> io::Result<()> {
-    File::open(&partial)?.sync_all()?;
-    partial.persist(path)?;
-    File::open(folder(path))?.sync_all()
-}
-
 enum Sink {
-    File(NamedTempFile, PathBuf),
+    File(Partial),
     Stdout(io::Stdout),
 }
 
 impl Sink {
     fn finish(self) -> io::Result<()> {
         match self {
-            Self::File(partial, path) => put_in_place(partial.into_temp_path(), &path),
+            Self::File(partial) => partial.finish(),
             Self::Stdout(mut stdout) => stdout.flush(),
         }
     }
@@ -155,7 +141,7 @@ impl Sink {
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
-            Self::File(file, _) => file.write(bytes),
+            Self::File(partial) => partial.file.write(bytes),
             Self::Stdout(stdout) => stdout.write(bytes),
         }
     }
@@ -181,7 +167,7 @@ pub struct Download {
     file: SnapshotFile,
     saving: Saving,
     /// Set where `file` itself becomes the result.
-    in_place: Option<(TempPath, PathBuf)>,
+    in_place: Option<Partial>,
 }
 
 impl Download {
@@ -189,8 +175,9 @@ impl Download {
         let (Out::File(path), []) = (&saving.out, &saving.recipients[..]) else {
             return Ok(Self { file: SnapshotFile::temporary()?, saving, in_place: None });
         };
-        let (file, partial) = partial_beside(path).map_err(|error| saving.out.unwritable(&error))?.into_parts();
-        Ok(Self { file: SnapshotFile::new(file, 0), in_place: Some((partial, path.clone())), saving })
+        let partial = Partial::begin(path).map_err(|error| saving.out.unwritable(&error))?;
+        let file = partial.file.try_clone().map_err(|error| saving.out.unwritable(&error))?;
+        Ok(Self { file: SnapshotFile::new(file, 0), in_place: Some(partial), saving })
     }
 
     pub fn write(&mut self, part: &mut [u8]) -> Result<(), Diagnostic> {
@@ -213,7 +200,7 @@ impl Download {
             };
             let ca = ca.filter(|_| !recipients.is_empty()).map(encrypt).transpose();
             match in_place {
-                Some((partial, path)) => put_in_place(partial, &path).map_err(|error| out.unwritable(&error))?,
+                Some(partial) => partial.finish().map_err(|error| out.unwritable(&error))?,
                 None => out.save(&verified.file, &recipients)?,
             }
             out.save_ca(ca.map_err(|error| out.unwritable(&error))?.as_deref()).map(drop)

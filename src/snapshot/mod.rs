@@ -10,10 +10,13 @@ mod file;
 mod latest;
 mod local;
 mod open;
+mod partial;
 mod read;
 mod s3;
 pub mod survival;
+mod unpack;
 mod verify;
+mod wanted;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -21,17 +24,21 @@ use std::path::PathBuf;
 pub use backup_status::{BackupStatus, drills, future_dated};
 pub use catalog::{Catalog, Found, in_s3, is_latest, list, locate, needs_inventory};
 pub use file::SnapshotFile;
-pub use latest::{Own, Replaced};
+pub use latest::{Own, Replaced, newest_first};
 pub use local::{Download, Out, Saving};
 pub use open::{Opener, Stored, read_live, streamed};
 pub use s3::folder as s3_folder;
+pub use unpack::is_named_as_packed;
 pub use verify::Verified;
+pub use wanted::Wanted;
 
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::Code;
 pub use crate::host::backup::{Label, Occasion};
 use crate::host::paths;
 
+/// The snapshot's name in a folder of Kubespray's.
+const IN_A_FOLDER: &str = "snapshot.db";
 const ANOTHER_COPY: &str = "use another copy or an older backup; `etcdform backup list` shows them";
 
 /// Whether the snapshot itself is at fault, and not the way to it or the identity.
@@ -44,6 +51,18 @@ pub enum Source {
     Local(PathBuf),
     Host { host: String, path: String },
     S3 { bucket: String, key: String },
+}
+
+impl Source {
+    /// The snapshot, if this is a folder of Kubespray's.
+    fn inside(&self) -> Self {
+        let inside = |folder: &str| format!("{}/{IN_A_FOLDER}", folder.trim_end_matches('/'));
+        match self {
+            Self::Local(path) => Self::Local(path.join(IN_A_FOLDER)),
+            Self::Host { host, path } => Self::Host { host: host.clone(), path: inside(path) },
+            Self::S3 { bucket, key } => Self::S3 { bucket: bucket.clone(), key: inside(key) },
+        }
+    }
 }
 
 /// As `locate` reads it back.
@@ -73,6 +92,11 @@ impl Located {
         let mut located = Self { name: source.to_string(), source, size, label: None };
         located.label = Label::parse(located.file_name());
         located
+    }
+
+    /// Its label, even if somebody has since compressed it and so added to its name.
+    pub fn origin(&self) -> Option<Label> {
+        self.label.clone().or_else(|| Label::parse(self.file_name().split_inclusive(".db").next()?))
     }
 
     pub fn file_name(&self) -> &str {

@@ -1,7 +1,7 @@
-//! From a snapshot that has been found to one that is at hand, decrypted and verified.
+//! From a snapshot that has been found to one that is at hand, decrypted, unpacked and verified.
 
 use std::cell::OnceCell;
-use std::io::Cursor;
+use std::io::{self, Cursor};
 use std::path::Path;
 
 use futures::TryStreamExt;
@@ -10,8 +10,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::encryption::{self, Identities};
 use super::file::{CHUNK, no_temporary_copy};
-use super::read::Reach;
-use super::{Located, SnapshotFile, Source, Verified, verify};
+use super::read::{Reach, Reader};
+use super::{Located, SnapshotFile, Source, Verified, unpack, verify};
 use crate::diagnostic::Diagnostic;
 use crate::etcd;
 use crate::etcd::store::Visitor;
@@ -33,7 +33,56 @@ pub struct Opener<'a> {
 /// A snapshot as it is stored.
 pub struct Stored {
     pub is_encrypted: bool,
-    pub(super) reader: Box<dyn AsyncRead + Send + Unpin>,
+    is_packed: bool,
+    pub(super) reader: Reader,
+}
+
+impl Stored {
+    async fn peek(mut reader: impl AsyncRead + Send + Unpin + 'static) -> io::Result<Self> {
+        let mut head = Vec::new();
+        (&mut reader).take(unpack::HEAD).read_to_end(&mut head).await?;
+        let (is_encrypted, is_packed) = (encryption::is_encrypted(&head), unpack::is_packed(&head));
+        Ok(Self { is_encrypted, is_packed, reader: Box::new(Cursor::new(head).chain(reader)) })
+    }
+
+    /// `unreadable` is for errors of the way to the bytes, which say nothing about an archive.
+    async fn into_file(
+        self,
+        name: &str,
+        unreadable: impl Fn(io::Error) -> Diagnostic,
+    ) -> Result<SnapshotFile, Diagnostic> {
+        if !self.is_packed {
+            return temporary_copy(self.reader, unreadable).await;
+        }
+        let (name, runtime) = (name.to_owned(), tokio::runtime::Handle::current());
+        let mut input = Blocking { reader: self.reader, runtime, failure: None };
+        let unpacking = tokio::task::spawn_blocking(move || {
+            let file = unpack::unpack(&name, &mut input, unpack::LIMIT);
+            // A tar ends before its file does, and age checks its last part only there.
+            _ = file.is_ok() && io::copy(&mut input, &mut io::sink()).is_ok();
+            input.failure.map_or(Ok(file), Err)
+        });
+        unpacking.await.map_err(io::Error::other).flatten().map_err(unreadable)?
+    }
+}
+
+/// Feeds a decoder, and keeps the first error from it.
+struct Blocking {
+    reader: Reader,
+    runtime: tokio::runtime::Handle,
+    failure: Option<io::Error>,
+}
+
+impl io::Read for Blocking {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.failure.is_none() {
+            match self.runtime.block_on(self.reader.read(buffer)) {
+                Ok(length) => return Ok(length),
+                Err(error) => self.failure = Some(error),
+            }
+        }
+        Err(io::ErrorKind::Other.into())
+    }
 }
 
 impl<'a> Opener<'a> {
@@ -59,9 +108,7 @@ impl<'a> Opener<'a> {
     }
 
     pub async fn stored(&self, located: &Located) -> Result<Stored, Diagnostic> {
-        let (mut reader, mut head) = (located.open(self.reach).await?, Vec::new());
-        (&mut reader).take(64).read_to_end(&mut head).await.map_err(|error| located.unreadable(error))?;
-        Ok(Stored { is_encrypted: encryption::is_encrypted(&head), reader: Box::new(Cursor::new(head).chain(reader)) })
+        Stored::peek(located.open(self.reach).await?).await.map_err(|error| located.unreadable(error))
     }
 
     pub async fn verify(&self, located: &Located) -> Result<Verified, Diagnostic> {
@@ -77,14 +124,15 @@ impl<'a> Opener<'a> {
     ) -> Result<(Verified, V), Diagnostic> {
         let name = &located.name;
         let file = match (&located.source, stored) {
-            (_, Stored { is_encrypted: true, reader }) => {
-                let plain = self.identities(name)?.decrypting(name, reader).await?;
-                temporary_copy(plain, |error| encryption::failed(name, &error)).await?
+            (_, Stored { is_encrypted: true, reader, .. }) => {
+                let (plain, failed) =
+                    (self.identities(name)?.decrypting(name, reader).await?, |error| encryption::failed(name, &error));
+                Stored::peek(plain).await.map_err(failed)?.into_file(name, failed).await?
             }
-            (Source::Local(path), _) => {
+            (Source::Local(path), Stored { is_packed: false, .. }) => {
                 SnapshotFile::new(std::fs::File::open(path).map_err(|error| located.unreadable(error))?, located.size)
             }
-            (_, Stored { reader, .. }) => temporary_copy(reader, |error| located.unreadable(error)).await?,
+            (_, stored) => stored.into_file(name, |error| located.unreadable(error)).await?,
         };
         verify::verify(name, file, self.allows_raw, visitor).await
     }
@@ -176,7 +224,7 @@ pub async fn read_live<V: Visitor>(
 
 async fn temporary_copy(
     mut source: impl AsyncRead + Unpin,
-    unreadable: impl Fn(std::io::Error) -> Diagnostic,
+    unreadable: impl Fn(io::Error) -> Diagnostic,
 ) -> Result<SnapshotFile, Diagnostic> {
     let (mut file, mut part) = (SnapshotFile::temporary()?, Vec::with_capacity(CHUNK));
     while source.read_buf(&mut part).await.map_err(&unreadable)? > 0 {

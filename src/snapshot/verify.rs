@@ -23,14 +23,31 @@ pub struct Verified {
     pub contents: Contents,
 }
 
+impl Verified {
+    /// Shows another visitor every write.
+    pub async fn walk<V: Visitor>(&self, mut visitor: V) -> Result<V, Diagnostic> {
+        let file = self.file.clone();
+        let walk = move || {
+            let header = Header::newer(&head(&file)?).ok_or_else(|| io::Error::other("it has changed"))?;
+            store::read(file.as_ref(), &header, &mut visitor).map(|_| visitor)
+        };
+        let walked =
+            tokio::task::spawn_blocking(walk).await.unwrap_or_else(|error| Err(io::Error::other(error).into()));
+        walked.map_err(|fault| Diagnostic::new(format!("cannot read the snapshot again: {fault}")))
+    }
+}
+
+fn head(file: &SnapshotFile) -> io::Result<Vec<u8>> {
+    let mut head = vec![0; file.size().min(Header::BYTES_OF_BOTH) as usize];
+    file.read_at(&mut head, 0).map(|()| head)
+}
+
 #[derive(Debug, thiserror::Error)]
 enum Flaw {
     #[error("is empty")]
     Empty,
     #[error("is not an etcd snapshot")]
     Foreign,
-    #[error("is compressed")]
-    Compressed,
     #[error("is truncated: it has {size} of {whole} bytes")]
     Truncated { size: u64, whole: u64 },
     #[error("has no checksum at its end: it is truncated, or a copy of a member's database file")]
@@ -54,7 +71,6 @@ pub(super) async fn verify<V: Visitor>(
     checked.unwrap_or_else(|error| Err(io::Error::other(error).into())).map_err(|flaw| {
         let hint = match flaw {
             Flaw::Unreadable(error) => return Diagnostic::new(format!("cannot read {name}: {error}")),
-            Flaw::Compressed => "unpack it first",
             Flaw::Foreign => "use a file from `etcdform backup create` or `etcdctl snapshot save`",
             Flaw::Bare => {
                 "if it is a member's member/snap/db and no backup is newer, give `etcdform restore` --raw-database"
@@ -66,16 +82,8 @@ pub(super) async fn verify<V: Visitor>(
 }
 
 fn check<V: Visitor>(file: Arc<SnapshotFile>, allows_raw: bool, mut visitor: V) -> Result<(Verified, V), Flaw> {
-    let size = file.size();
-    let mut head = vec![0; size.min(Header::BYTES_OF_BOTH) as usize];
-    file.read_at(&mut head, 0)?;
-    let header = Header::newer(&head).ok_or(match head[..] {
-        [] => Flaw::Empty,
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', ..] | [b'P', b'K', 3, 4, ..] => {
-            Flaw::Compressed
-        }
-        _ => Flaw::Foreign,
-    })?;
+    let (size, head) = (file.size(), head(&file)?);
+    let header = Header::newer(&head).ok_or(if head.is_empty() { Flaw::Empty } else { Flaw::Foreign })?;
     let is_raw = size >= header.size && size.is_multiple_of(header.page_size);
     if is_raw && !allows_raw {
         return Err(Flaw::Bare);

@@ -27,6 +27,7 @@ mod growing;
 mod hangs;
 mod harness;
 mod incident;
+mod keys;
 mod kubeadm;
 mod member_removal;
 mod member_repair;

@@ -2,10 +2,12 @@
 
 mod ansible;
 mod ansible_cfg;
+mod archives;
 #[path = "../support/bolt.rs"]
 mod bolt;
 mod formats;
 mod init;
+mod keys;
 mod layers;
 mod limits;
 mod manual;

@@ -101,7 +101,7 @@ fn verify_needs_no_inventory_and_says_what_is_wrong_with_a_file() {
     for (bytes, flaw) in [
         (&b""[..], "is empty"),
         (b"<html>", "is not an etcd snapshot"),
-        (b"\x1f\x8b\x08", "is compressed"),
+        (b"\x1f\x8b\x08", "does not unpack to its end"),
         (&whole[..PAGE], "has 512 of 4640 bytes"),
         (&whole[..9 * PAGE], "has no checksum"),
         (&[&whole[..], b"\n"].concat(), "is damaged"),

@@ -186,6 +186,27 @@ fn a_restore_of_latest_that_is_run_again_goes_on_with_the_same_backup() {
     assert!(run.exit == Some(2) && run.says("`latest` is unclear"), "{run}");
 }
 
+#[test]
+fn a_restore_at_a_time_that_is_run_again_goes_on_with_the_same_backup() {
+    let hours_later = |mut story: Story| {
+        story.world.clock += std::time::Duration::from_secs(3 * 3600);
+        story
+    };
+    let story = Story::founded(3).set(&POLICY.replace("'max_backups': 2", "'max_backups': 9")).run("apply");
+    let mut story = story.tick("host1");
+    story.meant_by_latest = newest_keys(&story);
+    let story = hours_later(story).tick("host2");
+    let names: Vec<String> = story.world.bucket.keys().map(|key| key.rsplit('/').next().unwrap().to_owned()).collect();
+    let mut again = hours_later(story.kill_during("restore --at 2h", On::call("receive_snapshot")));
+    for (words, name) in [("--at 120m", &names[0]), ("--at 1h", &names[1]), ("latest", &names[1])] {
+        let run = again.attempt(&format!("restore {words} --dry-run"));
+        assert!(run.exit == Some(0) && run.says(name), "{words}: {run}");
+        assert_eq!(run.says("means the same backup as before"), words == "--at 120m");
+    }
+    // Whoever went too far back can still choose the later one.
+    assert!(again.run("restore --at 2h").attempt("restore --at 1h --dry-run").says(&names[1]));
+}
+
 /// The checker allows the woken run no harm to the colleague's cluster.
 #[test]
 fn a_run_that_wakes_on_another_cluster_stops() {

@@ -1,22 +1,29 @@
-//! Has the members remember which backup `latest` meant. By the time that an interrupted command is run again, a timer
+//! Has the members remember which backup `latest` or `--at` meant. By the time that an interrupted command is run again, a timer
 //! may have backed up the very damage that it was to undo.
 
+use crate::diagnostic::Diagnostic;
 use crate::host::paths::file_name;
 use crate::host::record::Latest;
 use crate::plan::draft::Draft;
 use crate::site::ClusterState;
-use crate::snapshot;
+use crate::snapshot::Wanted;
+use crate::units::rfc3339;
 
 /// Comes before the job's first change. `asked` is what the command line says, and `found` where that led.
-pub fn begin(draft: &mut Draft<'_>, state: &ClusterState, job: &str, asked: &str, found: &str) {
-    let backup = file_name(found);
-    let known = state.records.latest.get(job);
-    if known.is_some_and(|known| known.backup == backup && known.ended.is_none()) {
+pub fn begin(draft: &mut Draft<'_>, state: &ClusterState, job: &str, asked: Option<&Wanted>, found: &str) {
+    let (backup, asked) = (file_name(found), asked.filter(|asked| asked.can_move()));
+    let known = state.records.latest.get(job).filter(|known| known.backup == backup && known.ended.is_none());
+    if known.is_some_and(|known| asked.is_none_or(|asked| asked.repeats(known))) {
         return;
     }
-    let began = draft.given.baseline.now;
-    let chosen = Latest { backup: backup.to_owned(), began, cluster: state.lineage.id, ended: None };
-    set(draft, state, job, snapshot::is_latest(asked).then_some(chosen), "which backup `latest` means");
+    let (began, moment) = (draft.given.baseline.now, asked.and_then(Wanted::moment));
+    if let Some(moment) = moment {
+        draft.note(Diagnostic::new(format!("the newest backup before {} is {backup}", rfc3339(moment.time(began)))));
+    }
+    let at = moment.map(ToString::to_string);
+    let chosen = Latest { backup: backup.to_owned(), at, began, cluster: state.lineage.id, ended: None };
+    let why = format!("which backup `{}` means", if moment.is_some() { "--at" } else { "latest" });
+    set(draft, state, job, asked.map(|_| chosen), &why);
 }
 
 pub fn end(draft: &mut Draft<'_>, state: &ClusterState, job: &str) {

@@ -55,7 +55,7 @@ pub fn a_deleted_namespace_comes_back_and_stays(cluster: &mut Cluster) {
     let restore = |revision: i64| format!("keys restore --namespace shop --at-revision {revision}");
     lab.run(&format!("{} --yes", restore(before + 1))).exits(3).says(&format!("--at-revision {before}"));
     let pids = cluster.pids();
-    lab.perform(&restore(before));
+    lab.perform("keys restore --namespace shop --before-deletion").says(&format!("after revision {before}"));
 
     // Once the collector has deleted a true orphan that came later, it has passed over the restored objects too.
     create(widget("orphan", "none", "00000000-0000-0000-0000-000000000000"));

@@ -77,6 +77,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     require_own(draft, &state, offered)?;
     require_keys(offered)?;
     offered.warnings.iter().for_each(|warning| draft.warn(warning.clone()));
+    offered.notes.iter().for_each(|note| draft.note(note.clone()));
     let registry = &request.selection.registry;
     let all: Vec<Candidate<'_>> =
         offered.keys.iter().map(|(key, (held, live))| Candidate::new(registry, key, held, live.as_ref())).collect();
@@ -103,8 +104,9 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     require_places(draft, request, offered, &due)?;
     warn_of_limits(draft, &due);
-    draft.note(Diagnostic::new(format!("the keys are from {}, at revision {}", offered.source, offered.revision)));
-    latest::begin(draft, &state, &request.job(), request.from.as_deref().unwrap_or_default(), &offered.source);
+    let when = if request.before_deletion { "as they were before the deletion that began after" } else { "at" };
+    draft.note(Diagnostic::new(format!("the keys are from {}, {when} revision {}", offered.source, offered.revision)));
+    latest::begin(draft, &state, &request.job(), request.from.as_ref(), &offered.source);
     snapshot_first(draft, &state, member, offered)?;
     let (host, families) = (&member.host.name, order::families(due));
     let kind = |family: &Family<'_, '_>| {
@@ -216,6 +218,10 @@ fn require_places(
     due: &[&Candidate<'_>],
 ) -> Result<(), Refusal> {
     let source = request.from.as_ref().map(|_| format!(" --from {}", offered.source)).unwrap_or_default();
+    let when = match request.before_deletion {
+        true => "--before-deletion".to_owned(),
+        false => format!("--at-revision {}", offered.revision),
+    };
     for (key, live) in &offered.needed {
         let place = ObjectKey::parse(&request.selection.registry, key.as_bytes());
         let is_emptied = place.is_some_and(|place| place.is_namespace() && offered.are_ending.contains(place.name));
@@ -229,8 +235,7 @@ fn require_places(
             draft.warn(
                 Diagnostic::new(format!("{key} is missing, and some of these objects are of no use without it")).hint(
                     format!(
-                        "create it again, or if it existed then, bring it back first: `etcdform keys restore{source} --at-revision {} --key {key}`",
-                        offered.revision
+                        "create it again, or if it existed then, bring it back first: `etcdform keys restore{source} {when} --key {key}`"
                     ),
                 ),
             );

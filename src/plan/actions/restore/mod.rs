@@ -83,13 +83,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let new_ca = starting_ca::is_needed(draft, offered)?;
 
     note_new_installation(draft);
-    latest::begin(
-        draft,
-        &state,
-        Latest::RESTORE,
-        draft.given.request.snapshot.as_deref().unwrap_or_default(),
-        &offered.name,
-    );
+    latest::begin(draft, &state, Latest::RESTORE, draft.given.request.snapshot.as_ref(), &offered.name);
     let mut way_back = None;
     if resumed.is_none() && serves(&state) {
         way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
