@@ -73,6 +73,8 @@ fn named(words: &str) -> Option<Meaning> {
 }
 
 fn span(words: &str) -> Option<Meaning> {
+    // The parser would take 14:30:00 for fourteen and a half hours.
+    let words = Some(words).filter(|words| !words.contains(':'))?;
     let span: Span = words.trim_end_matches("ago").trim_end().parse().ok()?;
     Some(Meaning::SecondsAgo(span.abs().to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.as_secs()))
 }
@@ -110,7 +112,9 @@ mod tests {
         assert_eq!(["yesterday", "1d"].map(time), [Ok(EIGHT + 7200 - DAY); 2]);
         assert_eq!(["2026-01-31", "today"].map(time), [Ok(EIGHT - 8 * 3600); 2]);
         assert_eq!(time("Yesterday 08:00"), Ok(EIGHT - DAY));
-        for text in ["", "10", "h", "1y", "99999999999999999999d", "2026-02-30", "today 08:00+01", "tomorrow"] {
+        for text in
+            ["", "10", "h", "1y", "99999999999999999999d", "2026-02-30", "today 08:00+01", "tomorrow", "14:30:00"]
+        {
             assert!(time(text).is_err(), "{text}");
         }
         crate::fuzz::text(&["2 hours ago", "2026-01-31T09:00:00+01:00", "yesterday 08:00"], |text| time(text).is_ok());

@@ -34,6 +34,8 @@ pub struct Call {
     pub function: &'static str,
     /// May hold secrets. They reach the host over standard input, and a function's arguments do not show in `ps`.
     pub arguments: Vec<String>,
+    /// Runs if the watchdog ends the script during this call or a later one.
+    last_resort: Vec<Call>,
 }
 
 /// Calls in order. It ends at the first that fails.
@@ -56,7 +58,7 @@ impl Functions {
 impl Script {
     pub fn call(functions: &'static Functions, function: &'static str, arguments: Vec<String>) -> Self {
         debug_assert!(functions.0.contains(&format!("\n{function}() ")), "{function} is not defined");
-        Self { calls: vec![Call { functions, function, arguments }], ..Self::default() }
+        Self { calls: vec![Call { functions, function, arguments, last_resort: Vec::new() }], ..Self::default() }
     }
 
     /// Gives the last call more arguments.
@@ -74,9 +76,17 @@ impl Script {
     }
 
     /// It goes on without the workstation and its conditions, since it would otherwise leave something stopped, or
-    /// sees to its own end.
+    /// sees to its own end. Its deadline still holds.
     pub fn running_to_its_end(self) -> Self {
         Self { runs_to_its_end: true, ..self }
+    }
+
+    /// If the watchdog ends a script once this part has begun, `last_resort` is still run.
+    pub fn or_at_least(mut self, last_resort: Self) -> Self {
+        if let Some(first) = self.calls.first_mut() {
+            first.last_resort = last_resort.calls;
+        }
+        self
     }
 
     pub fn calls(&self) -> &[Call] {
@@ -121,7 +131,8 @@ impl Script {
 
     fn definitions(&self) -> String {
         let mut needed = vec![&COMMON];
-        for call in self.calls.iter().chain(&self.conditions) {
+        let last_resorts = self.calls.iter().flat_map(|call| &call.last_resort);
+        for call in self.calls.iter().chain(&self.conditions).chain(last_resorts) {
             if !needed.iter().any(|known| std::ptr::eq(*known, call.functions)) {
                 needed.push(call.functions);
             }
@@ -131,7 +142,14 @@ impl Script {
 }
 
 fn lines(calls: &[Call]) -> String {
-    calls.iter().map(|call| format!("{} {}\n", call.function, shell_words(&call.arguments))).collect()
+    let line = |call: &Call| {
+        let trap = match &call.last_resort[..] {
+            [] => String::new(),
+            calls => format!("last_resort() {{\n{}}}\ntrap 'last_resort; exit 124' TERM\n", lines(calls)),
+        };
+        format!("{trap}{} {}\n", call.function, shell_words(&call.arguments))
+    };
+    calls.iter().map(line).collect()
 }
 
 impl fmt::Debug for Script {

@@ -161,8 +161,9 @@ fn gather(catalog: &Catalog, judged: &[Judged], session: &Session, facts: &Facts
             };
             if flaw(copy).is_some() { format!("{place} (damaged)") } else { place }
         };
-        let has_bucket = session.spec.cluster(&label.cluster).is_some_and(|cluster| cluster.bucket().is_some())
-            && !catalog.unread_buckets.contains(label.cluster.as_str());
+        let has_bucket = session.spec.cluster(&label.cluster).is_some_and(|cluster| cluster.bucket().is_some());
+        let drills = session.spec.cluster(&label.cluster).map(|cluster| snapshot::drills(cluster, facts));
+        let failed_drill = drills.and_then(|drills| drills.last_failed).is_some_and(|drill| drill.name == name);
         let survives = |copy: &Located| !has_bucket || matches!(copy.source, Source::S3 { .. });
         let future_dated = is_in_future(label.created, now);
         Some(Listed {
@@ -180,7 +181,7 @@ fn gather(catalog: &Catalog, judged: &[Judged], session: &Session, facts: &Facts
             locations: copies.iter().map(|copy| copy.name.clone()).collect(),
             origin: copies.iter().find_map(|copy| judged.get(copy.name.as_str())?.info.as_ref()?.origin.clone()),
             damaged: copies.iter().filter_map(|copy| Some((copy.name.clone(), flaw(copy)?.to_string()))).collect(),
-            good: !future_dated && copies.iter().any(|copy| survives(copy) && flaw(copy).is_none()),
+            good: !future_dated && !failed_drill && copies.iter().any(|copy| survives(copy) && flaw(copy).is_none()),
             future_dated,
             places: copies.iter().map(place).collect(),
         })

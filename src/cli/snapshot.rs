@@ -112,10 +112,12 @@ impl Reached {
         Ok(())
     }
 
-    /// What the backup says of where it came from.
-    async fn origin(&self) -> Option<BackupOrigin> {
-        let (session, _) = self.site.as_ref().filter(|_| self.located.label.is_some())?;
-        copies::judge(&[&self.located], &session.spec, &session.fleet).await.pop()?.info?.origin
+    /// What the backup says of where it came from, which must be true of this copy.
+    async fn origin(&self) -> Result<Option<BackupOrigin>, Diagnostic> {
+        let Some((session, _)) = self.site.as_ref().filter(|_| self.located.label.is_some()) else { return Ok(None) };
+        let judged = copies::judge(&[&self.located], &session.spec, &session.fleet).await.pop();
+        judged.as_ref().map(copies::Judged::readable).transpose()?;
+        Ok(judged.and_then(|judged| judged.info?.origin))
     }
 
     pub fn opener(&self) -> Opener<'_> {
@@ -212,7 +214,7 @@ struct Drilled {
 pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Result<Exit, Error> {
     let wanted = args.wanted();
     let mut reached = Reached::find(&wanted, &args.identity, restores, common).await?;
-    if let Err(problem) = reached.turn_to_survivor(wanted.can_move()).await {
+    if let Err(problem) = reached.turn_to_survivor(snapshot::is_latest(wanted.name())).await {
         return reached.close(Err(failed(problem))).await;
     }
     let verdict = match &reached.site {
@@ -225,7 +227,7 @@ pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Res
 async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
     let (located, opener) = (&reached.located, reached.opener());
     let (stored, origin) = tokio::join!(opener.stored(located), reached.origin());
-    let stored = stored?;
+    let (stored, origin) = (stored?, origin?);
     let is_encrypted = stored.is_encrypted;
     let (verified, encryption) = opener.read(located, stored, Encryption::default()).await?;
     let ca = if is_encrypted { opener.saved_ca(located).await? } else { None };

@@ -25,7 +25,10 @@ pub(super) fn beyond_starting(case: Case<'_>) -> Option<Finding> {
     let denied = hosts(&|member| case.facts.denied.contains(&member.host.name));
     let recover = |code: Code, message: String| match denied.is_empty() {
         true => code.finding(message, case.command(&words)),
-        false => code.for_person(message, format!("mend the login to {}, then run `etcdform status`", list(&denied))),
+        false => {
+            let obstacle = case.facts.obstacle(&denied);
+            code.for_person(message, format!("mend {obstacle}, then run `etcdform status`"))
+        }
     };
 
     if sound.len() * 2 > voters {

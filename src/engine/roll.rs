@@ -168,8 +168,9 @@ impl Worker<'_> {
         // The running process still needs its data folder as it is.
         let touches_data = |edit: &&Edit| matches!(edit, Edit::Dir { .. } | Edit::HandOver { .. });
         let (later, first): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(touches_data);
-        let script = batch::with_stop(first, self.stop_script(host, turn.cluster)) + batch::script(later);
-        self.run(host, (script + start).running_to_its_end(), SCRIPT_DEADLINE).await?;
+        let stop = self.stop_script(host, turn.cluster).or_at_least(turn.cluster.runtime.start());
+        let script = batch::with_stop(first, stop) + batch::script(later) + start;
+        self.run(host, script.running_to_its_end(), SCRIPT_DEADLINE).await?;
         self.fleet().set_listeners(kind, host, listeners.to_vec());
         Ok(())
     }

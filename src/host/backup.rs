@@ -125,12 +125,14 @@ pub enum Mark {
     Upgrade,
     /// It is the way back from a restore, so `latest` never means it.
     Undo,
+    /// It failed its drill or lacks files, so it pushes out no other.
+    Unfit,
     /// Where it came from, and how to tell that it is whole. The others are empty.
     Info,
 }
 
 impl Mark {
-    const ALL: [Self; 4] = [Self::Unfinished, Self::Upgrade, Self::Undo, Self::Info];
+    const ALL: [Self; 5] = [Self::Unfinished, Self::Upgrade, Self::Undo, Self::Unfit, Self::Info];
 
     /// The name of the mark for a snapshot's name.
     pub fn on(self, name: &str) -> String {
@@ -138,6 +140,7 @@ impl Mark {
             Self::Unfinished => "unfinished",
             Self::Upgrade => "upgrade",
             Self::Undo => "undo",
+            Self::Unfit => "unfit",
             Self::Info => "info",
         };
         format!(".{name}.{ending}")
@@ -307,6 +310,14 @@ mod tests {
 
         let files = names.iter().map(String::as_str).collect();
         assert_eq!(SERIES.surplus(&files, &name(kept[5]), Some(11)), [name(gone[0]), ca_beside(&name(gone[0]))]);
+    }
+
+    #[test]
+    fn an_unfit_backup_pushes_out_no_other_and_goes_after_a_later_one() {
+        let name = |day: u8| format!("etcd_ab_2026010{day}T080000Z_r1_change.db");
+        let mark = |day| Mark::Unfit.on(&name(day));
+        let names: Vec<String> = (1..=6).map(name).chain([1, 4, 5].map(mark)).collect();
+        assert_eq!(pruned_by_the_job(&names, &name(6), 2, Keep::default()), [name(1), name(2), mark(1)]);
     }
 
     const SERIES: Series<'_> = Series {

@@ -49,6 +49,9 @@ pub struct Info {
     /// Some of the policy's paths could not be saved.
     #[serde(default)]
     pub lacks_files: bool,
+    /// The job's own drill, which comes before the backup gets its name.
+    #[serde(default)]
+    pub failed_drill: bool,
 }
 
 impl Info {

@@ -126,9 +126,15 @@ impl Facts {
 
     /// Comes before any advice to give these hosts up: one that refuses the login is on, and may hold the latest writes.
     pub fn login_advice<'a>(&self, hosts: impl IntoIterator<Item = &'a String>) -> Option<String> {
-        let denied: Vec<&String> = hosts.into_iter().filter(|host| self.denied.contains(host)).collect();
+        let denied: Vec<&str> =
+            hosts.into_iter().filter(|host| self.denied.contains(host)).map(String::as_str).collect();
+        (!denied.is_empty()).then(|| format!("mend {}, then run the command again", self.obstacle(&denied)))
+    }
+
+    /// What keeps etcdform out of these hosts, which are up.
+    pub fn obstacle(&self, denied: &[&str]) -> String {
         let what = if denied.iter().all(|host| self.hangs(host)) { "filesystem on" } else { "login to" };
-        (!denied.is_empty()).then(|| format!("mend the {what} {}, then run the command again", units::list(denied)))
+        format!("the {what} {}", units::list(denied))
     }
 
     /// Whether a host is unknown because one of its filesystems does not answer.

@@ -104,7 +104,7 @@ impl Search {
         let own = super::latest::own(&site, cluster, session.transport.now());
         let backups = snapshot::newest_first(&catalog, &own, state.and_then(|state| state.records.restored_to));
         for copies in backups.iter().take(MOST_BACKUPS) {
-            match self.add_any(copies, opener).await {
+            match self.add_any(copies, opener, session).await {
                 Ok(()) => {}
                 Err(problem) if snapshot::is_flaw(&problem) => {
                     self.warnings.push(Diagnostic::new("a damaged backup was passed over").detail(problem.message));
@@ -134,11 +134,11 @@ impl Search {
         Ok(())
     }
 
-    /// Reads the first copy that can be read.
-    async fn add_any(&mut self, copies: &[&Located], opener: &Opener<'_>) -> Result<(), Diagnostic> {
+    /// Reads the first copy that is the file that was saved, and can be read.
+    async fn add_any(&mut self, copies: &[&Located], opener: &Opener<'_>, session: &Session) -> Result<(), Diagnostic> {
         let mut problems = Vec::new();
-        for copy in copies {
-            match self.add_backup(copy, opener).await {
+        for judged in snapshot::copies::judge(copies, &session.spec, &session.fleet).await {
+            match async { self.add_backup(judged.readable()?, opener).await }.await {
                 Ok(()) => return Ok(()),
                 Err(problem) => problems.push(problem),
             }

@@ -43,8 +43,13 @@ impl Catalog {
         self.backups.iter().filter(|copy| copy.file_name() == name).collect()
     }
 
-    /// The first copy that is the file that was saved.
-    async fn sound_copy(&self, first: &Located, spec: &Spec, fleet: &Fleet) -> Result<Located, Diagnostic> {
+    /// The first copy that is the file that was saved, and anything else that is wrong with it.
+    async fn sound_copy(
+        &self,
+        first: &Located,
+        spec: &Spec,
+        fleet: &Fleet,
+    ) -> Result<(Located, Option<Diagnostic>), Diagnostic> {
         let judged = judge(&self.copies_of(first.file_name()), spec, fleet).await;
         let rank = |one: &&Judged| match &one.verdict {
             Verdict::Whole => 0,
@@ -53,8 +58,10 @@ impl Catalog {
             Verdict::Flawed(_) => 3,
         };
         match judged.iter().min_by_key(rank) {
-            Some(Judged { copy, verdict: Verdict::Flawed(flaw), .. }) if flaw.is_of_data() => Err(flaw.of(copy).into()),
-            best => Ok(best.map_or(first, |best| &best.copy).clone()),
+            Some(best @ Judged { copy, verdict: Verdict::Flawed(flaw), .. }) => {
+                Ok((best.readable()?.clone(), Some(flaw.of(copy).into())))
+            }
+            best => Ok((best.map_or(first, |best| &best.copy).clone(), None)),
         }
     }
 }
@@ -112,7 +119,7 @@ pub async fn in_s3(spec: &Spec, fleet: &Fleet, cluster: &Cluster) -> Option<Resu
 /// A snapshot that a person named.
 pub struct Found {
     pub located: Located,
-    /// Set if `latest` may not be the newest backup.
+    /// Set if the backup is flawed, or `latest` may not be the newest one.
     pub doubt: Option<Diagnostic>,
     /// Set if the choice among its copies was etcdform's.
     pub among: Option<Catalog>,
@@ -137,11 +144,11 @@ pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts
         };
     }
     let catalog = list(spec, fleet, facts).await;
-    let located = catalog.sound_copy(latest::choose(&catalog, own)?, spec, fleet).await?;
+    let (located, flaw) = catalog.sound_copy(latest::choose(&catalog, own)?, spec, fleet).await?;
     let doubt =
         Diagnostic::new(format!("a place that cannot be read may have a newer backup than {}", located.file_name()))
             .details(catalog.unread.iter().map(|problem| &problem.message));
-    Ok(Found { located, doubt: (!catalog.unread.is_empty()).then_some(doubt), among: Some(catalog) })
+    Ok(Found { located, doubt: flaw.or((!catalog.unread.is_empty()).then_some(doubt)), among: Some(catalog) })
 }
 
 /// `None` for the bare name of a backup.
@@ -176,7 +183,8 @@ async fn listed(name: &str, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result
             .details(catalog.unread.iter().map(|problem| &problem.message))
             .hint("see `etcdform backup list`")
     })?;
-    Ok(Found { located: catalog.sound_copy(first, spec, fleet).await?, doubt: None, among: Some(catalog) })
+    let (located, doubt) = catalog.sound_copy(first, spec, fleet).await?;
+    Ok(Found { located, doubt, among: Some(catalog) })
 }
 
 /// A host's name may itself hold colons.

@@ -37,12 +37,13 @@ pub enum Flaw {
     Parted(&'static str),
     /// They never were.
     LacksFiles,
+    FailedDrill,
 }
 
 impl Flaw {
-    /// Otherwise the keys can still be restored from it.
+    /// Otherwise the keys may still be restored from it.
     pub fn is_of_data(&self) -> bool {
-        !matches!(self, Self::Parted(_) | Self::LacksFiles)
+        !matches!(self, Self::Parted(_) | Self::LacksFiles | Self::FailedDrill)
     }
 
     pub fn of(&self, copy: &Located) -> Finding {
@@ -72,6 +73,7 @@ impl fmt::Display for Flaw {
             Self::Other => f.write_str("is not the file that was saved under this name"),
             Self::Parted(what) => write!(f, "has lost {what} saved beside it"),
             Self::LacksFiles => f.write_str("was made without some of the policy's files"),
+            Self::FailedDrill => f.write_str("failed a restore drill"),
         }
     }
 }
@@ -97,10 +99,17 @@ pub struct Judged {
 #[derive(Clone, Debug, Default)]
 struct Sample {
     size: u64,
+    /// Empty if it is not known.
     ending: String,
     ca_size: Option<u64>,
     files_size: Option<u64>,
     info: Option<Info>,
+}
+
+impl Sample {
+    fn differs_from(&self, size: u64, ending: &str) -> bool {
+        self.size != size || self.ending != ending && !self.ending.is_empty() && !ending.is_empty()
+    }
 }
 
 type Sampled = Result<Option<Sample>, Diagnostic>;
@@ -127,18 +136,21 @@ pub async fn judge(copies: &[&Located], spec: &Spec, fleet: &Fleet) -> Vec<Judge
 fn flaw(copy: &Located, sample: &Sample, all: &[Sample]) -> Option<Flaw> {
     let sized = |size| Located { size, ..copy.clone() };
     let Some(info) = all.iter().find_map(|other| other.info.as_ref()) else {
-        let largest = all.iter().map(|other| other.size).max().unwrap_or(0);
-        let model = all.iter().find(|other| Flaw::by_size(&sized(other.size), largest).is_none());
-        let differs = model.is_some_and(|model| model.ending != sample.ending);
-        return Flaw::by_size(&sized(sample.size), largest).or(differs.then_some(Flaw::Other));
+        let model = all.iter().find(|other| Flaw::by_size(&sized(other.size), 0).is_none()).unwrap_or(sample);
+        let differs = sample.differs_from(model.size, &model.ending);
+        // Any size is possible for an encrypted one, so the model may itself be the one that was cut short.
+        let is_encrypted = copy.label.as_ref().is_some_and(|label| label.is_encrypted);
+        let whole = all.iter().map(|other| other.size).max().filter(|_| is_encrypted).unwrap_or(model.size);
+        return Flaw::by_size(&sized(sample.size), whole).or(differs.then_some(Flaw::Other));
     };
     let is_parted = |saved: Option<u64>, found| saved.is_some() && saved != found;
     match sample.size {
         0 => Some(Flaw::Empty),
         size if size < info.size => Some(Flaw::Short { size, of: Some(info.size) }),
-        size if size > info.size || sample.ending != info.ending => Some(Flaw::Other),
+        _ if sample.differs_from(info.size, &info.ending) => Some(Flaw::Other),
         _ if is_parted(info.ca_size, sample.ca_size) => Some(Flaw::Parted("the CA that was")),
         _ if is_parted(info.files_size, sample.files_size) => Some(Flaw::Parted("the files that were")),
+        _ if info.failed_drill => Some(Flaw::FailedDrill),
         _ => info.lacks_files.then_some(Flaw::LacksFiles),
     }
 }
@@ -197,15 +209,9 @@ async fn in_buckets<'c>(copies: &[&'c Located], spec: &Spec, fleet: &Fleet) -> V
 async fn in_bucket(bucket: &Bucket, key: &str, copy: &Located) -> Sampled {
     let (size, is_encrypted) = (copy.size, copy.label.as_ref().is_some_and(|label| label.is_encrypted));
     let size_of = async |own: String| if is_encrypted { bucket.size_of(&own).await } else { Ok(None) };
-    let ending = async {
-        match size.checked_sub(Info::ENDING_BYTES) {
-            Some(start) => bucket.read(key, start..size).await,
-            None => Ok(Some(Vec::new())),
-        }
-    };
     let info = format!("{}/{}", paths::parent(key), Mark::Info.on(copy.file_name()));
     let (ending, info, ca_size, files_size) = tokio::try_join!(
-        ending,
+        bucket.read_end(key, size, Info::ENDING_BYTES),
         bucket.read_small(&info, Info::LARGEST),
         size_of(ca_beside(key)),
         size_of(files_beside(key))
@@ -215,6 +221,14 @@ async fn in_bucket(bucket: &Bucket, key: &str, copy: &Located) -> Sampled {
 }
 
 impl Judged {
+    /// Unless it is known not to hold the data that was saved.
+    pub fn readable(&self) -> Result<&Located, Diagnostic> {
+        match &self.verdict {
+            Verdict::Flawed(flaw) if flaw.is_of_data() => Err(flaw.of(&self.copy).into()),
+            _ => Ok(&self.copy),
+        }
+    }
+
     /// Reads all of it, which needs no identity. An encrypted backup of an earlier release noted nothing to compare with.
     pub async fn is_as_saved(&self, spec: &Spec, fleet: &Fleet) -> Result<Option<bool>, Diagnostic> {
         if self.info.is_none() && self.copy.label.as_ref().is_none_or(|label| label.is_encrypted) {
@@ -266,7 +280,9 @@ mod tests {
         assert_eq!(judged("db", &[sample(SIZE - 1, "aa")]), [Some(Flaw::Short { size: SIZE - 1, of: None })]);
         assert_eq!(judged("db.age", &[sample(SIZE - 1, "aa")]), [None]);
         let short = Some(Flaw::Short { size: SIZE - 1, of: Some(SIZE) });
-        assert_eq!(judged("db.age", &[sample(SIZE - 1, "bb"), sample(SIZE, "aa")]), [short, None]);
+        assert_eq!(judged("db.age", &[sample(SIZE - 1, "bb"), sample(SIZE, "aa")]), [short.clone(), Some(Flaw::Other)]);
+        assert_eq!(judged("db.age", &[sample(SIZE, "aa"), sample(SIZE - 1, "bb")]), [None, short]);
+        assert_eq!(judged("db", &[sample(SIZE, "aa"), sample(SIZE + 4096, "bb")]), [None, Some(Flaw::Other)]);
     }
 
     #[test]

@@ -3,7 +3,6 @@
 use std::error::Error as _;
 use std::future::ready;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -113,7 +112,7 @@ impl Bucket {
     pub async fn list_from(&self, folder: &str, stem: &str, first: &str) -> Result<Vec<Located>, Diagnostic> {
         let (start, first) = (format!("{folder}/{stem}"), format!("{folder}/{first}"));
         // The offset itself is left out, and a store may ignore it.
-        let offset = self.path(first.trim_end_matches(".age").trim_end_matches(".db"))?;
+        let offset = self.path(first.strip_suffix(|_| true).unwrap_or(&first))?;
         let listing = (self.store.list_with_offset(Some(&self.path(folder)?), &offset))
             .try_skip_while(|object| ready(Ok(object.location.as_ref() < first.as_str())))
             .try_take_while(|object| ready(Ok(object.location.as_ref().starts_with(&start))))
@@ -121,12 +120,19 @@ impl Bucket {
         listing.try_collect().await.map_err(|error| self.failed(folder, &error))
     }
 
-    /// `None` if there is no such object.
-    pub async fn read(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>, Diagnostic> {
-        match self.store.get_range(&self.path(key)?, range).await {
+    /// The last bytes of an object of this size, or `None` if there is no such object. They are empty if they would cost a
+    /// long download.
+    pub async fn read_end(&self, key: &str, size: u64, length: u64) -> Result<Option<Vec<u8>>, Diagnostic> {
+        const CHEAP: u64 = 4 << 20;
+        let Some(start) = size.checked_sub(length) else { return Ok(Some(Vec::new())) };
+        match self.store.get_range(&self.path(key)?, start..size).await {
             Ok(bytes) => Ok(Some(bytes.into())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(key, &error)),
+            // Some stores, such as `rclone serve s3`, do not answer for a range as HTTP requires.
+            Err(error) if cause(&error).contains("non-partial response") => {
+                let whole = self.read_small(key, CHEAP).await?.unwrap_or_default();
+                Ok(Some(whole.get(start as usize..).unwrap_or_default().to_vec()))
+            }
+            Err(error) => self.absent(key, &error).await,
         }
     }
 
@@ -135,8 +141,7 @@ impl Bucket {
         match self.store.get(&self.path(key)?).await {
             Ok(object) if object.meta.size > most => Ok(None),
             Ok(object) => Ok(Some(object.bytes().await.map_err(|error| self.failed(key, &error))?.into())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(key, &error)),
+            Err(error) => self.absent(key, &error).await,
         }
     }
 
@@ -144,14 +149,26 @@ impl Bucket {
     pub async fn size_of(&self, key: &str) -> Result<Option<u64>, Diagnostic> {
         match self.store.head(&self.path(key)?).await {
             Ok(object) => Ok(Some(object.size)),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(key, &error)),
+            Err(error) => self.absent(key, &error).await,
         }
     }
 
     pub async fn open(&self, key: &str) -> Result<impl AsyncRead + Send + Unpin + use<>, Diagnostic> {
         let object = self.store.get(&self.path(key)?).await.map_err(|error| self.failed(key, &error))?;
         Ok(StreamReader::new(object.into_stream().map_err(|error| io::Error::other(cause(&error)))))
+    }
+
+    /// Under keys that may list only one prefix, a store refuses a request for an object that is not there.
+    async fn absent<T>(&self, key: &str, error: &object_store::Error) -> Result<Option<T>, Diagnostic> {
+        let is_absent = match (error, key.rsplit_once('/')) {
+            (object_store::Error::NotFound { .. }, _) => true,
+            (object_store::Error::PermissionDenied { .. }, Some((folder, name))) => {
+                let alike = self.list_from(folder, name, name).await;
+                alike.is_ok_and(|listed| listed.iter().all(|object| object.file_name() != name))
+            }
+            _ => false,
+        };
+        if is_absent { Ok(None) } else { Err(self.failed(key, error)) }
     }
 
     fn path(&self, key: &str) -> Result<Path, Diagnostic> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::catalog::{self, Catalog};
-use super::copies::{Judged, Verdict, judge};
+use super::copies::{Flaw, Judged, Verdict, judge};
 use super::s3::{self, Bucket};
 use super::{Label, Located, Occasion, Source, backup_status};
 use crate::diagnostic::Diagnostic;
@@ -73,7 +73,7 @@ impl<'a> Seeker<'a> {
         let flaw = match (of_newest.next(), unread) {
             (Some(Judged { copy, verdict: Verdict::Flawed(flaw), .. }), _) => Some(format!("{} {flaw}", copy.name)),
             (Some(Judged { copy, verdict: Verdict::Whole, .. }), _) => {
-                Some(format!("{} failed a restore drill", copy.name))
+                Some(format!("{} {}", copy.name, Flaw::FailedDrill))
             }
             (Some(Judged { copy, verdict: Verdict::Gone, .. }), _) => {
                 let newest = Survivor::Unknown(copy.unreadable("it was pruned meanwhile"));
@@ -144,7 +144,7 @@ fn is_before_change(copy: &Located) -> bool {
 }
 
 /// The copy that `backup verify` judges in place of `found`: the bucket's, if the policy has one. For `latest` it passes
-/// over snapshots from before a change. The second value says why that copy could not be looked for.
+/// over snapshots from before a change. The second value warns if only a member has a copy.
 pub async fn copy_to_prove(
     (found, is_latest): (Located, bool),
     catalog: &Catalog,
@@ -167,7 +167,12 @@ pub async fn copy_to_prove(
     let judged = judge(&catalog.copies_of(backup.file_name()), spec, fleet).await;
     let (one, doubt) = match judged.iter().find(|one| is_in_bucket(&one.copy)) {
         Some(one) => (Some(one), None),
-        None if has_bucket && is_latest && !catalog.unread_buckets.contains(label.cluster.as_str()) => {
+        None if is_latest && catalog.unread_buckets.contains(label.cluster.as_str()) => {
+            return Err(Diagnostic::new("the bucket cannot be read, and only its copy would outlive the hosts")
+                .details(catalog.unread.iter().map(|problem| &problem.message))
+                .hint(format!("mend that, or to verify the member's copy, name {}", backup.name)));
+        }
+        None if has_bucket && is_latest => {
             let message = format!("the bucket has no copy of the latest backup, {}", backup.file_name());
             let task = format!("run `etcdform backup create`; to verify the member's copy, name {}", backup.name);
             return Err(Code::BucketEmptied.for_person(message, task).into());

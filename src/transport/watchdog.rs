@@ -32,9 +32,12 @@ pub(super) fn judged(script: &Script, outcome: Result<Output, Error>) -> Result<
         Err(error) => tidied(&error.diagnostic.details.join("\n")),
     };
     let Some((before, verdict)) = said.rsplit_once(GAVE_UP) else { return outcome };
-    Err(Error::new(ErrorKind::Stuck, verdict.trim().replace(char::is_control, " "))
+    let mut error = Error::new(ErrorKind::Stuck, verdict.trim().replace(char::is_control, " "))
         .detail(before)
-        .detail(format!("it was to {}", script.purpose())))
+        .detail(format!("it was to {}", script.purpose()));
+    error.diagnostic =
+        error.diagnostic.hint("find out on the host why that hangs; `etcdform status` shows how it was left");
+    Err(error)
 }
 
 #[cfg(all(test, target_os = "linux"))]
@@ -83,6 +86,27 @@ exists() { [ -e "$1" ]; }
         let error = judged(&script, Ok(output)).unwrap_err();
         assert_eq!(error.diagnostic.message, "a command did not finish in 1 s, while it waited for sleep");
         assert_eq!(error.diagnostic.details, ["begun", "it was to linger"]);
+    }
+
+    #[test]
+    fn a_late_script_runs_its_last_resort_only_once_that_part_has_begun() {
+        let last_words = || call!(WORK, "nap", 0, "/dev/stdout");
+        let (long, short) = (|| call!(WORK, "nap", 600, "/dev/null"), || call!(WORK, "exists", "/"));
+        let begun = short().or_at_least(last_words()) + long();
+        assert_eq!(run(&begun.running_to_its_end(), 1).stdout, b"woke\n");
+        assert_eq!(run(&(long() + short().or_at_least(last_words())), 1).stdout, b"");
+    }
+
+    #[test]
+    fn a_script_does_not_wait_for_a_mount_that_its_watchdog_is_trying() {
+        let folder = tempfile::tempdir().unwrap();
+        let (stat, mark) = (folder.path().join("stat"), folder.path().join("over"));
+        std::fs::write(&stat, format!("#!/bin/sh\nsleep 20; touch {}\n", mark.display())).unwrap();
+        std::fs::set_permissions(&stat, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+        let script = call!(WORK, "nap", 7, "/dev/null") + call!(WORK, "exists", "/proc");
+        assert!(shell(&script, 600).env("PATH", path).output().unwrap().status.success());
+        assert!(!mark.exists());
     }
 
     #[test]

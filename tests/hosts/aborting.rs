@@ -10,7 +10,6 @@ const RESTORE: &str = "restore old.db --no-snapshot --yes";
 
 fn interrupt(lab: &Lab, command: &str, line: &str) {
     lab.spawn(command).kill_at_line(line);
-    lab.hosts().iter().for_each(Host::wait_for_lock);
 }
 
 fn leftovers(host: &Host) -> String {

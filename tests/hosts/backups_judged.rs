@@ -37,7 +37,17 @@ fn behind_keys_for_one_folder(lab: &Lab, server: &S3Server, folder: &str) -> Str
     let relay = move |mut client: TcpStream| -> std::io::Result<()> {
         let (mut store, mut part) = (TcpStream::connect(address)?, vec![0; 1 << 16]);
         let (mut from, mut to) = (store.try_clone()?, client.try_clone()?);
-        std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+        std::thread::spawn(move || -> std::io::Result<()> {
+            let mut part = vec![0; 1 << 16];
+            while let length @ 1.. = from.read(&mut part)? {
+                // Nor may such keys learn that an object is absent.
+                if part.starts_with(b"HTTP/1.1 404") {
+                    part[11] = b'3';
+                }
+                to.write_all(&part[..length])?;
+            }
+            Ok(())
+        });
         while let length @ 1.. = client.read(&mut part)? {
             let line = String::from_utf8_lossy(&part[..length]).lines().next().unwrap_or("").replace("%2F", "/");
             if line.starts_with("GET ") && line.contains("prefix=") && !line.contains(&allowed) {

@@ -44,7 +44,7 @@ fn is_saved(snapshot: &[u8], programs: &[(&str, &str)]) -> bool {
     let script = format!(
         "mkdir -p bin; ln -s $(for tool in cat head tail od tr rm mv sync sleep stat sha256sum; do command -v $tool; done) bin
          set -e; chmod +x own/*; PATH=$PWD/own:$PWD/bin
-         {} save_snapshot etcdctl ./a_manual.partial ./a.db",
+         {} save_snapshot etcdctl ./a_manual.partial ./a.db null",
         SAVE_SNAPSHOT.text()
     );
     let ran = Command::new("sh").args(["-c", &script]).current_dir(site.path("")).output().unwrap();

@@ -140,7 +140,9 @@ fn a_host_that_is_away_is_taken_back_when_it_returns() {
         require(run.exit == Some(1) && run.says("once it is back") && story.serving("etcd").len() == 2, &story);
         let mut story = story.power_on("host3");
         require(!story.attempt("status").says("a restore was begun"), &story);
-        assert_settled(&mut story.run("abort").run("apply"));
+        let mut story = story.run("abort");
+        require(story.serving("etcd").len() == 3, &story);
+        assert_settled(&mut story);
     }
 }
 

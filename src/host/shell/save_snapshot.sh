@@ -65,8 +65,10 @@ digest_of() {
 
 size_or_null() { if [ -f "$1" ]; then stat -L -c %s "$1"; else echo null; fi; }
 
+is_set() { if [ -n "$1" ]; then echo true; else echo false; fi; }
+
 # keep_snapshot ORIGIN [CA CA_KEY FILES RECIPIENT...]: $part gets the name $saved last, once it is encrypted and on disk
-# with all that belongs to it. ORIGIN is JSON.
+# with all that belongs to it. ORIGIN is JSON. $unfit is set if it has failed a drill.
 keep_snapshot() {
   origin=$1 base=${saved%.db.age} info=${saved%/*}/.${saved##*/}.info lacking=''
   digest=$(ending_of "$part")
@@ -80,9 +82,9 @@ keep_snapshot() {
   fi
   (
     umask 077
-    printf '{"format":1,"origin":%s,"size":%s,"ending":"%s","digest":"%s","ca_size":%s,"files_size":%s,"lacks_files":%s}\n' \
+    printf '{"format":1,"origin":%s,"size":%s,"ending":"%s","digest":"%s","ca_size":%s,"files_size":%s,"lacks_files":%s,"failed_drill":%s}\n' \
       "$origin" "$(size_or_null "$part")" "$(ending_of "$part")" "$digest" "$(size_or_null "$base.ca.age")" \
-      "$(size_or_null "$base.files.age")" "$([ -z "$lacking" ] && echo false || echo true)" >"$info"
+      "$(size_or_null "$base.files.age")" "$(is_set "$lacking")" "$(is_set "${unfit:-}")" >"$info"
   ) || { rm -f "$part" "$info" "$base.ca.age" "$base.files.age"; exit 1; }
   sync -d "$part" "$info"
   mv -fT "$part" "$saved"

@@ -5,7 +5,8 @@
 # Unless IS_TIED is empty, the script must keep its reader, and `is_wanted` must go on succeeding. PATHS has those that
 # the script names, each after a line break and before a slash.
 start_watchdog() {
-  watch_script "$@" >/dev/null &
+  # Were only the function redirected, dash would keep a copy of the script's output open for whatever it starts.
+  { exec >/dev/null; watch_script "$@"; } &
   watchdog=$!
   trap 'kill "$watchdog" 2>/dev/null || :' EXIT
 }

@@ -1,14 +1,17 @@
 //! Ansible Vault, formats 1.1 and 1.2.
 
 use std::collections::HashMap;
+use std::io::{self, IsTerminal};
 use std::num::NonZeroU32;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::process::{Command, Output, Stdio};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::time::Duration;
 
 use aws_lc_rs::cipher::{AES_256, DecryptingKey, DecryptionContext, UnboundCipherKey};
 use aws_lc_rs::{hmac, pbkdf2};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::text::{decode_text, expand_home, place_of, read_bytes, unreadable};
 use crate::diagnostic::Diagnostic;
@@ -17,6 +20,7 @@ use crate::secret::Secret;
 
 const HEADER: &str = "$ANSIBLE_VAULT;";
 const ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
+const PROGRAM_DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Vault {
@@ -102,12 +106,12 @@ fn read_password(path: &Path) -> Result<Vec<u8>, Diagnostic> {
     let executable = path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o111 != 0);
     if executable && (bytes.starts_with(b"#!") || bytes.starts_with(b"\x7fELF")) {
         let is_client = path.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("-client"));
-        let output = Command::new(Path::new(".").join(path))
-            .args(if is_client { &["--vault-id", "default"][..] } else { &[] })
-            .stdin(Stdio::inherit())
-            .stderr(Stdio::inherit())
-            .output()
-            .map_err(|error| unreadable(path, &error))?;
+        let mut program = Command::new(Path::new(".").join(path));
+        program.args(if is_client { &["--vault-id", "default"][..] } else { &[] });
+        // A person may take as long as they like to answer it.
+        let patience = if io::stdin().is_terminal() { Duration::MAX } else { PROGRAM_DEADLINE };
+        let late = || fault(&format!("the vault password program did not finish in {} s", patience.as_secs()));
+        let output = output_within(program, patience).map_err(|error| unreadable(path, &error))?.ok_or_else(late)?;
         if !output.status.success() {
             return Err(fault(&format!("the vault password program failed ({})", output.status)));
         }
@@ -118,6 +122,14 @@ fn read_password(path: &Path) -> Result<Vec<u8>, Diagnostic> {
         [] => Err(fault("the vault password is empty")),
         password => Ok(password.to_vec()),
     }
+}
+
+/// `None` if it had to be ended.
+fn output_within(mut program: Command, patience: Duration) -> io::Result<Option<Output>> {
+    let child = program.stdout(Stdio::piped()).spawn()?;
+    let (id, (sender, receiver)) = (Pid::from_child(&child), mpsc::channel());
+    std::thread::spawn(move || sender.send(child.wait_with_output()));
+    receiver.recv_timeout(patience).inspect_err(|_| _ = kill_process(id, Signal::KILL)).ok().transpose()
 }
 
 struct Envelope {
@@ -150,5 +162,21 @@ impl Envelope {
         let padding = usize::from(*plain.last()?);
         plain.truncate(plain.len().checked_sub(padding)?);
         Some(plain)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_hangs_is_given_up() {
+        let run = |line: &str, patience| {
+            let mut program = Command::new("sh");
+            program.args(["-c", line]);
+            output_within(program, patience).unwrap().map(|output| output.stdout)
+        };
+        assert_eq!(run("exec sleep 600", Duration::from_millis(50)), None);
+        assert_eq!(run("echo word", Duration::MAX), Some(b"word\n".to_vec()));
     }
 }

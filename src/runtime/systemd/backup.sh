@@ -79,6 +79,7 @@ $recipients
 END
   step keep_snapshot "$@"
   lacking=$(gist "$said")
+  [ -z "$unfit$lacking" ] || : >"$dir/.${saved##*/}.unfit"
 }
 
 # Reads names, and prints those to delete.
@@ -108,7 +109,7 @@ pending() { echo "$dir/.${1##*/}.pending"; }
 # The snapshot goes last, so that the bucket never has one without the files that belong to it.
 upload() {
   : >"$(pending "$1")"
-  for file in "${1%.db.age}.ca.age" "${1%.db.age}.files.age" "${1%/*}/.${1##*/}.info" "$1"; do
+  for file in "${1%.db.age}.ca.age" "${1%.db.age}.files.age" "${1%/*}/.${1##*/}.info" "${1%/*}/.${1##*/}.unfit" "$1"; do
     [ "$file" = "$1" ] || [ -f "$file" ] || continue
     s3 'upload to' copyto --no-check-dest "$file" "$remote/${file##*/}"
   done
@@ -141,7 +142,7 @@ tend_bucket() {
   [ -n "$remote" ] || return 0
   make_up_for_missed
   # A member that made no backup prunes only what it has just added to.
-  [ -n "${saved:-}${made_up:-}" ] && [ -z "${lacking:-}" ] || return 0
+  [ -n "${saved:-}${made_up:-}" ] && [ -z "${unfit:-}${lacking:-}" ] || return 0
   list_bucket
   for name in $(printf '%s\n' "$said" | surplus); do s3 'delete from' deletefile "$remote/$name"; done
 }

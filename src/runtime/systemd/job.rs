@@ -152,7 +152,7 @@ impl ScheduledJob {
     /// The latest backup that this member knows to have succeeded, whichever member made it.
     pub fn last_good<'a>(&self, text: impl Fn(&str) -> Option<&'a str>) -> Option<Good> {
         self.result_files("good").iter().find_map(|path| {
-            let [next, time, name] = text(path)?.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+            let [next, time, name, ..] = text(path)?.split_whitespace().collect::<Vec<_>>()[..] else { return None };
             let next_tick = Some(next.parse().ok()?).filter(|next| *next > 0);
             Some(Good { time: time.parse().ok()?, next_tick, name: name.to_owned() })
         })

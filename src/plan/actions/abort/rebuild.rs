@@ -56,8 +56,8 @@ pub(super) fn require_none_ending(state: &ClusterState) -> Result<(), Refusal> {
 
 pub(super) fn call_off(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
     let begun = state.records.rebuild.as_ref();
-    if let Some(begun) = begun {
-        announce(draft, state, begun);
+    begun.into_iter().for_each(|begun| announce(draft, state, begun));
+    if let Some(begun) = &begun.cloned().or_else(|| missed(draft, state)) {
         stop_restored(draft, state, begun);
         put_back(draft, state, begun);
     }
@@ -65,6 +65,16 @@ pub(super) fn call_off(draft: &mut Draft<'_>, state: &ClusterState) -> Result<()
     revive::members(draft, &draft.current(state), begun.is_some())?;
     leftovers::forget(draft, &draft.current(state), begun);
     Ok(())
+}
+
+/// The restore that was called off while a host was away, if that host has this cluster's data set aside.
+fn missed(draft: &Draft<'_>, state: &ClusterState) -> Option<Rebuild> {
+    state.members.iter().find_map(|member| {
+        let facts = draft.hosts.get(&member.host.name)?;
+        let begun = facts.record.as_ref()?.clusters.get(state.kind.name)?.rebuild.as_ref()?;
+        let swap = facts.service(state.kind).swap.filter(|swap| !swap.has_had_leader)?;
+        (matches!(begun, Rebuild::Restore(_)) && swap.set_aside?.cluster == state.lineage.id).then(|| begun.clone())
+    })
 }
 
 fn announce(draft: &mut Draft<'_>, state: &ClusterState, begun: &Rebuild) {

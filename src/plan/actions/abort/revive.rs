@@ -26,7 +26,10 @@ pub(super) fn members(draft: &mut Draft<'_>, state: &ClusterState, is_begun: boo
     for member in concerned.into_iter().filter(|member| member.disk != Disk::Unknown && !member.held) {
         let (name, host) = (state.kind.name, &member.host.name);
         match &member.problem {
-            Some(problem) if !is_only_stopped(problem) => draft.warn(*problem.diagnostic.clone()),
+            Some(problem) if !is_only_stopped(problem) => match (member.disk, member.liveness) {
+                (Disk::Current, Liveness::Down) => draft.leave_undone(*problem.diagnostic.clone()),
+                _ => draft.warn(*problem.diagnostic.clone()),
+            },
             _ if member.disk == Disk::Current => {
                 draft.edit(host, |files| let_run(files, member));
                 let keeps_dying = draft.host(host)?.service(state.kind).crashing;
