@@ -59,7 +59,9 @@ ending_of() { tail -c 32 "$1" | od -An -v -tx1 | tr -d ' \n'; }
 # digest_of FILE: of all but its last 32 bytes. OpenSSL is several times as fast as some builds of sha256sum, but a host
 # need not have one that works.
 digest_of() {
-  computed=$({ head -c -32 "$1" | openssl dgst -sha256 -r; } 2>/dev/null) || computed=$(head -c -32 "$1" | sha256sum)
+  computed=$({ head -c -32 "$1" | openssl dgst -sha256 -r; } 2>/dev/null) || computed=
+  computed=${computed%% *}
+  [ "${#computed}" = 64 ] || computed=$(head -c -32 "$1" | sha256sum)
   echo "${computed%% *}"
 }
 
