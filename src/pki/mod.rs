@@ -2,6 +2,7 @@
 
 mod authority;
 mod certificate;
+mod constraints;
 mod judge;
 mod key;
 mod pem;
@@ -9,6 +10,7 @@ mod recipient;
 
 pub use authority::{Authority, Request};
 pub use certificate::{Certificate, Name, bundle};
+pub use constraints::{CaFault, Constraints};
 pub use judge::{Demands, LeafFault, expiry};
 pub use key::Key;
 pub use pem::Pem;

@@ -5,7 +5,7 @@ use std::fs;
 use crate::certs_support::let_a_day_pass;
 use crate::certs_support::*;
 use crate::kubespray_fixture::{API_SERVER_MANIFEST, CALICO_DIR, SYSTEM_TRUST, kubespray_cluster};
-use crate::lab::{ApiServer, CERT_DIR, EVENTS, Host, Lab, have, wait_until};
+use crate::lab::{ApiServer, CERT_DIR, ETCD, EVENTS, Host, Lab, have, wait_until};
 
 const ROTATE: &str = "certs rotate --ca --yes";
 const GO_ON: &str = "certs rotate --ca --yes --clients-reloaded";
@@ -223,4 +223,34 @@ fn a_company_intermediate_signs_from_the_workstation_and_is_replaced() {
     lab.run("certs status").succeeds().says("DC=com, DC=example, CN=second");
     use_folder(&mut lab, "first");
     lab.run(ROTATE).exits(2).says("dropped by an earlier rotation");
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_ca_with_constraints_is_obeyed_or_refused_before_any_change() {
+    let mut lab = Lab::new(1);
+    let use_ca = |lab: &mut Lab, name: &str, extension: &str| {
+        company_intermediate(lab, name, "root", &format!("CA:TRUE\\n{extension}"));
+        let folder = lab.home().join(name);
+        lab.inventory.set("etcd_ca_dir", folder.to_str());
+    };
+    lab.inventory.set("etcd_events_cluster_enabled", false).set("etcd_cert_alt_names", ["etcd.corp.test"]);
+    use_ca(&mut lab, "first", "");
+    lab.converge("apply");
+    for (name, extension, why) in [
+        ("network", "nameConstraints=critical,permitted;IP:10.0.0.0/255.0.0.0", "does not permit 127.0.0.1"),
+        ("domain", "nameConstraints=critical,permitted;DNS:.other.test", "does not permit etcd.corp.test"),
+        ("servers", "extendedKeyUsage=serverAuth", "clientAuth is not among them"),
+    ] {
+        use_ca(&mut lab, name, extension);
+        lab.unchanged_by(|| lab.run("certs rotate --ca --allow-downtime").exits(3).says(why));
+    }
+
+    // The default names are outside that domain too.
+    lab.inventory.unset("etcd_cert_alt_names");
+    use_ca(&mut lab, "fit", "nameConstraints=critical,permitted;DNS:.corp.test");
+    lab.converge("certs rotate --ca --allow-downtime");
+    lab.host(1).member(ETCD).put("/signed", "yes");
+    lab.run("certs status").succeeds().says("CN=fit");
+    lab.run("plan --exit-code").succeeds();
 }

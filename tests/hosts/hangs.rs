@@ -130,10 +130,9 @@ fn a_member_that_froze_as_it_gave_a_snapshot_can_be_restarted() {
 #[ignore = "needs root and test hosts"]
 fn sweep_of_waits_that_take_half_a_minute_to_end() {
     let lab = with_much_data();
-    restart_with_a_frozen_donor(&lab).finish().says("has sent nothing of its snapshot for 30 s");
+    restart_with_a_frozen_donor(&lab).finish().succeeds().says("node1 gave no snapshot of etcd, so node2 is asked");
     assert!(!lab.host(1).runs("etcdctl"));
-    lab.host(1).signal("etcd", "CONT");
-    lab.run("status --wait").succeeds();
+    lab.assert_healthy();
 
     // The mount hangs only after the hosts have been observed.
     let wait = json!({"name": "wait", "command": {"cmd": "touch /run/seen; until [ -e /run/hung ]; do sleep 0.1; done", "creates": "/never"}});

@@ -47,7 +47,8 @@ fn assert_idle(story: &mut Story) {
 fn assert_settled(story: &mut Story) {
     assert_idle(story);
     let run = story.attempt("apply --dry-run");
-    require(is_whole(story) && run.exit == Some(0) && run.changes().is_empty(), story);
+    require(is_whole(story) && run.exit == Some(0), story);
+    assert!(run.changes().is_empty(), "{}\n{:?}", story.told.join("\n"), run.changes());
 }
 
 /// Runs `abort`, and where that is too late the command that it names. `status` must have foretold which.

@@ -31,7 +31,7 @@ fn sweep_from_the_loss_of_every_host_to_kubernetes_and_its_encrypted_secrets() {
     lab.inventory.members(&[1, 2, 3]).set("etcd_backup_policy", policy);
     lab.run("apply").succeeds();
 
-    lab.reimage(&[1, 2, 3]);
+    lab.reimage_with(&[1, 2, 3], "kubeadm");
     lab.run("backup list").succeeds().says("on node1 (");
     lab.run("backup get latest --out etcd.db.age").succeeds().says("etcd.files.age");
     let node1 = lab.host(1);

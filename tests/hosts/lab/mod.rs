@@ -126,8 +126,12 @@ impl Lab {
     }
 
     pub fn reimage(&self, hosts: &[u8]) {
+        self.reimage_with(hosts, "debian12");
+    }
+
+    pub fn reimage_with(&self, hosts: &[u8], image: &str) {
         Outcome::of(&mut self.site.script("wipe", hosts)).succeeds();
-        self.boot(hosts);
+        Outcome::of(self.site.script("boot", hosts).env("IMAGE", image)).succeeds();
     }
 
     /// Makes a name resolve on every host booted so far.

@@ -19,7 +19,6 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             Ok(()) => rebuild::call_off(draft, &state)?,
             Err(refusal) => refusals.push(refusal),
         }
-        refusals.extend(rebuild::require_none_ending(&state).err());
     }
     let is_rebuilding = draft.baseline().clusters.iter().any(|state| state.records.rebuild.is_some());
     let is_for_all = draft.given.request.cluster.is_none();
@@ -42,6 +41,9 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         None => {}
     }
     draft.flush();
+    if draft.plan.is_empty() && refusals.is_empty() {
+        draft.selected().iter().try_for_each(|state| rebuild::require_enough_seen(draft, state))?;
+    }
     if draft.plan.is_empty() && !refusals.is_empty() {
         let first = refusals.remove(0);
         return Err(first.details(refusals.iter().map(|other| format!("also: {}", other.diagnostic.message))));

@@ -13,7 +13,7 @@ use crate::site::{ClusterState, Disk, MemberState, NoWayBack, Site};
 use crate::units::list;
 
 pub(super) fn require_way_back(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
-    let Some(begun) = &state.records.rebuild else { return Ok(()) };
+    let Some(begun) = &state.records.rebuild else { return require_none_ending(state) };
     let (what, again) = (format!("the {} of {}", begun.noun(), state.kind.name), begun.again());
     match &state.records.no_way_back {
         Some(NoWayBack::TooLate(why)) => {
@@ -44,14 +44,27 @@ pub(super) fn require_way_back(draft: &Draft<'_>, state: &ClusterState) -> Resul
 }
 
 /// A recovery leaves the records once its survivor serves, before the other members have joined.
-pub(super) fn require_none_ending(state: &ClusterState) -> Result<(), Refusal> {
-    if state.records.rebuild.is_some() || !state.records.regrowing {
+fn require_none_ending(state: &ClusterState) -> Result<(), Refusal> {
+    if !state.records.regrowing {
         return Ok(());
     }
     Err(Reason::TooLate
         .refuse(format!("it is too late to call off the recovery of {}", state.kind.name))
         .detail("the recovered cluster has served, and only its other members have yet to join")
         .hint("finish it with `etcdform apply`"))
+}
+
+/// The hosts that answer may be the very ones that a restore or a recovery gave up, and know nothing of it.
+pub(super) fn require_enough_seen(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    let away = state.members.iter().filter(|member| member.disk == Disk::Unknown).map(|member| &member.host.name);
+    let away: Vec<&String> = away.collect();
+    if state.quorum().holds() || away.is_empty() || away.len() * 2 < state.members.len() {
+        return Ok(());
+    }
+    Err(Reason::Unreachable
+        .refuse(format!("whether a restore or a recovery is unfinished cannot be told without {}", list(&away)))
+        .details(away.iter().filter_map(|host| draft.given.facts.why_unknown(host)))
+        .hint("bring them back; if they are off for good, run `etcdform recover` with them in --lost"))
 }
 
 pub(super) fn call_off(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {

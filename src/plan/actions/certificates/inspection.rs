@@ -224,7 +224,7 @@ impl<'a> Inspector<'a> {
             (_, Role::Admin | Role::Node) if is_given && !self.facts.has(&pair.certificate) => return None,
             // Its clients may check no name, or another than it advertises.
             (false, _) if is_given => BTreeSet::new(),
-            (true, _) => leaves::required_names(spec, site, self.host, self.facts, role),
+            (true, _) => leaves::required_names(spec, site, self.host, self.facts, role, &self.trusted),
             (false, Role::Member | Role::Peer) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),

@@ -10,13 +10,14 @@ use crate::env_file;
 use crate::host::edit::Permissions;
 use crate::host::paths::{Pair, Role};
 use crate::observe::HostFacts;
-use crate::pki::{Certificate, Credential, Demands, LeafFault, Name, Request};
+use crate::pki::{CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Given, Issue, KeySource};
 use crate::refusal::{Reason, Refusal};
 use crate::site::Site;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
+use crate::units::Timestamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
@@ -72,7 +73,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
             && facts.pem(&pair.key).is_some_and(|pem| pem.has_key())
     };
     let held = facts.credential(&pair).filter(etcd_reads);
-    let required = required_names(spec, &draft.site, host, facts, role);
+    let required = required_names(spec, &draft.site, host, facts, role, &trust.bundle);
     let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),
         _ => None,
@@ -122,8 +123,11 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let mut names = required;
     let hostname = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_HOSTNAME").filter(|_| is_for_peers);
     names.extend(hostname.as_deref().map(Name::of));
+    let constraints = authority.constraints(&trust.bundle, now);
+    require_accepted(&constraints, host, role, &names, now)?;
     if role.serves() {
-        names.extend(incidental_names(&draft.site, host, facts).into_iter().chain(inherited));
+        let further = incidental_names(&draft.site, host, facts).into_iter().chain(inherited);
+        names.extend(further.filter(|name| constraints.permit(name)));
     }
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
     let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
@@ -140,6 +144,48 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         pair,
     };
     Ok(Leaf::Issued { issue, why, was_usable })
+}
+
+/// For a rotation, which changes the hosts and may pause before it issues anything.
+pub fn require_issuable(draft: &Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
+    let (spec, now) = (draft.given.spec, draft.given.facts.now);
+    let Some(signer) = &trust.signer else { return Ok(()) };
+    let constraints = signer.constraints(&trust.bundle, now);
+    for (host, facts) in spec.members().filter_map(|host| Some((host, draft.hosts.get(&host.name)?))) {
+        for role in host.roles() {
+            require_accepted(
+                &constraints,
+                host,
+                role,
+                &required_names(spec, &draft.site, host, facts, role, &trust.bundle),
+                now,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Members read a new leaf at the next handshake, so one that etcd refuses would take them all out at once.
+fn require_accepted(
+    constraints: &Constraints<'_>,
+    host: &Host,
+    role: Role,
+    names: &BTreeSet<Name>,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    let names: Vec<Name> = names.iter().cloned().collect();
+    let Some((ca, fault)) = constraints.fault(&names, role.serves(), now) else { return Ok(()) };
+    let hint = match fault {
+        CaFault::Forbids(_) => {
+            "get a CA that permits the members' addresses and 127.0.0.1, and any etcd_cert_alt_names"
+        }
+        CaFault::NotYetValid(_) => "wait until then, or correct this machine's clock",
+        _ => "get a CA that may sign certificates for both servers and clients",
+    };
+    Err(Reason::Certificates
+        .refuse(format!("etcd would refuse the {} certificate of {}", role.name(), host.name))
+        .detail(format!("{} {fault}", ca.label()))
+        .hint(hint))
 }
 
 /// The first of the names, in one of etcd's settings, without which members turn a peer away.
@@ -215,12 +261,23 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
 }
 
 /// The names without which a leaf is reissued. They are a member's own, so growth seldom reissues anything.
-pub fn required_names(spec: &Spec, site: &Site, host: &Host, facts: &HostFacts, role: Role) -> BTreeSet<Name> {
+/// Those that nobody has asked for give way to the constraints of the `trusted` CAs.
+pub fn required_names(
+    spec: &Spec,
+    site: &Site,
+    host: &Host,
+    facts: &HostFacts,
+    role: Role,
+    trusted: &[Certificate],
+) -> BTreeSet<Name> {
     if !role.serves() {
         return BTreeSet::new();
     }
-    let mut names: Vec<String> = Vec::from_iter(host.layout.pki.given().is_none().then(|| "localhost".into()));
-    names.extend(spec.certificates.alt_names.iter().cloned());
+    let is_permitted = |name: &&str| trusted.iter().all(|ca| ca.permits(&Name::of(name)));
+    let localhost = Some("localhost").filter(|_| host.layout.pki.given().is_none()).filter(is_permitted);
+    let alt_names = spec.certificates.alt_names.iter().map(String::as_str);
+    let alt_names = alt_names.filter(|name| spec.certificates.named.alt_names || is_permitted(name));
+    let mut names: Vec<String> = localhost.into_iter().chain(alt_names).map(str::to_owned).collect();
     names.extend(spec.certificates.alt_ips.iter().map(IpAddr::to_string));
     let members = site.clusters.iter().filter_map(|state| state.member(&host.name));
     names.extend(members.map(|member| member.addresses.listen.clone()));
@@ -245,7 +302,7 @@ pub fn dialled_names(site: &Site, host: &Host) -> BTreeSet<Name> {
         .collect()
 }
 
-/// Names that a new member certificate also gets. Peers check it against the address that a connection
+/// Names that a new member certificate also gets, if the CA permits them. Peers check it against the address that a connection
 /// comes from, which routing chooses, and until its restart the member is still known by its old addresses.
 fn incidental_names(site: &Site, host: &Host, facts: &HostFacts) -> BTreeSet<Name> {
     const PER_INTERFACE: usize = 16;

@@ -3,15 +3,15 @@
 //! With the old key at hand the bridge is a cross-certificate, which clients accept without a restart.
 //! Without it, every member and client must first be made to trust both.
 
-use crate::observe::connections::Connected;
-use crate::pki::Certificate;
 use std::collections::BTreeSet;
 
 use super::ca_rotation::CaRotation;
-use super::leaves::Renewal;
+use super::leaves::{self, Renewal};
 use super::{check_served, copies, install, require_managed};
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Operation, RotationStage};
+use crate::observe::connections::Connected;
+use crate::pki::Certificate;
 use crate::plan::actions::roll::{self, PendingRestart};
 use crate::plan::actions::{api_servers, clients, configure, kubeadm};
 use crate::plan::draft::Draft;
@@ -44,6 +44,7 @@ pub fn rotate_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     if resumed_at < RotationStage::Dropping {
         copies::require_no_unknown_links(draft)?;
         copies::require_no_unlisted_calico(draft)?;
+        leaves::require_issuable(draft, &rotation.reissuing())?;
     }
     rotation.record(draft, resumed_at);
 
