@@ -108,14 +108,14 @@ impl Bucket {
         Ok(objects.iter().map(|object| self.located(object.location.as_ref(), object.size)).collect())
     }
 
-    /// Those that begin with `stem` and do not sort before `first`, at a cost that does not grow with the others.
+    /// Those that begin with `stem` and do not sort before `first`, at a cost that does not grow with earlier ones.
     pub async fn list_from(&self, folder: &str, stem: &str, first: &str) -> Result<Vec<Located>, Diagnostic> {
         let (start, first) = (format!("{folder}/{stem}"), format!("{folder}/{first}"));
-        // The offset itself is left out, and a store may ignore it.
+        // The offset itself is left out. A store may ignore it, and may list in any order.
+        let is_wanted = |key: &str| key >= first.as_str() && key.starts_with(&start);
         let offset = self.path(first.strip_suffix(|_| true).unwrap_or(&first))?;
         let listing = (self.store.list_with_offset(Some(&self.path(folder)?), &offset))
-            .try_skip_while(|object| ready(Ok(object.location.as_ref() < first.as_str())))
-            .try_take_while(|object| ready(Ok(object.location.as_ref().starts_with(&start))))
+            .try_filter(|object| ready(is_wanted(object.location.as_ref())))
             .map_ok(|object| self.located(object.location.as_ref(), object.size));
         listing.try_collect().await.map_err(|error| self.failed(folder, &error))
     }

@@ -243,7 +243,7 @@ fn a_ca_with_constraints_is_obeyed_or_refused_before_any_change() {
         ("servers", "extendedKeyUsage=serverAuth", "clientAuth is not among them"),
     ] {
         use_ca(&mut lab, name, extension);
-        lab.unchanged_by(|| lab.run("certs rotate --ca --allow-downtime").exits(3).says(why));
+        lab.unchanged_by(|| lab.run("certs rotate --ca --allow-downtime --yes").exits(3).says(why));
     }
 
     // The default names are outside that domain too.

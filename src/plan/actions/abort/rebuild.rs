@@ -48,16 +48,21 @@ fn require_none_ending(state: &ClusterState) -> Result<(), Refusal> {
     if !state.records.regrowing {
         return Ok(());
     }
+    let lost = away(state);
+    let lost = if lost.is_empty() { String::new() } else { format!(" --lost {}", lost.join(",")) };
     Err(Reason::TooLate
         .refuse(format!("it is too late to call off the recovery of {}", state.kind.name))
         .detail("the recovered cluster has served, and only its other members have yet to join")
-        .hint("finish it with `etcdform apply`"))
+        .hint(format!("finish it with `etcdform recover{lost}`")))
+}
+
+fn away(state: &ClusterState) -> Vec<&str> {
+    state.members.iter().filter(|member| member.disk == Disk::Unknown).map(|member| member.host.name.as_str()).collect()
 }
 
 /// The hosts that answer may be the very ones that a restore or a recovery gave up, and know nothing of it.
 pub(super) fn require_enough_seen(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
-    let away = state.members.iter().filter(|member| member.disk == Disk::Unknown).map(|member| &member.host.name);
-    let away: Vec<&String> = away.collect();
+    let away = away(state);
     if state.quorum().holds() || away.is_empty() || away.len() * 2 < state.members.len() {
         return Ok(());
     }
