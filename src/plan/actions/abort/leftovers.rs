@@ -7,6 +7,7 @@ use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Repair};
 use crate::site::ClusterState;
 use crate::site::veto::Disputed;
+use crate::spec::Host;
 
 fn is_own(draft: &Draft<'_>, host: &str) -> bool {
     draft.allows(host) && !draft.site.is_foreign(host)
@@ -42,17 +43,22 @@ pub(super) fn forget(draft: &mut Draft<'_>, state: &ClusterState, begun: Option<
         }
         record.latest.retain(|job, latest| job != Latest::RESTORE || !is_given_up(latest));
     };
-    for host in &draft.given.spec.hosts {
-        if !is_own(draft, &host.name) || !host.is_member && draft.site.is_disputed(&host.name, Disputed::Record) {
-            continue;
+    let is_open = |host: &&Host| {
+        is_own(draft, &host.name) && (host.is_member || !draft.site.is_disputed(&host.name, Disputed::Record))
+    };
+    let (members, clients) =
+        draft.given.spec.hosts.iter().filter(is_open).partition::<Vec<_>, _>(|host| host.is_member);
+    // Once the members have forgotten it, another run finds nothing to call off.
+    for hosts in [clients, members] {
+        for host in hosts {
+            draft.edit(&host.name, |files| {
+                if files.facts.record.is_some() {
+                    files.amend_record("nothing is under way", |record| {
+                        record.clusters.get_mut(name).into_iter().for_each(clear);
+                    });
+                }
+            });
         }
-        draft.edit(&host.name, |files| {
-            if files.facts.record.is_some() {
-                files.amend_record("nothing is under way", |record| {
-                    record.clusters.get_mut(name).into_iter().for_each(clear);
-                });
-            }
-        });
+        draft.flush();
     }
-    draft.flush();
 }
