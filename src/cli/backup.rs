@@ -74,6 +74,11 @@ struct Listed {
     good: bool,
     future_dated: bool,
     #[serde(skip)]
+    failed_drill: bool,
+    /// The bucket was read, and has no copy.
+    #[serde(skip)]
+    lacks_upload: bool,
+    #[serde(skip)]
     places: Vec<String>,
 }
 
@@ -109,11 +114,10 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
         let before = backup.taken_before.map(|change| format!(" (before a {change})")).unwrap_or_default();
         let unsafe_because = match backup {
             Listed { future_dated: true, .. } => " (dated in the future)",
-            Listed { good: false, occasion: Occasion::Scheduled | Occasion::Manual, .. }
-                if backup.damaged.is_empty() =>
-            {
+            Listed { lacks_upload: true, occasion: Occasion::Scheduled | Occasion::Manual, .. } => {
                 " (not in the bucket)"
             }
+            Listed { failed_drill: true, .. } => " (failed a restore drill)",
             _ => "",
         };
         let places = format!("{}{remark}{before}{unsafe_because}", backup.places.join(", "));
@@ -183,6 +187,9 @@ fn gather(catalog: &Catalog, judged: &[Judged], session: &Session, facts: &Facts
             damaged: copies.iter().filter_map(|copy| Some((copy.name.clone(), flaw(copy)?.to_string()))).collect(),
             good: !future_dated && !failed_drill && copies.iter().any(|copy| survives(copy) && flaw(copy).is_none()),
             future_dated,
+            failed_drill,
+            lacks_upload: !catalog.unread_buckets.contains(label.cluster.as_str())
+                && !copies.iter().any(|copy| survives(copy)),
             places: copies.iter().map(place).collect(),
         })
     };

@@ -73,7 +73,9 @@ async fn examine(exam: &Exam<'_>, cluster: &Cluster) -> Result<Outcome, Diagnost
         let message = format!("the latest backup of {} could not be restored", cluster.name());
         let finding =
             Code::BackupDamaged.finding(message, Remedy::command(["backup", "create", "--cluster", cluster.name()]));
-        return Ok(Outcome::Fault(finding.detail(format!("{} has changed since it was saved", copy.name))));
+        return Ok(Outcome::Fault(
+            finding.detail(format!("{}, or a file beside it, has changed since it was saved", copy.name)),
+        ));
     }
     Ok(Outcome::Whole { is_read: false })
 }

@@ -238,7 +238,12 @@ impl Worker<'_> {
                 (self.engine.events)(Event::Output(change, &self.fleet().secrets().mask(&output)));
                 Ok(())
             }
-            Op::ProveBackups { job, insist } => self.command(change, job.trial(*insist)).await.map(drop),
+            Op::ProveBackups { job, insist } => {
+                let trial = self.command(change, job.trial(*insist)).await;
+                trial
+                    .map(drop)
+                    .map_err(|failure| failure.detail("the cluster itself serves, and only its backup job failed"))
+            }
             Op::MoveSnapshots(snapshots) => self.move_snapshots(change, snapshots).await,
             Op::RestartApiServer(restart) => self.restart_api_server(host, restart).await,
             Op::UpdateKubeadmConfig(update) => self.update_kubeadm_config(update).await,

@@ -46,6 +46,9 @@ pub struct Info {
     pub digest: String,
     pub ca_size: Option<u64>,
     pub files_size: Option<u64>,
+    /// The SHA-256 of those two, one after the other. Empty for a plain backup.
+    #[serde(default)]
+    pub beside_digest: String,
     /// Some of the policy's paths could not be saved.
     #[serde(default)]
     pub lacks_files: bool,

@@ -83,6 +83,16 @@ impl Deletion {
         } else {
             (is_short_lived && lost.iter().all(|loss| loss.ended < after)).then_some(Doubt::Trifling)
         };
+        // One that it took, that came back and has gone again, is missing like the others.
+        let ends = || lost.iter().map(|loss| loss.ended);
+        let span = ends().min()?..=ends().max()?;
+        let was_taken = |loss: &&Loss<'_>| {
+            let earlier = history.earlier_lives.get(loss.key).and_then(|life| end(history, loss.key, life));
+            loss.is_missing && earlier.is_some_and(|ended| span.contains(&ended))
+        };
+        if lost.iter().any(|loss| loss.is_missing) {
+            lost.extend(whole.iter().filter(was_taken));
+        }
         let until: BTreeMap<Vec<u8>, i64> = lost.iter().map(|loss| (loss.key.to_vec(), loss.ended - 1)).collect();
         let unrelated = whole.iter().filter(|loss| loss.is_missing && !until.contains_key(loss.key));
         let unrelated = unrelated.map(|loss| loss.key.to_vec()).collect();

@@ -10,7 +10,7 @@ use futures::future::join_all;
 use tokio::io::AsyncReadExt;
 
 use super::s3::Bucket;
-use super::{ANOTHER_COPY, Located, Source};
+use super::{ANOTHER_COPY, Located, Opener, Source};
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::{Code, Finding};
 use crate::host::backup::{Mark, ca_beside, files_beside};
@@ -244,7 +244,16 @@ impl Judged {
         }
         body.into_inner().read_to_end(&mut part).await.map_err(unread)?;
         let noted = self.info.as_ref().map_or_else(|| hex::encode(&part), |info| info.digest.clone());
-        Ok(Some(hex::encode(hash.finish()) == noted))
+        Ok(Some(hex::encode(hash.finish()) == noted && self.has_its_own_beside(spec, fleet).await?))
+    }
+
+    async fn has_its_own_beside(&self, spec: &Spec, fleet: &Fleet) -> Result<bool, Diagnostic> {
+        let Some(info) = self.info.as_ref().filter(|info| !info.beside_digest.is_empty()) else { return Ok(true) };
+        let (opener, mut hash) = (Opener::new(Some((spec, fleet)), None), Context::new(&SHA256));
+        for name in [ca_beside, files_beside] {
+            opener.stored_beside(&self.copy, name).await?.inspect(|(_, bytes)| hash.update(bytes));
+        }
+        Ok(hex::encode(hash.finish()) == info.beside_digest)
     }
 }
 

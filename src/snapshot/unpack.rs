@@ -71,7 +71,10 @@ enum Fault {
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
-        Self::Damaged(error.to_string())
+        match error.kind() {
+            io::ErrorKind::Unsupported => Self::Unsupported(error.to_string()),
+            _ => Self::Damaged(error.to_string()),
+        }
     }
 }
 

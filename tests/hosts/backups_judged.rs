@@ -123,7 +123,9 @@ fn the_copy_in_the_bucket_is_the_one_that_is_judged() {
     node1.sh(&format!("truncate -s 1000 {FOLDER}/{name}"));
     lab.run(&format!("backup get {name} --identity key.txt --out got.db")).succeeds().says("s3://");
 
-    // Only reading all of it shows this, and what a drill has found is remembered.
+    // Only reading all of it shows these, and what a drill has found is remembered.
+    spoil(&format!("printf changed | dd of={} bs=1 seek=400 conv=notrunc status=none", name.replace(".db.", ".ca.")));
+    lab.run("doctor").exits(4).says("has changed since it was saved");
     spoil(&format!("printf changed | dd of={name} bs=1 seek=9000 conv=notrunc status=none"));
     lab.run("doctor").exits(4).says("has changed since it was saved");
     lab.run(drill).exits(1).says("damaged");

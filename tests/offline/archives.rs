@@ -85,8 +85,10 @@ fn an_archive_must_hold_exactly_one_whole_snapshot() {
         assert!(ran.code == Some(1) && ran.stderr.contains(said), "{script}: {}", ran.stderr);
         assert!(ran.stdout.contains("backup-damaged"), "{script}: {}", ran.stdout);
     }
-    let (site, _) = site_after("zip -qP word locked.zip a.db");
-    assert!(site.run(&["backup", "verify", "locked.zip"]).stderr.contains("unpack it yourself"));
+    let (site, _) = site_after("zip -qP word locked.zip a.db; zip -qZ bzip2 rare.zip a.db");
+    for name in ["locked.zip", "rare.zip"] {
+        assert!(site.run(&["backup", "verify", name]).stderr.contains("unpack it yourself"), "{name}");
+    }
     assert!(site.run(&["backup", "verify", "kept/member"]).stderr.contains("has no snapshot.db"));
 }
 

@@ -107,6 +107,7 @@ async fn a_deletion_that_was_compacted_is_undone_from_the_newest_backup_that_has
         // What came and went since is not the deletion.
         ("a1 b1 B -ab | . . . x1 x2 -x x3", "a1 b1"),
         ("N1 x1 N* -x -N N2 a1 B -Na |", "N2 a1"),
+        ("a1 b1 c1 -abc c2 B a1 b1 -abc |", "a1 b1 c2"),
         // A second run brings back no more than the first.
         ("x1 a1 b1 B -x | -ab a1 b1", ""),
     ] {

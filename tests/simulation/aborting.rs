@@ -52,7 +52,7 @@ fn assert_settled(story: &mut Story) {
 }
 
 /// Runs `abort`, and where that is too late the command that it names. `status` must have foretold which.
-fn abort_or_finish(story: &mut Story) -> Result<Run, Story> {
+fn abort_or_finish(story: &mut Story) -> Result<Run, Box<Story>> {
     let is_offered = story.attempt("status").says("`etcdform abort`");
     let run = story.attempt("abort");
     if run.exit == Some(0) {
@@ -62,7 +62,7 @@ fn abort_or_finish(story: &mut Story) -> Result<Run, Story> {
     require(run.reason() == "too-late" && !is_offered, story);
     let hint = run.hints().next().and_then(|hint| hint.strip_prefix("finish it with `etcdform ")).unwrap();
     let finished = story.clone().run(hint.trim_end_matches('`'));
-    Err(finished)
+    Err(Box::new(finished))
 }
 
 /// The checker sees to it that no write is lost.
@@ -74,7 +74,7 @@ fn assert_restore_is_called_off(story: &Story, command: &str, cluster: &str, on:
             // Only the tasks of `apply` were left.
             Ok(_) if has_served => story = story.run("apply"),
             Ok(_) => outcomes[0] += 1,
-            Err(finished) => (story, outcomes[1]) = (finished, outcomes[1] + 1),
+            Err(finished) => (story, outcomes[1]) = (*finished, outcomes[1] + 1),
         }
         require((story.checker.truths[cluster].id != old) == has_served, &story);
         require(story.serving(cluster) == story.members, &story);
@@ -237,7 +237,7 @@ fn assert_rotation_is_called_off(story: &Story, on: &On) {
                 outcomes[0] += 1;
                 require(trusted_keys(&story) == old, &story);
             }
-            Err(finished) => (story, outcomes[1]) = (finished, outcomes[1] + 1),
+            Err(finished) => (story, outcomes[1]) = (*finished, outcomes[1] + 1),
         }
         assert_settled(&mut story);
     }

@@ -72,7 +72,7 @@ is_set() { if [ -n "$1" ]; then echo true; else echo false; fi; }
 # keep_snapshot ORIGIN [CA CA_KEY FILES RECIPIENT...]: $part gets the name $saved last, once it is encrypted and on disk
 # with all that belongs to it. ORIGIN is JSON. $unfit is set if it has failed a drill.
 keep_snapshot() {
-  origin=$1 base=${saved%.db.age} info=${saved%/*}/.${saved##*/}.info lacking=''
+  origin=$1 base=${saved%.db.age} info=${saved%/*}/.${saved##*/}.info lacking='' beside=''
   digest=$(ending_of "$part")
   shift
   if [ $# != 0 ]; then
@@ -80,13 +80,15 @@ keep_snapshot() {
       rm -f "$part" "$part.part" "$base.ca.age" "$base.files.age"
       exit 1
     fi
-    digest=$(digest_of "$part")
+    digest=$(digest_of "$part") beside=$({ cat "$base.ca.age" "$base.files.age" 2>/dev/null || :; } | sha256sum)
   fi
   (
     umask 077
-    printf '{"format":1,"origin":%s,"size":%s,"ending":"%s","digest":"%s","ca_size":%s,"files_size":%s,"lacks_files":%s,"failed_drill":%s}\n' \
-      "$origin" "$(size_or_null "$part")" "$(ending_of "$part")" "$digest" "$(size_or_null "$base.ca.age")" \
-      "$(size_or_null "$base.files.age")" "$(is_set "$lacking")" "$(is_set "${unfit:-}")" >"$info"
+    printf '{"format":1,"origin":%s,"size":%s,"ending":"%s","digest":"%s",' \
+      "$origin" "$(size_or_null "$part")" "$(ending_of "$part")" "$digest" >"$info" &&
+      printf '"ca_size":%s,"files_size":%s,"beside_digest":"%s","lacks_files":%s,"failed_drill":%s}\n' \
+        "$(size_or_null "$base.ca.age")" "$(size_or_null "$base.files.age")" "${beside%% *}" \
+        "$(is_set "$lacking")" "$(is_set "${unfit:-}")" >>"$info"
   ) || { rm -f "$part" "$info" "$base.ca.age" "$base.files.age"; exit 1; }
   sync -d "$part" "$info"
   mv -fT "$part" "$saved"
