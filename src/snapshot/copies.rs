@@ -52,7 +52,8 @@ impl Flaw {
 
     /// What a listing shows. `largest` is the size of the backup's largest copy.
     pub fn by_size(copy: &Located, largest: u64) -> Option<Self> {
-        const SMALLEST: u64 = 16 << 10;
+        // Four of the smallest pages.
+        const SMALLEST: u64 = 4 * 512;
         let (size, is_plain) = (copy.size, copy.label.as_ref().is_some_and(|label| !label.is_encrypted));
         if size == 0 {
             return Some(Self::Empty);

@@ -45,10 +45,10 @@ fn by_name(draft: &Draft<'_>, state: &ClusterState, offered: &Offered, made: &Pr
 fn by_members(draft: &Draft<'_>, state: &ClusterState, offered: &Offered) -> Result<(), Refusal> {
     let (peers, known) = (&offered.contents.peers, known_members(draft, state, offered));
     let is_begun = unfinished(state).is_some_and(|begun| begun.sha256 == offered.sha256);
-    if is_begun || peers.iter().any(|peer| known.contains(&peer.id)) || is_at_home(draft, state, peers) {
+    if is_begun || is_at_home(draft, state, peers, &known) {
         return Ok(());
     }
-    let is_own = |other: &&ClusterState| other.kind != state.kind && is_at_home(draft, other, peers);
+    let is_own = |other: &&ClusterState| other.kind != state.kind && is_at_home(draft, other, peers, &BTreeSet::new());
     let sibling = draft.site.clusters.iter().find(is_own);
     let has_data = state.members.iter().any(|member| !matches!(member.disk, Disk::Blank | Disk::Unknown));
     let is_remembered = !state.records.members.is_empty() || !endpoints_of_clients(draft, state).is_empty();
@@ -94,8 +94,9 @@ pub(super) fn former_members(draft: &Draft<'_>, state: &ClusterState, offered: &
     known_members(draft, state, offered).into_iter().chain(own.copied()).collect()
 }
 
-/// Whether at least half of these members were where the cluster's are, or were. One address alone may have been reused.
-fn is_at_home(draft: &Draft<'_>, state: &ClusterState, peers: &[Peer]) -> bool {
+/// Whether at least half of these members are `known`, or were where the cluster's are or were. One address alone may have
+/// been reused, and a founding member's ID follows from its address.
+fn is_at_home(draft: &Draft<'_>, state: &ClusterState, peers: &[Peer], known: &BTreeSet<Id>) -> bool {
     let wanted = state.members.iter().map(|member| &member.addresses.peer_url);
     let recorded = state.records.members.values().map(|member| &member.peer_url);
     let listed = state.health.last_known_member_list().unwrap_or_default().iter().flat_map(|peer| &peer.peer_urls);
@@ -107,7 +108,7 @@ fn is_at_home(draft: &Draft<'_>, state: &ClusterState, peers: &[Peer]) -> bool {
     }
     let is_here = |peer: &&Peer| {
         let mut addresses = peer.peer_urls.iter().chain(&peer.client_urls).filter_map(|url| env_file::address(url));
-        addresses.any(|address| own.contains(&address))
+        known.contains(&peer.id) || addresses.any(|address| own.contains(&address))
     };
     peers.iter().filter(is_here).count() * 2 >= peers.len()
 }
