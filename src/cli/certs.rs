@@ -22,7 +22,7 @@ use crate::plan::certificates::{self, Issuer};
 use crate::plan::{Given, Request, Seed};
 use crate::playbook::{self, Library};
 use crate::run::{Error, Exit, Session, issued};
-use crate::units::count;
+use crate::units::{count, rfc3339};
 
 #[derive(clap::Args)]
 pub struct IssueArgs {
@@ -81,11 +81,18 @@ pub async fn status(common: &Common) -> Result<Exit, Error> {
     Ok(output::ending_with(if report.healthy { Exit::Done } else { Exit::Attention }, printed))
 }
 
+const COLUMNS: [&str; 6] = ["CERTIFICATE", "STATE", "LEFT", "SERIAL", "COMMON NAME", "ISSUER"];
+
 fn status_text(report: &Inspection) -> String {
     let attention = Style::new().yellow().bold();
     let findings: String =
         report.findings.iter().map(|finding| output::labelled("attention", &attention, finding) + "\n").collect();
     let mut parts: Vec<String> = report.hosts.iter().map(host_text).collect();
+    if !report.issued.is_empty() {
+        let rows: Vec<_> =
+            report.issued.iter().map(|one| row(&one.name, Some(&one.certificate), &one.problems)).collect();
+        parts.push(format!("{}\n{}", style("Issued to other clients").bold(), output::table(&COLUMNS, &rows)));
+    }
     parts.extend((!report.uses_tls).then(|| "The members are unencrypted, and have no certificates.\n".to_owned()));
     parts.extend((!findings.is_empty()).then_some(findings));
     parts.join("\n")
@@ -100,7 +107,7 @@ fn host_text(report: &HostReport) -> String {
     for served in &report.served {
         rows.push(row(&format!("served by {}", served.cluster), served.certificate.as_ref(), &served.problems));
     }
-    let table = output::table(&["CERTIFICATE", "STATE", "LEFT", "SERIAL", "COMMON NAME", "ISSUER"], &rows);
+    let table = output::table(&COLUMNS, &rows);
     let members = report.files.iter().filter(|file| file.role == "member").filter_map(|file| file.certificate.as_ref());
     let names: String = members.map(|member| format!("  member names: {}\n", member.names.join(", "))).collect();
     format!("{}\n{table}{}", style(&report.host).bold(), printable(&names))
@@ -196,8 +203,13 @@ async fn issue_from(session: &mut Session, to: &Destination, args: &IssueArgs, c
     let (verb, ending) =
         if common.dry_run { ("Would issue", format!("Digest {digest}\n")) } else { ("Issued", String::new()) };
     let files: String = files.iter().map(|path| format!("  {}\n", path.display())).collect();
+    // Rounded up, or a CA made a moment ago for just as long would seem to cut it short.
+    let span = match i64::from(days) > ca.days_left(facts.now) + 1 {
+        true => format!("until its CA expires at {}", rfc3339(ca.not_after)),
+        false => format!("for {days} days"),
+    };
     Ok(output::result(&printable(&format!(
-        "{verb} {}{unnamed} for {days} days, from {}\n{files}{ending}",
+        "{verb} {}{unnamed} {span}, from {}\n{files}{ending}",
         args.name,
         ca.label()
     ))))

@@ -117,6 +117,7 @@ fn client_files(
     let [certificate, key] = [format!("{CLIENT_NAME}.pem"), format!("{CLIENT_NAME}-key.pem")];
     let issuer = match certs::ask(&look.session, &look.facts, common, certificates::issuer)? {
         Ok(issuer) => issuer,
+        Err(refusal) if look.facts.has_closed_ca_key() => return Err(refusal.into()),
         Err(refusal) => {
             warnings.push(
                 refusal
@@ -140,7 +141,8 @@ fn client_files(
     let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
     let is_good = |held: Credential| {
         held.leaf.is_signed_by(&issuer.authority.certificate)
-            && held.leaf.days_left(now) > policy.renew_before_days.into()
+            && (held.leaf.days_left(now) > policy.renew_before_days.into()
+                || held.leaf.ends_with_its_ca(&issuer.trusted))
     };
     if !Credential::parse(&read(&certificate), &read(&key)).is_some_and(is_good) {
         let pair = issuer.authority.issue_client(CLIENT_NAME, policy.key, policy.lifetime_days, now).map_err(failed)?;

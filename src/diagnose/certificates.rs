@@ -24,12 +24,16 @@ pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &S
         let leaves: Vec<(Certificate, String, Role)> = host.roles().filter_map(leaf).collect();
         // In a bundle the host's own issuer counts, such as an intermediate that its root outlasts.
         let rank = |ca: &Certificate| (leaves.first().is_some_and(|(leaf, ..)| leaf.is_signed_by(ca)), ca.not_after);
-        let ca = observed.certificates(&host.layout.ca().certificate).into_iter().max_by_key(rank);
-        if let Some((finding, ca)) = ca.and_then(|ca| Some((ca_expiry(&ca, policy, now)?, ca))) {
+        let cas = observed.certificates(&host.layout.ca().certificate);
+        let ca = cas.iter().max_by_key(|ca| rank(ca));
+        if let Some((finding, ca)) = ca.and_then(|ca| Some((ca_expiry(ca, policy, now)?, ca))) {
             causes.blame(if ca.has_expired(now) { &members } else { &[] }, finding);
         }
         for (leaf, path, role) in &leaves {
             let Some(fault) = expiry(leaf, now, policy.renew_before_days) else { continue };
+            if leaf.ends_with_its_ca(&cas) && ca.is_some_and(|ca| leaf.is_signed_by(ca)) {
+                continue;
+            }
             let message = format!("{path} on {} {fault}", host.name);
             let finding = match policy.managed {
                 true => Code::CertificateExpiry.finding(message, Remedy::apply()).hint("`etcdform apply` renews it"),

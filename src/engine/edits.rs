@@ -8,7 +8,7 @@ use crate::host::edit::{Content, Edit};
 use crate::host::paths::Role;
 use crate::observe::Probe;
 use crate::pki::{Certificate, Credential, Key};
-use crate::plan::{Change, ClusterRef, Issue, KeySource, Op};
+use crate::plan::{Change, ClusterRef, Issue, KeySource, Op, PairFile};
 use crate::runtime::batch;
 use crate::secret::Secret;
 use crate::units::Timestamp;
@@ -76,18 +76,12 @@ async fn sign(issue: Issue, now: Timestamp) -> Result<Credential, Failure> {
 }
 
 fn files(issue: &Issue, credential: &Credential) -> Vec<Edit> {
-    let write = |path: &String, text, permissions| Edit::Write {
-        path: path.clone(),
+    let write = |to: &PairFile, text| Edit::Write {
+        path: to.path.clone(),
         content: Content::Generated(text),
-        permissions,
+        permissions: to.permissions.clone(),
         before: None,
     };
-    let key = matches!(issue.key, KeySource::New(_))
-        .then(|| write(&issue.pair.key, credential.key.pem(), issue.key_permissions.clone()));
-    let certificate = write(
-        &issue.pair.certificate,
-        Secret::new(credential.certificates_pem()),
-        issue.certificate_permissions.clone(),
-    );
-    key.into_iter().chain([certificate]).collect()
+    let key = matches!(issue.key, KeySource::New(_)).then(|| write(&issue.key_file, credential.key.pem()));
+    key.into_iter().chain([write(&issue.certificate_file, Secret::new(credential.certificates_pem()))]).collect()
 }

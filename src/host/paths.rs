@@ -25,6 +25,9 @@ pub const SYSTEM_TRUST: [&str; 5] = [
 pub const PLUGIN_DIRS: [&str; 2] = ["/etc/calico/certs", "/etc/cilium/certs"];
 pub const PLUGIN_FILES: [&str; 3] = ["ca_cert.crt", "cert.crt", "key.pem"];
 
+/// The group of the keys that only a member and root may read.
+pub const MEMBER_KEY_GROUP: &str = "root";
+
 /// What a leaf certificate is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {

@@ -24,6 +24,7 @@ use self::catalog::Catalog;
 use self::jinja::{Evaluator, Language};
 use self::read::listing::HostId;
 pub use self::read::text::decode_text;
+pub use self::read::vault::{is_vault_data, vault_needs_password};
 pub use self::resolve::values;
 use crate::diagnostic::{Diagnostic, Place};
 use crate::secret::{Secret, Secrets};
@@ -117,6 +118,15 @@ impl Inventory {
     pub fn select(&self, pattern: &str) -> Result<Vec<String>, Diagnostic> {
         let hosts = pattern::select(&self.catalog, pattern)?;
         Ok(hosts.into_iter().map(|host| self.catalog.hosts[host].name.to_string()).collect())
+    }
+
+    /// Opens a file that Ansible Vault has encrypted. `what` names it in an error.
+    pub fn decrypt(&self, text: &str, what: &str) -> Result<String, Diagnostic> {
+        self.catalog.vault.decrypt_text(text, what)
+    }
+
+    pub fn has_vault_password(&self) -> bool {
+        self.catalog.vault.has_password()
     }
 
     pub fn paths(&self) -> &[PathBuf] {

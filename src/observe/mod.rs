@@ -12,6 +12,7 @@ pub mod jobs;
 mod keys;
 mod kubeadm_config;
 pub mod legacy;
+mod local_ca;
 mod mounts;
 mod origin;
 pub mod outside;
@@ -30,7 +31,6 @@ mod swap;
 mod symptoms;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -45,6 +45,7 @@ pub use hashes::{Comparison, Hashes};
 pub use host::*;
 pub use keys::{Keys, read_ca_keys, read_files};
 pub use kubeadm_config::{KubeadmConfig, KubeadmSetup};
+pub use local_ca::LocalCa;
 pub use mounts::Mounts;
 pub use origin::Origin;
 pub use plain_clients::PlainClients;
@@ -57,7 +58,8 @@ pub use swap::Swap;
 use self::cluster::Frozen;
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::Code;
-use crate::pki::{Authority, Certificate, Key};
+use crate::inventory::Inventory;
+use crate::pki::{Authority, Certificate};
 use crate::spec::{KINDS, Kind, Spec};
 use crate::transport::Transport;
 use crate::units::{self, Timestamp};
@@ -94,9 +96,15 @@ pub struct Facts {
 }
 
 impl Facts {
-    pub fn assuming_blank_hosts(spec: &Spec) -> Result<Self, Diagnostic> {
+    pub fn assuming_blank_hosts(spec: &Spec, inventory: &Inventory) -> Result<Self, Diagnostic> {
         let hosts = spec.hosts.iter().map(|host| (host.name.clone(), HostFacts::blank())).collect();
-        Ok(Self { now: units::now(), hosts, local_ca: LocalCa::of(spec)?, assumed: true, ..Self::default() })
+        Ok(Self {
+            now: units::now(),
+            hosts,
+            local_ca: LocalCa::of(spec, Some(inventory))?,
+            assumed: true,
+            ..Self::default()
+        })
     }
 
     fn update_service(&mut self, host: &str, kind: &'static Kind, update: impl FnOnce(&mut Service)) {
@@ -143,48 +151,19 @@ impl Facts {
         diagnosis.is_some_and(|diagnosis| diagnosis.code == Code::MountHangs)
     }
 
+    /// Whether the CA's key in `etcd_ca_dir` is still encrypted.
+    pub fn has_closed_ca_key(&self) -> bool {
+        self.local_ca.as_ref().is_some_and(|local| local.authority.is_err())
+    }
+
     /// The CA among `trusted` whose key is on the workstation or on a member.
     pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
-        let local = self.local_ca.iter().flat_map(|ca| [Some(ca.authority.key.clone()), ca.previous_key.clone()]);
+        let local = self
+            .local_ca
+            .iter()
+            .flat_map(|ca| [ca.authority.as_ref().ok().map(|own| own.key.clone()), ca.previous_key.clone()]);
         let held = spec.members().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
         local.chain(held).flatten().find_map(|key| Authority::find(trusted, &key))
-    }
-}
-
-/// The contents of `etcd_ca_dir`.
-#[derive(Clone, Debug)]
-pub struct LocalCa {
-    /// `ca.pem`: the CA, and its chain if it is an intermediate.
-    pub certificates: Vec<Certificate>,
-    pub authority: Authority,
-    /// `ca-previous-key.pem`, with which a rotation can cross-sign.
-    pub previous_key: Option<Key>,
-}
-
-impl LocalCa {
-    pub fn of(spec: &Spec) -> Result<Option<Self>, Diagnostic> {
-        match &spec.certificates.ca_dir {
-            Some(folder) if spec.certificates.managed => Self::read(folder).map(Some),
-            _ => Ok(None),
-        }
-    }
-
-    fn read(folder: &Path) -> Result<Self, Diagnostic> {
-        let problem = |name: &str, what: String| {
-            Diagnostic::new(format!("{}: {what}", folder.join(name).display()))
-                .hint("etcd_ca_dir must hold ca.pem and its unencrypted key, ca-key.pem")
-        };
-        let text = |name: &str| {
-            let bytes = std::fs::read(folder.join(name)).map_err(|error| problem(name, error.to_string()))?;
-            crate::inventory::decode_text(&bytes).map_err(|error| problem(name, error.message))
-        };
-        let key = |name: &str| Key::parse(&text(name)?).ok_or_else(|| problem(name, "no usable private key".into()));
-        let certificates = Certificate::parse_all(&text("ca.pem")?);
-        let authority = Authority::find(&certificates, &key("ca-key.pem")?)
-            .ok_or_else(|| problem("ca.pem", "no CA certificate here belongs to ca-key.pem".into()))?;
-        let previous = "ca-previous-key.pem";
-        let previous_key = folder.join(previous).exists().then(|| key(previous)).transpose()?;
-        Ok(Self { certificates, authority, previous_key })
     }
 }
 

@@ -1,5 +1,6 @@
 //! A CA with its key, and what it signs.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use rcgen::{
@@ -52,9 +53,10 @@ impl Authority {
         Ok(Self { certificate: signed.ok_or(Diagnostic::new("cannot make a CA"))?, key, chain: Vec::new() })
     }
 
-    /// The certificate in `trusted` that `key` belongs to. An intermediate CA brings its chain.
+    /// The longest-lasting certificate in `trusted` that `key` belongs to. An intermediate CA brings its chain.
     pub fn find(trusted: &[Certificate], key: &Key) -> Option<Self> {
-        let certificate = trusted.iter().find(|certificate| certificate.signs && certificate.matches(key))?;
+        let certificate =
+            trusted.iter().filter(|ca| ca.signs && ca.matches(key)).min_by_key(|ca| Reverse(ca.not_after))?;
         let mut chain: Vec<Certificate> = Vec::new();
         let mut link = Some(certificate);
         while let Some(current) = link.filter(|link| !link.is_signed_by(link) && !chain.contains(link)) {
@@ -77,7 +79,8 @@ impl Authority {
         key: Key,
         now: Timestamp,
     ) -> Result<Credential, Diagnostic> {
-        let mut params = params(now, after(now, request.lifetime_days))?;
+        // Nothing accepts a leaf after its CA's end, so a later date would only mislead whoever watches it.
+        let mut params = params(now, after(now, request.lifetime_days).min(self.certificate.not_after))?;
         params.distinguished_name.push(attribute, request.common_name.as_str());
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
@@ -250,6 +253,13 @@ mod tests {
         assert!(read.leaf.covers(&Name::of("CP1.example")) && read.leaf.covers(&Name::of("2001:db8:0::1")));
         assert!(!read.leaf.covers(&Name::of("cp2.example")));
         assert!(Credential::parse(&issued.certificates_pem(), ca.key.pem().expose()).is_none());
+    }
+
+    #[test]
+    fn a_leaf_ends_with_its_ca_at_the_latest() {
+        let ca = authority(KeyKind::EcdsaP256);
+        let lasts = |days| ca.issue_client("a", KeyKind::EcdsaP256, days, NOW).unwrap().leaf.days_left(NOW);
+        assert_eq!([99, 100, 101, u32::MAX].map(lasts), [99, 100, 100, 100]);
     }
 
     #[test]

@@ -108,6 +108,12 @@ impl Certificate {
         self.not_after <= now
     }
 
+    /// Whether it lasts as long as the one of `cas` that signed it, so that renewing it would gain nothing.
+    pub fn ends_with_its_ca(&self, cas: &[Self]) -> bool {
+        let ends = cas.iter().filter(|ca| self.is_signed_by(ca)).map(|ca| ca.not_after);
+        ends.max().is_some_and(|end| end <= self.not_after)
+    }
+
     pub fn covers(&self, name: &Name) -> bool {
         let wildcard = match name {
             Name::Dns(name) => name.split_once('.').map(|(_, domain)| Name::Dns(format!("*.{domain}"))),

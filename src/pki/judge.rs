@@ -36,7 +36,11 @@ impl Demands<'_> {
             faults.push(LeafFault::Untrusted);
         }
         if let Some(now) = self.valid_at {
-            faults.extend(expiry(leaf, now, self.days_left));
+            // It is then the CA that needs replacing.
+            let is_the_cas = |fault: &LeafFault| {
+                matches!(fault, LeafFault::Expiring { .. }) && leaf.ends_with_its_ca(self.cas.unwrap_or_default())
+            };
+            faults.extend(expiry(leaf, now, self.days_left).filter(|fault| !is_the_cas(fault)));
             faults.extend((leaf.not_before > now).then_some(LeafFault::NotYetValid));
         }
         let lacking: Vec<Name> = self.names.iter().filter(|name| !leaf.covers(name)).cloned().collect();
@@ -95,5 +99,19 @@ mod tests {
         let said: Vec<String> = all.faults(&leaf, &[]).iter().map(ToString::to_string).collect();
         assert_eq!(said, ["is from another CA", "expires in 9 days", "lacks b", "is not valid for a server"]);
         assert_eq!(expiry(&leaf, NOW + 11 * 86_400, 0), Some(LeafFault::Expired));
+    }
+
+    #[test]
+    fn a_leaf_is_not_due_while_its_ca_could_give_it_no_more_time() {
+        const NOW: Timestamp = 1_800_000_000;
+        let ca = Authority::generate(EcdsaP256, 20, NOW).unwrap();
+        let cas = [ca.certificate.clone()];
+        let faults = |days, now| {
+            let demands = Demands { cas: Some(&cas), valid_at: Some(now), days_left: 30, ..Demands::default() };
+            demands.faults(&ca.issue_client("a", EcdsaP256, days, NOW).unwrap().leaf, &[])
+        };
+        assert_eq!(faults(19, NOW), [LeafFault::Expiring { days: 19 }]);
+        assert_eq!(faults(90, NOW), []);
+        assert_eq!(faults(90, NOW + 21 * 86_400), [LeafFault::Expired]);
     }
 }

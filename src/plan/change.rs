@@ -189,8 +189,15 @@ pub struct Issue {
     pub request: Request,
     pub key: KeySource,
     pub pair: Pair,
-    pub certificate_permissions: Permissions,
-    pub key_permissions: Permissions,
+    pub certificate_file: PairFile,
+    pub key_file: PairFile,
+}
+
+/// Where one of a pair's files is written: at its own path, or at the one that it links to.
+#[derive(Clone, Debug)]
+pub struct PairFile {
+    pub path: String,
+    pub permissions: Permissions,
 }
 
 #[derive(Clone, Debug)]

@@ -141,15 +141,16 @@ impl<'a> Files<'a> {
 
     /// The new certificate's text is not known until it is signed.
     pub fn issue(&mut self, issue: Issue, why: String) {
-        self.facts
-            .files
-            .insert(issue.pair.certificate.clone(), Entry::planned(EntryKind::File, &issue.certificate_permissions));
+        self.facts.files.insert(
+            issue.pair.certificate.clone(),
+            Entry::planned(EntryKind::File, &issue.certificate_file.permissions),
+        );
         match issue.key {
-            KeySource::Kept(_) => self.permissions(&issue.pair.key, issue.key_permissions.clone()),
+            KeySource::Kept(_) => self.permissions(&issue.pair.key, issue.key_file.permissions.clone()),
             KeySource::New(_) => drop(
                 self.facts
                     .files
-                    .insert(issue.pair.key.clone(), Entry::planned(EntryKind::File, &issue.key_permissions)),
+                    .insert(issue.pair.key.clone(), Entry::planned(EntryKind::File, &issue.key_file.permissions)),
             ),
         }
         self.ops.push((Op::Issue(Box::new(issue)), why));

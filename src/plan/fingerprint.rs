@@ -60,14 +60,15 @@ fn of_op(op: &Op) -> Value {
     match op {
         Op::Edit(edit) => of_edit(edit),
         Op::Issue(issue) => {
-            let Issue { role, authority: _, request, key, pair, certificate_permissions, key_permissions } = &**issue;
+            let Issue { role, authority: _, request, key, pair, certificate_file, key_file } = &**issue;
             let Request { common_name, names, serves, lifetime_days } = request;
             let new_key = match key {
                 KeySource::Kept(_) => None,
                 KeySource::New(kind) => Some(kind),
             };
-            let permissions = texts([certificate_permissions, key_permissions]);
-            json!([role.name(), common_name, texts(names), serves, lifetime_days, new_key, of_pair(pair), permissions])
+            let files = [certificate_file, key_file]
+                .map(|PairFile { path, permissions }| json!([path, permissions.to_string()]));
+            json!([role.name(), common_name, texts(names), serves, lifetime_days, new_key, of_pair(pair), files])
         }
         Op::Release(Release { version, dir, origin }) => match origin {
             Origin::Archive { arch, host_has_gzip: _ } => json!([version, dir, "archive", arch.to_string()]),

@@ -25,14 +25,17 @@ pub fn etcdctl_wrapper(given: Given<'_>, member: &MemberState, facts: &HostFacts
         .map_err(|problem| Reason::Usage.because(problem))
 }
 
-/// The group through which a service user who does not own the member's key reads it.
+/// The groups through which a service user who does not own the member's TLS files reads them.
 fn key_group(given: Given<'_>, member: &MemberState, facts: &HostFacts) -> Option<String> {
     let layout = &member.host.layout;
     member.tls_files().first()?;
     let is_given = !given.spec.certificates.managed || layout.pki.given().is_some();
     let existing = facts.files.get(&layout.leaf(Role::Member, &member.host.name).key).filter(|_| is_given);
     let (owner, group) = existing.map_or((&layout.owner, &layout.cert_group), |key| (&key.owner, &key.group));
-    (member.user != *owner && member.user != "root").then(|| group.clone())
+    // With both, it can start before and after etcdform gives the key its own group.
+    let is_regrouped = existing.is_none() && group != paths::MEMBER_KEY_GROUP;
+    let groups = if is_regrouped { format!("{group} {}", paths::MEMBER_KEY_GROUP) } else { group.clone() };
+    (member.user != *owner && member.user != "root").then_some(groups)
 }
 
 /// The certificate that tools on the host show. A site that makes its own need not have made an admin's.

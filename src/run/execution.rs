@@ -13,7 +13,6 @@ use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
-use crate::observe::read_ca_keys;
 use crate::observe::{Facts, Keys, Offered};
 use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
@@ -90,7 +89,8 @@ impl Execution {
 
     pub async fn preview_offline(&self, session: &mut Session) -> Result<Plan, Error> {
         self.check_order(session)?;
-        let facts = Facts::assuming_blank_hosts(&session.spec).map_err(|problem| Exit::Usage.because(problem))?;
+        let facts = Facts::assuming_blank_hosts(&session.spec, &session.inventory)
+            .map_err(|problem| Exit::Usage.because(problem))?;
         let resolved = site::resolve(&session.wanted, &session.spec, &facts.hosts);
         session.spec = resolved.unwrap_or_else(|LookAgain(elsewhere)| *elsewhere);
         session.gathered = facts.hosts.keys().map(|host| (host.clone(), Default::default())).collect();
@@ -229,7 +229,7 @@ impl Execution {
         let mut planned = self.plan_for(session, tasks, facts);
         // The CA's key stays on the hosts unless the plan cannot be made without it.
         if planned.as_ref().is_err_and(|error| error.reason == Some(Reason::Certificates))
-            && read_ca_keys(&session.fleet, &session.spec, facts).await
+            && session.read_ca_keys(facts).await.map_err(|problem| Exit::Usage.because(problem))?
         {
             self.needs_ca_key.store(true, Ordering::Relaxed);
             planned = self.plan_for(session, tasks, facts);

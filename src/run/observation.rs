@@ -24,7 +24,8 @@ impl Session {
     /// One round trip for each host, and one more for each time that their files turn out to be elsewhere.
     async fn look_once(&mut self) -> Result<Facts, Diagnostic> {
         const MOST_ROUNDS: usize = 6;
-        let (now, local_ca) = (self.transport.now(), LocalCa::of(&self.wanted)?);
+        let opener = (self.fleet.keys.of_ca || self.inventory.has_vault_password()).then_some(&self.inventory);
+        let (now, local_ca) = (self.transport.now(), LocalCa::of(&self.wanted, opener)?);
         for _ in 0..MOST_ROUNDS {
             let mut facts = Facts { now, local_ca: local_ca.clone(), ..Facts::default() };
             let replies = join_all(self.spec.hosts.iter().map(|host| self.look_at(host))).await;
@@ -48,6 +49,15 @@ impl Session {
         }
         Err(Diagnostic::new("each look at the hosts shows their members in other places")
             .hint("wait until nothing else changes them, or set etcd_data_dir and etcd_client_port"))
+    }
+
+    /// For a plan that turns out to sign. False if there was no key left to read.
+    pub(super) async fn read_ca_keys(&self, facts: &mut Facts) -> Result<bool, Diagnostic> {
+        let is_closed = facts.has_closed_ca_key();
+        if is_closed {
+            facts.local_ca = LocalCa::of(&self.wanted, Some(&self.inventory))?;
+        }
+        Ok(observe::read_ca_keys(&self.fleet, &self.spec, facts).await || is_closed)
     }
 
     async fn look_at(&self, host: &Host) -> Result<HostFacts, Diagnostic> {

@@ -199,7 +199,7 @@ impl<'a> Members<'a> {
                         .iter()
                         .any(|ca| holds(facts, &ca.certificate, &rotation.to))
                 });
-                let local = self.facts.local_ca.as_ref().map(|local| local.authority.certificate.fingerprint());
+                let local = self.facts.local_ca.as_ref().map(|local| local.certificate.fingerprint());
                 let missed_its_end =
                     rotation.stage < RotationStage::Dropping && !retired.is_subset(&record.retired_cas);
                 (holding.count() * 2 > self.hosts.len() || local.as_ref() == Some(&rotation.to)) && !missed_its_end

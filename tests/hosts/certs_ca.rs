@@ -1,11 +1,13 @@
 //! Replacing the CA: interrupted, under real clients, and by each kind of bridge.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use crate::certs_support::let_a_day_pass;
 use crate::certs_support::*;
 use crate::kubespray_fixture::{API_SERVER_MANIFEST, CALICO_DIR, SYSTEM_TRUST, kubespray_cluster};
-use crate::lab::{ApiServer, CERT_DIR, ETCD, EVENTS, Host, Lab, have, wait_until};
+use crate::lab::{ApiServer, CERT_DIR, ETCD, EVENTS, Host, Lab, Outcome, have, wait_until};
 
 const ROTATE: &str = "certs rotate --ca --yes";
 const GO_ON: &str = "certs rotate --ca --yes --clients-reloaded";
@@ -253,4 +255,54 @@ fn a_ca_with_constraints_is_obeyed_or_refused_before_any_change() {
     lab.host(1).member(ETCD).put("/signed", "yes");
     lab.run("certs status").succeeds().says("CN=fit");
     lab.run("plan --exit-code").succeeds();
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn only_a_command_that_signs_needs_the_password_of_an_encrypted_key() {
+    if !have(&["ansible"]) {
+        return;
+    }
+    let mut lab = Lab::new(1);
+    let encrypted = |lab: &Lab, name: &str| {
+        company_intermediate(lab, name, &format!("{name}-root"), "CA:TRUE");
+        let mut vault = Command::new("ansible-vault");
+        vault.args(["encrypt", "--vault-password-file", "password", &format!("{name}/ca-key.pem")]);
+        Outcome::of(vault.current_dir(lab.home())).succeeds();
+        lab.home().join(name)
+    };
+    lab.write("password", "sesame");
+    lab.write("wrong", "barley");
+    let first = encrypted(&lab, "first");
+    lab.inventory.set("etcd_events_cluster_enabled", false).set("etcd_ca_dir", first.to_str());
+    lab.unchanged_by(|| lab.run("apply --yes").exits(3).says("ca-key.pem is encrypted with Ansible Vault"));
+    lab.converge("apply --vault-password-file password");
+    for line in ["status", "certs status", "plan --exit-code", "backup create", "status --vault-password-file wrong"] {
+        lab.run(line).succeeds();
+    }
+    lab.unchanged_by(|| {
+        for line in ["certs rotate", "certs rotate --ca --yes", "certs issue backup --out out", "monitoring --out out"]
+        {
+            lab.run(line).exits(3).says("--vault-password-file");
+            lab.run(&format!("{line} --vault-password-file wrong")).exits(3).says("password does not open");
+        }
+    });
+
+    // The password program of ansible.cfg may ask a person, so it runs only once the key is needed.
+    let program = lab.write("ask", format!("#!/bin/sh\ntouch {}/asked\necho sesame\n", lab.home().display()));
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
+    lab.write("ansible.cfg", format!("[defaults]\nvault_password_file = {}\n", program.display()));
+    lab.run("plan --exit-code").succeeds();
+    assert!(!lab.home().join("asked").exists());
+    lab.host(1).sh(&format!("rm {}", pem("admin-node1")));
+    assert_eq!(lab.converge("apply").hosts_that_did("issue"), ["node1"]);
+    fs::remove_file(lab.home().join("ansible.cfg")).unwrap();
+
+    let second = encrypted(&lab, "second");
+    fs::copy(first.join("ca-key.pem"), second.join("ca-previous-key.pem")).unwrap();
+    lab.inventory.set("etcd_ca_dir", second.to_str());
+    let rotation = lab.converge("certs rotate --ca --allow-downtime --vault-password-file password");
+    assert_eq!(rotation.hosts_that_did("restart"), ["node1"]);
+    lab.run("certs status").succeeds().says("CN=second");
+    assert!(!lab.host(1).exists(&pem("ca-key")));
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::{Value, json};
 
 use crate::certs_support::*;
-use crate::lab::{BOTH, Lab};
+use crate::lab::{BOTH, CERT_DIR, Lab};
 
 fn reported<'a>(status: &'a Value, host: usize, role: &str) -> &'a Value {
     status["hosts"][host - 1]["files"].as_array().unwrap().iter().find(|file| file["role"] == role).unwrap()
@@ -48,6 +48,7 @@ fn leaves_are_rotated_inspected_and_issued_without_a_restart() {
     }
 
     issuing_never_overwrites_unasked(&lab);
+    issued_certificates_are_watched(&lab);
     only_faulty_leaves_are_reissued(&lab);
     a_disputed_ca_stops_everything(&lab);
 }
@@ -85,6 +86,20 @@ fn issuing_never_overwrites_unasked(lab: &Lab) {
     files.assert_accepted(lab);
 }
 
+fn issued_certificates_are_watched(lab: &Lab) {
+    let status = lab.run("certs status --json").succeeds().json();
+    let names: Vec<&Value> = status["issued"].as_array().unwrap().iter().map(|one| &one["name"]).collect();
+    assert_eq!(names, ["backup", "backup", "gateway", "second"]);
+
+    let aged = DatedCa::of(&lab.host(1)).sign(&lab.host(1), "patroni", 10).0;
+    let record = json!({"name": "patroni", "certificate": aged}).to_string();
+    lab.host(2).write(&format!("/var/lib/etcdform/issued-{}.json", first_certificate(&aged).serial), record);
+    lab.run("certs status").exits(4).says("the certificate issued for patroni expires in 10 days");
+    lab.run("certs issue patroni --out out --days 90").succeeds();
+    lab.run("certs status").succeeds().says("patroni");
+    lab.run("certs issue lasting --out out --days 90000").succeeds().says("until its CA expires");
+}
+
 fn only_faulty_leaves_are_reissued(lab: &Lab) {
     let ca = DatedCa::of(&lab.host(1));
     ca.plant(&lab.host(1), "member", 300);
@@ -111,6 +126,61 @@ fn a_disputed_ca_stops_everything(lab: &Lab) {
             lab.run(line).exits(exit).says("disagree").says("node1, node2: OU=").says("node3: CN=stranger");
         }
     });
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_rotation_replaces_what_a_link_names_unless_that_is_anothers() {
+    let mut lab = Lab::new(1);
+    lab.inventory.set("etcd_events_cluster_enabled", false).group("etcd_clients", &[1]);
+    lab.converge("apply");
+    let host = lab.host(1);
+    DatedCa::new("stranger", 300).plant(&host, "admin", 300);
+    host.sh(&format!(
+        "cd {CERT_DIR}; mkdir '/srv/my tls' /etc/ssl/etcd/kept
+         mv member-node1*.pem ../kept; ln -s ../kept/* .
+         mv admin-node1*.pem node-node1*.pem '/srv/my tls'; ln -s '/srv/my tls'/* .
+         chown nobody '/srv/my tls/node-node1-key.pem'"
+    ));
+    // The lab reads a host's files from outside, where a link would lead elsewhere.
+    let on_disk = |role: &str| first_certificate(&host.sh(&format!("cat {}", pem(&format!("{role}-node1")))));
+    let before = ["member", "admin", "node"].map(on_disk);
+    let is_link = |stem: &str| host.try_sh(&format!("test -L {}", pem(stem))).ok();
+
+    lab.run("certs rotate --dry-run -v").succeeds().says("/srv/my tls/node-node1.pem");
+    lab.converge("certs rotate");
+
+    let at = |path: &str| first_certificate(&host.read(path));
+    assert_ne!(at("/etc/ssl/etcd/kept/member-node1.pem").public_key, before[0].public_key);
+    assert_ne!(at("/srv/my tls/node-node1.pem").public_key, before[2].public_key);
+    assert!(["member-node1", "member-node1-key", "node-node1", "node-node1-key"].into_iter().all(is_link));
+    assert_eq!(host.sh("stat -c '%U %a' '/srv/my tls/node-node1-key.pem'"), "nobody 640");
+    assert_eq!(at("/srv/my tls/admin-node1.pem"), before[1]);
+    assert!(!is_link("admin-node1") && !is_link("admin-node1-key"));
+    lab.run("certs status").succeeds();
+
+    // One file for two roles, and one for a certificate and its key.
+    host.sh(&format!(
+        "cd {CERT_DIR}; ln -sf member-node1.pem admin-node1.pem; ln -sf member-node1-key.pem admin-node1-key.pem
+         cat node-node1.pem node-node1-key.pem >/srv/both.pem
+         ln -sf /srv/both.pem node-node1.pem; ln -sf /srv/both.pem node-node1-key.pem"
+    ));
+    let both = host.read("/srv/both.pem");
+    lab.converge("certs rotate");
+    assert_eq!(host.read("/srv/both.pem"), both);
+    assert_ne!(on_disk("admin"), on_disk("member"));
+
+    // Half of another program's pair, and the whole of a server's.
+    DatedCa::of(&host).plant(&host, "admin", 300);
+    host.sh(&format!(
+        "cd {CERT_DIR}; mkdir /srv/theirs; cp node-node1.pem /srv/theirs
+         for file in node-node1-key.pem admin-node1*.pem; do mv $file /srv/theirs; ln -s /srv/theirs/$file .; done"
+    ));
+    let theirs = host.sh("sha256sum /srv/theirs/*");
+    lab.converge("certs rotate");
+    assert_eq!(host.sh("sha256sum /srv/theirs/*"), theirs);
+    lab.run("certs status").succeeds();
+    lab.assert_healthy();
 }
 
 #[test]

@@ -118,7 +118,7 @@ pub fn assert_permissions(lab: &Lab, group: &str) {
                 "ca-next.pem" => "root:root 644".to_owned(),
                 _ if !name.ends_with("-key.pem") => format!("root:{group} 644"),
                 _ if name.starts_with("node-") => format!("root:{group} 640"),
-                _ => format!("etcd:{group} 640"),
+                _ => "etcd:root 640".to_owned(),
             };
             assert_eq!(found, wanted, "{name} on {}", host.name);
         }
@@ -164,17 +164,22 @@ impl DatedCa {
         Self { certificate: host.read(&pem("ca")), key: host.read(&pem("ca-key")) }
     }
 
-    /// Replaces a host's pair. Its common name becomes `site-ROLE`, and a member's covers only its address and loopback.
-    pub fn plant(&self, host: &Host, role: &str, days: i64) {
+    /// A certificate and its key. Its common name is `site-ROLE`, and it covers only the host's address and loopback.
+    pub fn sign(&self, host: &Host, role: &str, days: i64) -> (String, String) {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key).unwrap()).unwrap();
         let (key, mut params) = (
             KeyPair::generate().unwrap(),
             lasting(days, &format!("site-{role}"), vec![host.ip.to_string(), "127.0.0.1".into()]),
         );
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let stem = format!("{role}-{}", host.name);
-        host.write(&pem(&format!("{stem}-key")), key.serialize_pem());
-        host.write(&pem(&stem), params.signed_by(&key, &issuer).unwrap().pem());
+        (params.signed_by(&key, &issuer).unwrap().pem(), key.serialize_pem())
+    }
+
+    /// Replaces a host's pair.
+    pub fn plant(&self, host: &Host, role: &str, days: i64) {
+        let ((certificate, key), stem) = (self.sign(host, role, days), format!("{role}-{}", host.name));
+        host.write(&pem(&format!("{stem}-key")), key);
+        host.write(&pem(&stem), certificate);
     }
 
     /// Replaces every pair on every host.

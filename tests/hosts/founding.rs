@@ -101,13 +101,38 @@ fn every_host_gets_the_same_owners_and_modes_and_only_its_own_keys() {
 }
 
 fn assert_member_files(host: &Host) {
-    assert_certificates(host, &[("member", "etcd:readers 640"), ("admin", "etcd:readers 640")], &["ca-key.pem"]);
+    assert_certificates(host, &[("member", "etcd:root 640"), ("admin", "etcd:root 640")], &["ca-key.pem"]);
     assert_eq!(host.permissions(&format!("{CERT_DIR}/ca-key.pem")), "root:root 600");
     assert_eq!(host.permissions("/var/lib/etcdform"), "root:root 700");
     for Cluster { name, .. } in BOTH {
         assert_eq!(host.sh(&format!("stat -c '%U %a' /etc/{name}.env /var/lib/{name}")), "root 640\netcd 700");
         assert_eq!(host.permissions(&format!("/etc/systemd/system/{name}.service")), "root:root 644");
     }
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_member_that_reads_its_key_through_the_clients_group_is_moved_off_it() {
+    let mut lab = Lab::new(1);
+    lab.inventory.set("etcd_events_cluster_enabled", false);
+    lab.inventory.set("etcd_cert_group", "readers").set("etcd_service_user", "runner");
+    lab.converge("apply");
+    let (host, key) = (lab.host(1), format!("{CERT_DIR}/member-node1-key.pem"));
+    host.sh(&format!(
+        "chgrp readers {CERT_DIR}/*-node1-key.pem
+         sed -i 's/^SupplementaryGroups=.*/SupplementaryGroups=readers/' /etc/systemd/system/etcd.service
+         systemctl daemon-reload; systemctl stop etcd"
+    ));
+    lab.run("certs rotate").succeeds();
+    host.member(ETCD).systemctl("start");
+    lab.assert_healthy();
+    lab.run("certs rotate").succeeds();
+    assert_eq!(host.permissions(&key), "etcd:readers 640");
+    assert_eq!(host.permissions(&format!("{CERT_DIR}/admin-node1-key.pem")), "etcd:root 640");
+
+    assert_eq!(lab.converge("apply --allow-downtime").hosts_that_did("restart"), ["node1"]);
+    assert_eq!(host.permissions(&key), "etcd:root 640");
+    lab.assert_healthy();
 }
 
 fn assert_certificates(host: &Host, pairs: &[(&str, &str)], other_keys: &[&str]) {
@@ -119,7 +144,7 @@ fn assert_certificates(host: &Host, pairs: &[(&str, &str)], other_keys: &[&str])
         let key = format!("{role}-{}-key.pem", host.name);
         assert_eq!(host.permissions(&format!("{CERT_DIR}/{role}-{}.pem", host.name)), "root:readers 644");
         assert_eq!(host.permissions(&format!("{CERT_DIR}/{key}")), *key_permissions, "{key}");
-        assert!(can_read("insider", &key) && !can_read("outsider", &key), "{key}");
+        assert_eq!([can_read("insider", &key), can_read("outsider", &key)], [*role == "node", false], "{key}");
         keys.push(key);
     }
     keys.sort();

@@ -93,7 +93,7 @@ make_hard_link() {
   # shellcheck disable=SC3013 # dash and BusyBox have -ef.
   [ ! "$3" -ef "$2" ] || return 0
   rm -f "$1"
-  ln -T "$3" "$1" 2>/dev/null || cp -pT "$3" "$1"
+  ln -T "$(readlink -f "$3")" "$1" 2>/dev/null || cp -pT "$3" "$1"
   mv -fT "$1" "$2"
 }
 

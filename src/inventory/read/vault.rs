@@ -62,11 +62,20 @@ impl Vault {
         let origin = Origin::new(&path.display().to_string());
         let locate = |error: Diagnostic| error.at(origin.place());
         let text = decode_text(&read_bytes(path)?).map_err(locate)?;
-        if !text.trim_start().starts_with(HEADER) {
+        if !is_vault_data(&text) {
             return Ok((text, origin));
         }
-        let text = self.decrypt(&text, "the file").and_then(|bytes| decode_text(&bytes)).map_err(locate)?;
+        let text = self.decrypt_text(&text, "the file").map_err(locate)?;
         Ok((text, Origin { secret: true, ..origin }))
+    }
+
+    pub fn decrypt_text(&self, text: &str, what: &str) -> Result<String, Diagnostic> {
+        decode_text(&self.decrypt(text, what)?)
+    }
+
+    /// Whether it can decrypt without turning to a password file that may ask.
+    pub fn has_password(&self) -> bool {
+        !self.passwords.is_empty() || self.fallback_password.get().is_some()
     }
 
     /// Decrypts the value of the variable `name`.
@@ -89,14 +98,22 @@ impl Vault {
         })?;
         let passwords = self.passwords()?;
         if passwords.is_empty() {
-            return Err(Diagnostic::new(format!("{what} is encrypted with Ansible Vault"))
-                .hint("give the password with --vault-password-file or --ask-vault-pass"));
+            return Err(vault_needs_password(what));
         }
         passwords.iter().find_map(|password| envelope.open(password)).ok_or_else(|| {
             Diagnostic::new(format!("the vault password does not open {what}"))
                 .hint("check --vault-password-file; repeat it if there are several passwords")
         })
     }
+}
+
+pub fn is_vault_data(text: &str) -> bool {
+    text.trim_start().starts_with(HEADER)
+}
+
+pub fn vault_needs_password(what: &str) -> Diagnostic {
+    Diagnostic::new(format!("{what} is encrypted with Ansible Vault"))
+        .hint("give the password with --vault-password-file or --ask-vault-pass")
 }
 
 /// As in Ansible, an executable file is a program that prints the password, and one named `*-client` is told which.

@@ -154,7 +154,7 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
 fn holds_the_only_ca_key(draft: &Draft<'_>, host: &Host, facts: &HostFacts) -> bool {
     let has_key = |member: &Host| draft.hosts.get(&member.name).is_some_and(|facts| facts.has(&member.layout.ca().key));
     facts.has(&host.layout.ca().key)
-        && draft.given.facts.local_ca.is_none()
+        && draft.given.facts.local_ca.as_ref().is_none_or(|local| local.authority.is_err())
         && !draft.given.spec.members().any(|member| member.name != host.name && has_key(member))
 }
 

@@ -35,12 +35,11 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
         return Ok(false);
     }
     let (of_clients, local) = (held_by(false), draft.given.facts.local_ca.as_ref());
-    let suits_clients =
-        |ca: &Authority| of_clients.iter().all(|held| held.is_empty() || held.contains(&ca.certificate));
-    if local.is_some_and(|local| suits_clients(&local.authority)) {
+    let suits_clients = |ca: &Certificate| of_clients.iter().all(|held| held.is_empty() || held.contains(ca));
+    if local.is_some_and(|local| suits_clients(&local.certificate)) {
         return Ok(true);
     }
-    if let Some((_, ca)) = saved(draft.given).filter(|(_, ca)| suits_clients(ca)) {
+    if let Some((_, ca)) = saved(draft.given).filter(|(_, ca)| suits_clients(&ca.certificate)) {
         let message = "the members get the CA that was saved with the backup, so clients' certificates stay valid";
         draft.note(Diagnostic::new(message).detail(ca.certificate.label()));
         return Ok(true);

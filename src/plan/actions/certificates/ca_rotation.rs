@@ -67,8 +67,7 @@ impl CaRotation {
 
     pub fn resume(draft: &Draft<'_>, rotation: &Rotation) -> Result<Self, Refusal> {
         let spec = draft.given.spec;
-        let local =
-            draft.given.facts.local_ca.iter().map(|local| (local.authority.clone(), local.certificates.clone()));
+        let local = trust::local_authority(draft.given)?.into_iter();
         let pairs = spec.members().flat_map(|host| [(host, host.layout.next_ca()), (host, host.layout.ca())]);
         let staged = pairs.filter_map(|(host, pair)| {
             let facts = draft.hosts.get(&host.name)?;
@@ -106,7 +105,7 @@ impl CaRotation {
         next.chain.splice(0..0, bridge);
         Self {
             previous: facts.authority(spec, &old).map(|signer| Arc::new(trust::with_chain_in_use(draft, signer))),
-            key_is_local: facts.local_ca.as_ref().is_some_and(|local| local.authority.certificate == next.certificate),
+            key_is_local: facts.local_ca.as_ref().is_some_and(|local| local.certificate == next.certificate),
             retired: old.iter().map(Certificate::fingerprint).chain(draft.site.retired_cas.iter().cloned()).collect(),
             next: Arc::new(next),
             old,
@@ -256,11 +255,11 @@ impl CaRotation {
 /// The CA to move to, and what `ca.pem` holds in the end.
 fn successor(draft: &Draft<'_>, old: &[Certificate]) -> Result<(Authority, Vec<Certificate>), Refusal> {
     let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let Some(local) = &facts.local_ca else {
+    let Some((local, certificates)) = trust::local_authority(draft.given)? else {
         let ca = draft.given.seed.spare_ca(spec, facts).map_err(|problem| Reason::Certificates.because(problem))?;
         return Ok((ca.clone(), vec![ca.certificate]));
     };
-    if old.contains(&local.authority.certificate) {
+    if old.contains(&local.certificate) {
         return Err(Reason::Usage.refuse("the hosts already trust the CA in etcd_ca_dir").hint(
             "rename its ca-key.pem to ca-previous-key.pem, put the new ca.pem and ca-key.pem there, and run this again",
         ));
@@ -268,12 +267,12 @@ fn successor(draft: &Draft<'_>, old: &[Certificate]) -> Result<(Authority, Vec<C
     let unfit = |ca: &Certificate, why: &str| {
         Err(Reason::Usage.refuse(format!("{} in etcd_ca_dir {why}", ca.label())).hint("put a new CA there"))
     };
-    if local.authority.certificate.has_expired(facts.now) {
-        return unfit(&local.authority.certificate, "has expired");
+    if local.certificate.has_expired(facts.now) {
+        return unfit(&local.certificate, "has expired");
     }
-    match local.certificates.iter().find(|ca| draft.site.retired_cas.contains(&ca.fingerprint())) {
+    match certificates.iter().find(|ca| draft.site.retired_cas.contains(&ca.fingerprint())) {
         Some(ca) => unfit(ca, "was dropped by an earlier rotation"),
-        None => Ok((local.authority.clone(), local.certificates.clone())),
+        None => Ok((local, certificates)),
     }
 }
 

@@ -74,7 +74,7 @@ pub fn refresh(
 }
 
 /// Pairs in the certificate folder that are named for another host.
-fn foreign_pairs(facts: &HostFacts, host: &Host) -> Vec<(Role, String, Pair)> {
+pub fn foreign_pairs(facts: &HostFacts, host: &Host) -> Vec<(Role, String, Pair)> {
     let keys = facts.entries_in(&host.layout.cert_dir).filter(|(_, entry)| entry.is_plain_file());
     let named = keys.filter_map(|(path, _)| {
         let (role, other) = paths::file_name(path).strip_suffix("-key.pem")?.split_once('-')?;
@@ -157,8 +157,13 @@ fn has_spare_ca_key(facts: &HostFacts, given: Given<'_>, host: &Host) -> bool {
     let on_a_member = |member: &Host| {
         given.facts.hosts.get(&member.name).is_some_and(|facts| facts.text(&member.layout.ca().key) == Some(key))
     };
-    let local = given.facts.local_ca.as_ref().zip(facts.key(&host.layout.ca().key));
-    local.is_some_and(|(ca, key)| ca.authority.certificate.matches(&key))
+    let local = given
+        .facts
+        .local_ca
+        .as_ref()
+        .and_then(|local| local.authority.as_ref().ok())
+        .zip(facts.key(&host.layout.ca().key));
+    local.is_some_and(|(ca, key)| ca.certificate.matches(&key))
         || !host.is_member && given.spec.members().any(on_a_member)
 }
 

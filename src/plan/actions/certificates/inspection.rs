@@ -1,13 +1,14 @@
 //! `certs status`: every certificate on disk, the ones that members serve, and what is wrong with them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::{copies, leaves, trust};
+use super::{ca_rotation, copies, leaves, trust};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
+use crate::host::issued::Issued;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
 use crate::kubernetes::API_SERVER_MANIFEST;
@@ -28,6 +29,7 @@ pub struct Inspection {
     /// False where every member speaks plain HTTP, and so has no certificates.
     pub uses_tls: bool,
     pub hosts: Vec<HostReport>,
+    pub issued: Vec<IssuedReport>,
     pub findings: Vec<Diagnostic>,
 }
 
@@ -51,6 +53,14 @@ pub struct FileReport {
 pub struct ServedReport {
     pub cluster: &'static str,
     pub certificate: Option<Details>,
+    pub problems: Vec<String>,
+}
+
+/// A certificate of a client outside the inventory.
+#[derive(Serialize)]
+pub struct IssuedReport {
+    pub name: String,
+    pub certificate: Details,
     pub problems: Vec<String>,
 }
 
@@ -112,7 +122,38 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
             findings.insert(Diagnostic { message, ..problem.clone() });
         }
     }
-    Inspection { healthy: findings.is_empty(), rotation, uses_tls, hosts, findings: findings.into_iter().collect() }
+    let issued = issued(&draft);
+    for report in issued.iter().filter(|report| !report.problems.is_empty()) {
+        let message = format!("the certificate issued for {} {}", report.name, list(&report.problems));
+        findings
+            .insert(Diagnostic::new(message).hint("issue it again under that name, and give the client the new files"));
+    }
+    Inspection {
+        healthy: findings.is_empty(),
+        rotation,
+        uses_tls,
+        hosts,
+        issued,
+        findings: findings.into_iter().collect(),
+    }
+}
+
+fn issued(draft: &Draft<'_>) -> Vec<IssuedReport> {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let (all, cas) = (draft.site.issued(spec, facts), ca_rotation::held_by(draft, spec.members()));
+    let mut last_ends: BTreeMap<&String, Timestamp> = BTreeMap::new();
+    for Issued { name, leaf } in &all {
+        last_ends.entry(name).and_modify(|end| *end = leaf.not_after.max(*end)).or_insert(leaf.not_after);
+    }
+    let report = |Issued { name, leaf }: &Issued| {
+        // One that is meant to be short-lived is not due from its first day.
+        let third = u32::try_from(leaf.days_left(leaf.not_before) / 3).unwrap_or_default();
+        let fault = pki::expiry(leaf, facts.now, spec.certificates.renew_before_days.min(third));
+        let is_last = last_ends.get(name) == Some(&leaf.not_after);
+        let problems = fault.filter(|_| is_last && !leaf.ends_with_its_ca(&cas)).iter().map(label).collect();
+        IssuedReport { name: name.clone(), certificate: Details::of(leaf, facts.now), problems }
+    };
+    all.iter().map(report).collect()
 }
 
 /// For a table's cell.

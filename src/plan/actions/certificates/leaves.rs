@@ -3,21 +3,22 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use super::links;
 use super::trust::Trust;
 use crate::diagnose;
 use crate::digest::sha256;
 use crate::env_file;
 use crate::host::edit::Permissions;
-use crate::host::paths::{Pair, Role};
-use crate::observe::HostFacts;
-use crate::pki::{CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
+use crate::host::paths::{self, Pair, Role};
+use crate::observe::{Entry, EntryKind, HostFacts};
+use crate::pki::{self, CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Given, Issue, KeySource};
+use crate::plan::{Given, Issue, KeySource, PairFile};
 use crate::refusal::{Reason, Refusal};
 use crate::site::Site;
-use crate::spec::{Host, Identity, KINDS, KeyKind, Spec};
-use crate::units::Timestamp;
+use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
+use crate::units::{Timestamp, list};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
@@ -33,25 +34,27 @@ pub enum Renewal {
 #[derive(Clone)]
 pub enum Leaf {
     Kept { pair: Pair, key_permissions: Permissions },
-    Issued { issue: Issue, why: String, was_usable: bool },
+    Issued { issue: Box<Issue>, why: String, was_usable: bool },
 }
 
 impl Leaf {
     pub fn replaced_files(&self) -> Vec<String> {
         match self {
             Self::Kept { .. } => Vec::new(),
-            Self::Issued { issue: Issue { pair, key: KeySource::Kept(_), .. }, .. } => vec![pair.certificate.clone()],
-            Self::Issued { issue: Issue { pair, .. }, .. } => vec![pair.certificate.clone(), pair.key.clone()],
+            Self::Issued { issue, .. } if matches!(issue.key, KeySource::Kept(_)) => {
+                vec![issue.pair.certificate.clone()]
+            }
+            Self::Issued { issue, .. } => vec![issue.pair.certificate.clone(), issue.pair.key.clone()],
         }
     }
 
     pub fn heals_member(&self) -> bool {
-        matches!(self, Self::Issued { issue: Issue { role: Role::Member | Role::Peer, .. }, was_usable: false, .. })
+        matches!(self, Self::Issued { issue, was_usable: false, .. } if issue.role.serves())
     }
 
     pub fn install(self, files: &mut Files<'_>, host: &Host) {
         match self {
-            Self::Issued { issue, why, .. } => files.issue(issue, why),
+            Self::Issued { issue, why, .. } => files.issue(*issue, why),
             Self::Kept { pair, key_permissions } => {
                 files.permissions(&pair.certificate, public(host, files.facts, &pair.certificate));
                 files.permissions(&pair.key, key_permissions);
@@ -110,8 +113,20 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     // Certificates are public, so a client host must also hold the key, or it could claim any user's.
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
+    let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
+    let is_genuine = previous.is_some() && held.is_some();
+    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
+    let kept = held.filter(|held| {
+        renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
+    });
+    // A link to a pair from another CA is replaced, since that pair is some other program's.
+    let [certificate_target, key_target] =
+        if is_genuine { links::targets(draft.given, host, role, kept.is_some()) } else { [None, None] };
     // Another tool may have given it more names, by which clients reach the member.
-    let inherited = previous.iter().filter(|_| !host.layout.pki.is_own()).flat_map(|leaf| leaf.names.clone());
+    let inherited = previous
+        .iter()
+        .filter(|_| !host.layout.pki.is_own() || certificate_target.is_some())
+        .flat_map(|leaf| leaf.names.clone());
     let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let is_for_peers = role.serves() && pair == host.layout.leaf(Role::Peer, &host.name);
@@ -119,6 +134,10 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let common_name = user.cloned().or(in_use).or(demanded).unwrap_or_else(|| usual.clone());
     if common_name != usual && host.layout.pki.is_own() {
         why += &format!("; for the name {common_name}");
+    }
+    let targets: Vec<&String> = certificate_target.iter().chain(&key_target).map(|target| &target.path).collect();
+    if !targets.is_empty() {
+        why += &format!("; through links, at {}", list(targets));
     }
     let mut names = required;
     let hostname = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_HOSTNAME").filter(|_| is_for_peers);
@@ -129,21 +148,19 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         let further = incidental_names(&draft.site, host, facts).into_iter().chain(inherited);
         names.extend(further.filter(|name| constraints.permit(name)));
     }
-    let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
-    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
-    let kept = held.filter(|held| {
-        renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
-    });
     let issue = Issue {
         role,
         authority,
         request: Request { common_name, names, serves: role.serves(), lifetime_days: policy.lifetime_days },
         key: kept.map_or(KeySource::New(key_kind(spec, &draft.site, host, role)), |held| KeySource::Kept(held.key)),
-        certificate_permissions: public(host, facts, &pair.certificate),
-        key_permissions,
+        certificate_file: certificate_target.unwrap_or_else(|| PairFile {
+            path: pair.certificate.clone(),
+            permissions: public(host, facts, &pair.certificate),
+        }),
+        key_file: key_target.unwrap_or_else(|| PairFile { path: pair.key.clone(), permissions: key_permissions }),
         pair,
     };
-    Ok(Leaf::Issued { issue, why, was_usable })
+    Ok(Leaf::Issued { issue: Box::new(issue), why, was_usable })
 }
 
 /// For a rotation, which changes the hosts and may pause before it issues anything.
@@ -224,7 +241,10 @@ pub fn fault(
         authenticates: true,
     };
     // A workstation whose clock is behind would only issue one that ends sooner.
-    let fault = demands.faults(leaf, &[]).into_iter().find(|fault| *fault != LeafFault::NotYetValid)?;
+    let fault = demands.faults(leaf, &[]).into_iter().find(|fault| *fault != LeafFault::NotYetValid);
+    // One that ends with its CA is still due if another CA signs now.
+    let can_extend = trust.signer.as_ref().is_some_and(|signer| signer.certificate.not_after > leaf.not_after);
+    let fault = fault.or_else(|| pki::expiry(leaf, given.facts.now, demands.days_left).filter(|_| can_extend))?;
     Some(format!("it {fault}"))
 }
 
@@ -244,19 +264,33 @@ pub fn key_permissions(host: &Host, role: Role, facts: &HostFacts) -> Permission
     if layout.pki.is_among_kubernetes_files() {
         return as_given(host, facts, &layout.leaf(role, &host.name).key, Permissions::root(0o600));
     }
-    let wanted = Permissions::new(if role == Role::Node { "root" } else { &layout.owner }, &layout.cert_group, 0o640);
+    // Clients are put in etcd_cert_group to read their own key. The other keys would let them do anything.
+    let wanted = match role {
+        Role::Node => Permissions::new("root", &layout.cert_group, 0o640),
+        _ => Permissions::new(&layout.owner, paths::MEMBER_KEY_GROUP, 0o640),
+    };
     if layout.pki.given().is_some() && role.serves() {
-        return as_given(host, facts, &layout.leaf(role, &host.name).key, wanted);
+        // A file that replaces a link must be as readable as the link's target was.
+        let in_place = facts.files.get(&layout.leaf(role, &host.name).key).filter(|key| key.kind == EntryKind::File);
+        return in_place.map_or(wanted, Entry::permissions);
     }
-    let locked_out = KINDS.iter().any(|kind| {
+    let in_place = facts.files.get(&layout.leaf(role, &host.name).key).filter(|_| role == Role::Member);
+    let is_locked_out = |key: &Entry, kind: &'static Kind| {
         let (service, unit) = (facts.service(kind), facts.runtime(kind).main_path());
-        let Some(process) = service.process else { return false };
-        let started = process.started_with.and_then(|mut started| started.files.remove(&unit));
-        let in_group =
-            started == facts.text(&unit).map(sha256) && facts.definition(kind).groups.contains(&layout.cert_group);
-        !in_group && service.user.is_some_and(|user| user != "root" && user != layout.owner)
-    });
-    let in_place = facts.files.get(&layout.leaf(role, &host.name).key).filter(|_| role == Role::Member && locked_out);
+        let in_group = facts.definition(kind).groups.iter().any(|group| group == paths::MEMBER_KEY_GROUP);
+        let loses_it = match service.process {
+            Some(process) => {
+                let started = process.started_with.and_then(|mut started| started.files.remove(&unit));
+                !in_group || started != facts.text(&unit).map(sha256)
+            }
+            // It may be started with the unit that it has.
+            None => {
+                !in_group && key.group == layout.cert_group && key.group != paths::MEMBER_KEY_GROUP && facts.has(&unit)
+            }
+        };
+        loses_it && service.user.is_some_and(|user| user != "root" && user != layout.owner)
+    };
+    let in_place = in_place.filter(|key| KINDS.iter().any(|kind| is_locked_out(key, kind)));
     in_place.map_or(wanted, |key| key.permissions())
 }
 

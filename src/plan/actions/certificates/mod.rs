@@ -4,6 +4,7 @@ mod ca_rotation;
 mod copies;
 pub mod inspection;
 mod leaves;
+mod links;
 mod rotation;
 mod shared_key;
 mod trust;
@@ -35,6 +36,11 @@ pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     draft.clusters()?;
     if draft.given.spec.certificates.managed && draft.site.clusters.iter().any(ClusterState::needs_certificates) {
         require_needed_ca_keys(draft)?;
+        // A host's copy of the CA's key goes only once the one in etcd_ca_dir is known to be the same.
+        let has_copy = |host: &Host| draft.hosts.get(&host.name).is_some_and(|facts| facts.has(&host.layout.ca().key));
+        if draft.given.request.prune_keys && draft.given.spec.hosts.iter().any(has_copy) {
+            trust::local_authority(draft.given)?;
+        }
         let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
         install(draft, &trust, Renewal::AsNeeded)?;
     }
@@ -188,10 +194,14 @@ pub(super) fn settle_key_permissions(draft: &mut Draft<'_>) {
     for host in
         spec.members().filter(|host| spec.certificates.managed && draft.concerns(&host.name)).collect::<Vec<_>>()
     {
+        let key = host.layout.leaf(Role::Member, &host.name).key;
+        if draft.given.facts.hosts.get(&host.name).and_then(|facts| facts.files.get(&key)?.link.as_ref()).is_some() {
+            continue;
+        }
         draft.edit(&host.name, |files| {
             let permissions = leaves::key_permissions(host, Role::Member, files.facts);
             if files.facts.users.contains(&permissions.owner) {
-                files.permissions(&host.layout.leaf(Role::Member, &host.name).key, permissions);
+                files.permissions(&key, permissions);
             }
         });
     }

@@ -59,10 +59,10 @@ impl Trust {
         let trusted = if starts_afresh { None } else { agreed(draft)? };
         let local = facts.local_ca.as_ref();
         let (bundle, signer) = match (trusted, local) {
-            (Some(trusted), Some(local)) if !trusted.contains(&local.authority.certificate) => {
+            (Some(trusted), Some(local)) if !trusted.contains(&local.certificate) => {
                 return Err(Reason::Certificates
                     .refuse("the CA in etcd_ca_dir is not the one that the hosts trust")
-                    .detail(format!("etcd_ca_dir has {}", local.authority.certificate.label()))
+                    .detail(format!("etcd_ca_dir has {}", local.certificate.label()))
                     .details(trusted.iter().map(|ca| format!("the hosts have {}", ca.label())))
                     .hint("to move the hosts to it, run `etcdform certs rotate --ca`"));
             }
@@ -70,8 +70,8 @@ impl Trust {
                 let signer = facts.authority(spec, &trusted).or_else(|| planned_ca(draft, &trusted));
                 (trusted, signer)
             }
-            (None, Some(local)) if starts_afresh || signed_a_member(draft, &local.authority.certificate) => {
-                (local.certificates.clone(), Some(local.authority.clone()))
+            (None, Some(local)) if starts_afresh || signed_a_member(draft, &local.certificate) => {
+                (local.certificates.clone(), local.authority.clone().ok())
             }
             (None, None) if let Some((all, ca)) = starting_ca::saved(draft.given).filter(|_| starts_afresh) => {
                 (all.to_vec(), Some(ca.clone()))
@@ -128,6 +128,9 @@ impl Trust {
         if let Some(signer) = &self.signer {
             return Some(&signer.certificate);
         }
+        if let Some(local) = draft.given.facts.local_ca.as_ref().filter(|local| local.authority.is_err()) {
+            return self.bundle.iter().find(|ca| **ca == local.certificate);
+        }
         let has_key =
             |host: &Host| draft.hosts.get(&host.name).is_some_and(|own| own.has_unread_key(&host.layout.ca().key));
         if !draft.given.spec.members().any(has_key) {
@@ -137,12 +140,14 @@ impl Trust {
     }
 
     /// The CA that can sign now, or what stands in the way and what to do about it.
-    pub fn usable_signer(&self, draft: &Draft<'_>) -> Result<Arc<Authority>, (&'static str, &'static str)> {
+    pub fn usable_signer<'d>(&self, draft: &Draft<'d>) -> Result<Arc<Authority>, (&'d str, &'d str)> {
+        let closed = draft.given.facts.local_ca.as_ref().and_then(|local| local.authority.as_ref().err());
         match &self.signer {
             Some(signer) if signer.certificate.has_expired(draft.given.facts.now) => {
                 Err(("the CA has expired", "run `etcdform certs rotate --ca --allow-downtime`"))
             }
             Some(signer) => Ok(signer.clone()),
+            None if let Some(why) = closed => Err((&why.message, why.hint.as_deref().unwrap_or_default())),
             None if matches!(draft.site.operation, Some(Operation::RotateCa(_))) => {
                 Err(("not everyone trusts the new CA yet", "first go on with `etcdform certs rotate --ca`"))
             }
@@ -174,6 +179,13 @@ pub fn issuer(given: Given<'_>) -> Result<Issuer, Refusal> {
         Reason::Certificates.refuse(format!("nothing can be issued, since {obstacle}")).hint(hint)
     })?;
     Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted: trust.bundle })
+}
+
+/// The CA of `etcd_ca_dir`, with its `ca.pem`. It refuses while the keys there are encrypted.
+pub fn local_authority(given: Given<'_>) -> Result<Option<(Authority, Vec<Certificate>)>, Refusal> {
+    let Some(local) = &given.facts.local_ca else { return Ok(None) };
+    let authority = local.authority.clone().map_err(|why| Reason::Certificates.because(why))?;
+    Ok(Some((authority, local.certificates.clone())))
 }
 
 /// Whether every cluster is still to be bootstrapped, or speaks only plain HTTP.

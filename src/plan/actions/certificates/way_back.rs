@@ -67,6 +67,7 @@ pub fn require_way_back(draft: &Draft<'_>, rotation: &Rotation) -> Result<WayBac
     };
     let has_moved_leaves = spec.hosts.iter().any(has_moved_leaf);
     if has_moved_leaves && signer.is_none() {
+        trust::local_authority(draft.given)?;
         return Err(too_late("some hosts have certificates from the new CA, and the old one cannot issue any")
             .detail("it could with its key as ca-previous-key.pem in etcd_ca_dir, unless it has expired"));
     }
@@ -104,7 +105,7 @@ impl WayBack {
         }
         restart_for_trust(draft, "to drop the new CA")?;
         clients::reload(draft)?;
-        if facts.local_ca.as_ref().is_some_and(|local| local.authority.certificate.fingerprint() == self.rotation.to) {
+        if facts.local_ca.as_ref().is_some_and(|local| local.certificate.fingerprint() == self.rotation.to) {
             let warning =
                 Diagnostic::new("etcd_ca_dir still holds the new CA, with which `etcdform apply` refuses to run");
             draft.warn(warning.hint("put the old CA back there, or unset etcd_ca_dir if the members have its key"));

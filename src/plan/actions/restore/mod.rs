@@ -251,6 +251,7 @@ fn serves(state: &ClusterState) -> bool {
 /// The usual way out of a CA that cannot sign is a rotation, and that needs a cluster to be there.
 fn issue_under_old_ca(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     certificates::issue(draft).map_err(|refusal| match refusal.reason {
+        _ if draft.given.facts.has_closed_ca_key() => refusal,
         Reason::Certificates if draft.site.clusters.iter().all(|state| !state.has_member_list) => {
             refusal.detail("to start over with a new CA, move ca.pem away on every member and pass --new-ca")
         }
