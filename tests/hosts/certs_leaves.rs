@@ -135,28 +135,28 @@ fn a_rotation_replaces_what_a_link_names_unless_that_is_anothers() {
     lab.inventory.set("etcd_events_cluster_enabled", false).group("etcd_clients", &[1]);
     lab.converge("apply");
     let host = lab.host(1);
-    DatedCa::new("stranger", 300).plant(&host, "admin", 300);
+    DatedCa::new("stranger", 300).plant(&host, "node", 300);
     host.sh(&format!(
         "cd {CERT_DIR}; mkdir '/srv/my tls' /etc/ssl/etcd/kept
          mv member-node1*.pem ../kept; ln -s ../kept/* .
          mv admin-node1*.pem node-node1*.pem '/srv/my tls'; ln -s '/srv/my tls'/* .
-         chown nobody '/srv/my tls/node-node1-key.pem'"
+         chown nobody '/srv/my tls/admin-node1-key.pem'"
     ));
     // The lab reads a host's files from outside, where a link would lead elsewhere.
     let on_disk = |role: &str| first_certificate(&host.sh(&format!("cat {}", pem(&format!("{role}-node1")))));
     let before = ["member", "admin", "node"].map(on_disk);
     let is_link = |stem: &str| host.try_sh(&format!("test -L {}", pem(stem))).ok();
 
-    lab.run("certs rotate --dry-run -v").succeeds().says("/srv/my tls/node-node1.pem");
+    lab.run("certs rotate --dry-run --json").succeeds().says("/srv/my tls/admin-node1.pem");
     lab.converge("certs rotate");
 
     let at = |path: &str| first_certificate(&host.read(path));
     assert_ne!(at("/etc/ssl/etcd/kept/member-node1.pem").public_key, before[0].public_key);
-    assert_ne!(at("/srv/my tls/node-node1.pem").public_key, before[2].public_key);
-    assert!(["member-node1", "member-node1-key", "node-node1", "node-node1-key"].into_iter().all(is_link));
-    assert_eq!(host.sh("stat -c '%U %a' '/srv/my tls/node-node1-key.pem'"), "nobody 640");
-    assert_eq!(at("/srv/my tls/admin-node1.pem"), before[1]);
-    assert!(!is_link("admin-node1") && !is_link("admin-node1-key"));
+    assert_ne!(at("/srv/my tls/admin-node1.pem").public_key, before[1].public_key);
+    assert!(["member-node1", "member-node1-key", "admin-node1", "admin-node1-key"].into_iter().all(is_link));
+    assert_eq!(host.sh("stat -c '%U %a' '/srv/my tls/admin-node1-key.pem'"), "nobody 640");
+    assert_eq!(at("/srv/my tls/node-node1.pem"), before[2]);
+    assert!(!is_link("node-node1") && !is_link("node-node1-key"));
     lab.run("certs status").succeeds();
 
     // One file for two roles, and one for a certificate and its key.

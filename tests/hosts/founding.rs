@@ -123,7 +123,7 @@ fn a_member_that_reads_its_key_through_the_clients_group_is_moved_off_it() {
          sed -i 's/^SupplementaryGroups=.*/SupplementaryGroups=readers/' /etc/systemd/system/etcd.service
          systemctl daemon-reload; systemctl stop etcd"
     ));
-    lab.run("certs rotate").succeeds();
+    lab.run("certs rotate").exits(1).says("member-node1.pem done").says("no quorum");
     host.member(ETCD).systemctl("start");
     lab.assert_healthy();
     lab.run("certs rotate").succeeds();
