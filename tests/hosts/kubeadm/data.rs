@@ -110,13 +110,13 @@ pub fn one_survivor_is_enough(cluster: &mut Cluster) {
 
 pub fn an_interrupted_restore_is_called_off(cluster: &mut Cluster) {
     cluster.lab.run("backup create --out wrong.db").succeeds();
-    cluster.api_server(1).kubectl("create configmap since-the-wrong-file");
+    cluster.etcd(1).put("/since", "the-wrong-file");
     cluster.lab.spawn("restore wrong.db --yes").kill_at_line("replace-data etcd done");
 
     cluster.lab.converge("abort");
 
     cluster.assert_healthy();
-    for server in cluster.api_servers() {
-        server.kubectl("get configmap since-the-wrong-file");
+    for member in cluster.members() {
+        assert_eq!(member.get("/since"), "the-wrong-file", "on {}", member.host.name);
     }
 }
