@@ -54,7 +54,8 @@ fn a_rehearsal_takes_neither_the_real_clusters_backups_nor_its_hosts() {
     (0..3).for_each(|_| tick(&spare));
     assert!(backups.iter().all(|key| s3.objects().contains(key)), "{backups:?} {:?}", s3.objects());
     let inherited = listed(&lab, "").into_iter().filter(|backup| backup["inherited"] == true);
-    assert_eq!(inherited.count(), backups.len());
+    let snapshots = backups.iter().filter(|key| key.ends_with(".db"));
+    assert_eq!((inherited.count(), snapshots.count(), backups.len()), (2, 2, 4), "each has its .info: {backups:?}");
 
     lab.inventory.members(&[1]);
     assert_eq!(lab.run("keys get /kept --from latest").succeeds().stdout.trim(), "real");
