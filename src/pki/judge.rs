@@ -36,11 +36,11 @@ impl Demands<'_> {
             faults.push(LeafFault::Untrusted);
         }
         if let Some(now) = self.valid_at {
-            // It is then the CA that needs replacing.
-            let is_the_cas = |fault: &LeafFault| {
+            // Renewing a leaf that ends with its CA gains nothing, so only the CA is reported.
+            let awaits_new_ca = |fault: &LeafFault| {
                 matches!(fault, LeafFault::Expiring { .. }) && leaf.ends_with_its_ca(self.cas.unwrap_or_default())
             };
-            faults.extend(expiry(leaf, now, self.days_left).filter(|fault| !is_the_cas(fault)));
+            faults.extend(expiry(leaf, now, self.days_left).filter(|fault| !awaits_new_ca(fault)));
             faults.extend((leaf.not_before > now).then_some(LeafFault::NotYetValid));
         }
         let lacking: Vec<Name> = self.names.iter().filter(|name| !leaf.covers(name)).cloned().collect();

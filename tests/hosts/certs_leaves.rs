@@ -159,6 +159,12 @@ fn a_rotation_replaces_what_a_link_names_unless_that_is_anothers() {
     assert!(!is_link("node-node1") && !is_link("node-node1-key"));
     lab.run("certs status").succeeds();
 
+    // As a run leaves it that is killed between the key and the certificate.
+    host.write("/srv/my tls/admin-node1-key.pem", DatedCa::new("any", 1).key);
+    assert_eq!(lab.converge("apply").hosts_that_did("issue"), ["node1"]);
+    assert!(is_link("admin-node1") && is_link("admin-node1-key"));
+    lab.run("certs status").succeeds();
+
     // One file for two roles, and one for a certificate and its key.
     host.sh(&format!(
         "cd {CERT_DIR}; ln -sf member-node1.pem admin-node1.pem; ln -sf member-node1-key.pem admin-node1-key.pem

@@ -114,14 +114,11 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
-    let is_genuine = previous.is_some() && held.is_some();
     let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
     let kept = held.filter(|held| {
         renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
     });
-    // A link to a pair from another CA is replaced, since that pair is some other program's.
-    let [certificate_target, key_target] =
-        if is_genuine { links::targets(draft.given, host, role, kept.is_some()) } else { [None, None] };
+    let [certificate_target, key_target] = links::targets(draft.given, host, role, trust, kept.is_some());
     // Another tool may have given it more names, by which clients reach the member.
     let inherited = previous
         .iter()

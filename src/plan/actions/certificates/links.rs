@@ -1,21 +1,32 @@
 //! Where a leaf is written when its files are symbolic links.
 
 use super::copies;
+use super::trust::Trust;
 use crate::host::paths::{self, Role};
+use crate::pki::Certificate;
 use crate::plan::{Given, PairFile};
 use crate::spec::Host;
 
 /// The files that a certificate and its key link to, so that whatever reads them there gets the new contents too.
-pub fn targets(given: Given<'_>, host: &Host, role: Role, keeps_key: bool) -> [Option<PairFile>; 2] {
+pub fn targets(given: Given<'_>, host: &Host, role: Role, trust: &Trust, keeps_key: bool) -> [Option<PairFile>; 2] {
     let pair = host.layout.leaf(role, &host.name);
-    let leaves = given.facts.hosts.get(&host.name).map(|facts| facts.certificates(&pair.certificate));
-    // A client's certificate would be of no use to the server that reads it there.
-    let is_a_servers = leaves.iter().flatten().next().is_some_and(|leaf| leaf.serves && !leaf.names.is_empty());
-    match [&pair.certificate, &pair.key].map(|path| target(given, host, role, path)) {
-        _ if is_a_servers && !role.serves() => [None, None],
-        // With only one of the two replaced, the pair at the other end would no longer match.
-        [Some(certificate), key] if key.is_some() || keeps_key => [Some(certificate), key],
-        _ => [None, None],
+    let Some(facts) = given.facts.hosts.get(&host.name) else { return [None, None] };
+    // One from another CA is some other program's. So is a server's, where a client's would replace it.
+    let is_ours =
+        |leaf: &Certificate| trust.recognises(leaf) && (role.serves() || !leaf.serves || leaf.names.is_empty());
+    let [certificate, key] = [&pair.certificate, &pair.key].map(|path| target(given, host, role, path));
+    let Some(certificate) = certificate.filter(|_| facts.certificates(&pair.certificate).first().is_some_and(is_ours))
+    else {
+        return [None, None];
+    };
+    // A run that was killed between the two files leaves a new key beside the old certificate.
+    let belongs_to_it = |key: &PairFile| {
+        facts.credential(&pair).is_some() || paths::parent(&key.path) == paths::parent(&certificate.path)
+    };
+    match key.filter(belongs_to_it) {
+        // The certificate alone would no longer match the key at the other end.
+        None if !keeps_key => [None, None],
+        key => [Some(certificate), key],
     }
 }
 
