@@ -110,12 +110,24 @@ fn sweep_of_locks_and_logins_through_a_restore_on_the_other_versions() {
     }
 }
 
-/// Opens connections to the member on node1 from node2, and keeps them.
+/// Opens connections to the member on node1 from node2, and keeps them. It takes a real client, since etcd closes a
+/// connection that makes no handshake.
 fn connect(lab: &Lab, connections: usize) {
-    let open = format!("exec {{fd}}<>/dev/tcp/{}/2379", lab.host(1).ip);
-    lab.host(2).write("/root/leak", format!("for _ in {{1..{connections}}}; do {open}; done; exec sleep 300"));
-    lab.host(2).sh("systemd-run -q --unit leak -p LimitNOFILE=4096 bash /root/leak");
-    let count = || lab.host(2).sh("ss -Htn state established 'dport = :2379' | wc -l");
+    let (member, client) = (lab.host(1).member(ETCD), lab.host(2));
+    for (path, name) in member.tls_files().iter().zip(["ca", "cert", "key"]) {
+        client.write(&format!("/root/{name}"), member.host.read(path));
+    }
+    // etcdctl connects once to each spelling of the port.
+    let urls = (0..connections).map(|zeros| format!("https://{}:{}2379", member.host.ip, "0".repeat(zeros)));
+    let watch = format!(
+        "exec {}/etcd/v{V3_6}/bin/etcdctl --cacert /root/ca --cert /root/cert --key /root/key --dial-timeout 60s \
+         --keepalive-time 1h --endpoints {} watch a",
+        crate::lab::assets::ON_HOST,
+        urls.collect::<Vec<_>>().join(",")
+    );
+    client.write("/root/leak", watch);
+    client.sh("systemd-run -q --unit leak -p LimitNOFILE=4096 bash /root/leak");
+    let count = || client.sh("ss -Htn state established 'dport = :2379' | wc -l");
     wait_until("the client is connected", || count().trim() == connections.to_string());
 }
 
@@ -147,8 +159,8 @@ fn clients_outside_the_inventory_are_shown_and_waited_for() {
         .says(&format!("from the new CA: the certificate billing, {stranger}"));
     lab.inventory.group("etcd_clients", &[2]);
     let connected = lab.run("clients --json").succeeds().json()["clusters"][0]["connections"].clone();
-    let expected =
-        json!({"address": stranger, "host": "node2", "program": "sleep", "patroni_version": null, "connections": 260});
+    let expected = json!({"address": stranger, "host": "node2", "program": "etcdctl", "patroni_version": null,
+        "connections": 260});
     assert_eq!(connected, json!([expected]));
 }
 
