@@ -43,9 +43,15 @@ tasks:
   - name: Record the outcome
     action: record
     tags: [always]
+  - name: Set users and rights
+    action: set_users
+    tags: [users]
   - name: Schedule backups
     action: schedule_backups
     tags: [backup]
   - name: Schedule defragmentation
     action: schedule_defrag
     tags: [defrag]
+  - name: Turn authentication on or off
+    action: set_authentication
+    tags: [users]

@@ -126,7 +126,7 @@ pub struct PlanArgs {
 
 #[derive(Args)]
 pub struct ApplyArgs {
-    /// Also remove members that the inventory no longer lists
+    /// Also remove members that the inventory no longer lists, and users that etcd_auth does not name
     #[arg(long)]
     pub prune: bool,
     /// Also delete other hosts' private keys from each host
@@ -135,6 +135,9 @@ pub struct ApplyArgs {
     /// Bootstrap an empty cluster on blank members, although a host remembers an earlier one
     #[arg(long)]
     pub new_cluster: bool,
+    /// Turn authentication on, although some connected clients are not known to have a user
+    #[arg(long)]
+    pub clients_have_logins: bool,
 }
 
 #[derive(Subcommand)]
@@ -167,6 +170,12 @@ pub enum CertsCommand {
     Status,
     /// Issue a client certificate into a directory on this workstation
     Issue(IssueArgs),
+    /// Shut a client certificate out; only the first use restarts the members
+    Revoke {
+        /// A name or serial number from `certs status`, or the certificate's file
+        #[arg(value_name = "NAME|FILE")]
+        certificate: String,
+    },
     /// Replace every key and leaf certificate, without a restart
     Rotate {
         /// Replace the CA too, with one rolling restart

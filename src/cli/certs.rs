@@ -1,7 +1,7 @@
-//! `certs status` and `certs issue`.
+//! `certs status`, `certs issue`, and what `certs revoke` is given.
 
 use std::fs::{DirBuilder, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -15,19 +15,21 @@ use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::host::issued::Issued;
 use crate::host::paths;
+use crate::inventory;
 use crate::observe::{Facts, Keys};
-use crate::pki::{self, Authority, Certificate};
-use crate::plan::certificates::inspection::{self, Details, HostReport, Inspection};
+use crate::pki::{self, Certificate, Key};
+use crate::plan::certificates::inspection::{self, Details, HostReport, Inspection, IssuedReport};
 use crate::plan::certificates::{self, Issuer};
-use crate::plan::{Given, Request, Seed};
+use crate::plan::{Given, Request, Revoking, Seed};
 use crate::playbook::{self, Library};
 use crate::run::{Error, Exit, Session, issued};
+use crate::spec::ClientCertificate;
 use crate::units::{count, rfc3339};
 
 #[derive(clap::Args)]
 pub struct IssueArgs {
     /// The certificate's common name, which is the user name where etcd's authentication is on
-    #[arg(value_parser = client_name)]
+    #[arg(value_parser = ClientCertificate::check_name)]
     name: String,
     /// The directory for NAME.pem, NAME-key.pem and ca.pem
     #[arg(long, value_name = "DIR")]
@@ -43,16 +45,21 @@ pub struct IssueArgs {
     force: bool,
 }
 
-fn client_name(name: &str) -> Result<String, &'static str> {
-    if name.trim().is_empty() || name.chars().count() > 64 {
-        Err("a common name has 1 to 64 characters")
-    } else if name.contains(|c: char| c == '/' || c.is_control()) {
-        Err("the name becomes a file name, so it cannot hold `/` or a control character")
-    } else if name.eq_ignore_ascii_case("ca") || name.to_ascii_lowercase().ends_with("-key") {
-        Err("its file would be taken for the CA's or for a key")
-    } else {
-        Ok(name.to_owned())
+/// A name cannot hold `/`, so text with one is meant as a file.
+pub(super) fn revoking(given: &str) -> Result<Revoking, Error> {
+    if !Path::new(given).is_file() && !given.contains('/') {
+        return Ok(Revoking::Name(given.to_owned()));
     }
+    let problem = |what: &str| {
+        usage(Diagnostic::new(format!("{given}: {what}")).hint("name a certificate in PEM, and not its key"))
+    };
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(given).and_then(|file| file.take(1 << 20).read_to_end(&mut bytes));
+    read.map_err(|error| problem(&error.to_string()))?;
+    let text = inventory::decode_text(&bytes).map_err(|error| problem(&error.message))?;
+    let mut all = Certificate::parse_all(&text).into_iter();
+    let leaf = all.next().ok_or_else(|| problem("it holds no certificate"))?;
+    Ok(Revoking::File { leaf: Box::new(leaf), chain: all.collect() })
 }
 
 /// Asks the planner a question about the hosts as they are.
@@ -89,8 +96,7 @@ fn status_text(report: &Inspection) -> String {
         report.findings.iter().map(|finding| output::labelled("attention", &attention, finding) + "\n").collect();
     let mut parts: Vec<String> = report.hosts.iter().map(host_text).collect();
     if !report.issued.is_empty() {
-        let rows: Vec<_> =
-            report.issued.iter().map(|one| row(&one.name, Some(&one.certificate), &one.problems)).collect();
+        let rows: Vec<_> = report.issued.iter().map(issued_row).collect();
         parts.push(format!("{}\n{}", style("Issued to other clients").bold(), output::table(&COLUMNS, &rows)));
     }
     parts.extend((!report.uses_tls).then(|| "The members are unencrypted, and have no certificates.\n".to_owned()));
@@ -98,10 +104,18 @@ fn status_text(report: &Inspection) -> String {
     parts.join("\n")
 }
 
+fn issued_row(report: &IssuedReport) -> Vec<String> {
+    let mut cells = row(&report.name, Some(&report.certificate), &report.problems);
+    if let Some(state) = cells.get_mut(1).filter(|_| report.revoked) {
+        *state = style("revoked").dim().to_string();
+    }
+    cells
+}
+
 fn host_text(report: &HostReport) -> String {
     let mut rows = Vec::new();
     for file in &report.files {
-        let label = if file.role == "copy" { &file.path } else { paths::file_name(&file.path) };
+        let label = if ["copy", "client"].contains(&file.role) { &file.path } else { paths::file_name(&file.path) };
         rows.push(row(label, file.certificate.as_ref(), &file.problems));
     }
     for served in &report.served {
@@ -161,7 +175,8 @@ pub(super) async fn put_on_record(
     name: &str,
     leaf: &Certificate,
 ) -> Result<(), Error> {
-    let recorded = issued::record(session, facts, &Issued { name: name.to_owned(), leaf: leaf.clone() }).await;
+    let recorded =
+        issued::record(session, facts, &Issued { name: name.to_owned(), host: None, leaf: leaf.clone() }).await;
     recorded.map(|warning| warning.iter().for_each(output::warning)).map_err(|problem| Exit::Failed.because(problem))
 }
 
@@ -188,8 +203,9 @@ async fn issue_from(session: &mut Session, to: &Destination, args: &IssueArgs, c
     let mut issued = None;
     if !common.dry_run {
         let failed = |problem| Exit::Failed.because(problem);
-        let sign = if args.no_common_name { Authority::issue_unnamed_client } else { Authority::issue_client };
-        let credential = sign(&issuer.authority, &args.name, policy.key, days, facts.now).map_err(failed)?;
+        let request = pki::Request { is_unnamed: args.no_common_name, ..pki::Request::for_client(&args.name, days) };
+        let credential = Key::generate(policy.key).and_then(|key| issuer.authority.issue(&request, key, facts.now));
+        let credential = credential.map_err(failed)?;
         put_on_record(session, &facts, &args.name, &credential.leaf).await?;
         let (key, leaf, bundle) = (credential.key.pem(), credential.certificates_pem(), pki::bundle(&issuer.trusted));
         let contents = [(key.expose(), 0o600), (leaf.as_str(), 0o644), (bundle.as_str(), 0o644)];
@@ -205,6 +221,9 @@ async fn issue_from(session: &mut Session, to: &Destination, args: &IssueArgs, c
     let files: String = files.iter().map(|path| format!("  {}\n", path.display())).collect();
     // Rounded up, or a CA made a moment ago for just as long would seem to cut it short.
     let span = match i64::from(days) > ca.days_left(facts.now) + 1 {
+        _ if issuer.authority.key().is_none() => issued
+            .as_ref()
+            .map_or("for as long as its signer decides".to_owned(), |own| format!("until {}", own.not_after)),
         true => format!("until its CA expires at {}", rfc3339(ca.not_after)),
         false => format!("for {days} days"),
     };
@@ -256,19 +275,4 @@ fn save<'a>(args: &IssueArgs, files: impl Iterator<Item = (&'a Path, (&'a str, u
         saved.map_err(|error| cannot(path, error.error))?;
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_cannot_leave_the_folder_or_pass_for_another_file() {
-        for name in ["", " ", "../x", "a\nb", "ca", "CA", "backup-key", &"x".repeat(65)] {
-            assert!(client_name(name).is_err(), "{name:?}");
-        }
-        for name in ["root", "system:calico", "backup job", "cluster.example"] {
-            assert_eq!(client_name(name).as_deref(), Ok(name));
-        }
-    }
 }

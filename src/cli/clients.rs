@@ -94,7 +94,7 @@ impl Report {
             }
         };
         let hosts = spec.hosts.iter().filter(|host| host.is_client && look.scope.covers(&host.name));
-        let issued = look.site.issued(spec, facts).into_iter();
+        let issued = look.site.issued_outside(spec, facts).into_iter();
         Self {
             clusters: look.clusters().into_iter().map(of_cluster).collect(),
             client_hosts: hosts

@@ -48,6 +48,7 @@ const PAGES: &[Page] = &[
     Page { command: "certs", uses: &[], examples: &["certs status", "certs rotate"] },
     Page { command: "certs status", uses: LOOKS, examples: &["certs status", "certs status --json"] },
     Page { command: "certs issue", uses: &[INVENTORY, LOGIN, &["dry_run", "expect_plan"]], examples: &["certs issue calico --out calico-tls", "certs issue patroni --no-common-name --days 90 --out patroni-tls"] },
+    Page { command: "certs revoke", uses: &[INVENTORY, LOGIN, &["detail", "diff", "playbook_dir"], CONSENT, GUARDS], examples: &["certs revoke billing", "certs revoke leaked/billing.pem --yes"] },
     Page { command: "certs rotate", uses: DISRUPTS, examples: &["certs rotate", "certs rotate --ca", "certs rotate --ca --clients-reloaded"] },
     Page { command: "backup", uses: &[], examples: &["backup create", "backup verify latest --restore"] },
     Page { command: "backup create", uses: CHANGES, examples: &["backup create", "backup create --out etcd.db"] },

@@ -12,11 +12,14 @@ use super::look::Look;
 use super::snapshot::failed;
 use super::{certs, output};
 use crate::diagnostic::Diagnostic;
+use crate::etcd::access::Accounts;
+use crate::etcd::users::ROOT;
 use crate::monitoring::{self, CLIENT_NAME, RUNBOOK};
-use crate::observe::Keys;
+use crate::observe::{Keys, accounts};
 use crate::pki::{self, Credential};
 use crate::plan::certificates;
 use crate::run::{Error, Exit};
+use crate::units::list;
 
 #[derive(clap::Args)]
 pub struct MonitoringArgs {
@@ -75,7 +78,8 @@ async fn write_for(
     };
     let mut foreign = files.iter().find(is_foreign).map(|file| file.name.clone());
     if foreign.is_none() && targets.iter().any(|target| target.is_tls) {
-        let pems = client_files(look, here, common, &mut warnings)?;
+        let open = clusters_open_to_prometheus(look).await;
+        let pems = client_files(look, (here, &open), common, &mut warnings)?;
         let is_ours = here.join("runbook.md").exists();
         foreign = pems.iter().find(|file| !is_ours && here.join(&file.name).exists()).map(|file| file.name.clone());
         files.extend(pems);
@@ -106,10 +110,23 @@ async fn write_for(
     )))
 }
 
-/// None while the pair in the folder is still good, since nothing revokes one that is replaced.
+/// Those whose keys Prometheus' certificate would read. One certificate opens both, but the metrics need no user.
+async fn clusters_open_to_prometheus(look: &Look<'_>) -> Vec<&'static str> {
+    let mut open = Vec::new();
+    for state in &look.site.clusters {
+        let seen = accounts::read(&look.session.fleet, &look.facts, state.kind, &[]).await.and_then(Result::ok);
+        let is_shut = |seen: Accounts| {
+            seen.is_enabled && !seen.has_role(CLIENT_NAME, ROOT) && seen.rights_of(CLIENT_NAME).is_empty()
+        };
+        open.extend((!seen.is_some_and(is_shut)).then_some(state.kind.name));
+    }
+    open
+}
+
+/// None while the pair in the folder is still good, since one that is replaced stays valid.
 fn client_files(
     look: &Look<'_>,
-    folder: &Path,
+    (folder, open): (&Path, &[&str]),
     common: &Common,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<File>, Error> {
@@ -141,18 +158,32 @@ fn client_files(
     let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
     let is_good = |held: Credential| {
         held.leaf.is_signed_by(&issuer.authority.certificate)
+            && !look.site.revoked.contains(&held.leaf.serial)
             && (held.leaf.days_left(now) > policy.renew_before_days.into()
                 || held.leaf.ends_with_its_ca(&issuer.trusted))
     };
-    if !Credential::parse(&read(&certificate), &read(&key)).is_some_and(is_good) {
-        let pair = issuer.authority.issue_client(CLIENT_NAME, policy.key, policy.lifetime_days, now).map_err(failed)?;
-        files.push(public(&certificate, pair.certificates_pem()));
-        warnings.push(
-            Diagnostic::new(format!("unless etcd's own authentication is on, {key} can read and write all data"))
-                .hint("let only Prometheus read it; or set etcd_metrics_port, which needs no certificate"),
-        );
-        files.push(File { name: key, text: pair.key.pem().expose().to_owned(), mode: 0o600 });
+    let leak = (!open.is_empty()).then(|| {
+        let variables = look.clusters().into_iter().map(|state| format!("{}metrics_port", state.kind.variable_prefix));
+        Diagnostic::new(format!("a certificate for Prometheus can read and write the keys of {}", list(open))).hint(
+            format!(
+                "set {}, or turn on etcd_auth with no user {CLIENT_NAME}; then run `etcdform apply`",
+                list(variables)
+            ),
+        )
+    });
+    if Credential::parse(&read(&certificate), &read(&key)).is_some_and(is_good) {
+        warnings.extend(leak);
+        return Ok(files);
     }
+    if let Some(leak) = leak {
+        return Err(Exit::Refused.because(leak));
+    }
+    let pair =
+        (!common.dry_run).then(|| issuer.authority.issue_client(CLIENT_NAME, policy.key, policy.lifetime_days, now));
+    let texts =
+        pair.transpose().map_err(failed)?.map(|pair| [pair.certificates_pem(), pair.key.pem().expose().to_owned()]);
+    let [leaf, secret] = texts.unwrap_or_default();
+    files.extend([public(&certificate, leaf), File { name: key, text: secret, mode: 0o600 }]);
     Ok(files)
 }
 

@@ -26,6 +26,9 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
         Command::Member(MemberCommand::Replace { host }) => ("member-replace", about(host)),
         Command::Member(MemberCommand::Stop { host }) => ("member-stop", about(host)),
         Command::Member(MemberCommand::Start { host }) => ("member-start", about(host)),
+        Command::Certs(CertsCommand::Revoke { certificate }) => {
+            ("certs-revoke", Request { revoking: Some(super::certs::revoking(certificate)?), ..Request::default() })
+        }
         Command::Certs(CertsCommand::Rotate { ca: false, .. }) => ("certs-rotate", Request::default()),
         Command::Certs(CertsCommand::Rotate { ca: true, clients_reloaded }) => {
             ("certs-rotate-ca", Request { clients_reloaded: *clients_reloaded, ..Request::default() })
@@ -62,7 +65,8 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
 }
 
 fn applying(args: &ApplyArgs) -> Request {
-    Request { prune: args.prune, prune_keys: args.prune_keys, new_cluster: args.new_cluster, ..Request::default() }
+    let ApplyArgs { prune, prune_keys, new_cluster, clients_have_logins } = *args;
+    Request { prune, prune_keys, new_cluster, clients_have_logins, ..Request::default() }
 }
 
 /// Whether it goes ahead only with `--yes` where no one can be asked.

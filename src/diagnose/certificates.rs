@@ -21,7 +21,19 @@ pub(super) fn diagnose(causes: &mut Causes, spec: &Spec, facts: &Facts, site: &S
             let path = host.layout.leaf(role, &host.name).certificate;
             Some((observed.certificates(&path).into_iter().next()?, path, role))
         };
-        let leaves: Vec<(Certificate, String, Role)> = host.roles().filter_map(leaf).collect();
+        let mut leaves: Vec<(Certificate, String, Role)> = host.roles().filter_map(leaf).collect();
+        for path in host.client_certificates.iter().map(|one| one.pair().certificate) {
+            match observed.certificates(&path).into_iter().next() {
+                Some(leaf) => leaves.push((leaf, path, Role::Node)),
+                None if observed.record.is_none() => {}
+                None => causes.add([Code::CertificateUnusable
+                    .finding(format!("{path} on {} is missing or damaged", host.name), Remedy::apply())]),
+            }
+        }
+        for (_, path, _) in leaves.iter().filter(|(leaf, ..)| site.revoked.contains(&leaf.serial)) {
+            let remedy = if policy.managed { Remedy::apply() } else { Remedy::person("replace it, and its key") };
+            causes.add([Code::CertificateUnusable.finding(format!("{path} on {} is revoked", host.name), remedy)]);
+        }
         // In a bundle the host's own issuer counts, such as an intermediate that its root outlasts.
         let rank = |ca: &Certificate| (leaves.first().is_some_and(|(leaf, ..)| leaf.is_signed_by(ca)), ca.not_after);
         let cas = observed.certificates(&host.layout.ca().certificate);

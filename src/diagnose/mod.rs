@@ -2,6 +2,7 @@
 //!
 //! It does no I/O. A remedy that needs a quorum comes after those that bring one back.
 
+mod access;
 mod certificates;
 mod clients;
 mod cluster;
@@ -18,6 +19,7 @@ mod tls_files;
 
 use indexmap::IndexSet;
 
+pub use self::access::{access_risks, revocation_fault, superior_cas, trusts_too_much, unlisted_users};
 pub use self::certificates::{ca_expiry, source_addresses, uncovered_sources};
 pub use self::cluster::{unfinished, unlisted_members, upgrade_due, zone_risks};
 pub use self::data::{alarm, disagreement, not_compared};
@@ -89,11 +91,21 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     host::diagnose(&mut causes, facts, clusters);
     network::diagnose(&mut causes, facts);
     certificates::diagnose(&mut causes, spec, facts, site);
+    for member in clusters.iter().flat_map(|state| &state.members) {
+        let (host, is_shut) = (
+            [&member.host.name],
+            facts.hosts.get(&member.host.name).is_some_and(|own| member.lacks_revocation_list(own)),
+        );
+        revocation_fault(member, facts)
+            .into_iter()
+            .for_each(|fault| causes.blame(if is_shut { &host } else { &[] }, fault));
+    }
     let split = split_rotation(facts, site);
     if let Some(split) = &split {
         causes.blame(&spec.members().map(|host| &host.name).collect::<Vec<_>>(), split.clone());
     }
     cases().for_each(|case| cluster::diagnose(&mut causes, case));
+    causes.add(cases().filter_map(access::drifted_users));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));

@@ -7,10 +7,11 @@ use indexmap::IndexMap;
 
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::digest::sha256;
+use crate::etcd::settings::PEER_ALLOWED_HOSTNAME;
 use crate::host::paths::{self, Pair, Role};
 use crate::host::record::Operation;
 use crate::observe::{EntryKind, HostFacts};
-use crate::pki::{Certificate, Demands, LeafFault, Pem};
+use crate::pki::{Certificate, Demands, LeafFault, Pem, member_name};
 use crate::site::{Management, MemberState, Site};
 use crate::spec::{Host, Spec};
 use crate::units::{Timestamp, list};
@@ -22,6 +23,8 @@ struct Files<'a> {
     role: Role,
     pair: Pair,
     ca: Option<String>,
+    /// Its peers admit only certificates with `member_name`.
+    is_guarded: bool,
 }
 
 impl<'a> Files<'a> {
@@ -38,6 +41,7 @@ impl<'a> Files<'a> {
             role,
             pair,
             ca,
+            is_guarded: role == Role::Peer && settings.get(PEER_ALLOWED_HOSTNAME) == Some(&member_name().to_string()),
         })
     }
 
@@ -105,6 +109,7 @@ impl<'a> Files<'a> {
             serves: true,
             // To its peers, a member is a client too.
             authenticates: self.role == Role::Peer && self.ca.is_some(),
+            names: Vec::from_iter(self.is_guarded.then(member_name)),
             ..Demands::default()
         };
         // The hosts go by their own clocks, which may be ahead of the workstation's.

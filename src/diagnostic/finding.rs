@@ -34,6 +34,8 @@ codes! {
     MountHangs, LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
     // Clients.
     ApiServerNotReady, ConnectionsUsedUp,
+    // Who gets in.
+    UsersDiffer, UnlistedUser, PeerPortOpen, TrustsSuperiorCa, RevocationNotInForce,
     // Speed.
     SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.

@@ -19,8 +19,8 @@ use crate::diagnostic::finding::{Code, Finding};
 use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::observe::connections::{self, Clients};
 use crate::observe::paths::Port;
-use crate::observe::{Facts, Fleet, HostFacts};
-use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, Site, cluster_api};
+use crate::observe::{Facts, Fleet, HostFacts, accounts};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, Site, cluster_api};
 use crate::snapshot::survival;
 use crate::spec::{Host, Spec};
 use crate::units::count;
@@ -124,12 +124,14 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
     let suspects: Vec<&ClusterState> =
         clusters.iter().copied().filter(|state| state.members.iter().any(is_cut_off)).collect();
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_control_plane).collect();
-    let (peers, clients, seen, backups) = tokio::join!(
+    let (peers, clients, seen, backups, accounts) = tokio::join!(
         try_peer_paths(fleet, facts, &suspects, &|_| true),
         try_client_paths(fleet, &clusters, &clients),
         look_at_clients(fleet, spec, facts, scope, false),
-        survival::look(spec, fleet, facts, Duration::from_secs(4))
+        survival::look(spec, fleet, facts, Duration::from_secs(4)),
+        accounts::observe(fleet, spec, facts)
     );
+    facts.accounts = accounts;
     (facts.paths, facts.clients, facts.backups) = ([peers, clients].concat(), seen, backups);
 }
 
@@ -140,11 +142,13 @@ async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scop
     let site = Site::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
-    let (peers, clients, backups) = tokio::join!(
+    let (peers, clients, backups, accounts) = tokio::join!(
         try_peer_paths(fleet, facts, &clusters, &covers),
         try_client_paths(fleet, &clusters, &clients),
-        survival::look(spec, fleet, facts, Duration::from_secs(30))
+        survival::look(spec, fleet, facts, Duration::from_secs(30)),
+        accounts::observe(fleet, spec, facts)
     );
+    facts.accounts = accounts;
     (facts.paths, facts.backups) = ([peers, clients].concat(), backups);
     let due = clusters.iter().map(|state| state.kind.name).filter(|name| !facts.comparisons.contains_key(name));
     let compared = join_all(due.map(async |name| Some((name, facts.clusters.get(name)?.compare(fleet).await?)))).await;
@@ -162,6 +166,7 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
         exam.package(),
         exam.kubeadm(),
         exam.api_servers(),
+        exam.access(),
         bucket::check(&exam).await,
     ]);
     let health = exam.health(&mut checks);
@@ -302,6 +307,16 @@ impl<'a> Exam<'a> {
         let has_any = self.facts.hosts.values().any(|facts| facts.has(API_SERVER_MANIFEST));
         Check::new("endpoints", "no API server depends on the member beside it alone", risks)
             .skipped_if(!has_any, "no host has an API server's manifest")
+            .into_warning()
+    }
+
+    fn access(&self) -> Check {
+        let cases = self.clusters.iter().map(|state| Case { spec: self.spec, facts: self.facts, state });
+        let has_tls =
+            |(_, member, _): &(_, &MemberState, _)| member.running_tls.is_some_and(|tls| tls.peer == PeerTls::Tls);
+        let risks = cases.flat_map(|case| diagnose::access_risks(case, self.site));
+        Check::new("access", "the peer ports admit only members, and no CA or user is trusted unasked", risks)
+            .skipped_if(!self.members().iter().any(has_tls), "no member's peers use TLS")
             .into_warning()
     }
 

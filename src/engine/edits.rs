@@ -4,11 +4,12 @@ use futures::future::try_join_all;
 
 use super::wait::{Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
+use crate::etcd;
 use crate::host::edit::{Content, Edit};
-use crate::host::paths::Role;
+use crate::host::issued::Issued;
 use crate::observe::Probe;
 use crate::pki::{Certificate, Credential, Key};
-use crate::plan::{Change, ClusterRef, Issue, KeySource, Op, PairFile};
+use crate::plan::{Change, ClusterRef, Issue, KeySource, OnRecord, Op, PairFile};
 use crate::runtime::batch;
 use crate::secret::Secret;
 use crate::units::Timestamp;
@@ -31,11 +32,55 @@ impl Worker<'_> {
                 _ => edits.extend(change.edits().iter().cloned()),
             }
         }
+        let records = issues.iter().zip(&credentials).flat_map(|(issue, credential)| {
+            issue.record.iter().flat_map(|OnRecord { name, keepers }| {
+                let issued = Issued { name: name.clone(), host: Some(host.to_owned()), leaf: credential.leaf.clone() };
+                keepers.iter().map(move |keeper| self.run(keeper, batch::script([&issued.edit()]), SCRIPT_DEADLINE))
+            })
+        });
+        try_join_all(records).await?;
         self.run(host, batch::script(&edits), SCRIPT_DEADLINE).await?;
-        for (issue, credential) in issues.into_iter().zip(credentials).filter(|(issue, _)| issue.role == Role::Admin) {
-            self.fleet().adopt_credential(host, credential, issue.authority.certificate.clone());
+        for (issue, credential) in issues.into_iter().zip(credentials) {
+            self.fleet().adopt_credential(host, issue.role, credential, issue.authority.certificate.clone());
         }
         Ok(())
+    }
+
+    /// Puts the earlier files back if etcd will not have the new ones.
+    pub(super) async fn try_certificates(
+        &self,
+        change: &Change,
+        cluster: &ClusterRef,
+        served: impl Future<Output = Result<(), Failure>>,
+        undo: &[Edit],
+    ) -> Result<(), Failure> {
+        let (host, fleet) = (&change.host, self.fleet());
+        let as_member = async || {
+            let url = fleet.local_url(cluster.kind, host)?;
+            fleet.dial(host, &url, fleet.tls_as_member(host, url.is_tls)?.as_ref()).await?.status().await
+        };
+        let accepted = poll(self.grace(), async || {
+            Ok(match as_member().await {
+                Err(etcd::Error::Unavailable(why)) => {
+                    let message = format!("{} on {host} refuses its own new certificate", cluster.kind.name);
+                    Try::Again(Failure::new(message).detail(why))
+                }
+                // A denial comes after the handshake.
+                _ => Try::Done(()),
+            })
+        });
+        let Err(failure) = async {
+            served.await?;
+            accepted.await
+        }
+        .await
+        else {
+            return Ok(());
+        };
+        self.run(host, batch::script(undo), SCRIPT_DEADLINE).await?;
+        Err(failure
+            .detail(format!("{host} has its earlier certificates back, and no other member got new ones"))
+            .hint(format!("`etcdform logs --limit {host}` shows etcd's objection")))
     }
 
     pub(super) async fn check_served(
@@ -63,7 +108,7 @@ impl Worker<'_> {
     }
 }
 
-/// Off the async threads, since an RSA key can take a second.
+/// Off the async threads, since an RSA key can take a second, and a signer longer.
 async fn sign(issue: Issue, now: Timestamp) -> Result<Credential, Failure> {
     let signed = tokio::task::spawn_blocking(move || {
         let key = match issue.key {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
+use super::access::{AccessCall, Accounts};
 use super::lease::Lease;
 use super::{Alarm, Id, KeyHash, Peer, Status, Stored, Value};
 use crate::secret::Secret;
@@ -56,6 +57,13 @@ pub trait Api: Send + Sync {
 
     /// Asks by failing to log in, since 3.4 has no call that says so.
     async fn auth_enabled(&self) -> Result<bool, Error>;
+
+    async fn accounts(&self) -> Result<Accounts, Error>;
+
+    /// Whether this user and password fail to log in. With authentication off, none do.
+    async fn refuses(&self, login: &Login) -> Result<bool, Error>;
+
+    async fn change_access(&self, call: &AccessCall) -> Result<(), Error>;
 
     /// Listing the alarms goes through raft, and changes neither a key nor the revision.
     async fn append_harmless_entry(&self) -> Result<(), Error>;

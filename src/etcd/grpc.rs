@@ -15,13 +15,15 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::Endpoint;
 
+use super::access::{AccessCall, Accounts};
+use super::grpc_access;
 use super::lease::{LONGEST_LOCK, Lease};
 use super::{Alarm, Api, Client, Error, Id, KeyHash, Login, Peer, Put, Status, Stored, Tls, Value};
 use crate::version::Version;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
 /// A change of membership or leader can take an election.
-const CHANGE_DEADLINE: Duration = Duration::from_secs(20);
+pub(super) const CHANGE_DEADLINE: Duration = Duration::from_secs(20);
 
 impl From<etcd_client::Error> for Error {
     fn from(error: etcd_client::Error) -> Self {
@@ -39,7 +41,10 @@ impl From<etcd_client::Error> for Error {
     }
 }
 
-async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Error> {
+pub(super) async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T, etcd_client::Error>>,
+) -> Result<T, Error> {
     Ok(tokio::time::timeout(deadline, call).await.map_err(|_| Error::silence(deadline))??)
 }
 
@@ -70,7 +75,7 @@ where
 
 /// Beyond this many leases, or keys of one, they are no locks, and reading them would hold up a restore.
 const MOST_LOCKS: usize = 10_000;
-const CALLS_AT_ONCE: usize = 32;
+pub(super) const CALLS_AT_ONCE: usize = 32;
 
 fn within_bounds(number: usize) -> Result<(), Error> {
     if number > MOST_LOCKS {
@@ -197,9 +202,21 @@ impl Api for Grpc {
     async fn auth_enabled(&self) -> Result<bool, Error> {
         match within(DEADLINE, self.0.auth_client().authenticate("etcdform-probe".into(), "none".into())).await {
             Ok(_) | Err(Error::Denied(_)) => Ok(true),
-            Err(error) if error.is_rejection("authentication is not enabled") => Ok(false),
+            Err(error) if error.is_rejection(grpc_access::NOT_ENABLED) => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    async fn accounts(&self) -> Result<Accounts, Error> {
+        grpc_access::accounts(self.0.auth_client(), self.auth_enabled().await?).await
+    }
+
+    async fn refuses(&self, login: &Login) -> Result<bool, Error> {
+        grpc_access::refuses(self.0.auth_client(), login).await
+    }
+
+    async fn change_access(&self, call: &AccessCall) -> Result<(), Error> {
+        grpc_access::change(self.0.auth_client(), call.clone()).await
     }
 
     async fn append_harmless_entry(&self) -> Result<(), Error> {

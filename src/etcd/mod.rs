@@ -1,8 +1,10 @@
 //! etcd itself: its API, its settings, its log and its database.
 
+pub mod access;
 mod api;
 pub mod bolt;
 mod grpc;
+mod grpc_access;
 pub mod http;
 mod id;
 pub mod last_words;

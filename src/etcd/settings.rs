@@ -15,6 +15,10 @@ pub const LISTEN_CLIENT_URLS: &str = "ETCD_LISTEN_CLIENT_URLS";
 pub const ADVERTISE_CLIENT_URLS: &str = "ETCD_ADVERTISE_CLIENT_URLS";
 pub const LISTEN_PEER_URLS: &str = "ETCD_LISTEN_PEER_URLS";
 pub const ADVERTISE_PEER_URLS: &str = "ETCD_INITIAL_ADVERTISE_PEER_URLS";
+pub const CLIENT_CRL_FILE: &str = "ETCD_CLIENT_CRL_FILE";
+pub const PEER_CRL_FILE: &str = "ETCD_PEER_CRL_FILE";
+pub const PEER_ALLOWED_CN: &str = "ETCD_PEER_CERT_ALLOWED_CN";
+pub const PEER_ALLOWED_HOSTNAME: &str = "ETCD_PEER_CERT_ALLOWED_HOSTNAME";
 /// etcd sends its peer traffic through these.
 pub const PROXIES: [&str; 6] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "all_proxy", "http_proxy", "https_proxy"];
 

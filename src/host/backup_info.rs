@@ -1,6 +1,6 @@
 //! What a backup says of itself, in the hidden file that `keep_snapshot` writes beside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,9 @@ pub struct BackupOrigin {
     pub host: String,
     /// Each member's peer URL, by its host.
     pub members: BTreeMap<String, String>,
+    /// The serial numbers of revoked certificates, which a restore on blank hosts must not let in again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub revoked: BTreeSet<String>,
 }
 
 impl BackupOrigin {

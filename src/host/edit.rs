@@ -45,13 +45,17 @@ pub enum Content {
     Generated(Secret),
     /// As `Generated`, for a CA file that changes whom a member trusts.
     Trust(Secret),
+    /// As `Generated`, for bytes. They are in base64 here.
+    Bytes(Secret),
 }
 
 impl Content {
     pub fn expose(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Private(secret) | Self::Generated(secret) | Self::Trust(secret) => secret.expose(),
+            Self::Private(secret) | Self::Generated(secret) | Self::Trust(secret) | Self::Bytes(secret) => {
+                secret.expose()
+            }
         }
     }
 }

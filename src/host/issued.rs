@@ -1,4 +1,4 @@
-//! The members' record of a certificate that was issued to a client outside the inventory.
+//! The members' record of a client's certificate, by which it can be watched and revoked.
 //!
 //! Each has a file of its own, so that issuing needs no lock.
 
@@ -14,19 +14,28 @@ pub const PATH_START: &str = "/var/lib/etcdform/issued-";
 pub struct Issued {
     /// The one that it was asked for under, which it may not hold itself.
     pub name: String,
+    /// The inventory's host that it was put on, if any.
+    pub host: Option<String>,
     pub leaf: Certificate,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
     certificate: String,
 }
 
 impl Issued {
     pub fn parse(text: &str) -> Option<Self> {
-        let Stored { name, certificate } = serde_json::from_str(text).ok()?;
-        Some(Self { name, leaf: Certificate::parse_all(&certificate).into_iter().next()? })
+        let Stored { name, host, certificate } = serde_json::from_str(text).ok()?;
+        Some(Self { name, host, leaf: Certificate::parse_all(&certificate).into_iter().next()? })
+    }
+
+    pub fn label(&self) -> String {
+        let place = self.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+        format!("{}{place} (serial {})", self.name, crate::digest::short(&self.leaf.serial, 12))
     }
 
     pub fn path(&self) -> String {
@@ -34,7 +43,7 @@ impl Issued {
     }
 
     pub fn edit(&self) -> Edit {
-        let stored = Stored { name: self.name.clone(), certificate: bundle([&self.leaf]) };
+        let stored = Stored { name: self.name.clone(), host: self.host.clone(), certificate: bundle([&self.leaf]) };
         let content = Content::Text(serde_json::to_string_pretty(&stored).unwrap_or_default() + "\n");
         Edit::Write { path: self.path(), content, permissions: Permissions::root(0o600), before: None }
     }

@@ -2,7 +2,7 @@
 
 use crate::kubernetes::MANIFEST_DIR;
 pub use crate::spec::Pair;
-use crate::spec::{GivenPki, Host, Kind, KubeadmPki, Layout, Member, PkiLayout};
+use crate::spec::{ClientCertificate, GivenPki, Host, Kind, KubeadmPki, Layout, Member, PkiLayout};
 
 pub const STATE_DIR: &str = "/var/lib/etcdform";
 pub const RECORD: &str = "/var/lib/etcdform/record.json";
@@ -25,6 +25,9 @@ pub const SYSTEM_TRUST: [&str; 5] = [
 pub const PLUGIN_DIRS: [&str; 2] = ["/etc/calico/certs", "/etc/cilium/certs"];
 pub const PLUGIN_FILES: [&str; 3] = ["ca_cert.crt", "cert.crt", "key.pem"];
 
+/// The one file that is not text. Its contents are carried in base64.
+pub const REVOCATION_LIST: &str = "revoked.crl";
+
 /// The group of the keys that only a member and root may read.
 pub const MEMBER_KEY_GROUP: &str = "root";
 
@@ -45,6 +48,11 @@ impl Role {
 
     pub fn serves(self) -> bool {
         matches!(self, Self::Member | Self::Peer)
+    }
+
+    /// The common name of a host's first certificate.
+    pub fn usual_name(self, host: &str) -> String {
+        format!("etcd-{}-{host}", self.name()).chars().take(64).collect()
     }
 
     pub fn name(self) -> &'static str {
@@ -137,6 +145,12 @@ impl Host {
             Role::Member | Role::Admin => self.is_member,
         })
     }
+
+    /// Those with which programs on it reach etcd.
+    pub fn client_pairs(&self) -> impl Iterator<Item = Pair> {
+        let node = self.is_client.then(|| self.layout.leaf(Role::Node, &self.name));
+        node.into_iter().chain(self.client_certificates.iter().map(ClientCertificate::pair))
+    }
 }
 
 impl Layout {
@@ -165,6 +179,10 @@ impl Layout {
         self.pair("ca-next")
     }
 
+    pub fn revocation_list(&self) -> String {
+        format!("{}/{REVOCATION_LIST}", self.cert_dir)
+    }
+
     pub fn leaf(&self, role: Role, host: &str) -> Pair {
         match (&self.pki, role) {
             (PkiLayout::Kubeadm(pki), _) => pki.leaf(role).clone(),
@@ -183,6 +201,11 @@ impl Layout {
 /// Where the kubelet would run this cluster's member from.
 pub fn static_pod_manifest(kind: &Kind) -> String {
     format!("{MANIFEST_DIR}/{}.yaml", kind.name)
+}
+
+/// The user and password with which etcdform last logged in to a cluster.
+pub fn login(kind: &Kind) -> String {
+    format!("{STATE_DIR}/login-{}.json", kind.name)
 }
 
 /// The copy of a unit or env file that is kept while a restart is under way.

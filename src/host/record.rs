@@ -26,6 +26,9 @@ pub struct Record {
     /// SHA-256 fingerprints, so that a host which missed a rotation is brought along.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retired_cas: BTreeSet<String>,
+    /// The serial numbers of revoked certificates. On client hosts too, so that they outlast the members.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revoked: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub operation: Option<Operation>,
     /// When the last rotation of the CA ended. On members only.
@@ -281,6 +284,7 @@ impl Record {
             descent: Descent::default(),
             clusters: BTreeMap::new(),
             retired_cas: BTreeSet::new(),
+            revoked: BTreeSet::new(),
             operation: None,
             ca_rotated_at: None,
             reloaded_for: None,

@@ -11,6 +11,7 @@ use crate::host::paths::Storage;
 use crate::host::wal::Position;
 use crate::keyspace::Held;
 use crate::keyspace::encryption::Encryption;
+use crate::pki::revocation::Serials;
 use crate::pki::{Authority, Certificate, Key};
 use crate::spec::Spec;
 use crate::units::Timestamp;
@@ -40,6 +41,8 @@ pub struct Offered {
     pub removed: Vec<Id>,
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,
+    /// As it was made.
+    pub revoked: Serials,
     /// What went wrong on the way, short of stopping a restore.
     pub warnings: Vec<Diagnostic>,
 }

@@ -7,17 +7,20 @@ use std::time::{Duration, Instant};
 use super::squatted::Squatted;
 use crate::etcd::{self, Client, Login, Peer, Tls, Url, http, settings};
 use futures::TryFutureExt;
+use indexmap::IndexSet;
 use object_store::ObjectStore;
 
 use super::{Facts, Keys};
 use crate::diagnostic::Diagnostic;
-use crate::host::paths::Role;
+use crate::etcd::users::ROOT;
+use crate::host::paths::{self, Role};
 use crate::host::shell::SNAPSHOTS;
-use crate::pki::{Certificate, Credential, Demands, bundle};
+use crate::pki::{Authority, Certificate, Credential, Demands, bundle};
 use crate::script::{OUTDATED, Script, call};
-use crate::secret::Secrets;
+use crate::secret::{Secret, Secrets};
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
 use crate::transport::{self, Link, Process};
+use crate::units::Timestamp;
 use crate::version::Version;
 
 /// A client host is any Kubernetes worker, and must not be able to fill the workstation's memory.
@@ -42,6 +45,8 @@ impl From<transport::Error> for FleetError {
 pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+    /// A signer is asked for such a certificate only once in a run.
+    signed_to_log_in: Mutex<Option<Credential>>,
     /// What no error may quote from a host.
     secrets: Mutex<Secrets>,
     /// The hosts that took the login, but then would not run the latest script, as when sudo refuses.
@@ -65,7 +70,12 @@ struct Access {
     /// The leaves of adopted members, which may be from a CA that no host has.
     pinned: BTreeMap<String, Certificate>,
     credentials: BTreeMap<String, Credential>,
-    login: Option<Login>,
+    /// Those that the members show to their peers. A peer port admits no other.
+    of_members: BTreeMap<String, Credential>,
+    /// In the order in which to try them. `None` leaves it to the certificate.
+    logins: Vec<Option<Login>>,
+    /// Which of those last worked from each host at each address.
+    working: BTreeMap<(String, Url), usize>,
     /// The connection of the latest probe from each host to each address, which saves the next call a handshake.
     kept: BTreeMap<(String, Url), Client>,
     /// Where each member listens for clients, by cluster and host.
@@ -184,11 +194,21 @@ impl Fleet {
             Identity::AdminCertificate => None,
             Identity::CommonName(name) => Some(name),
             Identity::Password { user, password } => {
-                access.login = Some((user.clone(), password.clone()));
-                self.secrets().add(password.expose());
+                access.logins.push(Some((user.clone(), password.clone())));
+                // The inventory's password may be the next one, which `apply` has yet to set.
+                access.logins.extend(
+                    spec.auth
+                        .iter()
+                        .flat_map(|_| earlier_logins(spec, facts))
+                        .filter(|earlier| earlier.as_ref().is_none_or(|own| own.0 != *user || own.1 != *password)),
+                );
                 None
             }
         };
+        let passwords = spec.auth.iter().flat_map(|auth| auth.users.values()).filter_map(|user| user.password.as_ref());
+        for password in passwords.chain(access.logins.iter().flatten().map(|(_, password)| password)) {
+            self.secrets().add(password.expose());
+        }
         let mut lacking = Vec::new();
         // A member on any other host is asked through these, so that a client host cannot pose as one.
         for host in spec.members() {
@@ -214,33 +234,66 @@ impl Fleet {
                 let demands = Demands { cas: Some(&cas), authenticates: true, ..Demands::default() };
                 host.layout.pki.given().is_none() || demands.faults(&own.leaf, &own.chain).is_empty()
             };
-            let own = [Role::Admin, Role::Member, Role::Peer]
-                .into_iter()
-                .filter_map(|role| observed.credential(&host.layout.leaf(role, &host.name)));
+            let held = |role| observed.credential(&host.layout.leaf(role, &host.name));
+            access.of_members.extend(held(Role::Peer).map(|own| (host.name.clone(), own)));
+            let own = [Role::Admin, Role::Member, Role::Peer].into_iter().filter_map(held);
             // Even an expired one gets far enough to see the member's certificate.
             let own = own.filter(will_do).min_by_key(|own| own.leaf.has_expired(facts.now));
             let is_other_user = |own: &Credential| user.is_some_and(|user| *user != own.leaf.common_name);
-            if own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
-                lacking.push((host.name.clone(), cas));
+            // etcd_auth gives a user to the admin certificate alone.
+            let has_no_user = spec.auth.is_some()
+                && spec.certificates.managed
+                && held(Role::Admin).is_none_or(|admin| admin.leaf.has_expired(facts.now));
+            if has_no_user || own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
+                let serves_tls = |kind| {
+                    observed.service(kind).process.is_some_and(|own| own.settings.contains_key("ETCD_CERT_FILE"))
+                };
+                lacking.push((host.name.clone(), cas, KINDS.iter().any(serves_tls)));
             }
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
         }
         let mut is_complete = true;
-        for (host, own_cas) in lacking {
-            let trusted = if own_cas.is_empty() { &access.trusted } else { &own_cas };
-            let passing = passing_credential(spec, facts, trusted, user.map_or("etcdform", String::as_str));
-            is_complete &= passing.is_some();
+        let name = user.map_or(if spec.auth.is_some() { ROOT } else { "etcdform" }, String::as_str);
+        for (host, own_cas, has_member) in lacking {
+            let authority = facts.authority(spec, if own_cas.is_empty() { &access.trusted } else { &own_cas });
+            is_complete &= authority.is_some();
+            let passing =
+                authority.and_then(|authority| self.passing_credential(&authority, name, has_member, facts.now));
             access.credentials.extend(passing.map(|passing| (host, passing)));
         }
         *self.access() = access;
         is_complete
     }
 
-    /// Called when a host's admin certificate has been replaced.
-    pub fn adopt_credential(&self, host: &str, credential: Credential, ca: Certificate) {
+    /// A certificate that lasts a day and is not stored, for hosts whose own will not do.
+    fn passing_credential(
+        &self,
+        authority: &Authority,
+        name: &str,
+        has_member: bool,
+        now: Timestamp,
+    ) -> Option<Credential> {
+        let issue = || authority.issue_client(name, KeyKind::EcdsaP256, 1, now).ok();
+        if authority.key().is_some() {
+            return issue();
+        }
+        let mut signed = self.signed_to_log_in.lock().unwrap_or_else(PoisonError::into_inner);
+        if signed.is_none() && has_member {
+            *signed = issue();
+        }
+        signed.clone()
+    }
+
+    /// Called when one of a host's certificates has been replaced.
+    pub fn adopt_credential(&self, host: &str, role: Role, credential: Credential, ca: Certificate) {
         let mut access = self.access();
-        access.trust(ca);
-        access.credentials.insert(host.to_owned(), credential);
+        if role == Role::Admin {
+            access.trust(ca);
+            access.credentials.insert(host.to_owned(), credential);
+        } else if role.serves() {
+            access.trust(ca);
+            access.of_members.insert(host.to_owned(), credential);
+        }
     }
 
     pub fn set_listeners(&self, kind: &'static Kind, host: &str, urls: Vec<Url>) {
@@ -282,7 +335,9 @@ impl Fleet {
     /// long as the script.
     pub fn lend_identity(&self, kind: &'static Kind, host: &str, run_dir: &str) -> Result<Script, etcd::Error> {
         let url = self.local_url(kind, host)?;
-        let login = self.login_for(host, &url)?;
+        let mut logins = self.logins_for(host, &url)?.into_iter();
+        let login =
+            logins.nth(self.access().working.get(&(host.to_owned(), url.clone())).copied().unwrap_or(0)).flatten();
         let credential = self.access().credentials.get(host).cloned();
         let pair = credential.map(|credential| [credential.certificates_pem(), credential.key.pem().expose().into()]);
         let script = call!(SNAPSHOTS, "lend_identity", run_dir).with(pair.unwrap_or_default());
@@ -308,23 +363,38 @@ impl Fleet {
         Ok(is_tls.then(|| Tls::new(&access.trusted, &pinned, credential)))
     }
 
+    /// As `tls`, with the certificate that the host's member shows to its peers.
+    pub fn tls_as_member(&self, host: &str, is_tls: bool) -> Result<Option<Tls>, etcd::Error> {
+        let access = self.access();
+        let Some(own) = access.of_members.get(host).cloned().filter(|_| is_tls) else {
+            drop(access);
+            return self.tls(host, is_tls);
+        };
+        Ok(Some(Tls::new(&access.trusted, &Vec::from_iter(access.pinned.values().cloned()), Some(own))))
+    }
+
     fn link_to_etcd(&self, from: &str) -> Result<&dyn Link, etcd::Error> {
         self.link(from).map_err(|error| etcd::Error::Unavailable(error.diagnostic.message))
     }
 
     /// Fails for a port that another program has taken.
-    fn login_for(&self, from: &str, url: &Url) -> Result<Option<Login>, etcd::Error> {
+    fn logins_for(&self, from: &str, url: &Url) -> Result<Vec<Option<Login>>, etcd::Error> {
         let access = self.access();
-        if access.squatted.iter().any(|port| port.forbids(from, url, access.login.is_some())) {
+        if access.squatted.iter().any(|port| port.forbids(from, url, !access.logins.is_empty())) {
             return Err(etcd::Error::Unavailable(format!("another program than the member listens at {url}")));
         }
-        Ok(access.login.clone())
+        Ok(access.logins.iter().filter(|login| login.is_some() || url.is_tls).cloned().collect())
     }
 
     /// Connects to any member from the host `from`.
     pub async fn dial(&self, from: &str, url: &Url, tls: Option<&Tls>) -> Result<Client, etcd::Error> {
-        let login = self.login_for(from, url)?;
-        self.link_to_etcd(from)?.etcd(&url.address(), tls, login.as_ref()).await
+        let (mut logins, link) = (self.logins_for(from, url)?.into_iter(), self.link_to_etcd(from)?);
+        let (mut outcome, mut tried) = (link.etcd(&url.address(), tls, logins.next().flatten().as_ref()).await, 0);
+        while let (Err(etcd::Error::Denied(_)), Some(login)) = (&outcome, logins.next()) {
+            (outcome, tried) = (link.etcd(&url.address(), tls, login.as_ref()).await, tried + 1);
+        }
+        self.access().working.insert((from.to_owned(), url.clone()), tried);
+        outcome
     }
 
     pub(super) fn keep(&self, from: &str, url: &Url, client: Client) {
@@ -377,7 +447,10 @@ impl Access {
     }
 }
 
-/// A certificate that lasts a day and is not stored, for hosts whose own will not do.
-fn passing_credential(spec: &Spec, facts: &Facts, trusted: &[Certificate], name: &str) -> Option<Credential> {
-    facts.authority(spec, trusted)?.issue_client(name, KeyKind::EcdsaP256, 1, facts.now).ok()
+/// Those that the members' hosts have kept, and then the certificate alone.
+fn earlier_logins(spec: &Spec, facts: &Facts) -> IndexSet<Option<Login>> {
+    let hosts = spec.members().filter_map(|host| facts.hosts.get(&host.name));
+    let texts = hosts.flat_map(|own| KINDS.iter().filter_map(|kind| own.text(&paths::login(kind))));
+    let logins = texts.filter_map(|text| serde_json::from_str::<(String, String)>(text).ok());
+    logins.map(|(user, password)| Some((user, Secret::new(password)))).chain([None]).collect()
 }

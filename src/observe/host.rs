@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
 use super::{HostRole, Mounts};
 use crate::diagnostic::finding::{Code, Finding};
 use crate::env_file::Environment;
@@ -10,10 +13,11 @@ use crate::host::edit::Permissions;
 use crate::host::paths::{self, Pair};
 use crate::host::record::Record;
 use crate::kubernetes::{API_SERVER_MANIFEST, endpoints};
+use crate::pki::revocation::{self, Serials};
 use crate::pki::{Certificate, Credential, Key, Pem};
 use crate::runtime::HostFiles;
 use crate::secret::Secret;
-use crate::spec::{Kind, Network};
+use crate::spec::{Kind, Layout, Network};
 use crate::units::list;
 use crate::version::Version;
 
@@ -227,6 +231,11 @@ impl HostFacts {
 
     pub fn certificates(&self, path: &str) -> Vec<Certificate> {
         self.text(path).map(Certificate::parse_all).unwrap_or_default()
+    }
+
+    /// `None` if it is missing or damaged.
+    pub fn revocation_list(&self, layout: &Layout) -> Option<Serials> {
+        revocation::decode(&STANDARD.decode(self.text(&layout.revocation_list())?).ok()?)
     }
 
     /// `None` if the file's text is not known.

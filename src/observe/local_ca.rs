@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::diagnostic::Diagnostic;
 use crate::inventory::{self, Inventory};
-use crate::pki::{Authority, Certificate, Key};
-use crate::spec::Spec;
+use crate::pki::{Authority, Certificate, Key, Signer};
+use crate::spec::{SignerCommand, Spec};
 
 #[derive(Clone, Debug)]
 pub struct LocalCa {
@@ -23,15 +23,17 @@ impl LocalCa {
     /// An encrypted key is opened with the vault passwords of `opener`, and left as it is without one.
     pub fn of(spec: &Spec, opener: Option<&Inventory>) -> Result<Option<Self>, Diagnostic> {
         match &spec.certificates.ca_dir {
-            Some(folder) if spec.certificates.managed => Self::read(folder, opener).map(Some),
+            Some(folder) if spec.certificates.managed => {
+                Self::read(folder, spec.certificates.signer.as_ref(), opener).map(Some)
+            }
             _ => Ok(None),
         }
     }
 
-    fn read(folder: &Path, opener: Option<&Inventory>) -> Result<Self, Diagnostic> {
+    fn read(folder: &Path, command: Option<&SignerCommand>, opener: Option<&Inventory>) -> Result<Self, Diagnostic> {
         let problem = |name: &str, what: &str| {
             Diagnostic::new(format!("{}: {what}", folder.join(name).display())).hint(
-                "etcd_ca_dir must hold ca.pem and its key, ca-key.pem, unencrypted or encrypted with Ansible Vault",
+                "etcd_ca_dir must hold ca.pem, and without etcd_cert_signer its key, ca-key.pem, which Ansible Vault may encrypt",
             )
         };
         let text = |name: &str| {
@@ -53,30 +55,31 @@ impl LocalCa {
         };
         let certificates = Certificate::parse_all(&text("ca.pem")?);
         let previous = "ca-previous-key.pem";
-        let (own, previous) = (key("ca-key.pem")?, folder.join(previous).exists().then(|| key(previous)).transpose()?);
+        let own = if command.is_some() { None } else { Some(key("ca-key.pem")?) };
+        let previous = folder.join(previous).exists().then(|| key(previous)).transpose()?;
+        let is_lowest =
+            |ca: &&Certificate| ca.signs && certificates.iter().all(|other| other == *ca || !other.is_signed_by(ca));
+        let lowest = || certificates.iter().find(is_lowest).ok_or_else(|| problem("ca.pem", "no CA certificate"));
         // Both or neither, or a rotation would go the long way for want of a password.
-        match own.and_then(|own| Ok((own, previous.transpose()?))) {
-            Ok((own, previous_key)) => {
-                let authority = Authority::find(&certificates, &own)
-                    .ok_or_else(|| problem("ca.pem", "no CA certificate here belongs to ca-key.pem"))?;
-                Ok(Self {
-                    certificate: authority.certificate.clone(),
-                    authority: Ok(authority),
-                    certificates,
-                    previous_key,
-                })
-            }
+        let (own, previous_key) = match own.transpose().and_then(|own| Ok((own, previous.transpose()?))) {
+            Ok(keys) => keys,
             Err(why) => {
-                let is_lowest = |ca: &&Certificate| {
-                    ca.signs && certificates.iter().all(|other| other == *ca || !other.is_signed_by(ca))
-                };
-                let certificate = certificates
-                    .iter()
-                    .find(is_lowest)
-                    .cloned()
-                    .ok_or_else(|| problem("ca.pem", "no CA certificate"))?;
-                Ok(Self { certificate, authority: Err(why), certificates, previous_key: None })
+                let certificate = lowest()?.clone();
+                return Ok(Self { certificate, authority: Err(why), certificates, previous_key: None });
             }
-        }
+        };
+        let authority = match command {
+            Some(command) => Authority::among(&certificates, lowest()?, Signer::Command(command.clone())),
+            None => own
+                .and_then(|own| Authority::find(&certificates, &own))
+                .ok_or_else(|| problem("ca.pem", "no CA certificate here belongs to ca-key.pem"))?,
+        };
+        Ok(Self { certificate: authority.certificate.clone(), authority: Ok(authority), certificates, previous_key })
+    }
+
+    /// Those of `ca.pem` that members are to trust. A CA above the one that signs would let its other CAs' clients in.
+    pub fn for_members(&self) -> Vec<Certificate> {
+        let superiors = self.certificate.superiors(&self.certificates);
+        self.certificates.iter().filter(|ca| !superiors.contains(ca)).cloned().collect()
     }
 }

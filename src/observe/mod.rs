@@ -1,5 +1,6 @@
 //! What the hosts and clusters are now. Observing writes nothing.
 
+pub mod accounts;
 mod cluster;
 pub mod connections;
 mod data_files;
@@ -83,6 +84,8 @@ pub struct Facts {
     /// By cluster name. Only where a plan closes the plain listeners.
     pub plain_clients: BTreeMap<&'static str, PlainClients>,
     pub clients: connections::Clients,
+    /// Only for `status`, `doctor` and plans that may change them.
+    pub accounts: accounts::AccountsByCluster,
     /// By cluster name. Only for `status` and `doctor`.
     pub backups: BTreeMap<&'static str, jobs::Kept>,
     /// Observed only for an upgrade.
@@ -156,12 +159,14 @@ impl Facts {
         self.local_ca.as_ref().is_some_and(|local| local.authority.is_err())
     }
 
-    /// The CA among `trusted` whose key is on the workstation or on a member.
+    /// The CA among `trusted` whose key or signer is on the workstation, or whose key is on a member.
     pub fn authority(&self, spec: &Spec, trusted: &[Certificate]) -> Option<Authority> {
-        let local = self
-            .local_ca
-            .iter()
-            .flat_map(|ca| [ca.authority.as_ref().ok().map(|own| own.key.clone()), ca.previous_key.clone()]);
+        let own = self.local_ca.as_ref().and_then(|ca| ca.authority.as_ref().ok());
+        if let Some(own) = own.filter(|own| trusted.contains(&own.certificate)) {
+            return Some(own.clone());
+        }
+        let previous = self.local_ca.as_ref().and_then(|ca| ca.previous_key.clone());
+        let local = [own.and_then(Authority::key).cloned(), previous].into_iter();
         let held = spec.members().map(|host| self.hosts.get(&host.name)?.key(&host.layout.ca().key));
         local.chain(held).flatten().find_map(|key| Authority::find(trusted, &key))
     }

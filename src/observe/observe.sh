@@ -76,9 +76,10 @@ observe_routes() {
   done
 }
 
-# observe_accounts GROUP USER...
+# observe_accounts GROUPS USER...
 observe_accounts() {
-  section groups "$(getent group root "$1")"
+  # shellcheck disable=SC2086 # Names, which spaces part.
+  section groups "$(getent group root $1)"
   shift
   section users "$(getent passwd root "$@")"
 }

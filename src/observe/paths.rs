@@ -106,7 +106,7 @@ impl NetworkPath {
     /// Whether a small request is answered while one of many full packets twice is not.
     async fn drops_large_packets(&self, fleet: &Fleet, is_tls: bool) -> Option<bool> {
         const OWN_ANSWER: Duration = Duration::from_millis(1500);
-        let (link, tls) = (fleet.link(&self.from).ok()?, fleet.tls(&self.from, is_tls).ok()?);
+        let (link, tls) = (fleet.link(&self.from).ok()?, fleet.tls_as_member(&self.from, is_tls).ok()?);
         let ask = async |padding: usize| {
             let page = format!("{}?{}", etcd::http::VERSION_PAGE, "x".repeat(padding));
             link.etcd_page(&self.address, tls.as_ref(), &page).await

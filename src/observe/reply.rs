@@ -223,6 +223,9 @@ fn read_contents(archive: &[u8], files: &mut BTreeMap<String, Entry>, most_bytes
         // tar stores a file once, and its other names as references.
         let text = match member.link_name_bytes() {
             Some(first) => texts.get(String::from_utf8_lossy(&first).as_ref()).cloned(),
+            None if member.path_bytes().ends_with(paths::REVOCATION_LIST.as_bytes()) => {
+                Some(Secret::new(base64::Engine::encode(&base64::engine::general_purpose::STANDARD, &bytes)))
+            }
             None => Some(Secret::new(String::from_utf8_lossy(&bytes))),
         };
         let size = text.as_ref().map_or(0, |text| text.expose().len()).max(bytes.len());

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Fleet, HOST_DEADLINE, HostFacts, script};
+use crate::etcd::settings::{CLIENT_CRL_FILE, PEER_CRL_FILE};
 use crate::spec::{Kind, Member};
 
-const SETTINGS: [&str; 2] = ["ETCD_CLIENT_CRL_FILE", "ETCD_PEER_CRL_FILE"];
+const SETTINGS: [&str; 2] = [CLIENT_CRL_FILE, PEER_CRL_FILE];
 
 /// A form that etcd reads only up to 3.5.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

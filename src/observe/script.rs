@@ -73,7 +73,10 @@ pub(super) fn observe(spec: &Spec, question: &Question<'_>, places: &[Place], ke
     let system = call!(OBSERVE, "observe_system", job::PATH, programs).with(WORLD).with(peers);
     let members = spec.clusters.iter().filter_map(|cluster| cluster.member(&host.name));
     let users = members.filter_map(|member| member.service_user.as_ref());
-    let mut script = call!(OBSERVE, "observe_accounts", layout.cert_group, layout.owner).with(users);
+    let users = users.chain(host.client_certificates.iter().map(|one| &one.owner));
+    let groups = host.client_certificates.iter().filter_map(|one| one.group.as_deref());
+    let groups: Vec<&str> = groups.chain([layout.cert_group.as_str()]).collect();
+    let mut script = call!(OBSERVE, "observe_accounts", groups.join(" "), layout.owner).with(users);
     for Place { kind, storage, .. } in places {
         script += call!(OBSERVE, "observe_log", kind.name, storage.wal_dir(), wal::HEAD_BYTES);
     }
@@ -104,7 +107,7 @@ fn of_client(places: &[Place]) -> Script {
 
 fn of_members(&Question { host, named_layout, .. }: &Question<'_>, places: &[Place]) -> Script {
     let (layout, mut script) = (&host.layout, Script::default());
-    let mut contents = vec![layout.wrapper()];
+    let mut contents = vec![layout.wrapper(), layout.revocation_list()];
     let mut presence = vec![layout.bin_dir.clone(), layout.releases_dir(), layout.backup_dir(), ImagePod::manifest()];
     presence.extend(Tool::ALL.map(|tool| layout.linked_tool(tool)));
     presence.extend(paths::PACKAGE_SCRIPTS.map(str::to_owned));
@@ -112,7 +115,7 @@ fn of_members(&Question { host, named_layout, .. }: &Question<'_>, places: &[Pla
         let unit = Systemd::of(kind);
         script += unit.observe(&ScheduledJob::all(kind));
         script += other_unit.iter().map(|other| unit.observe_other(other)).collect();
-        contents.extend([unit.predecessor_path(), drill::record_path(kind)]);
+        contents.extend([unit.predecessor_path(), drill::record_path(kind), paths::login(kind)]);
         contents.extend(other_unit.as_deref().map(systemd::retirement_path));
         contents.extend(unit.paths().into_iter().flat_map(|file| [paths::previous(&file), file]));
         contents.extend(StaticPod::observed_files(kind));
@@ -149,6 +152,10 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
     contents.extend(paths::SYSTEM_TRUST.map(str::to_owned));
     contents.extend(paths::PLUGIN_DIRS.iter().flat_map(|dir| paths::PLUGIN_FILES.map(|file| format!("{dir}/{file}"))));
     let mut presence = vec![layout.config_dir.clone(), layout.cert_dir.clone(), paths::STATE_DIR.to_owned()];
+    for one in &host.client_certificates {
+        contents.extend([one.pair().certificate, one.pair().key, one.ca_file()]);
+        presence.push(one.dir.clone());
+    }
     presence.extend(wishes.presence.iter().cloned());
     presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into(), CLUSTER_API_DIR.into()]);
     presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));

@@ -1,44 +1,56 @@
-//! A CA with its key, and what it signs.
+//! A CA with the means to sign, and what it signs.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
-    KeyUsagePurpose, SanType, SigningKey,
+    KeyUsagePurpose, PublicKeyData, SanType, SigningKey, SubjectPublicKeyInfo,
 };
 use x509_parser::extensions::ParsedExtension;
 
-use super::{Certificate, Credential, Key, Name};
+use super::{Certificate, Credential, Key, Name, signer};
 use crate::diagnostic::Diagnostic;
 use crate::digest;
-use crate::spec::KeyKind;
+use crate::spec::{KeyKind, SignerCommand};
 use crate::units::{DAY, Timestamp, moment};
 
 /// A host whose clock runs behind must still accept a new certificate.
 const BACKDATE: i64 = DAY;
 /// The end of 9999, the last date that a certificate can hold.
-const END_OF_TIME: Timestamp = 253_402_300_799;
+pub(super) const END_OF_TIME: Timestamp = 253_402_300_799;
 
 #[derive(Clone, Debug)]
 pub struct Authority {
     pub certificate: Certificate,
-    pub key: Key,
+    pub signer: Signer,
     /// What follows each leaf in its file: intermediates, and cross-certificates from earlier CAs.
     pub chain: Vec<Certificate>,
 }
 
+#[derive(Clone, Debug)]
+pub enum Signer {
+    Key(Key),
+    Command(SignerCommand),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
-    pub common_name: String,
+    pub name: String,
+    /// It gets no common name. Some TLS libraries refuse an empty subject, so the name is its unit instead.
+    pub is_unnamed: bool,
     pub names: BTreeSet<Name>,
     pub serves: bool,
     pub lifetime_days: u32,
 }
 
 impl Request {
-    fn for_client(name: &str, lifetime_days: u32) -> Self {
-        Self { common_name: name.to_owned(), names: BTreeSet::new(), serves: false, lifetime_days }
+    pub fn for_client(name: &str, lifetime_days: u32) -> Self {
+        Self { name: name.to_owned(), is_unnamed: false, names: BTreeSet::new(), serves: false, lifetime_days }
+    }
+
+    pub fn common_name(&self) -> &str {
+        if self.is_unnamed { "" } else { &self.name }
     }
 }
 
@@ -50,40 +62,34 @@ impl Authority {
         params.distinguished_name.push(DnType::OrganizationalUnitName, hex::encode(digest::random::<4>()?));
         params.distinguished_name.push(DnType::CommonName, "etcd-ca");
         let signed = params.self_signed(key.pair()).ok().and_then(|signed| Certificate::from_der(signed.der()));
-        Ok(Self { certificate: signed.ok_or(Diagnostic::new("cannot make a CA"))?, key, chain: Vec::new() })
+        let certificate = signed.ok_or(Diagnostic::new("cannot make a CA"))?;
+        Ok(Self { certificate, signer: Signer::Key(key), chain: Vec::new() })
     }
 
-    /// The longest-lasting certificate in `trusted` that `key` belongs to. An intermediate CA brings its chain.
+    /// The longest-lasting certificate in `trusted` that `key` belongs to.
     pub fn find(trusted: &[Certificate], key: &Key) -> Option<Self> {
         let certificate =
             trusted.iter().filter(|ca| ca.signs && ca.matches(key)).min_by_key(|ca| Reverse(ca.not_after))?;
+        Some(Self::among(trusted, certificate, Signer::Key(key.clone())))
+    }
+
+    /// An intermediate CA brings as much of its chain as `trusted` has.
+    pub fn among(trusted: &[Certificate], certificate: &Certificate, signer: Signer) -> Self {
         let mut chain: Vec<Certificate> = Vec::new();
         let mut link = Some(certificate);
         while let Some(current) = link.filter(|link| !link.is_signed_by(link) && !chain.contains(link)) {
             chain.push(current.clone());
             link = trusted.iter().find(|issuer| current.is_signed_by(issuer));
         }
-        Some(Self { certificate: certificate.clone(), key: key.clone(), chain })
+        Self { certificate: certificate.clone(), signer, chain }
     }
 
-    /// Signs a leaf for `key`, and checks the result against both the CA and the key.
+    /// Signs a leaf for `key`, and checks the result against both the CA and the key. A command may take minutes.
     pub fn issue(&self, request: &Request, key: Key, now: Timestamp) -> Result<Credential, Diagnostic> {
-        self.issue_as(DnType::CommonName, request, key, now)
-    }
-
-    /// `attribute` is the part of the subject that gets the request's name.
-    fn issue_as(
-        &self,
-        attribute: DnType,
-        request: &Request,
-        key: Key,
-        now: Timestamp,
-    ) -> Result<Credential, Diagnostic> {
         // Nothing accepts a leaf after its CA's end, so a later date would only mislead whoever watches it.
         let mut params = params(now, after(now, request.lifetime_days).min(self.certificate.not_after))?;
-        params.distinguished_name.push(attribute, request.common_name.as_str());
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
+        let attribute = if request.is_unnamed { DnType::OrganizationalUnitName } else { DnType::CommonName };
+        params.distinguished_name.push(attribute, request.name.as_str());
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params.extended_key_usages.extend(request.serves.then_some(ExtendedKeyUsagePurpose::ServerAuth));
@@ -95,9 +101,17 @@ impl Authority {
                 ),
             });
         }
-        let leaf = self.sign(params, &key, None)?;
+        if let Signer::Command(command) = &self.signer {
+            params.serial_number = None;
+            let pem = params.serialize_request(key.pair()).and_then(|made| made.pem());
+            let pem = pem.map_err(|error| Diagnostic::new(format!("cannot make a signing request: {error}")))?;
+            return signer::ask(command, self, (request, &pem), key);
+        }
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        let leaf = self.sign(params, key.pair(), None).filter(|leaf| leaf.matches(&key));
         let chain = self.chain.iter().filter(|link| !link.has_expired(now)).cloned().collect();
-        Ok(Credential { leaf, chain, key })
+        Ok(Credential { leaf: leaf.ok_or_else(|| self.cannot_sign())?, chain, key })
     }
 
     /// A client certificate with a new key.
@@ -105,20 +119,14 @@ impl Authority {
         self.issue(&Request::for_client(name, days), Key::generate(kind)?, now)
     }
 
-    /// As `issue_client`, with no common name. Some TLS libraries refuse an empty subject, so the name is its unit.
-    pub fn issue_unnamed_client(
-        &self,
-        name: &str,
-        kind: KeyKind,
-        days: u32,
-        now: Timestamp,
-    ) -> Result<Credential, Diagnostic> {
-        self.issue_as(DnType::OrganizationalUnitName, &Request::for_client(name, days), Key::generate(kind)?, now)
+    pub fn key(&self) -> Option<&Key> {
+        if let Signer::Key(key) = &self.signer { Some(key) } else { None }
     }
 
     /// Whether a cross-certificate from this CA would be accepted.
     pub fn can_vouch(&self, now: Timestamp) -> bool {
-        !self.certificate.has_expired(now)
+        self.key().is_some()
+            && !self.certificate.has_expired(now)
             && std::iter::once(&self.certificate).chain(&self.chain).all(|certificate| !certificate.limits_depth)
     }
 
@@ -127,24 +135,26 @@ impl Authority {
         let mut params = ca_params(now, self.certificate.not_after.min(successor.certificate.not_after))?;
         params.key_identifier_method = key_identifier(&successor.certificate);
         params.use_authority_key_identifier_extension = true;
-        let cross = self.sign(params, &successor.key, Some(&successor.certificate))?;
-        Ok(std::iter::once(cross).chain(self.chain.iter().cloned()).collect())
+        let public =
+            successor.certificate.x509().and_then(|x509| SubjectPublicKeyInfo::from_der(x509.public_key().raw).ok());
+        let cross = public.and_then(|public| self.sign(params, &public, Some(&successor.certificate)));
+        Ok(std::iter::once(cross.ok_or_else(|| self.cannot_sign())?).chain(self.chain.iter().cloned()).collect())
+    }
+
+    fn cannot_sign(&self) -> Diagnostic {
+        Diagnostic::new(format!("cannot sign a certificate with {}", self.certificate.label()))
     }
 
     fn sign(
         &self,
         params: CertificateParams,
-        key: &Key,
+        public: &impl PublicKeyData,
         like: Option<&Certificate>,
-    ) -> Result<Certificate, Diagnostic> {
+    ) -> Option<Certificate> {
         let mut own = CertificateParams::default();
         own.key_identifier_method = key_identifier(&self.certificate);
-        params
-            .signed_by(key.pair(), &Issuer::new(own, self.key.pair()))
-            .ok()
-            .and_then(|draft| self.with_exact_names(draft.der(), like))
-            .filter(|signed| signed.is_signed_by(&self.certificate) && signed.matches(key))
-            .ok_or_else(|| Diagnostic::new(format!("cannot sign a certificate with {}", self.certificate.label())))
+        let draft = params.signed_by(public, &Issuer::new(own, self.key()?.pair())).ok()?;
+        self.with_exact_names(draft.der(), like).filter(|signed| signed.is_signed_by(&self.certificate))
     }
 
     /// Puts the CA's subject into `draft` byte for byte and signs again. rcgen cannot spell a name
@@ -160,7 +170,7 @@ impl Authority {
             *body.get_mut(SUBJECT)? = subject.subject().as_raw();
         }
         let body = element(0x30, &body.concat());
-        let signature = element(0x03, &[&[0], self.key.pair().sign(&body).ok()?.as_slice()].concat());
+        let signature = element(0x03, &[&[0], self.key()?.pair().sign(&body).ok()?.as_slice()].concat());
         Certificate::from_der(&element(0x30, &[body.as_slice(), outer.get(1)?, &signature].concat()))
     }
 }
@@ -230,7 +240,7 @@ mod tests {
 
     fn leaf(authority: &Authority) -> Credential {
         let names = ["cp1.example", "2001:db8::1"].map(Name::of).into();
-        let request = Request { common_name: "etcd-member-cp1".into(), names, serves: true, lifetime_days: 10 };
+        let request = Request { names, serves: true, ..Request::for_client("etcd-member-cp1", 10) };
         authority.issue(&request, Key::generate(KeyKind::EcdsaP256).unwrap(), NOW).unwrap()
     }
 
@@ -252,7 +262,7 @@ mod tests {
         assert_eq!((read.leaf.not_before, read.leaf.days_left(NOW)), (NOW - DAY, 10));
         assert!(read.leaf.covers(&Name::of("CP1.example")) && read.leaf.covers(&Name::of("2001:db8:0::1")));
         assert!(!read.leaf.covers(&Name::of("cp2.example")));
-        assert!(Credential::parse(&issued.certificates_pem(), ca.key.pem().expose()).is_none());
+        assert!(Credential::parse(&issued.certificates_pem(), ca.key().unwrap().pem().expose()).is_none());
     }
 
     #[test]
@@ -264,7 +274,7 @@ mod tests {
 
     #[test]
     fn cross_certificates_keep_leaves_valid_under_every_earlier_ca() {
-        let [first, mut second, mut third] = [(); 3].map(|()| authority(KeyKind::EcdsaP256));
+        let [first, mut second, mut third] = [KeyKind::EcdsaP256, KeyKind::Rsa2048, KeyKind::EcdsaP256].map(authority);
         second.chain = first.vouch_for(&second, NOW).unwrap();
         third.chain = second.vouch_for(&third, NOW).unwrap();
         let issued = leaf(&third);
@@ -279,7 +289,8 @@ mod tests {
     #[test]
     fn a_client_without_a_common_name_still_has_a_subject() {
         let ca = authority(KeyKind::EcdsaP256);
-        let leaf = ca.issue_unnamed_client("patroni", KeyKind::EcdsaP256, 10, NOW).unwrap().leaf;
+        let request = Request { is_unnamed: true, ..Request::for_client("patroni", 10) };
+        let leaf = ca.issue(&request, Key::generate(KeyKind::EcdsaP256).unwrap(), NOW).unwrap().leaf;
         assert_eq!((leaf.common_name.as_str(), leaf.subject.as_str()), ("", "OU=patroni"));
         assert!(leaf.authenticates && !leaf.serves && leaf.is_signed_by(&ca.certificate));
     }

@@ -145,6 +145,17 @@ impl Certificate {
         false
     }
 
+    /// Those of `all` under which this CA stands. Whoever trusts one of them trusts its other CAs too.
+    pub fn superiors(&self, all: &[Self]) -> Vec<Self> {
+        // A renewed CA has the key of its earlier self, and is no other CA.
+        let is_above = |ca: &&Self| self.leads_to(all, std::slice::from_ref(ca)) && !self.has_key_of(ca);
+        all.iter().filter(is_above).cloned().collect()
+    }
+
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        self.x509().zip(other.x509()).is_some_and(|(own, other)| own.public_key().raw == other.public_key().raw)
+    }
+
     pub(super) fn x509(&self) -> Option<X509Certificate<'_>> {
         parse_x509_certificate(&self.der).ok().map(|(_, x509)| x509)
     }

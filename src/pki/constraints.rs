@@ -144,7 +144,7 @@ mod tests {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         change(&mut params);
         let certificate = Certificate::from_der(params.self_signed(key.pair()).unwrap().der()).unwrap();
-        Authority { certificate, key, chain: Vec::new() }
+        Authority { certificate, signer: crate::pki::Signer::Key(key), chain: Vec::new() }
     }
 
     fn limited(permitted: Vec<rcgen::GeneralSubtree>, excluded: Vec<rcgen::GeneralSubtree>) -> Authority {

@@ -7,14 +7,22 @@ mod judge;
 mod key;
 mod pem;
 mod recipient;
+pub mod revocation;
+mod signer;
 
-pub use authority::{Authority, Request};
+pub use authority::{Authority, Request, Signer};
 pub use certificate::{Certificate, Name, bundle};
 pub use constraints::{CaFault, Constraints};
 pub use judge::{Demands, LeafFault, expiry};
 pub use key::Key;
 pub use pem::Pem;
 pub use recipient::recipient;
+
+/// The name by which the peer port tells members from clients. Every member's certificate has it, whatever its CA's
+/// constraints, so neither a join nor a new address needs the others to restart.
+pub fn member_name() -> Name {
+    Name::Ip(std::net::Ipv4Addr::LOCALHOST.into())
+}
 
 /// A leaf, the certificates that lead from it towards a CA, and its key.
 #[derive(Clone, Debug)]

@@ -2,10 +2,11 @@
 
 use crate::host::backup_info::BackupOrigin;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::effects::{Interruption, Stop};
-use super::{Repair, SettingChange, VersionOp};
+use super::{AccessOp, Repair, SettingChange, VersionOp};
 use crate::env_file::Environment;
 use crate::etcd::{Id, Url, settings};
 use crate::host::backup::{Encryption, Occasion};
@@ -129,11 +130,19 @@ pub enum ClusterOp {
         votes: bool,
         stop: bool,
     },
-    /// A fresh handshake must show a certificate from `issuer` that is not `replaced`.
+    /// A fresh handshake must show a certificate from `issuer` that is not `replaced`. With `undo`, etcd must also
+    /// accept that certificate from a peer, or those edits are made.
     CheckServed {
         issuer: Certificate,
         replaced: Option<Certificate>,
+        undo: Vec<Edit>,
     },
+    /// Closes the connections to these ports, unless they come from a spared address.
+    Disconnect {
+        ports: BTreeSet<u16>,
+        spared: BTreeSet<IpAddr>,
+    },
+    Access(AccessOp),
 }
 
 /// What a host has as it joins.
@@ -191,6 +200,14 @@ pub struct Issue {
     pub pair: Pair,
     pub certificate_file: PairFile,
     pub key_file: PairFile,
+    pub record: Option<OnRecord>,
+}
+
+/// The members note a certificate before its host gets it, so that it can be revoked without that host.
+#[derive(Clone, Debug)]
+pub struct OnRecord {
+    pub name: String,
+    pub keepers: Vec<String>,
 }
 
 /// Where one of a pair's files is written: at its own path, or at the one that it links to.
@@ -416,6 +433,7 @@ impl Change {
                     ClusterOp::TakeDown(TakeDown::SetAside(storage) | TakeDown::Purge(storage), _) => {
                         storage.data_dir.clone()
                     }
+                    ClusterOp::Access(op) if let Some(user) = op.user() => format!("{user} in {}", cluster.kind.name),
                     _ => cluster.kind.name.to_owned(),
                 };
                 (op.action(), target)
@@ -470,6 +488,8 @@ impl ClusterOp {
             Self::Stop { .. } | Self::TakeDown(TakeDown::Kill, _) => "stop",
             Self::Remove { .. } => "remove",
             Self::CheckServed { .. } => "check-served",
+            Self::Disconnect { .. } => "disconnect",
+            Self::Access(op) => op.action(),
         }
     }
 }

@@ -18,6 +18,8 @@ pub(super) fn reaches_clients(change: &Change) -> bool {
         | Disruption::Remove
         | Disruption::Discard(_)
         | Disruption::Trust
+        | Disruption::Disconnect
+        | Disruption::UserRemoval
         | Disruption::ApiServer
         | Disruption::Command => true,
         Disruption::Bootstrap
@@ -27,7 +29,11 @@ pub(super) fn reaches_clients(change: &Change) -> bool {
         | Disruption::SnapshotsMoved => false,
     };
     let puts_keys = matches!(change.repair(), Some(super::Repair::PutKeys(_)));
-    puts_keys || matches!(change.op, super::Op::Issue(_)) || change.effects().disruptions().iter().any(is_noticed)
+    let effects = change.effects();
+    puts_keys
+        || effects.changes_access
+        || matches!(change.op, super::Op::Issue(_))
+        || effects.disruptions().iter().any(is_noticed)
 }
 
 pub(super) fn assess(draft: &mut Draft<'_>) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::effects::{Disruption, Interruption, Loss, Stop};
-use super::{Change, Plan, Subject};
+use super::{Change, ClusterOp, Op, Plan, Subject};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Id;
 
@@ -67,8 +67,14 @@ type Key<'a> = (&'a str, Option<&'static str>, Disruption);
 fn keys(change: &Change) -> impl Iterator<Item = Key<'_>> {
     let cluster = change.cluster().map(|kind| kind.name);
     change.effects().disruptions().into_iter().map(move |disruption| {
-        // A host has one kubelet for all its pods.
-        (change.host.as_str(), if disruption == Disruption::Kubelet { None } else { cluster }, disruption)
+        match &change.op {
+            // Any member can carry it out.
+            Op::Cluster(_, op) if let ClusterOp::Access(op) = op.as_ref() => {
+                (op.user().unwrap_or_default(), cluster, disruption)
+            }
+            // A host has one kubelet for all its pods.
+            _ => (change.host.as_str(), if disruption == Disruption::Kubelet { None } else { cluster }, disruption),
+        }
     })
 }
 
@@ -103,7 +109,9 @@ pub fn unshown<'p>(plan: &'p Plan, preview: &Plan, done: &[Change]) -> Vec<&'p C
         // the digest covers every command that could become due.
         Disruption::Command => !done.is_empty() || spend(key),
         // These come with steps that a resumed run repeats.
-        Disruption::RequestsHeld | Disruption::Kubelet | Disruption::SnapshotsMoved => ever_shown.contains(&key),
+        Disruption::RequestsHeld | Disruption::Kubelet | Disruption::SnapshotsMoved | Disruption::Disconnect => {
+            ever_shown.contains(&key)
+        }
         Disruption::Restart
         | Disruption::Stop
         | Disruption::Pause
@@ -112,6 +120,7 @@ pub fn unshown<'p>(plan: &'p Plan, preview: &Plan, done: &[Change]) -> Vec<&'p C
         | Disruption::Remove
         | Disruption::Discard(_)
         | Disruption::Trust
+        | Disruption::UserRemoval
         | Disruption::ApiServer => spend(key),
     };
     plan.changes().filter(|change| !keys(change).all(&mut is_shown)).collect()

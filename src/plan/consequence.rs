@@ -37,6 +37,25 @@ pub enum Consequence {
     OldCaClientsShutOut {
         clients: Vec<String>,
     },
+    Revoked {
+        certificates: Vec<String>,
+    },
+    /// The CAs above the one that signs.
+    SuperiorCasDropped {
+        cas: Vec<String>,
+    },
+    Authentication {
+        cluster: &'static str,
+        is_on: bool,
+    },
+    PasswordsEnd {
+        cluster: &'static str,
+        users: Vec<String>,
+    },
+    RightsWithdrawn {
+        cluster: &'static str,
+        users: Vec<String>,
+    },
     LoginNeededForMore {
         cluster: &'static str,
     },

@@ -1,6 +1,6 @@
 //! A plan in the making, with the hosts and clusters as its changes so far will leave them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
@@ -8,6 +8,7 @@ use super::actions::{api_servers, snapshot};
 use super::files::Files;
 use super::{Change, ClusterRef, Consequence, Ending, Given, Op, Plan, Step, Work, ownership, review};
 use crate::diagnostic::Diagnostic;
+use crate::etcd::access::Accounts;
 use crate::host::edit::Edit;
 use crate::host::record::Operation;
 use crate::observe::{HostFacts, KubeadmConfig};
@@ -23,6 +24,8 @@ pub struct Draft<'a> {
     /// As it was before any change.
     pub observed: Site,
     pub kubeadm_config: KubeadmConfig,
+    /// By cluster name, where they could be read.
+    pub accounts: BTreeMap<&'static str, Accounts>,
     pub plan: Plan,
     pub rebuild: Rebuilding,
     /// Set once the plan ends in a new observation. Later steps are only a forecast.
@@ -59,6 +62,12 @@ impl<'a> Draft<'a> {
             hosts: given.facts.hosts.clone(),
             observed: site.clone(),
             kubeadm_config: given.facts.kubeadm_config.clone(),
+            accounts: given
+                .facts
+                .accounts
+                .iter()
+                .filter_map(|(name, seen)| Some((*name, seen.clone().ok()?)))
+                .collect(),
             site,
             plan: Plan { secrets: given.spec.secrets.clone(), ..Plan::default() },
             rebuild: Rebuilding::None,
@@ -214,7 +223,7 @@ impl<'a> Draft<'a> {
     fn compare(&mut self, host: &str, compare: impl FnOnce(&mut Files<'_>)) -> Vec<(Op, String)> {
         let Some(facts) = self.hosts.get_mut(host) else { return Vec::new() };
         let is_member = self.given.spec.host(host).is_some_and(|host| host.is_member);
-        let mut files = Files::new(facts, &self.site.installation, is_member);
+        let mut files = Files::new(facts, &self.site, is_member);
         compare(&mut files);
         files.ops
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, ClusterOp, Op, Origin, Repair, Scope, TakeDown, VersionOp};
+use super::{AccessOp, Change, ClusterOp, Op, Origin, Repair, Scope, TakeDown, VersionOp};
 use crate::etcd::Id;
 use crate::host::edit::{Content, Edit};
 use crate::kubernetes::KUBELET_UNIT;
@@ -21,6 +21,11 @@ pub struct Effects {
     /// It changes the CAs that a member trusts.
     pub changes_trust: bool,
     pub restarts_api_server: bool,
+    /// It closes clients' connections to a member that goes on serving.
+    pub disconnects: bool,
+    /// It changes etcd's users or their rights, or whether it asks for a login.
+    pub changes_access: bool,
+    pub removes_user: bool,
     /// If leadership has to move for it, an nftables table on each member makes requests wait meanwhile.
     pub holds_requests: bool,
     /// It stops or starts a static pod, for which the kubelet may be restarted or lose its connections.
@@ -109,6 +114,8 @@ pub enum Disruption {
     Remove,
     Discard(Loss),
     Trust,
+    Disconnect,
+    UserRemoval,
     ApiServer,
     RequestsHeld,
     Kubelet,
@@ -137,6 +144,8 @@ impl Effects {
         let is_start = matches!(self.stops, Some(Stop::Member { how: Interruption::Start, .. }));
         let others = [
             self.changes_trust.then_some(Disruption::Trust),
+            self.disconnects.then_some(Disruption::Disconnect),
+            self.removes_user.then_some(Disruption::UserRemoval),
             self.restarts_api_server.then_some(Disruption::ApiServer),
             (self.holds_requests && !is_start).then_some(Disruption::RequestsHeld),
             self.disturbs_kubelet.then_some(Disruption::Kubelet),
@@ -241,7 +250,11 @@ impl ClusterOp {
         match self {
             Self::Snapshot(_) => Effects { copies_data: true, ..none },
             Self::Version(VersionOp::CheckV2(_) | VersionOp::SaveIndex | VersionOp::Settle(_)) => none,
-            Self::CheckServed { .. } => Effects { only_looks: true, ..none },
+            Self::CheckServed { undo, .. } => Effects { only_looks: undo.is_empty(), ..none },
+            Self::Disconnect { .. } => Effects { disconnects: true, ..none },
+            Self::Access(op) => {
+                Effects { changes_access: true, removes_user: matches!(op, AccessOp::RemoveUser { .. }), ..none }
+            }
             Self::Version(VersionOp::Lower(_)) => Effects { discards: Some(Loss::NewerFormat), ..none },
             Self::Bootstrap { bootstrap, .. } => {
                 Effects { changes_members: Some(Membership::Bootstrap(bootstrap.member_ids())), ..starting }

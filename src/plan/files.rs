@@ -2,25 +2,26 @@
 
 use super::{ClusterOp, ClusterRef, Issue, KeySource, Op};
 use crate::host::edit::{Content, Edit, Permissions};
+use crate::host::issued::Issued;
 use crate::host::paths;
 use crate::host::record::Record;
 use crate::observe::{Entry, EntryKind, HostFacts};
 use crate::runtime::{File, Guard};
 use crate::secret::Secret;
-use crate::site::Installation;
+use crate::site::Site;
 use crate::spec::Kind;
 
 pub struct Files<'a> {
     pub facts: &'a mut HostFacts,
-    installation: &'a Installation,
+    site: &'a Site,
     is_member: bool,
     /// Each with its reason.
     pub(super) ops: Vec<(Op, String)>,
 }
 
 impl<'a> Files<'a> {
-    pub(super) fn new(facts: &'a mut HostFacts, installation: &'a Installation, is_member: bool) -> Self {
-        Self { facts, installation, is_member, ops: Vec::new() }
+    pub(super) fn new(facts: &'a mut HostFacts, site: &'a Site, is_member: bool) -> Self {
+        Self { facts, site, is_member, ops: Vec::new() }
     }
 
     /// Adds an edit whose effect no later task needs to see.
@@ -156,10 +157,19 @@ impl<'a> Files<'a> {
         self.ops.push((Op::Issue(Box::new(issue)), why));
     }
 
+    pub fn put_on_record(&mut self, issued: &Issued) {
+        if !self.facts.has(&issued.path()) {
+            self.facts.files.insert(issued.path(), Entry::planned(EntryKind::File, &Permissions::root(0o600)));
+            self.push(issued.edit(), format!("the record of {}'s certificate", issued.name));
+        }
+    }
+
     pub fn amend_record(&mut self, why: &str, amend: impl FnOnce(&mut Record)) {
-        let mut record = self.facts.record.clone().unwrap_or_else(|| Record::new(&self.installation.id));
-        record.installation.clone_from(&self.installation.id);
-        record.descent = if self.is_member { self.installation.descent.clone() } else { Default::default() };
+        let installation = &self.site.installation;
+        let mut record = self.facts.record.clone().unwrap_or_else(|| Record::new(&installation.id));
+        record.installation.clone_from(&installation.id);
+        record.revoked.clone_from(&self.site.revoked);
+        record.descent = if self.is_member { installation.descent.clone() } else { Default::default() };
         amend(&mut record);
         if self.facts.record.as_ref() != Some(&record) {
             self.facts.record = Some(record.clone());

@@ -8,8 +8,9 @@
 use serde_json::{Value, json};
 
 use super::change::*;
-use super::{KeyWrite, Plan, Repair, SettingChange, V2Check, VersionOp, Work};
+use super::{AccessOp, KeyWrite, Plan, Repair, SettingChange, V2Check, VersionOp, Work};
 use crate::digest::{sha256, short};
+use crate::etcd::access::AccessCall;
 use crate::host::backup::Encryption;
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Pair;
@@ -60,15 +61,17 @@ fn of_op(op: &Op) -> Value {
     match op {
         Op::Edit(edit) => of_edit(edit),
         Op::Issue(issue) => {
-            let Issue { role, authority: _, request, key, pair, certificate_file, key_file } = &**issue;
-            let Request { common_name, names, serves, lifetime_days } = request;
+            let Issue { role, authority: _, request, key, pair, certificate_file, key_file, record } = &**issue;
+            let Request { name, is_unnamed, names, serves, lifetime_days } = request;
             let new_key = match key {
                 KeySource::Kept(_) => None,
                 KeySource::New(kind) => Some(kind),
             };
             let files = [certificate_file, key_file]
                 .map(|PairFile { path, permissions }| json!([path, permissions.to_string()]));
-            json!([role.name(), common_name, texts(names), serves, lifetime_days, new_key, of_pair(pair), files])
+            let subject =
+                json!([name, is_unnamed, texts(names), each(record, |OnRecord { name, keepers: _ }| json!(name))]);
+            json!([role.name(), subject, serves, lifetime_days, new_key, of_pair(pair), files])
         }
         Op::Release(Release { version, dir, origin }) => match origin {
             Origin::Archive { arch, host_has_gzip: _ } => json!([version, dir, "archive", arch.to_string()]),
@@ -117,7 +120,10 @@ fn of_cluster_op(op: &ClusterOp) -> Value {
             Joiner::Learner(_) => json!([of_launch(launch), "learner"]),
         },
         ClusterOp::Restart(restart) => of_restart(restart),
-        ClusterOp::Start | ClusterOp::CheckServed { issuer: _, replaced: _ } => Value::Null,
+        ClusterOp::Start => Value::Null,
+        ClusterOp::CheckServed { issuer: _, replaced: _, undo } => each(undo, of_edit),
+        ClusterOp::Disconnect { ports, spared } => json!([ports, spared]),
+        ClusterOp::Access(op) => of_access(op),
         ClusterOp::TakeDown(step, scope) => {
             let scope = match scope {
                 Scope::FormerMember(_) => "former member",
@@ -139,6 +145,27 @@ fn of_cluster_op(op: &ClusterOp) -> Value {
         },
         ClusterOp::Stop { member: _, edits, allow_downtime } => json!([each(edits, of_edit), allow_downtime]),
         ClusterOp::Remove { member, votes, stop } => json!([member, votes, stop]),
+    }
+}
+
+fn of_access(op: &AccessOp) -> Value {
+    let of_call = |call: &AccessCall| match call {
+        // A digest is shown, and a short password could be guessed from it.
+        AccessCall::AddUser { user, password: _ } => json!(["add user", user]),
+        AccessCall::SetPassword { user, password: _ } => json!(["set password", user]),
+        AccessCall::DeleteUser(user) => json!(["delete user", user]),
+        AccessCall::AddRole(role) => json!(["add role", role]),
+        AccessCall::DeleteRole(role) => json!(["delete role", role]),
+        AccessCall::GrantRole { user, role } => json!(["grant role", user, role]),
+        AccessCall::RevokeRole { user, role } => json!(["revoke role", user, role]),
+        AccessCall::Grant { role, right } => json!(["grant", role, right.to_string()]),
+        AccessCall::Revoke { role, right } => json!(["revoke", role, right.to_string()]),
+        AccessCall::Enable(is_on) => json!(is_on),
+    };
+    match op {
+        AccessOp::SetUser { user: _, calls, afresh } => json!([each(calls, of_call), each(afresh, of_call)]),
+        AccessOp::RemoveUser { user: _, calls } => each(calls, of_call),
+        AccessOp::Enable(is_on) => json!(is_on),
     }
 }
 
@@ -238,7 +265,7 @@ fn of_edit(edit: &Edit) -> Value {
     let details = match edit {
         Edit::Write { path: _, content, permissions, before: _ } => match content {
             Content::Text(_) | Content::Private(_) => json!([permissions.to_string(), content.expose()]),
-            Content::Generated(_) | Content::Trust(_) => json!(permissions.to_string()),
+            Content::Generated(_) | Content::Trust(_) | Content::Bytes(_) => json!(permissions.to_string()),
         },
         Edit::Dir { path: _, permissions } | Edit::Permissions { path: _, permissions } => {
             json!(permissions.to_string())

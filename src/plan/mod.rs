@@ -1,5 +1,6 @@
 //! Decides what to change. The planner does no I/O: it is given facts, and returns a plan or a refusal.
 
+mod access;
 mod actions;
 mod change;
 mod client_impact;
@@ -23,6 +24,7 @@ mod versioning;
 
 use std::sync::OnceLock;
 
+pub use access::AccessOp;
 pub use actions::certificates;
 pub use change::*;
 pub use consequence::Consequence;
@@ -40,7 +42,7 @@ use crate::diagnostic::Diagnostic;
 use crate::digest;
 use crate::keyspace::Selection;
 use crate::observe::Facts;
-use crate::pki::Authority;
+use crate::pki::{Authority, Certificate};
 use crate::playbook::Bound;
 use crate::refusal::Refusal;
 use crate::site::{Beginning, Placement, Site};
@@ -64,6 +66,9 @@ pub struct Request {
     pub prune_keys: bool,
     pub new_cluster: bool,
     pub clients_reloaded: bool,
+    /// Authentication may be turned on beside clients that are not known to have a user.
+    pub clients_have_logins: bool,
+    pub revoking: Option<Revoking>,
     /// `endpoints --apply`
     pub sets_endpoints: bool,
     pub purge: bool,
@@ -89,6 +94,17 @@ pub struct Request {
     pub keys: Option<KeysRequest>,
     /// `backup create --out`
     pub out: Option<crate::snapshot::Out>,
+}
+
+/// What `certs revoke` was given.
+#[derive(Clone, Debug)]
+pub enum Revoking {
+    /// Or the beginning of a serial number.
+    Name(String),
+    File {
+        leaf: Box<Certificate>,
+        chain: Vec<Certificate>,
+    },
 }
 
 #[derive(Clone, Debug)]

@@ -71,8 +71,8 @@ pub(super) fn require_own(draft: &Draft<'_>, change: &Change) -> Result<(), Refu
 fn hosts_written(change: &Change) -> Vec<&String> {
     let own = &change.host;
     match &change.op {
+        Op::Issue(issue) => issue.record.iter().flat_map(|record| &record.keepers).chain([own]).collect(),
         Op::Edit(_)
-        | Op::Issue(_)
         | Op::Release(_)
         | Op::CheckPorts(_)
         | Op::Command(_)

@@ -17,6 +17,7 @@ const PLAYBOOKS: &[(&str, &str)] = embedded!("playbooks":
     "abort.yml",
     "apply.yml",
     "backup-create.yml",
+    "certs-revoke.yml",
     "certs-rotate-ca.yml",
     "certs-rotate.yml",
     "defrag.yml",

@@ -27,6 +27,8 @@ pub enum Action {
     SetEndpoints,
     Prune,
     Record,
+    SetUsers,
+    SetAuthentication,
     ScheduleBackups,
     ScheduleDefrag,
     CreateBackup,
@@ -35,6 +37,7 @@ pub enum Action {
     Downgrade,
     RotateCertificates,
     RotateCa,
+    RevokeCertificates,
     RemoveMember,
     DiscardMember,
     StopMember,
@@ -55,6 +58,7 @@ impl Action {
             Self::Upgrade
                 | Self::Downgrade
                 | Self::RotateCa
+                | Self::RevokeCertificates
                 | Self::RemoveMember
                 | Self::DiscardMember
                 | Self::Reset
@@ -76,6 +80,10 @@ impl Action {
                 ("etcd_client_reload_command", spec.hosts.iter().any(|host| host.client_reload_command.is_some()))
             }
             Self::SetEndpoints => ("etcd_manage_apiserver_endpoints", spec.manages_api_server_endpoints),
+            Self::SetUsers | Self::SetAuthentication => ("etcd_auth", spec.auth.is_some()),
+            Self::IssueCertificates => {
+                ("etcd_client_certificates", spec.hosts.iter().any(|host| !host.client_certificates.is_empty()))
+            }
             _ => return None,
         };
         is_set.then_some(setting)

@@ -38,6 +38,10 @@ pub(super) async fn verified(
     let (ca, unread) = opener.saved_ca(&located).await.map_or_else(|problem| (None, Some(problem)), |ca| (ca, None));
     let provenance = located.origin().map(provenance);
     let warnings = doubt.into_iter().chain(unread).collect();
+    let judged =
+        snapshot::copies::judge(Vec::from_iter(located.label.is_some().then_some(&located)).as_slice(), spec, fleet)
+            .await;
+    let origin = judged.into_iter().find_map(|judged| judged.info?.origin);
     let offered = Offered {
         name: located.name,
         size: file.size(),
@@ -49,6 +53,7 @@ pub(super) async fn verified(
         removed: removed_members(session, facts, cluster).await,
         provenance,
         ca,
+        revoked: origin.map(|origin| origin.revoked).unwrap_or_default(),
         warnings,
     };
     Ok((file, offered))

@@ -13,7 +13,7 @@ use super::outcome::error_of;
 use super::{Error, Exit, Outcome, Session, disaster, history, keys, peer_copy, version};
 use crate::diagnostic::Diagnostic;
 use crate::engine::{Cause, Engine, Event, Events, Failure, Gate, Lock, Place, Taken};
-use crate::observe::{Facts, Keys, Offered};
+use crate::observe::{Facts, Keys, Offered, accounts};
 use crate::plan::consent::Consented;
 use crate::plan::{self, Change, Ending, Given, Plan, Request, Seed};
 use crate::playbook::{self, Action, Bound, Filter, Playbook};
@@ -151,6 +151,10 @@ impl Execution {
         if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(needs_it)) {
             session.read_kubeadm_config(&mut facts, self.order.request.sets_endpoints).await;
         }
+        let needs_users = |action| matches!(action, Action::SetUsers | Action::SetAuthentication | Action::Join);
+        if self.order.finishing.iter().chain([&self.order.playbook]).any(|playbook| playbook.holds(needs_users)) {
+            facts.accounts = accounts::observe(&session.fleet, &session.spec, &facts).await;
+        }
         if self.order.playbook.holds(|action| matches!(action, Action::Recover | Action::Restore | Action::Reset)) {
             let site = Site::observed(&session.spec, &facts);
             let recovers = self.order.playbook.holds(|action| action == Action::Recover);
@@ -190,7 +194,7 @@ impl Execution {
         let encrypts = spec.clusters.iter().any(|cluster| !cluster.age_recipients.is_empty());
         Keys {
             of_ca: saves_here && encrypts || self.needs_ca_key.load(Ordering::Relaxed),
-            of_clients: playbook.holds(|action| action == IssueCertificates),
+            of_clients: playbook.holds(|action| matches!(action, IssueCertificates | Action::RevokeCertificates)),
         }
     }
 

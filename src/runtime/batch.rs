@@ -5,10 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
 use super::systemd::{self, UNITS};
 use super::{links, static_pod};
 use crate::digest;
-use crate::host::edit::{Edit, Permissions};
+use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, RECORD, RUN_DIR, STATE_DIR};
 use crate::host::shell::FILES;
 use crate::script::{Script, call};
@@ -16,16 +19,18 @@ use crate::script::{Script, call};
 struct File<'a> {
     path: &'a str,
     text: String,
+    is_base64: bool,
     permissions: Permissions,
 }
 
 fn file(edit: &Edit) -> Option<File<'_>> {
     match edit {
         Edit::Write { path, content, permissions, .. } => {
-            Some(File { path, text: content.expose().to_owned(), permissions: permissions.clone() })
+            let is_base64 = matches!(content, Content::Bytes(_));
+            Some(File { path, text: content.expose().to_owned(), is_base64, permissions: permissions.clone() })
         }
         Edit::Record(record) => {
-            Some(File { path: RECORD, text: record.to_json(), permissions: Permissions::root(0o600) })
+            Some(File { path: RECORD, text: record.to_json(), is_base64: false, permissions: Permissions::root(0o600) })
         }
         _ => None,
     }
@@ -104,9 +109,14 @@ fn stage(files: &[File<'_>]) -> Script {
     let mut alike: BTreeMap<(String, u32), Vec<String>> = BTreeMap::new();
     let mut sums = String::new();
     for file in files {
-        script += call!(FILES, "stage", staged(file.path), file.path, file.text);
+        let (write, sum) = if file.is_base64 {
+            (call!(FILES, "stage_bytes"), digest::sha256(STANDARD.decode(&file.text).unwrap_or_default()))
+        } else {
+            (call!(FILES, "stage"), digest::sha256(&file.text))
+        };
+        script += write.with([&staged(file.path), file.path, &file.text]);
         alike.entry((file.permissions.ownership(), file.permissions.mode)).or_default().push(staged(file.path));
-        sums += &format!("{}  {}\n", digest::sha256(&file.text), staged(file.path));
+        sums += &format!("{sum}  {}\n", staged(file.path));
     }
     script += call!(FILES, "check_sums", sums);
     for ((ownership, mode), names) in alike {

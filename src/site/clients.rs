@@ -14,7 +14,14 @@ impl Site {
         own.filter_map(|host| Some((host, facts.hosts.get(&host.name)?))).collect()
     }
 
-    /// The issued certificates that still open the clusters, by name and then by age.
+    /// Those of `issued` that still open the clusters, and that nothing renews.
+    pub fn issued_outside(&self, spec: &Spec, facts: &Facts) -> Vec<Issued> {
+        let mut all = self.issued(spec, facts);
+        all.retain(|one| one.host.is_none() && !self.revoked.contains(&one.leaf.serial));
+        all
+    }
+
+    /// The certificates on record that are valid unless they were revoked, by name and then by age.
     pub fn issued(&self, spec: &Spec, facts: &Facts) -> Vec<Issued> {
         let members = self.own_members(spec, facts);
         let files = members.iter().flat_map(|(_, own)| own.files.keys().map(move |path| (path, own)));

@@ -128,6 +128,7 @@ impl Matching<'_> {
             addresses: Addresses::resolve(kind, host, member, facts, ports.next().map(|(_, port)| port)),
             tls: TlsStage::of(&settings).unwrap_or(TlsStage::COMPLETE),
             running_tls: TlsStage::of(&settings),
+            admission: Default::default(),
             user: user.unwrap_or_else(|| self.usual_user(host, facts)),
             version: current.and_then(|_| self.version(host)).unwrap_or(version),
             // Dropping the v2 API is the business of an upgrade, which checks that nothing uses it.

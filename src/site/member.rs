@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Addresses, Management, TlsStage};
+use super::{Addresses, Admission, Management, TlsStage};
 use crate::diagnostic::finding::{Code, Finding};
 use crate::env_file;
 use crate::env_file::Environment;
@@ -28,6 +28,7 @@ pub struct MemberState {
     pub tls: TlsStage,
     /// What it runs with, or would start with. `None` without data.
     pub running_tls: Option<TlsStage>,
+    pub admission: Admission,
     pub user: String,
     /// What it runs, or will be given.
     pub version: Version,

@@ -1,6 +1,8 @@
 //! What runs, with the inventory laid over it: which cluster the hosts hold, and where each member stands in it.
 
+pub mod accounts;
 mod address;
+mod admission;
 mod agreement;
 pub mod api_servers;
 mod clients;
@@ -29,6 +31,7 @@ mod way_back;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use address::Addresses;
+pub use admission::{Admission, Unguarded};
 pub use agreement::Agreement;
 use cluster::Choice;
 pub use cluster::{AbsentMember, ClusterState};
@@ -46,6 +49,7 @@ pub use way_back::NoWayBack;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{MemberAddress, Operation};
 use crate::observe::Facts;
+use crate::pki::revocation::Serials;
 use crate::spec::{Kind, Spec};
 
 #[derive(Clone, Debug)]
@@ -59,6 +63,7 @@ pub struct Site {
     /// The hosts that belong to another installation or another cluster, each with why.
     pub foreign: BTreeMap<String, Diagnostic>,
     pub retired_cas: BTreeSet<String>,
+    pub revoked: Serials,
     pub operation: Option<Operation>,
     /// In the order of the spec.
     pub clusters: Vec<ClusterState>,
@@ -94,7 +99,13 @@ impl Site {
         }
         let disputes = veto::disputes(spec, facts, &clusters, &foreign);
         let of_clients = veto::installations_of_clients(spec, facts);
-        Self { installation, recorded, of_clients, foreign, retired_cas, operation, clusters, disputes }
+        let revoked = Serials::new();
+        let mut site =
+            Self { installation, recorded, of_clients, foreign, retired_cas, revoked, operation, clusters, disputes };
+        let is_own_backup = matches!(beginning, Some(Beginning::Backup { is_copy: false, .. }));
+        let backup = facts.disaster.snapshot.as_ref().filter(|_| is_own_backup);
+        site.learn_admission(spec, facts, backup.map(|offered| &offered.revoked));
+        site
     }
 
     /// Whether nothing may be written or deleted on this host.

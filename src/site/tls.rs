@@ -127,7 +127,7 @@ pub(super) fn is_whole(members: &[MemberState]) -> bool {
 }
 
 impl MemberState {
-    /// The files that it uses for TLS, and whether it asks for a certificate. An adopted member keeps its files.
+    /// The files that it uses for TLS, and which certificates it asks for. An adopted member keeps its files.
     pub fn tls_settings(&self) -> Vec<(String, String)> {
         let (layout, settings) = (&self.host.layout, &self.spec.settings);
         let serves_tls = self.addresses.client_listeners().iter().any(|url| url.is_tls);
@@ -152,6 +152,7 @@ impl MemberState {
             };
             all.extend(names.into_iter().zip(files).filter_map(|(name, path)| Some((name, path?))));
             all.push((format!("{stem}CLIENT_CERT_AUTH"), asks.to_string()));
+            all.extend(self.admission_settings(role));
         }
         all
     }

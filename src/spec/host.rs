@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use super::ClientCertificate;
 use crate::secret::Secret;
 
 #[derive(Clone, Debug)]
@@ -22,6 +23,7 @@ pub struct Host {
     pub layout: Layout,
     pub labels: BTreeMap<String, String>,
     pub client_reload_command: Option<String>,
+    pub client_certificates: Vec<ClientCertificate>,
 }
 
 /// Paths are absolute, with no `.` or `..` part, control character or trailing slash.

@@ -2,6 +2,7 @@
 //!
 //! An `Option` is a value that the inventory left open; the planner fills it from what runs.
 
+mod access;
 mod cluster;
 mod host;
 mod policy;
@@ -10,6 +11,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use access::*;
 pub use cluster::*;
 pub use host::*;
 pub use policy::*;
@@ -27,6 +29,8 @@ pub struct Spec {
     /// `etcd`, then `etcd-events` when it is enabled.
     pub clusters: Vec<Cluster>,
     pub certificates: CertificatePolicy,
+    /// For both clusters, since one certificate opens both. `None` leaves their users alone.
+    pub auth: Option<Auth>,
     pub retries: Retries,
     pub proxy: Proxy,
     pub secrets: Secrets,
@@ -73,8 +77,9 @@ pub struct CertificatePolicy {
     pub lifetime_days: u32,
     pub key: KeyKind,
     pub renew_before_days: u32,
-    /// A workstation folder with `ca.pem` and `ca-key.pem`.
+    /// A workstation folder with `ca.pem`, and without a signer `ca-key.pem`.
     pub ca_dir: Option<PathBuf>,
+    pub signer: Option<SignerCommand>,
     /// Who etcdform is to a cluster that has etcd's own authentication on.
     pub identity: Identity,
     pub named: NamedInPolicy,
@@ -107,6 +112,15 @@ pub enum Identity {
     CommonName(String),
     /// `etcd_auth_user` with `etcd_auth_password`.
     Password { user: String, password: Secret },
+}
+
+impl Identity {
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::AdminCertificate => None,
+            Self::CommonName(user) | Self::Password { user, .. } => Some(user),
+        }
+    }
 }
 
 /// `etcd_retries` and `retry_stagger`.

@@ -196,10 +196,10 @@ fn a_company_intermediate_signs_from_the_workstation_and_is_replaced() {
     old.assert_accepted(&lab);
     lab.run(ROTATE).exits(2).says("already trust");
 
-    // Under the same root, neither the old key nor a second round of restarts is needed.
+    // The members do not trust the root that both are under, so it is no bridge.
     company_intermediate(&lab, "sibling", "root", "CA:TRUE,pathlen:0");
     use_folder(&mut lab, "sibling");
-    lab.run("certs rotate --ca --dry-run").succeeds().says("6 restarts").says("stay valid");
+    lab.run("certs rotate --ca --dry-run").succeeds().says("to trust both CAs").never_says("stay valid");
 
     company_intermediate(&lab, "second", "other-root", "CA:TRUE,pathlen:0");
     fs::copy(lab.home().join("first/ca-key.pem"), lab.home().join("second/ca-previous-key.pem")).unwrap();

@@ -7,7 +7,7 @@ use std::process::Command;
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair};
 use time::{Duration, OffsetDateTime};
 
-use crate::lab::{CERT_DIR, Host, Lab, Member, Outcome};
+use crate::lab::{CERT_DIR, Host, Lab, Member, Outcome, V3_6, assets, wait_until};
 
 /// Three members, and a fourth host that is only a client.
 pub fn with_a_client_host() -> Lab {
@@ -69,9 +69,17 @@ impl ClientFiles {
         Self { ca: keep("ca", &self.ca), certificate: keep("cert", &self.certificate), key: keep("key", &self.key) }
     }
 
-    /// In TLS 1.2, where a refusal of the client is part of the handshake.
     pub fn handshake(&self, member: &Member) -> Outcome {
-        let (ip, url) = (member.host.ip, member.client_url());
+        self.handshake_with(member, &member.client_url())
+    }
+
+    pub fn handshake_at(&self, member: &Member, port: u16) -> Outcome {
+        self.handshake_with(member, &format!("{}:{port}", member.host.ip))
+    }
+
+    /// In TLS 1.2, where a refusal of the client is part of the handshake.
+    fn handshake_with(&self, member: &Member, url: &str) -> Outcome {
+        let ip = member.host.ip;
         let mut command = Command::new("timeout");
         command.args(["60", "openssl", "s_client", "-tls1_2", "-verify_return_error", "-partial_chain"]);
         command
@@ -101,6 +109,37 @@ impl ClientFiles {
         for member in lab.all_members() {
             trusting.handshake(&member).exits(1).says("alert");
         }
+    }
+
+    /// etcd looks at its list only after the handshake, and then closes the connection in silence.
+    #[track_caller]
+    pub fn assert_revoked(&self, lab: &Lab) {
+        for member in lab.all_members() {
+            let refusals = || member.journal().matches("revoked").count();
+            let before = refusals();
+            self.handshake(&member);
+            wait_until(&format!("{member} refuses {}", self.certificate.display()), || refusals() > before);
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_served(&self, lab: &Lab) {
+        for member in lab.all_members() {
+            self.etcdctl(&member, "member list").succeeds();
+        }
+    }
+
+    /// The lab's etcdctl on this machine, so from outside the inventory.
+    pub fn etcdctl_command(&self, member: &Member, arguments: &str) -> Command {
+        let mut command = Command::new(assets::etcd_folder(V3_6).join("bin/etcdctl"));
+        command.env_clear().args(["--endpoints", &member.client_url(), "--command-timeout=30s", "--dial-timeout=30s"]);
+        command.arg("--cacert").arg(&self.ca).arg("--cert").arg(&self.certificate).arg("--key").arg(&self.key);
+        command.args(shlex::split(arguments).unwrap());
+        command
+    }
+
+    pub fn etcdctl(&self, member: &Member, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.etcdctl_command(member, arguments))
     }
 }
 

@@ -123,7 +123,10 @@ fn prometheus_alerts_on_a_stopped_member_and_doctor_names_a_slowed_link() {
         return;
     }
     let mut lab = Lab::new(4);
-    lab.inventory.members(&[1, 2, 3]).set("etcd_events_metrics_port", 2385);
+    lab.inventory
+        .members(&[1, 2, 3])
+        .set("etcd_events_metrics_port", 2385)
+        .set("etcd_auth", serde_json::json!({"enabled": true}));
     lab.run("apply").succeeds();
     let (server, slow) = (lab.host(4), lab.host(3));
     let theirs = lab.write("theirs/prometheus-key.pem", "their key");

@@ -5,6 +5,7 @@ pub mod lab;
 pub mod others;
 
 mod aborting;
+mod access;
 mod addresses;
 mod adoption;
 mod backup_policy;

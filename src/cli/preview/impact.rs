@@ -91,6 +91,24 @@ fn foretold(consequence: &Consequence) -> String {
         Consequence::OldCaClientsShutOut { clients } => {
             format!("these clients are shut out unless they have a certificate from the new CA: {}", list(clients))
         }
+        Consequence::Revoked { certificates } => {
+            format!("these certificates are shut out for good: {}", certificates.join(", "))
+        }
+        Consequence::SuperiorCasDropped { cas } => {
+            format!("clients are shut out if their certificates are from another CA under {}", list(cas))
+        }
+        Consequence::Authentication { cluster, is_on: true } => {
+            format!("{cluster} shuts out every client without a user")
+        }
+        Consequence::Authentication { cluster, is_on: false } => {
+            format!("{cluster} stops asking for a login, so every client can use every key")
+        }
+        Consequence::PasswordsEnd { cluster, users } => {
+            format!("in {cluster}, the present password stops working for {}", list(users))
+        }
+        Consequence::RightsWithdrawn { cluster, users } => {
+            format!("in {cluster}, rights are taken from {}", list(users))
+        }
         Consequence::LoginNeededForMore { cluster } => format!(
             "{cluster} then asks for a login to list its members or use leases, which breaks Patroni before 4.1.1"
         ),
@@ -134,6 +152,12 @@ fn sentence(disruption: Disruption, cluster: &str, changes: &[&Change]) -> Optio
         Disruption::Discard(Loss::Purge) => format!("the data of {cluster} is deleted for good on {hosts}"),
         Disruption::ApiServer => format!("the API server restarts on {hosts}"),
         Disruption::Trust => format!("the trusted CAs change on {hosts}"),
+        Disruption::Disconnect => {
+            format!("{cluster} closes the connections that may have a revoked certificate; other clients connect again")
+        }
+        Disruption::UserRemoval => {
+            format!("these users are removed: {}", list(changes.iter().map(|change| change.describe().1)))
+        }
         Disruption::RequestsHeld => {
             format!(
                 "if the leadership of {cluster} moves, an nftables table on each member delays requests by up to 3 s"
@@ -206,6 +230,8 @@ fn tally(disruption: Disruption, changes: &[&Change]) -> Option<String> {
         Disruption::Discard(Loss::Purge) => format!("the data of {members} deleted"),
         Disruption::ApiServer => count(changes.len(), "API server restart"),
         Disruption::Trust => "the trusted CAs changed".to_owned(),
+        Disruption::Disconnect => "connections closed".to_owned(),
+        Disruption::UserRemoval => format!("{} removed", count(changes.len(), "user")),
         Disruption::SnapshotsMoved => "snapshots moved".to_owned(),
         Disruption::Command => format!("{} of your own", count(changes.len(), "command")),
         Disruption::Bootstrap | Disruption::Add | Disruption::RequestsHeld | Disruption::Kubelet => return None,

@@ -60,6 +60,12 @@ stage() {
   umask 022
 }
 
+# stage_bytes STAGED PATH BASE64
+stage_bytes() {
+  stage "$1" "$2" ''
+  printf %s "$3" | base64 -d >>"$1" || fail "cannot write $2: its disk may be full"
+}
+
 # check_sums TEXT: lines as sha256sum prints them.
 check_sums() { printf %s "$1" | sha256sum --quiet -c >&2; }
 

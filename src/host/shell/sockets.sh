@@ -38,3 +38,31 @@ hold_requests() {
 
 # release_requests TABLE
 release_requests() { nft delete table inet "$1" 2>/dev/null || :; }
+
+# cut_clients PORTS SPARED_ADDRESS...: closes the connections to these ports, which spaces part. Those of etcd's own
+# gateway and of etcdform's timers stay.
+cut_clients() {
+  arriving='' leaving=''
+  for port in $1; do
+    arriving="${arriving:+$arriving or }sport = :$port" leaving="${leaving:+$leaving or }dport = :$port"
+  done
+  [ -n "$arriving" ] || return 0
+  filter="( $arriving )"
+  shift
+  for address; do filter="$filter and not dst $address"; done
+  open=$(ss -Htnp state established "( $leaving )")
+  while read -r _ _ own _ users; do
+    pid=${users#*,pid=}
+    case $users in *'(("etcd",'*) ;; *) grep -qs '/etcdform-.*\.service' "/proc/${pid%%,*}/cgroup" || continue ;; esac
+    filter="$filter and not dst $own"
+  done <<END
+$open
+END
+  before=$(ss -Htn state established "$filter" | sed 's/ *$//; s/.* / /; s/$/ /')
+  [ -n "$before" ] || return 0
+  ss -tK state established "$filter" >/dev/null 2>&1 || :
+  if ss -Htn state established "$filter" | sed 's/$/ /' | grep -qF -e "$before"; then
+    fail 'the list is in force for new connections, but this kernel cannot close the open ones' \
+      'etcdform restart closes them'
+  fi
+}

@@ -1,5 +1,6 @@
 //! A host's login, roles and folders.
 
+use super::access;
 use super::reader::{Run, Scope};
 use super::values::{self, Parsed};
 use crate::inventory::groups;
@@ -20,7 +21,10 @@ pub fn bastion<'a>(run: &'a Run<'a>) -> Option<Bastion> {
 
 pub fn is_client(scope: Scope) -> bool {
     let is_in = |group| scope.run.catalog().is_in(scope.host, group);
-    is_in(groups::CONTROL_PLANE) || is_in(groups::CLIENTS) || (is_in(groups::KUBERNETES) && network_uses_etcd(scope))
+    is_in(groups::CONTROL_PLANE)
+        || is_in(groups::CLIENTS)
+        || (is_in(groups::KUBERNETES) && network_uses_etcd(scope))
+        || scope.field(access::CLIENT_CERTIFICATES).is_some_and(|field| !field.items().is_empty())
 }
 
 fn network_uses_etcd(scope: Scope) -> bool {
@@ -66,6 +70,7 @@ pub fn read(scope: Scope, bastion: Option<&Bastion>) -> Host {
         }
     }
     let labels = scope.field("etcd_labels").map(|labels| labels.entries()).unwrap_or_default();
+    let layout = layout(scope);
     Host {
         name,
         ssh,
@@ -74,7 +79,8 @@ pub fn read(scope: Scope, bastion: Option<&Bastion>) -> Host {
         is_control_plane: scope.run.catalog().is_in(scope.host, groups::CONTROL_PLANE),
         addresses,
         ipv6_only: is_ipv6_only(scope),
-        layout: layout(scope),
+        client_certificates: access::client_certificates(scope, &layout),
+        layout,
         labels: (labels.into_iter().filter(|(_, field)| !field.node.is_null()))
             .filter_map(|(key, field)| Some((key.escape_debug().to_string(), field.parse(values::line)?)))
             .collect(),

@@ -1,5 +1,6 @@
 //! From variables to a checked and typed [`Spec`].
 
+mod access;
 mod backup;
 mod clashes;
 mod cluster;
@@ -40,12 +41,14 @@ pub fn spec(inventory: &Inventory, facts: &Gathered) -> Result<Resolved, Vec<Dia
     let bastion = host::bastion(&run);
     let under_kubespray = members.iter().filter(|_| deployment == Some(Deployment::Kubeadm));
     let kubespray_faults: IndexSet<Diagnostic> = under_kubespray.flat_map(|member| verbatim::faults(*member)).collect();
+    let certificates = site::certificates(&members);
     let spec = Spec {
         kubespray_faults: kubespray_faults.iter().cloned().collect(),
         site: site::name(&members),
         hosts: used.iter().map(|host| host::read(run.scope(*host), bastion.as_ref())).collect(),
         clusters: cluster::read_all(&members, deployment),
-        certificates: site::certificates(&members),
+        auth: access::auth(&members, &certificates.identity),
+        certificates,
         retries: site::retries(&members),
         proxy: site::proxy(first),
         deployment,

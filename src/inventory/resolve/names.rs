@@ -20,10 +20,10 @@ const PER_CLUSTER: &str = "access_address address backup_policy client_port clie
     version";
 
 /// Each follows `etcd_`.
-const GENERAL: &str = "auth_password auth_user backup_prefix backup_retention_count binary_checksum binary_checksums \
-    ca_dir cert_alt_ips cert_alt_names cert_dir cert_group cert_renew_before client_reload_command config_dir \
-    deployment_type download_url events_cluster_enabled image_tag kubeadm_enabled labels \
-    manage_apiserver_endpoints owner retries";
+const GENERAL: &str = "auth auth_password auth_user backup_prefix backup_retention_count binary_checksum binary_checksums \
+    ca_dir cert_alt_ips cert_alt_names cert_dir cert_group cert_renew_before cert_signer client_certificates \
+    client_reload_command config_dir deployment_type download_url events_cluster_enabled image_tag kubeadm_enabled \
+    labels manage_apiserver_endpoints owner retries";
 
 /// Kubespray's, with no meaning here. Each follows `etcd_`.
 const IGNORED: &str = "access_addresses backup_directory blkio_weight ca_cert_file cacert cert cert_file \

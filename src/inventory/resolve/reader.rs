@@ -237,6 +237,12 @@ impl<'a> Field<'a> {
         fields.filter_map(|field| field.parse(&parse)).collect()
     }
 
+    /// The items of a list. Anything else stands for a list of one.
+    pub fn items(&self) -> Vec<Field<'a>> {
+        let Data::List(items) = &self.node.data else { return vec![self.clone()] };
+        items.iter().map(|node| Field { node: node.clone(), ..self.clone() }).collect()
+    }
+
     pub fn entries(&self) -> IndexMap<String, Field<'a>> {
         let Some(map) = self.node.as_map() else {
             self.reject("write a mapping, with one `name: value` a line");
@@ -293,8 +299,8 @@ impl<'a> Field<'a> {
 
 /// The value with whatever is, or may well hold, a secret left out.
 fn shown(name: &str, node: &Node) -> serde_json::Value {
-    const SENSITIVE: [&str; 9] =
-        ["pass", "secret", "token", "access_key", "_args", "_proxy", "_command", "on_success", "on_failure"];
+    const SENSITIVE: [&str; 10] =
+        ["pass", "secret", "token", "access_key", "_args", "_proxy", "_command", "_signer", "on_success", "on_failure"];
     let lower = name.to_ascii_lowercase();
     let sensitive = lower != "no_proxy" && SENSITIVE.iter().any(|part| lower.contains(part));
     match &node.data {

@@ -10,7 +10,7 @@ use crate::diagnostic::Diagnostic;
 use crate::inventory::groups;
 use crate::inventory::read::text::expand_home;
 use crate::secret::Secret;
-use crate::spec::{CertificatePolicy, Deployment, Identity, KeyKind, NamedInPolicy, Proxy, Retries};
+use crate::spec::{CertificatePolicy, Deployment, Identity, KeyKind, NamedInPolicy, Proxy, Retries, SignerCommand};
 
 /// What the members agree on, or else the default.
 fn shared<T: PartialEq>(members: &[Scope], name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Option<T> {
@@ -76,14 +76,17 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
     let lifetime_days = shared_or_default(members, "certificates_duration", values::days(1));
     let unmanaged =
         shared(members, "cert_management", values::one_of(&["script", "none"])).is_some_and(|how| how == "none");
+    let ca_dir = shared(members, "etcd_ca_dir", values::line).as_deref().map(expand_home);
+    let renew_before_days = renewal(members, lifetime_days);
     CertificatePolicy {
         managed: !unmanaged,
         alt_names: alt_names.into_iter().collect(),
         alt_ips: alt_ips.into_iter().collect(),
         lifetime_days,
         key: shared(members, "certificates_key_size", key_kind).unwrap_or(KeyKind::EcdsaP256),
-        renew_before_days: renewal(members, lifetime_days),
-        ca_dir: shared(members, "etcd_ca_dir", values::line).as_deref().map(expand_home),
+        renew_before_days,
+        signer: signer(members, ca_dir.is_some(), renew_before_days),
+        ca_dir,
         identity: identity(members),
         named: NamedInPolicy {
             alt_names: is_named("etcd_cert_alt_names"),
@@ -92,6 +95,17 @@ pub fn certificates(members: &[Scope]) -> CertificatePolicy {
             unmanaged,
         },
     }
+}
+
+fn signer(members: &[Scope], has_ca_dir: bool, renew_before_days: u32) -> Option<SignerCommand> {
+    const NAME: &str = "etcd_cert_signer";
+    let (text, member) = shared(members, NAME, values::script).zip(members.first())?;
+    if !has_ca_dir {
+        let error = Diagnostic::new(format!("`{NAME}` is set without `etcd_ca_dir`")).at(member.place(&[NAME]));
+        member.run.error(error.hint("set `etcd_ca_dir` to a directory with the signer's CA in ca.pem"));
+    }
+    let is_secret = member.run.secrets.borrow().are_in(&text);
+    Some(SignerCommand { text: Secret::new(text), is_secret, renew_before_days })
 }
 
 fn key_kind(size: &str) -> Parsed<KeyKind> {

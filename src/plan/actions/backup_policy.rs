@@ -218,7 +218,8 @@ pub(super) fn note_origin(files: &mut Files<'_>, site: &str, host: &str, kind: &
     }
     let recorded = files.facts.record.iter().filter_map(|record| record.clusters.get(kind.name));
     let members = recorded.flat_map(|cluster| &cluster.members).map(|(host, own)| (host.clone(), own.peer_url.clone()));
-    let origin = BackupOrigin { site: site.to_owned(), host: host.to_owned(), members: members.collect() };
+    let revoked = files.facts.record.as_ref().map(|record| record.revoked.clone()).unwrap_or_default();
+    let origin = BackupOrigin { site: site.to_owned(), host: host.to_owned(), members: members.collect(), revoked };
     files.file(&job.origin_file(), Content::Text(origin.json() + "\n"), Permissions::root(0o600));
 }
 

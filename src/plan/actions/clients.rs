@@ -58,10 +58,8 @@ pub fn share_issued(draft: &mut Draft<'_>) {
     let is_open = |host: &&Host| !issued.is_empty() && draft.allows(&host.name) && !draft.site.is_foreign(&host.name);
     for host in spec.members().filter(is_open).collect::<Vec<_>>() {
         draft.edit(&host.name, |files| {
-            for one in &issued {
-                if files.facts.record.is_some() && !files.facts.has(&one.path()) {
-                    files.push(one.edit(), format!("the record of {}'s certificate", one.name));
-                }
+            if files.facts.record.is_some() {
+                issued.iter().for_each(|one| files.put_on_record(one));
             }
         });
     }

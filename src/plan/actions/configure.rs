@@ -1,18 +1,28 @@
 //! Env files, units and data folders, and whether a running member has fallen behind them.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use indexmap::IndexSet;
+
 use super::{adoption, record};
 use crate::digest::sha256;
+use crate::etcd::settings::{CLIENT_CRL_FILE, PEER_ALLOWED_HOSTNAME, PEER_CRL_FILE};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
 use crate::observe::{Digests, HostFacts, Process};
+use crate::pki::revocation;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, Tool};
+use crate::secret::Secret;
 use crate::site::settings;
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
+
+/// The one reason for a restart that the inventory did not give, and that can therefore wait.
+pub const GUARDS_PEER_PORT: &str = "its peer port stops admitting clients' certificates";
 
 /// Writes the files that take no restart. The rest are written as part of each member's restart.
 pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -31,6 +41,10 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 && (state.lifecycle == Lifecycle::Live || member.liveness != Liveness::Down);
             let waits = in_service
                 && (member.liveness == Liveness::Down || !restart_reasons(draft, &member, &rendered)?.is_empty());
+            let facts = draft.host(&member.host.name)?;
+            if member.liveness == Liveness::Silent && member.lacks_revocation_list(facts) {
+                draft.update_member(&member, |member| member.liveness = Liveness::Serving);
+            }
             // Also beside a restart, so that it does not depend on that succeeding.
             draft.edit(&member.host.name, |files| guard(files, &member));
             // Another tool's unit is replaced only in a restart, which can go back.
@@ -110,6 +124,22 @@ pub fn data_folders(files: &mut Files<'_>, member: &MemberState) {
 
 fn guard(files: &mut Files<'_>, member: &MemberState) {
     member.runtime.guard().into_iter().for_each(|guard| files.guard(guard));
+    revocation_list(files, member);
+}
+
+/// A member that is told to read the list refuses every connection without it.
+pub fn revocation_list(files: &mut Files<'_>, member: &MemberState) {
+    let (layout, revoked) = (&member.host.layout, &member.admission.revoked);
+    if revoked.is_empty() {
+        return;
+    }
+    if files.facts.revocation_list(layout).as_ref() == Some(revoked) {
+        files.permissions(&layout.revocation_list(), Permissions::root(0o644));
+    } else if let Some(list) = revocation::encode(revoked) {
+        files.dir_if_missing(&layout.cert_dir);
+        let content = Content::Bytes(Secret::new(STANDARD.encode(list)));
+        files.file(&layout.revocation_list(), content, Permissions::root(0o644));
+    }
 }
 
 /// What any start needs, even one that leaves the member's own files as they are.
@@ -170,7 +200,9 @@ pub fn require_installed(draft: &Draft<'_>, member: &MemberState) -> Result<(), 
         return missing(format!("the release {}", member.version), "install_release");
     }
     let taken_on_trust = draft.given.facts.assumed && !draft.given.spec.certificates.managed;
-    match member.tls_files().into_iter().find(|path| !facts.has(path) && !taken_on_trust) {
+    // The list is written with the member's own files.
+    let mut files = member.tls_files().into_iter().filter(|path| *path != layout.revocation_list());
+    match files.find(|path| !facts.has(path) && !taken_on_trust) {
         Some(path) if draft.given.spec.certificates.managed => missing(path, "issue_certificates"),
         Some(path) => Err(Reason::Certificates.refuse(format!("{path} is missing on {host}")).hint(
             match draft.given.spec.certificates.named.unmanaged {
@@ -213,8 +245,18 @@ pub fn restart_reasons(draft: &Draft<'_>, member: &MemberState, rendered: &[File
     reasons.extend(member.old_peer_url().map(|old| format!("it moves from {old} to {}", member.addresses.peer_url)));
     let next = settings::defined_by(member, facts, rendered);
     let differences = settings::differences(member, facts, &next.own_settings, &next);
-    let changed: Vec<&String> =
-        differences.iter().filter(|setting| setting.is_mended_by_restart()).map(|setting| &setting.name).collect();
+    let (mut changed, mut purposes) = (Vec::new(), IndexSet::new());
+    for setting in differences.iter().filter(|setting| setting.is_mended_by_restart()) {
+        let is_own = setting.running.is_none() && !member.spec.settings.extra.contains_key(&setting.name);
+        match setting.name.as_str() {
+            PEER_ALLOWED_HOSTNAME if is_own => _ = purposes.insert(GUARDS_PEER_PORT),
+            CLIENT_CRL_FILE | PEER_CRL_FILE if is_own => {
+                _ = purposes.insert("it begins to refuse revoked certificates")
+            }
+            name => changed.push(name),
+        }
+    }
+    reasons.extend(purposes.into_iter().map(str::to_owned));
     reasons.extend((!changed.is_empty()).then(|| format!("{} changed", list(changed))));
     let unit = rendered.iter().find(|file| file.path == member.runtime.main_path());
     let is_outdated = unit.is_some_and(|unit| started.files.get(&unit.path) != Some(&sha256(&unit.text)));

@@ -1,6 +1,6 @@
 //! Adds members as learners, one at a time. A member that lost its data is removed first.
 
-use super::{configure, kubeadm, ports, remove};
+use super::{configure, kubeadm, ports, remove, users};
 use crate::diagnostic::Diagnostic;
 use crate::plan::draft::Draft;
 use crate::plan::{ClusterOp, Joiner, Launch, Repair};
@@ -20,6 +20,9 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if state.has_member_list { growing.push(state) } else { waiting.push((state, joiners)) }
     }
     waiting.iter().try_for_each(|(state, joiners)| without_quorum(draft, state, joiners))?;
+    if !growing.is_empty() {
+        users::admit_newcomers(draft);
+    }
     ports::check(draft, &growing);
     for state in &growing {
         for member in joiners(draft, state) {

@@ -35,6 +35,7 @@ mod starting_ca;
 mod timers;
 mod tls_move;
 mod upgrade;
+mod users;
 
 use super::draft::Draft;
 use crate::playbook::{Action, Bound, Instruction};
@@ -68,6 +69,9 @@ pub(super) fn plan(draft: &mut Draft<'_>, task: &Bound) -> Result<(), Refusal> {
         Action::Downgrade => upgrade::down(draft),
         Action::RotateCertificates => certificates::rotate(draft),
         Action::RotateCa => certificates::rotate_ca(draft),
+        Action::RevokeCertificates => certificates::revoke(draft),
+        Action::SetUsers => users::set(draft),
+        Action::SetAuthentication => users::authentication(draft),
         Action::RemoveMember => remove::subject(draft),
         Action::DiscardMember => remove::discard(draft),
         Action::StopMember => hold::stop(draft),

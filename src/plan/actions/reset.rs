@@ -118,6 +118,7 @@ fn stop_together(draft: &mut Draft<'_>, kinds: &[&'static Kind]) {
 fn uninstall(files: &mut Files<'_>, host: &Host, with_certificates: bool) {
     const WHY: &str = "reset";
     let layout = &host.layout;
+    let (cas, mut doomed_cas) = (files.facts.certificates(&layout.ca().certificate), Vec::new());
     let ours = |path: &&String| {
         let name = paths::file_name(path);
         ["ca.", "ca-key.", "ca-next", "member-", "admin-", "node-", ".linked-"]
@@ -127,6 +128,13 @@ fn uninstall(files: &mut Files<'_>, host: &Host, with_certificates: bool) {
     let certificates: Vec<String> =
         files.facts.entries_in(&layout.cert_dir).map(|(path, _)| path).filter(ours).cloned().collect();
     certificates.iter().filter(|_| with_certificates).for_each(|path| files.delete(path, WHY));
+    for one in host.client_certificates.iter().filter(|_| with_certificates) {
+        if files.facts.certificates(&one.ca_file()).iter().any(|ca| cas.contains(ca)) {
+            [one.pair().key, one.pair().certificate].iter().for_each(|path| files.delete(path, WHY));
+            doomed_cas.push(one.ca_file());
+        }
+    }
+    doomed_cas.iter().chain([&layout.revocation_list()]).for_each(|path| files.delete(path, WHY));
     if host.is_member {
         for path in Tool::ALL.map(|tool| layout.linked_tool(tool)).into_iter().chain([layout.wrapper()]) {
             files.delete(&path, WHY);

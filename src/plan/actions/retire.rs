@@ -134,12 +134,15 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
         let pairs = [Role::Member, Role::Peer, Role::Admin].map(|role| layout.leaf(role, &host.name));
         doomed.extend(pairs.into_iter().flat_map(|pair| [pair.certificate, pair.key]));
     }
-    doomed.extend([layout.next_ca().key, layout.next_ca().certificate]);
+    doomed.extend([layout.next_ca().key, layout.next_ca().certificate, layout.revocation_list()]);
     if holds_the_only_ca_key(draft, host, facts) {
-        draft.warn(
-            Diagnostic::new(format!("{} keeps the CA key, since no member that answers has a copy", host.name))
-                .hint(format!("copy {ca_key} to a member, then delete it there")),
-        );
+        let (why, hint) = match draft.given.facts.local_ca {
+            Some(_) => {
+                ("etcd_ca_dir is not known to have it", format!("once you are sure of it, delete {ca_key} there"))
+            }
+            None => ("no member that answers has a copy", format!("copy {ca_key} to a member, then delete it there")),
+        };
+        draft.warn(Diagnostic::new(format!("{} keeps the CA key, since {why}", host.name)).hint(hint));
     } else {
         doomed.push(ca_key);
         // With no trace of this CA, the host can serve another site.
@@ -154,7 +157,12 @@ fn delete_keys(draft: &mut Draft<'_>, host: &Host) {
 fn holds_the_only_ca_key(draft: &Draft<'_>, host: &Host, facts: &HostFacts) -> bool {
     let has_key = |member: &Host| draft.hosts.get(&member.name).is_some_and(|facts| facts.has(&member.layout.ca().key));
     facts.has(&host.layout.ca().key)
-        && draft.given.facts.local_ca.as_ref().is_none_or(|local| local.authority.is_err())
+        && draft
+            .given
+            .facts
+            .local_ca
+            .as_ref()
+            .is_none_or(|local| !local.authority.as_ref().is_ok_and(|ca| ca.key().is_some()))
         && !draft.given.spec.members().any(|member| member.name != host.name && has_key(member))
 }
 
@@ -163,7 +171,7 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     const WHY: &str = "it is in no cluster";
     let (kind, runtime) = (cluster.kind, &cluster.runtime);
     Purpose::ALL.into_iter().for_each(|purpose| timers::remove(files, kind, purpose, WHY));
-    files.delete(&drill::record_path(kind), WHY);
+    [drill::record_path(kind), paths::login(kind)].iter().for_each(|path| files.delete(path, WHY));
     // A package keeps its unit elsewhere, and would found an empty cluster at the next boot.
     if files.facts.has(&runtime.main_path()) || files.facts.service(kind).enabled {
         // A stopped pod comes back at boot unless it is held first. By then its data may be gone.

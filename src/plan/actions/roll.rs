@@ -90,7 +90,15 @@ fn converge(draft: &mut Draft<'_>, wanted: impl Fn(&MemberState) -> bool) -> Res
             reasons.extend((member.liveness == Liveness::Down).then(|| "it is not running".to_owned()));
             let is_spared =
                 member.liveness == Liveness::Down || state.quorum().may_stop(&member.host.name, "restarting").is_ok();
-            if !reasons.is_empty() && !is_spared && draft.is_finishing() && !draft.given.request.allow_downtime {
+            let is_too_costly = !reasons.is_empty() && !is_spared && !draft.given.request.allow_downtime;
+            if is_too_costly && reasons == [configure::GUARDS_PEER_PORT] {
+                let message = format!("the peer port of {} still admits clients' certificates", state.kind.name);
+                draft.warn(
+                    Diagnostic::new(message)
+                        .detail("closing it takes a restart, for which the quorum cannot spare a member")
+                        .hint("run `etcdform apply` once it can, or with --allow-downtime"),
+                );
+            } else if is_too_costly && draft.is_finishing() {
                 let message = format!(
                     "{} on {} keeps its settings, since a restart would cost the quorum",
                     state.kind.name, member.host.name

@@ -160,7 +160,7 @@ impl Donor<'_> {
         OnHost {
             dir: host.layout.backup_dir(),
             installation: draft.site.installation.id.clone(),
-            origin: BackupOrigin { site, host: host.name.clone(), members },
+            origin: BackupOrigin { site, host: host.name.clone(), members, revoked: draft.site.revoked.clone() },
             etcdctl: self.etcdctl.clone(),
             keep: None,
             upgrade: None,

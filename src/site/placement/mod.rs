@@ -64,8 +64,8 @@ impl Placement {
     }
 
     pub fn add_former_host(&mut self, host: Host) {
-        let host =
-            Host { is_member: false, is_client: false, is_control_plane: false, client_reload_command: None, ..host };
+        let host = Host { is_member: false, is_client: false, is_control_plane: false, ..host };
+        let host = Host { client_reload_command: None, client_certificates: Vec::new(), ..host };
         self.spec.hosts.push(host.clone());
         self.former_hosts.push(host);
     }

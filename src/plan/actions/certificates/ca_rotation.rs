@@ -162,7 +162,6 @@ impl CaRotation {
         trust
     }
 
-    /// Says what the finished rotation leaves for a person to do.
     pub fn new_ca(&self) -> &Certificate {
         &self.next.certificate
     }
@@ -171,16 +170,16 @@ impl CaRotation {
         Certificate::parse_all(&self.rotation.chain).into_iter().next()
     }
 
-    /// Whether a root above both CAs stays trusted, so that no client is shut out.
+    /// Whether the new CA stands above the old one, so that no client is shut out.
     pub fn keeps_old_leaves(&self) -> bool {
-        let keeps_shared_root = self.bridge().as_ref() == Some(&self.next.certificate) && self.new.len() > 1;
-        keeps_shared_root || self.outgoing.iter().any(|old| old.leads_to(&[], &self.new))
+        self.outgoing.iter().any(|old| old.leads_to(&[], &self.new))
     }
 
+    /// Says what the finished rotation leaves for a person to do.
     pub fn advise(&self, draft: &mut Draft<'_>) {
         if self.keeps_old_leaves() {
-            let message = "the old CA's certificates stay valid, since ca.pem still holds the root above both CAs";
-            let hint = "to shut them out, leave the root out of ca.pem in etcd_ca_dir";
+            let message = "the old CA's certificates stay valid, since the new CA has signed the old one";
+            let hint = "to shut them out, rotate to a CA that has not";
             return draft.warn(Diagnostic::new(message).hint(hint));
         }
         let message = "certificates from the old CA stop working, including those from `etcdform certs issue`";
@@ -200,11 +199,12 @@ impl CaRotation {
     pub fn record(&mut self, draft: &mut Draft<'_>, stage: RotationStage) {
         self.rotation.stage = stage;
         draft.flush();
-        for host in draft.given.spec.members().filter(|_| !self.key_is_local) {
+        let shared_key = self.next.key().filter(|_| !self.key_is_local);
+        for (host, key) in draft.given.spec.members().filter_map(|host| Some((host, shared_key?))) {
             let pair = host.layout.next_ca();
             draft.edit(&host.name, |files| {
                 files.dir_if_missing(&host.layout.cert_dir);
-                files.file(&pair.key, Content::Generated(self.next.key.pem()), Permissions::root(0o600));
+                files.file(&pair.key, Content::Generated(key.pem()), Permissions::root(0o600));
                 files.file(
                     &pair.certificate,
                     Content::Generated(Secret::new(pki::bundle(&self.new))),
@@ -261,7 +261,7 @@ fn successor(draft: &Draft<'_>, old: &[Certificate]) -> Result<(Authority, Vec<C
     };
     if old.contains(&local.certificate) {
         return Err(Reason::Usage.refuse("the hosts already trust the CA in etcd_ca_dir").hint(
-            "rename its ca-key.pem to ca-previous-key.pem, put the new ca.pem and ca-key.pem there, and run this again",
+            "rename any ca-key.pem there to ca-previous-key.pem, put the new CA's files there, and run this again",
         ));
     }
     let unfit = |ca: &Certificate, why: &str| {

@@ -162,6 +162,8 @@ fn has_spare_ca_key(facts: &HostFacts, given: Given<'_>, host: &Host) -> bool {
         .local_ca
         .as_ref()
         .and_then(|local| local.authority.as_ref().ok())
+        // A signer may be withdrawn, so it is no copy of the key.
+        .filter(|ca| ca.key().is_some())
         .zip(facts.key(&host.layout.ca().key));
     local.is_some_and(|(ca, key)| ca.certificate.matches(&key))
         || !host.is_member && given.spec.members().any(on_a_member)

@@ -18,7 +18,7 @@ use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
 use crate::site::{ClusterState, MemberState, TlsStage};
-use crate::spec::{ClientTls, Host};
+use crate::spec::{ClientCertificate, ClientTls, Host};
 use crate::units::{Timestamp, list, rfc3339};
 
 #[derive(Serialize)]
@@ -43,7 +43,7 @@ pub struct HostReport {
 #[derive(Serialize)]
 pub struct FileReport {
     pub path: String,
-    /// `ca`, `member`, `peer`, `admin`, `node`, `copy` for a network plugin's, or `other`.
+    /// `ca`, `member`, `peer`, `admin`, `node`, `client` for one of `etcd_client_certificates`, `copy` for a network plugin's, or `other`.
     pub role: &'static str,
     pub certificate: Option<Details>,
     pub problems: Vec<String>,
@@ -56,10 +56,11 @@ pub struct ServedReport {
     pub problems: Vec<String>,
 }
 
-/// A certificate of a client outside the inventory.
+/// A certificate on record that the inventory does not renew.
 #[derive(Serialize)]
 pub struct IssuedReport {
     pub name: String,
+    pub revoked: bool,
     pub certificate: Details,
     pub problems: Vec<String>,
 }
@@ -122,6 +123,9 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
             findings.insert(Diagnostic { message, ..problem.clone() });
         }
     }
+    let members =
+        draft.site.clusters.iter().flat_map(|state| &state.members).filter(|member| wanted(&member.host.name));
+    findings.extend(members.filter_map(|member| diagnose::revocation_fault(member, given.facts)).map(Diagnostic::from));
     let issued = issued(&draft);
     for report in issued.iter().filter(|report| !report.problems.is_empty()) {
         let message = format!("the certificate issued for {} {}", report.name, list(&report.problems));
@@ -140,18 +144,29 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
 
 fn issued(draft: &Draft<'_>) -> Vec<IssuedReport> {
     let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let (all, cas) = (draft.site.issued(spec, facts), ca_rotation::held_by(draft, spec.members()));
+    let (mut all, cas) = (draft.site.issued(spec, facts), ca_rotation::held_by(draft, spec.members()));
+    let is_revoked = |leaf: &Certificate| draft.site.revoked.contains(&leaf.serial);
+    let is_renewed = |one: &Issued| {
+        let host = one.host.as_ref().and_then(|host| spec.host(host));
+        host.is_some_and(|host| host.client_certificates.iter().any(|own| own.name == one.name))
+    };
+    all.retain(|one| is_revoked(&one.leaf) || !is_renewed(one));
     let mut last_ends: BTreeMap<&String, Timestamp> = BTreeMap::new();
-    for Issued { name, leaf } in &all {
+    for Issued { name, leaf, .. } in all.iter().filter(|one| one.host.is_none() && !is_revoked(&one.leaf)) {
         last_ends.entry(name).and_modify(|end| *end = leaf.not_after.max(*end)).or_insert(leaf.not_after);
     }
-    let report = |Issued { name, leaf }: &Issued| {
+    let report = |Issued { name, leaf, host }: &Issued| {
         // One that is meant to be short-lived is not due from its first day.
         let third = u32::try_from(leaf.days_left(leaf.not_before) / 3).unwrap_or_default();
         let fault = pki::expiry(leaf, facts.now, spec.certificates.renew_before_days.min(third));
-        let is_last = last_ends.get(name) == Some(&leaf.not_after);
+        let is_last = host.is_none() && !is_revoked(leaf) && last_ends.get(name) == Some(&leaf.not_after);
         let problems = fault.filter(|_| is_last && !leaf.ends_with_its_ca(&cas)).iter().map(label).collect();
-        IssuedReport { name: name.clone(), certificate: Details::of(leaf, facts.now), problems }
+        IssuedReport {
+            name: name.clone(),
+            revoked: is_revoked(leaf),
+            certificate: Details::of(leaf, facts.now),
+            problems,
+        }
     };
     all.iter().map(report).collect()
 }
@@ -183,6 +198,7 @@ impl<'a> Inspector<'a> {
         let (name, policy) = (&self.host.name, &self.draft.given.spec.certificates);
         let mut files = self.authorities();
         files.extend(self.host.roles().filter_map(|role| self.own_leaf(role)));
+        files.extend(self.host.client_certificates.iter().map(|one| self.client_leaf(one)));
         files.extend(self.other_files(&files));
         files.extend(self.plugin_copies());
 
@@ -240,7 +256,10 @@ impl<'a> Inspector<'a> {
         }
         let site = &self.draft.site;
         let report = |ca: &Certificate| {
-            let missed = site.operation.is_none() && site.retired_cas.contains(&ca.fingerprint());
+            // A root that the members have dropped stays on client hosts, for OpenSSL.
+            let is_kept =
+                !self.host.is_member && self.trusted.iter().any(|own| own.superiors(&self.trusted).contains(ca));
+            let missed = site.operation.is_none() && site.retired_cas.contains(&ca.fingerprint()) && !is_kept;
             let problems = missed.then(|| "a rotation has dropped this CA".to_owned()).into_iter().collect();
             FileReport { certificate: Some(Details::of(ca, self.now)), ..self.file(&path, "ca", problems) }
         };
@@ -265,7 +284,11 @@ impl<'a> Inspector<'a> {
             (_, Role::Admin | Role::Node) if is_given && !self.facts.has(&pair.certificate) => return None,
             // Its clients may check no name, or another than it advertises.
             (false, _) if is_given => BTreeSet::new(),
-            (true, _) => leaves::required_names(spec, site, self.host, self.facts, role, &self.trusted),
+            (true, _) => {
+                let local = self.draft.given.facts.local_ca.iter().flat_map(|local| &local.certificates);
+                let cas: Vec<Certificate> = self.trusted.iter().chain(local).cloned().collect();
+                leaves::required_names(spec, site, self.host, self.facts, role, &cas)
+            }
             (false, Role::Member | Role::Peer) => leaves::dialled_names(site, self.host),
             (false, Role::Admin) if !self.facts.has(&pair.certificate) => return None,
             (false, _) => BTreeSet::new(),
@@ -278,6 +301,14 @@ impl<'a> Inspector<'a> {
         let mut problems = self.leaf_problems(&pair.certificate, &pair.key, &demands);
         problems.extend(super::shared_key::problem(self.draft.given, self.host, role));
         Some(self.file(&pair.certificate, role.name(), problems))
+    }
+
+    fn client_leaf(&self, wanted: &ClientCertificate) -> FileReport {
+        let pair = wanted.pair();
+        let mut problems = self.leaf_problems(&pair.certificate, &pair.key, &self.demands());
+        let cas = self.facts.certificates(&wanted.ca_file());
+        problems.extend(self.trusted.iter().all(|ca| !cas.contains(ca)).then(|| "its ca.pem lacks the CA".to_owned()));
+        self.file(&pair.certificate, "client", problems)
     }
 
     /// Of any client's certificate.
@@ -293,7 +324,8 @@ impl<'a> Inspector<'a> {
             Some(key) => (!leaf.matches(&key)).then_some("does not match its key"),
             None => Some("its key is missing or unreadable"),
         };
-        demands.faults(leaf, chain).iter().map(label).chain(key.map(str::to_owned)).collect()
+        let revoked = self.draft.site.revoked.contains(&leaf.serial).then_some("revoked");
+        demands.faults(leaf, chain).iter().map(label).chain(key.into_iter().chain(revoked).map(str::to_owned)).collect()
     }
 
     /// The rest of the certificate folder. Only a pair that the API server names has to be good.

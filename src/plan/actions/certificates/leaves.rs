@@ -2,16 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::links;
 use super::trust::Trust;
 use crate::diagnose;
 use crate::digest::sha256;
 use crate::env_file;
+use crate::etcd::settings;
 use crate::host::edit::Permissions;
 use crate::host::paths::{self, Pair, Role};
 use crate::observe::{Entry, EntryKind, HostFacts};
-use crate::pki::{self, CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
+use crate::pki::{self, Authority, CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::{Given, Issue, KeySource, PairFile};
@@ -33,14 +35,19 @@ pub enum Renewal {
 
 #[derive(Clone)]
 pub enum Leaf {
-    Kept { pair: Pair, key_permissions: Permissions },
-    Issued { issue: Box<Issue>, why: String, was_usable: bool },
+    /// With the permissions that its files are to have.
+    Kept([PairFile; 2]),
+    Issued {
+        issue: Box<Issue>,
+        why: String,
+        was_usable: bool,
+    },
 }
 
 impl Leaf {
     pub fn replaced_files(&self) -> Vec<String> {
         match self {
-            Self::Kept { .. } => Vec::new(),
+            Self::Kept(_) => Vec::new(),
             Self::Issued { issue, .. } if matches!(issue.key, KeySource::Kept(_)) => {
                 vec![issue.pair.certificate.clone()]
             }
@@ -52,13 +59,10 @@ impl Leaf {
         matches!(self, Self::Issued { issue, was_usable: false, .. } if issue.role.serves())
     }
 
-    pub fn install(self, files: &mut Files<'_>, host: &Host) {
+    pub fn install(self, files: &mut Files<'_>) {
         match self {
             Self::Issued { issue, why, .. } => files.issue(*issue, why),
-            Self::Kept { pair, key_permissions } => {
-                files.permissions(&pair.certificate, public(host, files.facts, &pair.certificate));
-                files.permissions(&pair.key, key_permissions);
-            }
+            Self::Kept(pair) => pair.into_iter().for_each(|file| files.permissions(&file.path, file.permissions)),
         }
     }
 }
@@ -67,57 +71,107 @@ pub fn decide(draft: &Draft<'_>, host: &Host, trust: &Trust, renewal: Renewal) -
     host.roles().map(|role| decide_one(draft, host, role, trust, renewal)).collect()
 }
 
+/// One pair on one host, and what is asked of it.
+pub struct Due<'a> {
+    pub host: &'a Host,
+    pub role: Role,
+    pub pair: &'a Pair,
+    pub names: &'a BTreeSet<Name>,
+    pub trust: &'a Trust,
+    pub renewal: Renewal,
+}
+
+impl Due<'_> {
+    /// As etcd reads it.
+    pub fn held(&self, facts: &HostFacts) -> Option<Credential> {
+        facts.credential(self.pair).filter(|held| {
+            facts.pem(&self.pair.certificate).is_some_and(|pem| pem.certificates().first() == Some(&held.leaf))
+                && facts.pem(&self.pair.key).is_some_and(|pem| pem.has_key())
+        })
+    }
+
+    /// Why it must be issued, if it must. `user` is the common name that it has to have.
+    pub fn reason(
+        &self,
+        draft: &Draft<'_>,
+        facts: &HostFacts,
+        held: Option<&Credential>,
+        user: Option<&str>,
+    ) -> Option<String> {
+        let path = &self.pair.certificate;
+        let first_seen = draft.given.baseline.hosts.get(&self.host.name).and_then(|facts| facts.text(path));
+        match held.map(|held| &held.leaf) {
+            _ if facts.is_planned(path) => None,
+            None if facts.has(path) => Some("it cannot be read, or its key is missing or another".to_owned()),
+            None => Some("missing".to_owned()),
+            Some(_) if self.renewal == Renewal::Everything && first_seen == facts.text(path) => {
+                Some("rotation".to_owned())
+            }
+            Some(leaf) if draft.site.revoked.contains(&leaf.serial) => Some("it is revoked".to_owned()),
+            Some(leaf) => fault(draft.given, leaf, self.role, self.names, self.trust).or_else(|| {
+                let user = user.filter(|user| *user != leaf.common_name)?;
+                Some(if user.is_empty() {
+                    "it is to have no common name".to_owned()
+                } else {
+                    format!("it is not for the user {user}")
+                })
+            }),
+        }
+    }
+
+    /// `None` if there is no reason to issue it, or that is left for a later stage.
+    pub fn with_signer(
+        &self,
+        draft: &Draft<'_>,
+        why: Option<String>,
+    ) -> Result<Option<(String, Arc<Authority>)>, Refusal> {
+        let Some(why) = why else { return Ok(None) };
+        match self.trust.usable_signer(draft) {
+            Ok(authority) => Ok(Some((why, authority))),
+            Err(_) if self.renewal == Renewal::Postponed => Ok(None),
+            Err((obstacle, hint)) => Err(Reason::Certificates
+                .refuse(format!("{} on {} must be issued, but {obstacle}", self.pair.certificate, self.host.name))
+                .detail(&why)
+                .hint(hint)),
+        }
+    }
+
+    pub fn may_keep_key(&self, draft: &Draft<'_>, facts: &HostFacts, held: &Credential) -> bool {
+        self.renewal == Renewal::AsNeeded
+            && facts.files.get(&self.pair.key).is_some_and(|key| key.is_plain_file())
+            && !draft.site.revoked.contains(&held.leaf.serial)
+            && self.trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
+    }
+}
+
 fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal: Renewal) -> Result<Leaf, Refusal> {
     let (spec, now, facts) = (draft.given.spec, draft.given.facts.now, draft.host(&host.name)?);
     let (pair, policy) = (host.layout.leaf(role, &host.name), &spec.certificates);
-    let key_permissions = key_permissions(host, role, facts);
-    let etcd_reads = |held: &Credential| {
-        facts.pem(&pair.certificate).is_some_and(|pem| pem.certificates().first() == Some(&held.leaf))
-            && facts.pem(&pair.key).is_some_and(|pem| pem.has_key())
-    };
-    let held = facts.credential(&pair).filter(etcd_reads);
-    let required = required_names(spec, &draft.site, host, facts, role, &trust.bundle);
+    let certificate_file =
+        PairFile { path: pair.certificate.clone(), permissions: public(host, facts, &pair.certificate) };
+    let key_file = PairFile { path: pair.key.clone(), permissions: key_permissions(host, role, facts) };
+    let trusted = trust.with_superiors(draft.given, &[]);
+    let required = required_names(spec, &draft.site, host, facts, role, &trusted);
     let user = match &policy.identity {
         Identity::CommonName(user) if role == Role::Admin => Some(user),
         _ => None,
     };
-    let first_seen = draft.given.baseline.hosts.get(&host.name).and_then(|facts| facts.text(&pair.certificate));
+    let due = Due { host, role, pair: &pair, names: &required, trust, renewal };
+    let held = due.held(facts);
     let can_sign = || trust.signing_ca(draft).is_some_and(|ca| !ca.has_expired(now));
     let shared = super::shared_key::problem(draft.given, host, role).filter(|_| can_sign());
-    let why = match &held {
-        _ if facts.is_planned(&pair.certificate) => None,
-        None if facts.has(&pair.certificate) => Some("it cannot be read, or its key is missing or another".to_owned()),
-        None => Some("missing".to_owned()),
-        Some(_) if renewal == Renewal::Everything && first_seen == facts.text(&pair.certificate) => {
-            Some("rotation".to_owned())
-        }
-        Some(held) if user.is_some_and(|name| *name != held.leaf.common_name) => {
-            Some("etcd_auth_user changed".to_owned())
-        }
-        Some(held) => fault(draft.given, &held.leaf, role, &required, trust).or(shared.clone()),
+    let why = due.reason(draft, facts, held.as_ref(), user.map(String::as_str));
+    let why = why.or_else(|| shared.clone().filter(|_| !facts.is_planned(&pair.certificate)));
+    let Some((mut why, authority)) = due.with_signer(draft, why)? else {
+        return Ok(Leaf::Kept([certificate_file, key_file]));
     };
-    let Some(mut why) = why else { return Ok(Leaf::Kept { pair, key_permissions }) };
-
-    let authority = match trust.usable_signer(draft) {
-        Ok(authority) => authority,
-        Err(_) if renewal == Renewal::Postponed => return Ok(Leaf::Kept { pair, key_permissions }),
-        Err((obstacle, hint)) => {
-            return Err(Reason::Certificates
-                .refuse(format!("{} on {} must be issued, but {obstacle}", pair.certificate, host.name))
-                .detail(&why)
-                .hint(hint));
-        }
-    };
-    let usual: String = format!("etcd-{}-{}", role.name(), host.name).chars().take(64).collect();
+    let usual = role.usual_name(&host.name);
     // Where etcd's own authentication is on, the common name is a user name, so a leaf keeps the one it has.
     // Certificates are public, so a client host must also hold the key, or it could claim any user's.
     let is_own = |leaf: &Certificate| trust.recognises(leaf) && (host.is_member || held.is_some());
     let previous = facts.certificates(&pair.certificate).into_iter().next().filter(is_own);
     let was_usable = held.as_ref().is_some_and(|held| !held.leaf.has_expired(now));
-    let own_key = facts.files.get(&pair.key).is_some_and(|key| key.is_plain_file()) && shared.is_none();
-    let kept = held.filter(|held| {
-        renewal == Renewal::AsNeeded && own_key && trust.issuers.iter().any(|ca| held.leaf.is_signed_by(ca))
-    });
+    let kept = held.filter(|held| shared.is_none() && due.may_keep_key(draft, facts, held));
     let [certificate_target, key_target] = links::targets(draft.given, host, role, trust, kept.is_some());
     // Another tool may have given it more names, by which clients reach the member.
     let inherited = previous
@@ -127,7 +181,7 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let inherited: Vec<Name> = inherited.collect();
     let in_use = previous.map(|leaf| leaf.common_name).filter(|name| !name.is_empty());
     let is_for_peers = role.serves() && pair == host.layout.leaf(Role::Peer, &host.name);
-    let demanded = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_CN").filter(|_| is_for_peers);
+    let demanded = demanded_by_peers(&draft.site, host, settings::PEER_ALLOWED_CN).filter(|_| is_for_peers);
     let common_name = user.cloned().or(in_use).or(demanded).unwrap_or_else(|| usual.clone());
     if common_name != usual && host.layout.pki.is_own() {
         why += &format!("; for the name {common_name}");
@@ -137,9 +191,9 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         why += &format!("; through links, at {}", list(targets));
     }
     let mut names = required;
-    let hostname = demanded_by_peers(&draft.site, host, "ETCD_PEER_CERT_ALLOWED_HOSTNAME").filter(|_| is_for_peers);
+    let hostname = demanded_by_peers(&draft.site, host, settings::PEER_ALLOWED_HOSTNAME).filter(|_| is_for_peers);
     names.extend(hostname.as_deref().map(Name::of));
-    let constraints = authority.constraints(&trust.bundle, now);
+    let constraints = authority.constraints(&trusted, now);
     require_accepted(&constraints, host, role, &names, now)?;
     if role.serves() {
         let further = incidental_names(&draft.site, host, facts).into_iter().chain(inherited);
@@ -148,13 +202,11 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
     let issue = Issue {
         role,
         authority,
-        request: Request { common_name, names, serves: role.serves(), lifetime_days: policy.lifetime_days },
+        request: Request { names, serves: role.serves(), ..Request::for_client(&common_name, policy.lifetime_days) },
         key: kept.map_or(KeySource::New(key_kind(spec, &draft.site, host, role)), |held| KeySource::Kept(held.key)),
-        certificate_file: certificate_target.unwrap_or_else(|| PairFile {
-            path: pair.certificate.clone(),
-            permissions: public(host, facts, &pair.certificate),
-        }),
-        key_file: key_target.unwrap_or_else(|| PairFile { path: pair.key.clone(), permissions: key_permissions }),
+        certificate_file: certificate_target.unwrap_or(certificate_file),
+        key_file: key_target.unwrap_or(key_file),
+        record: None,
         pair,
     };
     Ok(Leaf::Issued { issue: Box::new(issue), why, was_usable })
@@ -164,14 +216,15 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
 pub fn require_issuable(draft: &Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
     let (spec, now) = (draft.given.spec, draft.given.facts.now);
     let Some(signer) = &trust.signer else { return Ok(()) };
-    let constraints = signer.constraints(&trust.bundle, now);
+    let trusted = trust.with_superiors(draft.given, &[]);
+    let constraints = signer.constraints(&trusted, now);
     for (host, facts) in spec.members().filter_map(|host| Some((host, draft.hosts.get(&host.name)?))) {
         for role in host.roles() {
             require_accepted(
                 &constraints,
                 host,
                 role,
-                &required_names(spec, &draft.site, host, facts, role, &trust.bundle),
+                &required_names(spec, &draft.site, host, facts, role, &trusted),
                 now,
             )?;
         }
@@ -179,8 +232,7 @@ pub fn require_issuable(draft: &Draft<'_>, trust: &Trust) -> Result<(), Refusal>
     Ok(())
 }
 
-/// Members read a new leaf at the next handshake, so one that etcd refuses would take them all out at once.
-fn require_accepted(
+pub fn require_accepted(
     constraints: &Constraints<'_>,
     host: &Host,
     role: Role,
@@ -314,6 +366,8 @@ pub fn required_names(
     names.extend(members.map(|member| member.addresses.listen.clone()));
     if host.layout.leaf(role, &host.name) == host.layout.leaf(Role::Peer, &host.name) {
         names.extend(diagnose::source_addresses(site, host, facts).keys().map(IpAddr::to_string));
+        let mut members = site.clusters.iter().filter_map(|state| state.member(&host.name));
+        names.extend(members.any(|member| member.admission.guards_peer_port).then(|| pki::member_name().to_string()));
     }
     names
         .iter()

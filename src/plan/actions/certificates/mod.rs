@@ -1,35 +1,39 @@
 //! The CA and the leaf certificates on every host.
 
 mod ca_rotation;
+mod clients;
 mod copies;
 pub mod inspection;
 mod leaves;
 mod links;
+mod revoke;
 mod rotation;
 mod shared_key;
+mod trial;
 mod trust;
 mod way_back;
 
+pub(super) use revoke::revoke;
 pub(super) use rotation::rotate_ca;
 pub use trust::{Issuer, issuer};
 pub(super) use way_back::{forget_rotation, require_way_back};
 
 use self::leaves::Renewal;
-use self::trust::Trust;
+use self::trust::{Reader, Trust};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::host::record::Operation;
 use crate::observe::HostFacts;
-use crate::plan::ClusterOp;
-use crate::plan::actions::api_servers;
+use crate::plan::actions::{api_servers, users};
 use crate::plan::draft::Draft;
+use crate::plan::{ClusterOp, Consequence};
 use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::site::veto::Disputed;
 use crate::site::{ClusterState, Liveness};
-use crate::spec::Host;
+use crate::spec::{ClientTls, Host};
 
 /// Issues what is missing, about to expire, from the wrong issuer or short of an address.
 pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
@@ -42,9 +46,29 @@ pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             trust::local_authority(draft.given)?;
         }
         let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
+        mind_superior_cas(draft, &trust);
         install(draft, &trust, Renewal::AsNeeded)?;
+        users::admit_newcomers(draft);
+    } else if let Some(host) = draft.given.spec.hosts.iter().find(|host| !host.client_certificates.is_empty()) {
+        let refusal = require_managed(draft).err().map(|refusal| *refusal.diagnostic);
+        let unmet = format!("so {} gets none of its etcd_client_certificates", host.name);
+        refusal.into_iter().for_each(|problem| draft.leave_undone(problem.detail(&unmet)));
     }
     Ok(())
+}
+
+fn mind_superior_cas(draft: &mut Draft<'_>, trust: &Trust) {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let superiors = diagnose::superior_cas(spec, facts);
+    if draft.site.is_rotating_ca() || superiors.is_empty() {
+        return;
+    }
+    if superiors.iter().any(|ca| trust.bundle.contains(ca)) {
+        draft.warn(diagnose::trusts_too_much(spec, &superiors));
+    } else {
+        draft
+            .foretell(Consequence::SuperiorCasDropped { cas: superiors.iter().map(|ca| ca.subject.clone()).collect() });
+    }
 }
 
 /// Besides signing, a rotation and a copy that is missing, spare or cut short need the key. The run answers this refusal
@@ -105,8 +129,15 @@ fn require_managed(draft: &Draft<'_>) -> Result<(), Refusal> {
 
 /// Members first, so that no client holds a CA whose key exists nowhere.
 fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(), Refusal> {
-    let (members, clients): (Vec<&Host>, Vec<&Host>) =
+    let (mut members, clients): (Vec<&Host>, Vec<&Host>) =
         draft.reachable_hosts().into_iter().partition(|host| host.is_member);
+    if let Some(check) = trial::first(draft, &members, trust, renewal)? {
+        for host in members.extract_if(.., |host| host.name == check.host) {
+            install_on(draft, host, trust, renewal)?;
+        }
+        draft.queue(&check.host.clone(), check);
+        draft.flush();
+    }
     for hosts in [members, clients] {
         for host in hosts {
             if !draft.site.is_disputed(&host.name, Disputed::Ca) {
@@ -143,7 +174,7 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
         if files.facts.record.as_ref().is_none_or(|record| record.installation != installation) {
             files.amend_record("the installation's ID", |_| {});
         }
-        let bundle = trust.bundle_for(&before, host);
+        let bundle = trust.text_for(given, &before, &layout.ca().certificate, Reader::on(host));
         let mut replaced: Vec<String> = Vec::new();
         replaced.extend((before.text(&layout.ca().certificate) != Some(&bundle)).then(|| layout.ca().certificate));
         replaced.extend(leaves.iter().flat_map(leaves::Leaf::replaced_files));
@@ -170,12 +201,13 @@ fn install_on(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewa
             content(Secret::new(&bundle)),
             leaves::public(host, &before, &layout.ca().certificate),
         );
-        leaves.iter().cloned().for_each(|leaf| leaf.install(files, host));
+        leaves.iter().cloned().for_each(|leaf| leaf.install(files));
         copies::refresh(files, given, host, &before, trust, &replaced);
     });
     for warning in unknown_links {
         draft.warn(warning);
     }
+    clients::install(draft, host, trust, renewal)?;
     // A member that could not be asked for want of a valid certificate should answer once it has one.
     if leaves.iter().any(leaves::Leaf::heals_member) && trust.is_already_trusted {
         for state in &mut draft.site.clusters {
@@ -215,7 +247,7 @@ fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
         {
             let (host, path) =
                 (&member.host.name, member.host.layout.leaf(Role::Member, &member.host.name).certificate);
-            if !draft.concerns(host) {
+            if !draft.concerns(host) || member.running_tls.is_some_and(|tls| tls.client == ClientTls::Plain) {
                 continue;
             }
             // Without a quorum a member that was restarted completes no handshake at all.
@@ -228,7 +260,7 @@ fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
             let before =
                 draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
             let replaced = if draft.host(host)?.is_planned(&path) { before } else { None };
-            let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
+            let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced, undo: Vec::new() };
             draft.queue(host, state.change(host, "a fresh handshake must show the new certificate", op));
         }
     }

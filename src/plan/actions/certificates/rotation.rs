@@ -150,7 +150,7 @@ fn has_just_ended(draft: &Draft<'_>) -> bool {
 /// The clients that get no new certificate from the rotation, or that nothing makes read it.
 fn outsiders(draft: &Draft<'_>, new_ca: &Certificate) -> Vec<String> {
     let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let issued = draft.observed.issued(spec, facts);
+    let issued = draft.observed.issued_outside(spec, facts);
     let is_renewed = |name: &String| issued.iter().any(|one| one.name == *name && one.leaf.is_signed_by(new_ca));
     let names = issued.iter().map(|one| &one.name).filter(|name| !is_renewed(name));
     let is_looked_after = |client: &&Connected| {

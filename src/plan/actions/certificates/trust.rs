@@ -45,6 +45,23 @@ pub enum NewCa {
     ForRestore,
 }
 
+/// Who reads a file of CAs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    /// It lets in whoever has a certificate under any of them.
+    Member,
+    /// Its file gets the CAs above the bundle's only if it has to be written anyway.
+    ClientHost,
+    /// One of `etcd_client_certificates`.
+    Program,
+}
+
+impl Reader {
+    pub fn on(host: &Host) -> Self {
+        if host.is_member { Self::Member } else { Self::ClientHost }
+    }
+}
+
 impl Trust {
     pub fn establish(draft: &Draft<'_>, new_ca: NewCa) -> Result<Self, Refusal> {
         let (spec, facts) = (draft.given.spec, draft.given.facts);
@@ -71,7 +88,7 @@ impl Trust {
                 (trusted, signer)
             }
             (None, Some(local)) if starts_afresh || signed_a_member(draft, &local.certificate) => {
-                (local.certificates.clone(), local.authority.clone().ok())
+                (local.for_members(), local.authority.clone().ok())
             }
             (None, None) if let Some((all, ca)) = starting_ca::saved(draft.given).filter(|_| starts_afresh) => {
                 (all.to_vec(), Some(ca.clone()))
@@ -107,15 +124,29 @@ impl Trust {
         })
     }
 
-    /// A file that already holds the right certificates keeps its text, or members would restart for nothing.
-    pub fn bundle_for(&self, facts: &HostFacts, host: &Host) -> String {
-        let path = host.layout.ca().certificate;
-        let held = facts.certificates(&path);
+    /// With the CAs above the bundle's, from `etcd_ca_dir` or among those `held`. OpenSSL insists on a root.
+    pub fn with_superiors(&self, given: Given<'_>, held: &[Certificate]) -> Vec<Certificate> {
+        let local = given.facts.local_ca.iter().flat_map(|local| &local.certificates);
+        let known: Vec<Certificate> = local.chain(held).cloned().collect();
+        let mut all = self.bundle.clone();
+        for superior in self.bundle.iter().flat_map(|ca| ca.superiors(&known)) {
+            all.extend((!all.contains(&superior)).then_some(superior));
+        }
+        all
+    }
+
+    /// A file that already holds the right certificates keeps its text, or its readers would restart for nothing.
+    pub fn text_for(&self, given: Given<'_>, facts: &HostFacts, path: &str, reader: Reader) -> String {
+        let held = facts.certificates(path);
+        let wanted = if reader == Reader::Member { self.bundle.clone() } else { self.with_superiors(given, &held) };
+        let needed = if reader == Reader::Program { &wanted } else { &self.bundle };
+        let is_right = held.len() <= wanted.len()
+            && held.iter().all(|ca| wanted.contains(ca))
+            && needed.iter().all(|ca| held.contains(ca));
         let fits = !held.is_empty()
-            && facts.pem(&path).is_some_and(|pem| pem.has_only_certificates() && pem.certificates() == held)
-            && (!self.enforces_bundle
-                || held.len() == self.bundle.len() && held.iter().all(|ca| self.bundle.contains(ca)));
-        facts.text(&path).filter(|_| fits).map_or_else(|| pki::bundle(&self.bundle), str::to_owned)
+            && facts.pem(path).is_some_and(|pem| pem.has_only_certificates() && pem.certificates() == held)
+            && (is_right || !self.enforces_bundle);
+        facts.text(path).filter(|_| fits).map_or_else(|| pki::bundle(&wanted), str::to_owned)
     }
 
     /// Whether a leaf is genuine. A host could otherwise have any name signed by planting a certificate.
@@ -159,7 +190,7 @@ impl Trust {
     }
 
     pub fn key_for_members(&self) -> Option<Secret> {
-        self.signer.as_ref().filter(|_| self.shares_key).map(|signer| signer.key.pem())
+        Some(self.signer.as_ref().filter(|_| self.shares_key)?.key()?.pem())
     }
 }
 
@@ -178,14 +209,15 @@ pub fn issuer(given: Given<'_>) -> Result<Issuer, Refusal> {
         let hint = if given.spec.certificates.managed { hint } else { "with cert_management: none, ask your own CA" };
         Reason::Certificates.refuse(format!("nothing can be issued, since {obstacle}")).hint(hint)
     })?;
-    Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted: trust.bundle })
+    let trusted = trust.with_superiors(given, &[]);
+    Ok(Issuer { is_outgoing: trust.outgoing.contains(&authority.certificate), authority, trusted })
 }
 
-/// The CA of `etcd_ca_dir`, with its `ca.pem`. It refuses while the keys there are encrypted.
+/// The CA of `etcd_ca_dir`, with what members are to trust of its `ca.pem`. It refuses while the keys there are encrypted.
 pub fn local_authority(given: Given<'_>) -> Result<Option<(Authority, Vec<Certificate>)>, Refusal> {
     let Some(local) = &given.facts.local_ca else { return Ok(None) };
     let authority = local.authority.clone().map_err(|why| Reason::Certificates.because(why))?;
-    Ok(Some((authority, local.certificates.clone())))
+    Ok(Some((authority, local.for_members())))
 }
 
 /// Whether every cluster is still to be bootstrapped, or speaks only plain HTTP.
@@ -223,7 +255,8 @@ fn planned_ca(draft: &Draft<'_>, trusted: &[Certificate]) -> Option<Authority> {
         .find_map(|host| Authority::find(trusted, &draft.hosts.get(&host.name)?.key(&host.layout.ca().key)?))
 }
 
-/// The CAs that every member with a `ca.pem` has, apart from retired ones.
+/// The CAs that every member with a `ca.pem` has, apart from retired ones. One above the CA in `etcd_ca_dir` counts only
+/// while it is in the `ca.pem` there.
 pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
     let mut holders: IndexMap<Vec<String>, (Vec<Certificate>, Vec<&str>)> = IndexMap::new();
     for host in draft.given.spec.members() {
@@ -234,6 +267,10 @@ pub fn agreed(draft: &Draft<'_>) -> Result<Option<Vec<Certificate>>, Refusal> {
             continue;
         }
         held.dedup();
+        if let Some(local) = draft.given.facts.local_ca.as_ref().filter(|local| held.contains(&local.certificate)) {
+            let superiors = local.certificate.superiors(&held);
+            held.retain(|ca| !superiors.contains(ca) || local.certificates.iter().any(|kept| kept.has_key_of(ca)));
+        }
         let mut fingerprints: Vec<String> = held.iter().map(Certificate::fingerprint).collect();
         fingerprints.sort();
         holders.entry(fingerprints).or_insert((held, Vec::new())).1.push(&host.name);

@@ -7,6 +7,7 @@ use crate::observe::Offered;
 use crate::plan::Consequence;
 use crate::plan::draft::Draft;
 use crate::refusal::{Reason, Refusal};
+use crate::site::accounts::common_name;
 use crate::site::{ClusterState, MemberState};
 use crate::spec::Identity;
 use crate::units::list;
@@ -18,7 +19,14 @@ pub(super) fn require_own_works(draft: &Draft<'_>, state: &ClusterState, offered
     }
     let users = &offered.contents.users;
     let is_administrator = |name: &str| users.get(name).is_some_and(User::is_administrator);
+    let has_root_leaves = || state.members.iter().all(|member| has_root_leaf(draft, member, users));
     let (why, hint) = match &draft.given.spec.certificates.identity {
+        // It then logs in by certificate, and sets the password again.
+        Identity::Password { .. }
+            if draft.given.spec.auth.is_some() && state.knows_users_by_certificate() && has_root_leaves() =>
+        {
+            return Ok(());
+        }
         Identity::CommonName(user) | Identity::Password { user, .. } if !is_administrator(user) => (
             format!("it has no user {user} with the role root"),
             "pass `-e etcd_auth_user=root`, with the password of then or with `-e etcd_auth_password=`",
@@ -27,7 +35,7 @@ pub(super) fn require_own_works(draft: &Draft<'_>, state: &ClusterState, offered
             format!("{user} has another password in it"),
             "pass `-e etcd_auth_password=` to log in by certificate; without TLS, give the user and the inventory the password of then",
         ),
-        Identity::AdminCertificate if !state.members.iter().all(|member| has_root_leaf(draft, member, users)) => (
+        Identity::AdminCertificate if !has_root_leaves() => (
             "authentication is on in it, and no user with the role root is named like the members' certificates"
                 .to_owned(),
             "pass `-e etcd_auth_user=root`",
@@ -46,7 +54,7 @@ fn has_root_leaf(draft: &Draft<'_>, member: &MemberState, users: &Users) -> bool
     let Some(facts) = draft.hosts.get(&host.name) else { return true };
     let paths = [Role::Admin, Role::Member, Role::Peer].map(|role| host.layout.leaf(role, &host.name).certificate);
     let leaves = paths.iter().filter_map(|path| facts.certificates(path).into_iter().next());
-    let mut names = leaves.map(|leaf| leaf.common_name).chain([format!("etcd-admin-{}", host.name)]);
+    let mut names = leaves.map(|leaf| leaf.common_name).chain([Role::Admin.usual_name(&host.name)]);
     names.any(|name| users.get(&name).is_some_and(User::is_administrator))
 }
 
@@ -57,7 +65,16 @@ pub(super) fn mind_other_users(draft: &mut Draft<'_>, state: &ClusterState, offe
     let is_proven = |name: &String| matches!(&draft.given.spec.certificates.identity, Identity::Password { user, .. } if user == name);
     let mut changed = present.users.changed_since(&offered.contents.users);
     changed.retain(|(name, difference)| *difference != Difference::Password || !is_proven(name));
-    let (who, details) = if !present.has_authentication {
+    // The tasks of `apply` bring these back.
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let wanted = spec
+        .auth
+        .as_ref()
+        .map(|auth| state.wanted_users(spec, auth, |host, role| common_name(spec, facts, host, role)));
+    changed.retain(|(name, _)| wanted.as_ref().is_none_or(|wanted| !wanted.contains_key(*name)));
+    let (who, details) = if spec.auth.as_ref().is_some_and(|auth| !auth.enabled) {
+        return;
+    } else if !present.has_authentication {
         (
             "every client without a login".to_owned(),
             vec![format!("authentication is off now, and on in {}", offered.name)],

@@ -17,6 +17,11 @@ fn is_unfit(patroni: &str) -> bool {
     patroni.split('.').map_while(|number| number.parse::<u32>().ok()).lt(FIRST_FIT_PATRONI)
 }
 
+/// With authentication on.
+pub fn breaks_patroni(etcd: Version, patroni: &str) -> bool {
+    asks_for_login(etcd) && is_unfit(patroni)
+}
+
 pub(super) fn require_none_breaks(draft: &mut Draft<'_>, route: &Route) -> Result<(), Refusal> {
     let (cluster, clients) = (route.state.kind.name, &draft.given.facts.clients);
     let Some(first) = route.steps.iter().find(|step| asks_for_login(**step)) else { return Ok(()) };

@@ -4,7 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Peer, Put, Status, Stored, Tls};
+use etcdform::etcd::access::{AccessCall, Accounts};
+use etcdform::etcd::{Alarm, Api, Error, Id, KeyHash, Login, Peer, Put, Status, Stored, Tls};
 use etcdform::pki::{Certificate, bundle};
 use etcdform::transport::Address;
 use etcdform::version::Version;
@@ -220,6 +221,18 @@ impl Api for Connection {
 
     async fn auth_enabled(&self) -> Result<bool, Error> {
         self.ask("auth_enabled", |_, _| Ok(false)).await
+    }
+
+    async fn accounts(&self) -> Result<Accounts, Error> {
+        self.ask("accounts", |_, _| Ok(Accounts::default())).await
+    }
+
+    async fn refuses(&self, _: &Login) -> Result<bool, Error> {
+        panic!("the simulation does not model users")
+    }
+
+    async fn change_access(&self, _: &AccessCall) -> Result<(), Error> {
+        panic!("the simulation does not model users")
     }
 
     async fn append_harmless_entry(&self) -> Result<(), Error> {

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
 use super::pods::ChosenPod;
 use crate::harness::model::disk::{Body, Disk, file_name, parent};
 use crate::harness::model::host::State;
@@ -84,7 +87,7 @@ impl Shell {
         match (function, arguments) {
             ("sync_paths" | "relabel_files" | "verify_units" | "rebuild_system_trust" | "forget_failure", _) => {}
             ("run_command" | "run_secret_command" | "note_run" | "await_crash" | "check_pages", _) => {}
-            ("prepare_hold" | "hold_requests" | "release_requests", _) => {}
+            ("prepare_hold" | "hold_requests" | "release_requests" | "cut_clients", _) => {}
             ("add_group", [name]) => _ = host.groups.insert((*name).into()),
             ("add_user", [name]) => drop((host.groups.insert((*name).into()), host.users.insert((*name).into()))),
             ("make_dir", [path, mode, ownership]) => {
@@ -108,6 +111,7 @@ impl Shell {
             }
             ("stage", [staged, path, _]) if !disk.has(parent(staged)) => return Err(format!("cannot write {path}")),
             ("stage", [path, _, text]) | ("write_run_file", [path, text]) => _ = disk.write(path, text),
+            ("stage_bytes", [path, _, text]) => _ = disk.write(path, STANDARD.decode(text).unwrap()),
             ("leave_marks", paths) => paths.iter().for_each(|path| _ = disk.write(path, "")),
             ("check_sums", [sums]) => {
                 let matches = |(sum, path)| disk.read(path).is_some_and(|bytes| sha256(&bytes) == sum);
