@@ -41,7 +41,7 @@ impl Worker<'_> {
         try_join_all(records).await?;
         self.run(host, batch::script(&edits), SCRIPT_DEADLINE).await?;
         for (issue, credential) in issues.into_iter().zip(credentials) {
-            self.fleet().adopt_credential(host, issue.role, credential, issue.authority.certificate.clone());
+            self.fleet().adopt_credential(host, issue.role, credential, &issue.authority, self.engine.transport.now());
         }
         Ok(())
     }

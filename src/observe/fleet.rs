@@ -1,6 +1,7 @@
 //! The open links, and the way through them to each member's API.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,8 @@ impl From<transport::Error> for FleetError {
 pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
+    /// With `etcd_auth`, the user `root` stands in where the hosts' own certificates may have none.
+    pub logs_in_as_root: AtomicBool,
     /// A signer is asked for such a certificate only once in a run.
     signed_to_log_in: Mutex<Option<Credential>>,
     /// What no error may quote from a host.
@@ -243,7 +246,7 @@ impl Fleet {
             // etcd_auth gives a user to the admin certificate alone.
             let has_no_user = spec.auth.is_some()
                 && spec.certificates.managed
-                && held(Role::Admin).is_none_or(|admin| admin.leaf.has_expired(facts.now));
+                && (self.is_root() || held(Role::Admin).is_none_or(|admin| admin.leaf.has_expired(facts.now)));
             if has_no_user || own.as_ref().is_none_or(|own| own.leaf.has_expired(facts.now) || is_other_user(own)) {
                 let serves_tls = |kind| {
                     observed.service(kind).process.is_some_and(|own| own.settings.contains_key("ETCD_CERT_FILE"))
@@ -253,7 +256,9 @@ impl Fleet {
             access.credentials.extend(own.map(|own| (host.name.clone(), own)));
         }
         let mut is_complete = true;
-        let name = user.map_or(if spec.auth.is_some() { ROOT } else { "etcdform" }, String::as_str);
+        let name = user
+            .filter(|_| !self.is_root())
+            .map_or(if spec.auth.is_some() { ROOT } else { "etcdform" }, String::as_str);
         for (host, own_cas, has_member) in lacking {
             let authority = facts.authority(spec, if own_cas.is_empty() { &access.trusted } else { &own_cas });
             is_complete &= authority.is_some();
@@ -263,6 +268,10 @@ impl Fleet {
         }
         *self.access() = access;
         is_complete
+    }
+
+    fn is_root(&self) -> bool {
+        self.logs_in_as_root.load(Ordering::Relaxed)
     }
 
     /// A certificate that lasts a day and is not stored, for hosts whose own will not do.
@@ -278,14 +287,24 @@ impl Fleet {
             return issue();
         }
         let mut signed = self.signed_to_log_in.lock().unwrap_or_else(PoisonError::into_inner);
-        if signed.is_none() && has_member {
+        if has_member && signed.as_ref().is_none_or(|own| own.leaf.common_name != name) {
             *signed = issue();
         }
         signed.clone()
     }
 
     /// Called when one of a host's certificates has been replaced.
-    pub fn adopt_credential(&self, host: &str, role: Role, credential: Credential, ca: Certificate) {
+    pub fn adopt_credential(
+        &self,
+        host: &str,
+        role: Role,
+        credential: Credential,
+        authority: &Authority,
+        now: Timestamp,
+    ) {
+        let as_root =
+            (role == Role::Admin && self.is_root()).then(|| self.passing_credential(authority, ROOT, true, now));
+        let (credential, ca) = (as_root.flatten().unwrap_or(credential), authority.certificate.clone());
         let mut access = self.access();
         if role == Role::Admin {
             access.trust(ca);

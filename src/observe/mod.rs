@@ -32,6 +32,7 @@ mod swap;
 mod symptoms;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -206,6 +207,22 @@ pub async fn read_config_files(fleet: &Fleet, name: &str, facts: &mut HostFacts)
 pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     let is_up = |host: &&String| fleet.was_denied(host) || facts.hangs(host);
     facts.denied = facts.unknown.keys().filter(is_up).cloned().collect();
+    probe(fleet, spec, facts).await;
+    let is_denied = |probe: &Probe| match &probe.answer {
+        Ok(report) => report.denial.is_some(),
+        Err(error) => matches!(error, crate::etcd::Error::Denied(_)),
+    };
+    let mut probes = facts.clusters.values().flat_map(|cluster| &cluster.probes);
+    if spec.auth.is_some() && probes.any(is_denied) && !fleet.logs_in_as_root.swap(true, Ordering::Relaxed) {
+        probe(fleet, spec, facts).await;
+    }
+    _ = fleet.in_time(outside::observe(fleet, spec, facts)).await;
+    disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
+    _ = fleet.in_time(symptoms::observe(fleet, spec, facts)).await;
+    swap::observe(fleet, spec, facts).await;
+}
+
+async fn probe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     if !fleet.learn_access(spec, facts) {
         keys::read_ca_key(fleet, spec, facts).await;
         fleet.learn_access(spec, facts);
@@ -215,8 +232,4 @@ pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
         join_all(KINDS.iter().zip(&frozen).map(|(kind, own)| ClusterFacts::observe_settled(fleet, kind, own)));
     let (clusters, ()) = tokio::join!(clusters, routes::complete(fleet, spec, facts));
     facts.clusters = KINDS.iter().map(|kind| kind.name).zip(clusters).collect();
-    _ = fleet.in_time(outside::observe(fleet, spec, facts)).await;
-    disaster::read_unfinished_bootstraps(fleet, spec, facts).await;
-    _ = fleet.in_time(symptoms::observe(fleet, spec, facts)).await;
-    swap::observe(fleet, spec, facts).await;
 }

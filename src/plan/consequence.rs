@@ -56,6 +56,9 @@ pub enum Consequence {
         cluster: &'static str,
         users: Vec<String>,
     },
+    PatroniNeedsRestart {
+        clients: Vec<String>,
+    },
     LoginNeededForMore {
         cluster: &'static str,
     },

@@ -14,6 +14,7 @@ mod files;
 mod fingerprint;
 mod outline;
 mod ownership;
+mod patroni;
 mod render;
 mod repair;
 mod review;
@@ -202,6 +203,7 @@ fn plan_tasks(given: Given<'_>, tasks: &[Bound]) -> Result<Plan, Refusal> {
     }
     let (done, rest) = tasks.split_at_checked(planned).unwrap_or((tasks, &[]));
     review::require_safe(&draft)?;
+    draft.site.clusters.clone().iter().try_for_each(|state| patroni::mind_restarts(&mut draft, state))?;
     review::expect(&mut draft, done);
     client_impact::assess(&mut draft);
     // In a stage of its own, so that nothing which those tasks lack can hold up the return of the quorum.

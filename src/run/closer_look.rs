@@ -101,7 +101,11 @@ async fn look_at_clients(session: &Session, plan: &Plan, facts: &Facts) -> Clien
         clients.connections = connections::observe(&session.fleet, &session.spec, facts, true).await;
     }
     let site = Site::observed(&session.spec, facts);
-    for state in site.clusters.iter().filter(|state| plan.tightens_authentication.contains(&state.kind.name)) {
+    let has_patroni = |cluster| {
+        clients.connections.get(cluster).is_some_and(|own| own.clients.iter().any(|one| one.patroni_version.is_some()))
+    };
+    let matters = |cluster| plan.tightens_authentication.contains(&cluster) || has_patroni(cluster);
+    for state in site.clusters.iter().filter(|state| matters(state.kind.name)).collect::<Vec<_>>() {
         let Some(host) = state.readable().first().map(|member| &member.host.name) else { continue };
         let is_on = async { session.fleet.client(state.kind, host).await?.auth_enabled().await };
         clients.authentication.extend(is_on.await.ok().map(|is_on| (state.kind.name, is_on)));

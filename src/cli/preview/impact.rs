@@ -109,6 +109,12 @@ fn foretold(consequence: &Consequence) -> String {
         Consequence::RightsWithdrawn { cluster, users } => {
             format!("in {cluster}, rights are taken from {}", list(users))
         }
+        Consequence::PatroniNeedsRestart { clients } => {
+            format!(
+                "Patroni before 4.1.1 may lose its primary, and not log in again until it restarts: {}",
+                list(clients)
+            )
+        }
         Consequence::LoginNeededForMore { cluster } => format!(
             "{cluster} then asks for a login to list its members or use leases, which breaks Patroni before 4.1.1"
         ),

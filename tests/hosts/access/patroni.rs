@@ -31,7 +31,7 @@ fn assert_all_reach_etcd(lab: &Lab) {
 #[test]
 #[ignore = "needs root and test hosts"]
 fn sweep_of_two_patroni_clusters_that_share_one_etcd() {
-    if !have(&["others", "cfssl"]) {
+    if !have(&["others", "cfssl", "patroni"]) {
         return;
     }
     let mut lab = Lab::with_image(6, "others");
@@ -78,8 +78,7 @@ fn sweep_of_two_patroni_clusters_that_share_one_etcd() {
     lab.converge("apply");
     assert_all_reach_etcd(&lab);
     lab.inventory.set("etcd_auth", auth(true));
-    lab.run("apply").exits(3).says("patroni on node5: before 4.1.1");
-    lab.converge("apply --clients-have-logins");
+    lab.converge("apply");
     assert_all_reach_etcd(&lab);
     assert_eq!(primaries(&lab), before);
 }

@@ -13,6 +13,8 @@ pub fn use_cfssl(lab: &mut Lab, name: &str) {
     if !lab.home().join(name).exists() {
         company_intermediate(lab, name, "root", "CA:TRUE");
         fs::rename(lab.home().join(name).join("ca-key.pem"), lab.home().join(format!("{name}.key"))).unwrap();
+        let chain = fs::read_to_string(lab.home().join(name).join("ca.pem")).unwrap();
+        lab.write(&format!("{name}.crt"), chain.split_inclusive("END CERTIFICATE-----\n").next().unwrap());
     }
     let profile =
         |usages: &[&str]| json!({"expiry": "2160h", "usages": ([&["signing", "key encipherment"], usages].concat())});
@@ -20,7 +22,7 @@ pub fn use_cfssl(lab: &mut Lab, name: &str) {
     lab.write("cfssl.json", json!({"signing": {"default": {"expiry": "1h"}, "profiles": profiles}}).to_string());
     let tools = assets::home().join("tools/cfssl/bin");
     let signer = format!(
-        "echo $ETCDFORM_CERT_NAME >>signed; {0}/cfssl sign -ca {name}/ca.pem -ca-key {name}.key -config cfssl.json \
+        "echo $ETCDFORM_CERT_NAME >>signed; {0}/cfssl sign -ca {name}.crt -ca-key {name}.key -config cfssl.json \
          -profile $ETCDFORM_CERT_USAGE - | {0}/cfssljson -stdout -bare",
         tools.display()
     );

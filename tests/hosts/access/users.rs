@@ -21,7 +21,7 @@ fn each_user_has_only_its_own(version: &str) {
     lab.converge("apply");
     let (member, events) = (lab.host(1).member(ETCD), lab.host(1).member(EVENTS));
     let (reports, gateway) = (issued(&lab, "reports", ""), issued(&lab, "billing", "--no-common-name"));
-    lab.run("monitoring --out prometheus").exits(3).says("can read and write the keys of etcd and etcd-events");
+    lab.run("monitoring --out prometheus").exits(3).says("can read and write the keys of etcd, etcd-events");
     member.etcdctl("user add billing --no-password");
     member.etcdctl("user add former:word");
 
@@ -47,12 +47,13 @@ fn each_user_has_only_its_own(version: &str) {
     lab.run("backup create --cluster etcd --out saved.db").succeeds();
 
     member.etcdctl("role grant-permission etcdform:reports readwrite --prefix /billing/");
+    events.etcdctl("user delete etcd-admin-node1");
     member.etcdctl("user passwd billing --interactive=false <<END\nby-hand\nEND");
     lab.run("status")
         .exits(4)
         .says("reports: readwrite /billing/, read /reports/ -> read /billing/, read /reports/")
         .says("billing: its password");
-    assert_eq!(lab.converge("apply").hosts_that_did("set-user").len(), 2);
+    assert_eq!(lab.converge("apply").hosts_that_did("set-user").len(), 3);
     reports.etcdctl(&member, "put /billing/a 2").exits(1);
 
     // A user that was made without a password gets one all the same.
@@ -62,7 +63,7 @@ fn each_user_has_only_its_own(version: &str) {
     lab.inventory.set("etcd_auth_user", "operator").set("etcd_auth_password", "own-word").members(&[1, 2]);
     lab.converge("apply --prune");
     as_billing("second-word", "get /billing/a").succeeds();
-    as_billing("first-word", "get /billing/a").exits(1);
+    as_billing("first-word", "get /billing/a").exits(2).says("authentication failed");
     assert!(!member.etcdctl("user list").contains("former"));
     lab.assert_healthy();
 
@@ -71,7 +72,7 @@ fn each_user_has_only_its_own(version: &str) {
     assert_eq!(codes(&lab, "status"), "");
     lab.inventory.set("etcd_auth", users(json!({"readwrite": ["/billing/"]})));
     lab.run("apply").succeeds().says("the present password stops working for billing");
-    as_billing("second-word", "get /billing/a").exits(1).says("authentication failed");
+    as_billing("second-word", "get /billing/a").exits(2).says("authentication failed");
 }
 
 #[test]
@@ -99,18 +100,19 @@ fn without_tls_etcdforms_own_password_changes_in_one_apply() {
     lab.run("apply").exits(3).says("set etcd_auth_user and etcd_auth_password");
     lab.inventory.set("etcd_auth_user", "root").set("etcd_auth_password", "first-word");
     lab.converge("apply");
-    let member = lab.host(1).member(ETCD);
-    member.try_etcdctl("get a").exits(1).says("user name is empty");
+    let host = lab.host(1);
+    let get = |login: &str| host.try_sh(&format!("etcdctl {login} get a"));
+    get("").exits(1).says("user name is empty");
 
     lab.inventory.set("etcd_auth_password", "second-word").set("etcd_max_wals", 7);
     lab.run("status").exits(4).says("root: its password");
     lab.run("apply --tags users").exits(3).says("timers on node1");
     lab.converge("apply --allow-downtime");
-    member.try_etcdctl("--user root:first-word get a").exits(1);
-    member.etcdctl("--user root:second-word get a");
+    get("--user root:first-word").exits(2).says("authentication failed");
+    get("--user root:second-word").succeeds();
     lab.host(1).sh("systemctl start etcdform-backup-etcd.service");
 
     lab.inventory.set("etcd_auth", json!({"enabled": false}));
     lab.run("apply").succeeds().says("stops asking for a login");
-    member.etcdctl("get a");
+    get("").succeeds();
 }

@@ -116,9 +116,17 @@ fn sweep_of_every_change_beside_patroni() {
         "member replace node3",
         "keys restore --from saved.db --prefix /service/ --overwrite",
         "restore saved.db",
-        "upgrade --to 3.6.17",
-        "downgrade --to 3.5.36",
     ]);
+    database.cluster.lab.run("upgrade --to 3.6.17 --yes").exits(3).says("may never log in again");
+    database.survives("an upgrade and a downgrade", |cluster| {
+        let patronictl = |verb| cluster.lab.host(2).try_sh(&format!("patronictl -c {CONFIG} {verb} --wait")).ok();
+        wait_until("Patroni pauses", || patronictl("pause"));
+        cluster.lab.perform("upgrade --to 3.6.17 --allow-downtime");
+        cluster.lab.perform("downgrade --to 3.5.36 --allow-downtime");
+        [2, 1].iter().for_each(|host| _ = cluster.lab.host(*host).sh("systemctl restart patroni"));
+        cluster.primary();
+        wait_until("Patroni resumes", || patronictl("resume"));
+    });
     database.survives("recover", |cluster| {
         [2, 3]
             .iter()

@@ -4,12 +4,12 @@ use crate::diagnostic::Diagnostic;
 use crate::etcd::users::{Difference, User, Users};
 use crate::host::paths::Role;
 use crate::observe::Offered;
-use crate::plan::Consequence;
 use crate::plan::draft::Draft;
+use crate::plan::{Consequence, certificates};
 use crate::refusal::{Reason, Refusal};
 use crate::site::accounts::common_name;
 use crate::site::{ClusterState, MemberState};
-use crate::spec::Identity;
+use crate::spec::{Host, Identity};
 use crate::units::list;
 
 /// Otherwise the restore could neither be confirmed nor be repeated.
@@ -17,16 +17,17 @@ pub(super) fn require_own_works(draft: &Draft<'_>, state: &ClusterState, offered
     if !offered.contents.has_authentication {
         return Ok(());
     }
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let has_ca = |host: &Host| facts.hosts.get(&host.name).is_some_and(|own| own.has(&host.layout.ca().certificate));
+    let can_sign = || !spec.members().any(has_ca) || certificates::issuer(draft.given).is_ok();
+    // It then logs in as root, by certificate.
+    if spec.auth.is_some() && spec.certificates.managed && state.knows_users_by_certificate() && can_sign() {
+        return Ok(());
+    }
     let users = &offered.contents.users;
     let is_administrator = |name: &str| users.get(name).is_some_and(User::is_administrator);
     let has_root_leaves = || state.members.iter().all(|member| has_root_leaf(draft, member, users));
     let (why, hint) = match &draft.given.spec.certificates.identity {
-        // It then logs in by certificate, and sets the password again.
-        Identity::Password { .. }
-            if draft.given.spec.auth.is_some() && state.knows_users_by_certificate() && has_root_leaves() =>
-        {
-            return Ok(());
-        }
         Identity::CommonName(user) | Identity::Password { user, .. } if !is_administrator(user) => (
             format!("it has no user {user} with the role root"),
             "pass `-e etcd_auth_user=root`, with the password of then or with `-e etcd_auth_password=`",

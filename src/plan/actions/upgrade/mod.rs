@@ -8,8 +8,6 @@ mod releases;
 mod removed;
 mod revocation;
 
-pub(super) use patroni::breaks_patroni;
-
 use std::collections::BTreeSet;
 
 use self::goal::{Goal, Route};

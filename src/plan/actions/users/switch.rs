@@ -8,9 +8,8 @@ use crate::env_file;
 use crate::etcd::access::Accounts;
 use crate::host::paths::Role;
 use crate::observe::connections::Connected;
-use crate::plan::actions::upgrade::breaks_patroni;
 use crate::plan::draft::Draft;
-use crate::plan::{AccessOp, Consequence};
+use crate::plan::{AccessOp, Consequence, patroni};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::systemd::job::ScheduledJob;
 use crate::site::ClusterState;
@@ -131,8 +130,8 @@ fn doubt(draft: &Draft<'_>, state: &ClusterState, wanted: &Users, client: &Conne
     let Some(host) = client.host.as_ref().and_then(|host| draft.given.spec.host(host)) else {
         return Some("it is not on a host of the inventory");
     };
-    if client.patroni_version.as_ref().is_some_and(|patroni| breaks_patroni(state.version, patroni)) {
-        return Some("before 4.1.1, it works with this etcd only if it has `use_proxies: true`");
+    if let Some(fault) = client.patroni_version.as_ref().and_then(|version| patroni::fault(state.version, version)) {
+        return Some(fault);
     }
     // etcd's HTTP gateway, which Patroni uses, takes only passwords.
     let by_certificate = state.knows_users_by_certificate() && client.patroni_version.is_none();
