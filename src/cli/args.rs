@@ -175,6 +175,9 @@ pub enum CertsCommand {
         /// A name or serial number from `certs status`, or the certificate's file
         #[arg(value_name = "NAME|FILE")]
         certificate: String,
+        /// Give the hosts that hold it no new certificate, and reload no client
+        #[arg(long)]
+        no_replace: bool,
     },
     /// Replace every key and leaf certificate, without a restart
     Rotate {

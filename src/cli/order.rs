@@ -26,9 +26,14 @@ pub fn of(command: &Command, common: &Common) -> Result<Option<Order>, Error> {
         Command::Member(MemberCommand::Replace { host }) => ("member-replace", about(host)),
         Command::Member(MemberCommand::Stop { host }) => ("member-stop", about(host)),
         Command::Member(MemberCommand::Start { host }) => ("member-start", about(host)),
-        Command::Certs(CertsCommand::Revoke { certificate }) => {
-            ("certs-revoke", Request { revoking: Some(super::certs::revoking(certificate)?), ..Request::default() })
-        }
+        Command::Certs(CertsCommand::Revoke { certificate, no_replace }) => (
+            "certs-revoke",
+            Request {
+                revoking: Some(super::certs::revoking(certificate)?),
+                no_replace: *no_replace,
+                ..Request::default()
+            },
+        ),
         Command::Certs(CertsCommand::Rotate { ca: false, .. }) => ("certs-rotate", Request::default()),
         Command::Certs(CertsCommand::Rotate { ca: true, clients_reloaded }) => {
             ("certs-rotate-ca", Request { clients_reloaded: *clients_reloaded, ..Request::default() })

@@ -1,11 +1,12 @@
 //! Who can get in that should not, and users that are not as the inventory has them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Case;
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::access::Accounts;
 use crate::etcd::settings::{PEER_ALLOWED_CN, PEER_ALLOWED_HOSTNAME};
+use crate::host::issued::Issued;
 use crate::host::paths::Role;
 use crate::observe::Facts;
 use crate::pki::{Certificate, Name, member_name};
@@ -59,10 +60,25 @@ pub fn revocation_fault(member: &MemberState, facts: &Facts) -> Option<Finding> 
         && (!member.reads_revocation_list(seen) || seen.revocation_list(layout).as_ref() != Some(revoked))
     {
         format!("{} on {host} still accepts certificates that were revoked", member.kind.name)
+    } else if seen.record.as_ref().is_some_and(|record| record.disconnect_due) {
+        format!("the members on {host} may still have connections with a certificate that was revoked")
     } else {
         return None;
     };
     Some(Code::RevocationNotInForce.finding(message, Remedy::apply()))
+}
+
+/// As after a recovery from a member that had missed one. A client host cannot revoke, so a person must.
+pub(super) fn forgotten_revocations(spec: &Spec, facts: &Facts, site: &Site) -> Vec<Finding> {
+    let records =
+        facts.hosts.iter().filter(|(host, _)| !site.is_foreign(host)).filter_map(|(_, own)| own.record.as_ref());
+    let forgotten: BTreeSet<&String> = records.flat_map(|record| record.revoked.difference(&site.revoked)).collect();
+    let issued = if forgotten.is_empty() { Vec::new() } else { site.issued(spec, facts) };
+    let finding = |one: &Issued| {
+        let message = format!("a client host remembers that {} was revoked, and the members do not", one.label());
+        Code::RevocationNotInForce.finding(message, Remedy::command(["certs", "revoke", &one.leaf.serial]))
+    };
+    issued.iter().filter(|one| forgotten.contains(&one.leaf.serial)).map(finding).collect()
 }
 
 /// The CAs in the members' `ca.pem` that stand above the one that signs their certificates.

@@ -106,6 +106,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     }
     cases().for_each(|case| cluster::diagnose(&mut causes, case));
     causes.add(cases().filter_map(access::drifted_users));
+    causes.add(access::forgotten_revocations(spec, facts, site));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));

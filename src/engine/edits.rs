@@ -4,12 +4,12 @@ use futures::future::try_join_all;
 
 use super::wait::{Try, poll};
 use super::{Cause, Failure, SCRIPT_DEADLINE, Worker};
-use crate::etcd;
+use crate::etcd::{self, Tls, Url};
 use crate::host::edit::{Content, Edit};
 use crate::host::issued::Issued;
 use crate::observe::Probe;
 use crate::pki::{Certificate, Credential, Key};
-use crate::plan::{Change, ClusterRef, Issue, KeySource, OnRecord, Op, PairFile};
+use crate::plan::{Change, ClusterRef, Issue, KeySource, OnRecord, Op, PairFile, Trial};
 use crate::runtime::batch;
 use crate::secret::Secret;
 use crate::units::Timestamp;
@@ -49,35 +49,25 @@ impl Worker<'_> {
     /// Puts the earlier files back if etcd will not have the new ones.
     pub(super) async fn try_certificates(
         &self,
-        change: &Change,
+        host: &str,
         cluster: &ClusterRef,
-        served: impl Future<Output = Result<(), Failure>>,
-        undo: &[Edit],
+        trial: &Trial,
     ) -> Result<(), Failure> {
-        let (host, fleet) = (&change.host, self.fleet());
-        let as_member = async || {
-            let url = fleet.local_url(cluster.kind, host)?;
-            fleet.dial(host, &url, fleet.tls_as_member(host, url.is_tls)?.as_ref()).await?.status().await
+        let fleet = self.fleet();
+        let link = fleet.link(host).map_err(|error| Failure::on(host, error))?;
+        let shake_hands = async |url: &Url, tls: Result<Option<Tls>, etcd::Error>| {
+            link.etcd_page(&url.address(), tls?.as_ref(), etcd::http::VERSION_PAGE).await.map(drop)
         };
         let accepted = poll(self.grace(), async || {
-            Ok(match as_member().await {
-                Err(etcd::Error::Unavailable(why)) => {
-                    let message = format!("{} on {host} refuses its own new certificate", cluster.kind.name);
-                    Try::Again(Failure::new(message).detail(why))
-                }
-                // A denial comes after the handshake.
-                _ => Try::Done(()),
-            })
+            let mut outcome = shake_hands(&trial.as_member, fleet.tls_as_member(host, true)).await;
+            if let (Ok(()), Some(url)) = (&outcome, &trial.as_admin) {
+                outcome = shake_hands(url, fleet.tls(host, true)).await;
+            }
+            let message = format!("{} on {host} cannot work with its new certificates", cluster.kind.name);
+            Ok(outcome.map_or_else(|error| Try::Again(Failure::new(message).detail(error.to_string())), Try::Done))
         });
-        let Err(failure) = async {
-            served.await?;
-            accepted.await
-        }
-        .await
-        else {
-            return Ok(());
-        };
-        self.run(host, batch::script(undo), SCRIPT_DEADLINE).await?;
+        let Err(failure) = accepted.await else { return Ok(()) };
+        self.run(host, batch::script(&trial.undo), SCRIPT_DEADLINE).await?;
         Err(failure
             .detail(format!("{host} has its earlier certificates back, and no other member got new ones"))
             .hint(format!("`etcdform logs --limit {host}` shows etcd's objection")))

@@ -267,10 +267,10 @@ impl Worker<'_> {
             ClusterOp::Stop { edits, .. } => self.stop(change, cluster, edits).await,
             ClusterOp::Remove { member, stop, .. } => self.remove(change, cluster, *member, *stop).await,
             ClusterOp::TakeDown(step, _) => self.take_down(host, cluster, step).await,
-            ClusterOp::CheckServed { issuer, replaced, undo } => {
-                let served = self.check_served(change, cluster, issuer, replaced.as_ref());
-                if undo.is_empty() { served.await } else { self.try_certificates(change, cluster, served, undo).await }
+            ClusterOp::CheckServed { issuer, replaced } => {
+                self.check_served(change, cluster, issuer, replaced.as_ref()).await
             }
+            ClusterOp::TryCertificates(trial) => self.try_certificates(host, cluster, trial).await,
             ClusterOp::Disconnect { ports, spared } => self.disconnect(host, ports, spared).await,
             ClusterOp::Access(op) => self.change_access(change, cluster, op).await,
         }

@@ -40,6 +40,9 @@ pub struct Record {
     /// etcd's CA or data was replaced under this host's API server, which has not been restarted since.
     #[serde(default, skip_serializing_if = "is_default")]
     pub api_server_restart_due: bool,
+    /// This host's members may still have a connection with a certificate that was revoked.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub disconnect_due: bool,
 }
 
 /// What an installation has from earlier ones.
@@ -289,6 +292,7 @@ impl Record {
             ca_rotated_at: None,
             reloaded_for: None,
             api_server_restart_due: false,
+            disconnect_due: false,
         }
     }
 

@@ -41,8 +41,8 @@ pub struct Offered {
     pub removed: Vec<Id>,
     pub provenance: Option<Provenance>,
     pub ca: Option<SavedCa>,
-    /// As it was made.
-    pub revoked: Serials,
+    /// As it was made. `None` without the file beside it that says so.
+    pub revoked: Option<Serials>,
     /// What went wrong on the way, short of stopping a restore.
     pub warnings: Vec<Diagnostic>,
 }

@@ -47,7 +47,9 @@ pub struct Fleet {
     links: BTreeMap<String, Result<Opened, transport::Error>>,
     access: Mutex<Access>,
     /// With `etcd_auth`, the user `root` stands in where the hosts' own certificates may have none.
-    pub logs_in_as_root: AtomicBool,
+    pub logs_in_as_root: bool,
+    /// It then stands in too.
+    pub(super) was_denied_by_etcd: AtomicBool,
     /// A signer is asked for such a certificate only once in a run.
     signed_to_log_in: Mutex<Option<Credential>>,
     /// What no error may quote from a host.
@@ -271,7 +273,7 @@ impl Fleet {
     }
 
     fn is_root(&self) -> bool {
-        self.logs_in_as_root.load(Ordering::Relaxed)
+        self.logs_in_as_root || self.was_denied_by_etcd.load(Ordering::Relaxed)
     }
 
     /// A certificate that lasts a day and is not stored, for hosts whose own will not do.
@@ -407,13 +409,23 @@ impl Fleet {
 
     /// Connects to any member from the host `from`.
     pub async fn dial(&self, from: &str, url: &Url, tls: Option<&Tls>) -> Result<Client, etcd::Error> {
-        let (mut logins, link) = (self.logins_for(from, url)?.into_iter(), self.link_to_etcd(from)?);
-        let (mut outcome, mut tried) = (link.etcd(&url.address(), tls, logins.next().flatten().as_ref()).await, 0);
-        while let (Err(etcd::Error::Denied(_)), Some(login)) = (&outcome, logins.next()) {
-            (outcome, tried) = (link.etcd(&url.address(), tls, login.as_ref()).await, tried + 1);
+        let (logins, link) = (self.logins_for(from, url)?, self.link_to_etcd(from)?);
+        let is_picky = self.was_denied_by_etcd.load(Ordering::Relaxed);
+        let mut tried = 0;
+        loop {
+            let outcome = link.etcd(&url.address(), tls, logins.get(tried).and_then(Option::as_ref)).await;
+            let has_other = tried + 1 < logins.len();
+            let is_denied = match &outcome {
+                // The inventory's user may log in, and not be an administrator yet.
+                Ok(client) => has_other && is_picky && matches!(client.read_through_quorum().await, Ok(Some(_))),
+                Err(error) => has_other && matches!(error, etcd::Error::Denied(_)),
+            };
+            if !is_denied {
+                self.access().working.insert((from.to_owned(), url.clone()), tried);
+                return outcome;
+            }
+            tried += 1;
         }
-        self.access().working.insert((from.to_owned(), url.clone()), tried);
-        outcome
     }
 
     pub(super) fn keep(&self, from: &str, url: &Url, client: Client) {

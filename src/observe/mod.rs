@@ -213,7 +213,7 @@ pub async fn ask_members(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
         Err(error) => matches!(error, crate::etcd::Error::Denied(_)),
     };
     let mut probes = facts.clusters.values().flat_map(|cluster| &cluster.probes);
-    if spec.auth.is_some() && probes.any(is_denied) && !fleet.logs_in_as_root.swap(true, Ordering::Relaxed) {
+    if spec.auth.is_some() && probes.any(is_denied) && !fleet.was_denied_by_etcd.swap(true, Ordering::Relaxed) {
         probe(fleet, spec, facts).await;
     }
     _ = fleet.in_time(outside::observe(fleet, spec, facts)).await;

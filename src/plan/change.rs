@@ -130,13 +130,12 @@ pub enum ClusterOp {
         votes: bool,
         stop: bool,
     },
-    /// A fresh handshake must show a certificate from `issuer` that is not `replaced`. With `undo`, etcd must also
-    /// accept that certificate from a peer, or those edits are made.
+    /// A fresh handshake must show a certificate from `issuer` that is not `replaced`.
     CheckServed {
         issuer: Certificate,
         replaced: Option<Certificate>,
-        undo: Vec<Edit>,
     },
+    TryCertificates(Trial),
     /// Closes the connections to these ports, unless they come from a spared address.
     Disconnect {
         ports: BTreeSet<u16>,
@@ -201,6 +200,14 @@ pub struct Issue {
     pub certificate_file: PairFile,
     pub key_file: PairFile,
     pub record: Option<OnRecord>,
+}
+
+/// A member must complete a handshake with its host's new certificates at these listeners, or `undo` is made.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub as_admin: Option<Url>,
+    pub as_member: Url,
+    pub undo: Vec<Edit>,
 }
 
 /// The members note a certificate before its host gets it, so that it can be revoked without that host.
@@ -487,7 +494,7 @@ impl ClusterOp {
             Self::Repair(repair) => repair.action(),
             Self::Stop { .. } | Self::TakeDown(TakeDown::Kill, _) => "stop",
             Self::Remove { .. } => "remove",
-            Self::CheckServed { .. } => "check-served",
+            Self::CheckServed { .. } | Self::TryCertificates(_) => "check-served",
             Self::Disconnect { .. } => "disconnect",
             Self::Access(op) => op.action(),
         }

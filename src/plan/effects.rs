@@ -250,7 +250,8 @@ impl ClusterOp {
         match self {
             Self::Snapshot(_) => Effects { copies_data: true, ..none },
             Self::Version(VersionOp::CheckV2(_) | VersionOp::SaveIndex | VersionOp::Settle(_)) => none,
-            Self::CheckServed { undo, .. } => Effects { only_looks: undo.is_empty(), ..none },
+            Self::CheckServed { .. } => Effects { only_looks: true, ..none },
+            Self::TryCertificates(_) => none,
             Self::Disconnect { .. } => Effects { disconnects: true, ..none },
             Self::Access(op) => {
                 Effects { changes_access: true, removes_user: matches!(op, AccessOp::RemoveUser { .. }), ..none }

@@ -6,6 +6,7 @@ use crate::host::issued::Issued;
 use crate::host::paths;
 use crate::host::record::Record;
 use crate::observe::{Entry, EntryKind, HostFacts};
+use crate::pki::Certificate;
 use crate::runtime::{File, Guard};
 use crate::secret::Secret;
 use crate::site::Site;
@@ -157,6 +158,10 @@ impl<'a> Files<'a> {
         self.ops.push((Op::Issue(Box::new(issue)), why));
     }
 
+    pub fn is_revoked(&self, leaf: &Certificate) -> bool {
+        self.site.revoked.contains(&leaf.serial)
+    }
+
     pub fn put_on_record(&mut self, issued: &Issued) {
         if !self.facts.has(&issued.path()) {
             self.facts.files.insert(issued.path(), Entry::planned(EntryKind::File, &Permissions::root(0o600)));
@@ -168,7 +173,7 @@ impl<'a> Files<'a> {
         let installation = &self.site.installation;
         let mut record = self.facts.record.clone().unwrap_or_else(|| Record::new(&installation.id));
         record.installation.clone_from(&installation.id);
-        record.revoked.clone_from(&self.site.revoked);
+        record.revoked.extend(self.site.revoked.iter().cloned());
         record.descent = if self.is_member { installation.descent.clone() } else { Default::default() };
         amend(&mut record);
         if self.facts.record.as_ref() != Some(&record) {

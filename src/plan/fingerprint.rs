@@ -120,8 +120,10 @@ fn of_cluster_op(op: &ClusterOp) -> Value {
             Joiner::Learner(_) => json!([of_launch(launch), "learner"]),
         },
         ClusterOp::Restart(restart) => of_restart(restart),
-        ClusterOp::Start => Value::Null,
-        ClusterOp::CheckServed { issuer: _, replaced: _, undo } => each(undo, of_edit),
+        ClusterOp::Start | ClusterOp::CheckServed { issuer: _, replaced: _ } => Value::Null,
+        ClusterOp::TryCertificates(Trial { as_admin, as_member, undo }) => {
+            json!([texts(as_admin), as_member.to_string(), each(undo, of_edit)])
+        }
         ClusterOp::Disconnect { ports, spared } => json!([ports, spared]),
         ClusterOp::Access(op) => of_access(op),
         ClusterOp::TakeDown(step, scope) => {

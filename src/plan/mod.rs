@@ -70,6 +70,8 @@ pub struct Request {
     /// Authentication may be turned on beside clients that are not known to have a user.
     pub clients_have_logins: bool,
     pub revoking: Option<Revoking>,
+    /// The hosts that hold a revoked certificate get no new one.
+    pub no_replace: bool,
     /// `endpoints --apply`
     pub sets_endpoints: bool,
     pub purge: bool,

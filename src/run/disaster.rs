@@ -53,7 +53,7 @@ pub(super) async fn verified(
         removed: removed_members(session, facts, cluster).await,
         provenance,
         ca,
-        revoked: origin.map(|origin| origin.revoked).unwrap_or_default(),
+        revoked: origin.map(|origin| origin.revoked),
         warnings,
     };
     Ok((file, offered))

@@ -202,9 +202,8 @@ impl Execution {
     async fn observe_hosts(&self, session: &mut Session) -> Result<(Facts, Vec<Bound>), Error> {
         session.fleet.keys = self.keys(&session.spec);
         // A snapshot has the users of its time, and none for a member that has joined since.
-        if session.spec.auth.is_some() && self.order.playbook.holds(|action| action == Action::Restore) {
-            *session.fleet.logs_in_as_root.get_mut() = true;
-        }
+        session.fleet.logs_in_as_root =
+            session.spec.auth.is_some() && self.order.playbook.holds(|action| action == Action::Restore);
         let facts = session.observe().await?;
         let former = Site::observed(&session.spec, &facts).former_hosts(&session.spec);
         let mut leaving: BTreeSet<&String> = former.keys().filter(|_| self.order.request.prune).collect();

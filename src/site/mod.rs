@@ -104,7 +104,7 @@ impl Site {
             Self { installation, recorded, of_clients, foreign, retired_cas, revoked, operation, clusters, disputes };
         let is_own_backup = matches!(beginning, Some(Beginning::Backup { is_copy: false, .. }));
         let backup = facts.disaster.snapshot.as_ref().filter(|_| is_own_backup);
-        site.learn_admission(spec, facts, backup.map(|offered| &offered.revoked));
+        site.learn_admission(spec, facts, backup.and_then(|offered| offered.revoked.as_ref()));
         site
     }
 

@@ -31,6 +31,11 @@ fn user(name: &str, field: &Field, identity: &Identity) -> AuthUser {
     if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
         reject("is not a name for a user", "write it on one line, with no space around it");
     }
+    // The usual error would repeat the value, which may well be meant as the password.
+    if !field.node.is_null() && field.node.as_map().is_none() {
+        reject("is not a mapping", "write it like `{password: ..., readwrite: [/prefix/]}`");
+        return AuthUser::default();
+    }
     let keys = ["password", "read", "readwrite", "admin"];
     let [password, read, readwrite, admin] =
         if field.node.is_null() { Default::default() } else { field.record_of(keys) };

@@ -1,22 +1,18 @@
 //! Env files, units and data folders, and whether a running member has fallen behind them.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use indexmap::IndexSet;
 
-use super::{adoption, record};
+use super::{adoption, record, revocation};
 use crate::digest::sha256;
 use crate::etcd::settings::{CLIENT_CRL_FILE, PEER_ALLOWED_HOSTNAME, PEER_CRL_FILE};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths;
 use crate::observe::{Digests, HostFacts, Process};
-use crate::pki::revocation;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
 use crate::plan::render;
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::{File, Tool};
-use crate::secret::Secret;
 use crate::site::settings;
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::list;
@@ -42,8 +38,12 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             let waits = in_service
                 && (member.liveness == Liveness::Down || !restart_reasons(draft, &member, &rendered)?.is_empty());
             let facts = draft.host(&member.host.name)?;
+            let is_behind =
+                facts.revocation_list(&member.host.layout).is_some_and(|held| held != member.admission.revoked);
             if member.liveness == Liveness::Silent && member.lacks_revocation_list(facts) {
                 draft.update_member(&member, |member| member.liveness = Liveness::Serving);
+            } else if is_behind {
+                revocation::note_open_connections(draft, &member);
             }
             // Also beside a restart, so that it does not depend on that succeeding.
             draft.edit(&member.host.name, |files| guard(files, &member));
@@ -124,22 +124,7 @@ pub fn data_folders(files: &mut Files<'_>, member: &MemberState) {
 
 fn guard(files: &mut Files<'_>, member: &MemberState) {
     member.runtime.guard().into_iter().for_each(|guard| files.guard(guard));
-    revocation_list(files, member);
-}
-
-/// A member that is told to read the list refuses every connection without it.
-pub fn revocation_list(files: &mut Files<'_>, member: &MemberState) {
-    let (layout, revoked) = (&member.host.layout, &member.admission.revoked);
-    if revoked.is_empty() {
-        return;
-    }
-    if files.facts.revocation_list(layout).as_ref() == Some(revoked) {
-        files.permissions(&layout.revocation_list(), Permissions::root(0o644));
-    } else if let Some(list) = revocation::encode(revoked) {
-        files.dir_if_missing(&layout.cert_dir);
-        let content = Content::Bytes(Secret::new(STANDARD.encode(list)));
-        files.file(&layout.revocation_list(), content, Permissions::root(0o644));
-    }
+    revocation::write_list(files, member);
 }
 
 /// What any start needs, even one that leaves the member's own files as they are.

@@ -28,6 +28,7 @@ mod reset;
 mod restore;
 mod retire;
 mod reunite;
+mod revocation;
 mod roll;
 mod site;
 pub(super) mod snapshot;

@@ -1,6 +1,6 @@
 //! Starts and restarts members that have their data.
 
-use super::{adoption, alarms, api_servers, certificates, configure, install, join, tls_move};
+use super::{adoption, alarms, api_servers, certificates, configure, install, join, revocation, tls_move};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::digest::sha256;
@@ -69,6 +69,7 @@ pub fn changed(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     draft.clusters()?.iter().for_each(|state| alarms::end_no_space_if_there_is_room(draft, state));
     certificates::settle_key_permissions(draft);
+    revocation::disconnect(draft, |_| false);
     Ok(())
 }
 

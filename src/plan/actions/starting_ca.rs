@@ -37,11 +37,13 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
     let (of_clients, local) = (held_by(false), draft.given.facts.local_ca.as_ref());
     let suits_clients = |ca: &Certificate| of_clients.iter().all(|held| held.is_empty() || held.contains(ca));
     if local.is_some_and(|local| suits_clients(&local.certificate)) {
+        warn_if_revocations_are_lost(draft, offered);
         return Ok(true);
     }
     if let Some((_, ca)) = saved(draft.given).filter(|(_, ca)| suits_clients(&ca.certificate)) {
         let message = "the members get the CA that was saved with the backup, so clients' certificates stay valid";
         draft.note(Diagnostic::new(message).detail(ca.certificate.label()));
+        warn_if_revocations_are_lost(draft, offered);
         return Ok(true);
     }
     if !asked {
@@ -57,6 +59,15 @@ pub fn is_needed(draft: &mut Draft<'_>, offered: &Offered) -> Result<bool, Refus
             .hint("restart every API server and other client afterwards, since they read the CA only as they start"),
     );
     Ok(true)
+}
+
+fn warn_if_revocations_are_lost(draft: &mut Draft<'_>, offered: &Offered) {
+    if offered.revoked.is_none() && draft.site.of_clients.is_empty() && draft.site.recorded.is_none() {
+        let message = "no host and no backup says whether any certificate of this CA was revoked";
+        draft.warn(
+            Diagnostic::new(message).hint("if one was, run `etcdform certs revoke FILE` again, or replace the CA"),
+        );
+    }
 }
 
 fn why_not_saved(given: Given<'_>, offered: &Offered) -> &'static str {

@@ -105,6 +105,7 @@ impl Rendered {
         };
         let mut variables: Vec<(&str, &str)> = Vec::new();
         if let Identity::Password { user, password } = &draft.given.spec.certificates.identity {
+            super::users::require_login_in_force(draft, member.kind.name, user)?;
             variables.extend([("ETCDCTL_USER", user.as_str()), ("ETCDCTL_PASSWORD", password.expose())]);
         }
         let lines: String =

@@ -67,6 +67,11 @@ fn revoked_certificates_stay_out(version: &str) {
     second.assert_served(&lab);
 
     let pids = lab.pids();
+    // `apply` finishes a revocation that was killed before it closed any connection.
+    let (_watch, connection) = watch(&lab, &issued(&lab, "third", ""));
+    lab.spawn("certs revoke third --yes").kill_at_line("disconnect");
+    lab.converge("apply");
+    assert!(!connections(&lab, lab.gateway()).contains(&connection));
     let (_watch, connection) = watch(&lab, &second);
     lab.converge("certs revoke issued/second.pem");
     assert!(!connections(&lab, lab.gateway()).contains(&connection));
@@ -77,7 +82,7 @@ fn revoked_certificates_stay_out(version: &str) {
     let earlier = ledger.kept(&lab);
     lab.perform("apply -e etcd_cert_renew_before=40000 -e certificates_duration=100 --limit node4");
     client.sh("rm /root/reloads");
-    lab.run("certs revoke ledger --yes").succeeds().says("ledger on node4");
+    lab.run("certs revoke ledger --yes").succeeds().says("ledger on node4").says("stay valid: etcd-node-node4");
     earlier.assert_revoked(&lab);
     ledger.assert_served(&lab);
     assert_ne!(fs::read(&ledger.key).unwrap(), fs::read(&earlier.key).unwrap());

@@ -107,10 +107,22 @@ fn without_tls_etcdforms_own_password_changes_in_one_apply() {
     lab.inventory.set("etcd_auth_password", "second-word").set("etcd_max_wals", 7);
     lab.run("status").exits(4).says("root: its password");
     lab.run("apply --tags users").exits(3).says("timers on node1");
+    lab.run("apply --tags backup").exits(3).says("does not have yet");
     lab.converge("apply --allow-downtime");
     get("--user root:first-word").exits(2).says("authentication failed");
     get("--user root:second-word").succeeds();
     lab.host(1).sh("systemctl start etcdform-backup-etcd.service");
+
+    // From one administrator to another, who already logs in, and whose name comes later.
+    let with = |first: Value, second: Value| json!({"users": {"admin": first, "operator": second}});
+    let reader = |password: &str| json!({"password": password, "read": ["/a/"]});
+    lab.inventory.set("etcd_auth", with(json!({}), reader("operators")));
+    lab.inventory.set("etcd_auth_user", "admin").set("etcd_auth_password", "admins");
+    lab.converge("apply");
+    lab.inventory.set("etcd_auth", with(reader("admins"), json!({})));
+    lab.inventory.set("etcd_auth_user", "operator").set("etcd_auth_password", "operators");
+    lab.converge("apply");
+    get("--user admin:admins").exits(1).says("permission denied");
 
     lab.inventory.set("etcd_auth", json!({"enabled": false}));
     lab.run("apply").succeeds().says("stops asking for a login");

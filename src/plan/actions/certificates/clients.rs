@@ -10,7 +10,7 @@ use crate::host::paths::Role;
 use crate::observe::{EntryKind, HostFacts};
 use crate::pki::Request;
 use crate::plan::draft::Draft;
-use crate::plan::{Issue, KeySource, OnRecord, PairFile};
+use crate::plan::{Issue, KeySource, PairFile};
 use crate::refusal::Refusal;
 use crate::secret::Secret;
 use crate::spec::{ClientCertificate, Host};
@@ -86,14 +86,12 @@ fn decide(
     let now = draft.given.facts.now;
     leaves::require_accepted(&authority.constraints(&trusted, now), host, Role::Node, &request.names, now)?;
     let key = held.filter(|held| due.may_keep_key(draft, facts, held)).map(|held| held.key);
-    let keepers = spec.members().map(|member| &member.name);
-    let keepers = keepers.filter(|name| draft.hosts.contains_key(*name) && !draft.site.is_foreign(name));
     let issue = Issue {
         role: Role::Node,
         authority,
         request,
         key: key.map_or(KeySource::New(spec.certificates.key), KeySource::Kept),
-        record: Some(OnRecord { name: wanted.name.clone(), keepers: keepers.cloned().collect() }),
+        record: Some(leaves::on_record(draft, &wanted.name)),
         pair,
         certificate_file,
         key_file,

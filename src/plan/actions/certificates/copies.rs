@@ -101,10 +101,10 @@ fn other_hosts_files(files: &mut Files<'_>, given: Given<'_>, host: &Host, trust
         let named = files.facts.text(API_SERVER_MANIFEST).is_some_and(|manifest| manifest.contains(&pair.key));
         let shared =
             role == Role::Node && host.is_control_plane && spec.host(&other).is_none_or(|other| other.is_control_plane);
-        let failing = files
-            .facts
-            .credential(&pair)
-            .is_none_or(|held| super::leaves::fault(given, &held.leaf, role, &BTreeSet::new(), trust).is_some());
+        let failing = files.facts.credential(&pair).is_none_or(|held| {
+            files.is_revoked(&held.leaf)
+                || super::leaves::fault(given, &held.leaf, role, &BTreeSet::new(), trust).is_some()
+        });
         if (shared || named && host.is_client) && (given.request.prune_keys || own_is_new || failing) {
             link(files, &pair);
         } else if given.request.prune_keys && !named {

@@ -17,7 +17,7 @@ use crate::pki::{self, Certificate, Demands, LeafFault, Name};
 use crate::plan::Given;
 use crate::plan::actions::configure;
 use crate::plan::draft::Draft;
-use crate::site::{ClusterState, MemberState, TlsStage};
+use crate::site::{ClusterState, MemberState, TlsStage, accounts};
 use crate::spec::{ClientCertificate, ClientTls, Host};
 use crate::units::{Timestamp, list, rfc3339};
 
@@ -148,7 +148,10 @@ fn issued(draft: &Draft<'_>) -> Vec<IssuedReport> {
     let is_revoked = |leaf: &Certificate| draft.site.revoked.contains(&leaf.serial);
     let is_renewed = |one: &Issued| {
         let host = one.host.as_ref().and_then(|host| spec.host(host));
-        host.is_some_and(|host| host.client_certificates.iter().any(|own| own.name == one.name))
+        host.is_some_and(|host| {
+            let is_node = host.is_client && one.name == accounts::common_name(spec, facts, host, Role::Node);
+            is_node || host.client_certificates.iter().any(|own| own.name == one.name)
+        })
     };
     all.retain(|one| is_revoked(&one.leaf) || !is_renewed(one));
     let mut last_ends: BTreeMap<&String, Timestamp> = BTreeMap::new();

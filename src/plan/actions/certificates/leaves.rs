@@ -16,7 +16,7 @@ use crate::observe::{Entry, EntryKind, HostFacts};
 use crate::pki::{self, Authority, CaFault, Certificate, Constraints, Credential, Demands, LeafFault, Name, Request};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
-use crate::plan::{Given, Issue, KeySource, PairFile};
+use crate::plan::{Given, Issue, KeySource, OnRecord, PairFile};
 use crate::refusal::{Reason, Refusal};
 use crate::site::Site;
 use crate::spec::{Host, Identity, KINDS, KeyKind, Kind, Spec};
@@ -206,10 +206,17 @@ fn decide_one(draft: &Draft<'_>, host: &Host, role: Role, trust: &Trust, renewal
         key: kept.map_or(KeySource::New(key_kind(spec, &draft.site, host, role)), |held| KeySource::Kept(held.key)),
         certificate_file: certificate_target.unwrap_or(certificate_file),
         key_file: key_target.unwrap_or(key_file),
-        record: None,
+        // So that all of a host's can be revoked once it is gone. Kubernetes' nodes are too many for that.
+        record: (role == Role::Node && !host.client_certificates.is_empty()).then(|| on_record(draft, &common_name)),
         pair,
     };
     Ok(Leaf::Issued { issue: Box::new(issue), why, was_usable })
+}
+
+pub fn on_record(draft: &Draft<'_>, name: &str) -> OnRecord {
+    let keepers = draft.given.spec.members().map(|member| &member.name);
+    let keepers = keepers.filter(|host| draft.hosts.contains_key(*host) && !draft.site.is_foreign(host));
+    OnRecord { name: name.to_owned(), keepers: keepers.cloned().collect() }
 }
 
 /// For a rotation, which changes the hosts and may pause before it issues anything.

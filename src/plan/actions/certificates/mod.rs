@@ -47,6 +47,8 @@ pub(super) fn issue(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         let trust = Trust::establish(draft, trust::NewCa::IfBootstrapping)?;
         mind_superior_cas(draft, &trust);
+        // Before too, since etcdform logs in with an admin certificate as soon as it is issued.
+        users::admit_newcomers(draft);
         install(draft, &trust, Renewal::AsNeeded)?;
         users::admit_newcomers(draft);
     } else if let Some(host) = draft.given.spec.hosts.iter().find(|host| !host.client_certificates.is_empty()) {
@@ -260,7 +262,7 @@ fn check_served(draft: &mut Draft<'_>, trust: &Trust) -> Result<(), Refusal> {
             let before =
                 draft.given.facts.hosts.get(host).and_then(|facts| facts.certificates(&path).into_iter().next());
             let replaced = if draft.host(host)?.is_planned(&path) { before } else { None };
-            let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced, undo: Vec::new() };
+            let op = ClusterOp::CheckServed { issuer: signer.certificate.clone(), replaced };
             draft.queue(host, state.change(host, "a fresh handshake must show the new certificate", op));
         }
     }

@@ -2,9 +2,11 @@
 //! connections.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use indexmap::IndexMap;
 
 use super::ca_rotation::held_by;
+use super::copies;
 use super::leaves::Renewal;
 use super::trust::{self, NewCa, Trust};
 use crate::diagnostic::{Diagnostic, nearest};
@@ -12,15 +14,17 @@ use crate::etcd::settings::{CLIENT_CRL_FILE, PEER_CRL_FILE};
 use crate::host::issued::Issued;
 use crate::host::paths::Role;
 use crate::host::record::Operation;
+use crate::observe::HostFacts;
 use crate::pki::Certificate;
+use crate::pki::revocation::Serials;
 use crate::plan::actions::roll::{self, PendingRestart};
-use crate::plan::actions::{clients, configure, record};
+use crate::plan::actions::{clients, configure, record, revocation};
 use crate::plan::draft::Draft;
-use crate::plan::{ClusterOp, Consequence, Revoking, render};
+use crate::plan::{Consequence, Revoking, render};
 use crate::refusal::{Reason, Refusal};
 use crate::site::{ClusterState, Liveness, MemberState};
 use crate::spec::Host;
-use crate::units::{count, list};
+use crate::units::list;
 use crate::version::Version;
 
 /// The list also stands in the small file beside each backup.
@@ -34,19 +38,26 @@ pub fn revoke(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let clusters = require_ready(draft)?;
     let targets = targets(draft, revoking)?;
     targets.iter().try_for_each(|target| require_no_members_own(draft, &target.leaf))?;
-    draft.site.revoke(targets.iter().map(|target| target.leaf.serial.clone()).collect());
+    let serials: Serials = targets.iter().map(|target| target.leaf.serial.clone()).collect();
+    draft.site.revoke(serials.clone());
     if draft.site.revoked.len() > MOST {
         let message = format!("at most {MOST} certificates can be revoked");
         return Err(Reason::Certificates.refuse(message).hint(REPLACE_CA));
     }
     draft.foretell(Consequence::Revoked { certificates: targets.iter().map(Issued::label).collect() });
     write_lists(draft, &clusters, &targets);
-    replace_on_hosts(draft)?;
+    replace_on_hosts(draft, &serials)?;
+    note_neighbours(draft, &targets);
     for state in &clusters {
         restart_to_read_list(draft, state)?;
     }
-    clusters.iter().for_each(|state| disconnect(draft, state, &targets));
-    draft.flush();
+    let holders = holders(draft, &draft.given.baseline.hosts, &serials);
+    // A certificate from `certs issue` may be on any host.
+    let is_elsewhere =
+        |host: &Host| targets.iter().all(|target| target.host.as_ref().is_some_and(|own| *own != host.name));
+    revocation::disconnect(draft, |host| {
+        host.is_client && is_elsewhere(host) && holders.iter().all(|own| own.name != host.name)
+    });
     record::everywhere(draft);
     for (cluster, label) in
         clusters.iter().flat_map(|state| state.outsiders().into_iter().map(|one| (state.kind.name, one)))
@@ -187,44 +198,64 @@ fn require_no_members_own(draft: &Draft<'_>, leaf: &Certificate) -> Result<(), R
 fn write_lists(draft: &mut Draft<'_>, clusters: &[ClusterState], targets: &[Issued]) {
     for state in clusters {
         for member in draft.reachable_members(&draft.current(state)) {
-            draft.edit(&member.host.name, |files| {
-                // A blank host gets it as it joins.
-                if files.facts.record.is_some() {
-                    targets.iter().for_each(|target| files.put_on_record(target));
-                    configure::revocation_list(files, &member);
+            // A blank host gets it as it joins.
+            if draft.hosts.get(&member.host.name).is_some_and(|facts| facts.record.is_some()) {
+                draft.edit(&member.host.name, |files| targets.iter().for_each(|target| files.put_on_record(target)));
+                revocation::note_open_connections(draft, &member);
+                draft.edit(&member.host.name, |files| {
                     files.amend_record("the revoked certificates", |_| {});
-                }
-            });
+                    revocation::write_list(files, &member);
+                });
+            }
         }
     }
     draft.flush();
 }
 
-fn replace_on_hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+/// With those that have a copy of another host's, as Kubespray's API servers do.
+fn holders<'a>(draft: &Draft<'a>, hosts: &IndexMap<String, HostFacts>, serials: &Serials) -> Vec<&'a Host> {
     let holds_one = |host: &&Host| {
-        let Some(facts) = draft.hosts.get(&host.name) else { return false };
-        let mut leaves =
-            host.client_pairs().filter_map(|pair| facts.certificates(&pair.certificate).into_iter().next());
-        leaves.any(|leaf| draft.site.revoked.contains(&leaf.serial))
+        let Some(facts) = hosts.get(&host.name) else { return false };
+        let pairs = host.client_pairs().chain(copies::foreign_pairs(facts, host).into_iter().map(|(.., pair)| pair));
+        pairs
+            .filter_map(|pair| facts.certificates(&pair.certificate).into_iter().next())
+            .any(|leaf| serials.contains(&leaf.serial))
     };
-    let holders: Vec<&Host> = draft.given.spec.hosts.iter().filter(holds_one).collect();
-    if !holders.is_empty() && !draft.given.spec.certificates.managed {
-        let message =
-            format!("etcdform cannot replace the revoked files on {}", list(holders.iter().map(|host| &host.name)));
-        draft.warn(Diagnostic::new(message).hint("put new ones there, with new keys"));
+    draft.given.spec.hosts.iter().filter(holds_one).collect()
+}
+
+fn replace_on_hosts(draft: &mut Draft<'_>, serials: &Serials) -> Result<(), Refusal> {
+    const WITHOUT: &str = "--no-replace revokes it without that";
+    let mut holders = holders(draft, &draft.hosts, serials);
+    holders.retain(|host| host.is_client);
+    let (hosts, is_wanted) = (list(holders.iter().map(|host| &host.name)), !draft.given.request.no_replace);
+    if !holders.is_empty() && !(is_wanted && draft.given.spec.certificates.managed) {
+        let hint = match draft.given.spec.certificates.managed {
+            true => "the next `etcdform apply` gives new ones to any host that is still in the inventory",
+            false => "put new ones there, with new keys",
+        };
+        draft.warn(Diagnostic::new(format!("the revoked files stay on {hosts}")).hint(hint));
     } else if !holders.is_empty() {
-        let trust = Trust::establish(draft, NewCa::Never)?;
-        holders.iter().try_for_each(|host| super::install_on(draft, host, &trust, Renewal::AsNeeded))?;
-        let message = format!(
-            "{} a new key and certificate",
-            match &holders[..] {
-                [only] => format!("{} gets", only.name),
-                _ => format!("{} each get", count(holders.len(), "host")),
-            }
-        );
-        draft.note(Diagnostic::new(message).hint("to shut out the host itself, first take it out of the inventory"));
+        let replaced = Trust::establish(draft, NewCa::Never).and_then(|trust| {
+            holders.iter().try_for_each(|host| super::install_on(draft, host, &trust, Renewal::AsNeeded))
+        });
+        replaced.map_err(|refusal| refusal.detail(WITHOUT))?;
+        draft.note(Diagnostic::new(format!("a new key and certificate go to {hosts}")).hint(WITHOUT));
     }
-    clients::reload(draft)
+    if is_wanted { clients::reload(draft) } else { Ok(()) }
+}
+
+/// Whoever took one key from a host may have the others too.
+fn note_neighbours(draft: &mut Draft<'_>, targets: &[Issued]) {
+    let is_beside = |one: &Issued| one.host.is_some() && targets.iter().any(|target| target.host == one.host);
+    let others =
+        known(draft).into_iter().filter(|one| is_beside(one) && !draft.site.revoked.contains(&one.leaf.serial));
+    let names: BTreeSet<String> = others.map(|one| one.name).collect();
+    if !names.is_empty() {
+        let message =
+            format!("the same hosts have other certificates, which stay valid: {}", Vec::from_iter(names).join(", "));
+        draft.note(Diagnostic::new(message).hint("if a whole host was broken into, revoke those too"));
+    }
 }
 
 fn restart_to_read_list(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
@@ -243,37 +274,4 @@ fn restart_to_read_list(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(
         }
     }
     roll::roll(draft, &state, turns)
-}
-
-/// etcd checks a certificate only as a connection begins, and does not say which one a connection has. So all are cut
-/// but those from hosts that are known to use other certificates.
-fn disconnect(draft: &mut Draft<'_>, state: &ClusterState, targets: &[Issued]) {
-    let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let is_spared = |host: &Host| {
-        let is_elsewhere =
-            |target: &Issued| target.host.as_ref().map_or(host.is_control_plane, |holder| *holder != host.name);
-        host.is_client && targets.iter().all(is_elsewhere)
-    };
-    let addresses = |spared: bool| -> BTreeSet<IpAddr> {
-        let hosts = spec.hosts.iter().filter(|host| is_spared(host) == spared);
-        let own = hosts.filter_map(|host| facts.hosts.get(&host.name)).flat_map(|seen| &seen.network.addresses);
-        own.map(|(_, address)| *address).filter(|address| !address.is_loopback()).collect()
-    };
-    // Several hosts may have one address, on a bridge for their containers.
-    let elsewhere = &addresses(true) - &addresses(false);
-    for member in state.members.iter().filter(|member| member.liveness != Liveness::Down) {
-        // Any other restarts in this run.
-        let first_seen = draft.given.baseline.hosts.get(&member.host.name);
-        if first_seen.is_some_and(|seen| member.reads_revocation_list(seen)) && draft.reaches(&member.host.name) {
-            let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
-            let spared = elsewhere.iter().copied().chain(loopback.into_iter().filter(|_| is_spared(&member.host)));
-            let ports =
-                member.addresses.client_listeners().iter().filter(|url| url.is_tls).map(|url| url.port).collect();
-            let op = ClusterOp::Disconnect { ports, spared: spared.collect() };
-            draft.queue(
-                &member.host.name,
-                state.change(&member.host.name, "the list counts only for new connections", op),
-            );
-        }
-    }
 }

@@ -3,15 +3,17 @@
 
 use super::leaves::{self, Leaf, Renewal};
 use super::trust::Trust;
+use crate::etcd::{Url, settings};
 use crate::host::edit::{Content, Edit};
 use crate::host::paths::Role;
+use crate::pki::Name;
 use crate::plan::draft::Draft;
-use crate::plan::{Change, ClusterOp, Issue, KeySource, PairFile};
+use crate::plan::{Change, ClusterOp, Issue, KeySource, PairFile, Trial};
 use crate::refusal::Refusal;
 use crate::secret::Secret;
 use crate::site::veto::Disputed;
-use crate::site::{ClusterState, Liveness, MemberState};
-use crate::spec::{ClientTls, Host};
+use crate::site::{ClusterState, Liveness};
+use crate::spec::Host;
 
 /// The check that follows the first host's new files. `None` unless several members that serve get new ones.
 pub(super) fn first(
@@ -22,11 +24,9 @@ pub(super) fn first(
 ) -> Result<Option<Change>, Refusal> {
     let mut checks = Vec::new();
     for host in members.iter().filter(|host| !draft.site.is_disputed(&host.name, Disputed::Ca)) {
-        let serves = |member: &MemberState| {
-            member.liveness == Liveness::Serving && member.running_tls.is_some_and(|tls| tls.client != ClientTls::Plain)
-        };
-        let state = draft.observed.clusters.iter().find(|state| state.member(&host.name).is_some_and(serves));
-        if let Some(state) = state.filter(|_| trust.is_already_trusted) {
+        let serves =
+            |state: &&ClusterState| state.member(&host.name).is_some_and(|own| own.liveness == Liveness::Serving);
+        if let Some(state) = draft.observed.clusters.iter().find(serves).filter(|_| trust.is_already_trusted) {
             checks.extend(check(draft, state, host, &leaves::decide(draft, host, trust, renewal)?));
         }
     }
@@ -40,7 +40,21 @@ fn check(draft: &Draft<'_>, state: &ClusterState, host: &Host, leaves: &[Leaf]) 
         _ => None,
     });
     let issues: Vec<&Issue> = issues.collect();
-    let served = issues.iter().find(|issue| issue.role == Role::Member)?;
+    let for_peers = issues.iter().rfind(|issue| issue.role.serves())?;
+    let running = facts.settings(state.kind);
+    let listeners = |name: &str| {
+        let mut urls = running.get(name).map(|urls| Url::list(urls)).unwrap_or_default();
+        urls.retain(|url| url.is_tls);
+        urls
+    };
+    // A peer's certificate must name the address that it dials from, which here is the one that it dials.
+    let peer_ports = listeners(settings::LISTEN_PEER_URLS).into_iter().map(|url| url.on_loopback().unwrap_or(url));
+    let is_named =
+        |url: &Url| matches!(Name::of(&url.host), name @ Name::Ip(_) if for_peers.request.names.contains(&name));
+    let is_shown_to_peers = for_peers.pair == host.layout.leaf(Role::Peer, &host.name);
+    let as_admin = Url::nearest(&listeners(settings::LISTEN_CLIENT_URLS));
+    let as_member = peer_ports.filter(|_| is_shown_to_peers).find(is_named).or(as_admin.clone())?;
+
     let put_back = |(path, to): (&String, &PairFile)| {
         let content = Content::Generated(Secret::new(facts.text(path)?));
         Some(Edit::Write { path: to.path.clone(), content, permissions: to.permissions.clone(), before: None })
@@ -49,10 +63,6 @@ fn check(draft: &Draft<'_>, state: &ClusterState, host: &Host, leaves: &[Leaf]) 
         let key = matches!(issue.key, KeySource::New(_)).then_some((&issue.pair.key, &issue.key_file));
         key.into_iter().chain([(&issue.pair.certificate, &issue.certificate_file)])
     });
-    let op = ClusterOp::CheckServed {
-        issuer: served.authority.certificate.clone(),
-        replaced: facts.certificates(&served.pair.certificate).into_iter().next(),
-        undo: files.filter_map(put_back).collect(),
-    };
+    let op = ClusterOp::TryCertificates(Trial { as_admin, as_member, undo: files.filter_map(put_back).collect() });
     Some(state.change(&host.name, "etcd must accept its new certificates before the other members get theirs", op))
 }

@@ -1,5 +1,6 @@
 //! `etcd_auth`: the users first, and the switch last, so that nobody who is known is ever without one.
 
+mod logins;
 mod switch;
 
 use std::collections::BTreeMap;
@@ -9,18 +10,22 @@ pub(super) use switch::authentication;
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::access::Accounts;
+use crate::etcd::users::ROOT;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::{self, Role};
 use crate::plan::draft::Draft;
 use crate::plan::{AccessOp, ClusterOp, Consequence, Op};
-use crate::refusal::Refusal;
+use crate::refusal::{Reason, Refusal};
 use crate::secret::Secret;
 use crate::site::accounts::{self, WantedUser};
 use crate::site::{ClusterState, Lifecycle, Liveness};
 use crate::spec::{Auth, Host, Identity};
 
+type Users = BTreeMap<String, WantedUser>;
+
 pub(super) fn set(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let Some(auth) = &draft.given.spec.auth else { return Ok(()) };
+    let identity = &draft.given.spec.certificates.identity;
     for state in clusters(draft)? {
         let Some(before) = accounts_of(draft, &state) else {
             report_unread(draft, &state);
@@ -28,7 +33,9 @@ pub(super) fn set(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         };
         let (cluster, wanted) = (state.kind.name, wanted_users(draft, &state, auth));
         let (mut shut_out, mut narrowed) = (Vec::new(), Vec::new());
-        for (user, one) in &wanted {
+        // Its own first, since any other change may take away the login that it has used so far.
+        let (own, others): (Vec<_>, Vec<_>) = wanted.iter().partition(|(user, _)| identity.user() == Some(user));
+        for (user, one) in own.into_iter().chain(others) {
             let now = draft.accounts.get(cluster).unwrap_or(&before);
             let Some(difference) = one.difference(user, now, auth.enabled) else { continue };
             shut_out.extend(difference.ends_password.then(|| user.clone()));
@@ -43,7 +50,7 @@ pub(super) fn set(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         }
         let unlisted: Vec<&String> = before.users.keys().filter(|user| !wanted.contains_key(*user)).collect();
         if draft.given.request.prune && !unlisted.is_empty() {
-            remove(draft, &state, &before, &unlisted);
+            remove(draft, &state, (&before, &wanted), &unlisted);
         } else {
             diagnose::unlisted_users(cluster, &unlisted).into_iter().for_each(|finding| draft.warn(finding));
         }
@@ -70,6 +77,17 @@ pub(super) fn admit_newcomers(draft: &mut Draft<'_>) {
         }
     }
     draft.flush();
+}
+
+/// A timer must not be given a password that `apply` has yet to set.
+pub(super) fn require_login_in_force(draft: &Draft<'_>, cluster: &str, user: &str) -> Result<(), Refusal> {
+    let accounts = draft.accounts.get(cluster).filter(|accounts| accounts.is_enabled);
+    if accounts.is_none_or(|own| own.has_role(user, ROOT) && !own.have_other_password.contains(user)) {
+        return Ok(());
+    }
+    Err(Reason::MissingStep
+        .refuse(format!("the timers would get a password that {user} does not have yet in {cluster}"))
+        .hint("run `etcdform apply` without tags first"))
 }
 
 /// Users belong to a whole cluster, so a limit to any of its members will do.
@@ -103,7 +121,7 @@ fn report_unread(draft: &mut Draft<'_>, state: &ClusterState) {
     }
 }
 
-fn wanted_users(draft: &Draft<'_>, state: &ClusterState, auth: &Auth) -> BTreeMap<String, WantedUser> {
+fn wanted_users(draft: &Draft<'_>, state: &ClusterState, auth: &Auth) -> Users {
     state.wanted_users(draft.given.spec, auth, |host, role| common_name(draft, host, role))
 }
 
@@ -141,7 +159,7 @@ fn queue(draft: &mut Draft<'_>, state: &ClusterState, why: String, op: AccessOp)
 }
 
 /// The user of a host that does not answer, or of a member that is not listed, could pass for nobody's.
-fn remove(draft: &mut Draft<'_>, state: &ClusterState, before: &Accounts, users: &[&String]) {
+fn remove(draft: &mut Draft<'_>, state: &ClusterState, (before, wanted): (&Accounts, &Users), users: &[&String]) {
     let unseen = unseen_holders(draft, state);
     if !unseen.is_empty() {
         let message =
@@ -149,7 +167,18 @@ fn remove(draft: &mut Draft<'_>, state: &ClusterState, before: &Accounts, users:
         return draft
             .leave_undone(Diagnostic::new(message).details(unseen).hint("run the command again once they answer"));
     }
+    let strangers = logins::in_doubt(draft, state, wanted);
     for user in users {
+        // An inventory without its control plane would otherwise cost the API servers their users.
+        if before.is_enabled && before.has_role(user, ROOT) && !strangers.is_empty() {
+            let message = format!(
+                "the administrator {user} stays in {}, since a client that is connected may be that user",
+                state.kind.name
+            );
+            let hint = "list that client's host or name its user in etcd_auth; otherwise pass --clients-have-logins";
+            draft.leave_undone(Diagnostic::new(message).details(&strangers).hint(hint));
+            continue;
+        }
         let op = AccessOp::RemoveUser { user: (*user).clone(), calls: accounts::removal(user, before) };
         queue(draft, state, format!("etcd_auth does not name it; it has: {}", accounts::described(user, before)), op);
     }

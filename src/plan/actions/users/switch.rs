@@ -1,23 +1,19 @@
 //! Turns etcd's own authentication on or off. On takes effect at once, for open connections too.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::{accounts_of, clusters, common_name, queue, unseen_holders, wanted_users};
+use super::{Users, accounts_of, clusters, common_name, logins, queue, unseen_holders, wanted_users};
 use crate::diagnostic::Diagnostic;
 use crate::env_file;
 use crate::etcd::access::Accounts;
 use crate::host::paths::Role;
-use crate::observe::connections::Connected;
 use crate::plan::draft::Draft;
-use crate::plan::{AccessOp, Consequence, patroni};
+use crate::plan::{AccessOp, Consequence};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::systemd::job::ScheduledJob;
 use crate::site::ClusterState;
-use crate::site::accounts::{Password, WantedUser};
-use crate::spec::{ClientCertificate, Identity};
+use crate::spec::Identity;
 use crate::units::list;
-
-type Users = BTreeMap<String, WantedUser>;
 
 pub fn authentication(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let Some(auth) = &draft.given.spec.auth else { return Ok(()) };
@@ -79,27 +75,29 @@ fn require_etcdform_logs_in(
         .hint("bring them back, or correct the inventory"))
 }
 
-/// For a password that this run puts in force.
+/// The timers' own login must outlast what this run does to the users.
 fn require_timers_log_in(draft: &Draft<'_>, state: &ClusterState, accounts: &Accounts) -> Result<(), Refusal> {
-    let Identity::Password { user, password } = &draft.given.spec.certificates.identity else { return Ok(()) };
     let seen = draft.given.facts.accounts.get(state.kind.name).and_then(|seen| seen.as_ref().ok());
-    if accounts.is_enabled && seen.is_none_or(|seen| !seen.have_other_password.contains(user)) {
+    if accounts.is_enabled && seen == Some(accounts) {
         return Ok(());
     }
+    let wanted = match &draft.given.spec.certificates.identity {
+        Identity::Password { user, password } => [Some(user.as_str()), Some(password.expose())],
+        Identity::AdminCertificate | Identity::CommonName(_) => [None, None],
+    };
     let has_old_one = |host: &&String| {
-        let files = ScheduledJob::all(state.kind)
-            .into_iter()
-            .filter_map(|job| draft.hosts.get(*host)?.text(&job.credentials_file()));
+        let jobs = ScheduledJob::all(state.kind).into_iter();
+        let mut files =
+            jobs.filter_map(|job| draft.hosts.get(*host)?.text(&job.credentials_file())).map(env_file::parse);
         files
-            .map(env_file::parse)
-            .any(|given| given.get("ETCDCTL_PASSWORD").map(String::as_str) != Some(password.expose()))
+            .any(|given| ["ETCDCTL_USER", "ETCDCTL_PASSWORD"].map(|name| given.get(name).map(String::as_str)) != wanted)
     };
     let hosts: Vec<&String> = state.members.iter().map(|member| &member.host.name).filter(has_old_one).collect();
     if hosts.is_empty() {
         return Ok(());
     }
     Err(Reason::MissingStep
-        .refuse(format!("the timers on {} would be left without {user}'s password", list(hosts)))
+        .refuse(format!("the timers on {} would be left with an earlier login", list(hosts)))
         .hint("run `etcdform apply` without --limit and without tags"))
 }
 
@@ -108,46 +106,14 @@ fn require_no_client_shut_out(draft: &Draft<'_>, state: &ClusterState, wanted: &
     // A restore may have brought back a time when it was off.
     let was_on =
         draft.given.baseline.accounts.get(cluster).is_some_and(|seen| seen.as_ref().is_ok_and(|seen| seen.is_enabled));
-    let Some(connections) = draft.given.facts.clients.connections.get(cluster) else { return Ok(()) };
-    let at_risk = connections
-        .clients
-        .iter()
-        .filter_map(|client| Some(format!("{}: {}", client.label(), doubt(draft, state, wanted, client)?)));
-    let unseen =
-        connections.unseen.iter().map(|host| format!("any client of {host}, whose connections could not be listed"));
-    let at_risk: BTreeSet<String> = at_risk.chain(unseen).collect();
-    if at_risk.is_empty() || was_on || draft.given.request.clients_have_logins {
+    let at_risk = logins::in_doubt(draft, state, wanted);
+    if at_risk.is_empty() || was_on {
         return Ok(());
     }
     Err(Reason::Stranded
         .refuse(format!("turning authentication on in {cluster} may shut out clients that are connected"))
         .details(at_risk)
         .hint("give each its login, for which `enabled: false` makes the users; then pass --clients-have-logins"))
-}
-
-/// etcd does not say who a connection is, so a client goes by what the inventory gives its host.
-fn doubt(draft: &Draft<'_>, state: &ClusterState, wanted: &Users, client: &Connected) -> Option<&'static str> {
-    let Some(host) = client.host.as_ref().and_then(|host| draft.given.spec.host(host)) else {
-        return Some("it is not on a host of the inventory");
-    };
-    if let Some(fault) = client.patroni_version.as_ref().and_then(|version| patroni::fault(state.version, version)) {
-        return Some(fault);
-    }
-    // etcd's HTTP gateway, which Patroni uses, takes only passwords.
-    let by_certificate = state.knows_users_by_certificate() && client.patroni_version.is_none();
-    let logs_in = |own: &ClientCertificate| match &own.common_name {
-        Some(user) => by_certificate && wanted.contains_key(user),
-        None => wanted.get(&own.name).is_some_and(|user| matches!(user.password, Password::Given(_))),
-    };
-    let has_node_user =
-        || host.is_client && by_certificate && wanted.contains_key(&common_name(draft, host, Role::Node));
-    let is_known = match client.program.as_deref() {
-        Some("etcdctl") if host.is_member => true,
-        Some("kube-apiserver") => has_node_user(),
-        _ if host.client_certificates.is_empty() => has_node_user() && !host.is_control_plane,
-        _ => host.client_certificates.iter().all(logs_in),
-    };
-    (!is_known).then_some("etcd_auth has no user that it is known to log in as")
 }
 
 fn warn_of_issued(draft: &mut Draft<'_>, state: &ClusterState, wanted: &Users) {

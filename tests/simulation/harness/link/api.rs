@@ -37,6 +37,17 @@ impl HostLink {
         if address == "127.0.0.1" { &self.host } else { address }
     }
 
+    /// `None` unless a member's peer port is at that address.
+    pub(super) fn greet_as_peer(&self, (address, port): &Address, tls: &Tls) -> Option<Result<(), Error>> {
+        let stage = self.network.stage();
+        let place = stage.world.listener(self.resolve(address), *port, "ETCD_LISTEN_PEER_URLS")?;
+        if self.is_cut(&stage) {
+            return Some(Err(unavailable("the SSH connection was lost")));
+        }
+        let shown = tls.credential.as_ref().map(|credential| credential.certificates_pem());
+        Some(stage.world.greet_client(&place, &bundle(&tls.trusted), &shown.unwrap_or_default()).map_err(unavailable))
+    }
+
     pub(super) async fn dial(&self, (address, port): &Address, tls: Option<&Tls>) -> Result<Connection, Error> {
         self.network.travel().await;
         let address = self.resolve(address);

@@ -168,6 +168,9 @@ impl Link for HostLink {
     }
 
     async fn etcd_page(&self, address: &Address, tls: Option<&Tls>, path: &str) -> Result<String, etcd::Error> {
+        if let Some(outcome) = tls.and_then(|tls| self.greet_as_peer(address, tls)) {
+            return outcome.map(|()| String::new());
+        }
         self.dial(address, tls).await?.page(path).await
     }
 
