@@ -169,14 +169,8 @@ pub async fn issue(args: &IssueArgs, common: &Common) -> Result<Exit, Error> {
     outcome
 }
 
-pub(super) async fn put_on_record(
-    session: &Session,
-    facts: &Facts,
-    name: &str,
-    leaf: &Certificate,
-) -> Result<(), Error> {
-    let recorded =
-        issued::record(session, facts, &Issued { name: name.to_owned(), host: None, leaf: leaf.clone() }).await;
+pub(super) async fn put_on_record(session: &Session, facts: &Facts, issued: &Issued) -> Result<(), Error> {
+    let recorded = issued::record(session, facts, issued).await;
     recorded.map(|warning| warning.iter().for_each(output::warning)).map_err(|problem| Exit::Failed.because(problem))
 }
 
@@ -206,7 +200,7 @@ async fn issue_from(session: &mut Session, to: &Destination, args: &IssueArgs, c
         let request = pki::Request { is_unnamed: args.no_common_name, ..pki::Request::for_client(&args.name, days) };
         let credential = Key::generate(policy.key).and_then(|key| issuer.authority.issue(&request, key, facts.now));
         let credential = credential.map_err(failed)?;
-        put_on_record(session, &facts, &args.name, &credential.leaf).await?;
+        put_on_record(session, &facts, &Issued::new(&args.name, None, &credential)).await?;
         let (key, leaf, bundle) = (credential.key.pem(), credential.certificates_pem(), pki::bundle(&issuer.trusted));
         let contents = [(key.expose(), 0o600), (leaf.as_str(), 0o644), (bundle.as_str(), 0o644)];
         save(args, files.iter().map(|path| path.as_path()).zip(contents)).map_err(failed)?;

@@ -14,6 +14,7 @@ use super::{certs, output};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::access::Accounts;
 use crate::etcd::users::ROOT;
+use crate::host::issued::Issued;
 use crate::monitoring::{self, CLIENT_NAME, RUNBOOK};
 use crate::observe::{Keys, accounts};
 use crate::pki::{self, Credential};
@@ -91,8 +92,10 @@ async fn write_for(
     }
     if !common.dry_run {
         let own = files.iter().filter(|file| file.name == format!("{CLIENT_NAME}.pem"));
-        if let Some(leaf) = own.flat_map(|file| pki::Certificate::parse_all(&file.text)).next() {
-            certs::put_on_record(&look.session, &look.facts, CLIENT_NAME, &leaf).await?;
+        let mut all = own.flat_map(|file| pki::Certificate::parse_all(&file.text));
+        if let Some(leaf) = all.next() {
+            let issued = Issued { name: CLIENT_NAME.to_owned(), host: None, leaf, chain: all.collect() };
+            certs::put_on_record(&look.session, &look.facts, &issued).await?;
         }
         save(here, &files)
             .map_err(|error| failed(Diagnostic::new(format!("cannot write in {}: {error}", args.out.display()))))?;

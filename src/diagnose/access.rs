@@ -1,6 +1,6 @@
 //! Who can get in that should not, and users that are not as the inventory has them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::Case;
 use crate::diagnostic::finding::{Code, Finding, Remedy};
@@ -68,17 +68,13 @@ pub fn revocation_fault(member: &MemberState, facts: &Facts) -> Option<Finding> 
     Some(Code::RevocationNotInForce.finding(message, Remedy::apply()))
 }
 
-/// As after a recovery from a member that had missed one. A client host cannot revoke, so a person must.
-pub(super) fn forgotten_revocations(spec: &Spec, facts: &Facts, site: &Site) -> Vec<Finding> {
-    let records =
-        facts.hosts.iter().filter(|(host, _)| !site.is_foreign(host)).filter_map(|(_, own)| own.record.as_ref());
-    let forgotten: BTreeSet<&String> = records.flat_map(|record| record.revoked.difference(&site.revoked)).collect();
-    let issued = if forgotten.is_empty() { Vec::new() } else { site.issued(spec, facts) };
+/// As after a recovery during which that host was away. A client host cannot revoke, so a person must.
+pub fn forgotten_revocations(spec: &Spec, facts: &Facts, site: &Site) -> Vec<Finding> {
     let finding = |one: &Issued| {
         let message = format!("a client host remembers that {} was revoked, and the members do not", one.label());
         Code::RevocationNotInForce.finding(message, Remedy::command(["certs", "revoke", &one.leaf.serial]))
     };
-    issued.iter().filter(|one| forgotten.contains(&one.leaf.serial)).map(finding).collect()
+    site.forgotten_revocations(spec, facts).iter().map(finding).collect()
 }
 
 /// The CAs in the members' `ca.pem` that stand above the one that signs their certificates.

@@ -19,7 +19,9 @@ mod tls_files;
 
 use indexmap::IndexSet;
 
-pub use self::access::{access_risks, revocation_fault, superior_cas, trusts_too_much, unlisted_users};
+pub use self::access::{
+    access_risks, forgotten_revocations, revocation_fault, superior_cas, trusts_too_much, unlisted_users,
+};
 pub use self::certificates::{ca_expiry, source_addresses, uncovered_sources};
 pub use self::cluster::{unfinished, unlisted_members, upgrade_due, zone_risks};
 pub use self::data::{alarm, disagreement, not_compared};
@@ -106,7 +108,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     }
     cases().for_each(|case| cluster::diagnose(&mut causes, case));
     causes.add(cases().filter_map(access::drifted_users));
-    causes.add(access::forgotten_revocations(spec, facts, site));
+    causes.add(forgotten_revocations(spec, facts, site));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| clock_skew(host, facts)));
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));

@@ -34,7 +34,7 @@ impl Worker<'_> {
         }
         let records = issues.iter().zip(&credentials).flat_map(|(issue, credential)| {
             issue.record.iter().flat_map(|OnRecord { name, keepers }| {
-                let issued = Issued { name: name.clone(), host: Some(host.to_owned()), leaf: credential.leaf.clone() };
+                let issued = Issued::new(name, Some(host), credential);
                 keepers.iter().map(move |keeper| self.run(keeper, batch::script([&issued.edit()]), SCRIPT_DEADLINE))
             })
         });

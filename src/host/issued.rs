@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::edit::{Content, Edit, Permissions};
-use crate::pki::{Certificate, bundle};
+use crate::pki::{Certificate, Credential, bundle};
 
 /// What the path of each begins with.
 pub const PATH_START: &str = "/var/lib/etcdform/issued-";
@@ -17,6 +17,8 @@ pub struct Issued {
     /// The inventory's host that it was put on, if any.
     pub host: Option<String>,
     pub leaf: Certificate,
+    /// With a cross-certificate, the leaf stays valid after the members drop its own CA.
+    pub chain: Vec<Certificate>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,9 +30,14 @@ struct Stored {
 }
 
 impl Issued {
+    pub fn new(name: &str, host: Option<&str>, Credential { leaf, chain, key: _ }: &Credential) -> Self {
+        Self { name: name.to_owned(), host: host.map(str::to_owned), leaf: leaf.clone(), chain: chain.clone() }
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let Stored { name, host, certificate } = serde_json::from_str(text).ok()?;
-        Some(Self { name, host, leaf: Certificate::parse_all(&certificate).into_iter().next()? })
+        let mut all = Certificate::parse_all(&certificate).into_iter();
+        Some(Self { name, host, leaf: all.next()?, chain: all.collect() })
     }
 
     pub fn label(&self) -> String {
@@ -43,7 +50,8 @@ impl Issued {
     }
 
     pub fn edit(&self) -> Edit {
-        let stored = Stored { name: self.name.clone(), host: self.host.clone(), certificate: bundle([&self.leaf]) };
+        let certificate = bundle([&self.leaf].into_iter().chain(&self.chain));
+        let stored = Stored { name: self.name.clone(), host: self.host.clone(), certificate };
         let content = Content::Text(serde_json::to_string_pretty(&stored).unwrap_or_default() + "\n");
         Edit::Write { path: self.path(), content, permissions: Permissions::root(0o600), before: None }
     }

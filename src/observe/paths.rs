@@ -113,6 +113,8 @@ impl NetworkPath {
         };
         let stalls = async || ask(32 << 10).await.is_err_and(|error| error.is_silence());
         let own = async || {
+            // A peer's certificate must name the address that it dials from.
+            let tls = fleet.tls_as_member(&self.to, is_tls).ok()?;
             fleet.link(&self.to).ok()?.etcd_page(&self.address, tls.as_ref(), etcd::http::VERSION_PAGE).await.ok()
         };
         // A member that hangs answers not even its own host, and says nothing about the path.

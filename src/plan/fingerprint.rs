@@ -277,9 +277,10 @@ fn of_edit(edit: &Edit) -> Value {
         Edit::Pin { path: _, source } => json!(["pin", source]),
         Edit::HandOver { storage, user } => json!([storage.arguments(), user]),
         Edit::DeleteTree(_) => json!("tree"),
-        // A record holds IDs and tokens that are drawn. The others are all in what the plan shows.
-        Edit::Record(_)
-        | Edit::User(_)
+        // The rest of a record holds IDs and tokens that are drawn.
+        Edit::Record(record) => json!(record.revoked),
+        // These are all in what the plan shows.
+        Edit::User(_)
         | Edit::Group(_)
         | Edit::Delete(_)
         | Edit::Enable(_)

@@ -30,7 +30,8 @@ fn leaves_are_rotated_inspected_and_issued_without_a_restart() {
 
     load.finish();
     assert_eq!(lab.pids(), pids);
-    assert_eq!(rotation.hosts_that_did("check-served").len(), 6);
+    // One member tries its new certificates first, and all six are asked at the end.
+    assert_eq!(rotation.hosts_that_did("check-served").len(), 1 + 6);
     let after = [on_disk(&lab.host(1), "member"), on_disk(&lab.host(2), "admin"), on_disk(&lab.host(4), "node")];
     assert!(before.iter().zip(&after).all(|(old, new)| old.serial != new.serial && old.public_key != new.public_key));
     assert_eq!(lab.host(4).read("/root/reloads").lines().count(), 2);

@@ -18,6 +18,23 @@ fn every_mistake_is_reported_at_once_and_only_once() {
 }
 
 #[test]
+fn a_mistake_in_a_user_is_refused_without_showing_the_password() {
+    for (user, said) in [
+        ("{password:hunter2}", "a space after each colon"),
+        ("{password: abc,hunter2}", "quotes around a value with a comma"),
+        ("{password: 0123456}", "put it in quotes"),
+        ("{password: }", "has an empty password"),
+        ("hunter2", "is not a mapping"),
+        ("{password: hunter2, read: ['']}", "has an empty prefix"),
+        ("{password: hunter2, admin: true, read: [/a/]}", "may use every key"),
+    ] {
+        let site = Site::with_vars(&format!("etcd_auth:\n  users:\n    shop: {user}\n"));
+        let stderr = site.refuses(&[], &["all.yml:3: `etcd_auth.users.shop", said]);
+        assert!(!stderr.contains("hunter2"), "{stderr}");
+    }
+}
+
+#[test]
 fn a_bad_value_is_refused_by_name() {
     for (vars, said) in [
         ("etcd_cert_alt_ips: [192.0.2.0/24]", "`etcd_cert_alt_ips` cannot be `192.0.2.0/24`"),

@@ -6,6 +6,7 @@ use super::backup::required;
 use super::reader::{Field, Scope, agreed};
 use super::values::{self, Parsed};
 use crate::etcd::users::ROOT;
+use crate::inventory::node::Data;
 use crate::secret::Secret;
 use crate::spec::{Auth, AuthUser, ClientCertificate, Identity, Layout};
 
@@ -42,6 +43,10 @@ fn user(name: &str, field: &Field, identity: &Identity) -> AuthUser {
     // An unset variable must not quietly take a password away.
     if password.is_none() && field.node.as_map().is_some_and(|map| map.contains_key("password")) {
         reject("has an empty password", "give it one, or leave `password` out for a user who logs in by certificate");
+    }
+    // YAML reads 0123456 as 42798, and `no` as false.
+    if password.as_ref().is_some_and(|own| matches!(own.node.data, Data::Bool(_) | Data::Int(_) | Data::Float(_))) {
+        reject("has a password that is not read as text", "put it in quotes");
     }
     let mut password = password.and_then(|field| field.parse_verbatim(self::password)).map(Secret::new);
     let is_own = identity.user() == Some(name);

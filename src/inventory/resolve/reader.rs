@@ -258,6 +258,12 @@ impl<'a> Field<'a> {
         let mut entries = self.entries();
         let known = keys.map(|key| entries.shift_remove(key).filter(|field| !field.node.is_blank()));
         for (key, field) in entries {
+            // YAML makes a name of a value that lacks the space before it, and of what follows a comma in it.
+            if field.node.is_null() && keys.iter().any(|key| is_sensitive(key)) {
+                let error = field.node.origin.error(format!("`{}` has an entry that is not `name: value`", self.name));
+                self.scope.error(error.hint("put a space after each colon, and quotes around a value with a comma"));
+                continue;
+            }
             let hint = match nearest(&key, keys) {
                 Some(meant) => format!("did you mean `{meant}`?"),
                 None => format!("it takes {}", keys.join(", ")),
@@ -297,14 +303,17 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The value with whatever is, or may well hold, a secret left out.
-fn shown(name: &str, node: &Node) -> serde_json::Value {
+fn is_sensitive(name: &str) -> bool {
     const SENSITIVE: [&str; 10] =
         ["pass", "secret", "token", "access_key", "_args", "_proxy", "_command", "_signer", "on_success", "on_failure"];
     let lower = name.to_ascii_lowercase();
-    let sensitive = lower != "no_proxy" && SENSITIVE.iter().any(|part| lower.contains(part));
+    lower != "no_proxy" && SENSITIVE.iter().any(|part| lower.contains(part))
+}
+
+/// The value with whatever is, or may well hold, a secret left out.
+fn shown(name: &str, node: &Node) -> serde_json::Value {
     match &node.data {
-        _ if sensitive => HIDDEN.into(),
+        _ if is_sensitive(name) => HIDDEN.into(),
         Data::Map(map) => map.iter().map(|(key, value)| (key.to_string(), shown(key, value))).collect(),
         Data::List(items) => items.iter().map(|item| shown(name, item)).collect(),
         _ if node.origin.secret => HIDDEN.into(),

@@ -54,7 +54,8 @@ pub fn reload(draft: &mut Draft<'_>) -> Result<(), Refusal> {
 /// Gives every member the record of the issued certificates, so that it outlives any of them.
 pub fn share_issued(draft: &mut Draft<'_>) {
     let (spec, facts) = (draft.given.spec, draft.given.facts);
-    let issued = draft.site.issued(spec, facts);
+    let holders = spec.hosts.iter().filter(|host| !host.client_certificates.is_empty());
+    let issued = draft.site.issued_or_held(spec, facts, holders);
     let is_open = |host: &&Host| !issued.is_empty() && draft.allows(&host.name) && !draft.site.is_foreign(&host.name);
     for host in spec.members().filter(is_open).collect::<Vec<_>>() {
         draft.edit(&host.name, |files| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
 use crate::host::record::{ClusterRecord, MemberAddress};
@@ -56,6 +57,8 @@ pub fn outcome(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     everywhere(draft);
     super::clients::share_issued(draft);
+    let forgotten = diagnose::forgotten_revocations(draft.given.spec, draft.given.facts, &draft.site);
+    forgotten.into_iter().for_each(|finding| draft.warn(finding));
     if draft.selected().first().is_some_and(|state| state.kind.api_resource.is_none()) {
         super::kubeadm::keep_config_in_step(draft, Default::default());
     }

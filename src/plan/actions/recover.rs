@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{adoption, api_servers, certificates, configure, defrag, install, lost, record, reunite};
+use super::{adoption, api_servers, certificates, configure, defrag, install, lost, record, reunite, revocation};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::last_words::{Fatal, LastWords};
@@ -264,6 +264,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         review::require_usable_files(draft, member)?;
     }
     draft.rebuild = Rebuilding::Planned;
+    revocation::recall(draft);
     draft.flush();
     if fork {
         let own_files = adopts.then(|| render::member_files(draft.given, member, draft.host(host)?)).transpose()?;
@@ -312,6 +313,7 @@ fn carry_out(draft: &mut Draft<'_>, state: &ClusterState, recovery: &Recovery, f
         moved.iter().for_each(|rendered| configure::write(files, member, rendered));
         files.set_enabled(kind, true);
         configure::protect(files, member);
+        after.member(host).into_iter().for_each(|member| revocation::write_list(files, member));
         configure::run_as_written(files.facts, member);
     });
     let listening = draft.host(host)?.settings(kind).get("ETCD_LISTEN_CLIENT_URLS").map(|urls| Url::list(urls));

@@ -7,13 +7,33 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use crate::host::edit::{Content, Permissions};
-use crate::pki::revocation;
-use crate::plan::ClusterOp;
+use crate::host::issued::Issued;
+use crate::pki::revocation::{self, Serials};
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
+use crate::plan::{ClusterOp, Consequence};
 use crate::secret::Secret;
 use crate::site::{Liveness, MemberState};
 use crate::spec::Host;
+
+pub fn add(draft: &mut Draft<'_>, all: &[Issued]) {
+    let new = all.iter().filter(|one| !draft.site.revoked.contains(&one.leaf.serial));
+    let (serials, certificates): (Serials, Vec<_>) = new.map(|one| (one.leaf.serial.clone(), one.label())).unzip();
+    if !serials.is_empty() {
+        draft.site.revoke(serials);
+        draft.foretell(Consequence::Revoked { certificates });
+    }
+}
+
+/// For a restore or a recovery. The members that knew of a revocation may be the lost ones, so the client hosts count.
+pub fn recall(draft: &mut Draft<'_>) {
+    let (spec, facts) = (draft.given.spec, draft.given.facts);
+    let remembers = |host: &Host| facts.hosts.get(&host.name).is_some_and(|own| own.record.is_some());
+    if !draft.given.request.lost.is_empty() || !spec.members().all(remembers) {
+        let forgotten = draft.site.forgotten_revocations(spec, facts);
+        add(draft, &forgotten);
+    }
+}
 
 /// A member that is told to read the list refuses every connection without it.
 pub fn write_list(files: &mut Files<'_>, member: &MemberState) {

@@ -109,6 +109,40 @@ fn a_revoked_certificate_stays_out_and_a_clients_is_no_peers() {
 
 #[test]
 #[ignore = "needs root and test hosts"]
+fn nothing_is_forgotten_with_a_rotation_that_is_called_off_or_with_lost_members() {
+    let mut lab = with_a_client_host();
+    lab.inventory.set("etcd_events_cluster_enabled", false);
+    lab.inventory.set_on(4, "etcd_client_certificates", json!([{"name": "ledger"}]));
+    lab.converge("apply");
+    let ledger = ClientFiles::in_folder(&lab.host(4).path(LEDGER), "ledger");
+    let other = issued(&lab, "other", "");
+    issued(&lab, "spared", "");
+    let digest = |name: &str| lab.run(&format!("certs revoke {name} --dry-run --json")).json()["digest"].to_string();
+    assert_ne!(digest("other"), digest("spared"));
+
+    lab.run("certs rotate --ca --yes").exits(5);
+    let from_new_ca = ledger.kept(&lab);
+    lab.perform("abort");
+    lab.perform("certs revoke ledger");
+    from_new_ca.assert_revoked(&lab);
+
+    // The only survivor misses a revocation, and the record of a certificate.
+    lab.host(3).power_off();
+    lab.run("certs revoke other --yes").exits(1).says("node3 accepts these certificates");
+    lab.run("certs revoke ledger --yes").exits(1);
+    let unrecorded = ledger.kept(&lab);
+    [1, 2].into_iter().for_each(|number| lab.host(number).reimage());
+    lab.host(3).boot();
+    lab.run("recover --lost node1,node2 --yes").succeeds().says("shut out for good");
+    other.assert_revoked(&lab);
+    lab.perform("certs rotate");
+    lab.perform("certs revoke ledger");
+    unrecorded.assert_revoked(&lab);
+    ledger.assert_served(&lab);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
 fn sweep_of_revocation_on_the_other_versions_and_through_an_upgrade() {
     if !have(&[V3_4, V3_5_EARLY, V3_5, V3_7]) {
         return;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::leaves::{self, Due, Leaf, Renewal};
 use super::trust::{Reader, Trust};
 use crate::diagnostic::Diagnostic;
+use crate::etcd::users::ROOT;
 use crate::host::edit::{Content, Permissions};
 use crate::host::paths::Role;
 use crate::observe::{EntryKind, HostFacts};
@@ -13,7 +14,7 @@ use crate::plan::draft::Draft;
 use crate::plan::{Issue, KeySource, PairFile};
 use crate::refusal::Refusal;
 use crate::secret::Secret;
-use crate::spec::{ClientCertificate, Host};
+use crate::spec::{ClientCertificate, Host, Spec};
 
 pub(super) fn install(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal: Renewal) -> Result<(), Refusal> {
     for wanted in &host.client_certificates {
@@ -26,6 +27,9 @@ pub(super) fn install(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal
         let (leaf, ca_file) = (decide(draft, host, wanted, trust, renewal)?, wanted.ca_file());
         let bundle = trust.text_for(draft.given, facts, &ca_file, Reader::Program);
         let is_changed = !leaf.replaced_files().is_empty() || facts.text(&ca_file) != Some(&bundle);
+        if matches!(leaf, Leaf::Issued { .. }) {
+            surprise(draft.given.spec, wanted).into_iter().for_each(|warning| draft.warn(warning));
+        }
         draft.edit(&host.name, |files| {
             if is_changed && host.client_reload_command.is_some() {
                 files.amend_record("a reload is due", |record| record.reloaded_for = None);
@@ -36,6 +40,18 @@ pub(super) fn install(draft: &mut Draft<'_>, host: &Host, trust: &Trust, renewal
         });
     }
     Ok(())
+}
+
+/// etcd takes the common name for the user, so a slip in it gives the program every right, or none.
+fn surprise(spec: &Spec, wanted: &ClientCertificate) -> Option<Diagnostic> {
+    let (auth, user) = (spec.auth.as_ref().filter(|auth| auth.enabled)?, wanted.common_name.as_ref()?);
+    let what = match auth.users.get(user) {
+        own if user == ROOT || own.is_some_and(|own| own.is_admin) => "may use every key",
+        Some(_) => return None,
+        None => "is not in etcd_auth",
+    };
+    let message = format!("the certificate {} logs in as {user}, who {what}", wanted.name);
+    Some(Diagnostic::new(message).hint("if that is not meant, correct its `name` or `common_name`"))
 }
 
 fn obstacle(wanted: &ClientCertificate, facts: &HostFacts, trust: &Trust) -> Option<Diagnostic> {

@@ -158,7 +158,7 @@ fn issued(draft: &Draft<'_>) -> Vec<IssuedReport> {
     for Issued { name, leaf, .. } in all.iter().filter(|one| one.host.is_none() && !is_revoked(&one.leaf)) {
         last_ends.entry(name).and_modify(|end| *end = leaf.not_after.max(*end)).or_insert(leaf.not_after);
     }
-    let report = |Issued { name, leaf, host }: &Issued| {
+    let report = |Issued { name, leaf, host, .. }: &Issued| {
         // One that is meant to be short-lived is not due from its first day.
         let third = u32::try_from(leaf.days_left(leaf.not_before) / 3).unwrap_or_default();
         let fault = pki::expiry(leaf, facts.now, spec.certificates.renew_before_days.min(third));

@@ -131,6 +131,8 @@ fn require_managed(draft: &Draft<'_>) -> Result<(), Refusal> {
 
 /// Members first, so that no client holds a CA whose key exists nowhere.
 fn install(draft: &mut Draft<'_>, trust: &Trust, renewal: Renewal) -> Result<(), Refusal> {
+    // A certificate that is replaced stays valid, and could not be found again.
+    super::clients::share_issued(draft);
     let (mut members, clients): (Vec<&Host>, Vec<&Host>) =
         draft.reachable_hosts().into_iter().partition(|host| host.is_member);
     if let Some(check) = trial::first(draft, &members, trust, renewal)? {

@@ -20,7 +20,7 @@ use crate::pki::revocation::Serials;
 use crate::plan::actions::roll::{self, PendingRestart};
 use crate::plan::actions::{clients, configure, record, revocation};
 use crate::plan::draft::Draft;
-use crate::plan::{Consequence, Revoking, render};
+use crate::plan::{Revoking, render};
 use crate::refusal::{Reason, Refusal};
 use crate::site::{ClusterState, Liveness, MemberState};
 use crate::spec::Host;
@@ -39,12 +39,11 @@ pub fn revoke(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let targets = targets(draft, revoking)?;
     targets.iter().try_for_each(|target| require_no_members_own(draft, &target.leaf))?;
     let serials: Serials = targets.iter().map(|target| target.leaf.serial.clone()).collect();
-    draft.site.revoke(serials.clone());
+    revocation::add(draft, &targets);
     if draft.site.revoked.len() > MOST {
         let message = format!("at most {MOST} certificates can be revoked");
         return Err(Reason::Certificates.refuse(message).hint(REPLACE_CA));
     }
-    draft.foretell(Consequence::Revoked { certificates: targets.iter().map(Issued::label).collect() });
     write_lists(draft, &clusters, &targets);
     replace_on_hosts(draft, &serials)?;
     note_neighbours(draft, &targets);
@@ -59,12 +58,16 @@ pub fn revoke(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         host.is_client && is_elsewhere(host) && holders.iter().all(|own| own.name != host.name)
     });
     record::everywhere(draft);
+    for host in draft.given.spec.members().filter(|host| !draft.given.facts.hosts.contains_key(&host.name)) {
+        let problem = Diagnostic::new(format!("{} accepts these certificates until it gets the list", host.name));
+        draft.leave_undone(problem.hint("run `etcdform apply` as soon as it answers"));
+    }
     for (cluster, label) in
         clusters.iter().flat_map(|state| state.outsiders().into_iter().map(|one| (state.kind.name, one)))
     {
         let problem =
             Diagnostic::new(format!("{label} is a member of {cluster} outside the inventory, and gets no list"));
-        draft.leave_undone(problem.hint("add it to the inventory, and run this command again"));
+        draft.leave_undone(problem.hint("add it to the inventory, and run `etcdform apply`"));
     }
     Ok(())
 }
@@ -116,22 +119,7 @@ fn require_fit(member: &MemberState) -> Result<(), Refusal> {
 /// From the hosts as the run first saw them, or planning again would also revoke the replacements.
 fn known(draft: &Draft<'_>) -> Vec<Issued> {
     let (spec, facts) = (draft.given.spec, draft.given.baseline);
-    let (mut all, cas) = (draft.baseline().issued(spec, facts), held_by(draft, spec.members()));
-    for (host, seen) in spec.hosts.iter().filter_map(|host| Some((host, facts.hosts.get(&host.name)?))) {
-        let node = host.is_client.then(|| (None, host.layout.leaf(Role::Node, &host.name)));
-        let own = host.client_certificates.iter().map(|one| (Some(one.name.clone()), one.pair()));
-        for (name, pair) in node.into_iter().chain(own) {
-            // Certificates are public, so a client host must hold the key too, or it could have any other revoked.
-            let Some(held) = seen.credential(&pair).filter(|held| held.leaf.leads_to(&held.chain, &cas)) else {
-                continue;
-            };
-            if all.iter().all(|one| one.leaf != held.leaf) {
-                let name = name.unwrap_or_else(|| held.leaf.common_name.clone());
-                all.push(Issued { name, host: Some(host.name.clone()), leaf: held.leaf });
-            }
-        }
-    }
-    all
+    draft.baseline().issued_or_held(spec, facts, spec.hosts.iter())
 }
 
 /// With every other that is known for the same key, since a renewal keeps it.
@@ -143,7 +131,7 @@ fn targets(draft: &Draft<'_>, revoking: &Revoking) -> Result<Vec<Issued>, Refusa
             require_revocable(draft, leaf, chain)?;
             if known.iter().all(|one| one.leaf != **leaf) {
                 let name = if leaf.common_name.is_empty() { &leaf.subject } else { &leaf.common_name };
-                known.push(Issued { name: name.clone(), host: None, leaf: (**leaf).clone() });
+                known.push(Issued { name: name.clone(), host: None, leaf: (**leaf).clone(), chain: chain.clone() });
             }
             vec![(**leaf).clone()]
         }

@@ -69,6 +69,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         return Ok(());
     }
     draft.rebuild = Rebuilding::Planned;
+    super::revocation::recall(draft);
     check_version(draft, offered, restoration.version)?;
     // Once some member has the data, nothing may stand in the way of finishing.
     if resumed.is_none() {
