@@ -217,7 +217,8 @@ fn replace_on_hosts(draft: &mut Draft<'_>, serials: &Serials) -> Result<(), Refu
     let mut holders = holders(draft, &draft.hosts, serials);
     holders.retain(|host| host.is_client);
     let (hosts, is_wanted) = (list(holders.iter().map(|host| &host.name)), !draft.given.request.no_replace);
-    if !holders.is_empty() && !(is_wanted && draft.given.spec.certificates.managed) {
+    let replaces = is_wanted && draft.given.spec.certificates.managed;
+    if !holders.is_empty() && !replaces {
         let hint = match draft.given.spec.certificates.managed {
             true => "the next `etcdform apply` gives new ones to any host that is still in the inventory",
             false => "put new ones there, with new keys",
