@@ -18,7 +18,7 @@ etcd:
     store5: {ip: 192.0.2.25, etcd_labels: {zone: c}}
   vars:
     ansible_host: "{{ ip }}"
-    etcd_version: 3.6.14
+    etcd_version: 3.6.18
     etcd_data_dir: /srv/etcd
     etcd_cert_alt_names: [etcd.example]
     etcd_resources: {memory_max: 12G, io_weight: 1000}

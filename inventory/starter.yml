@@ -19,7 +19,7 @@ etcd:
     etcd_events_cluster_enabled: false
 
     # Left out, a cluster keeps the version that it runs. `etcdform upgrade` changes it.
-    # etcd_version: 3.6.14
+    # etcd_version: 3.6.18
 
     # etcd_data_dir: /var/lib/etcd
     # etcd_quota_backend_bytes: 8G

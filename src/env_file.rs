@@ -66,6 +66,17 @@ pub fn address(url: &str) -> Option<(String, u16)> {
     Some((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?))
 }
 
+/// `text` with one address in the place of another, wherever that stands whole.
+pub fn with_address(text: &str, old: std::net::IpAddr, new: std::net::IpAddr) -> String {
+    let is_part = |c: char| c.is_ascii_hexdigit() || c == '.' || c == ':' && old.is_ipv6();
+    let (old, new) = (old.to_string(), new.to_string());
+    let replace = |piece: &str| match piece.strip_prefix(&old).filter(|rest| !rest.starts_with(is_part)) {
+        Some(rest) => format!("{new}{rest}"),
+        None => piece.to_owned(),
+    };
+    text.split_inclusive(|c| !is_part(c)).map(replace).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

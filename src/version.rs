@@ -15,10 +15,10 @@ pub struct Version {
 
 impl Version {
     /// What a new cluster runs when the inventory names no version.
-    pub const DEFAULT: Self = Self::v3(6, 14);
+    pub const DEFAULT: Self = Self::v3(6, 18);
     pub const OLDEST_SUPPORTED: Self = Self::v3(4, 0);
-    /// The releases whose checksums are built in, and through which an upgrade goes unless told otherwise.
-    pub const PINNED: [Self; 2] = [Self::v3(5, 33), Self::DEFAULT];
+    /// The releases through which an upgrade goes unless told otherwise.
+    pub const PINNED: [Self; 2] = [Self::v3(5, 37), Self::DEFAULT];
 
     pub const fn v3(minor: u32, patch: u32) -> Self {
         Self { major: 3, minor, patch }
@@ -36,7 +36,7 @@ impl Version {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("`{0}` is not an etcd version such as 3.6.14")]
+#[error("`{0}` is not an etcd version such as 3.6.18")]
 pub struct BadVersion(String);
 
 impl FromStr for Version {

@@ -53,12 +53,16 @@ pub enum Command {
         /// A release to pass through; repeat it for more
         #[arg(long, value_name = "VERSION", value_delimiter = ',')]
         via: Vec<Version>,
+        #[command(flatten)]
+        faults: KnownFaultsArg,
     },
     /// Roll the members back to an earlier patch release, or from 3.6 on by one minor version
     Downgrade {
         /// The release to end on
         #[arg(long, value_name = "VERSION")]
         to: Version,
+        #[command(flatten)]
+        faults: KnownFaultsArg,
     },
     /// Remove, replace, stop or start a host's members
     #[command(subcommand)]
@@ -110,6 +114,19 @@ pub enum Command {
     /// Write the man pages into a directory, for packagers
     #[command(hide = true)]
     ManPages { dir: PathBuf },
+}
+
+#[derive(Args)]
+pub struct KnownFaultsArg {
+    /// Go to a release, or through one, although it is known to lose data
+    #[arg(long)]
+    allow_known_faults: bool,
+}
+
+impl From<&KnownFaultsArg> for crate::plan::Request {
+    fn from(args: &KnownFaultsArg) -> Self {
+        Self { allow_known_faults: args.allow_known_faults, ..Self::default() }
+    }
 }
 
 #[derive(Args)]

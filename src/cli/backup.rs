@@ -44,6 +44,9 @@ pub enum BackupCommand {
         /// Also start a scratch etcd on it, beside a member, and record the result
         #[arg(long)]
         restore: bool,
+        /// For a snapshot of k3s or RKE2: check this token, and not the servers'
+        #[arg(long, value_name = "FILE")]
+        token_file: Option<std::path::PathBuf>,
     },
 }
 
@@ -92,6 +95,8 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     let cluster_of = |copy: &Located| copy.label.as_ref().map(|label| label.cluster.clone());
     catalog.backups.retain(|copy| common.cluster.is_none() || common.cluster == cluster_of(copy));
     let judged = copies::judge(&worth_judging(&catalog), &session.spec, &session.fleet).await;
+    let (theirs, unread) = snapshot::distribution::list(&session.fleet, &facts).await.unwrap_or_default();
+    catalog.unread.extend(unread);
     session.fleet.close().await;
     if catalog.places_read == 0 {
         return Err(Exit::Failed.because_of(catalog.unread));
@@ -100,10 +105,18 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     let (listed, unread) = (gather(&catalog, &judged, &session, &facts), &catalog.unread);
     unread.iter().for_each(output::warning);
     if common.json {
-        return Ok(output::json(&json!({"backups": listed, "total_size": total, "unread": unread})));
+        let theirs =
+            theirs.iter().map(|(time, one)| json!({"location": one.name, "created": rfc3339(*time), "size": one.size}));
+        let theirs: Vec<_> = theirs.collect();
+        return Ok(output::json(
+            &json!({"backups": listed, "total_size": total, "unread": unread, "distribution": theirs}),
+        ));
     }
+    let rows = theirs.iter().map(|(time, one)| vec![output::printable(&one.name), rfc3339(*time), bytes(one.size)]);
+    let theirs =
+        (!theirs.is_empty()).then(|| output::table(&["SNAPSHOT", "CREATED", "SIZE"], &rows.collect::<Vec<_>>()));
     if listed.is_empty() {
-        return Ok(output::result("No backups were found.\n"));
+        return Ok(output::result(theirs.as_deref().unwrap_or("No backups were found.\n")));
     }
     let row = |backup: &Listed| {
         let remark = match backup {
@@ -130,7 +143,12 @@ pub async fn list(common: &Common) -> Result<Exit, Error> {
     let origins = origins.iter().map(|(id, origin)| format!("Installation {id} is {origin}"));
     let damage = listed.iter().flat_map(|backup| &backup.damaged).map(|(location, flaw)| format!("{location} {flaw}"));
     let notes: String = origins.chain(damage).map(|line| output::printable(&line.replace('\n', " ")) + "\n").collect();
-    Ok(output::result(&format!("{table}{}, {} in all copies\n{notes}", count(listed.len(), "backup"), bytes(total))))
+    let theirs = theirs.unwrap_or_default();
+    Ok(output::result(&format!(
+        "{theirs}{table}{}, {} in all copies\n{notes}",
+        count(listed.len(), "backup"),
+        bytes(total)
+    )))
 }
 
 fn worth_judging(catalog: &Catalog) -> Vec<&Located> {

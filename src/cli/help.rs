@@ -30,7 +30,7 @@ struct Page {
 #[rustfmt::skip]
 const PAGES: &[Page] = &[
     Page { command: "init", uses: &[LOGIN, &["inventory", "dry_run"]], examples: &["init cp1.example cp2.example cp3.example", "init --from-hosts ops@cp1.example"] },
-    Page { command: "inventory", uses: &[INVENTORY], examples: &["inventory -i inventory/prod", "inventory -e etcd_version=3.6.14 --json"] },
+    Page { command: "inventory", uses: &[INVENTORY], examples: &["inventory -i inventory/prod", "inventory -e etcd_version=3.6.18 --json"] },
     Page { command: "doctor", uses: LOOKS, examples: &["doctor", "doctor --performance --seconds 20"] },
     Page { command: "plan", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, GUARDS, &["expect_plan"]], examples: &["plan", "plan -e etcd_quota_backend_bytes=8G --diff", "plan --format markdown --exit-code"] },
     Page { command: "apply", uses: DISRUPTS, examples: &["apply", "apply --prune --dry-run", "apply --yes --expect-plan 85a79e785198f5ea"] },
@@ -38,8 +38,8 @@ const PAGES: &[Page] = &[
     Page { command: "clients", uses: LOOKS, examples: &["clients", "clients --cluster etcd --json"] },
     Page { command: "endpoints", uses: &[INVENTORY, LOGIN, SCOPE, PLAN, CONSENT, &["allow_downtime"]], examples: &["endpoints --format env", "endpoints --apply --dry-run"] },
     Page { command: "restart", uses: DISRUPTS, examples: &["restart", "restart --cluster etcd --limit cp2"] },
-    Page { command: "upgrade", uses: DISRUPTS, examples: &["upgrade --dry-run", "upgrade --to 3.6.14 --via 3.5.33"] },
-    Page { command: "downgrade", uses: DISRUPTS, examples: &["downgrade --to 3.5.33 --dry-run", "downgrade --to 3.5.33"] },
+    Page { command: "upgrade", uses: DISRUPTS, examples: &["upgrade --dry-run", "upgrade --to 3.6.18 --via 3.5.37"] },
+    Page { command: "downgrade", uses: DISRUPTS, examples: &["downgrade --to 3.5.37 --dry-run", "downgrade --to 3.5.37"] },
     Page { command: "member", uses: &[], examples: &["member stop cp2", "member replace cp2"] },
     Page { command: "member remove", uses: DISRUPTS, examples: &["member remove cp4 --dry-run", "member remove cp4 --yes"] },
     Page { command: "member replace", uses: DISRUPTS, examples: &["member replace cp2", "member replace cp2 --cluster etcd-events"] },
@@ -55,7 +55,7 @@ const PAGES: &[Page] = &[
     Page { command: "backup list", uses: &[INVENTORY, LOGIN, &["cluster"]], examples: &["backup list", "backup list --cluster etcd --json"] },
     Page { command: "backup get", uses: &[INVENTORY, LOGIN, &["cluster", "dry_run"]], examples: &["backup get latest --out etcd.db.age", "backup get latest --identity key.txt --out etcd.db"] },
     Page { command: "backup verify", uses: SAVES, examples: &["backup verify etcd.db", "backup verify latest --identity key.txt --restore"] },
-    Page { command: "fetch", uses: &[INVENTORY, &["dry_run"]], examples: &["fetch --version 3.6.14 --out mirror", "fetch --version 3.5.33,3.6.14 --arch amd64,arm64 --out mirror"] },
+    Page { command: "fetch", uses: &[INVENTORY, &["dry_run"]], examples: &["fetch --version 3.6.18 --out mirror", "fetch --version 3.5.37,3.6.18 --arch amd64,arm64 --out mirror"] },
     Page { command: "restore", uses: DISRUPTS, examples: &["restore latest --dry-run", "restore etcd.db --lost cp3", "restore latest --identity key.txt --cluster etcd-events"] },
     Page { command: "recover", uses: DISRUPTS, examples: &["recover --dry-run", "recover --lost cp2,cp3", "recover --keep cp1"] },
     Page { command: "abort", uses: &[INVENTORY, LOGIN, &["cluster"], PLAN, CONSENT, GUARDS], examples: &["abort --dry-run", "abort --cluster etcd-events"] },

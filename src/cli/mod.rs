@@ -36,6 +36,7 @@ mod snapshot;
 mod status;
 mod support;
 mod terminal;
+mod token;
 mod usage;
 
 use std::process::ExitCode;
@@ -101,8 +102,8 @@ async fn run(command: Command, common: &Common) -> Result<Exit, Error> {
         Command::Endpoints(args) => endpoints::show(&args, common).await,
         Command::Backup(BackupCommand::List) => backup::list(common).await,
         Command::Backup(BackupCommand::Get { snapshot, out }) => snapshot::get(&snapshot, &out, common).await,
-        Command::Backup(BackupCommand::Verify { snapshot, restore }) => {
-            snapshot::verify(&snapshot, restore, common).await
+        Command::Backup(BackupCommand::Verify { snapshot, restore, token_file }) => {
+            snapshot::verify(&snapshot, restore, token_file.as_deref(), common).await
         }
         Command::Certs(CertsCommand::Status) => certs::status(common).await,
         Command::Certs(CertsCommand::Issue(args)) => certs::issue(&args, common).await,

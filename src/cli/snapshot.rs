@@ -9,9 +9,11 @@ use serde_json::json;
 use super::args::Common;
 use super::context::{self, usage};
 use super::output;
+use super::token::{self, TokenCheck};
 use crate::diagnostic::Diagnostic;
 use crate::host::backup::files_beside;
 use crate::host::backup_info::BackupOrigin;
+use crate::keyspace::bootstrap::BootstrapKeys;
 use crate::keyspace::encryption::Encryption;
 use crate::moment::Moment;
 use crate::observe::{Facts, SavedCa};
@@ -199,6 +201,7 @@ struct Verdict {
     is_encrypted: bool,
     /// Kubernetes' own, which its objects need.
     encryption_keys: BTreeSet<String>,
+    bootstrap_keys: BootstrapKeys,
     ca: Option<SavedCa>,
     files: Option<Vec<String>>,
     origin: Option<BackupOrigin>,
@@ -211,7 +214,12 @@ struct Drilled {
     seconds: f32,
 }
 
-pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Result<Exit, Error> {
+pub async fn verify(
+    args: &SnapshotArgs,
+    restores: bool,
+    token_file: Option<&Path>,
+    common: &Common,
+) -> Result<Exit, Error> {
     let wanted = args.wanted();
     let mut reached = Reached::find(&wanted, &args.identity, restores, common).await?;
     if let Err(problem) = reached.turn_to_survivor(snapshot::is_latest(wanted.name())).await {
@@ -221,7 +229,13 @@ pub async fn verify(args: &SnapshotArgs, restores: bool, common: &Common) -> Res
         Some((session, facts)) if restores => with_drill(&reached, session, facts, common).await,
         _ => check(&reached).await.map_err(failed),
     };
-    Ok(report(&reached.located, &reached.close(verdict).await?, common))
+    let reported = async {
+        let verdict = verdict?;
+        let snapshot = (reached.located.name.as_str(), &verdict.bootstrap_keys);
+        let token = token::check(snapshot, token_file, reached.site.as_ref(), common).await.map_err(failed)?;
+        Ok(report(&reached.located, &verdict, token, common))
+    };
+    reached.close(reported.await).await
 }
 
 async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
@@ -229,10 +243,20 @@ async fn check(reached: &Reached) -> Result<Verdict, Diagnostic> {
     let (stored, origin) = tokio::join!(opener.stored(located), reached.origin());
     let (stored, origin) = (stored?, origin?);
     let is_encrypted = stored.is_encrypted;
-    let (verified, encryption) = opener.read(located, stored, Encryption::default()).await?;
+    let visitors = (Encryption::default(), BootstrapKeys::default());
+    let (verified, (encryption, bootstrap_keys)) = opener.read(located, stored, visitors).await?;
     let ca = if is_encrypted { opener.saved_ca(located).await? } else { None };
     let files = if is_encrypted { opener.saved_files(located).await? } else { None };
-    Ok(Verdict { verified, is_encrypted, encryption_keys: encryption.keys(), ca, files, origin, drill: None })
+    Ok(Verdict {
+        verified,
+        is_encrypted,
+        encryption_keys: encryption.keys(),
+        bootstrap_keys,
+        ca,
+        files,
+        origin,
+        drill: None,
+    })
 }
 
 async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common: &Common) -> Result<Verdict, Error> {
@@ -267,7 +291,7 @@ async fn with_drill(reached: &Reached, session: &Session, facts: &Facts, common:
     held.map_err(|(Failed::Snapshot(problem) | Failed::Drill(problem))| failed(problem))
 }
 
-fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
+fn report(located: &Located, verdict: &Verdict, token: Option<TokenCheck>, common: &Common) -> Exit {
     let (Verified { file, sha256, contents, .. }, label) = (&verdict.verified, located.label.as_ref());
     let created = label.map(|label| rfc3339(label.created));
     let version = contents.version.map(|version| format!("{}.{}", version.major, version.minor));
@@ -290,6 +314,7 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
             "encryption_keys": verdict.encryption_keys,
             "ca": ca.map(|(ca, has_key)| json!({"fingerprint": ca.fingerprint(), "has_key": has_key})),
             "files": verdict.files,
+            "token": token,
             "origin": verdict.origin,
             "drill": verdict.drill.as_ref().map(|Drilled { venue, counted_keys, seconds }| {
                 json!({"host": venue.host, "etcd_version": venue.version, "counted_keys": counted_keys, "seconds": seconds})
@@ -320,6 +345,7 @@ fn report(located: &Located, verdict: &Verdict, common: &Common) -> Exit {
             (!verdict.encryption_keys.is_empty())
                 .then(|| format!("the API server's keys {}", list(&verdict.encryption_keys))),
         ),
+        ("token", token.as_ref().map(TokenCheck::text)),
         ("drill", drill),
     ];
     let lines: String =

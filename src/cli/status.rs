@@ -16,8 +16,10 @@ use crate::diagnose::{self, DefragStatus};
 use crate::diagnostic::finding::{Code, Finding};
 use crate::doctor::{self, Scope};
 use crate::etcd::Id;
+use crate::etcd::known_faults::{self, Advisory};
 use crate::host::drill::{Drill, Drills};
 use crate::host::paths::Role;
+use crate::kubernetes::distribution::Embedded;
 use crate::observe::Facts;
 use crate::observe::connections;
 use crate::plan::{Given, Request, Seed};
@@ -28,7 +30,6 @@ use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls,
 use crate::snapshot::{self, BackupStatus};
 use crate::spec::{ClientTls, Spec};
 use crate::ssh::Patience;
-use crate::transport::ErrorKind;
 use crate::units::{Timestamp, age, bytes, count, list};
 use crate::version::Version;
 
@@ -97,6 +98,17 @@ pub(super) struct ClusterReport {
     pub members: Vec<MemberReport>,
     /// Members that the inventory does not list.
     pub unlisted: Vec<crate::etcd::Peer>,
+    /// Whether each of them serves. Empty under a limit, which leaves them out like any other host.
+    #[serde(skip)]
+    unlisted_ready: Vec<bool>,
+    /// The known faults of the oldest release that a member runs.
+    pub advisories: Vec<Advisory>,
+    /// The day on which that release's minor version ended, if it has.
+    pub end_of_life: Option<&'static str>,
+    #[serde(skip)]
+    oldest: Option<Version>,
+    #[serde(skip)]
+    embedded: Option<Embedded>,
     /// Absent without a backup policy.
     pub backups: Option<BackupStatus>,
     pub drills: Drills,
@@ -191,8 +203,7 @@ async fn until_ready(session: &mut Session, scope: &Scope<'_>, end: Instant) -> 
     while !seen.1.is_empty() && Instant::now() < end {
         let again = async {
             tokio::time::sleep(Duration::from_millis(500)).await;
-            // A refused login is not tried again, which could lock the account.
-            session.fleet.forget_failures(|_, error| !matches!(error.kind, ErrorKind::Login | ErrorKind::Sudo));
+            session.fleet.forget_passing_failures();
             look_for_unready(session, scope).await
         };
         seen = timeout_at(end, again).await.unwrap_or(Ok(seen))?;
@@ -236,7 +247,9 @@ impl Report {
         let cluster = |cluster: &&ClusterState| {
             let (quorum, is_live) = (cluster.quorum(), cluster.lifecycle == Lifecycle::Live);
             let members = cluster.members.iter().filter(|member| scope.covers(&member.host.name));
-            let tls = TlsStage::least(&cluster.members);
+            let (tls, oldest) =
+                (TlsStage::least(&cluster.members), diagnose::running_versions(cluster, facts).pop_first());
+            let unlisted = cluster.unlisted_members.iter().filter(|_| scope.hosts.is_none());
             ClusterReport {
                 name: cluster.kind.name,
                 id: is_live.then_some(cluster.lineage.id),
@@ -252,6 +265,11 @@ impl Report {
                 client_tls: tls.map(|tls| tls.client),
                 members: members.map(|member| MemberReport::new(given, cluster, member)).collect(),
                 unlisted: cluster.unlisted_members.iter().map(|unlisted| unlisted.peer.clone()).collect(),
+                unlisted_ready: unlisted.map(|unlisted| unlisted.serving).collect(),
+                advisories: oldest.map(known_faults::of).unwrap_or_default(),
+                end_of_life: oldest.and_then(|oldest| known_faults::ended(oldest, facts.now)),
+                oldest,
+                embedded: cluster.embedded().cloned(),
                 backups: BackupStatus::of(&cluster.spec, facts),
                 drills: snapshot::drills(&cluster.spec, facts),
                 defrag: DefragStatus::of(&cluster.spec, facts),
@@ -283,8 +301,10 @@ impl Report {
 
 impl ClusterReport {
     fn text(&self, now: Timestamp) -> String {
-        let ready = self.members.iter().filter(|member| member.ready == Some(true)).count();
-        let verdict = match (self.has_quorum, ready == self.members.len() && self.alarms.is_empty()) {
+        let listed = self.members.iter().map(|member| member.ready == Some(true));
+        let all: Vec<bool> = listed.chain(self.unlisted_ready.iter().copied()).collect();
+        let ready = all.iter().filter(|is_ready| **is_ready).count();
+        let verdict = match (self.has_quorum, ready == all.len() && self.alarms.is_empty()) {
             _ if self.is_split => style("split brain").red(),
             (Some(true), true) => style("healthy").green(),
             (Some(true), false) => style("degraded").yellow(),
@@ -296,7 +316,7 @@ impl ClusterReport {
         };
         let mut line = format!("{}: {}", style(self.name).bold(), verdict.bold());
         if self.has_quorum.is_some() {
-            line += &format!(", {ready} of {} ready", self.members.len());
+            line += &format!(", {ready} of {} ready", all.len());
         }
         if let (Some(id), Some(slack), Some(true), false) =
             (self.id, self.failures_tolerated, self.has_quorum, self.is_split)
@@ -315,6 +335,7 @@ impl ClusterReport {
                 format!("backups ({}): {}, by the members' word alone ({why})", backups.schedule, backups.summary())
             }
             Some(backups) => format!("backups ({}): {}", backups.schedule, backups.summary()),
+            None if let Some(embedded) = &self.embedded => format!("backups: left to {}", embedded.distribution),
             None => "backups: none scheduled".to_owned(),
         };
         let settings =
@@ -324,8 +345,18 @@ impl ClusterReport {
         let lines = self.exposure().into_iter().chain(run_by.as_deref().map(output::printable)).chain([backups]);
         let defrag =
             self.defrag.iter().map(|policy| format!("defrag ({}): from {}% free", policy.schedule, policy.threshold));
-        let lines = lines.chain(self.drills(now)).chain(defrag);
+        let lines = lines.chain(self.drills(now)).chain(defrag).chain(self.advisory());
         format!("{line}\n{members}{settings}{}", lines.map(|line| format!("  {line}\n")).collect::<String>())
+    }
+
+    fn advisory(&self) -> Option<String> {
+        let version = self.oldest?;
+        let safe = known_faults::first_safe(version, |_| true);
+        let faults = diagnose::known_faults_of(version).map(|faults| format!("{faults}; {safe} has the fixes"));
+        let ended = self.end_of_life.map(|day| format!("{} ended on {day}", version.short()));
+        let parts: Vec<String> = faults.into_iter().chain(ended).collect();
+        (!parts.is_empty())
+            .then(|| format!("{}: {} (see `etcdform doctor`)", style("advisory").yellow(), parts.join("; ")))
     }
 
     fn drills(&self, now: Timestamp) -> Option<String> {
@@ -387,6 +418,7 @@ impl MemberReport {
             is_leader: !is_apart && member.id.is_some() && member.id == cluster.health.leader(),
             run_by: facts.hosts.get(&member.host.name).filter(|_| member.is_unadopted()).map(|facts| {
                 match facts.other_supervisor(member.kind) {
+                    _ if let Some(embedded) = member.embedded() => embedded.distribution.to_string(),
                     Some(supervisor) => supervisor.to_string(),
                     None => format!("another tool's {}", member.runtime.service()),
                 }

@@ -116,7 +116,8 @@ fn shown(settings: &Environment, secrets: &Secrets) -> BTreeMap<String, String> 
 async fn add_members(bundle: &mut Bundle, look: &Look<'_>, since: Timestamp) {
     let (fleet, secrets, members) = (&look.session.fleet, &look.session.spec.secrets, look.members());
     let pages = join_all(members.iter().map(|member| fleet.page(member.kind, &member.host.name, METRICS_PAGE)));
-    let (pages, (mut entries, unread)) = tokio::join!(pages, logs::read(fleet, &look.facts, &members, since));
+    let (pages, (mut entries, unread)) =
+        tokio::join!(pages, logs::read(fleet, &look.facts, &members, (since, logs::Level::Debug)));
     bundle.missing.extend(unread);
     entries.iter_mut().for_each(|entry| entry.redact(secrets));
     let lines = entries.iter().map(|entry| console::strip_ansi_codes(&super::logs::line(entry, 0)).into_owned());

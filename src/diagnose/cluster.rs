@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Case, Causes, data, host, kubernetes, member, quorum};
+use super::{Case, Causes, data, host, kubernetes, member, peers, quorum};
 use crate::diagnostic::Diagnostic;
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::etcd::Url;
+use crate::etcd::last_words::Fatal;
 use crate::host::record::Operation;
+use crate::quote::shell;
 use crate::refusal::{Reason, Refusal};
-use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, slips};
 use crate::spec::Host;
 use crate::units::list;
 
@@ -18,7 +20,14 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
         let facts = case.facts.hosts.get(&member.host.name);
         causes.add(facts.and_then(|facts| host::stranger(member, facts)));
     }
+    let slipped = state.members.iter().filter_map(|member| {
+        let host = &member.host.name;
+        Some((host, slips::of(host, case.facts.hosts.get(host)?, member.kind)?))
+    });
+    let has_slipped = slipped.map(|(host, slip)| causes.blame(&[host], slip)).count() > 0;
     match &state.lifecycle {
+        // What the hosts seem to hold follows from the slip.
+        Lifecycle::Blocked(_) | Lifecycle::Bootstrapping(_) if has_slipped => return,
         // The refused logins are findings already, and say all that is known.
         Lifecycle::Blocked(refusal) if refusal.reason == Reason::Unreachable && state.has_quorum().is_none() => return,
         Lifecycle::Blocked(refusal) => return blocked(causes, case, refusal),
@@ -42,7 +51,9 @@ pub(super) fn diagnose(causes: &mut Causes, case: Case<'_>) {
     members(causes, case);
     causes.add(state.members.iter().filter(|member| member.problem.is_none()).filter_map(peer_url));
     causes.add(unlisted_members(state));
-    causes.add(mixed_versions(state));
+    causes.add(listed_as_removed(case));
+    let is_stuck = |member: &MemberState| member.last_words.as_ref().is_some_and(|words| words.fatal == Fatal::V2Data);
+    causes.add(mixed_versions(state).filter(|_| !state.members.iter().any(is_stuck)));
     causes.add(case.facts.hosts.iter().filter_map(|(client, facts)| kubernetes::endpoints(case, client, facts)));
 }
 
@@ -50,6 +61,11 @@ fn blocked(causes: &mut Causes, case: Case<'_>, refusal: &Refusal) {
     let unmounted: Vec<&MemberState> = case.state.members.iter().filter(|member| member.is_unmounted()).collect();
     for member in &unmounted {
         member::obstacle(case, member).into_iter().for_each(|cause| causes.blame(&[&member.host.name], cause));
+    }
+    // It may have died of a setting before it made any data, or before its data could be found.
+    for member in &case.state.members {
+        let words = member.last_words.as_ref().filter(|words| !words.blames_data());
+        causes.add(words.map(|words| super::last_words::of_member(case, member, words, Remedy::apply())));
     }
     let away = case.state.members.iter().filter(|member| member.is_unmounted() || member.disk == Disk::Unknown);
     let away: Vec<&String> = away.map(|member| &member.host.name).collect();
@@ -62,7 +78,9 @@ fn blocked(causes: &mut Causes, case: Case<'_>, refusal: &Refusal) {
         (Reason::Remembered, _) if causes.fold(&away, &format!("no member of {} has data", case.state.kind.name)) => {
             return;
         }
-        (Reason::Remembered, _) => quorum::database_left(case).unwrap_or_else(|| own(Code::AllDataLost)),
+        (Reason::Remembered, _) => {
+            quorum::database_left(case).unwrap_or_else(|| own(Code::AllDataLost).details(quorum::old_databases(case)))
+        }
         _ => quorum::database_left(case)
             .filter(|_| away.is_empty() && !has_log)
             .unwrap_or_else(|| own(Code::ClusterInDoubt)),
@@ -118,6 +136,10 @@ fn members(causes: &mut Causes, case: Case<'_>) {
     data::diagnose(case).into_iter().for_each(|finding| causes.blame(&kept_down, finding));
     causes.add(joining.into_iter().filter_map(|(_, finding)| finding));
 
+    let unexplained: Vec<&MemberState> =
+        silent.iter().copied().filter(|member| !causes.blames(&member.host.name)).collect();
+    let hosts: Vec<&String> = unexplained.iter().map(|member| &member.host.name).collect();
+    peers::fault(case, &unexplained).into_iter().for_each(|fault| causes.blame(&hosts, fault));
     if is_lost {
         let (name, hosts) = (state.kind.name, state.members.iter().map(|member| &member.host.name).collect::<Vec<_>>());
         if !causes.fold(&hosts, &format!("{name} has no quorum: {}", quorum.summary())) {
@@ -127,7 +149,9 @@ fn members(causes: &mut Causes, case: Case<'_>) {
                 }
                 unlisted => format!("add the hosts of {} to the inventory: they may still serve", list(unlisted)),
             };
-            causes.add([Code::NoQuorum.for_person(format!("{name} has no quorum"), task).detail(quorum.summary())]);
+            let finding = Code::NoQuorum.for_person(format!("{name} has no quorum"), task).detail(quorum.summary());
+            let evidence = silent.iter().flat_map(|member| peers::evidence(case, member));
+            causes.add([finding.details(evidence).details(quorum::what_can_be_saved(case))]);
         }
     }
     for member in silent {
@@ -145,10 +169,37 @@ fn members(causes: &mut Causes, case: Case<'_>) {
 
 pub fn unlisted_members(state: &ClusterState) -> impl Iterator<Item = Finding> {
     let task = if state.has_member_list { "add it, or run `etcdform apply --prune`" } else { "add its host" };
-    state.outsiders().into_iter().map(move |label| {
+    let never_started: Vec<String> = quorum::never_started(state).filter(|_| !state.has_member_list).collect();
+    state.outsiders().into_iter().filter(move |label| !never_started.contains(label)).map(move |label| {
         let message = format!("{label} is a member of {} but is not in the inventory", state.kind.name);
-        Code::UnlistedMember.for_person(message, task)
+        if !state.has_member_list || state.unlisted_members.iter().any(|one| one.label() == label && one.answers) {
+            return Code::UnlistedMember.for_person(message, task);
+        }
+        let task = format!("add its host; if it is gone for good, run `etcdform member remove {}`", shell(&label));
+        Code::UnlistedMember.for_person(message, task).detail("it does not answer, and counts against the quorum")
     })
+}
+
+fn listed_as_removed(case: Case<'_>) -> Vec<Finding> {
+    let (state, name) = (case.state, case.state.kind.name);
+    let finding = |member: &MemberState| {
+        let lists = case
+            .facts
+            .removed
+            .iter()
+            .filter(|((own, _), ids)| *own == name && member.id.is_some_and(|id| ids.contains(&id)));
+        let hosts = Some(list(lists.map(|((_, host), _)| host))).filter(|hosts| !hosts.is_empty())?;
+        let remedy = match state.members.len() {
+            1 => {
+                Remedy::person("give it a new ID: run `etcdform backup create --out FILE`, and `etcdform restore FILE`")
+            }
+            _ => member::replacement(case, &member.host.name),
+        };
+        let message =
+            format!("{name} lists its live member on {} as removed, and etcd 3.6 would shut it out", member.host.name);
+        Some(Code::ListedAsRemoved.finding(message, remedy).detail(format!("it is in members_removed on {hosts}")))
+    };
+    state.members.iter().filter_map(finding).collect()
 }
 
 /// Members are asked what they hold. Of any other host, it is known only that it runs one of a replaced cluster.
@@ -187,7 +238,9 @@ fn mixed_versions(state: &ClusterState) -> Option<Finding> {
         state.kind.name,
         list(versions.iter().map(ToString::to_string))
     );
-    let choice = format!("run `etcdform upgrade --to {newest}`, or `etcdform downgrade --to {oldest}`");
+    let first =
+        if state.members.iter().any(MemberState::is_adoptable) { "adopt it with `etcdform apply`, then " } else { "" };
+    let choice = format!("{first}run `etcdform upgrade --to {newest}`, or `etcdform downgrade --to {oldest}`");
     Some(Code::MixedVersions.for_person(message, choice))
 }
 

@@ -19,7 +19,9 @@ pub(super) fn diagnose(case: Case<'_>) -> Vec<Finding> {
         None if is_corrupt => findings.push(stale_corrupt_alarm(state)),
         None => {}
     }
-    findings.extend(if alarms.contains(NO_SPACE) { Some(out_of_space(case)) } else { near_quota(case) });
+    let full = if alarms.contains(NO_SPACE) { Some(out_of_space(case)) } else { near_quota(case) };
+    let cause = full.as_ref().and_then(|_| super::compaction_off(case));
+    findings.extend(full.into_iter().chain(cause));
     findings
 }
 

@@ -44,7 +44,16 @@ pub fn kubelet_fault(member: &MemberState, facts: &HostFacts) -> Option<Finding>
     let (host, pod) = (&member.host.name, facts.pod(member.kind)?);
     if !facts.runs_kubelet {
         let message = format!("the kubelet is not running on {host}, so {} cannot start there", member.kind.name);
-        return Some(Code::KubeletStopped.for_person(message, "start it, or see `journalctl -u kubelet` there"));
+        let words = facts.service(member.kind).kubelets_last_words;
+        let task = match &words {
+            Some(words) if words.contains("swap on is not supported") => {
+                "run `swapoff -a` there, and take the swap out of /etc/fstab; the kubelet then starts"
+            }
+            Some(_) => "correct what it says; `journalctl -u kubelet` there has more",
+            None => "start it, or see `journalctl -u kubelet` there",
+        };
+        let words = words.map(|words| format!("its last words: {words}"));
+        return Some(Code::KubeletStopped.for_person(message, task).details(words));
     }
     manifest_copy(host, facts, &paths::static_pod_manifest(member.kind), pod.manifest())
 }

@@ -1,10 +1,11 @@
 //! Why one member does not serve, or will not start again.
 
-use super::{Case, cause_of_death, host, kubernetes};
+use super::{Case, host, kubernetes, last_words, peers};
 use crate::diagnostic::finding::{Code, Finding, Remedy};
+use crate::etcd::complaint::Trouble;
 use crate::etcd::last_words::Fatal;
 use crate::observe::{Data, Facts, HostFacts};
-use crate::site::{ClusterState, Disk, Liveness, MemberState, settings};
+use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, settings};
 use crate::units::list;
 
 /// Why a member is not ready, in a few words.
@@ -57,14 +58,20 @@ pub fn damage(case: Case<'_>, member: &MemberState) -> Option<Finding> {
     if words.fatal == Fatal::Inconsistent && !is_outvoted {
         return None;
     }
-    let (cluster, host) = (member.kind.name, &member.host.name);
-    Some(cause_of_death(cluster, host, &*member.runtime, words, replacement(case, host)))
+    Some(last_words::of_member(case, member, words, replacement(case, &member.host.name)))
 }
 
 /// What stands in a member's way that neither starting it nor joining it would mend.
 pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> {
     if let Some(problem) = &member.problem {
-        return Some(Code::InventoryMismatch.of((*problem.diagnostic).clone()));
+        let problem = Code::InventoryMismatch.of((*problem.diagnostic).clone());
+        let words = member.last_words.as_ref().filter(|_| problem.code() == Code::MemberStopped);
+        // Starting it again would not help. Its settings are unknown, so neither would a command.
+        return Some(match words {
+            Some(words) if words.blames_data() => problem.detail(format!("its last words: {}", words.line)),
+            Some(words) => last_words::of_member(case, member, words, Remedy::apply()),
+            None => problem,
+        });
     }
     let facts = case.facts.hosts.get(&member.host.name)?;
     if member.lacks_manifest() {
@@ -78,8 +85,9 @@ pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> 
     // A disk that was full when it died has room by now, and systemd is about to start it again.
     let is_outside = |fatal| !matches!(fatal, Fatal::DiskFull | Fatal::AddressMissing | Fatal::FileMissing);
     let words = member.last_words.as_ref().filter(|words| !words.blames_data() && is_outside(words.fatal));
-    let death = words
-        .map(|words| cause_of_death(member.kind.name, &member.host.name, &*member.runtime, words, Remedy::apply()));
+    // Without its data, another tool's member fails in many ways, and a join ends them all.
+    let words = words.filter(|_| !member.needs_joining() || case.state.lifecycle != Lifecycle::Live);
+    let death = words.map(|words| last_words::of_member(case, member, words, Remedy::apply()));
     host::member_faults(case.state, member, facts).into_iter().next().or_else(hazard).or(death)
 }
 
@@ -91,7 +99,13 @@ pub(super) fn idleness(case: Case<'_>, member: &MemberState) -> Option<Finding> 
         return Some(start.hint(format!("run `etcdform member start {host}` when it is ready")));
     }
     if member.needs_joining() {
-        return Some(Code::MemberNotJoined.finding(message, Remedy::apply()));
+        // `apply` would also adopt the others, and so restart them.
+        let others = || case.state.members.iter().filter(|other| other.host.name != *host);
+        let is_alone =
+            others().all(|other| other.liveness == Liveness::Serving) && others().any(MemberState::is_adoptable);
+        let remedy = if is_alone && !member.is_learner() { replacement(case, host) } else { Remedy::apply() };
+        let words = member.last_words.iter().map(|words| format!("its last words: {}", words.line));
+        return Some(Code::MemberNotJoined.finding(message, remedy).details(words));
     }
     match &member.last_words {
         Some(words) if words.fatal == Fatal::Inconsistent && case.state.agreement().is_disputed() => None,
@@ -109,22 +123,39 @@ pub(super) fn idleness(case: Case<'_>, member: &MemberState) -> Option<Finding> 
             )
         }
         Some(words) if words.fatal != Fatal::DiskFull => {
-            Some(cause_of_death(member.kind.name, host, &*member.runtime, words, Remedy::apply()))
+            Some(last_words::of_member(case, member, words, Remedy::apply()))
         }
-        _ => (member.liveness == Liveness::Down).then(|| Code::MemberStopped.finding(message, Remedy::apply())),
+        _ => (member.liveness == Liveness::Down).then(|| stopped(case, member)),
     }
+}
+
+fn stopped(case: Case<'_>, member: &MemberState) -> Finding {
+    const BY_KUBELET: &str = "if the kubelet keeps stopping it, check that the container runtime has its cgroup driver \
+        (SystemdCgroup in containerd's config.toml)";
+    let (host, complaint) = (&member.host.name, peers::complaint(case, member));
+    let remedy = match member.is_adoptable() {
+        true => Remedy::person(format!(
+            "run `systemctl start {}` on {host}; or `etcdform apply`, which also adopts the cluster",
+            member.unit()
+        )),
+        false => Remedy::apply(),
+    };
+    let was_signalled = member.is_kubeadms() && complaint.as_ref().is_some_and(|own| own.trouble == Trouble::Signalled);
+    let finding = Code::MemberStopped.finding(not_ready(case, member), remedy);
+    finding
+        .details(complaint.map(|own| format!("its log ends with: {}", own.line)))
+        .details(was_signalled.then_some(BY_KUBELET))
 }
 
 /// A member that runs without serving, when no cause has been found.
 pub(super) fn silence(case: Case<'_>, member: &MemberState) -> Finding {
     let host = &member.host.name;
-    let probe = case.facts.clusters.get(member.kind.name).and_then(|cluster| cluster.on(host));
-    let task = format!(
-        "see `{}` on {host}; if it only hangs, run `etcdform restart --limit {host}`",
-        member.runtime.logs_command()
-    );
-    let answer = probe.and_then(|probe| probe.answer.as_ref().err()).map(ToString::to_string);
-    Code::MemberNotServing.for_person(not_ready(case, member), task).details(answer)
+    let restart = match member.is_adoptable() {
+        true => format!("`systemctl restart {}` there", member.unit()),
+        false => format!("`etcdform restart --limit {host}`"),
+    };
+    let task = format!("see `{}` on {host}; if it only hangs, run {restart}", member.runtime.logs_command());
+    Code::MemberNotServing.for_person(not_ready(case, member), task).details(peers::evidence(case, member))
 }
 
 /// What is wrong with the next start of a member, after a crash or a reboot too.

@@ -3,9 +3,11 @@
 //! It does no I/O. A remedy that needs a quorum comes after those that bring one back.
 
 mod access;
+mod bad_setting;
 mod certificates;
 mod clients;
 mod cluster;
+mod control_plane;
 mod data;
 mod host;
 mod jobs;
@@ -13,9 +15,13 @@ mod kubernetes;
 mod last_words;
 mod member;
 mod network;
+mod other_tools;
+mod peers;
 pub mod performance;
 mod quorum;
+mod settings;
 mod tls_files;
+mod versions;
 
 use indexmap::IndexSet;
 
@@ -24,6 +30,7 @@ pub use self::access::{
 };
 pub use self::certificates::{ca_expiry, source_addresses, uncovered_sources};
 pub use self::cluster::{unfinished, unlisted_members, upgrade_due, zone_risks};
+pub use self::control_plane::left_to_kubeadm;
 pub use self::data::{alarm, disagreement, not_compared};
 pub use self::host::{
     clock_skew, host_faults, kubeadm_reset_risk, member_faults, read_only_programs, storage_fault, stranger,
@@ -31,10 +38,13 @@ pub use self::host::{
 };
 pub use self::jobs::DefragStatus;
 pub use self::kubernetes::{absent_manifest, kubeadm_version, kubelet_fault, local_endpoints, manifest_copy};
-pub use self::last_words::{cause_of_death, cause_of_failure};
+pub use self::last_words::cause_of_failure;
 pub use self::member::{condition, damage};
 pub use self::network::{client_paths, path_faults, peer_paths};
+pub use self::other_tools::suited;
+pub use self::settings::{advertised_loopback, compaction_off};
 pub use self::tls_files::unusable_files;
+pub use self::versions::{data_loss, known_faults_of, running_versions, too_old_for_kubernetes, version_risks};
 use crate::diagnostic::finding::{Code, Finding, Remedy};
 use crate::host::record::{Operation, RotationStage};
 use crate::observe::{Facts, KubeadmConfig};
@@ -71,6 +81,10 @@ impl Causes {
         }
     }
 
+    fn blames(&self, host: &String) -> bool {
+        self.0.iter().any(|(blamed, _)| blamed.contains(host))
+    }
+
     fn fold_under(&mut self, message: &str, consequence: &str) {
         self.0
             .iter_mut()
@@ -89,7 +103,10 @@ impl Causes {
 pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterState]) -> Vec<Finding> {
     let cases = || clusters.iter().map(|state| Case { spec, facts, state });
     let mut causes = Causes::default();
-    causes.add(cases().filter_map(cluster::split_brain));
+    for case in cases() {
+        let hosts: Vec<&String> = case.state.members.iter().map(|member| &member.host.name).collect();
+        cluster::split_brain(case).into_iter().for_each(|split| causes.blame(&hosts, split));
+    }
     host::diagnose(&mut causes, facts, clusters);
     network::diagnose(&mut causes, facts);
     certificates::diagnose(&mut causes, spec, facts, site);
@@ -113,6 +130,9 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     causes.add(site.operation.iter().filter(|_| split.is_none()).map(unfinished));
     causes.add(facts.hosts.iter().filter_map(|(host, facts)| kubernetes::stopped_api_server(host, facts)));
     causes.add(clusters.iter().flat_map(|state| clients::used_up_connections(state, facts)));
+    for (host, observed) in facts.hosts.iter().filter(|(host, _)| !site.is_foreign(host)) {
+        left_to_kubeadm(spec, host, observed, facts.now).into_iter().for_each(|fault| causes.blame(&[host], fault));
+    }
     for (host, _) in facts.clients.api_servers.iter().filter(|(host, is_ready)| !**is_ready && !site.is_foreign(host)) {
         if !causes.fold(&[host], &format!("the API server on {host} is not ready")) {
             causes.add([clients::unready_api_server(host)]);
@@ -126,7 +146,7 @@ pub fn findings(spec: &Spec, facts: &Facts, site: &Site, clusters: &[&ClusterSta
     for state in clusters.iter().filter(|state| state.lifecycle == Lifecycle::Live) {
         causes.add(jobs::findings(&state.spec, facts));
     }
-    causes.0.into_iter().map(|(_, finding)| finding).collect::<IndexSet<_>>().into_iter().collect()
+    causes.0.into_iter().map(|(_, finding)| suited(finding, clusters)).collect::<IndexSet<_>>().into_iter().collect()
 }
 
 /// A quorum that is lost because members trust different CAs, in a rotation whose old CA could not cross-sign the new one.
@@ -147,7 +167,10 @@ fn split_rotation(facts: &Facts, site: &Site) -> Option<Finding> {
 
 /// Adds to a refusal that comes of a sick cluster the causes that the refusal itself cannot see.
 pub fn explain(refusal: Refusal, spec: &Spec, facts: &Facts, site: &Site) -> Refusal {
-    const CAUSES: [Code; 14] = [
+    const CAUSES: [Code; 17] = [
+        Code::ManifestInvalid,
+        Code::PeerConnectionFails,
+        Code::V2Data,
         Code::KubeletStopped,
         Code::ManifestMissing,
         Code::NotMounted,

@@ -19,6 +19,10 @@ fn paths<'a>(to: &MemberState, url: &str, from: impl Iterator<Item = &'a String>
 /// From every other member's host to the URL by which the cluster knows this one.
 pub fn peer_paths(state: &ClusterState, to: &MemberState) -> Vec<NetworkPath> {
     let url = to.old_peer_url().unwrap_or_else(|| to.addresses.peer_url.clone());
+    // That is etcd's default, and leads each host to itself.
+    if crate::etcd::Url::parse(&url).is_some_and(|url| url.is_loopback()) {
+        return Vec::new();
+    }
     paths(to, &url, state.members.iter().map(|member| &member.host.name))
 }
 

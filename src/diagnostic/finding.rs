@@ -24,26 +24,29 @@ codes! {
     Unfinished, MixedVersions, AccessDenied, UnlistedMember, ZoneRisk,
     // Its data.
     DataDiffers, CorruptAlarm, NospaceAlarm, NearQuota, HashesNotCompared, OlderData, DamagedData, DataDeleted,
-    ForeignData,
+    ForeignData, DataInContainer, CompactionOff, ListedAsRemoved,
     // One member.
     MemberStopped, MemberHeld, MemberNotJoined, MemberNotServing, MemberCrashing, NotReadyInTime, BadSetting,
     UnsafeSetting, SettingOverridden, SettingInherited, FileMissing, PermissionDenied, OutOfMemory, VersionTooOld,
-    OtherSupervisor, InventoryMismatch,
+    OtherSupervisor, InventoryMismatch, V2Data,
+    // Its release.
+    KnownFault, EndOfLife,
     // A host and its disks.
     HostUnreachable, RecordDamaged, ForeignHost, UnfitHost, ProgramMissing, ClockSkew, NotMounted, DiskFull, ReadOnlyFilesystem, DiskError,
     MountHangs, LowSpace, SlowDisk, FilesOverwritten, KubeadmResetRisk, ClientHostDisputed, DistributionPackage,
     // Clients.
-    ApiServerNotReady, ConnectionsUsedUp,
+    ApiServerNotReady, ConnectionsUsedUp, AdvertisesLoopback,
     // Who gets in.
     UsersDiffer, UnlistedUser, PeerPortOpen, TrustsSuperiorCa, RevocationNotInForce,
     // Speed.
     SlowLink, SlowRequests, LeaderChanges,
     // kubeadm and the kubelet.
-    ManifestMissing, ManifestCopied, KubeletStopped, KubeadmConfigDiffers, KubeadmVersion,
+    ManifestMissing, ManifestInvalid, ManifestCopied, KubeletStopped, KubeadmConfigDiffers, KubeadmVersion,
+    KubernetesCertificateExpiry, ControlPlaneMoved,
     // The network.
     AddressMissing, PeerUrlDiffers, PortInUse, PeerPortBlocked, ClientPortBlocked, LargePacketsDropped, PacketLoss,
     SourceAddressNotInCertificate, StaleEndpoints,
-    MissingEndpoints,
+    MissingEndpoints, PeerConnectionFails,
     // Certificates and scheduled jobs.
     CaExpiry, CertificateExpiry, CertificateUnusable, BackupTimerOff, BackupFailed, BackupDamaged, BucketEmptied, BucketUnreadable,
     BackupMissing, BackupFutureDated, DefragTimerOff, DefragFailed,
@@ -141,6 +144,11 @@ impl Finding {
     /// For a command that needs more words around it than "run".
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { text: self.text.hint(hint), ..self }
+    }
+
+    /// In the place of its remedy.
+    pub fn with_task(self, task: String) -> Self {
+        Self { text: self.text.hint(&task), diagnosis: Diagnosis { remedy: Remedy::Person(task), ..self.diagnosis } }
     }
 
     /// Notes under this finding something that merely follows from it.

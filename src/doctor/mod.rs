@@ -16,10 +16,11 @@ use serde::Serialize;
 pub use self::network::{try_client_paths, try_peer_paths};
 use crate::diagnose::{self, Case};
 use crate::diagnostic::finding::{Code, Finding};
+use crate::etcd::known_faults;
 use crate::kubernetes::API_SERVER_MANIFEST;
 use crate::observe::connections::{self, Clients};
 use crate::observe::paths::Port;
-use crate::observe::{Facts, Fleet, HostFacts, accounts};
+use crate::observe::{Facts, Fleet, HostFacts, accounts, compaction, removed};
 use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState, PeerTls, Site, cluster_api};
 use crate::snapshot::survival;
 use crate::spec::{Host, Spec};
@@ -124,14 +125,16 @@ pub async fn try_telling_paths(fleet: &Fleet, spec: &Spec, facts: &mut Facts, sc
     let suspects: Vec<&ClusterState> =
         clusters.iter().copied().filter(|state| state.members.iter().any(is_cut_off)).collect();
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_control_plane).collect();
-    let (peers, clients, seen, backups, accounts) = tokio::join!(
+    let (peers, clients, seen, backups, accounts, uncompacted, removed) = tokio::join!(
         try_peer_paths(fleet, facts, &suspects, &|_| true),
         try_client_paths(fleet, &clusters, &clients),
         look_at_clients(fleet, spec, facts, scope, false),
         survival::look(spec, fleet, facts, Duration::from_secs(4)),
-        accounts::observe(fleet, spec, facts)
+        accounts::observe(fleet, spec, facts),
+        compaction::observe(fleet, spec, facts),
+        removed::observe(fleet, spec, facts)
     );
-    facts.accounts = accounts;
+    (facts.accounts, facts.uncompacted, facts.removed) = (accounts, uncompacted, removed);
     (facts.paths, facts.clients, facts.backups) = ([peers, clients].concat(), seen, backups);
 }
 
@@ -142,13 +145,15 @@ async fn look_closer(fleet: &Fleet, spec: &Spec, facts: &mut Facts, scope: &Scop
     let site = Site::observed(spec, facts);
     let (clusters, covers) = (scope.clusters(&site), |host: &str| scope.covers(host));
     let clients: Vec<&Host> = spec.hosts.iter().filter(|host| host.is_client && covers(&host.name)).collect();
-    let (peers, clients, backups, accounts) = tokio::join!(
+    let (peers, clients, backups, accounts, uncompacted, removed) = tokio::join!(
         try_peer_paths(fleet, facts, &clusters, &covers),
         try_client_paths(fleet, &clusters, &clients),
         survival::look(spec, fleet, facts, Duration::from_secs(30)),
-        accounts::observe(fleet, spec, facts)
+        accounts::observe(fleet, spec, facts),
+        compaction::observe(fleet, spec, facts),
+        removed::observe(fleet, spec, facts)
     );
-    facts.accounts = accounts;
+    (facts.accounts, facts.uncompacted, facts.removed) = (accounts, uncompacted, removed);
     (facts.paths, facts.backups) = ([peers, clients].concat(), backups);
     let due = clusters.iter().map(|state| state.kind.name).filter(|name| !facts.comparisons.contains_key(name));
     let compared = join_all(due.map(async |name| Some((name, facts.clusters.get(name)?.compare(fleet).await?)))).await;
@@ -167,10 +172,15 @@ pub async fn examine(fleet: &Fleet, spec: &Spec, mut facts: Facts, scope: Scope<
         exam.kubeadm(),
         exam.api_servers(),
         exam.access(),
+        exam.version(),
+        exam.settings(),
         bucket::check(&exam).await,
     ]);
     let health = exam.health(&mut checks);
     checks.push(health);
+    for finding in checks.iter_mut().filter(|check| check.name != "health").flat_map(|check| &mut check.findings) {
+        *finding = diagnose::suited(finding.clone(), &exam.clusters);
+    }
     // Each check's own reason would claim to know something of the hosts.
     for check in checks.iter_mut().filter(|check| check.status == Status::Skipped && exam.hosts().is_empty()) {
         NO_HOST.clone_into(&mut check.summary);
@@ -311,12 +321,30 @@ impl<'a> Exam<'a> {
     }
 
     fn access(&self) -> Check {
-        let cases = self.clusters.iter().map(|state| Case { spec: self.spec, facts: self.facts, state });
         let has_tls =
             |(_, member, _): &(_, &MemberState, _)| member.running_tls.is_some_and(|tls| tls.peer == PeerTls::Tls);
-        let risks = cases.flat_map(|case| diagnose::access_risks(case, self.site));
+        let risks = self.cases().flat_map(|case| diagnose::access_risks(case, self.site));
         Check::new("access", "the peer ports admit only members, and no CA or user is trusted unasked", risks)
             .skipped_if(!self.members().iter().any(has_tls), "no member's peers use TLS")
+            .into_warning()
+    }
+
+    fn cases(&self) -> impl Iterator<Item = Case<'a>> {
+        self.clusters.iter().map(|state| Case { spec: self.spec, facts: self.facts, state })
+    }
+
+    fn version(&self) -> Check {
+        let is_unknown = self.clusters.iter().all(|state| diagnose::running_versions(state, self.facts).is_empty());
+        let passed = format!("no patch release fixes a fault of it, as of {}", known_faults::CHECKED);
+        Check::new("version", passed, self.cases().flat_map(diagnose::version_risks))
+            .skipped_if(is_unknown, "no member's version is known")
+            .into_warning()
+    }
+
+    fn settings(&self) -> Check {
+        let risks = self.cases().flat_map(|case| [diagnose::compaction_off(case), diagnose::advertised_loopback(case)]);
+        Check::new("settings", "the history is compacted, and the members advertise their addresses", risks.flatten())
+            .skipped_if(!self.clusters.iter().any(|state| state.has_member_list), "no cluster serves")
             .into_warning()
     }
 

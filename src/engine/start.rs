@@ -25,6 +25,7 @@ pub(super) async fn is_down(fleet: &Fleet, host: &str, cluster: &ClusterRef) -> 
 /// Adds the lines of the member's log that may say why it failed.
 pub(super) async fn with_log(fleet: &Fleet, host: &str, cluster: &ClusterRef, failure: Failure) -> Failure {
     let log = fleet.run_for_text(host, &cluster.runtime.logs(), SCRIPT_DEADLINE).await.unwrap_or_default();
+    let log = etcd::log::unwrapped(&log);
     let cause = diagnose::cause_of_failure(cluster.kind.name, host, &*cluster.runtime, &log);
     let failure = cause.into_iter().fold(failure, Failure::caused_by);
     let lines = etcd::log::telling_lines(&log);

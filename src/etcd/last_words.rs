@@ -1,6 +1,7 @@
 //! What etcd 3.4 to 3.7, or systemd on its behalf, says as it dies.
 
 use super::Id;
+use super::log::{gist, is_routine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fatal {
@@ -10,7 +11,13 @@ pub enum Fatal {
     /// Its log ends before entries that it once acknowledged.
     OlderData,
     DamagedDatabase,
+    /// Its database may be whole, but its log no longer goes back that far.
+    OlderDatabase,
     DamagedLog,
+    /// Its peers take it for a member that was removed.
+    Removed,
+    /// 3.6 found what the v2 API left.
+    V2Data,
     /// Its first check found another hash on some other member.
     Inconsistent,
     PortInUse,
@@ -22,6 +29,8 @@ pub enum Fatal {
     BadSetting,
     VersionTooOld,
     OutOfMemory,
+    /// It served, and systemd ended it for never having said so.
+    NeverNotified,
     Other,
 }
 
@@ -44,6 +53,9 @@ const PHRASES: &[(Fatal, &[&str])] = &[
     (Fatal::OutOfMemory, &["oom-kill", "out of memory", "cannot allocate memory"]),
     (Fatal::OlderData, &["was the raft log corrupted, truncated, or lost"]),
     (Fatal::Inconsistent, &["found data inconsistency with peers"]),
+    (Fatal::Removed, &["permanently removed from the cluster"]),
+    (Fatal::V2Data, &["disallowed v2", "illegal v2store content", "disallowed custom content in v2store"]),
+    (Fatal::OlderDatabase, &["failed to find database snapshot file"]),
     (Fatal::VersionTooOld, &["invalid downgrade", "cluster cannot be downgraded"]),
     (
         Fatal::DamagedLog,
@@ -77,7 +89,6 @@ const PHRASES: &[(Fatal, &[&str])] = &[
             "range cannot find rev",
             "failed to recover v3 backend from snapshot",
             "recovering backend from snapshot error",
-            "failed to find database snapshot file",
             "database file (",
         ],
     ),
@@ -90,6 +101,12 @@ const PHRASES: &[(Fatal, &[&str])] = &[
             "error verifying flags",
             "conflicting environment variable",
             "unsupported compaction mode",
+            "invalid boolean value",
+            "flag needs an argument",
+            "--initial-cluster has",
+            "in the initial cluster configuration",
+            "expected ip in url for binding",
+            "should be at least as",
         ],
     ),
     (Fatal::DamagedProgram, &["status=11/segv", "exec format error"]),
@@ -98,15 +115,19 @@ const PHRASES: &[(Fatal, &[&str])] = &[
 
 /// Warnings do not count: a member that runs may log any of the phrases about another.
 fn is_fatal(line: &str) -> bool {
-    const OPENINGS: [&str; 6] = [
+    const OPENINGS: [&str; 9] = [
         r#"{"level":"fatal""#,
         r#"{"level":"panic""#,
         "panic: ",
         "fatal error: ",
         "unexpected fault address",
         "flag provided but not defined",
+        "flag needs an argument",
+        "invalid value ",
+        "invalid boolean value ",
     ];
-    const PARTS: [&str; 7] = [
+    const PARTS: [&str; 8] = [
+        "the member has been permanently removed",
         "status=11/SEGV",
         " C | ",
         "failed to verify flags",
@@ -124,6 +145,11 @@ impl LastWords {
     pub fn of(log: &str) -> Option<Self> {
         let lines = log.lines().filter(|line| is_fatal(line));
         let lines: Vec<&str> = lines.filter_map(|line| line.split(r#","stacktrace""#).next()).collect();
+        let lines = if lines.is_empty() { Vec::from_iter(last_before_exit(log)) } else { lines };
+        if lines.is_empty() && log.contains("ready to serve client requests") {
+            let line = log.lines().find(|line| line.contains(": start operation timed out"))?.to_owned();
+            return Some(Self { fatal: Fatal::NeverNotified, line, differs_from: Vec::new() });
+        }
         let named = |(fatal, phrases): &(Fatal, &[&str])| {
             let says = |line: &&&str| phrases.iter().any(|phrase| line.to_lowercase().contains(phrase));
             Some((*fatal, *lines.iter().find(says)?))
@@ -137,16 +163,23 @@ impl LastWords {
 
     /// Whether the member can never start on this data.
     pub fn blames_data(&self) -> bool {
-        matches!(self.fatal, Fatal::OlderData | Fatal::DamagedDatabase | Fatal::DamagedLog | Fatal::Inconsistent)
+        self.is_damage() || matches!(self.fatal, Fatal::OlderData | Fatal::Inconsistent | Fatal::Removed)
+    }
+
+    /// Whether it could not even start alone.
+    pub fn is_damage(&self) -> bool {
+        matches!(self.fatal, Fatal::DamagedDatabase | Fatal::OlderDatabase | Fatal::DamagedLog)
     }
 }
 
-/// The message and the error of a line in JSON, or else the line.
-fn gist(line: &str) -> String {
-    let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
-    let fields = parse(line).or_else(|| parse(&format!("{line}}}"))).unwrap_or_default();
-    let parts: Vec<&str> = ["msg", "error"].iter().filter_map(|name| fields.get(name)?.as_str()).collect();
-    if parts.is_empty() { line.to_owned() } else { parts.join(": ") }.chars().take(300).collect()
+/// Where systemd saw it exit with an error: its last line of any weight, or else that of systemd.
+fn last_before_exit(log: &str) -> Option<&str> {
+    let is_exit =
+        |line: &&str| line.contains(": Main process exited, code=exited, status=") && !line.contains("status=0/");
+    let mut earlier = log.lines().rev().skip_while(|line| !is_exit(line));
+    let exit = earlier.next()?;
+    let is_systemds = |line: &str| line.starts_with("Start") || line.contains(".service: ");
+    Some(earlier.find(|line| !line.is_empty() && !is_routine(line) && !is_systemds(line)).unwrap_or(exit))
 }
 
 fn differing_peer(line: &str) -> Option<Id> {
@@ -191,11 +224,31 @@ mod tests {
             ("etcd.service: Main process exited, code=killed, status=11/SEGV".into(), Some(Fatal::DamagedProgram)),
             (zap("fatal", "tls: failed to find any PEM data in key input"), Some(Fatal::FileMissing)),
             ("Stopped etcd.".into(), None),
+            ("invalid value \"8G\" for flag -quota-backend-bytes: parse error\nUsage:".into(), Some(Fatal::BadSetting)),
+            (zap("panic", "failed to find database snapshot file"), Some(Fatal::OlderDatabase)),
+            (zap("warn", "the member has been permanently removed from the cluster"), Some(Fatal::Removed)),
+            ("panic: detected disallowed v2 WAL for stage".into(), Some(Fatal::V2Data)),
+            (
+                "ready to serve client requests\netcd.service: start operation timed out. Terminating.".into(),
+                Some(Fatal::NeverNotified),
+            ),
+            // Without a quorum it waits, and systemd gives up through no fault of the member's.
+            ("etcd.service: start operation timed out. Terminating.".into(), None),
+            ("odd\netcd.service: Main process exited, code=killed, status=9/KILL".into(), None),
         ];
         for (log, expected) in cases {
             assert_eq!(fatal(&log), expected, "{log}");
         }
         assert_eq!(LastWords::of(&zap("panic", "x")).unwrap().line, "failed to open database: x");
+    }
+
+    #[test]
+    fn an_exit_without_a_fatal_line_is_told_by_the_last_line_before_it() {
+        let log = "early\nsomething new\n  detail\nkv.service: Main process exited, code=exited, status=2/INVALIDARGUMENT\nFailed";
+        assert_eq!(
+            LastWords::of(log).map(|words| (words.fatal, words.line)),
+            Some((Fatal::Other, "something new".into()))
+        );
     }
 
     const INCONSISTENT: &str = concat!(

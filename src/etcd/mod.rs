@@ -3,10 +3,12 @@
 pub mod access;
 mod api;
 pub mod bolt;
+pub mod complaint;
 mod grpc;
 mod grpc_access;
 pub mod http;
 mod id;
+pub mod known_faults;
 pub mod last_words;
 pub mod lease;
 pub mod log;

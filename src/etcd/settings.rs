@@ -12,6 +12,8 @@ pub const QUOTA: &str = "ETCD_QUOTA_BACKEND_BYTES";
 pub const DATA_DIR: &str = "ETCD_DATA_DIR";
 pub const WAL_DIR: &str = "ETCD_WAL_DIR";
 pub const LISTEN_CLIENT_URLS: &str = "ETCD_LISTEN_CLIENT_URLS";
+/// With these, the other client listeners serve gRPC alone.
+pub const LISTEN_CLIENT_HTTP_URLS: &str = "ETCD_LISTEN_CLIENT_HTTP_URLS";
 pub const ADVERTISE_CLIENT_URLS: &str = "ETCD_ADVERTISE_CLIENT_URLS";
 pub const LISTEN_PEER_URLS: &str = "ETCD_LISTEN_PEER_URLS";
 pub const ADVERTISE_PEER_URLS: &str = "ETCD_INITIAL_ADVERTISE_PEER_URLS";
@@ -61,6 +63,17 @@ pub fn from_config_file(text: &str) -> Option<Environment> {
     Some(settings)
 }
 
+/// With a config file, etcd ignores its other flags and variables.
+pub fn take_config_file(settings: &mut Environment, from_file: Environment) {
+    settings.retain(|name, _| !name.starts_with("ETCD_") || name == CONFIG_FILE);
+    settings.extend(from_file);
+}
+
+/// Whether a setting names a file or a folder of the member's.
+pub fn is_path(name: &str) -> bool {
+    name.starts_with("ETCD_") && name.ends_with("_FILE") && name != CONFIG_FILE || [DATA_DIR, WAL_DIR].contains(&name)
+}
+
 /// A config file names a few settings otherwise, and counts time in nanoseconds.
 fn as_flag(key: &str, value: &Value) -> Option<(String, String)> {
     const IN_OWN_UNITS: [&str; 4] = ["heartbeat-interval", "election-timeout", "auth-token-ttl", "proxy-"];
@@ -108,6 +121,12 @@ pub fn quota(settings: &Environment) -> u64 {
         // A negative quota is none.
         Some(quota) => u64::try_from(quota).unwrap_or(i64::MAX.unsigned_abs()),
     }
+}
+
+/// Whether the member drops old history by itself.
+pub fn compacts(settings: &Environment) -> bool {
+    let retention = settings.get("ETCD_AUTO_COMPACTION_RETENTION");
+    retention.is_some_and(|retention| retention.contains(|digit| ('1'..='9').contains(&digit)))
 }
 
 pub fn listen_client_urls(settings: &Environment) -> &str {

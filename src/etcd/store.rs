@@ -77,6 +77,13 @@ impl Visitor for () {
     fn visit(&mut self, _: &Write<'_>) {}
 }
 
+impl<A: Visitor, B: Visitor> Visitor for (A, B) {
+    fn visit(&mut self, write: &Write<'_>) {
+        self.0.visit(write);
+        self.1.visit(write);
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Contents {
     /// Those that exist at the last revision.

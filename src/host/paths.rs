@@ -126,7 +126,8 @@ impl PkiLayout {
             Self::Given(pki) => {
                 let ca = pki.ca.iter().map(|ca| &ca.certificate);
                 let keys = ca.clone().flat_map(|ca| GivenPki::key_places(ca));
-                (vec![&pki.server, &pki.peer], ca.chain(&pki.peer_ca).cloned().chain(keys).collect())
+                let pairs = [&pki.server, &pki.peer].into_iter().chain(&pki.client).collect();
+                (pairs, ca.chain(&pki.peer_ca).cloned().chain(keys).collect())
             }
         };
         files.extend(pairs.into_iter().flat_map(|pair| [pair.certificate.clone(), pair.key.clone()]));
@@ -188,6 +189,7 @@ impl Layout {
             (PkiLayout::Kubeadm(pki), _) => pki.leaf(role).clone(),
             (PkiLayout::Given(pki), Role::Member) => pki.server.clone(),
             (PkiLayout::Given(pki), Role::Peer) => pki.peer.clone(),
+            (PkiLayout::Given(pki), Role::Admin) if let Some(client) = &pki.client => client.clone(),
             (PkiLayout::Kubespray, Role::Peer) => self.leaf(Role::Member, host),
             _ => self.pair(&format!("{}-{host}", role.name())),
         }

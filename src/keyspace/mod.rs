@@ -1,5 +1,6 @@
 //! What a snapshot's keys say: which there were at some revision, and what takes the room.
 
+pub mod bootstrap;
 pub mod deletion;
 pub mod difference;
 mod emptying;

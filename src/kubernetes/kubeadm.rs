@@ -22,6 +22,12 @@ pub fn version_in(tag: &str) -> Option<Version> {
     tag.split(['-', '_', '+', '@']).next()?.parse().ok()
 }
 
+/// Those of the API server that are not for etcd. kubeadm renews its kubeconfigs with them.
+pub fn control_plane_certificates() -> impl Iterator<Item = String> {
+    let names = ["apiserver", "apiserver-kubelet-client", "front-proxy-client"];
+    super::CERTIFICATE_DIRS.into_iter().flat_map(move |folder| names.map(|name| format!("{folder}/{name}.crt")))
+}
+
 /// A minor release of kubeadm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kubeadm(u32);

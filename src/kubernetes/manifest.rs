@@ -1,10 +1,12 @@
 //! A static pod's manifest: what its container runs, and changes to that which leave all else as it is.
 
+use std::net::IpAddr;
+
 use serde_json::Value;
 
-use super::yaml::{self, Document, Line};
+use super::yaml::{self, Document, Flaw, Line};
 use super::{escape, expand};
-use crate::env_file::Environment;
+use crate::env_file::{self, Environment};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Manifest {
@@ -30,6 +32,22 @@ impl Manifest {
             containers.iter().position(|container| container["name"] == pod["metadata"]["name"]).unwrap_or(0);
         containers.get(container).filter(|container| container.is_object())?;
         Some(Self { document, container })
+    }
+
+    /// For a text that `parse` does not take.
+    pub fn flaw(text: &str) -> Flaw {
+        let correction = "put back a copy of it, or write it anew with `kubeadm init phase etcd local --config FILE`";
+        yaml::flaw(text).unwrap_or(Flaw { line: None, what: "defines no pod with a container", correction })
+    }
+
+    /// With another address wherever it names this one: in flags, probes and kubeadm's annotation.
+    pub fn moved(&self, old: IpAddr, new: IpAddr) -> Self {
+        Self::parse(&env_file::with_address(self.text(), old, new)).unwrap_or_else(|| self.clone())
+    }
+
+    /// Where the container has this volume.
+    pub fn mount_of(&self, volume: &str) -> Option<&str> {
+        self.container()["volumeMounts"].as_array()?.iter().find(|mount| mount["name"] == volume)?["mountPath"].as_str()
     }
 
     pub fn text(&self) -> &str {
@@ -323,6 +341,23 @@ spec:
         assert_eq!(manifest.host_path("/var/lib/etcd/scratch/wal"), None);
         assert_eq!(manifest.image_tag(), Some("3.5.16-0"));
         assert_eq!(manifest.probe_address(), Some(("127.0.0.1".into(), 2381)));
+    }
+
+    #[test]
+    fn a_flaw_has_its_line() {
+        for (old, new) in
+            [("    - etcd\n", "    - etcd\n\t- --max-wals=5\n"), ("    - etcd\n", "    - etcd\n   - --a\n")]
+        {
+            let text = POD.replacen(old, new, 1);
+            assert_eq!((Manifest::parse(&text), Manifest::flaw(&text).line), (None, Some(8)), "{new}");
+        }
+    }
+
+    #[test]
+    fn a_move_changes_the_address_and_none_that_begins_like_it() {
+        let pod = POD.replace("--name=cp1", "--peers=https://10.0.0.1:2380,https://10.0.0.11:2380");
+        let moved = Manifest::parse(&pod).unwrap().moved([10, 0, 0, 1].into(), [10, 0, 0, 2].into());
+        assert_eq!(moved.text(), pod.replace("10.0.0.1:", "10.0.0.2:"));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The files of Kubernetes and kubeadm that concern etcd, and what Kubernetes stores there. Everything here builds or reads text.
 
 mod cluster_configuration;
+pub mod distribution;
 pub mod encryption;
 pub mod endpoints;
 pub mod fate;
@@ -13,6 +14,7 @@ mod yaml;
 
 pub use cluster_configuration::{ClusterConfiguration, Component};
 pub use manifest::Manifest;
+pub use yaml::Flaw;
 
 pub const KUBELET_UNIT: &str = "kubelet.service";
 /// The kubelet runs a static pod for each file here whose name has no leading dot.

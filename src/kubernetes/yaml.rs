@@ -20,6 +20,33 @@ fn read(text: &str) -> Option<Value> {
     serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).ok()
 }
 
+/// Why a text is no manifest.
+pub struct Flaw {
+    pub line: Option<u64>,
+    pub what: &'static str,
+    pub correction: &'static str,
+}
+
+/// What keeps the kubelet from reading a text as YAML. The parser's own message could quote a secret.
+pub(super) fn flaw(text: &str) -> Option<Flaw> {
+    let text = text.trim_start_matches('\u{feff}');
+    if let Some(line) = line_with_tab(text) {
+        return Some(Flaw { line: Some(line), what: "is indented with a tab", correction: "indent it with spaces" });
+    }
+    let line = serde_saphyr::from_str::<Value>(text).err()?.location().map(|place| place.line());
+    Some(Flaw {
+        line,
+        what: "is not valid YAML",
+        correction: "correct the indentation or quoting there, or just above",
+    })
+}
+
+/// The kubelet refuses such a line, which some parsers take for more of the line before.
+fn line_with_tab(text: &str) -> Option<u64> {
+    let has_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t') && line.trim_start().starts_with("- ");
+    (1..).zip(text.lines()).find(|(_, line)| has_tab(line)).map(|(number, _)| number)
+}
+
 /// Quoted unless every version of YAML reads it as text.
 fn scalar(text: &str) -> String {
     let is_safe = |c: char| c.is_ascii_alphanumeric() || "-_./:,;#=@+".contains(c);
@@ -68,7 +95,10 @@ impl Line<'_> {
 impl Document {
     /// `None` unless it is a mapping.
     pub fn parse(text: &str) -> Option<Self> {
-        Some(Self { text: text.to_owned(), value: read(text).filter(Value::is_object)? })
+        Some(Self {
+            text: text.to_owned(),
+            value: read(text).filter(|value| value.is_object() && line_with_tab(text).is_none())?,
+        })
     }
 
     pub fn text(&self) -> &str {

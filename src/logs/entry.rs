@@ -6,8 +6,8 @@ use time::format_description::well_known::{Iso8601, Rfc3339};
 use time::macros::format_description;
 use time::{OffsetDateTime, PrimitiveDateTime};
 
+use crate::etcd::log::Stored;
 use crate::secret::{HIDDEN, Secrets};
-use crate::units::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -16,6 +16,20 @@ pub enum Level {
     Info,
     Warn,
     Error,
+}
+
+impl Level {
+    /// For a host, which then sends only lines that may be of this level or above. Empty for any line.
+    pub(super) fn pattern(self, is_shared: bool) -> String {
+        let (words, letters) = match self {
+            Self::Debug | Self::Info if !is_shared => return String::new(),
+            Self::Debug | Self::Info => ("[a-z]", "EC"),
+            Self::Warn => ("warn|error|fatal|d?panic", "WEC"),
+            Self::Error => ("error|fatal|d?panic", "EC"),
+        };
+        // Docker and k0s escape the quotes.
+        format!(r#"level\\?":\\?"({words})| [{letters}] \| |panic:|fatal error:|Failed with result| level=fatal "#)
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -99,24 +113,27 @@ pub(super) struct Reader {
     latest: i64,
     /// A container runtime splits a long line into parts.
     begun: String,
+    /// Another program writes to the same log.
+    is_shared: bool,
 }
 
 impl Reader {
-    pub fn new(cluster: &'static str, host: &str, since: Timestamp) -> Self {
-        Self { cluster, host: host.to_owned(), since: since.saturating_mul(1_000_000), latest: 0, begun: String::new() }
+    /// `since` is in microseconds.
+    pub fn new(cluster: &'static str, host: &str, since: i64, is_shared: bool) -> Self {
+        Self { cluster, host: host.to_owned(), since, latest: 0, begun: String::new(), is_shared }
     }
 
     /// `None` for one that is empty or too old.
     pub fn read(&mut self, line: &str) -> Option<Entry> {
-        let (received, part) = unwrap(line.trim_end_matches(['\r', '\n']));
-        self.begun += part;
-        if line.split(' ').nth(2) == Some("P") && received.is_some() && self.begun.len() < super::LONGEST_LINE as usize
-        {
+        let (received, stored) = unwrap(line.trim_end_matches(['\r', '\n']));
+        self.begun += &stored.text;
+        if stored.goes_on && self.begun.len() < super::LONGEST_LINE as usize {
             return None;
         }
         let whole = std::mem::take(&mut self.begun);
         let text = whole.trim_end();
-        let (written, level, message, fields) = structured(text).unwrap_or_else(|| plain(text));
+        let is_own = |(_, level, ..): &Parts| !self.is_shared || *level == Level::Error;
+        let (written, level, message, fields) = structured(text).or_else(|| Some(plain(text)).filter(is_own))?;
         self.latest = received.or(written).unwrap_or(self.latest);
         let (cluster, host) = (self.cluster, self.host.clone());
         (self.latest >= self.since && !text.is_empty()).then_some(Entry {
@@ -131,19 +148,18 @@ impl Reader {
 }
 
 /// Takes off what the journal or a container runtime put in front.
-fn unwrap(line: &str) -> (Option<i64>, &str) {
-    let Some((first, rest)) = line.split_once(' ') else { return (None, line) };
-    if let Ok(time) = OffsetDateTime::parse(first, &Rfc3339) {
-        let tagged = ["stdout F ", "stderr F ", "stdout P ", "stderr P "].iter().find_map(|tag| rest.strip_prefix(tag));
-        return (microseconds(time), tagged.unwrap_or(rest));
-    }
-    match first
-        .split_once('.')
-        .filter(|(_, fraction)| fraction.len() == 6)
-        .and_then(|_| first.replace('.', "").parse().ok())
-    {
-        Some(time) => (Some(time), rest.split_once(": ").map_or(rest, |(_, text)| text)),
-        None => (None, line),
+fn unwrap(line: &str) -> (Option<i64>, Stored<'_>) {
+    let parse = |time: &str| microseconds(OffsetDateTime::parse(time, &Rfc3339).ok()?);
+    let (stored, (first, rest)) = (Stored::read(line), line.split_once(' ').unwrap_or_default());
+    let of_journal = first.split_once('.').filter(|(_, fraction)| fraction.len() == 6);
+    if let Some(time) = stored.time.as_deref() {
+        (parse(time), stored)
+    } else if let Some(time) = parse(first) {
+        (Some(time), Stored::read(rest))
+    } else if let Some(time) = of_journal.and_then(|_| first.replace('.', "").parse().ok()) {
+        (Some(time), Stored::read(rest.split_once(": ").map_or(rest, |(_, text)| text)))
+    } else {
+        (None, stored)
     }
 }
 
@@ -181,8 +197,8 @@ fn plain(text: &str) -> Parts {
             Map::new(),
         ))
     });
-    let is_fatal =
-        ["panic:", "fatal error:"].iter().any(|start| text.starts_with(start)) || text.contains("Failed with result");
+    let is_fatal = ["panic:", "fatal error:"].iter().any(|start| text.starts_with(start))
+        || ["Failed with result", " level=fatal "].iter().any(|part| text.contains(part));
     old.unwrap_or_else(|| (None, if is_fatal { Level::Error } else { Level::Info }, text.to_owned(), Map::new()))
 }
 
@@ -194,7 +210,7 @@ mod tests {
         r#"{"level":"warn","ts":"2026-01-31T09:00:00.5+0100","caller":"a.go:1","msg":"slow","took":"2s"}"#;
 
     fn read(line: &str) -> Option<Entry> {
-        Reader::new("etcd", "a", 0).read(line)
+        Reader::new("etcd", "a", 0, false).read(line)
     }
 
     #[test]
@@ -204,12 +220,15 @@ mod tests {
             format!("2026-01-31T08:00:00.500000001Z stderr F {JSON}"),
             format!("2026-01-31T08:00:00.5Z {JSON}\r\n"),
             JSON.to_owned(),
+            serde_json::json!({"log": format!("{JSON}\n"), "stream": "stderr", "time": "2026-01-31T08:00:00.5Z"})
+                .to_string(),
+            format!("1769846400.500000 node1 k0s[7]: time=\"x\" level=info msg={} component=etcd", Value::from(JSON)),
         ] {
             let entry = read(&line).unwrap();
             assert_eq!((entry.time(), entry.level), ("2026-01-31T08:00:00.500Z".to_owned(), Level::Warn), "{line}");
             assert_eq!((entry.message.as_str(), entry.fields_text().as_str()), ("slow", "took=2s"));
         }
-        let (mut reader, (head, tail)) = (Reader::new("etcd", "a", 0), JSON.split_at(20));
+        let (mut reader, (head, tail)) = (Reader::new("etcd", "a", 0, false), JSON.split_at(20));
         assert!(reader.read(&format!("2026-01-31T08:00:00Z stderr P {head}\n")).is_none());
         assert_eq!(reader.read(&format!("2026-01-31T08:00:00Z stderr F {tail}\n")).unwrap().message, "slow");
         let old = read("2026-01-31 08:00:00.500000 E | rafthttp: lost").unwrap();
@@ -217,7 +236,7 @@ mod tests {
             (old.microseconds, old.level, old.message.as_str()),
             (1_769_846_400_500_000, Level::Error, "rafthttp: lost")
         );
-        assert!(Reader::new("etcd", "a", 1_769_846_401).read(JSON).is_none());
+        assert!(Reader::new("etcd", "a", 1_769_846_401_000_000, false).read(JSON).is_none());
         crate::fuzz::text(&[JSON, "1769846400.500000 a b: 2026-01-31 08:00:00.5 W | c"], |line| {
             read(line).is_some_and(|entry| entry.microseconds > 0)
         });

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::diagnostic::Diagnostic;
 use crate::etcd::Url;
+use crate::etcd::settings::LISTEN_CLIENT_HTTP_URLS;
 use crate::observe::Facts;
 use crate::site::{ClusterState, MemberState};
 
@@ -32,7 +33,10 @@ fn target(member: &MemberState, facts: &Facts) -> Option<Target> {
             Url::list(&wanted.listen_metrics_urls.join(",")).into_iter().chain(by_port).collect()
         }
     };
-    let url = match listeners.into_iter().find(|url| !url.is_loopback() && !url.is_tls) {
+    // Beside listeners for HTTP, the clients' own serve no metrics.
+    let for_http = settings.as_ref().unwrap_or(&member.spec.settings.extra).get(LISTEN_CLIENT_HTTP_URLS);
+    let for_http = for_http.and_then(|urls| Url::list(urls).into_iter().min_by_key(Url::is_loopback));
+    let url = match listeners.into_iter().find(|url| !url.is_loopback() && !url.is_tls).or(for_http) {
         Some(url) if ["0.0.0.0", "::"].contains(&url.host.as_str()) => Url { host: client.host, ..url },
         other => other.unwrap_or(client),
     };

@@ -85,6 +85,8 @@ struct Access {
     kept: BTreeMap<(String, Url), Client>,
     /// Where each member listens for clients, by cluster and host.
     listeners: BTreeMap<(&'static str, String), Vec<Url>>,
+    /// The same for HTTP, where that has listeners of its own.
+    http_listeners: BTreeMap<(&'static str, String), Vec<Url>>,
     /// By cluster, the members that answer although no listed one does, each with a host that reaches it.
     outsiders: BTreeMap<&'static str, Vec<(String, Peer)>>,
     squatted: Vec<Squatted>,
@@ -107,6 +109,13 @@ impl Fleet {
     /// Has these hosts dialled afresh, although they failed before.
     pub fn forget_failures(&mut self, wanted: impl Fn(&str, &transport::Error) -> bool) {
         self.links.retain(|host, link| !link.as_ref().is_err_and(|error| wanted(host, error)));
+    }
+
+    /// A refused login is not tried again, which could lock the account.
+    pub fn forget_passing_failures(&mut self) {
+        self.forget_failures(|_, error| {
+            !matches!(error.kind, transport::ErrorKind::Login | transport::ErrorKind::Sudo)
+        });
     }
 
     /// Whether what kept etcdform out is a host key, a login, sudo or an SSH setting, and so no sign of a dead host.
@@ -231,6 +240,13 @@ impl Fleet {
                 if let Some(urls) = observed.settings(kind).get(name) {
                     access.listeners.insert((kind.name, host.name.clone()), Url::list(urls));
                 }
+                // Those that the inventory names are there after the member's next restart.
+                let member = spec.cluster(kind.name).and_then(|cluster| cluster.member(&host.name));
+                let named = member.and_then(|own| own.settings.extra.get(settings::LISTEN_CLIENT_HTTP_URLS).cloned());
+                let for_http =
+                    observed.settings(kind).remove(settings::LISTEN_CLIENT_HTTP_URLS).into_iter().chain(named);
+                let nearest = for_http.filter_map(|urls| Url::nearest(&Url::list(&urls))).collect();
+                access.http_listeners.insert((kind.name, host.name.clone()), nearest);
                 access.squatted.extend(Squatted::on(&host.name, observed, kind));
             }
             let cas = observed.certificates(&host.layout.ca().certificate);
@@ -442,8 +458,19 @@ impl Fleet {
     }
 
     pub async fn page(&self, kind: &'static Kind, host: &str, path: &str) -> Result<String, etcd::Error> {
-        let url = self.local_url(kind, host)?;
-        self.link_to_etcd(host)?.etcd_page(&url.address(), self.tls(host, url.is_tls)?.as_ref(), path).await
+        let get = async |url: &Url| {
+            self.link_to_etcd(host)?.etcd_page(&url.address(), self.tls(host, url.is_tls)?.as_ref(), path).await
+        };
+        // A restart in this very run may have opened such a listener, or closed it.
+        let apart = self.access().http_listeners.get(&(kind.name, host.to_owned())).cloned().unwrap_or_default();
+        let mut failure = None;
+        for url in apart.iter().chain([&self.local_url(kind, host)?]) {
+            match get(url).await {
+                Ok(page) => return Ok(page),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        Err(failure.unwrap_or_else(|| etcd::Error::Unavailable(format!("{host} has no listener"))))
     }
 
     /// Connects to a host's own member.

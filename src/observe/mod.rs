@@ -2,6 +2,7 @@
 
 pub mod accounts;
 mod cluster;
+pub mod compaction;
 pub mod connections;
 mod data_files;
 mod disaster;
@@ -20,12 +21,14 @@ pub mod outside;
 pub mod paths;
 mod plain_clients;
 mod process;
+pub mod removed;
 mod reply;
 pub mod revocation;
 mod routes;
 mod script;
 mod sections;
 mod service;
+mod setup;
 mod sides;
 mod squatted;
 mod swap;
@@ -55,6 +58,7 @@ pub use process::{Candidate, Container, Digests, Process, Supervisor};
 pub use reply::{Reply, Sighting};
 pub use script::{Place, Question, Wishes};
 pub use service::*;
+pub use setup::Setup;
 pub use swap::Swap;
 
 use self::cluster::Frozen;
@@ -89,6 +93,10 @@ pub struct Facts {
     pub accounts: accounts::AccountsByCluster,
     /// By cluster name. Only for `status` and `doctor`.
     pub backups: BTreeMap<&'static str, jobs::Kept>,
+    /// The clusters whose history nothing compacts. Only under an alarm, and for `status` and `doctor`.
+    pub uncompacted: compaction::Uncompacted,
+    /// By cluster name and host, the members that its database lists as removed. Only for `status` and `doctor`.
+    pub removed: removed::Removed,
     /// Observed only for an upgrade.
     pub legacy: legacy::Legacies,
     pub kubeadm_config: KubeadmConfig,
@@ -173,7 +181,7 @@ impl Facts {
     }
 }
 
-/// One round trip.
+/// One round trip, unless another tool's member is down there.
 pub async fn ask_host(
     transport: &dyn Transport,
     fleet: &Fleet,
@@ -185,7 +193,11 @@ pub async fn ask_host(
     let asked = transport.now();
     let reply = fleet.run(&host.name, &script, HOST_DEADLINE).await.map_err(|error| error.diagnostic)?;
     let about = (places, question.may_have_members);
-    reply::read(&host.name, &reply, about, asked..=transport.now(), fleet::most_bytes_from(host))
+    let mut reply = reply::read(&host.name, &reply, about, asked..=transport.now(), fleet::most_bytes_from(host))?;
+    if host.is_member {
+        reply.setups = setup::read(fleet, &host.name, &reply).await;
+    }
+    Ok(reply)
 }
 
 /// Few members have a config file, so one is read only once its process is known to matter.

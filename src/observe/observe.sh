@@ -110,7 +110,8 @@ observe_trace() {
 # observe_processes DATABASE...: the units' main processes, all that are named like etcd, and any other that has one of
 # these files open.
 observe_processes() {
-  pids=$main_pids held=$newline
+  # shellcheck disable=SC2034 # For observe_starters.
+  pids=$main_pids held=$newline is_any_held=''
   for comm in /proc/[0-9]*/comm; do
     read -r name <"$comm" || continue
     pid=${comm#/proc/}
@@ -150,7 +151,7 @@ observe_process() {
   case ${status##*) } in T*) about=${about}frozen$newline ;; esac
   for file; do
     holds "$process" "$file" || continue
-    held=$held$file$newline holds_data=yes about="${about}holds $file$newline"
+    held=$held$file$newline is_any_held=yes holds_data=yes about="${about}holds $file$newline"
   done
   while read -r line; do
     about="${about}cgroup $line$newline"
@@ -192,7 +193,7 @@ show_origin() {
     status=${status##*) ? }
     parent=${status%% *}
     case $(readlink "/proc/$parent/exe") in
-      */sh | */?ash | */busybox | */su | */sudo | */runuser) echo "launcher $parent" ;;
+      */sh | */?ash | */busybox | */su | */sudo | */runuser | */k0s) echo "launcher $parent" ;;
       *) break ;;
     esac
   done
@@ -255,16 +256,41 @@ observe_member_host() {
     for own in "${etcd%/*}"/etcd-releases/*/"$tool"; do [ ! "$1" -ef "$own" ] || continue 2; done
     vet "$1"
   done
-  # A script there would start a member, or a container, whatever it was asked.
-  if [ -f "$etcd" ] && [ ! -L "$etcd" ] && [ "$(head -c 2 "$etcd")" != '#!' ]; then
+  if [ -f "$etcd" ] && [ ! -L "$etcd" ] && ! is_script "$etcd"; then
     user=0
     case $newline$distrusted in *"$newline$etcd$newline"*) user=65534 ;; esac
-    section loose "$(forget_inherited && ETCD_UNSUPPORTED_ARCH=arm64 \
-      timeout 10 chroot --userspec=$user:$user --groups=$user / "$etcd" --version </dev/null | head -c 1000)"
+    section loose "$(show_version "$etcd" "$user")"
   fi
   if [ -f "$run/lock" ] && ! { flock -ns 8 && flock -n 9; } 8<"$run/lock" 9<"$run/busy"; then
     section locked "$(cat "$run/holder")"
   fi
+}
+
+# is_script PROGRAM: such a one would start a member, or a container, whatever it was asked.
+is_script() { [ "$(head -c 2 "$1")" = '#!' ]; }
+
+# show_version ETCD USER_ID
+show_version() (
+  forget_inherited
+  ETCD_UNSUPPORTED_ARCH=arm64 timeout 10 chroot --userspec="$2:$2" --groups="$2" / "$1" --version </dev/null | head -c 1000
+)
+
+# observe_program ETCD DATABASE: for a member that is down. Prints whether it has data, the programs that may be run as
+# root, and its version.
+observe_program() {
+  set +e
+  ! hangs 3 "$2" || fail "the filesystem under $2 does not answer"
+  [ ! -f "$2" ] || echo data
+  etcd=$(command -v "$1") && [ -f "$etcd" ] || return 0
+  if is_script "$etcd"; then
+    echo script
+    return 0
+  fi
+  for tool in etcd etcdctl etcdutl; do
+    ! only_root_wrote "${etcd%/*}/$tool" 2>/dev/null || printf 'program %s\n' "${etcd%/*}/$tool"
+  done
+  if only_root_wrote "$etcd"; then show_version "$etcd" 0; else show_version "$etcd" 65534; fi
+  return 0
 }
 
 # observe_check NUMBER COMMAND: a site's `unless`.
@@ -292,6 +318,14 @@ want_snapshots() {
       break
     done
   done
+}
+
+# want_old_databases DATA_DIR...: those that a person, kubeadm or etcdform has put aside.
+want_old_databases() {
+  for folder; do
+    want_presence "$folder"?*/member/snap/db "$folder"/*/member/snap/db "$folder"/member?*/snap/db
+  done
+  want_presence /etc/kubernetes/tmp/kubeadm-backup-etcd-*/etcd/member/snap/db
 }
 
 want_presence() { for path; do is_there "$path" && presence=$presence$path$newline; done; }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::mounts::unescape;
 use crate::env_file::Environment;
-use crate::etcd::settings::{self, DATA_DIR, WAL_DIR};
+use crate::etcd::settings::{self, DATA_DIR, is_path};
 use crate::host::paths;
 use crate::runtime::Tool;
 
@@ -38,11 +38,6 @@ fn moved(path: &str, from: &str, to: &str) -> Option<String> {
     Some(moved.components().collect::<std::path::PathBuf>().to_str()?.to_owned())
 }
 
-fn is_path(name: &str) -> bool {
-    name.starts_with("ETCD_") && name.ends_with("_FILE") && name != settings::CONFIG_FILE
-        || [DATA_DIR, WAL_DIR].contains(&name)
-}
-
 impl Origin {
     pub(super) fn read(pid: u32, text: &str, host_mounts: &str) -> Self {
         let all = |label: &'static str| text.lines().filter_map(move |line| line.strip_prefix(label));
@@ -67,6 +62,17 @@ impl Origin {
 
     pub fn has_database(&self) -> bool {
         self.data_dir.is_some()
+    }
+
+    pub fn data_dir(&self) -> Option<&str> {
+        self.data_dir.as_deref()
+    }
+
+    /// Whether it has a root of its own, and no other mount holds its data.
+    pub fn keeps_data_in_its_root(&self) -> bool {
+        let holds = |folder: &String, point: &String| point != "/" && Path::new(folder).starts_with(point);
+        let is_unmounted = |folder| self.mounts.iter().all(|(point, _)| !holds(folder, point));
+        !self.mounts.is_empty() && self.data_dir.as_ref().is_some_and(is_unmounted)
     }
 
     /// etcd's programs, as the host reaches them. The first is the one that runs, even if its file has been replaced.
@@ -127,7 +133,8 @@ mod tests {
         let mut settings =
             Environment::from([("ETCD_CERT_FILE".into(), "./tls.crt".into()), ("ETCD_KEY_FILE".into(), "/k".into())]);
         let origin = Origin::read(7, seen, host);
-        assert!(!origin.uses_hosts_paths(&Environment::new()));
+        assert!(!origin.uses_hosts_paths(&Environment::new()) && !origin.keeps_data_in_its_root());
+        assert!(Origin::read(7, &seen.replace(" /data rw", " /other rw"), host).keeps_data_in_its_root());
         origin.complete(&mut settings);
         assert_eq!(
             [DATA_DIR, "ETCD_CERT_FILE", "ETCD_KEY_FILE", "ETCD_NAME"].map(|name| settings[name].as_str()),

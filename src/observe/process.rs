@@ -195,10 +195,8 @@ impl Process {
         self.settings.get(settings::CONFIG_FILE).filter(|path| !path.is_empty())
     }
 
-    /// With a config file, etcd ignores its other flags and variables.
     pub(super) fn take_config_file(&mut self, text: &str) {
-        self.settings.retain(|name, _| !name.starts_with("ETCD_") || name == settings::CONFIG_FILE);
-        self.settings.extend(settings::from_config_file(text).unwrap_or_default());
+        settings::take_config_file(&mut self.settings, settings::from_config_file(text).unwrap_or_default());
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use super::process::Candidate;
 use super::script::{Place, WORLD};
 use super::sections::Sections;
-use super::{ClientHost, Data, Entry, EntryKind, HostFacts, HostRole, Mounts, Origin, Trace, hung, routes};
+use super::{ClientHost, Data, Entry, EntryKind, HostFacts, HostRole, Mounts, Origin, Setup, Trace, hung, routes};
 use crate::diagnostic::Diagnostic;
 use crate::host::edit::Permissions;
 use crate::host::record::Record;
@@ -21,11 +21,15 @@ use crate::spec::{KINDS, Network};
 use crate::units::Timestamp;
 
 /// All that a host said. Which of its processes are members is for `site::recognise` to say.
+#[derive(Default)]
 pub struct Reply {
     pub facts: HostFacts,
-    /// Both are empty for a client host.
+    /// The rest is empty for a client host.
     pub sightings: Vec<Sighting>,
     pub candidates: Vec<Candidate>,
+    /// The units that may start another tool's etcd, and what they and any distribution turned out to define.
+    pub starters: Vec<Unit>,
+    pub setups: Vec<Setup>,
 }
 
 /// What a host has at one cluster's place.
@@ -123,7 +127,7 @@ pub(super) fn read(
             (kind.name, Trace { data: data(kind.name, &sections), runs })
         };
         facts.role = HostRole::Client(ClientHost { traces: places.iter().map(trace).collect() });
-        return Ok(Reply { facts, sightings: Vec::new(), candidates: Vec::new() });
+        return Ok(Reply { facts, ..Reply::default() });
     }
     let sighting = |place: Place| Sighting {
         unit: Systemd::of(place.kind).read_unit(|name| sections.get(name)),
@@ -131,7 +135,13 @@ pub(super) fn read(
         data: data(place.kind.name, &sections),
         place,
     };
-    Ok(Reply { facts, sightings: places.into_iter().map(sighting).collect(), candidates: candidates(&sections) })
+    Ok(Reply {
+        facts,
+        sightings: places.into_iter().map(sighting).collect(),
+        candidates: candidates(&sections),
+        starters: sections.all("starter ").map(|(_, shown)| Unit::read(shown)).collect(),
+        setups: Vec::new(),
+    })
 }
 
 fn data(cluster: &str, sections: &Sections<'_>) -> Data {
@@ -284,7 +294,7 @@ mod tests {
 
     #[test]
     fn a_client_host_gives_no_unit_and_no_process_whatever_it_says() {
-        let Reply { facts, sightings, candidates } = read_as(false, &reply(), 0..=0).unwrap();
+        let Reply { facts, sightings, candidates, .. } = read_as(false, &reply(), 0..=0).unwrap();
         assert!(sightings.is_empty() && candidates.is_empty() && facts.member_host().is_none());
         assert_eq!(facts.trace(&KINDS[0]).data, Data::Unreadable);
     }
@@ -305,7 +315,7 @@ mod tests {
 
     #[test]
     fn each_section_reaches_its_fact() {
-        let Reply { facts, sightings, candidates } = read(&reply(), 1000..=1001).unwrap();
+        let Reply { facts, sightings, candidates, .. } = read(&reply(), 1000..=1001).unwrap();
         assert_eq!(facts.clock_skew, -600);
         assert_eq!((facts.arrival, facts.network.default_ipv4), ("192.0.2.1".parse().ok(), "192.0.2.1".parse().ok()));
         assert_eq!(facts.listening, [(None, 22), ("127.0.0.53".parse().ok(), 53)]);

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use super::{Keys, hung, routes};
 use crate::host::paths::{self, RUN_DIR, Storage};
 use crate::host::{drill, issued, wal};
+use crate::kubernetes::distribution::Embedded;
 use crate::kubernetes::{
     ADMIN_KUBECONFIG, API_SERVER_MANIFEST, CERTIFICATE_DIRS, CLUSTER_API_DIR, KUBESPRAY_CONFIGURATION, MANIFEST_DIR,
+    kubeadm,
 };
 use crate::runtime::static_pod::{self, ImagePod, StaticPod};
 use crate::runtime::systemd::job::{self, ScheduledJob};
@@ -130,6 +132,10 @@ fn of_members(&Question { host, named_layout, .. }: &Question<'_>, places: &[Pla
     }
     script += call!(OBSERVE, "observe_processes").with(places.iter().map(|place| place.storage.database()));
     if host.is_member {
+        script += systemd::observe_starters();
+        script += call!(OBSERVE, "want_old_databases").with(places.first().map(|place| &place.storage.data_dir));
+        let named = places.iter().filter_map(|place| Embedded::around(&place.storage.data_dir, false));
+        contents.extend(named.chain(Embedded::usual()).map(|embedded| embedded.sign()));
         let mut folders: BTreeSet<String> = places.iter().flat_map(|place| place.storage.folders()).cloned().collect();
         folders.extend([layout.releases_dir(), layout.backup_dir(), layout.cert_dir.clone(), paths::STATE_DIR.into()]);
         folders.insert(named_layout.releases_dir());
@@ -159,6 +165,9 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
     presence.extend(wishes.presence.iter().cloned());
     presence.extend([ADMIN_KUBECONFIG.into(), KUBESPRAY_CONFIGURATION.into(), CLUSTER_API_DIR.into()]);
     presence.extend(CERTIFICATE_DIRS.map(|folder| KubeadmPki::under(folder).peer.certificate));
+    if host.is_member || host.is_control_plane {
+        contents.extend(kubeadm::control_plane_certificates());
+    }
     let unread = keys.unread(host);
     presence.extend(contents.extract_if(.., |path| unread.iter().any(|ending| path.ends_with(ending))));
     contents.extend(keys.named(host).into_iter().chain(wishes.contents.iter().cloned()));
@@ -172,6 +181,10 @@ fn files(host: &Host, keys: Keys, wishes: &Wishes) -> Script {
 
 pub(super) fn read_file(path: &str) -> Script {
     call!(OBSERVE, "read_small_file", path)
+}
+
+pub(super) fn observe_program(etcd: &str, database: &str) -> Script {
+    call!(OBSERVE, "observe_program", etcd, database)
 }
 
 pub(super) fn read_process_file(pid: u32, path: &str) -> Script {

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{HostFacts, Process, StoredMembers, Swap};
+use super::{HostFacts, Process, Setup, StoredMembers, Swap};
 use crate::env_file::{self, Environment};
+use crate::etcd::complaint::Complaint;
 use crate::etcd::last_words::LastWords;
 use crate::host::{paths, wal};
 use crate::kubernetes::Manifest;
+use crate::kubernetes::distribution::Embedded;
 use crate::runtime::static_pod::StaticPod;
 use crate::runtime::systemd::job::Purpose;
 use crate::runtime::systemd::{Former, Systemd};
@@ -34,6 +36,8 @@ pub struct MemberHost {
     /// Attested processes that run a member in another place than any cluster's.
     pub strays: Vec<Process>,
     pub strangers: Vec<Stranger>,
+    /// Wherever they keep their data.
+    pub setups: Vec<Setup>,
 }
 
 /// Any Kubernetes worker. Nothing that it says can make it a member's host.
@@ -66,6 +70,8 @@ pub struct Service {
     pub pod: Option<Arc<StaticPod>>,
     /// Set where the member can be adopted from a unit of another name, or from Docker.
     pub former: Option<Former>,
+    /// Set where it is a distribution's, or another tool's and down.
+    pub setup: Option<Arc<Setup>>,
     /// The file of the unit that runs it, and then that unit's drop-ins.
     pub unit_files: Vec<String>,
     pub enabled: bool,
@@ -85,6 +91,10 @@ pub struct Service {
     pub swap: Option<Swap>,
     /// What it said as it died, if it keeps dying.
     pub last_words: Option<LastWords>,
+    /// What else its log says, if it does not serve.
+    pub complaint: Option<Complaint>,
+    /// Why the kubelet that should run it has ended.
+    pub kubelets_last_words: Option<String>,
     /// Read only while no member gives a member list.
     pub stored_members: Option<StoredMembers>,
     /// Read only where the database may be all that is left of its cluster.
@@ -169,7 +179,17 @@ impl HostFacts {
     /// The settings that the member runs with, or else would start with.
     pub fn settings(&self, kind: &Kind) -> Environment {
         let running = self.services().get(kind.name).and_then(|service| service.process.as_ref());
-        running.map_or_else(|| self.definition(kind).settings, |process| process.settings.clone())
+        let known = running.map(|process| &process.settings).or_else(|| Some(&self.setup(kind)?.settings));
+        known.cloned().unwrap_or_else(|| self.definition(kind).settings)
+    }
+
+    /// It no longer counts once etcdform's own unit is in place.
+    pub fn setup(&self, kind: &Kind) -> Option<&Setup> {
+        self.services().get(kind.name)?.setup.as_deref().filter(|_| self.definition(kind).release.is_none())
+    }
+
+    pub fn embedded(&self, kind: &Kind) -> Option<&Embedded> {
+        self.setup(kind)?.embedded.as_ref()
     }
 
     /// Whether the member's runtime has any of its files here.
@@ -193,10 +213,11 @@ impl HostFacts {
         self.programs_beside(kind).into_iter().find(|(found, _)| *found == tool).map(|(_, path)| path)
     }
 
-    /// The programs of the member's process that may be run as root, or be copied for that.
+    /// The programs of the member's process, or of its stopped unit, that may be run as root, or be copied for that.
     pub fn programs_beside(&self, kind: &Kind) -> Vec<(Tool, String)> {
         let origin = self.service(kind).process.and_then(|process| process.origin);
-        let mut programs = origin.map(|origin| origin.programs()).unwrap_or_default();
+        let of_setup = || self.setup(kind).map(|setup| setup.programs.clone());
+        let mut programs = origin.map(|origin| origin.programs()).or_else(of_setup).unwrap_or_default();
         programs.retain(|(_, path)| !self.distrusted.contains(path));
         programs
     }

@@ -2,10 +2,14 @@
 
 use futures::future::join_all;
 
-use super::{Data, DataFiles, Facts, Fleet, HOST_DEADLINE, Probe};
+use super::{Data, DataFiles, Facts, Fleet, HOST_DEADLINE, Probe, compaction};
+use crate::etcd::complaint::Complaint;
 use crate::etcd::last_words::{Fatal, LastWords};
+use crate::etcd::{NO_SPACE, log};
 use crate::host::paths::Storage;
 use crate::host::wal::Owner;
+use crate::kubernetes::KUBELET_UNIT;
+use crate::runtime::systemd;
 use crate::secret::HIDDEN;
 use crate::spec::{Cluster, Member, Spec};
 
@@ -13,11 +17,18 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     let members = spec.clusters.iter().flat_map(|cluster| cluster.members.iter().map(move |member| (cluster, member)));
     let seen: &Facts = facts;
     let look = async |(cluster, member)| (cluster, member, examine(fleet, seen, cluster, member).await);
-    for (cluster, member, (mut words, revision)) in join_all(members.map(look)).await {
-        words.iter_mut().filter(|words| spec.secrets.are_in(&words.line)).for_each(|words| words.line = HIDDEN.into());
+    for (cluster, member, mut found) in join_all(members.map(look)).await {
+        let words = found.words.iter_mut().map(|words| &mut words.line);
+        let quotes = words.chain(found.complaint.iter_mut().map(|own| &mut own.line)).chain(&mut found.of_kubelet);
+        quotes.filter(|line| spec.secrets.are_in(line)).for_each(|line| *line = HIDDEN.into());
         facts.update_service(&member.host, cluster.kind, |service| {
-            (service.last_words, service.database_revision) = (words, revision);
+            (service.last_words, service.database_revision) = (found.words, found.revision);
+            (service.complaint, service.kubelets_last_words) = (found.complaint, found.of_kubelet);
         });
+    }
+    let mut reports = facts.clusters.values().flat_map(|cluster| &cluster.probes).filter_map(Probe::report);
+    if reports.any(|report| report.status.alarms().any(|alarm| alarm == NO_SPACE)) {
+        facts.uncompacted = compaction::observe(fleet, spec, facts).await;
     }
     for (name, cluster) in &facts.clusters {
         let has_alarm =
@@ -29,20 +40,38 @@ pub(super) async fn observe(fleet: &Fleet, spec: &Spec, facts: &mut Facts) {
     }
 }
 
-/// A member's last words, and the revision in its database if that may hold writes which no serving member has.
-async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Member) -> (Option<LastWords>, Option<i64>) {
+#[derive(Default)]
+struct Symptoms {
+    words: Option<LastWords>,
+    complaint: Option<Complaint>,
+    of_kubelet: Option<String>,
+    /// That in its database, if that may hold writes which no serving member has.
+    revision: Option<i64>,
+}
+
+async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Member) -> Symptoms {
     let (kind, host, storage) = (cluster.kind, &member.host, Storage::of(member));
     let (Some(observed), Some(probes)) = (facts.hosts.get(host), facts.clusters.get(kind.name)) else {
-        return (None, None);
+        return Symptoms::default();
     };
-    if probes.on(host).is_some_and(|probe| probe.report().is_some()) {
-        return (None, None);
+    let read =
+        async |script| log::unwrapped(&fleet.run_for_text(host, &script, HOST_DEADLINE).await.unwrap_or_default());
+    let (service, mut found) = (observed.service(kind), Symptoms::default());
+    if service.pod.is_some() && !observed.runs_kubelet {
+        found.of_kubelet = kubelets_last_words(&read(systemd::log_of(KUBELET_UNIT)).await);
     }
-    let (service, mut words) = (observed.service(kind), None);
-    // What it says on an empty folder is no news.
-    if (service.crashing || service.process.is_some()) && service.data != Data::None {
-        let log = fleet.run_for_text(host, &observed.runtime(kind).last_words(), HOST_DEADLINE).await;
-        words = LastWords::of(&log.unwrap_or_default());
+    if let Some(report) = probes.on(host).and_then(Probe::report) {
+        if !report.serving && !report.status.is_learner {
+            found.complaint = Complaint::of(&read(observed.runtime(kind).logs()).await);
+        }
+        return found;
+    }
+    // What etcdform's own unit says on an empty folder is no news.
+    if (service.crashing || service.process.is_some())
+        && (service.data != Data::None || observed.has_foreign_unit(kind))
+    {
+        let log = read(observed.runtime(kind).last_words()).await;
+        (found.words, found.complaint) = (LastWords::of(&log), Complaint::of(&log));
     }
     let is_silent = probes.probes.iter().all(|probe| probe.report().is_none());
     let serving = || probes.probes.iter().filter_map(Probe::report).filter(|report| report.serving);
@@ -50,9 +79,16 @@ async fn examine(fleet: &Fleet, facts: &Facts, cluster: &Cluster, member: &Membe
     let is_beside_another = serving().next().is_some() && service.data.owner().is_some_and(is_outside);
     let mut records = facts.hosts.values().filter_map(|host| host.record.as_ref()?.clusters.get(kind.name));
     let is_evicted = service.data.owner().is_some_and(|own| records.any(|record| record.evicted.contains(&own.member)));
-    let revision = match (is_silent || is_beside_another || is_evicted) && observed.has(&storage.database()) {
+    found.revision = match (is_silent || is_beside_another || is_evicted) && observed.has(&storage.database()) {
         true => DataFiles { fleet, host, storage: &storage }.revision().await,
         false => None,
     };
-    (words, revision)
+    found
+}
+
+/// Its last error, without what its logger puts in front.
+fn kubelets_last_words(log: &str) -> Option<String> {
+    log.contains("Main process exited, code=exited").then_some(())?;
+    let line = log.lines().rfind(|line| line.starts_with(['E', 'F']) && line.contains("] "))?;
+    Some(line.split_once("] ")?.1.chars().take(300).collect())
 }

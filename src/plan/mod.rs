@@ -8,6 +8,7 @@ mod cluster_api;
 pub mod consent;
 mod consequence;
 mod diff;
+mod distribution;
 mod draft;
 pub mod effects;
 mod files;
@@ -61,6 +62,8 @@ pub struct Request {
     /// The target of an upgrade or downgrade, and the releases to pass through.
     pub to: Option<Version>,
     pub via: Vec<Version>,
+    /// They may be releases that are known to lose data.
+    pub allow_known_faults: bool,
     pub allow_downtime: bool,
     pub no_snapshot: bool,
     pub prune: bool,

@@ -139,5 +139,6 @@ fn config<'a>(given: Given<'a>, member: &'a MemberState, facts: &HostFacts) -> M
         current_version: running_version(given, member).unwrap_or(member.version),
         image_tag: given.spec.cluster(kind.name).and_then(|cluster| cluster.image_tag.as_deref()),
         cleaning_snapshot_count: member.cleaning_snapshot_count,
+        moves: addresses.moves,
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::actions::{adoption, check, clients};
+use super::actions::{check, clients};
 use super::draft::Draft;
 use super::effects::{Effects, Interruption, Loss, Membership, Stop};
-use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, cluster_api, soundness};
+use super::{Change, ClusterOp, Expectation, Op, Repair, Scope, TakeDown, cluster_api, distribution, soundness};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::settings as etcd_settings;
@@ -13,6 +13,7 @@ use crate::observe::HostFacts;
 use crate::playbook::{Action, Bound, Instruction};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Definition;
+use crate::runtime::systemd::{Former, retirement_path};
 use crate::site::{self, ClusterState, Lifecycle, Liveness, MemberState, settings};
 use crate::spec::Deployment;
 use crate::units::bytes;
@@ -28,8 +29,11 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
             adopted.insert((kind.name, &change.host));
         }
         let observed = draft.given.facts.hosts.get(&change.host).filter(|_| touches_process && !only_pauses(&effects));
-        let is_adopted =
-            |facts: &&HostFacts| facts.service(kind).former.is_some() && adopted.contains(&(kind.name, &change.host));
+        let is_retired = |unit: &str| draft.hosts.get(&change.host).is_some_and(|own| own.has(&retirement_path(unit)));
+        let is_adopted = |facts: &&HostFacts| {
+            let ends = |former: Former| adopted.contains(&(kind.name, &change.host)) || is_retired(&former.unit);
+            facts.service(kind).former.is_some_and(ends)
+        };
         let observed = observed.filter(|facts| !is_adopted(facts));
         observed.and_then(|facts| site::run_by_something_else(&change.host, facts, kind)).map_or(Ok(()), Err)?;
         // Members that join would be lost again at the next start of any other.
@@ -64,19 +68,9 @@ fn require_changeable(draft: &Draft<'_>, action: Action) -> Result<(), Refusal> 
     {
         return Ok(());
     }
+    distribution::require_none(draft, action)?;
     let selected = draft.selected();
     let refusal = selected.iter().flat_map(|state| &state.members).find_map(|member| member.why_look_only().cloned());
-    // A restore stops every member, and the settings of these are known only while they run.
-    let is_opaque = |member: &&MemberState| {
-        draft.hosts.get(&member.host.name).is_some_and(|facts| adoption::is_opaque(member, facts))
-    };
-    let opaque = selected.iter().flat_map(|state| &state.members).find(is_opaque).filter(|_| action == Action::Restore);
-    let unadopted = opaque.map(|member| {
-        Reason::Mismatch
-            .refuse(format!("{} on {} must be adopted before it can be restored", member.kind.name, member.host.name))
-            .hint("run `etcdform apply`, or without a quorum `etcdform recover`; either adopts it")
-    });
-    let refusal = refusal.or(unadopted);
     let as_named = (draft.given.spec.deployment == Some(Deployment::Docker)).then(|| {
         Reason::Mismatch
             .refuse("etcd_deployment_type is docker, and etcdform only looks at such members")

@@ -12,7 +12,7 @@ use crate::version::{Arch, Version};
 
 pub const SUMS_FILE: &str = "SHA256SUMS";
 
-/// Upstream's archives of the default version, and of the 3.5 release that upgrades pass through.
+/// Upstream's archives, each as a second source confirms it. Any other is checked against the list beside it.
 const PINS: [(Version, Arch, &str); 4] = [
     (Version::v3(5, 33), Arch::Amd64, "5025b5b24d81a9616b6e284ccd439b9a3df055ef8fdcdc142af3ec8f6a3b3c95"),
     (Version::v3(5, 33), Arch::Arm64, "0764c5c0acef155f4bfa0487791cc5776adef66315bf16ec0653883bfd463a90"),
@@ -139,10 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn the_default_version_and_the_steps_of_an_upgrade_are_pinned() {
-        for release in Version::PINNED.into_iter().flat_map(|version| [(version, Arch::Amd64), (version, Arch::Arm64)])
-        {
-            assert!(PINS.iter().any(|pin| (pin.0, pin.1) == release && is_sha256(pin.2)));
-        }
+    fn a_pin_is_a_whole_checksum_of_a_release_that_has_no_other() {
+        assert!(PINS.iter().all(|pin| is_sha256(pin.2)) && PINS.is_sorted_by(|a, b| (a.0, a.1) < (b.0, b.1)));
     }
 }

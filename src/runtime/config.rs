@@ -60,4 +60,7 @@ pub struct MemberConfig<'a> {
     pub image_tag: Option<&'a str>,
     #[serde(skip)]
     pub cleaning_snapshot_count: Option<u64>,
+    /// The address to replace, and its replacement.
+    #[serde(skip)]
+    pub moves: Option<(std::net::IpAddr, std::net::IpAddr)>,
 }

@@ -26,6 +26,8 @@ pub struct Addresses {
     pub listen_peer_urls: Vec<String>,
     /// They are another tool's choice, and the inventory does not contradict it.
     pub are_kept: bool,
+    /// For a static pod whose host has lost its address: that one, and the one that the inventory gives instead.
+    pub moves: Option<(IpAddr, IpAddr)>,
 }
 
 /// The first address in a setting's URLs that other hosts could use, else the first.
@@ -34,6 +36,12 @@ pub(super) fn outward(settings: &Environment, name: &str) -> Option<Address> {
     let is_loopback =
         |host: &str| host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
     all.iter().find(|(host, _)| !is_loopback(host)).or(all.first()).cloned()
+}
+
+/// The address that a member listens on and its host lacks, with the inventory's, if the host has that.
+pub(super) fn moves(settings: &Environment, member: &Member, facts: &HostFacts) -> Option<(IpAddr, IpAddr)> {
+    let (old, new): (IpAddr, _) = (outward(settings, LISTEN_PEER_URLS)?.0.parse().ok()?, member.listen?);
+    (!facts.can_bind(old) && facts.can_bind(new) && old.is_ipv4() == new.is_ipv4()).then_some((old, new))
 }
 
 impl Addresses {
@@ -52,7 +60,13 @@ impl Addresses {
             facts.is_some_and(|facts| facts.pod(kind).is_some() || member.adopted.is_some() && own.suit(member, facts))
         };
         if let Some(own) = Self::in_use(&settings).filter(is_kept) {
-            return own;
+            return match facts
+                .filter(|facts| facts.pod(kind).is_some())
+                .and_then(|facts| moves(&settings, member, facts))
+            {
+                Some((old, new)) => own.moved(old, new),
+                None => own,
+            };
         }
         let port = |given: Option<u16>, url: &Option<String>, used: &Option<Address>| {
             given.or(used.as_ref().map(|(_, port)| *port)).or_else(|| Some(env_file::address(url.as_ref()?)?.1))
@@ -87,6 +101,7 @@ impl Addresses {
             client_port,
             peer_port,
             are_kept: false,
+            moves: None,
         };
         addresses.listen_client_urls =
             addresses.listeners(client_port).iter().map(|(host, port)| https_url(host, *port)).collect();
@@ -107,7 +122,16 @@ impl Addresses {
             listen_client_urls: all(LISTEN_CLIENT_URLS)?,
             listen_peer_urls: all(LISTEN_PEER_URLS)?,
             are_kept: true,
+            moves: None,
         })
+    }
+
+    fn moved(mut self, old: IpAddr, new: IpAddr) -> Self {
+        let lists = self.advertised.iter_mut().chain(&mut self.listen_client_urls).chain(&mut self.listen_peer_urls);
+        for text in lists.chain([&mut self.listen, &mut self.client_url, &mut self.peer_url]) {
+            *text = env_file::with_address(text, old, new);
+        }
+        Self { moves: Some((old, new)), ..self }
     }
 
     /// Whether the host still has them, and all that the inventory names is among them.

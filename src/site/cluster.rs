@@ -38,7 +38,7 @@ pub struct ClusterState {
     pub split: Option<Finding>,
     /// What a new member runs.
     pub version: Version,
-    /// It is Kubernetes' store: the inventory lists a control plane, or kubeadm set it up.
+    /// It is Kubernetes' store: the inventory lists a control plane, or kubeadm or a distribution set it up.
     pub has_api_servers: bool,
     denial: Option<String>,
 }
@@ -112,8 +112,8 @@ impl ClusterState {
         let denial =
             observed.probes.iter().find_map(|probe| Some(format!("on {}: {}", probe.from, denial(spec, probe)?)));
         let matching::Matched { members, unlisted_members, stored_outsiders, version } = matched;
-        let has_api_servers =
-            spec.hosts.iter().any(|host| host.is_control_plane) || members.iter().any(MemberState::is_kubeadms);
+        let has_api_servers = spec.hosts.iter().any(|host| host.is_control_plane)
+            || members.iter().any(|member| member.is_kubeadms() || member.embedded().is_some());
         Self {
             kind,
             spec: cluster.clone(),
@@ -143,6 +143,7 @@ impl ClusterState {
             return Err(Reason::Denied
                 .refuse(format!("{} has authentication on, and does not let etcdform administer it", self.kind.name))
                 .detail(denial)
+                .detail("if root's password is lost, log in with a certificate named root: see \"A lost password\" in docs/access.md")
                 .hint("set etcd_auth_user to an etcd user with the root role, and etcd_auth_password if it logs in by password"));
         }
         let members = self.members.iter().filter(|member| Some(member.host.name.as_str()) != expendable);

@@ -127,9 +127,9 @@ fn not_known_blank(evidence: &Evidence<'_>) -> Option<Refusal> {
         let message = format!("no host that answers has data for {}, and a host that does not answer might", kind.name);
         return Some(Reason::Unreachable.refuse(message).details(&evidence.unanswered).hint(way_to_reach(evidence)));
     }
-    if let Some(refusal) =
-        evidence.hosts.iter().find_map(|seen| super::run_by_something_else(&seen.host.name, seen.facts, kind))
-    {
+    // Where such a unit keeps its data is known, and is blank.
+    let mut unread = evidence.hosts.iter().filter(|seen| seen.facts.setup(kind).is_none());
+    if let Some(refusal) = unread.find_map(|seen| super::run_by_something_else(&seen.host.name, seen.facts, kind)) {
         return Some(refusal);
     }
     let seen = evidence.hosts.iter().find(|seen| {
@@ -154,8 +154,11 @@ fn remembrance(evidence: &Evidence<'_>, recorded: &Hosts<'_>, veto: &Veto) -> Op
     if let Some(refusal) = evidence.hosts.iter().find_map(stopped_elsewhere) {
         return Some(refusal);
     }
-    let is_configured =
-        |seen: &MemberHost<'_>| seen.facts.hosts(kind) || seen.facts.has_foreign_unit(kind) && !has_package(seen);
+    let is_configured = |seen: &MemberHost<'_>| {
+        seen.facts.hosts(kind)
+            || seen.facts.embedded(kind).is_some()
+            || seen.facts.has_foreign_unit(kind) && (!has_package(seen) || seen.facts.is_set_up_for_peers(kind))
+    };
     let configured = evidence.hosts.iter().filter(|seen| is_configured(seen) && !was_prepared(seen));
     let configured: Vec<&String> = configured.map(|seen| &seen.host.name).collect();
     let mut signs: Vec<String> =
@@ -189,8 +192,10 @@ fn stopped_elsewhere(seen: &MemberHost<'_>) -> Option<Refusal> {
             || seen.facts.settings(kind).contains_key(LISTEN_PEER_URLS)
             || has_package(seen)
     };
-    let is_usual =
-        |unit: &&String| KINDS.iter().any(|kind| seen.facts.runtime(kind).service() == **unit && is_read(kind));
+    let is_usual = |unit: &&String| {
+        let is_its = |kind: &Kind| seen.facts.setup(kind).is_some_and(|setup| setup.unit == **unit);
+        KINDS.iter().any(|kind| seen.facts.runtime(kind).service() == **unit && is_read(kind) || is_its(kind))
+    };
     let (host, unit) = (&seen.host.name, seen.facts.stopped_units.iter().find(|unit| !is_usual(unit))?);
     Some(
         Reason::Remembered

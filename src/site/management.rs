@@ -1,10 +1,14 @@
 //! Who runs a member, and so what etcdform may do to it.
 
 use super::placement::is_kubeadms;
+use super::slips::manifest_slip;
 use super::{ClusterState, Disk, Lifecycle, MemberState};
 use crate::diagnostic::finding::{Code, Remedy};
 use crate::digest;
+use crate::etcd::Url;
+use crate::etcd::settings::LISTEN_PEER_URLS;
 use crate::host::paths;
+use crate::kubernetes::distribution::Embedded;
 use crate::observe::{HostFacts, Process, Supervisor};
 use crate::refusal::{Reason, Refusal};
 use crate::spec::{Deployment, Host, Kind};
@@ -19,6 +23,8 @@ pub enum Management {
     Kubeadm(Pod),
     /// It can be looked at, backed up and defragmented, but not changed.
     LookOnly(Refusal),
+    /// k3s, RKE2 or k0s runs it. It is looked at in the same way, and the rest is left to their commands.
+    Distribution(Embedded),
     /// Its host belongs to another installation or cluster.
     Foreign,
 }
@@ -42,6 +48,9 @@ pub(super) struct Sighted<'a> {
 
 impl Sighted<'_> {
     pub fn management(&self) -> Management {
+        if let Some(embedded) = self.facts.and_then(|facts| facts.embedded(self.kind)) {
+            return Management::Distribution(embedded.clone());
+        }
         let with_data = if self.disk == Disk::Current { self.facts } else { None };
         if let Some(refusal) = with_data.and_then(|facts| self.why_look_only(facts)) {
             return Management::LookOnly(refusal);
@@ -78,7 +87,7 @@ impl MemberState {
 
     /// Whether another tool still runs it, so that a command which only looks must leave no file on its host.
     pub fn is_unadopted(&self) -> bool {
-        matches!(self.management, Management::Adoptable | Management::LookOnly(_))
+        matches!(self.management, Management::Adoptable | Management::LookOnly(_) | Management::Distribution(_))
     }
 
     pub fn is_foreign(&self) -> bool {
@@ -100,6 +109,10 @@ impl MemberState {
 
     pub fn why_look_only(&self) -> Option<&Refusal> {
         if let Management::LookOnly(refusal) = &self.management { Some(refusal) } else { None }
+    }
+
+    pub fn embedded(&self) -> Option<&Embedded> {
+        if let Management::Distribution(embedded) = &self.management { Some(embedded) } else { None }
     }
 
     /// As a start with etcdform's own files leaves it.
@@ -127,6 +140,10 @@ impl MemberState {
 }
 
 impl ClusterState {
+    pub fn embedded(&self) -> Option<&Embedded> {
+        self.members.iter().find_map(MemberState::embedded)
+    }
+
     pub(super) fn has_kubeadms_members(&self) -> bool {
         self.members.iter().any(MemberState::is_kubeadms)
     }
@@ -185,6 +202,17 @@ impl HostFacts {
             || service.former.is_some() && self.other_supervisor(kind).is_some()
     }
 
+    /// Whether the member's settings let other hosts reach it, as a package's own defaults do not.
+    pub fn is_set_up_for_peers(&self, kind: &Kind) -> bool {
+        let urls = self.settings(kind).remove(LISTEN_PEER_URLS).unwrap_or_default();
+        Url::list(&urls).iter().any(|url| !url.is_loopback())
+    }
+
+    /// Whether another tool's unit runs the member, or would, and etcdform can stop that for good.
+    pub fn has_retirable_unit(&self, kind: &Kind) -> bool {
+        self.embedded(kind).is_none() && self.service(kind).former.is_some_and(|former| former.container.is_none())
+    }
+
     /// What runs the member, or would start it again, if etcdform cannot stop and start it through that.
     pub fn other_supervisor(&self, kind: &Kind) -> Option<Supervisor> {
         let running = self.service(kind).process.map(|process| process.supervisor);
@@ -207,6 +235,9 @@ impl HostFacts {
 /// Why etcdform must neither stop this host's member nor touch its data, if something else is in charge of it.
 pub fn run_by_something_else(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Refusal> {
     let supervisor = facts.other_supervisor(kind)?;
+    if let Some(slip) = manifest_slip(host, facts, kind) {
+        return Some(Reason::Mismatch.because(slip));
+    }
     let sign = match facts.service(kind).process {
         Some(Process { container: Some(id), .. }) => format!("it is Docker's container {}", digest::short(&id, 12)),
         Some(process) => format!("it is process {}", process.pid),

@@ -51,11 +51,20 @@ pub(super) fn member(
         .filter_map(|(host, _)| matching.version(host));
     // In the middle of an upgrade only the lower version is sure to be accepted.
     let running = running.chain(health.reports().filter_map(|report| report.status.version)).min();
+    let of_setups = || listed().filter_map(|(host, _)| facts.hosts.get(&host.name)?.setup(cluster.kind)?.version).min();
+    let running = running.or_else(|| if cluster.version.is_none() { of_setups() } else { None });
     let is_version_known = running.or(cluster.version).is_some();
     let version = running.or(cluster.version).or(sibling.map(|sibling| sibling.version)).unwrap_or(Version::DEFAULT);
 
     let mut members: Vec<MemberState> =
         listed().map(|(host, member)| matching.observe(host, member, version, is_version_known)).collect();
+    // With all data gone, the clients still speak what another tool's settings say.
+    if members.iter().all(|member| member.running_tls.is_none()) {
+        for member in members.iter_mut().filter(|member| member.spec.adopted.is_some()) {
+            let settings = facts.hosts.get(&member.host.name).map(|facts| facts.settings(cluster.kind));
+            member.running_tls = settings.as_ref().and_then(TlsStage::of);
+        }
+    }
     // A blank host is matched by its peer URL, whose scheme has to be known first.
     tls::assign(cluster, &mut members, false, false);
     matching.take_known_ports(&mut members);
@@ -103,7 +112,8 @@ impl Matching<'_> {
     fn version(&self, host: &Host) -> Option<Version> {
         let facts = self.facts.hosts.get(&host.name)?;
         let reported = self.owner(host).and_then(|owner| self.health.report(owner.member)?.status.version);
-        reported.or_else(|| facts.definition(self.kind).release).or(facts.loose_version)
+        let of_setup = facts.setup(self.kind).and_then(|setup| setup.version);
+        reported.or_else(|| facts.definition(self.kind).release).or(of_setup).or(facts.loose_version)
     }
 
     fn observe(&self, host: &Host, member: &Member, version: Version, is_version_known: bool) -> MemberState {
@@ -262,10 +272,11 @@ impl Matching<'_> {
         Some(begun.initial_members.iter().find(|initial| initial.host == host.name)?.name.clone())
     }
 
-    /// The name in etcdform's files on a host that is to join the cluster again, as after a recovery.
-    fn former_name(&self, host: &Host) -> Option<String> {
-        let facts = self.facts.hosts.get(&host.name)?;
-        if self.member_list.is_empty() || facts.definition(self.kind).release.is_none() {
+    /// The name in the files of a host that is to join the cluster again, as after a recovery.
+    fn former_name(&self, member: &MemberState) -> Option<String> {
+        let facts = self.facts.hosts.get(&member.host.name)?;
+        let is_own = !self.member_list.is_empty() && facts.definition(self.kind).release.is_some();
+        if !is_own && member.spec.adopted.is_none() {
             return None;
         }
         facts.settings(self.kind).remove("ETCD_NAME")
@@ -282,7 +293,7 @@ impl Matching<'_> {
         let mut used: BTreeSet<String> = self.member_list.iter().map(|peer| peer.name.clone()).collect();
         used.extend(members.iter().map(|member| member.name.clone()));
         for member in members.iter_mut().filter(|member| member.name.is_empty()) {
-            member.name = self.former_name(&member.host).filter(|name| used.insert(name.clone())).unwrap_or_default();
+            member.name = self.former_name(member).filter(|name| used.insert(name.clone())).unwrap_or_default();
         }
         for (index, member) in members.iter_mut().enumerate().filter(|(_, member)| member.name.is_empty()) {
             let beside =
@@ -387,17 +398,11 @@ impl Matching<'_> {
         if let Some(refusal) = super::member::stopped_unread(member, facts) {
             return Some(refusal);
         }
-        let is_understood = member.disk == Disk::Current
-            && (member.why_look_only().is_some() || facts.service(self.kind).former.is_some());
+        let is_understood = member.embedded().is_some()
+            || facts.has_retirable_unit(self.kind)
+            || member.disk == Disk::Current
+                && (member.why_look_only().is_some() || facts.service(self.kind).former.is_some());
         if !is_understood && let Some(refusal) = super::run_by_something_else(host, facts, self.kind) {
-            // Its data is of no use, so there is nothing to adopt.
-            if let Some(unit) = facts.systemd(self.kind).other_unit() {
-                let task = format!("run `systemctl disable --now {unit}` there; `etcdform apply` then joins the host");
-                let finding = Code::OtherSupervisor.for_person(&refusal.diagnostic.message, task);
-                return Some(
-                    Reason::Mismatch.because(finding.detail(format!("it has no data of this {cluster} cluster"))),
-                );
-            }
             return Some(refusal);
         }
         if let Some(refusal) = self.other_deployment(member, facts) {
@@ -451,7 +456,7 @@ impl Matching<'_> {
         }
         if let Some(twin) = others().find(|other| other.id.is_some() && other.id == member.id) {
             // Each installation of the package starts a cluster of one, and all of those have the same IDs.
-            if self.member_list.len() == 1
+            if self.member_list.len() <= 1
                 && let Some(finding) = super::member::packaged(member, facts)
             {
                 return Some(Reason::UnfitHost.because(finding));

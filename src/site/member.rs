@@ -130,6 +130,7 @@ impl MemberState {
         self.stated_peer_urls.iter().any(|stated| Some(stated.address()) == wanted)
             && self.unstated_peer_url().is_some_and(|listed| {
                 listed.is_loopback()
+                    || self.has_left_address
                     || listed.port != self.addresses.peer_port
                         && self.stated_peer_urls.iter().all(|stated| stated.port != listed.port)
             })
@@ -157,6 +158,16 @@ impl MemberState {
     pub fn is_unmounted(&self) -> bool {
         let diagnosis = self.problem.as_ref().and_then(|problem| problem.diagnostic.diagnosis.as_ref());
         diagnosis.is_some_and(|diagnosis| diagnosis.code == Code::NotMounted)
+    }
+
+    /// The systemd unit that runs it now.
+    pub fn unit(&self) -> String {
+        self.spec.other_unit.clone().filter(|_| self.is_unadopted()).unwrap_or_else(|| self.runtime.unit())
+    }
+
+    /// For a person. systemd refuses a plain start of a unit that has failed too often.
+    pub fn start_command(&self) -> String {
+        format!("`systemctl reset-failed {0}; systemctl restart {0}`", self.unit())
     }
 
     pub fn storage(&self) -> Storage {
@@ -248,6 +259,7 @@ pub(super) fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<
     // With every member stopped, nothing else shows that another tool built the cluster.
     let is_anothers = member.spec.adopted.is_some() || facts.record.is_none() && member.disk == Disk::Current;
     let is_unread = is_anothers
+        && member.embedded().is_none()
         && service.process.is_none()
         && facts.has_foreign_unit(kind)
         && !facts.settings(kind).contains_key(settings::LISTEN_PEER_URLS)

@@ -23,6 +23,7 @@ pub mod quorum;
 mod recognition;
 mod records;
 pub mod settings;
+pub mod slips;
 pub mod split;
 pub mod tls;
 pub mod veto;

@@ -9,13 +9,14 @@ use futures::future::join_all;
 use super::copies::{Judged, Verdict, judge};
 use super::read::Reach;
 use super::s3::Bucket;
-use super::{IN_A_FOLDER, Label, Located, Own, Source, latest, s3};
+use super::{IN_A_FOLDER, Label, Located, Own, Source, distribution, latest, s3};
 use crate::diagnostic::Diagnostic;
-use crate::host::backup::Mark;
+use crate::host::backup::{Mark, is_in_future};
 use crate::host::shell::SNAPSHOTS;
 use crate::observe::{Facts, Fleet};
 use crate::script::call;
 use crate::spec::{Cluster, Host, Spec};
+use crate::units::Timestamp;
 
 const LISTING_DEADLINE: Duration = Duration::from_secs(60);
 const LATEST: &str = "latest";
@@ -127,7 +128,8 @@ pub struct Found {
 
 /// Whether `text` names a snapshot that is not on this machine.
 pub fn needs_inventory(text: &str) -> bool {
-    !Path::new(text).exists() && (text == LATEST || text.contains(':') || Label::parse(text).is_some())
+    !Path::new(text).exists()
+        && (text == LATEST || text.contains(':') || Label::parse(text).is_some() || distribution::is_named_so(text))
 }
 
 /// Whether `text` leaves the choice of a backup to etcdform.
@@ -137,6 +139,9 @@ pub fn is_latest(text: &str) -> bool {
 
 /// `text` is a local file, `latest`, the name of a listed backup, `HOST:/PATH` or `s3://BUCKET/KEY`.
 pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts: &Facts) -> Result<Found, Diagnostic> {
+    if let Some(found) = of_distribution(text, own, fleet, facts).await? {
+        return Ok(found);
+    }
     if own.before.is_none() && !is_latest(text) {
         return match named(text, spec, fleet).await? {
             Some(located) => Ok(Found { located, doubt: None, among: None }),
@@ -149,6 +154,25 @@ pub async fn locate(text: &str, own: &Own<'_>, spec: &Spec, fleet: &Fleet, facts
         Diagnostic::new(format!("a place that cannot be read may have a newer backup than {}", located.file_name()))
             .details(catalog.unread.iter().map(|problem| &problem.message));
     Ok(Found { located, doubt: flaw.or((!catalog.unread.is_empty()).then_some(doubt)), among: Some(catalog) })
+}
+
+/// Where k3s or RKE2 takes the snapshots, `latest` and a bare name mean one of theirs.
+async fn of_distribution(text: &str, own: &Own<'_>, fleet: &Fleet, facts: &Facts) -> Result<Option<Found>, Diagnostic> {
+    let is_chosen = own.before.is_some() || is_latest(text);
+    let is_meant = is_chosen || !text.contains([':', '/']) && !Path::new(text).exists();
+    let listing = if is_meant { distribution::list(fleet, facts).await } else { None };
+    let Some((all, mut unread)) = listing else { return Ok(None) };
+    unread.extend(facts.unknown.keys().filter_map(|host| facts.why_unknown(host)).map(Diagnostic::new));
+    let fits = |(time, one): &(Timestamp, Located)| match is_chosen {
+        true => !is_in_future(*time, own.now) && own.before.is_none_or(|before| *time <= before),
+        false => one.file_name() == text,
+    };
+    let details = || unread.iter().map(|problem| &problem.message);
+    let absent =
+        || Diagnostic::new("no server has such a snapshot").details(details()).hint("see `etcdform backup list`");
+    let (_, located) = all.into_iter().rfind(fits).ok_or_else(absent)?;
+    let doubt = Diagnostic::new("a server that cannot be read may have a newer snapshot").details(details());
+    Ok(Some(Found { located, doubt: (is_chosen && !unread.is_empty()).then_some(doubt), among: None }))
 }
 
 /// `None` for the bare name of a backup.

@@ -5,6 +5,7 @@
 mod backup_status;
 mod catalog;
 pub mod copies;
+pub mod distribution;
 mod encryption;
 mod file;
 mod latest;

@@ -57,6 +57,8 @@ pub struct GivenPki {
     pub peer_ca: Option<String>,
     pub server: Pair,
     pub peer: Pair,
+    /// The one that a distribution's API server uses.
+    pub client: Option<Pair>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

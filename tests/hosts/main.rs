@@ -12,6 +12,7 @@ mod backup_policy;
 mod backups;
 mod backups_encrypted;
 mod backups_judged;
+mod broken;
 mod certs_ca;
 mod certs_leaves;
 mod certs_support;

@@ -63,17 +63,17 @@ fn a_loaded_cluster_goes_from_3_4_to_3_7_and_loses_no_write() {
     // With raft snapshots, as any cluster of some age has.
     let mut lab = founded_on(V3_4, 3, |lab| _ = lab.inventory.set("etcd_snapshot_count", 50));
     lab.inventory.unset("etcd_version");
-    lab.run("upgrade --dry-run").exits(2).says("nothing says which version").says("for example 3.6.14");
+    lab.run("upgrade --dry-run").exits(2).says("nothing says which version").says("for example 3.6.18");
     lab.run(&format!("upgrade --to {V3_7}")).exits(2).says("--yes");
     lab.inventory
         .set("etcd_version", V3_7)
         .set("etcd_download_url", "http://me:hunter2@127.0.0.1:9/{{ etcd_version }}");
     lab.unchanged_by(|| lab.run("upgrade --dry-run"))
         .succeeds()
-        .says(&format!("the path of etcd-events is {V3_4} -> 3.5.33 -> 3.6.14 -> {V3_7}"))
-        .says("point of no return: once its last member starts on 3.5.33, only a reset and restore")
-        .says("http://127.0.0.1:9/3.5.33")
-        .says("http://127.0.0.1:9/3.6.14")
+        .says(&format!("the path of etcd-events is {V3_4} -> 3.5.37 -> 3.6.18 -> {V3_7}"))
+        .says("point of no return: once its last member starts on 3.5.37, only a reset and restore")
+        .says("http://127.0.0.1:9/3.5.37")
+        .says("http://127.0.0.1:9/3.6.18")
         .says(&format!("http://127.0.0.1:9/{V3_7}"))
         .never_says("hunter2");
     lab.inventory.set("etcd_download_url", assets::download_url());

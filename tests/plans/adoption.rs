@@ -47,7 +47,7 @@ plans! {
     kubespray_backup: kubespray() => "backup create";
     kubespray_rotate: kubespray() => "certs rotate";
     kubespray_rotate_ca: kubespray() => "certs rotate --ca";
-    kubespray_upgrade: kubespray() => "upgrade --to 3.6.14";
+    kubespray_upgrade: kubespray() => "upgrade --to 3.6.18";
     kubespray_stop: kubespray() => "member stop host2";
     kubespray_replace: kubespray() => "member replace host2";
     kubespray_remove: kubespray() => "member remove host2";
@@ -63,7 +63,7 @@ plans! {
     package_restart: package() => "restart";
     package_backup: package() => "backup create";
     package_rotate: package() => "certs rotate";
-    package_upgrade: package() => "upgrade --to 3.6.14";
+    package_upgrade: package() => "upgrade --to 3.6.18";
     package_restore: saved_by_hand(package()) => "restore $SNAPSHOT";
     package_reset: package() => "reset";
 
@@ -79,7 +79,7 @@ plans! {
     by_hand_defrag: by_hand().fill() => "defrag";
     by_hand_rotate: by_hand() => "certs rotate";
     by_hand_rotate_after_adoption: by_hand().run("apply") => "certs rotate";
-    by_hand_upgrade: by_hand() => "upgrade --to 3.6.14";
+    by_hand_upgrade: by_hand() => "upgrade --to 3.6.18";
     by_hand_stop: by_hand() => "member stop host2";
     by_hand_replace: by_hand() => "member replace host2";
     by_hand_remove: by_hand() => "member remove host2";

@@ -23,7 +23,7 @@ plans! {
     changed_setting_with_a_member_stopped: Story::founded(3).stop("host3").set(SETTING) => "apply";
     changed_setting_with_a_member_off: Story::founded(3).power_off("host3").set(SETTING) => "apply";
     changed_setting_with_a_member_held: Story::founded(5).run("member stop host2").set(SETTING) => "apply";
-    changed_version: Story::blank(3).set("etcd_version=3.5.33").run("apply").set("etcd_version=3.6.14") => "apply";
+    changed_version: Story::blank(3).set("etcd_version=3.5.37").run("apply").set("etcd_version=3.6.18") => "apply";
     member_stopped: Story::founded(3).stop("host2") => "apply";
     member_wiped: Story::founded(3).wipe("host2") => "apply";
     member_reimaged: Story::founded(3).reimage("host2") => "apply";

@@ -56,7 +56,7 @@ plans! {
     changed_setting_with_spread_endpoints: spread().set(SETTING) => "apply";
     changed_setting_with_a_member_off: adopted().power_off("host3").set(SETTING) => "apply";
     changed_port: adopted().set("etcd_client_port=12379") => "apply";
-    changed_version: adopted().set("etcd_version=3.6.14") => "apply";
+    changed_version: adopted().set("etcd_version=3.6.18") => "apply";
     backup_policy: adopted().set("etcd_backup_policy={\"schedule\":\"daily\"}") => "apply";
     client_added: adopted().group("etcd_clients", &["client"]) => "apply";
     first_member_wiped: adopted().wipe("host1") => "apply";
@@ -79,9 +79,9 @@ plans! {
     rotate_without_a_ca_key: with_ca_key_on(&[]) => "certs rotate";
     rotate_ca: adopted() => "certs rotate --ca";
 
-    upgrade_from_3_5: adopted() => "upgrade --to 3.6.14";
-    upgrade_a_patch: adopted().run("upgrade --to 3.6.12") => "upgrade --to 3.6.14";
-    downgrade_a_minor: adopted().run("upgrade --to 3.6.14") => "downgrade --to 3.5.33";
+    upgrade_from_3_5: adopted() => "upgrade --to 3.6.18";
+    upgrade_a_patch: adopted().run("upgrade --to 3.6.12") => "upgrade --to 3.6.18";
+    downgrade_a_minor: adopted().run("upgrade --to 3.6.18") => "downgrade --to 3.5.37";
 
     stop_a_member: adopted() => "member stop host2";
     stop_a_second_member: held() => "member stop host3";

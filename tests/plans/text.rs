@@ -47,13 +47,13 @@ fn an_adoption_shows_the_files_that_carry_a_members_settings_over() {
 #[test]
 fn a_change_to_static_pods_shows_their_manifests_and_kubeadms_paths() {
     let mut story = Story::built_by(Installer::Kubeadm).run("apply").run("endpoints --apply");
-    let plans = ["apply -e etcd_max_wals=9 --diff", "upgrade --to 3.6.14 --diff", "certs rotate --diff"];
+    let plans = ["apply -e etcd_max_wals=9 --diff", "upgrade --to 3.6.18 --diff", "certs rotate --diff"];
     insta::assert_snapshot!(plans.map(|command| text(&mut story, command)).join("\n"));
 }
 
 #[test]
 fn the_last_line_tells_of_a_pending_upgrade() {
-    let mut story = Story::blank(3).set("etcd_version=3.5.33").run("apply").set("etcd_version=3.6.14");
+    let mut story = Story::blank(3).set("etcd_version=3.5.37").run("apply").set("etcd_version=3.6.18");
     let text = text(&mut story, "apply");
     assert!(text.lines().last().unwrap().contains("an upgrade pending"), "{text}");
 }

@@ -71,7 +71,7 @@ fn failed_runs_prune_only_their_own_kind_and_an_upgrades_snapshot_stays_until_th
     assert!(kept.iter().all(|name| snapshots(&story).contains(name)));
     assert_eq!(snapshots(&story).len(), 4, "of the failed runs, the first and the last keep theirs");
 
-    story = story.run("downgrade --to 3.6.14");
+    story = story.run("downgrade --to 3.6.18");
     assert!(!snapshots(&story).contains(&of_the_upgrade[0]));
 }
 
@@ -100,11 +100,11 @@ fn an_upgrade_to_3_6_is_refused_while_a_revocation_list_is_in_an_old_form() {
         let signed = sequence(&[version, &algorithm, b"\x30\x00\x17\x0d260101000000Z"].concat());
         sequence(&[&signed[..], &algorithm, b"\x03\x01\x00"].concat())
     };
-    let story = Story::blank(3).set("etcd_version=3.5.33").run("apply");
+    let story = Story::blank(3).set("etcd_version=3.5.37").run("apply");
     let upgrade = |text: Vec<u8>| {
         let mut story = story.clone().then(|world| _ = world.host("host2").disk.write(LIST, text));
         story.attempt(&format!(
-            r#"upgrade --to 3.6.14 --dry-run -e {{"etcd_extra_vars":{{"ETCD_PEER_CRL_FILE":"{LIST}"}}}}"#
+            r#"upgrade --to 3.6.18 --dry-run -e {{"etcd_extra_vars":{{"ETCD_PEER_CRL_FILE":"{LIST}"}}}}"#
         ))
     };
     for (text, form) in [(b"-----BEGIN X509 CRL-----\n".to_vec(), "PEM"), (list(b""), "version 1")] {

@@ -54,7 +54,7 @@ fn an_upgrade_that_is_run_again_tidies_up_on_every_host() {
 
 #[test]
 fn downgrade() {
-    assert_resumes(Story::founded(3), "downgrade --to 3.5.33", |story| runs(story, "3.5.33"));
+    assert_resumes(Story::founded(3), "downgrade --to 3.5.37", |story| runs(story, "3.5.37"));
 }
 
 #[test]

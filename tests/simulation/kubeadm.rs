@@ -42,7 +42,7 @@ fn the_flags_follow_kubeadm_from_one_release_to_the_next() {
         .set("etcd_experimental_watch_progress_notify_interval=9s")
         .set("etcd_experimental_initial_corrupt_check=true")
         .run("apply")
-        .run("upgrade --to 3.6.14");
+        .run("upgrade --to 3.6.18");
     let flags = |story: &Story| -> Vec<String> {
         let configuration: serde_json::Value = serde_saphyr::from_str(kubeadm_config(story)).unwrap();
         let flags = configuration["etcd"]["local"]["extraArgs"].as_array().unwrap();
@@ -62,45 +62,45 @@ fn the_flags_follow_kubeadm_from_one_release_to_the_next() {
 
 #[test]
 fn no_version_is_taken_that_kubeadm_cannot_start() {
-    assert_refused(&under("v1.33.4").run("upgrade --to 3.6.14"), "upgrade --to 3.7.1", "version");
-    assert_refused(&under("v1.36.0").run("upgrade --to 3.6.14"), "downgrade --to 3.5.33", "version");
-    let story = under("v1.36.0").set("etcd_version=3.5.33").run("apply");
+    assert_refused(&under("v1.33.4").run("upgrade --to 3.6.18"), "upgrade --to 3.7.1", "version");
+    assert_refused(&under("v1.36.0").run("upgrade --to 3.6.18"), "downgrade --to 3.5.37", "version");
+    let story = under("v1.36.0").set("etcd_version=3.5.37").run("apply");
     assert!(!kubeadm_config(&story).contains("imageTag"));
 }
 
 #[test]
 fn a_pin_that_the_next_kubernetes_cannot_run_is_a_finding() {
-    let mut story = adopted().set("etcd_version=3.5.33").run("apply");
+    let mut story = adopted().set("etcd_version=3.5.37").run("apply");
     assert_eq!(story.attempt("status").exit, Some(0));
     let mut story = edited(story, "v1.34.0", "v1.35.0");
     let status = story.attempt("status");
     assert!(status.exit == Some(4) && status.says("kubeadm 1.36"), "{status}");
-    assert_eq!(story.set("etcd_version=3.6.14").run("upgrade").attempt("status").exit, Some(0));
+    assert_eq!(story.set("etcd_version=3.6.18").run("upgrade").attempt("status").exit, Some(0));
 }
 
 #[test]
 fn a_restore_keeps_the_pin_even_if_the_config_map_was_out_of_reach() {
-    let upgraded = adopted().back_up().run("upgrade --to 3.6.14");
+    let upgraded = adopted().back_up().run("upgrade --to 3.6.18");
     for before in [upgraded.clone(), upgraded.wipe("host1").wipe("host2")] {
         let story = before.run("restore $SNAPSHOT");
-        assert!(kubeadm_config(&story).contains("3.6.14-0"), "{}", kubeadm_config(&story));
+        assert!(kubeadm_config(&story).contains("3.6.18-0"), "{}", kubeadm_config(&story));
         assert_settled(story);
     }
 }
 
 #[test]
 fn a_pin_that_a_person_removed_stays_away() {
-    let story = edited(adopted().run("upgrade --to 3.6.14"), "3.6.14-0", "").run("apply");
+    let story = edited(adopted().run("upgrade --to 3.6.18"), "3.6.18-0", "").run("apply");
     let story = story.back_up().run("restore $SNAPSHOT");
-    assert!(!kubeadm_config(&story).contains("3.6.14"), "{}", kubeadm_config(&story));
+    assert!(!kubeadm_config(&story).contains("3.6.18"), "{}", kubeadm_config(&story));
 }
 
 #[test]
 fn a_digest_in_the_tag_stays() {
-    let story = adopted().set("etcd_image_tag=3.6.14-0@sha256:11").run("upgrade --to 3.6.14").run("apply");
-    assert!(kubeadm_config(&story).contains("3.6.14-0@sha256:11"), "{}", kubeadm_config(&story));
+    let story = adopted().set("etcd_image_tag=3.6.18-0@sha256:11").run("upgrade --to 3.6.18").run("apply");
+    assert!(kubeadm_config(&story).contains("3.6.18-0@sha256:11"), "{}", kubeadm_config(&story));
     assert_settled(story);
-    assert_settled(edited(adopted().run("upgrade --to 3.6.14"), "3.6.14-0", "3.6.14-0@sha256:22"));
+    assert_settled(edited(adopted().run("upgrade --to 3.6.18"), "3.6.18-0", "3.6.18-0@sha256:22"));
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn what_cluster_api_would_undo_or_be_hurt_by_is_refused() {
         let story = on_every_host(adopted(), path, text);
         for command in [
             "certs rotate --ca",
-            "upgrade --to 3.6.14",
+            "upgrade --to 3.6.18",
             "apply -e etcd_max_wals=9",
             "endpoints --apply",
             "member remove host3",
@@ -150,7 +150,7 @@ fn what_cluster_api_would_undo_or_be_hurt_by_is_refused() {
 
 #[test]
 fn under_cluster_api_repairs_go_ahead_and_leave_the_config_map_alone() {
-    let before = on_every_host(adopted(), KUBEADM_SAYS, "machines").set("etcd_version=3.5.33").back_up();
+    let before = on_every_host(adopted(), KUBEADM_SAYS, "machines").set("etcd_version=3.5.37").back_up();
     let story = before.clone().run("restart").run("certs rotate").run("member replace host2");
     let story = story.wipe("host3").run("apply").run("restore $SNAPSHOT");
     assert_eq!(kubeadm_config(&story), kubeadm_config(&before));

@@ -160,9 +160,9 @@ fn an_upgrade_changes_the_image_and_an_absent_image_stops_no_pod() {
     let mut story = adopted();
     let run = story.attempt("upgrade --to 3.6.13");
     assert!(run.exit == Some(1) && run.says("etcd:3.6.13-0") && pids(&story) == pids(&adopted()), "{run}");
-    let story = adopted().run("upgrade --to 3.6.14");
-    assert!(pods(&story).iter().all(|pod| pod.version.to_string() == "3.6.14"));
-    assert!(kubeadm_config(&story).contains("3.6.14-0"), "{}", kubeadm_config(&story));
+    let story = adopted().run("upgrade --to 3.6.18");
+    assert!(pods(&story).iter().all(|pod| pod.version.to_string() == "3.6.18"));
+    assert!(kubeadm_config(&story).contains("3.6.18-0"), "{}", kubeadm_config(&story));
     assert_settled(story);
 }
 

@@ -11,9 +11,9 @@ fn a_snapshot_from_a_later_version_gets_a_warning_and_from_two_later_a_refusal()
         let blank = ["host1", "host2", "host3"].into_iter().fold(story.clone(), Story::reimage);
         blank.set(&format!("etcd_version={version}")).attempt("restore $SNAPSHOT --new-ca --dry-run")
     };
-    let (same, next, refused) = (older("3.6.12"), older("3.5.33"), older("3.4.45"));
+    let (same, next, refused) = (older("3.6.12"), older("3.5.37"), older("3.4.45"));
     assert!(same.exit == Some(0) && !same.says("is from etcd"), "{same}");
-    assert!(next.exit == Some(0) && next.says("is from etcd 3.6, and the members would run 3.5.33"), "{next}");
+    assert!(next.exit == Some(0) && next.says("is from etcd 3.6, and the members would run 3.5.37"), "{next}");
     assert!(refused.exit == Some(3) && refused.says("no upgrade could succeed"), "{refused}");
 }
 
@@ -99,9 +99,9 @@ fn a_snapshot_of_the_events_is_not_taken_for_one_of_etcd() {
 #[test]
 fn a_downgrade_that_a_snapshot_brings_along_is_ended_even_by_a_second_run() {
     let downgrading =
-        Story::founded(3).kill_during("downgrade --to 3.5.33", On::call("etcd.enable_downgrade")).back_up();
+        Story::founded(3).kill_during("downgrade --to 3.5.37", On::call("etcd.enable_downgrade")).back_up();
     assert!(downgrading.checker.truths["etcd"].replica.downgrading_to.is_some());
-    let story = downgrading.run("upgrade --to 3.6.14");
+    let story = downgrading.run("upgrade --to 3.6.18");
     let killed = story.clone().kill_during("restore $SNAPSHOT", On::call("start_unit_once_with").nth(3));
     for story in [story, killed].map(|story| story.run("restore $SNAPSHOT")) {
         let replica = &story.checker.truths["etcd"].replica;

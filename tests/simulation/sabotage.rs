@@ -92,7 +92,7 @@ fn an_ending_without_a_quorum_although_the_data_is_there() {
     let cut_off = |world: &mut World| {
         for host in ["host2", "host3"] {
             world.stop(host, UNIT);
-            world.host(host).disk.write("/usr/local/bin/etcd-releases/3.6.14/etcd", "damaged");
+            world.host(host).disk.write("/usr/local/bin/etcd-releases/3.6.18/etcd", "damaged");
         }
     };
     assert!(matches!(Story::founded(3).then(cut_off).mend(), Err(Violation::NoWayBack(_))));

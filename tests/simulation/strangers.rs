@@ -161,7 +161,7 @@ fn one_beside_a_foreign_unit_is_not_what_is_adopted() {
 #[test]
 #[ignore = "takes seconds; scripts/test runs it"]
 fn one_that_poses_as_a_pod_gives_an_upgrade_no_programs() {
-    assert_changes_nothing(&Story::built_by(Installer::Kubeadm), "host1", "upgrade --to 3.6.14");
+    assert_changes_nothing(&Story::built_by(Installer::Kubeadm), "host1", "upgrade --to 3.6.18");
 }
 
 /// A process under a unit of root's is a member by right, so with one the tests above would fail.

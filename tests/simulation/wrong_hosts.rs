@@ -96,7 +96,7 @@ fn an_unfinished_upgrade_does_not_hide_a_changed_ca_file() {
         for host in ALL {
             let disk = &mut world.host(host).disk;
             let mut record: serde_json::Value = serde_json::from_str(disk.text(RECORD).unwrap()).unwrap();
-            record["operation"] = json!({"command": "change-version", "direction": "up", "to": "3.6.14", "via": []});
+            record["operation"] = json!({"command": "change-version", "direction": "up", "to": "3.6.18", "via": []});
             disk.write(RECORD, record.to_string()).mode = 0o600;
         }
         let disk = &mut world.host("host2").disk;

@@ -42,6 +42,16 @@ list_snapshots() {
   printf '%s\0' ./*.db ./*.db.age ./.*.undo ./.*.upgrade | xargs -0 stat -L -c '%s %n' 2>/dev/null || :
 }
 
+# list_files FOLDER: as list_snapshots, whatever their names.
+list_files() {
+  [ -d "$1" ] || return 0
+  cd "$1" || exit
+  printf '%s\0' ./* | xargs -0 stat -L -c '%s %n' 2>/dev/null || :
+}
+
+# read_token FILE
+read_token() { [ -f "$1" ] && head -c 65536 -- "$1"; }
+
 # describe_backups FOLDER NAME...: prints "NAME SIZE ENDING CA_SIZE FILES_SIZE INFO" for each that is there, with a dash
 # for what it lacks.
 describe_backups() {

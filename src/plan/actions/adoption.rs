@@ -1,19 +1,20 @@
 //! Takes a member over from another tool's unit, within one restart and with a way back.
 
+use super::remove;
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{Url, settings};
 use crate::host::edit::{Content, Edit, Permissions};
 use crate::host::paths::{self, STATE_DIR};
 use crate::observe::HostFacts;
-use crate::plan::Fallback;
 use crate::plan::draft::Draft;
 use crate::plan::files::Files;
+use crate::plan::{ClusterOp, Fallback, Scope, TakeDown};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Runtime;
 use crate::runtime::releases::Tool;
 use crate::runtime::systemd::{Bequest, Predecessor};
 use crate::secret::{HIDDEN, Secret};
-use crate::site::{ClusterState, MemberState, kept};
+use crate::site::{ClusterState, Management, MemberState, kept};
 use crate::units::list;
 use crate::version::Version;
 
@@ -30,7 +31,7 @@ pub fn predecessor(member: &MemberState, facts: &HostFacts) -> Option<Predecesso
     };
     let listeners = || member.addresses.listen_client_urls.join(",");
     let carried = bequest(member, facts).drop_in.map(|file| file.path);
-    member.is_adoptable().then(|| Predecessor {
+    replaces_unit(member, facts).then(|| Predecessor {
         files: runtime
             .adoption_paths(facts)
             .into_iter()
@@ -42,6 +43,12 @@ pub fn predecessor(member: &MemberState, facts: &HostFacts) -> Option<Predecesso
         former: service.former.clone(),
         user: service.user.clone(),
     })
+}
+
+/// As `is_adoptable`, but also for a member without data of this cluster.
+fn replaces_unit(member: &MemberState, facts: &HostFacts) -> bool {
+    member.is_adoptable()
+        || member.management == Management::Own && member.needs_joining() && facts.has_foreign_unit(member.kind)
 }
 
 /// Nothing once etcdform's unit is in place, since the drop-in is written before that.
@@ -74,9 +81,28 @@ pub fn carry_over(files: &mut Files<'_>, member: &MemberState) {
 
 /// The edits that come before the member's own files are written.
 pub fn begin(files: &mut Files<'_>, member: &MemberState, predecessor: &Predecessor) {
-    let (runtime, private) = (files.facts.systemd(member.kind), || Permissions::root(0o600));
     let saved = Secret::new(serde_json::to_string(predecessor).unwrap_or_default());
-    files.file(&runtime.predecessor_path(), Content::Generated(saved), private());
+    let path = files.facts.systemd(member.kind).predecessor_path();
+    files.file(&path, Content::Generated(saved), Permissions::root(0o600));
+    make_way(files, member, predecessor);
+}
+
+/// Before a host's own files are written for a join or a bootstrap. There is no way back, since it was no member.
+pub fn take_over(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+    let (host, facts) = (&member.host.name, draft.host(&member.host.name)?);
+    let Some(predecessor) = predecessor(member, facts).filter(|_| member.needs_joining()) else { return Ok(()) };
+    require_nothing_lost(member, facts)?;
+    let service = facts.service(member.kind);
+    if service.former.is_some() && (service.process.is_some() || service.crashing) {
+        let stop = ClusterOp::TakeDown(TakeDown::Kill, Scope::FormerMember(remove::former_id(draft, state, host)));
+        draft.queue(host, state.change(host, "etcdform's unit takes its place", stop));
+    }
+    draft.edit(host, |files| make_way(files, member, &predecessor));
+    Ok(())
+}
+
+fn make_way(files: &mut Files<'_>, member: &MemberState, predecessor: &Predecessor) {
+    let (runtime, private) = (files.facts.systemd(member.kind), || Permissions::root(0o600));
     for (path, (text, _)) in predecessor.files.iter().filter_map(|(path, held)| Some((path, held.as_ref()?))) {
         let copy = format!("{STATE_DIR}/{}-before-adoption.{}", member.kind.name, paths::file_name(path));
         files.file(&copy, Content::Private(Secret::new(text)), private());
@@ -140,7 +166,9 @@ pub fn fallback(
 
 /// Says what an adoption keeps, and how the inventory could say the same.
 pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
-    let adopted = || state.members.iter().filter(|member| member.is_adoptable());
+    let concerned: Vec<&MemberState> =
+        state.members.iter().filter(|member| member.is_adoptable() && draft.concerns(&member.host.name)).collect();
+    let adopted = || concerned.iter();
     let Some(first) = adopted().next() else { return };
     let note =
         Diagnostic::new("this adopts members that another tool set up; their CA, names, data and version are kept");
@@ -178,10 +206,10 @@ pub fn explain(draft: &mut Draft<'_>, state: &ClusterState) {
     }
 }
 
-/// Whether another tool's unit runs the member in a way that only its process shows, unlike Kubespray's.
+/// Whether another tool's unit runs the member otherwise than Kubespray's does, so that etcdform could not run it as it is.
 pub fn is_opaque(member: &MemberState, facts: &HostFacts) -> bool {
     let (unit, program) = (facts.definition(member.kind), member.host.layout.linked_tool(Tool::Etcd));
-    member.is_adoptable()
+    replaces_unit(member, facts)
         && (facts.service(member.kind).former.is_some()
             || unit.program != Some(program)
             || !unit.own_settings.contains_key(settings::LISTEN_PEER_URLS))

@@ -88,6 +88,12 @@ pub(super) fn on_workstation(
     if ca.is_some() && *out == Out::Stdout {
         draft.note(Diagnostic::new("standard output takes only the snapshot, so the CA is not saved"));
     }
+    if let Some(embedded) = state.embedded().filter(|_| recipients.is_empty() || *out == Out::Stdout) {
+        let (name, needed) = (embedded.distribution, embedded.needed_to_restore());
+        let note =
+            Diagnostic::new(format!("a restore of {name} also needs {needed}, which this snapshot does not hold"));
+        draft.note(note.hint("keep a copy of it; it is saved beside a file that etcd_backup_policy.encrypt encrypts"));
+    }
     let mut why = format!("into {out}{}", if recipients.is_empty() { "" } else { ", encrypted" });
     why.extend(ca.as_ref().and(out.beside(ca_beside)).map(|file| format!(", with the CA in {file}")));
     // A snapshot from before a change must not fail for want of them.

@@ -15,6 +15,9 @@ pub fn hosts(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if let Some(skew) = diagnose::clock_skew(&host.name, draft.host(&host.name)?) {
             draft.warn(skew);
         }
+        let left =
+            diagnose::left_to_kubeadm(draft.given.spec, &host.name, draft.host(&host.name)?, draft.given.facts.now);
+        left.into_iter().for_each(|finding| draft.warn(finding));
     }
     clusters.iter().for_each(|state| advise(draft, state));
     for problem in unlisted_clusters(draft) {
@@ -42,6 +45,8 @@ pub fn require_fit(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             faults.extend(member.into_iter().flat_map(|member| diagnose::member_faults(state, member, facts)));
             let observed = draft.observed.cluster(state.kind).and_then(|state| state.member(&host.name));
             let is_new = observed.is_some_and(|m| m.disk != Disk::Current) && !facts.has_own_definition(state.kind);
+            // A member that the package ran and that lost its data is adopted like any other.
+            let is_new = is_new && !facts.is_set_up_for_peers(state.kind);
             faults.extend(member.filter(|_| is_new).and_then(|member| packaged(member, facts)));
         }
     }
@@ -90,6 +95,9 @@ fn advise(draft: &mut Draft<'_>, state: &ClusterState) {
         let message =
             format!("{cluster} runs {}, which is newer than the inventory's {wanted}, and stays on it", state.version);
         draft.note(Diagnostic::new(message).hint(format!("set etcd_version: {}", state.version)));
+    }
+    if matches!(state.lifecycle, Lifecycle::Bootstrapping(_)) && draft.given.facts.disaster.snapshot.is_none() {
+        diagnose::data_loss(cluster, state.version).into_iter().for_each(|risk| draft.warn(risk));
     }
     for risk in diagnose::zone_risks(state) {
         draft.warn(risk);

@@ -29,7 +29,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
             let next = settings::defined_by(&member, draft.host(&member.host.name)?, &rendered);
             let problems = settings::hazard(&member, &next).into_iter().chain(settings::overridden(&member, &next));
             // An adoption takes the other unit's drop-ins away.
-            if !member.is_adoptable() {
+            if !member.is_adoptable() && !draft.host(&member.host.name)?.has_foreign_unit(member.kind) {
                 problems.for_each(|problem| draft.warn(problem));
             }
             let in_service = member.is_established()
@@ -56,6 +56,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 if member.runtime.watched_file().is_some() && member.needs_joining() { Vec::new() } else { rendered };
             require_installed(draft, &member)?;
             record::before_configuring(draft, state, &member);
+            adoption::take_over(draft, state, &member)?;
             draft.edit(&member.host.name, |files| {
                 // Or systemd could start it on its mended settings, behind the back of the join.
                 if state.lifecycle == Lifecycle::Live && member.disk == Disk::Blank {

@@ -1,5 +1,6 @@
 //! `defrag`: gives free pages back one member at a time, and ends a NOSPACE alarm.
 
+use crate::diagnose::{self, Case};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{NO_SPACE, Status, settings};
 use crate::plan::draft::Draft;
@@ -48,6 +49,8 @@ fn cluster(draft: &mut Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
             Diagnostic::new(format!("{name} is out of space, so its history is dropped"))
                 .detail("every key keeps its latest value; a watch from an earlier revision must list again"),
         );
+        let case = Case { spec: draft.given.spec, facts: draft.given.facts, state };
+        diagnose::compaction_off(case).into_iter().for_each(|cause| draft.warn(cause));
         draft.queue(name, repair(&leader, "up to the current revision".into(), Repair::Compact));
         draft.flush();
     }

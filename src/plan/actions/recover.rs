@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use super::{adoption, api_servers, certificates, configure, defrag, install, lost, record, reunite, revocation};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
-use crate::etcd::last_words::{Fatal, LastWords};
+use crate::etcd::last_words::LastWords;
 use crate::etcd::{Id, Url};
 use crate::host::rebuild::{Rebuild, Recovery, Undo};
 use crate::observe::{Data, Remains};
@@ -109,10 +109,6 @@ struct Candidate<'a> {
     remains: &'a Remains,
 }
 
-fn is_damage(words: &LastWords) -> bool {
-    matches!(words.fatal, Fatal::DamagedDatabase | Fatal::DamagedLog)
-}
-
 /// The voters that still have their data, the newest first, and why each other member with data is unfit.
 fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<'a>>, Vec<String>) {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
@@ -134,7 +130,7 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
         match remains(draft, member) {
             _ if draft.given.request.lost.contains(host) => unfit.push(format!("{host}: named in --lost")),
             _ if state.outvoted().contains(&id) => unfit.push(format!("{host}: the others outvote its data")),
-            _ if member.last_words.as_ref().is_some_and(is_damage) => {
+            _ if member.last_words.as_ref().is_some_and(LastWords::is_damage) => {
                 unfit.push(format!("{host}: its data is damaged"))
             }
             Some(Ok(remains)) if votes(remains) && !member.votes && committed(remains) <= listed_at => {

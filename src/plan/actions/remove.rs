@@ -1,6 +1,6 @@
 //! Takes members out of a cluster.
 
-use super::{api_servers, clients, retire};
+use super::{adoption, api_servers, clients, retire};
 use crate::diagnostic::{self, Diagnostic};
 use crate::env_file;
 use crate::etcd::{Id, Peer};
@@ -217,10 +217,14 @@ fn require_identified(state: &ClusterState, member: &MemberState) -> Result<(), 
         .hint("give that host its `ip` in the inventory"))
 }
 
-/// Removes a member's member, if it has one, and leaves the host's files alone.
+/// Removes a member's member, if it has one, and keeps another tool's unit from starting it again.
 pub fn member(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState, why: &str) -> Result<(), Refusal> {
     member.peer.iter().try_for_each(|peer| remove(draft, state, peer, &member.host.name, why))?;
-    draft.update_member(member, MemberState::become_outsider);
+    draft.edit(&member.host.name, |files| adoption::retire_former(files, member));
+    draft.update_member(member, |member| {
+        member.become_outsider();
+        member.become_adopted();
+    });
     Ok(())
 }
 
@@ -251,7 +255,9 @@ fn unlisted(draft: &mut Draft<'_>, state: &ClusterState, unlisted: &UnlistedMemb
 
 fn remove(draft: &mut Draft<'_>, state: &ClusterState, peer: &Peer, label: &str, why: &str) -> Result<(), Refusal> {
     // Removing it would only make whatever runs it start it again, without a cluster.
-    draft.hosts.get(label).and_then(|facts| run_by_something_else(label, facts, state.kind)).map_or(Ok(()), Err)?;
+    let is_retired = |facts: &&HostFacts| state.member(label).is_some() && facts.has_retirable_unit(state.kind);
+    let facts = draft.hosts.get(label).filter(|facts| !is_retired(facts));
+    facts.and_then(|facts| run_by_something_else(label, facts, state.kind)).map_or(Ok(()), Err)?;
     if !peer.is_learner {
         let state = &draft.current(state);
         state.quorum().may_remove(label).map_err(|cost| Reason::Quorum.because(state.minding_holds(cost)))?;

@@ -39,7 +39,12 @@ pub fn candidates(draft: &mut Draft<'_>, state: &ClusterState) -> Vec<MemberStat
 }
 
 pub fn start_stopped(draft: &mut Draft<'_>) -> Result<(), Refusal> {
+    let has_moved_alone = |state: &&ClusterState| matches!(&state.members[..], [only] if only.has_left_address && only.liveness == Liveness::Down && !only.held);
+    let moved: Vec<&str> = draft.clusters()?.iter().filter(has_moved_alone).map(|state| state.kind.name).collect();
     converge(draft, |member| member.liveness == Liveness::Down)?;
+    if !moved.is_empty() {
+        draft.replan(format!("{} can be told its member's new address once it serves", list(moved)));
+    }
     // A restart that is due anyway may bring back the voter that stands in the way of a join.
     let is_in_the_way = |member: &MemberState| member.votes && member.liveness == Liveness::Silent;
     for state in draft.clusters()? {

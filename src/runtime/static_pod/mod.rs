@@ -9,7 +9,7 @@ mod render;
 pub use self::api_server::ApiServer;
 pub use self::image::ImagePod;
 use self::pod::{POD, Pod};
-pub use self::pod::{held, parked, pinned};
+pub use self::pod::{held, log_files, parked, pinned};
 use super::logs::LogSource;
 use super::{Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Runtime, Source, Tool};
 use super::{Programs, batch, socket_filter};
@@ -137,6 +137,7 @@ impl Runtime for StaticPod {
 
     fn files(&self, config: &MemberConfig<'_>, host: &dyn HostFiles, _: &Templates) -> Result<Vec<File>, Diagnostic> {
         let manifest = self.manifest_on(host);
+        let manifest = config.moves.map_or_else(|| manifest.clone(), |(old, new)| manifest.moved(old, new));
         let wanted = render::Wanted {
             version: config.version,
             current_version: manifest.image_tag().and_then(version_in).unwrap_or(config.current_version),

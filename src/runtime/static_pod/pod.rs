@@ -36,11 +36,15 @@ pub fn pinned(manifest: &str) -> String {
     beside(manifest, "pinned")
 }
 
+/// A shell pattern. It leaves out pods such as `etcd-backup-1`: one that was made through the API has a dash after the
+/// first eight digits of its ID.
+pub fn log_files(pod: &str, container: &str) -> String {
+    format!("/var/log/pods/kube-system_{pod}-*_????????[!-]*/{container}/*.log")
+}
+
 impl Pod {
-    /// A shell pattern. It leaves out pods such as `etcd-backup-1`: one that was made through the API has a dash
-    /// after the first eight digits of its ID.
     pub fn log_files(&self) -> String {
-        format!("/var/log/pods/kube-system_{}-*_????????[!-]*/{}/*.log", self.name, self.container)
+        log_files(&self.name, &self.container)
     }
 
     /// Comes before any other call on the pod.

@@ -164,8 +164,7 @@ show_pod_intake() {
 show_pod_log() {
   newest_log
   if [ -n "$log" ] && { [ ! -e "$manifest" ] || has_run || find_pod; }; then
-    # Each line opens with a time, a stream and a tag.
-    tail -n 3000 "$log" | sed 's/^[^ {]* std[a-z]* [FP] //'
+    tail -n 3000 "$log"
   else
     journalctl -q --no-pager -o cat -u kubelet.service -n 500 | grep -F "kube-system/$1-" | grep '^E' |
       grep -vE '[0-9a-f]{8}-[0-9a-f]{4}-' | tail -n 3

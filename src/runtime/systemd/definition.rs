@@ -38,7 +38,7 @@ fn drop_ins<'a>(runtime: &Systemd, host: &'a dyn HostFiles) -> Vec<&'a str> {
 }
 
 /// What the manager has now, and what its next reload will add.
-fn inherited(host: &dyn HostFiles) -> Environment {
+pub(super) fn inherited(host: &dyn HostFiles) -> Environment {
     let files = [MANAGER_SETTINGS].into_iter().chain(host.paths_in(&format!("{MANAGER_SETTINGS}.d")));
     let lines = files.flat_map(|path| unit_file::settings(host.text(path).unwrap_or_default(), "Manager"));
     let defaults = lines.filter(|(key, _)| key == "DefaultEnvironment");
@@ -47,14 +47,18 @@ fn inherited(host: &dyn HostFiles) -> Environment {
 }
 
 /// The `[Service]` settings of some files, each with the file that it is in.
-struct Service<'a>(Vec<(&'a str, String, String)>);
+pub(super) struct Service<'a>(Vec<(&'a str, String, String)>);
+
+/// Each with the file that gives it, or none if it is inherited.
+type Variables = BTreeMap<String, (String, Option<String>)>;
 
 impl<'a> Service<'a> {
-    fn read(runtime: &Systemd, host: &dyn HostFiles, files: impl IntoIterator<Item = &'a str>) -> Self {
+    pub fn read(unit: &str, host: &dyn HostFiles, files: impl IntoIterator<Item = &'a str>) -> Self {
+        let stem = unit.trim_end_matches(".service");
+        let (prefix, instance) = stem.split_once('@').unwrap_or((stem, ""));
         let expand = |value: String| {
-            let expand = |part: &str| {
-                part.replace("%n", &runtime.service()).replace("%N", runtime.cluster).replace("%p", runtime.cluster)
-            };
+            let expand =
+                |part: &str| part.replace("%n", unit).replace("%N", stem).replace("%p", prefix).replace("%i", instance);
             value.split("%%").map(expand).collect::<Vec<_>>().join("%")
         };
         let lines = files.into_iter().flat_map(|path| {
@@ -68,14 +72,18 @@ impl<'a> Service<'a> {
         )
     }
 
+    pub fn on_host(mut self, hostname: &str) -> Self {
+        self.0.iter_mut().for_each(|(.., value)| *value = value.replace("%H", hostname));
+        self
+    }
+
     /// The values of a setting that adds up. An empty one starts the list afresh.
-    fn list(&self, wanted: &str) -> Vec<(&'a str, &str)> {
+    pub fn list(&self, wanted: &str) -> Vec<(&'a str, &str)> {
         let all = self.0.iter().filter(|(_, key, _)| key == wanted).map(|(path, _, value)| (*path, value.as_str()));
         all.collect::<Vec<_>>().rsplit(|(_, value)| value.is_empty()).next().unwrap_or_default().to_vec()
     }
 
-    /// Each setting with the file that gives it, or none if it is inherited.
-    fn settings(&self, host: &dyn HostFiles, inherited: Environment) -> BTreeMap<String, (String, Option<String>)> {
+    pub fn variables(&self, host: &dyn HostFiles, inherited: Environment) -> Variables {
         let mut all: BTreeMap<_, _> = inherited.into_iter().map(|(name, value)| (name, (value, None))).collect();
         let from = |path: &str| {
             let path = path.to_owned();
@@ -92,15 +100,34 @@ impl<'a> Service<'a> {
         for word in self.list("UnsetEnvironment").into_iter().flat_map(|(_, value)| unit_file::words(value)) {
             all.retain(|name, (value, _)| *name != word && format!("{name}={value}") != word);
         }
-        if let Some((path, command)) = self.list("ExecStart").pop() {
-            let value = |name: &str| all.get(name).map(|(value, _)| value.clone()).unwrap_or_default();
-            let words = unit_file::words(command).into_iter().flat_map(|word| match word.strip_prefix('$') {
-                Some(name) if name.starts_with('{') => vec![value(name.trim_matches(['{', '}']))],
-                Some(name) => unit_file::words(&value(name)),
-                None => vec![word],
-            });
-            let flags = settings::from_command(&words.collect::<Vec<_>>());
-            all.extend(flags.into_iter().map(from(path)));
+        all
+    }
+
+    /// The file that gives it, and its words with the variables put in.
+    pub fn command(&self, variables: &Variables) -> Option<(&'a str, Vec<String>)> {
+        let (path, command) = self.list("ExecStart").pop()?;
+        let value = |name: &str| variables.get(name).map_or("", |(value, _)| value.as_str());
+        let fill = |done: String, piece: &str| match piece.split_once('}') {
+            Some((name, rest)) => done + value(name) + rest,
+            None => done + "${" + piece,
+        };
+        let expand = |word: String| match word.strip_prefix('$').filter(|name| !name.starts_with(['{', '$'])) {
+            Some(name) => unit_file::words(value(name)),
+            None => {
+                let mut pieces = word.split("${");
+                let start = pieces.next().unwrap_or_default().to_owned();
+                vec![pieces.fold(start, fill)]
+            }
+        };
+        Some((path, unit_file::words(command).into_iter().flat_map(expand).collect()))
+    }
+
+    /// Its variables, with each flag under the name of its variable.
+    fn settings(&self, host: &dyn HostFiles, inherited: Environment) -> Variables {
+        let mut all = self.variables(host, inherited);
+        if let Some((path, words)) = self.command(&all) {
+            let flags = settings::from_command(&words).into_iter();
+            all.extend(flags.map(|(name, value)| (name, (value, Some(path.to_owned())))));
         }
         all
     }
@@ -108,7 +135,7 @@ impl<'a> Service<'a> {
 
 /// Whether a drop-in says what runs, as whom, or with which of etcd's settings.
 pub(super) fn defines_member(runtime: &Systemd, host: &dyn HostFiles, drop_in: &str) -> bool {
-    let service = Service::read(runtime, host, [drop_in]);
+    let service = Service::read(&runtime.service(), host, [drop_in]);
     service.0.iter().any(|(_, key, _)| ["ExecStart", "ExecStop", "Type", "User"].contains(&key.as_str()))
         || service.settings(host, Environment::new()).keys().any(|name| name.starts_with("ETCD_"))
 }
@@ -128,8 +155,8 @@ pub(super) fn read(runtime: &Systemd, host: &dyn HostFiles) -> Definition {
         let sources = settings.keys().map(|name| (name.clone(), Source::Own(env.clone()))).collect();
         return Definition { own_settings: settings.clone(), settings, sources, ..Definition::default() };
     }
-    let own = Service::read(runtime, host, [unit.as_str()]);
-    let whole = Service::read(runtime, host, [unit.as_str()].into_iter().chain(drop_ins(runtime, host)));
+    let own = Service::read(&runtime.service(), host, [unit.as_str()]);
+    let whole = Service::read(&runtime.service(), host, [unit.as_str()].into_iter().chain(drop_ins(runtime, host)));
     let mut definition = Definition {
         release: own.list("ExecStart").first().and_then(|(_, command)| releases::named_in(command)),
         program: own.list("ExecStart").first().and_then(|(_, command)| unit_file::words(command).into_iter().next()),
@@ -153,8 +180,9 @@ pub(super) fn read(runtime: &Systemd, host: &dyn HostFiles) -> Definition {
 pub(super) fn isolation(runtime: &Systemd, host: &dyn HostFiles) -> Isolation {
     let (path, unit) = (runtime.isolation_file(), runtime.unit_file());
     let others = drop_ins(runtime, host).into_iter().filter(|other| *other != path);
-    let open = Service::read(runtime, host, [unit.as_str()].into_iter().chain(others)).settings(host, inherited(host));
-    let own = Service::read(runtime, host, [unit.as_str()]).settings(host, Environment::new());
+    let open = Service::read(&runtime.service(), host, [unit.as_str()].into_iter().chain(others))
+        .settings(host, inherited(host));
+    let own = Service::read(&runtime.service(), host, [unit.as_str()]).settings(host, Environment::new());
 
     let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     // These are given for a first start alone, and a member that has its data ignores them.

@@ -6,13 +6,14 @@ pub mod drill;
 pub mod job;
 mod observe;
 mod predecessor;
+pub mod start;
 mod unit_file;
 
 use super::logs::LogSource;
 use serde::Serialize;
 
 pub use self::bequest::Bequest;
-pub use self::observe::{Manager, Unit, observe_manager};
+pub use self::observe::{Manager, Unit, observe_manager, observe_starters};
 pub use self::predecessor::{Former, Predecessor, retirement_path};
 use super::{
     Definition, File, Guard, HostFiles, InitialCluster, Isolation, MemberConfig, Programs, Runtime, Source, Tool,
@@ -238,6 +239,11 @@ impl Runtime for Systemd {
         let other = self.other_unit().map(|unit| format!(" -u {unit}"));
         format!("journalctl -u {}{}", self.cluster, other.unwrap_or_default())
     }
+}
+
+/// The end of the log of any unit's latest start.
+pub fn log_of(unit: &str) -> Script {
+    call!(MEMBER, "show_log", unit)
 }
 
 /// Whether `start_once_with` can change this setting. A drop-in or a flag would overrule it.

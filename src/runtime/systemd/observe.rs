@@ -14,6 +14,11 @@ pub fn observe_manager() -> Script {
     call!(OBSERVE, "observe_manager", MANAGER_SETTINGS)
 }
 
+/// The units that may start another tool's etcd. It comes after the processes have been looked at.
+pub fn observe_starters() -> Script {
+    call!(OBSERVE, "observe_starters")
+}
+
 pub struct Manager {
     pub version: Option<u32>,
     pub environment: Environment,
@@ -71,7 +76,7 @@ impl Systemd {
     }
 
     pub fn read_other_unit<'a>(&self, section: impl Fn(&str) -> Option<&'a str>) -> Unit {
-        self.read([section(&format!("other-unit {}", self.cluster)).unwrap_or_default(), ""])
+        Unit::read(section(&format!("other-unit {}", self.cluster)).unwrap_or_default())
     }
 
     /// `section` gives a part of the output of `observe` by its name.
@@ -81,13 +86,25 @@ impl Systemd {
             let timer = section(&format!("timer {}", purpose.name()));
             property(timer, "ActiveState") == "active" && property(timer, "UnitFileState") == "enabled"
         };
-        Unit { timers: Purpose::ALL.into_iter().filter(is_on).collect(), ..self.read(["unit", "started"].map(section)) }
+        let unit = Unit::read(section("unit"));
+        let started_with = self.digests(section("started"), &unit.invocation);
+        Unit { timers: Purpose::ALL.into_iter().filter(is_on).collect(), started_with, ..unit }
     }
 
-    fn read(&self, [unit, started]: [&str; 2]) -> Unit {
+    fn digests(&self, started: &str, invocation: &str) -> Option<(BTreeMap<String, String>, String)> {
+        let mut words =
+            started.lines().filter_map(|line| line.trim_start_matches('\\').split(' ').next()).map(str::to_owned);
+        words.next().filter(|recorded| recorded == invocation)?;
+        Some(([(self.unit_file(), words.next()?), (self.env_file(), words.next()?)].into(), words.next()?))
+    }
+}
+
+impl Unit {
+    /// From what `observe_state` shows.
+    pub fn read(unit: &str) -> Self {
         let (state, invocation) = (property(unit, "SubState"), property(unit, "InvocationID"));
         let user = Some(property(unit, "User")).filter(|user| !user.is_empty()).unwrap_or("root");
-        Unit {
+        Self {
             name: property(unit, "Id").to_owned(),
             files: ["FragmentPath", "DropInPaths"]
                 .into_iter()
@@ -101,15 +118,8 @@ impl Systemd {
             main_pid: property(unit, "MainPID").parse().ok().filter(|pid| *pid != 0),
             is_lasting: property(unit, "Transient") != "yes" && property(unit, "DynamicUser") != "yes",
             invocation: invocation.to_owned(),
-            started_with: self.digests(started, invocation),
+            started_with: None,
             timers: BTreeSet::new(),
         }
-    }
-
-    fn digests(&self, started: &str, invocation: &str) -> Option<(BTreeMap<String, String>, String)> {
-        let mut words =
-            started.lines().filter_map(|line| line.trim_start_matches('\\').split(' ').next()).map(str::to_owned);
-        words.next().filter(|recorded| recorded == invocation)?;
-        Some(([(self.unit_file(), words.next()?), (self.env_file(), words.next()?)].into(), words.next()?))
     }
 }

@@ -19,11 +19,6 @@ observe_unit() {
   done
   [ -n "$is_defined" ] || [ -e "$env_file" ] || return 0
   observe_state "unit $cluster" "${unit_file##*/}"
-  rest=$shown
-  while [ "${rest#*EnvironmentFiles=/}" != "$rest" ]; do
-    rest=${rest#*EnvironmentFiles=/}
-    want_contents "/${rest%% (ignore_errors=*}"
-  done
   [ -f "$started" ] || return 0
   found=''
   while read -r line; do
@@ -42,6 +37,11 @@ observe_state() {
   pid=${shown#*MainPID=}
   pid=${pid%%[!0-9]*}
   main_pids="${main_pids:-} $pid "
+  rest=$shown
+  while [ "${rest#*EnvironmentFiles=/}" != "$rest" ]; do
+    rest=${rest#*EnvironmentFiles=/}
+    want_contents "/${rest%% (ignore_errors=*}"
+  done
   # An adoption reads another tool's unit. The one in etcdform's place is read anyway, with its drop-ins.
   case "$1 $shown" in "unit "*FragmentPath=/etc/systemd/system/"$2"*) return 0 ;; esac
   while IFS='=' read -r key value; do
@@ -50,6 +50,23 @@ observe_state() {
   done <<END
 $shown
 END
+}
+
+# observe_starters: the units whose command names etcd, unless a member was seen with its database open.
+observe_starters() {
+  [ -z "${is_any_held:-}" ] || return 0
+  listed=' '
+  # shellcheck disable=SC2013 # A unit's name has no space.
+  for file in $(grep -lsE '^[[:space:]]*ExecStart *=(.*[/ "-])?etcd([[:space:]"\]|$)' /etc/systemd/system/*.service \
+    /etc/systemd/system/*.wants/*.service /etc/systemd/system/*.service.d/*.conf /usr/lib/systemd/system/etcd*.service \
+    /lib/systemd/system/etcd*.service); do
+    grep -qs /etcd-releases/ "$file" && continue
+    file=${file%.d/*}
+    case $listed in *" ${file##*/} "*) continue ;; esac
+    case $file in *@.service | *[!A-Za-z0-9/@:_.-]*) continue ;; esac
+    listed="$listed${file##*/} "
+    observe_state "starter ${file##*/}" "${file##*/}"
+  done
 }
 
 # want_unit FILE: a drop-in, and the files that it takes variables from.

@@ -132,7 +132,8 @@ fn complete_member(member: &mut Member, pod: &StaticPod, facts: &HostFacts, own:
     let urls = ["LISTEN_PEER", "INITIAL_ADVERTISE_PEER", "ADVERTISE_CLIENT"].map(|kind| format!("ETCD_{kind}_URLS"));
     let in_use: Vec<_> =
         urls.iter().filter_map(|name| own.get(name)).flat_map(|urls| env_file::addresses(urls)).collect();
-    let is_other_host = |named: String| in_use.iter().all(|(host, _)| *host != named);
+    let is_moving = crate::site::address::moves(own, member, facts).is_some();
+    let is_other_host = |named: String| !is_moving && in_use.iter().all(|(host, _)| *host != named);
     let is_other_url =
         |url: &Option<String>| url.as_deref().and_then(env_file::address).is_some_and(|url| !in_use.contains(&url));
     let is_other_port = |port: Option<u16>| port.is_some_and(|port| in_use.iter().all(|(_, own)| *own != port));

@@ -1,5 +1,6 @@
 //! Where the members keep their folders, programs and certificates: as the inventory says, else as their hosts show.
 
+mod distribution;
 mod kubeadm;
 mod others;
 

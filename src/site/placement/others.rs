@@ -8,7 +8,7 @@ use super::{Hosts, checked_folder, checked_path};
 use crate::env_file::Environment;
 use crate::etcd::{Url, settings};
 use crate::host::paths::{self, Pair, Role};
-use crate::observe::{Data, HostFacts, Process, Supervisor};
+use crate::observe::{Data, HostFacts, Process, Setup, Supervisor};
 use crate::runtime::Tool;
 use crate::runtime::releases::bin_dir_of;
 use crate::site::kept;
@@ -48,6 +48,7 @@ pub(super) fn complete(spec: &mut Spec, hosts: &Hosts) {
     }
     complete_bin_dirs(spec, hosts);
     complete_policy(spec, hosts);
+    super::distribution::complete(spec, hosts);
 }
 
 fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
@@ -63,12 +64,20 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
         if facts.has_own_definition(kind) {
             return written.contains_key(kept::MARKER).then_some(Found { facts, settings: written, supervisor });
         }
-        let lacks_port = |process: &Process| member.client_port.is_some_and(|port| !ports(process).contains(&port));
+        let lacks_port =
+            |process: &Process| member.client_port.is_some_and(|port| !ports(&process.settings).contains(&port));
         let is_other_program = |process: &Process| process.origin.as_ref().is_some_and(|origin| !origin.has_database());
         let meant = stray(kind, member, facts).filter(|stray| !lacks_port(stray));
         let of_stray =
             |stray: &Process| Found { facts, settings: stray.settings.clone(), supervisor: stray.supervisor.clone() };
+        let of_setup = |setup: &Setup| {
+            let is_own_unit = setup.unit == crate::runtime::of(kind).service();
+            let supervisor = if is_own_unit { Supervisor::Runtime } else { Supervisor::OtherUnit(setup.unit.clone()) };
+            Found { facts, settings: setup.settings.clone(), supervisor }
+        };
+        let is_alone = |setup: &&Setup| setup.embedded.is_some() || stray(kind, member, facts).is_none();
         match service.process {
+            None if !is_built && let Some(setup) = setup(kind, member, facts).filter(is_alone) => Some(of_setup(setup)),
             Some(process) if meant.is_some() && (lacks_port(&process) || is_other_program(&process)) => {
                 meant.map(of_stray)
             }
@@ -84,26 +93,41 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
     observed().map(|(member, facts)| find(member, facts?)).collect()
 }
 
-fn ports(process: &Process) -> Vec<u16> {
-    let urls = [settings::LISTEN_CLIENT_URLS, settings::ADVERTISE_CLIENT_URLS].map(|name| process.settings.get(name));
+fn ports(settings: &Environment) -> Vec<u16> {
+    let urls = [settings::LISTEN_CLIENT_URLS, settings::ADVERTISE_CLIENT_URLS].map(|name| settings.get(name));
     urls.into_iter().flatten().flat_map(|urls| Url::list(urls)).map(|url| url.port).collect()
+}
+
+/// Whether the inventory may mean the member that has these settings.
+fn fits(kind: &Kind, member: &Member, settings: &Environment) -> bool {
+    let by_port = member.client_port.map(|port| ports(settings).contains(&port));
+    let by_folder = member.names_data_dir.then(|| settings.get(settings::DATA_DIR) == Some(&member.data_dir));
+    let is_for_events = settings.get("ETCD_NAME").is_some_and(|name| name.contains("events"));
+    by_port.max(by_folder).unwrap_or(is_for_events == kind.api_resource.is_some())
+}
+
+/// The likeliest comes first.
+fn rank(kind: &Kind, settings: &Environment) -> (bool, Vec<u16>) {
+    (!ports(settings).contains(&kind.client_port), ports(settings))
 }
 
 /// Of the members that run in no usual place, the one that the inventory most likely means.
 fn stray<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a Process> {
-    let fits = |process: &&Process| {
-        let by_port = member.client_port.map(|port| ports(process).contains(&port));
-        let by_folder =
-            member.names_data_dir.then(|| process.settings.get(settings::DATA_DIR) == Some(&member.data_dir));
-        let is_for_events = process.settings.get("ETCD_NAME").is_some_and(|name| name.contains("events"));
-        by_port.max(by_folder).unwrap_or(is_for_events == kind.api_resource.is_some())
-    };
-    facts
-        .member_host()?
-        .strays
-        .iter()
-        .filter(fits)
-        .min_by_key(|process| (!ports(process).contains(&kind.client_port), ports(process)))
+    let fitting = facts.member_host()?.strays.iter().filter(|process| fits(kind, member, &process.settings));
+    fitting.min_by_key(|process| rank(kind, &process.settings))
+}
+
+/// The same of those that other tools' files define. Data in the usual place outweighs any but a unit in use.
+fn setup<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a Setup> {
+    let service = facts.service(kind);
+    let outweighs = |setup: &Setup| setup.is_in_use && setup.embedded.is_none() && service.setup.is_none();
+    let is_here = |setup: &Setup| service.setup.as_ref().is_some_and(|own| own.unit == setup.unit);
+    let fitting = facts.member_host()?.setups.iter().filter(|setup| {
+        let is_named = setup.embedded.is_some() && kind.api_resource.is_none() && is_here(setup);
+        (is_named || fits(kind, member, &setup.settings))
+            && (service.data == Data::None || is_here(setup) || outweighs(setup))
+    });
+    fitting.min_by_key(|setup| (!setup.is_in_use, rank(kind, &setup.settings)))
 }
 
 /// A member that is stopped, or that joins later, is taken to be like the others.
@@ -163,6 +187,7 @@ fn given_pki(settings: &Environment) -> Option<GivenPki> {
         ca: ca.map(|certificate| Pair { key: GivenPki::key_places(&certificate)[0].clone(), certificate }),
         peer: pair("PEER_").unwrap_or_else(|| server.clone()),
         server,
+        client: None,
     })
 }
 

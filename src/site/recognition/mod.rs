@@ -4,18 +4,22 @@ mod attest;
 mod former;
 mod pods;
 
+use std::sync::Arc;
+
 use self::attest::is_attested;
+use crate::etcd::settings::CONFIG_FILE;
 use crate::observe::{
     Candidate, Container, Data, Digests, HostFacts, HostRole, MemberHost, Origin, Place, Process, Reply, Service,
-    Sighting, Stranger, Supervisor,
+    Setup, Sighting, Stranger, Supervisor,
 };
 use crate::runtime::Runtime;
 use crate::runtime::systemd::{Systemd, Unit};
 
-pub fn recognise(Reply { mut facts, sightings, candidates }: Reply) -> HostFacts {
+pub fn recognise(Reply { mut facts, sightings, mut candidates, setups, .. }: Reply) -> HostFacts {
     if facts.member_host().is_none() {
         return facts;
     }
+    candidates.iter_mut().for_each(|candidate| name_config_file(&mut candidate.process, &setups));
     let main_pids: Vec<u32> = sightings.iter().filter_map(|seen| seen.unit.main_pid).collect();
     let has_own_unit = |seen: &Sighting| Systemd::of(seen.place.kind).definition(&facts).release.is_some();
     let is_placed = sightings.iter().any(|seen| seen.data != Data::None || has_own_unit(seen));
@@ -27,7 +31,11 @@ pub fn recognise(Reply { mut facts, sightings, candidates }: Reply) -> HostFacts
         ports: one.client_ports().collect(),
     };
     let mut host = MemberHost {
-        services: sightings.iter().map(|seen| (seen.place.kind.name, service(seen, &attested, &facts))).collect(),
+        services: sightings
+            .iter()
+            .map(|seen| (seen.place.kind.name, service(seen, &attested, &setups, &facts)))
+            .collect(),
+        setups,
         strays: Vec::new(),
         strangers: others.iter().filter(|one| one.shares_network).map(stranger).collect(),
     };
@@ -50,11 +58,20 @@ pub fn recognise(Reply { mut facts, sightings, candidates }: Reply) -> HostFacts
     HostFacts { role: HostRole::Member(host), ..facts }
 }
 
-fn service(seen: &Sighting, attested: &[Candidate], facts: &HostFacts) -> Service {
+/// k3s has etcd built in, so no flag names the file with its settings.
+fn name_config_file(process: &mut Process, setups: &[Setup]) {
+    let data_dir = process.origin.as_ref().and_then(Origin::data_dir);
+    let embedded = setups.iter().filter(|setup| setup.data_dir() == data_dir).find_map(|setup| setup.embedded.as_ref());
+    process.settings.extend(embedded.and_then(|embedded| Some((CONFIG_FILE.to_owned(), embedded.config_file()?))));
+}
+
+fn service(seen: &Sighting, attested: &[Candidate], setups: &[Setup], facts: &HostFacts) -> Service {
     let Sighting { place, unit, other_unit, data } = seen;
     let (process, container) = process(place, unit, attested, facts).unzip();
+    let here = setups.iter().filter(|setup| setup.data_dir() == Some(&place.storage.data_dir));
     let mut service = Service {
         process,
+        setup: here.min_by_key(|setup| !setup.is_in_use).cloned().map(Arc::new),
         enabled: unit.enabled,
         user: unit.user.clone(),
         crashing: unit.crashing,
@@ -143,6 +160,7 @@ mod tests {
             facts: HostFacts { listening: vec![(None, 22)], ..HostFacts::blank() },
             sightings: vec![Sighting { place, unit: unit(), other_unit: unit(), data: Data::None }],
             candidates: candidates.into_iter().flatten().collect(),
+            ..Reply::default()
         })
     }
 

@@ -33,7 +33,7 @@ pub(super) fn recognise(kind: &Kind, facts: &HostFacts, service: &mut Service, c
     }
     service.enabled = !facts.has(&static_pod::held(&path));
     service.crashing = service.process.is_none() && !facts.has(&static_pod::parked(&path));
-    service.is_starting = false;
+    (service.is_starting, service.setup) = (false, None);
     service.user = Some("root".into());
     service.pod = Some(Arc::new(pod.with_programs(container.programs)));
 }

@@ -19,18 +19,19 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn stacked() -> Self {
-        Self { lab: Self::build("stacked"), stacked: true }
+        Self { lab: Self::build(3, "stacked"), stacked: true }
+    }
+
+    pub fn single() -> Self {
+        Self { lab: Self::build(1, "single"), stacked: true }
     }
 
     pub fn external() -> Self {
-        Self { lab: Self::build("external"), stacked: false }
+        Self { lab: Self::build(3, "external"), stacked: false }
     }
 
-    fn build(layout: &str) -> Lab {
-        let mut lab = Lab::with_image(3, "kubeadm");
-        for name in ["version", "events_cluster_enabled", "election_timeout"] {
-            lab.inventory.unset(&format!("etcd_{name}"));
-        }
+    fn build(hosts: u8, layout: &str) -> Lab {
+        let lab = Lab::unconfigured(hosts, "kubeadm");
         lab.kubeadm(&format!("{layout} {V3_5}"));
         lab
     }

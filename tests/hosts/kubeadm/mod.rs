@@ -5,7 +5,7 @@ mod certs;
 mod data;
 mod encrypted;
 mod endpoints;
-mod fixture;
+pub mod fixture;
 mod interruption;
 mod keys;
 mod kubeadm_afterwards;

@@ -1,6 +1,7 @@
 //! A lab: some hosts, an inventory of them, and a workstation that runs etcdform. See docs/testing.md.
 
 pub mod assets;
+mod driver;
 mod fingerprint;
 mod host;
 mod inventory;
@@ -46,6 +47,15 @@ impl Lab {
 
     pub fn with_image(hosts: u8, image: &str) -> Self {
         Self::at(Site::allocate(), hosts, image)
+    }
+
+    /// Like `with_image`, with an inventory that says only where the hosts are and how to log in.
+    pub fn unconfigured(hosts: u8, image: &str) -> Self {
+        let mut lab = Self::with_image(hosts, image);
+        for name in ["version", "events_cluster_enabled", "election_timeout"] {
+            lab.inventory.unset(&format!("etcd_{name}"));
+        }
+        lab
     }
 
     /// Like `new`, with disks that `Host::fill_disk` can fill.

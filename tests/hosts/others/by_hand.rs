@@ -16,7 +16,7 @@ fn a_cluster_made_by_hand_is_seen_described_and_adopted() {
     let command = host.sh("sed -n 's/^ExecStart=//p' /etc/systemd/system/kv-store.service");
     host.sh("systemctl stop kv-store");
     lab.run("status").exits(4).says("run `systemctl start kv-store.service`");
-    lab.run("apply").exits(3).says("can be read only while it runs");
+    lab.run("plan").succeeds().says("it is not running").says("etcd_snapshot_count: 5000");
     host.start_unit("passing", &format!("-p User=kv sh -c {}", quote(&command)));
     cluster.assert_healthy();
     lab.run("status").succeeds().says("passing.service");
@@ -28,7 +28,6 @@ fn a_cluster_made_by_hand_is_seen_described_and_adopted() {
     host.sh("systemctl daemon-reload; systemctl start etcd");
     lab.run("apply").exits(3).says("another unit has the name that etcdform would use");
     host.sh("systemctl stop etcd; rm /etc/systemd/system/etcd.service; systemctl daemon-reload");
-    lab.run("restore saved.db --yes").exits(3).says("must be adopted before");
 
     let drop_in = "/etc/systemd/system/kv-store.service.d/site.conf";
     let limits = "[Unit]\nRequiresMountsFor=/opt/kv\n[Service]\nTasksMax=900\nNice=3\n";

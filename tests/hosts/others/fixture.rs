@@ -23,7 +23,7 @@ pub struct Cluster {
     ports: lab::Cluster,
 }
 
-/// All but `by_hand` need `have(&["others"])`.
+/// Those with Docker, the package or Patroni need `have(&["others"])`.
 impl Cluster {
     pub fn docker() -> Self {
         Self::build("docker", "others", ETCD)
@@ -42,12 +42,18 @@ impl Cluster {
         Self::build("by-hand", "debian12", KV_STORE)
     }
 
+    /// As tutorials set it up: `etcd.service` with `/etc/etcd/etcd.conf`, over plain HTTP. Needs `have(&[V3_5])`.
+    pub fn plain(hosts: u8) -> Self {
+        Self::of(hosts, "plain", "debian12", ETCD)
+    }
+
     fn build(kind: &str, image: &str, ports: lab::Cluster) -> Self {
-        let mut lab = Lab::with_image(3, image);
-        for name in ["version", "events_cluster_enabled", "election_timeout"] {
-            lab.inventory.unset(&format!("etcd_{name}"));
-        }
-        lab.others(&format!("{kind} 1 2 3"));
+        Self::of(3, kind, image, ports)
+    }
+
+    fn of(hosts: u8, kind: &str, image: &str, ports: lab::Cluster) -> Self {
+        let lab = Lab::unconfigured(hosts, image);
+        lab.others(&format!("{kind} {}", Vec::from_iter((1..=hosts).map(|host| host.to_string())).join(" ")));
         Self { lab, ports }
     }
 

@@ -3,7 +3,7 @@
 mod beside_patroni;
 mod by_hand;
 mod docker;
-mod fixture;
+pub mod fixture;
 mod looking;
 mod package;
 mod patroni;

@@ -69,7 +69,7 @@ impl Lie {
                 cluster["rebuild"] = json!({
                     "command": "restore", "again": "etcdform restore lost.db", "snapshot": "lost.db",
                     "sha256": "ab".repeat(32), "founding": {"token": "other", "founders": [founder]},
-                    "version": "3.6.14", "revision": 1_000_000, "replaces": [hex(truth.id)],
+                    "version": "3.6.18", "revision": 1_000_000, "replaces": [hex(truth.id)],
                 });
             }
             Self::Recovery => {

@@ -8,10 +8,12 @@ use serde::Serialize;
 use super::{ca_rotation, copies, leaves, trust};
 use crate::diagnose;
 use crate::diagnostic::Diagnostic;
+use crate::diagnostic::finding::Code;
 use crate::host::issued::Issued;
 use crate::host::paths::{self, Role};
 use crate::host::record::{Operation, RotationStage};
 use crate::kubernetes::API_SERVER_MANIFEST;
+use crate::kubernetes::distribution::Job;
 use crate::observe::HostFacts;
 use crate::pki::{self, Certificate, Demands, LeafFault, Name};
 use crate::plan::Given;
@@ -122,6 +124,9 @@ pub fn inspect(given: Given<'_>, wanted: impl Fn(&str) -> bool) -> Inspection {
             let message = format!("{} cannot be reached: {}", host.name, problem.message);
             findings.insert(Diagnostic { message, ..problem.clone() });
         }
+        let observed = given.facts.hosts.get(&host.name).into_iter();
+        let left = observed.flat_map(|facts| diagnose::left_to_kubeadm(given.spec, &host.name, facts, given.facts.now));
+        findings.extend(left.filter(|one| one.code() == Code::KubernetesCertificateExpiry).map(Diagnostic::from));
     }
     let members =
         draft.site.clusters.iter().flat_map(|state| &state.members).filter(|member| wanted(&member.host.name));
@@ -206,9 +211,16 @@ impl<'a> Inspector<'a> {
         files.extend(self.plugin_copies());
 
         let expiring = self.trusted.iter().filter(|ca| self.relies_on(ca));
-        let expiring: Vec<Diagnostic> =
-            expiring.filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now)).map(Diagnostic::from).collect();
+        let suited = |finding| diagnose::suited(finding, &Vec::from_iter(&self.draft.site.clusters));
+        let expiring: Vec<Diagnostic> = expiring
+            .filter_map(|ca| diagnose::ca_expiry(ca, policy, self.now))
+            .map(suited)
+            .map(Diagnostic::from)
+            .collect();
+        let embedded = self.draft.site.clusters.iter().find_map(ClusterState::embedded);
+        let theirs = embedded.map(|embedded| embedded.way_to(Job::Certificates));
         let hint = match policy.managed {
+            _ if let Some(theirs) = &theirs => theirs,
             false if policy.named.unmanaged => "with cert_management: none, replace the file yourself",
             false => "replace the file yourself, or set etcd_ca_dir and run `etcdform apply`",
             true if self.trusted.iter().any(|ca| self.relies_on(ca) && ca.has_expired(self.now)) => "replace the CA",
@@ -228,7 +240,10 @@ impl<'a> Inspector<'a> {
         for report in served.iter().filter(|report| !report.problems.is_empty()) {
             let message = format!("{} on {name}: {}", report.cluster, list(&report.problems));
             let hint = if report.certificate.is_some() { "run `etcdform apply`" } else { "see `etcdform status`" };
-            findings.insert(Diagnostic::new(message).hint(hint));
+            findings.insert(
+                Diagnostic::new(message)
+                    .hint(theirs.as_deref().filter(|_| report.certificate.is_some()).unwrap_or(hint)),
+            );
         }
         HostReport { host: name.clone(), files, served }
     }

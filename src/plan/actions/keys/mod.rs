@@ -12,6 +12,7 @@ use super::{backup, latest};
 use crate::diagnostic::Diagnostic;
 use crate::etcd::{NO_SPACE, Stored};
 use crate::keyspace::{Held, shortened, shown};
+use crate::kubernetes::distribution::Job;
 use crate::kubernetes::object::{self, Metadata};
 use crate::kubernetes::registry::ObjectKey;
 use crate::observe::OfferedKeys;
@@ -81,6 +82,7 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let registry = &request.selection.registry;
     let all: Vec<Candidate<'_>> =
         offered.keys.iter().map(|(key, (held, live))| Candidate::new(registry, key, held, live.as_ref())).collect();
+    let all = without_distributions(draft, &state, all)?;
     let due = choose(draft, offered, &all, request.overwrite);
     let Verdict { safe: due, prerequisites, kept_back } = harm::judge(registry, &all, due, &offered.relatives);
     for (harm, keys) in kept_back {
@@ -132,6 +134,26 @@ pub fn restore(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     }
     latest::end(draft, &state, &request.job());
     Ok(())
+}
+
+/// Leaves out the keys that k3s or RKE2 keeps in step with its hosts.
+fn without_distributions<'a>(
+    draft: &mut Draft<'_>,
+    state: &ClusterState,
+    all: Vec<Candidate<'a>>,
+) -> Result<Vec<Candidate<'a>>, Refusal> {
+    let Some(embedded) = state.embedded() else { return Ok(all) };
+    let (owned, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|one| embedded.distribution.owns(one.key));
+    if !owned.is_empty() {
+        let message =
+            format!("left out, since {} keeps them itself: {}", embedded.distribution, count(owned.len(), "key"));
+        let problem = Diagnostic::new(message).detail(list(owned.iter().map(|one| shown(one.key))));
+        if others.is_empty() {
+            return Err(Reason::Mismatch.because(problem.hint(embedded.way_to(Job::Restore))));
+        }
+        draft.warn(problem);
+    }
+    Ok(others)
 }
 
 fn require_own(draft: &Draft<'_>, state: &ClusterState, offered: &OfferedKeys) -> Result<(), Refusal> {

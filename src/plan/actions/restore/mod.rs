@@ -86,6 +86,13 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     note_new_installation(draft);
     latest::begin(draft, &state, Latest::RESTORE, draft.given.request.snapshot.as_ref(), &offered.name);
     let mut way_back = None;
+    // Another tool may have installed no etcdctl, which that snapshot takes.
+    for member in &members {
+        if adoption::is_opaque(member, draft.host(&member.host.name)?) {
+            install::release(draft, &member.host, member.version)?;
+        }
+    }
+    draft.flush();
     if resumed.is_none() && serves(&state) {
         way_back = snapshot::prepare(draft, &state, "the restore", None, Retention::BeforeRestore)?;
     }
@@ -351,11 +358,30 @@ fn replace_data(
     // No sooner, or a restore that is called off before any member stops would still restart them.
     api_servers::note_all_due(draft);
     // All are down before any is replaced, so that two clusters never serve at once.
-    waiting.iter().for_each(|member| lost::halt(draft, state, &member.host.name, "its data is being replaced"));
+    waiting.iter().try_for_each(|member| halt(draft, state, member))?;
     draft.flush();
     locks::queue(draft, state, reader.as_ref(), "into every member's new data", Repair::CarryLocks(stagings));
     swaps.into_iter().for_each(|swap| draft.queue(&swap.host.clone(), swap));
     draft.flush();
+    Ok(())
+}
+
+/// Another tool's member is adopted as it stops, since a later run might not be able to read its settings.
+fn halt(draft: &mut Draft<'_>, state: &ClusterState, member: &MemberState) -> Result<(), Refusal> {
+    const WHY: &str = "its data is being replaced";
+    let (host, facts) = (&member.host.name, draft.host(&member.host.name)?);
+    let Some(predecessor) = adoption::predecessor(member, facts).filter(|_| adoption::is_opaque(member, facts)) else {
+        lost::halt(draft, state, host, WHY);
+        return Ok(());
+    };
+    adoption::require_nothing_lost(member, facts)?;
+    let rendered = render::member_files(draft.given, member, facts)?;
+    let edits = draft.capture(host, |files| {
+        adoption::begin(files, member, &predecessor);
+        configure::write(files, &MemberState { held: true, ..member.clone() }, &rendered);
+    });
+    let halt = ClusterOp::Repair(Repair::Halt { edits, is_survivor: false });
+    draft.queue(host, state.change(host, format!("{WHY}, and etcdform's unit takes over"), halt));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Which release each cluster is meant to end on, and whether it is fit to set out.
 
 use super::path::{self, Span};
+use crate::diagnose;
 use crate::diagnostic::Diagnostic;
 use crate::host::record::{Direction, Operation, VersionChange};
 use crate::plan::draft::Draft;
@@ -103,6 +104,28 @@ fn inventory_target(draft: &mut Draft<'_>, state: &ClusterState, running: Span) 
                 .hint(format!("pass --to or set etcd_version: {example}")))
         }
     }
+}
+
+/// A release that some member runs already is the end or the undoing of a step, and that must stay possible.
+pub fn require_safe_releases(draft: &mut Draft<'_>, route: &Route) -> Result<(), Refusal> {
+    let is_new = |step: &&Version| route.state.members.iter().all(|member| member.version != **step);
+    let is_begun = |step: &Version| match &draft.site.operation {
+        Some(Operation::ChangeVersion(begun)) => begun.to == Some(*step) || begun.via.contains(step),
+        _ => false,
+    };
+    let steps: Vec<(Version, bool)> = route.steps.iter().filter(is_new).map(|step| (*step, is_begun(step))).collect();
+    for (step, is_begun) in steps {
+        match diagnose::data_loss(route.state.kind.name, step) {
+            Some(risk) if is_begun || draft.given.request.allow_known_faults => draft.warn(risk),
+            Some(risk) => {
+                return Err(Reason::Version.because(risk.detail("--allow-known-faults goes there all the same")));
+            }
+            None => {}
+        }
+    }
+    let too_old = diagnose::too_old_for_kubernetes(draft.given.facts, route.to);
+    too_old.into_iter().for_each(|message| draft.warn(Diagnostic::new(message).hint("choose a later release")));
+    Ok(())
 }
 
 /// Every member must take each step, or the cluster's version would never follow.

@@ -133,6 +133,7 @@ fn busy_routes<'g>(draft: &mut Draft<'_>, goal: &'g Goal) -> Result<Vec<&'g Rout
         }
         goal::require_fit(&route.state)?;
         kubeadm::require_runnable(draft, &route.state, to)?;
+        goal::require_safe_releases(draft, route)?;
         let from = if goal.change.direction == Direction::Up { route.running.oldest } else { route.running.newest };
         let way: Vec<String> = [&from].into_iter().chain(&route.steps).map(Version::to_string).collect();
         let mut note = Diagnostic::new(format!("the path of {cluster} is {}", way.join(" -> ")));

@@ -126,10 +126,10 @@ mod tests {
 
     #[test]
     fn each_series_is_left_from_a_late_enough_release() {
-        assert_eq!(going_up("3.4.23", "3.7.4", ""), "3.5.33 3.6.14 3.7.4");
-        assert_eq!(going_up("3.5.31", "3.6.2", ""), "3.5.33 3.6.2");
+        assert_eq!(going_up("3.4.23", "3.7.4", ""), "3.5.37 3.6.18 3.7.4");
+        assert_eq!(going_up("3.5.31", "3.6.2", ""), "3.5.37 3.6.2");
         assert_eq!(going_up("3.5.32", "3.6.2", ""), "3.6.2");
-        assert_eq!(going_up("3.6.10", "3.7.0", ""), "3.6.14 3.7.0");
+        assert_eq!(going_up("3.6.10", "3.7.0", ""), "3.6.18 3.7.0");
         assert_eq!(going_up("3.6.11", "3.7.0", ""), "3.7.0");
         assert_eq!(going_up("3.4.3", "3.5.1", ""), "3.5.1");
         assert_eq!(going_up("3.5.9", "3.5.10", ""), "3.5.10");
@@ -139,7 +139,7 @@ mod tests {
     #[test]
     fn via_picks_some_or_all_of_the_steps() {
         assert_eq!(going_up("3.4.23", "3.7.4", "3.6.17 3.5.36"), "3.5.36 3.6.17 3.7.4");
-        assert_eq!(going_up("3.4.23", "3.7.4", "3.4.45 3.6.17"), "3.4.45 3.5.33 3.6.17 3.7.4");
+        assert_eq!(going_up("3.4.23", "3.7.4", "3.4.45 3.6.17"), "3.4.45 3.5.37 3.6.17 3.7.4");
         assert_eq!(going_up("3.4.23", "3.6.0", "3.5.16 3.5.36"), "3.5.16 3.5.36 3.6.0");
         assert!(going_up("3.4.23", "3.6.0", "3.5.16").starts_with("Version: 3.5.16 is too early"));
         assert!(going_up("3.4.23", "3.5.9", "3.6.1").starts_with("Usage: --via 3.6.1 is not on the way"));
@@ -150,7 +150,7 @@ mod tests {
         assert_eq!(going_up("3.4.23 3.5.36", "3.6.17", ""), "3.5.36 3.6.17");
         assert_eq!(going_up("3.5.36 3.6.17", "3.7.4", "3.5.36 3.6.17"), "3.6.17 3.7.4");
         assert_eq!(going_up("3.6.17 3.7.4", "3.7.4", "3.5.36 3.6.17"), "3.7.4");
-        assert_eq!(going_up("3.5.16 3.6.17", "3.6.17", ""), "3.5.33 3.6.17");
+        assert_eq!(going_up("3.5.16 3.6.17", "3.6.17", ""), "3.5.37 3.6.17");
     }
 
     #[test]

@@ -310,17 +310,18 @@ impl Checker {
 
     /// After anything at all has happened.
     pub fn notice(&mut self, world: &World) -> Result<(), Violation> {
-        self.serving = world.quorums.iter().map(|quorum| world.data(&quorum.leader).replica.lineage).collect();
+        let serving = world.quorums.iter().map(|quorum| world.data(&quorum.leader).replica.lineage).collect();
+        let served = std::mem::replace(&mut self.serving, serving);
         let places = world.hosts.keys().flat_map(|host| CLUSTERS.map(|cluster| (host.clone(), cluster)));
         self.stored =
             places.filter_map(|key| Some(identity(world.stored(&key.0, key.1)?)).map(|data| (key, data))).collect();
         self.trust.notice(world);
-        let followed = CLUSTERS.into_iter().try_for_each(|cluster| self.follow(world, cluster));
+        let followed = CLUSTERS.into_iter().try_for_each(|cluster| self.follow(world, cluster, &served));
         self.notice_bystanders(world);
         followed
     }
 
-    fn follow(&mut self, world: &World, cluster: &'static str) -> Result<(), Violation> {
+    fn follow(&mut self, world: &World, cluster: &'static str, served: &BTreeSet<u64>) -> Result<(), Violation> {
         for quorum in world.quorums_of(cluster) {
             let Data { cluster: id, replica, .. } = world.data(&quorum.leader);
             let keys = &replica.keyspace.keys;
@@ -330,7 +331,9 @@ impl Checker {
                 }
                 Some(truth) => {
                     let allowed: Vec<_> = self.successors.iter().filter(|(name, _)| *name == cluster).collect();
-                    if allowed.is_empty() || self.former.contains(&replica.lineage) {
+                    // The other side of a split brain succeeds nothing for as long as the true side serves too.
+                    let is_beside = served.contains(&replica.lineage) && self.serving.contains(&truth.lineage);
+                    if allowed.is_empty() || is_beside || self.former.contains(&replica.lineage) {
                         continue;
                     }
                     let fits = |(_, successor): &&(_, Successor)| match successor {

@@ -12,7 +12,7 @@ use super::model::process::TOOLS;
 use super::model::{World, formats};
 
 const MEMBERS: [&str; 3] = ["host1", "host2", "host3"];
-pub const VERSION: &str = "3.5.33";
+pub const VERSION: &str = "3.5.37";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Installer {

@@ -187,8 +187,9 @@ impl Api for Connection {
         self.change("put_and_delete", key, |world, place| world.write(place, None)).await
     }
 
-    async fn get(&self, _: &[u8]) -> Result<Option<Stored>, Error> {
-        panic!("the simulation does not model single keys")
+    async fn get(&self, key: &[u8]) -> Result<Option<Stored>, Error> {
+        assert_eq!(key, b"compact_rev_key", "the simulation does not model single keys");
+        Ok(None)
     }
 
     async fn short_leases(&self) -> Result<Vec<etcdform::etcd::lease::Lease>, Error> {

@@ -1,9 +1,9 @@
 //! The shell functions that gather a host's facts, printing what the real ones print.
 
 use super::shell::{Outcome, Shell, missing, sub_state};
-use crate::harness::model::disk::{Body, Disk, Node, file_name};
-use crate::harness::model::host::{Host, State, assignments};
-use crate::harness::model::process::Process;
+use crate::harness::model::disk::{Body, Disk, Node, file_name, parent};
+use crate::harness::model::host::{Host, PACKAGE_UNIT_DIR, State, UNIT_DIR, assignments};
+use crate::harness::model::process::{Process, TOOLS};
 use crate::harness::model::{World, formats};
 
 impl Shell {
@@ -79,6 +79,34 @@ impl Shell {
                     self.section("locked", disk.text(&format!("{run_dir}/holder")).unwrap_or("\nanother run\n"));
                 }
             }
+            ("observe_starters", []) if host.processes().next().is_none() => {
+                let files = [UNIT_DIR, PACKAGE_UNIT_DIR].into_iter().flat_map(|folder| disk.list(folder));
+                let starts_etcd = |path: &String| {
+                    let command =
+                        disk.text(path).and_then(|text| text.lines().find(|line| line.starts_with("ExecStart=")));
+                    command.is_some_and(|line| {
+                        line.split(' ').any(|word| word.ends_with("/etcd")) && !line.contains("/etcd-releases/")
+                    })
+                };
+                for path in files.filter(starts_etcd).collect::<Vec<_>>() {
+                    let files = self.observe_state(host, &format!("starter {}", file_name(&path)), file_name(&path));
+                    self.contents.extend(files.into_iter().filter(|file| host.disk.has(file)));
+                }
+            }
+            ("observe_program", [etcd, database]) => {
+                self.print(if disk.has(database) { "data\n" } else { "" });
+                match disk.read(etcd).map(|program| formats::version_of(&program)) {
+                    Some(Some(version)) => {
+                        let tools = TOOLS.map(|tool| format!("{}/{tool}", parent(etcd)));
+                        let tools = tools.iter().filter(|path| disk.has(path));
+                        self.print(tools.map(|path| format!("program {path}\n")).collect::<String>());
+                        self.print(format!("etcd Version: {version}\n"));
+                    }
+                    Some(None) => self.print("script\n"),
+                    None => {}
+                }
+            }
+            ("observe_starters" | "want_old_databases", _) => {}
             ("observe_check" | "observe_sealed_keys" | "observe_routes" | "observe_clients", _) => {}
             ("observe_manager", files) => {
                 let variables: Vec<_> =
@@ -148,7 +176,7 @@ impl Shell {
         let mut shown =
             format!("MainPID={pid}\nSubState={state}\nUnitFileState={enabled}\nUser={user}\nLoadState={load}\n");
         shown += &format!("InvocationID={:032x}\nId={name}\nTransient=no\nDynamicUser=no\n", unit.invocation);
-        let folders = ["/etc/systemd/system", crate::harness::model::host::PACKAGE_UNIT_DIR];
+        let folders = [UNIT_DIR, PACKAGE_UNIT_DIR];
         let fragment = folders.map(|folder| format!("{folder}/{name}")).into_iter().find(|path| host.disk.has(path));
         let drop_ins = host.disk.list(&format!("{}/{name}.d", folders[0]));
         shown += &format!("FragmentPath={}\nDropInPaths={}\n", fragment.as_deref().unwrap_or(""), drop_ins.join(" "));

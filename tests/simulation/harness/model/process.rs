@@ -11,7 +11,7 @@ use super::host::{Environment, State};
 use super::{Place, World, formats, settings, tls};
 
 /// Those that can be had, as an archive or as an image.
-pub const VERSIONS: [&str; 4] = ["3.5.33", "3.6.12", "3.6.14", "3.7.1"];
+pub const VERSIONS: [&str; 4] = ["3.5.37", "3.6.12", "3.6.18", "3.7.1"];
 const RESTART_SECONDS: Duration = Duration::from_secs(5);
 
 /// Where every image has etcd.
