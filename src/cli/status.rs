@@ -352,7 +352,8 @@ impl ClusterReport {
     fn advisory(&self) -> Option<String> {
         let version = self.oldest?;
         let safe = known_faults::first_safe(version, |_| true);
-        let faults = diagnose::known_faults_of(version).map(|faults| format!("{faults}; {safe} has the fixes"));
+        let faults =
+            diagnose::known_faults_of(version).map(|faults| format!("{faults}; {safe} is the first safe release"));
         let ended = self.end_of_life.map(|day| format!("{} ended on {day}", version.short()));
         let parts: Vec<String> = faults.into_iter().chain(ended).collect();
         (!parts.is_empty())

@@ -22,15 +22,16 @@ pub fn running_versions(state: &ClusterState, facts: &Facts) -> BTreeSet<Version
     if reported.is_empty() { state.members.iter().filter_map(on_disk).collect() } else { reported }
 }
 
-/// `3.5.16 has 14 known faults, and 4 can lose data`. `None` if no patch release fixes any.
+/// `3.5.16 lacks the fixes for 14 known faults (3 can lose data)`. `None` if no patch release fixes any.
 pub fn known_faults_of(version: Version) -> Option<String> {
-    let all = known_faults::of(version);
-    let losing = match all.iter().filter(|one| one.loses_data()).count() {
+    let fixed = Vec::from_iter(known_faults::of(version).into_iter().filter(|one| one.fixed_in.is_some()));
+    let losing = match fixed.iter().filter(|one| one.loses_data()).count() {
         0 => String::new(),
-        number => format!(", and {number} can lose data"),
+        number => format!(" ({number} can lose data)"),
     };
-    let summary = format!("{version} has {}{losing}", count(all.len(), "known fault"));
-    all.iter().any(|one| one.fixed_in.is_some()).then_some(summary)
+    let fixes = if fixed.len() == 1 { "fix" } else { "fixes" };
+    (!fixed.is_empty())
+        .then(|| format!("{version} lacks the {fixes} for {}{losing}", count(fixed.len(), "known fault")))
 }
 
 pub fn version_risks(Case { facts, state, .. }: Case<'_>) -> Vec<Finding> {
@@ -40,8 +41,10 @@ pub fn version_risks(Case { facts, state, .. }: Case<'_>) -> Vec<Finding> {
     let upgrade = |to: Version| format!("{first}run `etcdform upgrade --to {to}`");
     let faulty = |version: &Version| {
         let safe = known_faults::first_safe(*version, |_| true);
-        let message =
-            format!("in {name}, etcd {}; {safe} is the first release with every fix", known_faults_of(*version)?);
+        let message = format!(
+            "in {name}, etcd {}; {safe} is the first release with every fix so far",
+            known_faults_of(*version)?
+        );
         let faults = known_faults::of(*version).into_iter().map(|one| one.to_string());
         Some(Code::KnownFault.for_person(message, upgrade(safe)).details(faults))
     };

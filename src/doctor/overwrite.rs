@@ -15,7 +15,9 @@ pub(super) fn check(exam: &Exam<'_>) -> Check {
     };
     members.retain(|(state, member, facts)| {
         let is_recorded = facts.record.as_ref().is_some_and(|record| record.clusters.contains_key(state.kind.name));
-        state.spec.managed && member.gets_own_unit() && member.disk == Disk::Current && is_recorded
+        // A change to one member of another tool's cluster leaves a record on all, but a drop-in only on that one.
+        let had_unit = !member.is_unadopted() || facts.has(&facts.systemd(member.kind).isolation_file());
+        state.spec.managed && member.gets_own_unit() && member.disk == Disk::Current && is_recorded && had_unit
     });
     let mut findings = Vec::new();
     for (host, _) in exam.hosts() {

@@ -21,15 +21,14 @@ pub struct Complaint {
     pub line: String,
 }
 
-const PHRASES: [(Trouble, &[&str]); 4] = [
+/// The side that refuses a certificate says why. The other only hears that it was bad, but logs that far more often.
+const PHRASES: [(Trouble, &[&str]); 5] = [
     (
         Trouble::Scheme,
         &["does not look like a TLS handshake", "HTTP response to HTTPS client", "malformed HTTP response"],
     ),
-    (
-        Trouble::Certificate,
-        &["x509: ", "tls: bad certificate", "does not match any of DNSNames", "certificate required"],
-    ),
+    (Trouble::Certificate, &["x509: ", "does not match any of DNSNames"]),
+    (Trouble::Certificate, &["tls: bad certificate", "certificate required"]),
     (Trouble::UnknownName, &["no such host", "dial tcp: lookup "]),
     (Trouble::OtherCluster, &["cluster ID mismatch"]),
 ];
@@ -37,7 +36,7 @@ const PHRASES: [(Trouble, &[&str]); 4] = [
 impl Complaint {
     /// `log` is that of one start. Only its end counts, since older trouble may be over.
     pub fn of(log: &str) -> Option<Self> {
-        const RECENT: usize = 300;
+        const RECENT: usize = 1000;
         let recent = || log.lines().rev().take(RECENT);
         // A client's failed handshake says nothing of the member. Text in 3.4's format may quote a request.
         let is_own = |line: &&str| {
@@ -66,8 +65,9 @@ mod tests {
             warn("rejected connection on client endpoint", "tls: first record does not look like a TLS handshake");
         let (peer, noise) = (warn("prober detected unhealthy status", "x509: no IP SANs"), warn("slow", "timed out"));
         let of = |lines: &[&str]| Complaint::of(&lines.join("\n")).map(|found| (found.trouble, found.line));
+        let echo = warn("rejected connection on peer endpoint", "remote error: tls: bad certificate");
         assert_eq!(
-            of(&[&peer, &noise, &client]),
+            of(&[&peer, &echo, &noise, &client]),
             Some((Trouble::Certificate, "prober detected unhealthy status: x509: no IP SANs".into()))
         );
         assert_eq!(of(&[&noise, &client]), Some((Trouble::Other, "slow: timed out".into())));

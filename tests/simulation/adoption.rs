@@ -130,6 +130,12 @@ macro_rules! installers {
             fn an_adoption_that_is_killed_anywhere_is_finished() {
                 assert_resumes(built_by(Installer::$installer), "apply", is_adopted);
             }
+
+            #[test]
+            #[ignore = "takes seconds; scripts/test runs it"]
+            fn a_restore_that_is_killed_anywhere_is_finished() {
+                assert_resumes(built_by(Installer::$installer).back_up(), "restore $SNAPSHOT", is_whole);
+            }
         }
     )*};
 }

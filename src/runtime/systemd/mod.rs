@@ -92,7 +92,7 @@ impl Systemd {
         format!("{RUN_DIR}/{}.started", self.cluster)
     }
 
-    fn isolation_file(&self) -> String {
+    pub fn isolation_file(&self) -> String {
         format!("{}.d/etcdform.conf", self.unit_file())
     }
 

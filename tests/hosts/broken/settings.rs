@@ -120,6 +120,8 @@ fn http_goes_to_its_own_listener_and_etcdctl_ignores_the_hosts_api() {
     let texts: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
     assert!(texts.contains(&format!("{}:2382", host.ip)));
 
+    lab.run("status").succeeds().says(&format!("advisory: {V3_5} lacks the fix")).says("is the first safe release");
+    lab.run("doctor").says("a power cut just after a defragmentation").says("etcdform upgrade --to 3.5.");
     lab.run("downgrade --to 3.5.2 --allow-downtime --dry-run")
         .exits(3)
         .says("silently drop writes")
