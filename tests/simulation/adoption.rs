@@ -12,6 +12,13 @@ fn built_by(installer: Installer) -> Story {
     if installer == Installer::Docker { story.set("etcd_deployment_type=host") } else { story }
 }
 
+/// No backup is kept on hosts that were never adopted, so it is taken in a copy of the story.
+fn with_a_snapshot(installer: Installer) -> Story {
+    let mut story = built_by(installer);
+    story.snapshots = story.clone().run("apply").back_up().snapshots;
+    story
+}
+
 fn members(story: &Story) -> Vec<&Process> {
     story.members.iter().filter_map(|host| Some(story.world.hosts[host].member("etcd")?.1)).collect()
 }
@@ -134,7 +141,7 @@ macro_rules! installers {
             #[test]
             #[ignore = "takes seconds; scripts/test runs it"]
             fn a_restore_that_is_killed_anywhere_is_finished() {
-                assert_resumes(built_by(Installer::$installer).back_up(), "restore $SNAPSHOT", is_whole);
+                assert_resumes(with_a_snapshot(Installer::$installer), "restore $SNAPSHOT --from-other-cluster", is_whole);
             }
         }
     )*};

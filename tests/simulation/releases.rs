@@ -1,7 +1,7 @@
-//! Where a new member's programs come from when the mirror has no checksum for them.
+//! Where a new member's programs come from when the mirror has no checksum for them, and what a later release would mind.
 
 use crate::harness::Story;
-use crate::harness::model::World;
+use crate::harness::model::{World, member_dir};
 
 const RELEASE: &str = "/usr/local/bin/etcd-releases/3.6.12";
 
@@ -42,4 +42,18 @@ fn nothing_is_copied_from_peers_that_differ_or_in_place_of_a_wrong_archive() {
         let run = story.attempt("member replace host2");
         assert!(run.exit == Some(1) && run.done().is_empty() && run.says(words), "{run}");
     }
+}
+
+#[test]
+fn a_live_member_that_is_listed_as_removed_is_found_before_3_6_shuts_it_out() {
+    let mut story = Story::blank(3).set("etcd_version=3.5.37").run("apply").then(|world| {
+        let id = world.stored("host2", "etcd").unwrap().member;
+        world.host("host1").disk.data_mut(&member_dir("etcd")).unwrap().replica.removed.insert(id);
+    });
+    let status = story.attempt("status");
+    assert!(
+        status.says("lists its live member on host2 as removed") && status.says("member replace host2"),
+        "{status}"
+    );
+    assert_eq!(story.run("member replace host2").attempt("status").exit, Some(0));
 }
