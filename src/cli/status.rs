@@ -424,9 +424,12 @@ impl MemberReport {
                     None => format!("another tool's {}", member.runtime.service()),
                 }
             }),
-            version: status
-                .and_then(|status| status.version)
-                .or((member.disk == Disk::Current).then_some(member.version)),
+            version: status.and_then(|status| status.version).or_else(|| {
+                let facts = facts.hosts.get(&member.host.name).filter(|_| member.disk == Disk::Current)?;
+                // For another tool's member, that would be only the inventory's wish.
+                let on_disk = || facts.setup(member.kind).and_then(|setup| setup.version).or(facts.loose_version);
+                if member.is_unadopted() { on_disk() } else { Some(member.version) }
+            }),
             client_url: member.addresses.client_url.clone(),
             peer_url: member.addresses.peer_url.clone(),
             lag: status.filter(|_| !is_apart).map(|status| furthest.saturating_sub(status.applied_index)),

@@ -78,6 +78,7 @@ pub(super) fn obstacle(case: Case<'_>, member: &MemberState) -> Option<Finding> 
         return Some(kubernetes::absent_manifest(case.state, member));
     }
     let fault = host::storage_fault(member, facts).or_else(|| kubernetes::kubelet_fault(member, facts));
+    let fault = fault.or_else(|| settings::forced_by_its_unit(member, facts).filter(|_| member.disk == Disk::Current));
     if fault.is_some() || member.liveness == Liveness::Serving || member.held {
         return fault;
     }

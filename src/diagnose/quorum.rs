@@ -76,6 +76,7 @@ pub(super) fn what_can_be_saved(case: Case<'_>) -> Option<String> {
 
 /// Those that were put aside beside the members' data, or by `kubeadm upgrade`.
 pub(super) fn old_databases(case: Case<'_>) -> Vec<String> {
+    let is_restorable = case.state.kind.api_resource.is_none() && case.state.embedded().is_none();
     let of_member = |member: &MemberState| {
         let (host, own) = (member.host.name.clone(), member.storage());
         let is_old = move |path: &&String| {
@@ -89,10 +90,10 @@ pub(super) fn old_databases(case: Case<'_>) -> Vec<String> {
         let paths = case.facts.hosts.get(&host).into_iter().flat_map(|facts| facts.files.keys()).filter(is_old);
         paths.map(move |path| shell(&format!("{host}:{path}")).to_string())
     };
-    let places = case.state.members.iter().filter(|_| case.state.kind.api_resource.is_none()).flat_map(of_member);
+    let places = case.state.members.iter().filter(|_| is_restorable).flat_map(of_member);
     places
         .take(6)
-        .map(|place| format!("an older database is left: `etcdform restore {place} --raw-database`"))
+        .map(|place| format!("another database is there, which may be an older copy: `etcdform restore {place} --raw-database --dry-run`"))
         .collect()
 }
 

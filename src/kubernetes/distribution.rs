@@ -148,21 +148,24 @@ impl Embedded {
         let (name, program, unit) = (self.distribution, self.distribution.program(), self.distribution.unit());
         let restart = format!("run `systemctl restart {unit}` on one server at a time");
         let rejoin = format!("move {} away", self.data_dir());
+        // RKE2's pods outlive its unit.
+        let stop =
+            if name == Distribution::Rke2 { "rke2-killall.sh".to_owned() } else { format!("systemctl stop {unit}") };
         let reset = |option: &str| {
             format!(
-                "run `systemctl stop {unit}` on every server, and `{program} server --cluster-reset{option}` on one; \
+                "run `{stop}` on every server, and `{program} server --cluster-reset{option}` on one; \
                  start that one; then on each other server {rejoin}, and start it"
             )
         };
         match (job, self.is_k0s()) {
             (Job::Configure, _) => format!("change etcd's settings with {}, and {restart}", self.settings_place()),
             (Job::Start, _) => format!("run `systemctl start {unit}` on that server"),
-            (Job::Stop, _) => format!("run `systemctl stop {unit}` on that server"),
+            (Job::Stop, _) => format!("run `{stop}` on that server"),
             (Job::Restart, _) | (Job::Certificates, true) => restart,
             (Job::Remove, false) => "run `kubectl delete node NAME`, which also removes its member".to_owned(),
             (Job::Remove, true) => "run `k0s etcd leave --peer-address ADDRESS` on a controller that stays".to_owned(),
             (Job::Replace, _) => format!(
-                "run `systemctl stop {unit}` on that server; {}; then {rejoin} there, and join it again with {name}",
+                "run `{stop}` on that server; {}; then {rejoin} there, and join it again with {name}",
                 self.way_to(Job::Remove)
             ),
             (Job::Restore, false) => reset(" --cluster-reset-restore-path=FILE"),

@@ -130,7 +130,17 @@ observe_processes() {
   for pid in $(lock_holders); do [ -n "$(databases_of "$pid")" ] && observe_process "$pid" "$@"; done
   [ "$seen" = ' 0 ' ] || return 0
   # Nothing runs, so only a unit that starts etcd or its image at boot can show that a member lives here.
-  section starters "$(grep -lE '^ExecStart=([^ ]*/)?etcd([[:space:]]|$)|/etcd:v?[0-9]' /etc/systemd/system/*.wants/*.service)"
+  section starters "$(
+    grep -lE '^ExecStart=([^ ]*/)?etcd([[:space:]]|$)|/etcd:v?[0-9]' /etc/systemd/system/*.wants/*.service
+    stopped_distributions
+  )"
+}
+
+# stopped_distributions: one that runs without an etcd keeps its data somewhere else.
+stopped_distributions() {
+  for unit in k3s rke2-server k0scontroller; do
+    [ ! -e "/etc/systemd/system/multi-user.target.wants/$unit.service" ] || systemctl -q is-active "$unit" || echo "$unit.service"
+  done
 }
 
 # lock_holders [INODE]: etcd locks its database. The list can be long, and the shell would read it a byte at a time.

@@ -75,6 +75,8 @@ pub struct Service {
     /// The file of the unit that runs it, and then that unit's drop-ins.
     pub unit_files: Vec<String>,
     pub enabled: bool,
+    /// Its unit, if that is masked.
+    pub masked: Option<String>,
     /// The unit's `User=`, where there is a unit.
     pub user: Option<String>,
     pub process: Option<Process>,

@@ -23,8 +23,9 @@ pub struct Setup {
     pub version: Option<Version>,
     /// Those that may be run as root, or be copied for that.
     pub programs: Vec<(Tool, String)>,
-    /// The unit starts at boot, or keeps starting.
+    /// The unit starts at boot, or keeps starting. A distribution is in use only while it runs etcd.
     pub is_in_use: bool,
+    pub has_database: bool,
     pub embedded: Option<Embedded>,
 }
 
@@ -51,7 +52,7 @@ pub(super) async fn read(fleet: &Fleet, host: &str, reply: &Reply) -> Vec<Setup>
 
 /// A unit that is disabled and has no data is only a leftover.
 async fn of_unit(fleet: &Fleet, host: &str, facts: &HostFacts, unit: &Unit) -> Option<Setup> {
-    let start::Start { program, working_dir, mut settings, mut files } =
+    let start::Start { program, working_dir, mut settings, mut files, lacks_env_files } =
         start::read(unit, &facts.network.hostname, facts)?;
     let whole = |path: &str| Path::new(&working_dir).join(path).components().collect::<PathBuf>().display().to_string();
     if let Some(path) = settings.get(CONFIG_FILE).filter(|path| !path.is_empty()).map(|path| whole(path)) {
@@ -73,13 +74,15 @@ async fn of_unit(fleet: &Fleet, host: &str, facts: &HostFacts, unit: &Unit) -> O
     };
     let is_in_use = unit.enabled || unit.crashing || unit.main_pid.is_some();
     labelled("script").next().is_none().then_some(())?;
-    (is_in_use || labelled("data").next().is_some()).then(|| Setup {
+    let has_database = labelled("data").next().is_some();
+    (has_database || is_in_use && !lacks_env_files).then(|| Setup {
         unit: unit.name.clone(),
         settings,
         files,
         version: labelled("etcd Version: ").find_map(|version| version.parse().ok()),
         programs: Tool::ALL.into_iter().filter_map(program).collect(),
         is_in_use,
+        has_database,
         embedded: None,
     })
 }
@@ -88,13 +91,15 @@ async fn of_unit(fleet: &Fleet, host: &str, facts: &HostFacts, unit: &Unit) -> O
 fn of_distribution(Reply { facts, sightings, candidates, .. }: &Reply) -> Option<Setup> {
     let named = sightings.iter().filter_map(|seen| Embedded::around(&seen.place.storage.data_dir, false));
     let mut with_files = named.chain(Embedded::usual()).filter(|one| facts.has(&one.sign()));
-    let embedded = candidates.iter().find_map(running).or_else(|| with_files.next())?;
+    let running = candidates.iter().find_map(running);
+    let is_in_use = running.is_some();
+    let embedded = running.or_else(|| with_files.next())?;
     let configured = embedded.config_file().and_then(|path| settings::from_config_file(facts.text(&path)?));
     let mut settings =
         configured.unwrap_or_else(|| [(LISTEN_CLIENT_URLS.into(), "https://127.0.0.1:2379".into())].into());
     settings.insert(DATA_DIR.into(), embedded.data_dir());
     let unit = format!("{}.service", embedded.distribution.unit());
-    Some(Setup { unit, settings, is_in_use: true, embedded: Some(embedded), ..Setup::default() })
+    Some(Setup { unit, settings, is_in_use, embedded: Some(embedded), ..Setup::default() })
 }
 
 /// Any user can start a process on such a folder, but not in the distribution's own unit or as a static pod.

@@ -40,6 +40,9 @@ pub(super) fn require_safe(draft: &Draft<'_>) -> Result<(), Refusal> {
         let joins = matches!(effects.changes_members, Some(Membership::Add { .. }));
         for member in draft.site.cluster(kind).iter().filter(|_| joins).flat_map(|state| &state.members) {
             next_start(draft, member).map_or(Ok(()), |next| require_no_hazard(member, &next))?;
+            let facts = draft.given.facts.hosts.get(&member.host.name);
+            let forced = facts.and_then(|facts| settings::forced_by_its_unit(member, facts));
+            forced.map_or(Ok(()), |forced| Err(Reason::Mismatch.because(forced)))?;
         }
     }
     let live = draft.selected().into_iter().filter(|state| state.lifecycle == Lifecycle::Live);

@@ -201,7 +201,7 @@ fn stopped_elsewhere(seen: &MemberHost<'_>) -> Option<Refusal> {
         Reason::Remembered
             .refuse(format!("{host} may hold a stopped member: the unit {unit} starts etcd there at boot"))
             .detail("if it is of no use, disable it, or start an empty cluster beside it with `etcdform apply --new-cluster`")
-            .hint(format!("run `systemctl start {}` on each member's host; `etcdform apply` then adopts the cluster", shell(unit))),
+            .hint(format!("run `systemctl start {}` on each member's host, so that etcdform can see what it runs; or set etcd_data_dir", shell(unit))),
     )
 }
 

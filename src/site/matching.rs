@@ -395,7 +395,7 @@ impl Matching<'_> {
             format!("if it is not needed, `etcdform member replace {host}` sets it aside and joins the host afresh");
         let others = || all.iter().filter(|other| other.host.name != *host);
 
-        if let Some(refusal) = super::member::stopped_unread(member, facts) {
+        if let Some(refusal) = super::masked(member, facts).or_else(|| super::stopped_unread(member, facts)) {
             return Some(refusal);
         }
         let is_understood = member.embedded().is_some()

@@ -253,8 +253,20 @@ pub fn packaged(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
     Some(finding.detail("purging it stops etcd.service, and deletes the user etcd and all of /var/lib/etcd"))
 }
 
+/// A mask hides the unit's settings, and so where its data is.
+pub fn masked(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
+    let (host, kind, service) = (&member.host.name, member.kind, facts.service(member.kind));
+    let is_known = facts.has_own_definition(kind) || facts.setup(kind).is_some() || member.is_kubeadms();
+    let unit = service.masked.filter(|_| service.process.is_none() && !is_known)?;
+    let finding = Code::MemberStopped.for_person(
+        format!("{unit} on {host} is masked, so its settings cannot be read, nor its data be found"),
+        format!("run `systemctl unmask {unit}` there"),
+    );
+    Some(Reason::Mismatch.because(finding))
+}
+
 /// A stopped member of another tool's, whose unit does not show its settings. Guessing would change them unseen.
-pub(super) fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
+pub fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<Refusal> {
     let (host, kind, service) = (&member.host.name, member.kind, facts.service(member.kind));
     // With every member stopped, nothing else shows that another tool built the cluster.
     let is_anothers = member.spec.adopted.is_some() || facts.record.is_none() && member.disk == Disk::Current;

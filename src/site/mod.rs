@@ -39,7 +39,7 @@ pub use cluster::{AbsentMember, ClusterState};
 pub use identity::Lifecycle;
 pub use installation::{Beginning, Installation};
 pub use management::{Management, Pod, run_by_something_else};
-pub use member::{Disk, Liveness, MemberState, UnlistedMember, packaged};
+pub use member::{Disk, Liveness, MemberState, UnlistedMember, masked, packaged, stopped_unread};
 pub use placement::{LookAgain, Placement, clients_with_members, resolve};
 pub use recognition::recognise;
 pub use records::Records;

@@ -109,6 +109,20 @@ pub fn overridden(member: &MemberState, next: &Definition) -> Vec<Finding> {
     lost.map(finding).collect()
 }
 
+/// The one hazard that another tool's unit can have, since a rescue by hand leaves it there. While the member runs,
+/// only its process tells what it would start with.
+pub fn forced_by_its_unit(member: &MemberState, facts: &HostFacts) -> Option<Finding> {
+    let is_forced = || facts.settings(member.kind).get(FORCE_NEW_CLUSTER).is_some_and(|value| settings::is_true(value));
+    (member.is_adoptable() && is_forced()).then(|| {
+        let (host, unit) = (&member.host.name, member.unit());
+        let message = format!("{unit} on {host} starts {} with --force-new-cluster", member.kind.name);
+        let task = format!(
+            "take that flag, or {FORCE_NEW_CLUSTER}, out of its settings; then run `systemctl daemon-reload` and `systemctl restart {unit}` there"
+        );
+        Code::UnsafeSetting.for_person(message, task).detail("at its next start it would evict every other member")
+    })
+}
+
 /// Why starting the member would harm the cluster or its data, if it would.
 pub fn hazard(member: &MemberState, next: &Definition) -> Option<Finding> {
     let is_foreign = |name: &str| next.sources.get(name).is_some_and(|source| !matches!(source, Source::Own(_)));

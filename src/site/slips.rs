@@ -45,5 +45,6 @@ pub fn of(host: &str, facts: &HostFacts, kind: &Kind) -> Option<Finding> {
 fn inside_container(host: &str, kind: &Kind, task: String) -> Finding {
     let message =
         format!("EMERGENCY: {} on {host} keeps its data inside its container, and loses it with that", kind.name);
-    Code::DataInContainer.for_person(message, task)
+    let back = "bring the data back last, with `etcdform restore FILE` unless other members still serve it";
+    Code::DataInContainer.for_person(message, format!("{task}; {back}"))
 }

@@ -98,6 +98,9 @@ fn at_hand(
         Programs::Releases if member.is_adoptable() => {
             (facts.programs_beside(member.kind), "the member that runs".into())
         }
+        Programs::Releases if facts.setup(member.kind).is_some_and(|setup| setup.version == Some(version)) => {
+            (facts.programs_beside(member.kind), "the member's former unit".into())
+        }
         Programs::Releases => Default::default(),
     });
     loose.into_iter().chain(running).find(|(found, _)| matches!(found[..], [(Tool::Etcd, _), (Tool::Etcdctl, _), ..]))

@@ -16,7 +16,7 @@ use crate::plan::{ClusterOp, InitialCheck, Launch, Repair, render, review};
 use crate::refusal::{Reason, Refusal};
 use crate::runtime::Tool;
 use crate::runtime::staging::{Staging, vital_settings};
-use crate::site::{ClusterState, Disk, Lifecycle, Liveness, MemberState};
+use crate::site::{self, ClusterState, Disk, Lifecycle, Liveness, MemberState};
 use crate::units::{bytes, count, list};
 
 /// Beyond the copy itself: the next log file, which etcd allocates as it starts, and room to spare.
@@ -150,9 +150,24 @@ fn candidates<'a>(draft: &Draft<'a>, state: &'a ClusterState) -> (Vec<Candidate<
     (fit, unfit)
 }
 
+/// A member whose settings cannot be read may keep the newest data in a folder that nothing names.
+fn require_all_data_seen(draft: &Draft<'_>, state: &ClusterState) -> Result<(), Refusal> {
+    for member in state.members.iter().filter(|member| !draft.given.request.lost.contains(&member.host.name)) {
+        let Some(facts) = draft.given.facts.hosts.get(&member.host.name) else { continue };
+        let unread = || site::stopped_unread(member, facts).filter(|_| !matches!(remains(draft, member), Some(Ok(_))));
+        if let Some(refusal) = site::masked(member, facts).or_else(unread) {
+            return Err(refusal.detail("it may hold the newest data; to do without that, name the host in --lost"));
+        }
+    }
+    Ok(())
+}
+
 fn choose(draft: &mut Draft<'_>, state: &ClusterState) -> Result<Recovery, Refusal> {
     let name = state.kind.name;
     let (fit, unfit) = candidates(draft, state);
+    if state.records.rebuild.is_none() {
+        require_all_data_seen(draft, state)?;
+    }
     let Some(best) = fit.first() else {
         return Err(Reason::NoQuorum
             .refuse(format!("no member of {name} that answers has data to recover from"))

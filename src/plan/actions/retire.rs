@@ -173,7 +173,8 @@ pub fn take_down(files: &mut Files<'_>, cluster: &ClusterRef, scope: Scope, disp
     Purpose::ALL.into_iter().for_each(|purpose| timers::remove(files, kind, purpose, WHY));
     [drill::record_path(kind), paths::login(kind)].iter().for_each(|path| files.delete(path, WHY));
     // A package keeps its unit elsewhere, and would found an empty cluster at the next boot.
-    if files.facts.has(&runtime.main_path()) || files.facts.service(kind).enabled {
+    let service = files.facts.service(kind);
+    if files.facts.has(&runtime.main_path()) || service.enabled || service.former.is_some() {
         // A stopped pod comes back at boot unless it is held first. By then its data may be gone.
         if runtime.watched_file().is_some() {
             files.set_enabled(kind, false);

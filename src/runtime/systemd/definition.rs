@@ -73,7 +73,10 @@ impl<'a> Service<'a> {
     }
 
     pub fn on_host(mut self, hostname: &str) -> Self {
-        self.0.iter_mut().for_each(|(.., value)| *value = value.replace("%H", hostname));
+        let short = hostname.split('.').next().unwrap_or_default();
+        for (specifier, text) in [("%H", hostname), ("%l", short), ("%S", "/var/lib"), ("%E", "/etc")] {
+            self.0.iter_mut().for_each(|(.., value)| *value = value.replace(specifier, text));
+        }
         self
     }
 

@@ -189,7 +189,8 @@ impl Runtime for Systemd {
     }
 
     fn require_stopped(&self) -> Script {
-        call!(MEMBER, "require_stopped", self.service())
+        let units = self.former.iter().map(|former| former.unit.clone()).chain([self.service()]);
+        units.map(|unit| call!(MEMBER, "require_stopped", unit)).collect()
     }
 
     fn give_initial_cluster(&self, initial: &InitialCluster<'_>) -> Script {

@@ -48,6 +48,7 @@ pub struct Unit {
     /// `None` if there is no such unit.
     pub user: Option<String>,
     pub crashing: bool,
+    pub is_masked: bool,
     pub is_starting: bool,
     pub main_pid: Option<u32>,
     /// Whether it and its user are still there once it has stopped.
@@ -114,6 +115,7 @@ impl Unit {
             enabled: property(unit, "UnitFileState") == "enabled",
             user: (property(unit, "LoadState") == "loaded").then(|| user.to_owned()),
             crashing: state.starts_with("auto-restart") || state == "failed",
+            is_masked: property(unit, "LoadState") == "masked",
             is_starting: state.starts_with("start"),
             main_pid: property(unit, "MainPID").parse().ok().filter(|pid| *pid != 0),
             is_lasting: property(unit, "Transient") != "yes" && property(unit, "DynamicUser") != "yes",

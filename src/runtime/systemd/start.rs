@@ -15,25 +15,46 @@ pub struct Start {
     pub settings: Environment,
     /// The unit, its drop-ins and its env files.
     pub files: Vec<String>,
+    /// It names optional env files, and none is there. Its settings may then be only etcd's defaults.
+    pub lacks_env_files: bool,
 }
 
 /// `None` unless the unit runs etcd itself. A script could give it any settings.
 pub fn read(unit: &Unit, hostname: &str, host: &dyn HostFiles) -> Option<Start> {
     let service = Service::read(&unit.name, host, unit.files.iter().map(String::as_str)).on_host(hostname);
     let is_elsewhere = ["RootDirectory", "RootImage"].iter().any(|key| !service.list(key).is_empty());
+    let env_files: Vec<&str> = service.list("EnvironmentFile").into_iter().map(|(_, path)| path).collect();
+    let is_missing = |path: &&str| !path.contains('*') && !host.has(path.trim_start_matches('-'));
+    let mut lines =
+        ["ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory"].iter().flat_map(|key| service.list(key));
+    if lines.any(|(_, line)| has_specifier(line))
+        || env_files.iter().any(|path| !path.starts_with('-') && is_missing(path))
+    {
+        return None;
+    }
     let variables = service.variables(host, inherited(host));
     let (_, words) = service.command(&variables).filter(|_| unit.is_lasting && !is_elsewhere)?;
     let command = etcd_command(words)?;
     let mut settings: Environment = variables.into_iter().map(|(name, (value, _))| (name, value)).collect();
     settings.extend(settings::from_command(&command));
     let working_dir = service.list("WorkingDirectory").pop().map_or("/", |(_, folder)| folder.trim_start_matches('-'));
-    let env_files = service.list("EnvironmentFile").into_iter().map(|(_, path)| path.trim_start_matches('-').into());
     Some(Start {
         program: command.into_iter().next()?,
         working_dir: working_dir.starts_with('/').then(|| working_dir.to_owned())?,
         settings,
-        files: unit.files.iter().cloned().chain(env_files).collect(),
+        files: unit
+            .files
+            .iter()
+            .cloned()
+            .chain(env_files.iter().map(|path| path.trim_start_matches('-').into()))
+            .collect(),
+        lacks_env_files: !env_files.is_empty() && env_files.iter().all(is_missing),
     })
+}
+
+/// One that only systemd can fill in, such as the machine's ID.
+fn has_specifier(line: &str) -> bool {
+    line.split('%').skip(1).any(|rest| rest.starts_with(|next: char| next.is_ascii_alphabetic()))
 }
 
 /// From etcd's program on, if all before it only passes the rest along. Red Hat's unit uses a shell for that.

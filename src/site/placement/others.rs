@@ -58,6 +58,12 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
     let is_built = observed()
         .filter_map(|(_, facts)| facts)
         .any(|facts| facts.has_own_definition(kind) && !facts.definition(kind).own_settings.contains_key(kept::MARKER));
+    // Beside members that no distribution runs, the files of one that does not run are only a trace.
+    let has_ordinary = observed().filter_map(|(member, facts)| Some((member, facts?))).any(|(member, facts)| {
+        let setup = setup(kind, member, facts);
+        let runs = facts.service(kind).process.is_some() || stray(kind, member, facts).is_some();
+        setup.map_or(runs || facts.has_own_definition(kind), |setup| setup.embedded.is_none())
+    });
     let find = |member: &Member, facts: &'a HostFacts| {
         let (service, written) = (facts.service(kind), facts.definition(kind).own_settings);
         let supervisor = service.process.as_ref().map(|process| process.supervisor.clone()).unwrap_or_default();
@@ -75,7 +81,10 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
             let supervisor = if is_own_unit { Supervisor::Runtime } else { Supervisor::OtherUnit(setup.unit.clone()) };
             Found { facts, settings: setup.settings.clone(), supervisor }
         };
-        let is_alone = |setup: &&Setup| setup.embedded.is_some() || stray(kind, member, facts).is_none();
+        let is_alone =
+            |setup: &&Setup| setup.embedded.is_some() && setup.is_in_use || stray(kind, member, facts).is_none();
+        let is_trace = |setup: &Setup| has_ordinary && setup.embedded.is_some() && !setup.is_in_use;
+        let is_alone = |setup: &&Setup| is_alone(setup) && !is_trace(setup);
         match service.process {
             None if !is_built && let Some(setup) = setup(kind, member, facts).filter(is_alone) => Some(of_setup(setup)),
             Some(process) if meant.is_some() && (lacks_port(&process) || is_other_program(&process)) => {
@@ -117,17 +126,17 @@ fn stray<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a P
     fitting.min_by_key(|process| rank(kind, &process.settings))
 }
 
-/// The same of those that other tools' files define. Data in the usual place outweighs any but a unit in use.
+/// The same of those that other tools' files define. Data in the usual place outweighs all but that of a unit in use.
 fn setup<'a>(kind: &Kind, member: &Member, facts: &'a HostFacts) -> Option<&'a Setup> {
     let service = facts.service(kind);
-    let outweighs = |setup: &Setup| setup.is_in_use && setup.embedded.is_none() && service.setup.is_none();
+    let outweighs = |setup: &Setup| setup.is_in_use && setup.has_database && service.setup.is_none();
     let is_here = |setup: &Setup| service.setup.as_ref().is_some_and(|own| own.unit == setup.unit);
     let fitting = facts.member_host()?.setups.iter().filter(|setup| {
         let is_named = setup.embedded.is_some() && kind.api_resource.is_none() && is_here(setup);
         (is_named || fits(kind, member, &setup.settings))
             && (service.data == Data::None || is_here(setup) || outweighs(setup))
     });
-    fitting.min_by_key(|setup| (!setup.is_in_use, rank(kind, &setup.settings)))
+    fitting.min_by_key(|setup| (!setup.is_in_use, setup.embedded.is_some(), rank(kind, &setup.settings)))
 }
 
 /// A member that is stopped, or that joins later, is taken to be like the others.

@@ -73,6 +73,7 @@ fn service(seen: &Sighting, attested: &[Candidate], setups: &[Setup], facts: &Ho
         process,
         setup: here.min_by_key(|setup| !setup.is_in_use).cloned().map(Arc::new),
         enabled: unit.enabled,
+        masked: [other_unit, unit].into_iter().find(|unit| unit.is_masked).map(|unit| unit.name.clone()),
         user: unit.user.clone(),
         crashing: unit.crashing,
         is_starting: unit.is_starting,

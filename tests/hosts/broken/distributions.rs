@@ -96,4 +96,10 @@ fn k0s_is_looked_at_and_its_archive_is_verified() {
     looking_works(&lab, "k0s", ["k0s restore", "k0s etcd leave", "systemctl restart k0scontroller"]);
     lab.host(1).sh("cd /var/lib/k0s; /root/ctl snapshot save etcd-snapshot.db; tar -czf /root/k0s_backup.tar.gz etcd-snapshot.db pki");
     lab.run("backup verify node1:/root/k0s_backup.tar.gz").succeeds().never_says("token");
+
+    for host in lab.hosts() {
+        super::kill(&host, "k0scontroller");
+        host.sh("mv /var/lib/k0s /srv/k0s");
+    }
+    lab.run("apply --yes").exits(3).says("systemctl start k0scontroller.service");
 }

@@ -28,7 +28,8 @@ fn slips_in_the_manifest_expired_certificates_and_a_new_address_are_named_and_cu
     assert!(hint_for("manifest-invalid").contains(&format!("line {line} of {path} on node1 is indented with a tab")));
 
     install(&good.replace("--data-dir=/var/lib/etcd", "--data-dir=/var/lib/etcd-restored"));
-    assert!(hint_for("data-in-container").contains("--data-dir=/var/lib/etcd in line"));
+    let hint = hint_for("data-in-container");
+    assert!(hint.contains("--data-dir=/var/lib/etcd in line") && hint.contains("etcdform restore FILE"), "{hint}");
     wait_until("its data is saved", || cluster.lab.run("backup create --out inside.db").ok());
 
     host.write(&path, &good);

@@ -2,7 +2,7 @@
 
 use super::{SETTINGS, UNIT, assert_kept, do_as_told, kill, nobody, restart, set};
 use crate::lab::assets::ON_HOST;
-use crate::lab::{V3_5, V3_6, have};
+use crate::lab::{V3_5, V3_6, have, wait_until};
 use crate::others::fixture::Cluster;
 
 /// Its database's pages, but for the first two.
@@ -51,6 +51,10 @@ fn one_members_faults_are_cured_without_adopting_the_others() {
     lab.run("status").says("its last words").says("should be at least as 5 times");
     set(&host, "HEARTBEAT_INTERVAL", "1000");
 
+    // What an earlier k3s left behind must not pass for the member.
+    host.sh(
+        "mkdir -p /var/lib/rancher/k3s/server/db/etcd; echo 'name: old' >/var/lib/rancher/k3s/server/db/etcd/config",
+    );
     host.sh("systemctl daemon-reload; systemctl stop etcd; systemctl reset-failed; rm -r /var/lib/etcd/member; systemctl start --no-block etcd");
     lab.await_finding("member-not-joined");
     lab.cure("member-not-joined", nobody);
@@ -158,4 +162,42 @@ fn a_first_start_that_failed_and_a_member_that_never_started_are_told_from_a_los
     assert!(lab.await_finding("majority-lost")["message"].to_string().contains("never started"));
     lab.cure("majority-lost", nobody);
     assert_kept(&cluster);
+}
+
+#[test]
+#[ignore = "needs root and test hosts"]
+fn a_unit_that_hides_its_data_or_forces_a_cluster_is_not_passed_over() {
+    if !have(&[V3_5]) {
+        return;
+    }
+    let cluster = Cluster::plain(3);
+    let (lab, host) = (&cluster.lab, cluster.lab.host(2));
+    cluster.etcd(1).put("kept", "yes");
+    lab.run("backup create --out saved.db").succeeds();
+    lab.hosts().iter().for_each(|host| kill(host, "etcd"));
+    lab.host(3).sh("rm -r /var/lib/etcd/member");
+    host.sh("mv /var/lib/etcd /srv/moved");
+    set(&host, "DATA_DIR", "/srv/moved");
+
+    host.sh(&format!("mv {UNIT} /lib/systemd/system; systemctl daemon-reload; systemctl mask etcd"));
+    for line in ["status", "recover --yes", "restore saved.db --yes", "apply --yes"] {
+        lab.run(line).exits(if line == "status" { 4 } else { 3 }).says("systemctl unmask etcd.service");
+    }
+    host.sh(&format!("systemctl unmask etcd; mv /lib/systemd/system/etcd.service {UNIT}; systemctl reenable etcd"));
+    let unit = host.read(UNIT);
+    for hiding in
+        [unit.replace(SETTINGS, "/etc/etcd/gone"), unit.replace("[Service]", "[Service]\nEnvironment=ETCD_WAL_DIR=/%m")]
+    {
+        host.write(UNIT, hiding);
+        host.sh("systemctl daemon-reload");
+        lab.run("recover --yes").exits(3).says("it may hold the newest data");
+        lab.run("restore saved.db --yes").exits(3).says("can be read only while it runs");
+    }
+    host.write(UNIT, unit);
+
+    set(&lab.host(1), "FORCE_NEW_CLUSTER", "true");
+    restart(&lab.host(1));
+    wait_until("it serves alone", || cluster.etcd(1).serves_plain_http());
+    lab.run("status").exits(4).says("etcd.service on node1 starts etcd with --force-new-cluster");
+    lab.run("member replace node3 --yes").exits(3).says("with --force-new-cluster");
 }

@@ -73,6 +73,7 @@ pub fn plan(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     check_version(draft, offered, restoration.version)?;
     // Once some member has the data, nothing may stand in the way of finishing.
     if resumed.is_none() {
+        members.iter().try_for_each(|member| require_known_settings(draft, member))?;
         logins::require_own_works(draft, &state, offered)?;
         encryption::require_readable(draft, &state, offered)?;
     }
@@ -364,6 +365,18 @@ fn replace_data(
     swaps.into_iter().for_each(|swap| draft.queue(&swap.host.clone(), swap));
     draft.flush();
     Ok(())
+}
+
+/// Otherwise the member would come back with guessed ports, TLS and folders.
+fn require_known_settings(draft: &Draft<'_>, member: &MemberState) -> Result<(), Refusal> {
+    let (host, unit) = (&member.host.name, member.unit());
+    crate::site::masked(member, draft.host(host)?).map_or(Ok(()), Err)?;
+    let unread = crate::site::stopped_unread(member, draft.host(host)?);
+    unread.map_or(Ok(()), |unread| {
+        Err(Reason::Mismatch.refuse(unread.diagnostic.message.clone()).hint(format!(
+            "have {unit} on {host} start etcd itself, with its settings as flags or in an env file; it need not run"
+        )))
+    })
 }
 
 /// Another tool's member is adopted as it stops, since a later run might not be able to read its settings.
