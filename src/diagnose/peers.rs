@@ -26,7 +26,11 @@ pub(super) fn fault(case: Case<'_>, silent: &[&MemberState]) -> Option<Finding> 
     let name = case.state.kind.name;
     let complaints = || silent.iter().filter_map(|member| Some((&member.host.name, complaint(case, member)?)));
     let is_switched = |member: &&MemberState| {
-        let stored = member.peer.as_ref().and_then(|peer| Url::parse(peer.peer_urls.first()?));
+        let on_disk = || {
+            let stored = case.facts.hosts.get(&member.host.name)?.service(member.kind).stored_members?;
+            stored.list.into_iter().find(|peer| Some(peer.id) == member.id)
+        };
+        let stored = member.peer.clone().or_else(on_disk).and_then(|peer| Url::parse(peer.peer_urls.first()?));
         stored.is_some_and(|url| !url.is_tls) && member.running_tls.is_some_and(|tls| tls.peer == PeerTls::Tls)
     };
     let switched = silent.iter().any(is_switched).then_some(Trouble::Scheme);

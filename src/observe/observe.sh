@@ -110,7 +110,6 @@ observe_trace() {
 # observe_processes DATABASE...: the units' main processes, all that are named like etcd, and any other that has one of
 # these files open.
 observe_processes() {
-  # shellcheck disable=SC2034 # For observe_starters.
   pids=$main_pids held=$newline is_any_held=''
   for comm in /proc/[0-9]*/comm; do
     read -r name <"$comm" || continue
@@ -161,6 +160,7 @@ observe_process() {
   case ${status##*) } in T*) about=${about}frozen$newline ;; esac
   for file; do
     holds "$process" "$file" || continue
+    # shellcheck disable=SC2034 # For observe_starters.
     held=$held$file$newline is_any_held=yes holds_data=yes about="${about}holds $file$newline"
   done
   while read -r line; do

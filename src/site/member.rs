@@ -270,11 +270,15 @@ pub fn stopped_unread(member: &MemberState, facts: &HostFacts) -> Option<Refusal
     let (host, kind, service) = (&member.host.name, member.kind, facts.service(member.kind));
     // With every member stopped, nothing else shows that another tool built the cluster.
     let is_anothers = member.spec.adopted.is_some() || facts.record.is_none() && member.disk == Disk::Current;
+    let known = facts.settings(kind);
+    let is_unfilled = |(name, value): (&String, &String)| {
+        (settings::is_path(name) || name == "ETCD_NAME") && crate::runtime::systemd::start::has_specifier(value)
+    };
     let is_unread = is_anothers
         && member.embedded().is_none()
         && service.process.is_none()
         && facts.has_foreign_unit(kind)
-        && !facts.settings(kind).contains_key(settings::LISTEN_PEER_URLS)
+        && (!known.contains_key(settings::LISTEN_PEER_URLS) || known.iter().any(is_unfilled))
         && (member.disk == Disk::Current
             || member.disk == Disk::Blank && (service.enabled || service.former.is_some()));
     let unit = service.former.map_or_else(|| member.runtime.service(), |former| former.unit);

@@ -53,7 +53,7 @@ pub fn read(unit: &Unit, hostname: &str, host: &dyn HostFiles) -> Option<Start> 
 }
 
 /// One that only systemd can fill in, such as the machine's ID.
-fn has_specifier(line: &str) -> bool {
+pub fn has_specifier(line: &str) -> bool {
     line.split('%').skip(1).any(|rest| rest.starts_with(|next: char| next.is_ascii_alphabetic()))
 }
 

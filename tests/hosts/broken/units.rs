@@ -190,11 +190,12 @@ fn a_unit_that_hides_its_data_or_forces_a_cluster_is_not_passed_over() {
     {
         host.write(UNIT, hiding);
         host.sh("systemctl daemon-reload");
-        lab.run("recover --yes").exits(3).says("it may hold the newest data");
+        lab.run("recover --yes").exits(3).says("node2 is stopped").says("it may hold the newest data");
         lab.run("restore saved.db --yes").exits(3).says("can be read only while it runs");
     }
     host.write(UNIT, unit);
 
+    lab.host(1).sh(&format!("mv {UNIT} /lib/systemd/system; systemctl reenable etcd"));
     set(&lab.host(1), "FORCE_NEW_CLUSTER", "true");
     restart(&lab.host(1));
     wait_until("it serves alone", || cluster.etcd(1).serves_plain_http());

@@ -34,9 +34,9 @@ fn the_findings_remedy_gets_rid_of_the_package(cluster: &Cluster) {
     let (report, pids) = (cluster.lab.run("doctor --json").exits(4).json(), cluster.pids());
     let findings = report["checks"].as_array().unwrap().iter().flat_map(|check| check["findings"].as_array().unwrap());
     let findings: Vec<_> = findings.collect();
-    assert_eq!(findings.len(), 3, "{report:#}");
+    let codes: Vec<_> = findings.iter().map(|finding| finding["code"].as_str().unwrap()).collect();
+    assert_eq!(codes, [["distribution-package"; 3], ["known-fault", "end-of-life", "compaction-off"]].concat());
     for (finding, host) in findings.into_iter().zip(cluster.lab.hosts()) {
-        assert_eq!(finding["code"], "distribution-package");
         let commands = finding["remedy"]["person"].as_str().unwrap().split('`').skip(1).step_by(2);
         commands.for_each(|command| drop(host.sh(command)));
     }
