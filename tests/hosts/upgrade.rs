@@ -360,7 +360,8 @@ fn a_loaded_cluster_goes_back_from_3_7_to_3_5_through_interruptions() {
     assert_eq!(lab.host(1).member(ETCD).environment()["ETCD_EXPERIMENTAL_INITIAL_CORRUPT_CHECK"], "true");
 
     lab.run(&format!("downgrade --to {V3_4} --yes")).exits(3).says("3.5 has no working downgrade");
-    lab.perform(&format!("downgrade --to {V3_5_EARLY} --cluster etcd-events"));
+    lab.run(&format!("downgrade --to {V3_5_EARLY} --cluster etcd-events --yes")).exits(3).says("known to lose data");
+    lab.perform(&format!("downgrade --to {V3_5_EARLY} --cluster etcd-events --allow-known-faults"));
     assert_all_run(&lab.members(EVENTS), V3_5_EARLY);
     load.finish();
 }
