@@ -210,7 +210,7 @@ async fn an_archive_that_would_not_run_is_refused() {
     let old = on_disk(folder.path(), &archive(&ALL[..2], &program(AMD64)));
     assert_eq!(store.get(&ReleaseSource { version: Version::v3(4, 23), ..old }).await.unwrap().binaries.len(), 2);
 
-    let own_build = ReleaseSource { version: Version::DEFAULT, ..on_disk(folder.path(), &good) };
+    let own_build = ReleaseSource { version: Version::v3(6, 14), ..on_disk(folder.path(), &good) };
     fs::write(folder.path().join("SHA256SUMS"), format!("{0}  {0}\n", sha256(&good))).unwrap();
     assert!(failure(&store, &ReleaseSource { sha256: None, ..own_build.clone() }).await.contains("upstream's release"));
     store.get(&own_build).await.unwrap();
