@@ -81,12 +81,14 @@ fn find_all<'a>(cluster: &Cluster, hosts: &'a Hosts) -> Vec<Option<Found<'a>>> {
             let supervisor = if is_own_unit { Supervisor::Runtime } else { Supervisor::OtherUnit(setup.unit.clone()) };
             Found { facts, settings: setup.settings.clone(), supervisor }
         };
-        let is_alone =
-            |setup: &&Setup| setup.embedded.is_some() && setup.is_in_use || stray(kind, member, facts).is_none();
-        let is_trace = |setup: &Setup| has_ordinary && setup.embedded.is_some() && !setup.is_in_use;
-        let is_alone = |setup: &&Setup| is_alone(setup) && !is_trace(setup);
+        // An etcd that runs comes before one that only files define.
+        let is_meant = |setup: &&Setup| match setup.embedded {
+            Some(_) if setup.is_in_use => true,
+            Some(_) if has_ordinary => false,
+            _ => stray(kind, member, facts).is_none(),
+        };
         match service.process {
-            None if !is_built && let Some(setup) = setup(kind, member, facts).filter(is_alone) => Some(of_setup(setup)),
+            None if !is_built && let Some(setup) = setup(kind, member, facts).filter(is_meant) => Some(of_setup(setup)),
             Some(process) if meant.is_some() && (lacks_port(&process) || is_other_program(&process)) => {
                 meant.map(of_stray)
             }
